@@ -1,0 +1,1 @@
+"""Quantize open language models, and publish only what is proven to load."""

@@ -1,0 +1,1 @@
+"""From weights and text to codes and scales."""

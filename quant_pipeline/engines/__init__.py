@@ -1,0 +1,1 @@
+"""What each engine accepts, and how to run it."""

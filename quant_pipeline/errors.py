@@ -1,0 +1,13 @@
+"""The error that users see as a message instead of a traceback."""
+
+
+class Refusal(Exception):
+    """The request cannot work as given. The command line exits with status 2."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"

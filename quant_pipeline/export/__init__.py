@@ -1,0 +1,1 @@
+"""Packing final codes into the layouts that engines read."""

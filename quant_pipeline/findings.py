@@ -1,0 +1,38 @@
+"""What checks report, and what a stage hands back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "unchecked", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a rule saw. Only an `error` blocks publishing."""
+
+    rule: str
+    severity: Severity
+    subject: str
+    message: str
+    fix: str = ""
+
+
+def passed(findings: Iterable[Finding]) -> bool:
+    return all(finding.severity != "error" for finding in findings)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A stage's measurements, as JSON values, and the findings of each of its named checks."""
+
+    facts: dict[str, Any] = field(default_factory=dict)
+    checks: dict[str, list[Finding]] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for findings in self.checks.values() for finding in findings]
+
+    @property
+    def passed(self) -> bool:
+        return passed(self.findings)

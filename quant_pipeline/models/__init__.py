@@ -1,0 +1,1 @@
+"""Reading and running a model, one decoder layer at a time."""

@@ -1,0 +1,1 @@
+"""Finding out in seconds whether a request can work."""

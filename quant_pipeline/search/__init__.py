@@ -1,0 +1,1 @@
+"""Choosing a format for each fused group."""

@@ -1,0 +1,1 @@
+"""The five steps as plain functions over the store."""

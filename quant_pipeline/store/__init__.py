@@ -1,0 +1,1 @@
+"""Immutable artifacts and published pointers."""
