@@ -1,0 +1,92 @@
+"""A small random model of another model's class, awkward in the ways that trained ones are.
+
+Freshly initialized weights hide faults: gains of one survive a wrong fold, zero biases survive
+being lost, and flat logits look the same whatever the layers compute.
+"""
+
+import math
+import string
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+
+from quant_pipeline.models.skeleton import load_config, model_class
+from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH, shrink_config
+
+LOGIT_SPREAD = 1.8
+LINEAR_GAIN = 0.6
+OUTLIER_CHANNELS = 2
+OUTLIER_GAIN = 6.0
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def build_twin(
+    config_folder: Path, out: Path, width: int = WIDTH, stacked_experts: bool = False
+) -> Path:
+    """Write a twin of the model that `config_folder` describes. Needs none of its weights."""
+    config = shrink_config(load_config(config_folder), width)
+    random_model(config).save_pretrained(out, save_original_format=not stacked_experts)
+    byte_tokenizer().save_pretrained(out)
+    return out
+
+
+@torch.no_grad()
+def random_model(config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
+    dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = model_class(config)._from_config(config, dtype=torch.float32)
+        ends = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+        width = ends[0].shape[1]
+        for name, weight in model.named_parameters():
+            if any(weight is end for end in ends):
+                weight.normal_(std=LOGIT_SPREAD / math.sqrt(width))
+            elif name.endswith("bias"):
+                weight.add_(0.1 * torch.randn_like(weight))
+            elif weight.ndim > 1:
+                weight.normal_(std=LINEAR_GAIN / math.sqrt(weight.shape[-1]))
+            elif name.endswith("weight"):
+                in_a_layer = any(part.isdigit() for part in name.split("."))
+                # Adding keeps each norm's convention, be its gain `weight` or `1 + weight`.
+                weight.add_(_norm_gain(len(weight), width, in_a_layer) - 1)
+    for part in (model.config, *vars(model.config).values()):
+        if isinstance(part, PreTrainedConfig):
+            part.dtype = dtype
+    return model.to(dtype).eval()
+
+
+def _norm_gain(size: int, width: int, in_a_layer: bool) -> torch.Tensor:
+    gain = (0.2 * torch.randn(size)).exp()
+    if not in_a_layer:
+        # Without mixed signs, a model with tied embeddings only ever repeats its input.
+        gain[torch.randperm(size)[: size // 2]] *= -1
+    elif size == width:
+        gain[torch.randperm(size)[:OUTLIER_CHANNELS]] *= OUTLIER_GAIN
+    return gain
+
+
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    """Reads any text, and can decode every id of the twin's vocabulary."""
+    specials = ["<pad>", "<s>", "</s>"]
+    tokens = specials + sorted(pre_tokenizers.ByteLevel.alphabet())
+    word_starts = (string.ascii_letters + string.digits)[: VOCABULARY - len(tokens)]
+    merges = [("Ġ", letter) for letter in word_starts]
+    tokens += ["".join(pair) for pair in merges]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=specials[0],
+        bos_token=specials[1],
+        eos_token=specials[2],
+        unk_token=specials[0],
+        chat_template=CHAT_TEMPLATE,
+    )
