@@ -1,0 +1,95 @@
+"""The shape of an engine's contract. Every entry names the source that it was read in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+COMPRESSED_TENSORS = "compressed-tensors"
+MODELOPT = "modelopt"
+
+Config = Mapping[str, Any]
+# Whether a list of patterns from a quantization config covers a module's name.
+Matcher = Callable[[str, Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class Serves:
+    """The engine reads a format. GPUs are compute capabilities; None sets no limit."""
+
+    source: str
+    lowest_gpu: float | None = None
+    highest_gpu: float | None = None
+    # Below this capability the weights are served, but activations are left unquantized.
+    activations_from: float | None = None
+    inferred: bool = False
+
+
+@dataclass(frozen=True)
+class Rejects:
+    """The engine refuses something, or misreads it. `reason` follows the engine's name."""
+
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
+class ModelLimit:
+    """Formats that the engine reads in general, but not in one kind of model."""
+
+    model: Callable[[Config], bool]
+    # Takes the set of formats in the checkpoint.
+    formats: Callable[[frozenset[str]], bool]
+    reason: str
+    source: str
+    # The limit concerns only the formats of the modules whose names contain this.
+    within: str = ""
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """Linears that the engine's weight mapper can take only in the source dtype."""
+
+    model: Callable[[Config], bool]
+    formats: frozenset[str]
+    glob: str
+    reason: str
+    source: str
+    inferred: bool = False
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """A float32 scalar that the loader ignores, but whose presence steers the weight mapper."""
+
+    model: Callable[[Config], bool]
+    tensor: str
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    # The version whose source was read.
+    version: str
+    # Layouts in order of preference, each with what is known of each format in it. A format
+    # that is absent is unknown: it is never chosen, and `check` reports it as unchecked.
+    formats: Mapping[str, Mapping[str, Serves | Rejects]]
+    # For each layout, whether a set of two or more formats can share a checkpoint.
+    mixes: Mapping[str, Callable[[frozenset[str]], bool]]
+    mixes_source: str
+    excludes: Mapping[str, Matcher]
+    excludes_source: str
+    rotation: Serves | Rejects
+    cache: Serves | Rejects
+    # Where ModelOpt's two configs are both there, the file that wins.
+    preferred_config: str = "config.json"
+    # Whether projections that share an input are loaded as one matrix.
+    fuses: bool = True
+    shards: bool = True
+    int4_groups: tuple[int, ...] = (32, 64, 128)
+    limits: tuple[ModelLimit, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+    placeholders: tuple[Placeholder, ...] = ()
+    # Contracts for the releases before a version, oldest first.
+    before: Mapping[str, "Contract"] = field(default_factory=dict)

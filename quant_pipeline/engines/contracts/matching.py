@@ -1,0 +1,52 @@
+"""The ways in which loaders match a module's name against an exclusion list."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+
+def exact_or_regex(name: str, patterns: Sequence[str]) -> bool:
+    """Equal, or a `re:` pattern anchored at the start only. A glob matches nothing."""
+    return name in patterns or any(
+        re.match(pattern[3:], name) for pattern in _regexes(tuple(patterns))
+    )
+
+
+def glob(name: str, patterns: Sequence[str]) -> bool:
+    return name in patterns or any(
+        fnmatchcase(name, pattern) for pattern in _globs(tuple(patterns))
+    )
+
+
+def glob_regex_or_parent(name: str, patterns: Sequence[str]) -> bool:
+    """A glob or a whole `re:` match, of the name or of any module that contains it."""
+    parts = name.split(".")
+    candidates = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    return any(
+        glob(candidate, patterns)
+        or any(re.fullmatch(pattern[3:], candidate) for pattern in _regexes(tuple(patterns)))
+        for candidate in candidates
+    )
+
+
+def substring_or_glob(name: str, patterns: Sequence[str]) -> bool:
+    """`mlp.gate` covers `mlp.gate_up_proj` too."""
+    return any(pattern in name for pattern in patterns) or glob(name, patterns)
+
+
+def wildcard_on_any_part(name: str, patterns: Sequence[str]) -> bool:
+    """A wildcard match of the whole name, or of one of its dotted parts."""
+    return any(glob(candidate, patterns) for candidate in (name, *name.split(".")))
+
+
+# A large mixture of experts has tens of thousands of names, and its list hundreds of exact
+# entries. Sorting the patterns out once keeps the matching of all against all quick.
+@lru_cache(maxsize=16)
+def _regexes(patterns: tuple[str, ...]) -> list[str]:
+    return [pattern for pattern in patterns if pattern.startswith("re:")]
+
+
+@lru_cache(maxsize=16)
+def _globs(patterns: tuple[str, ...]) -> list[str]:
+    return [pattern for pattern in patterns if any(sign in pattern for sign in "*?[")]

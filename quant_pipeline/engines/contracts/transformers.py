@@ -1,0 +1,65 @@
+"""transformers with compressed-tensors: the embedded engine."""
+
+from quant_pipeline.engines.contracts import matching
+from quant_pipeline.engines.contracts.architectures import has_experts
+from quant_pipeline.engines.contracts.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    Contract,
+    ModelLimit,
+    Rejects,
+    Serves,
+)
+
+QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
+EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
+MATCH = "compressed-tensors 0.21.0, utils/match.py"
+
+_FORMATS = ("fp8", "fp8_rows", "fp8_blocks", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
+_NO_LOADER = Rejects(
+    "has no loader for ModelOpt's layout: it runs 8-bit weights with their scales discarded, "
+    "and fails on the shapes of 4-bit ones",
+    "transformers 5.23.0, quantizers/auto.py",
+)
+
+CONTRACT = Contract(
+    name="transformers",
+    version="5.23.0",
+    formats={
+        COMPRESSED_TENSORS: dict.fromkeys(_FORMATS, Serves(QUANTIZER)),
+        MODELOPT: dict.fromkeys(_FORMATS, _NO_LOADER),
+    },
+    mixes={COMPRESSED_TENSORS: lambda formats: True},
+    mixes_source=QUANTIZER,
+    excludes={COMPRESSED_TENSORS: matching.exact_or_regex},
+    excludes_source=MATCH,
+    # A bare `from_pretrained` ignores `transform_config`; the embedded engine applies it.
+    rotation=Serves("compressed-tensors 0.21.0, transform/apply.py"),
+    cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
+    fuses=False,
+    shards=False,
+    int4_groups=(),
+    limits=(
+        ModelLimit(
+            has_experts,
+            lambda formats: "nvfp4" in formats,
+            "drops the global scale of nvfp4 experts, and runs them without a warning",
+            EXPERTS,
+            within=".experts.",
+        ),
+        ModelLimit(
+            has_experts,
+            lambda formats: "mxfp8" in formats,
+            "takes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
+            EXPERTS,
+            within=".experts.",
+        ),
+        ModelLimit(
+            has_experts,
+            lambda formats: len(formats) > 1,
+            "decodes the experts of every layer with one scheme, so it cannot mix their formats",
+            EXPERTS,
+            within=".experts.",
+        ),
+    ),
+)

@@ -1,0 +1,98 @@
+"""TensorRT-LLM's PyTorch backend. The revisions are commits, as no release's source was at hand."""
+
+from dataclasses import replace
+
+from quant_pipeline.engines.contracts import matching
+from quant_pipeline.engines.contracts.architectures import is_qwen3_5
+from quant_pipeline.engines.contracts.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    Contract,
+    Exclusion,
+    Placeholder,
+    Rejects,
+    Serves,
+)
+
+CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
+LINEAR = "TensorRT-LLM 00bbf71e, _torch/modules/linear.py"
+SUPPORT = "TensorRT-LLM 03e27c7d, docs/source/features/quantization.md"
+MAPPER = "TensorRT-LLM 0c5938d9, _torch/models/checkpoints/hf/qwen3_5_weight_mapper.py"
+OLD_MAPPER = "TensorRT-LLM#14561, and pull requests #13716, #14579 and #15067"
+CT_CONFIG = "TensorRT-LLM (undated), models/quant_config_utils.py"
+
+_NOT_PARSED = Rejects("does not parse this scheme in compressed-tensors' layout", CT_CONFIG)
+_IN_PROJ = "*.linear_attn.in_proj_*"
+
+_AWQ_ROWS = Exclusion(
+    is_qwen3_5,
+    frozenset({"int4_awq"}),
+    _IN_PROJ,
+    "splits Qwen3.5's in_proj_qkv by rows, and int4 packs two rows into each",
+    MAPPER,
+)
+
+_CURRENT = Contract(
+    name="trtllm",
+    version="1.4.0rc1",
+    formats={
+        MODELOPT: {
+            "fp8": Serves(SUPPORT, lowest_gpu=8.9),
+            "fp8_rows": Serves(SUPPORT, lowest_gpu=9.0),
+            "fp8_blocks": Serves(SUPPORT, lowest_gpu=9.0),
+            "nvfp4": Serves(SUPPORT, lowest_gpu=10.0),
+            "int4_awq": Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
+            "mxfp4": Serves(SUPPORT, lowest_gpu=10.0),
+            "mxfp8": Serves(CONFIG, lowest_gpu=10.0, inferred=True),
+        },
+        COMPRESSED_TENSORS: {
+            "fp8": Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
+            "fp8_rows": Serves(CT_CONFIG, lowest_gpu=9.0),
+            "fp8_blocks": Serves(CT_CONFIG, lowest_gpu=9.0),
+            "int4_awq": _NOT_PARSED,
+            "mxfp8": _NOT_PARSED,
+        },
+    },
+    mixes={MODELOPT: lambda formats: True},
+    mixes_source=CONFIG,
+    excludes={
+        MODELOPT: matching.glob_regex_or_parent,
+        COMPRESSED_TENSORS: matching.glob_regex_or_parent,
+    },
+    excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
+    rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
+    # The cache is FP8 as declared, but appears to use a scale of 1 in place of the checkpoint's.
+    cache=Serves(LINEAR, lowest_gpu=8.9, inferred=True),
+    preferred_config="hf_quant_config.json",
+    int4_groups=(64, 128),
+    exclusions=(_AWQ_ROWS,),
+)
+
+# 1.3.0rc15, and the candidates after it up to the first that should hold pull request #15067.
+_RC15 = replace(
+    _CURRENT,
+    version="1.3.0rc15",
+    excludes=dict.fromkeys(_CURRENT.excludes, matching.glob),
+    exclusions=(
+        _AWQ_ROWS,
+        Exclusion(
+            is_qwen3_5,
+            frozenset({"fp8", "nvfp4", "mxfp4", "mxfp8"}),
+            _IN_PROJ,
+            "packs the scales of Qwen3.5's in_proj layers only if they are FP8 block scales",
+            OLD_MAPPER,
+            inferred=True,
+        ),
+    ),
+    placeholders=(
+        Placeholder(
+            is_qwen3_5,
+            "weight_scale_2",
+            "renames weight_scale to weight_scale_inv, as if it held FP8 block scales, in every "
+            "Qwen3.5 module that has no weight_scale_2",
+            OLD_MAPPER,
+        ),
+    ),
+)
+
+CONTRACT = replace(_CURRENT, before={"1.3.0rc22": _RC15})
