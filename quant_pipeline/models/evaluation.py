@@ -1,0 +1,55 @@
+"""How far a model's predictions are from the original's."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.models.streaming import Overlay, Stream, StreamedModel
+from quant_pipeline.progress import track
+
+
+@dataclass(frozen=True)
+class Quality:
+    # KL(original || quantized), in nats a token.
+    kl: float
+    kl_p99: float
+    perplexity: float
+    original_perplexity: float
+    top1_agreement: float
+
+
+@torch.no_grad()
+def run_model(
+    model: StreamedModel, tokens: Tensor, overlays: Callable[[int], Overlay] | None = None
+) -> Stream:
+    """The last layer's hidden states, which are far smaller than the logits that they give."""
+    stream = model.embed(tokens)
+    for index in track(range(model.inventory.layer_count), "Scoring"):
+        with model.layer(index, overlays(index) if overlays else None) as layer:
+            stream = layer.run(stream)
+    return stream
+
+
+@torch.no_grad()
+def compare(expected: Iterable[Tensor], got: Iterable[Tensor], tokens: Tensor) -> Quality:
+    """Compare two models' log probabilities, one sequence at a time."""
+    columns = []
+    for want, have, ids in zip(expected, got, tokens, strict=True):
+        targets = ids[1:, None].to(want.device)
+        want, have = want[: len(targets)], have[: len(targets)].to(want.device)
+        divergence = (want - have).mul_(want.exp()).sum(-1)
+        losses = (-have.gather(1, targets)[:, 0], -want.gather(1, targets)[:, 0])
+        columns.append(torch.stack([divergence, *losses, want.argmax(-1) == have.argmax(-1)]))
+    measured = torch.cat(columns, dim=1)
+    kl, loss, original_loss, agreement = measured.mean(1).tolist()
+    return Quality(
+        kl, measured[0].quantile(0.99).item(), _exp(loss), _exp(original_loss), agreement
+    )
+
+
+def _exp(loss: float) -> float:
+    """A wrecked model's loss must give a perplexity, not an overflow."""
+    return math.exp(min(loss, 700))

@@ -1,0 +1,141 @@
+"""The linear layers of a model's decoder, known from its config alone."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.models.files import tensor_names
+from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
+from quant_pipeline.models.slots import Slot, find_slots
+
+# Siblings that engines join into one matrix. They do it by name, so this can't be traced.
+FUSED_BY_ENGINES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+# What each expert's matrices are called once a 3-D tensor has been split.
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@dataclass(frozen=True)
+class Linear:
+    # Its name in the checkpoint, and in transformers' model.
+    name: str
+    module: str
+    layer: int
+    rows: int
+    columns: int
+    # Linears with one `fused` share a tensor scale; those with one `group` share a format.
+    fused: str
+    group: str
+    expert: int | None
+    # The tensor that holds it in the source's files.
+    source: str
+    # Why it is never quantized, if so.
+    kept: str | None
+
+    @property
+    def weight(self) -> str:
+        return f"{self.name}.weight"
+
+    @property
+    def role(self) -> str:
+        """Its name with the layer's and the expert's numbers left out."""
+        return re.sub(r"\.\d+(?=\.)", ".*", self.name)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    linears: dict[str, Linear]
+    layer_count: int
+    dtype: torch.dtype
+    # Checkpoint tensors by name, and the per-expert names of those that are 3-D.
+    slots: dict[str, Slot]
+
+
+def take_inventory(folder: Path, skeleton: Any = None) -> Inventory:
+    model = build_skeleton(folder) if skeleton is None else skeleton
+    stack, layers = decoder_layers(model)
+    slots = find_slots(model, tensor_names(folder))
+    state = model.state_dict()
+    linears = {}
+    for source, slot in list(slots.items()):
+        if not slot.parameter.startswith(f"{stack}."):
+            continue
+        layer = int(slot.parameter.removeprefix(f"{stack}.").partition(".")[0])
+        for name, part in _matrices(model, source, slot, state[slot.parameter]).items():
+            slots[f"{name}.weight"] = part
+            rows, columns = part.view(state[part.parameter]).shape
+            module, fused = part.parameter.rpartition(".")[0], _fused_name(name)
+            kept = "router" if _is_router(model, module) else None
+            group = fused
+            if part.expert is not None:
+                group = name.rsplit(".", 2)[0]
+                module = f"{module}.{part.expert}.{name.rpartition('.')[2]}"
+            linears[name] = Linear(
+                name, module, layer, rows, columns, fused, group, part.expert, source, kept
+            )
+    if not linears:
+        raise Refusal(
+            f"The decoder of {type(model).__name__} has no linear layers that the files name.",
+            "Engines read quantized weights only into nn.Linear layers, which GPT-2's Conv1D "
+            "is not. Choose another model.",
+        )
+    ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
+    return Inventory({one.name: one for one in ordered}, len(layers), model.dtype, slots)
+
+
+def _matrices(model: Any, source: str, slot: Slot, parameter: torch.Tensor) -> dict[str, Slot]:
+    """The linear layers that one checkpoint tensor holds."""
+    path, _, leaf = slot.parameter.rpartition(".")
+    module = model.get_submodule(path)
+    if slot.expert is not None:
+        return {source.removesuffix(".weight"): slot}
+    if parameter.ndim == 3 and _holds_experts(module):
+        if getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True):
+            raise Refusal(
+                f"{source} holds its experts transposed or interleaved.",
+                "No layout that we write describes such experts. Choose another model.",
+            )
+        parts = EXPERT_PARTS.get(leaf, (leaf,))
+        return {
+            f"{source.rpartition('.')[0]}.{expert}.{name}": Slot(
+                slot.parameter, expert, part, len(parts)
+            )
+            for expert in range(len(parameter))
+            for part, name in enumerate(parts)
+        }
+    is_matrix = leaf == "weight" and parameter.ndim == 2
+    if is_matrix and (isinstance(module, nn.Linear) or _is_router(model, path)):
+        return {source.removesuffix(".weight"): slot}
+    return {}
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    stacked = any(parameter.ndim == 3 for parameter in module.parameters(recurse=False))
+    return stacked and "expert" in type(module).__name__.lower()
+
+
+def _is_router(model: Any, path: str) -> bool:
+    """A lone matrix beside the experts decides how much each of them counts."""
+    parent = model.get_submodule(path.rpartition(".")[0])
+    is_layer = any(parent is layer for layer in getattr(model.get_decoder(), "layers", ()))
+    beside_experts = any(
+        _holds_experts(child) or name == "experts" for name, child in parent.named_children()
+    )
+    return beside_experts and not is_layer and not _holds_experts(model.get_submodule(path))
+
+
+def _fused_name(name: str) -> str:
+    parent, _, leaf = name.rpartition(".")
+    members = next((group for group in FUSED_BY_ENGINES if leaf in group), (leaf,))
+    return f"{parent}.{'+'.join(members)}"

@@ -1,0 +1,166 @@
+"""One decoder layer with its weights, run with its matrix products in view.
+
+The layer's modules stay as transformers built them. Products are caught as torch calls, which
+reaches `nn.Linear`, routers and experts held in 3-D tensors alike.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.rounding import round_activations
+from quant_pipeline.models.arithmetic import call_natively
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.memory import keep
+from quant_pipeline.models.slots import Slot
+
+# The linears that one product computes: a single one, or an expert's gate and up together.
+Site = tuple[Linear, ...]
+Transform = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """How a layer differs from the source's."""
+
+    # By checkpoint name.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    # By linear: what is done to its input, such as rounding.
+    inputs: dict[str, Transform] = field(default_factory=dict)
+    # By attention module: the scales of an FP8 cache, for keys and for values.
+    cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor
+    hidden: Tensor
+    # For each layer, what the model passes it beside the hidden states: mask, positions...
+    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The hidden states of some sequences, between two layers."""
+
+    batches: list[Batch]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.batches)
+
+
+class Tap:
+    """Sees each product of a layer, and decides its result. By default it changes nothing."""
+
+    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
+        return multiply(x)
+
+    def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
+        return attend()
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    name: str
+    module: nn.Module
+    device: torch.device
+    linears: list[Linear]
+    slots: dict[str, Slot]
+    # By name in the whole model.
+    parameters: dict[str, Tensor]
+    overlay: Overlay = field(default_factory=Overlay)
+
+    def __enter__(self) -> "Layer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.parameters.clear()
+
+    def tensor(self, name: str) -> Tensor:
+        slot = self.slots[name]
+        return slot.view(self.parameters[slot.parameter])
+
+    def in_float32(self) -> "Layer":
+        wide = {n: p.float() if p.is_floating_point() else p for n, p in self.parameters.items()}
+        return replace(self, parameters=wide)
+
+    def with_overlay(self, overlay: Overlay) -> "Layer":
+        """A second layer. It shares the parameters that the overlay leaves alone."""
+        parameters = dict(self.parameters)
+        for name in {self.slots[tensor].parameter for tensor in overlay.tensors}:
+            parameters[name] = parameters[name].clone()
+        both = Overlay(
+            {},
+            self.overlay.inputs | overlay.inputs,
+            self.overlay.cache_scales | overlay.cache_scales,
+        )
+        layer = replace(self, parameters=parameters, overlay=both)
+        for name, tensor in overlay.tensors.items():
+            layer.tensor(name).copy_(tensor)
+        return layer
+
+    def sites(self) -> dict[int, Site]:
+        """Each site, by the address of the matrix that it multiplies by."""
+        found: dict[int, Site] = {}
+        for linear in sorted(self.linears, key=lambda one: self.slots[one.weight].part):
+            whole = replace(self.slots[linear.weight], part=0, parts=1)
+            address = whole.view(self.parameters[whole.parameter]).data_ptr()
+            found[address] = (*found.get(address, ()), linear)
+        return found
+
+    def call(self, batch: Batch, tap: Tap | None = None) -> Tensor:
+        args, kwargs = batch.arguments[self.index]
+        state = {name.removeprefix(f"{self.name}."): p for name, p in self.parameters.items()}
+        hidden = batch.hidden.to(self.device)
+        with _Interception(self, tap or Tap()):
+            output = torch.func.functional_call(self.module, state, (hidden, *args), kwargs)
+        return output if isinstance(output, Tensor) else output[0]
+
+    def run(self, stream: Stream, tap: Tap | None = None) -> Stream:
+        return Stream([replace(batch, hidden=keep(self.call(batch, tap))) for batch in stream])
+
+
+class _Interception(TorchFunctionMode):
+    def __init__(self, layer: Layer, tap: Tap) -> None:
+        super().__init__()
+        self.sites, self.overlay, self.tap = layer.sites(), layer.overlay, tap
+        self.last: tuple[Tensor, Transform, Tensor] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and len(args) > 1 and (site := self.sites.get(args[1].data_ptr())):
+
+            def multiply(x: Tensor) -> Tensor:
+                return call_natively(func, self.transformed(site, x), *args[1:], **kwargs)
+
+            return self.tap.linear(site, args[0], multiply)
+        if func is F.scaled_dot_product_attention:
+            query, keys, values, *rest = args
+
+            def attend() -> Tensor:
+                return call_natively(func, query, *self.cached(keys, values), *rest, **kwargs)
+
+            return self.tap.attention(keys, values, attend)
+        return call_natively(func, *args, **kwargs)
+
+    def transformed(self, site: Site, x: Tensor) -> Tensor:
+        transform = self.overlay.inputs.get(site[0].name)
+        if transform is None:
+            return x
+        # Query, key and value round the same input in the same way: do it once.
+        if self.last is None or self.last[0] is not x or self.last[1] is not transform:
+            self.last = (x, transform, transform(x))
+        return self.last[2]
+
+    def cached(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        for key_scale, value_scale in self.overlay.cache_scales.values():
+            keys = round_activations(keys, FORMATS["fp8"], key_scale.to(keys.device))
+            values = round_activations(values, FORMATS["fp8"], value_scale.to(keys.device))
+        return keys, values

@@ -1,0 +1,54 @@
+"""How much is processed at once, and where activations wait between layers."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+# A CPU is quickest on batches that stay in its caches, and a GPU on ones that fill it.
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+# The share of a memory that must stay free for one layer's weights, Hessians and temporaries.
+RESERVE = 0.5
+
+_batch_divisor = ContextVar("batch_divisor", default=1)
+
+
+@contextmanager
+def smaller_batches(divisor: int) -> Iterator[None]:
+    token = _batch_divisor.set(divisor)
+    try:
+        yield
+    finally:
+        _batch_divisor.reset(token)
+
+
+def batch_size(length: int, device: torch.device) -> int:
+    """Sequences in a batch. It ignores free memory, so that a rerun gives the same bytes."""
+    return max(1, BATCH_TOKENS[device.type] // _batch_divisor.get() // length)
+
+
+def has_room(size: int, device: torch.device) -> bool:
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return torch.cuda.memory_allocated(device) + size < (1 - RESERVE) * total
+    memory = psutil.virtual_memory()
+    return memory.available - size > RESERVE * memory.total
+
+
+def keep(tensor: Tensor) -> Tensor:
+    """The tensor, left on its device if there is room, else in host memory, else on disk."""
+    if tensor.requires_grad or has_room(tensor.nbytes, tensor.device):
+        return tensor
+    if has_room(tensor.nbytes, torch.device("cpu")):
+        return tensor.cpu()
+    # The file has no name, so its space comes back with the tensor, even after `kill -9`.
+    with tempfile.TemporaryFile() as file:
+        file.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        file.flush()
+        mapped = np.memmap(file, dtype=np.uint8, mode="r+")
+    return torch.from_numpy(mapped).view(tensor.dtype).view(tensor.shape)

@@ -1,0 +1,90 @@
+"""A model's modules without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.models.files import read_config
+
+_trusted = ContextVar("trust_remote_code", default=False)
+
+
+@contextmanager
+def trusting_remote_code(trusted: bool) -> Iterator[None]:
+    """A model's own code runs only inside this block, and only if `trusted`."""
+    token = _trusted.set(trusted)
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
+def remote_code_is_trusted() -> bool:
+    return _trusted.get()
+
+
+def load_config(folder: Path) -> Any:
+    raw = read_config(folder)
+    known = raw.get("model_type") in transformers.CONFIG_MAPPING
+    if not known and "auto_map" not in raw:
+        raise Refusal(
+            f"transformers {transformers.__version__} has no model type {raw.get('model_type')!r}.",
+            "Check `model_type` in config.json.",
+        )
+    if not known and not _trusted.get():
+        raise Refusal(
+            f"The model type {raw.get('model_type')!r} needs the model's own code.",
+            "Read that code, then pass --trust-remote-code.",
+        )
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
+
+
+def model_class(config: Any) -> Any:
+    """The class that the checkpoint was saved from, which is the one that its names fit."""
+    if config.model_type not in transformers.CONFIG_MAPPING:
+        reference = config.auto_map["AutoModelForCausalLM"]
+        return transformers.dynamic_module_utils.get_class_from_dynamic_module(
+            reference, config.name_or_path
+        )
+    declared = getattr(transformers, (config.architectures or ["?"])[0], None)
+    found = declared or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if found is None or config.is_encoder_decoder or not found.can_generate():
+        raise Refusal(
+            f"{(config.architectures or [config.model_type])[0]} is not a decoder-only "
+            "language model.",
+            "Choose a model that generates text with a causal decoder.",
+        )
+    return found
+
+
+def build_skeleton(folder: Path) -> Any:
+    """Parameters are on the meta device. Computed buffers, such as rotary tables, are real."""
+    config = load_config(folder)
+    dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
+    with init_empty_weights(include_buffers=False):
+        # Eager experts make one linear call an expert, which is what gets intercepted.
+        model = model_class(config)._from_config(
+            config, dtype=dtype, experts_implementation="eager"
+        )
+    return model.eval().requires_grad_(False)
+
+
+def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
+    """The decoder's stack of layers, and its name in the model."""
+    depth = model.config.get_text_config().num_hidden_layers
+    inside = set(model.get_decoder().modules())
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth and module in inside:
+            return name, module
+    raise Refusal(
+        f"{type(model).__name__} has no single stack of {depth} decoder layers.",
+        "Only models that can be run one layer at a time are supported.",
+    )

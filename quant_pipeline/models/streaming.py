@@ -1,0 +1,168 @@
+"""A model that is read from its files one decoder layer at a time."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.models.arithmetic import NativeArithmetic
+from quant_pipeline.models.files import REFETCH, read_headers, read_tensor
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.layer import Batch, Layer, Overlay, Stream
+from quant_pipeline.models.memory import batch_size, keep
+from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
+
+__all__ = ["Overlay", "Stream", "StreamedModel"]
+
+
+class Stop(Exception):
+    """Ends a forward pass that has given all that was wanted of it."""
+
+
+class StreamedModel:
+    def __init__(self, folder: Path, device: str) -> None:
+        self.folder = folder
+        self.device = torch.device(device)
+        self.skeleton = build_skeleton(folder)
+        self.inventory = take_inventory(folder, self.skeleton)
+        self.headers = read_headers(folder)
+        self._stack, self._layers = decoder_layers(self.skeleton)
+        self._state = self.skeleton.state_dict()
+        self._reader = ThreadPoolExecutor(1)
+        self._prefetched: dict[int, Future[dict[str, Tensor]]] = {}
+        for module in self.skeleton.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+
+    def layer(self, index: int, overlay: Overlay | None = None) -> Layer:
+        """Load one layer, and start reading the next one while this one is in use."""
+        name = f"{self._stack}.{index}"
+        ready = self._prefetched.pop(index, None)
+        parameters = ready.result() if ready else self._read(f"{name}.")
+        self._prefetched.clear()
+        if index + 1 < len(self._layers):
+            upcoming = self._reader.submit(self._read, f"{self._stack}.{index + 1}.")
+            self._prefetched[index + 1] = upcoming
+        layer = Layer(
+            index,
+            name,
+            self._layers[index],
+            self.device,
+            [linear for linear in self.inventory.linears.values() if linear.layer == index],
+            {n: slot for n, slot in self.inventory.slots.items() if slot.parameter in parameters},
+            {key: tensor.to(self.device) for key, tensor in parameters.items()},
+        )
+        return layer if overlay is None else layer.with_overlay(overlay)
+
+    def embed(self, tokens: Tensor) -> Stream:
+        """The first layer's input, with the mask and positions that each layer is given."""
+        batches: list[Batch] = []
+        for chunk in tokens.split(batch_size(tokens.shape[1], self.device)):
+            hidden, arguments = self._record_calls(chunk)
+            # Masks and positions rarely depend on the tokens, and then one copy serves all.
+            if batches and _equal(arguments, batches[-1].arguments):
+                arguments = batches[-1].arguments
+            batches.append(Batch(chunk, keep(hidden), arguments))
+        return Stream(batches)
+
+    def logits(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """The model's own ending, after the last layer: norm, head and any scaling or capping."""
+        final = hidden.to(self.device)
+        with self._bypassing_layers(lambda *_, **__: final):
+            return self._forward(tokens).logits
+
+    def log_probabilities(self, stream: Stream) -> Iterator[Tensor]:
+        """One [length, vocabulary] tensor for each sequence."""
+        for batch in stream:
+            for tokens, hidden in zip(batch.tokens, batch.hidden, strict=True):
+                yield self.logits(tokens[None], hidden[None])[0].float().log_softmax(-1)
+
+    def _record_calls(self, tokens: Tensor) -> tuple[Tensor, list[Any]]:
+        inputs, arguments = [], []
+
+        def record(index: int, *args: Any, **kwargs: Any) -> Tensor:
+            inputs.append(args[0] if args else kwargs.pop("hidden_states"))
+            arguments.append((args[1:], kwargs))
+            if index == len(self._layers) - 1:
+                raise Stop
+            return inputs[0]
+
+        with self._bypassing_layers(record), suppress(Stop):
+            self._forward(tokens)
+        return inputs[0], arguments
+
+    def _forward(self, tokens: Tensor) -> Any:
+        inputs = {"input_ids": tokens.to(self.device), "use_cache": False}
+        with NativeArithmetic():
+            return torch.func.functional_call(
+                self.skeleton, self._outer_parameters, (), inputs, tie_weights=False
+            )
+
+    @contextmanager
+    def _bypassing_layers(self, forward: Callable[..., Tensor]) -> Iterator[None]:
+        """The layers stay in place, so that the model still finds their attributes."""
+        for index, layer in enumerate(self._layers):
+            layer.forward = partial(forward, index)
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                del layer.forward
+
+    @cached_property
+    def _outer_parameters(self) -> dict[str, Tensor]:
+        """What a text needs outside the layers: embeddings, the final norm and the head."""
+        model = self.skeleton
+        names = {module: name for name, module in model.named_modules()}
+        inside = tuple(
+            f"{names[part]}." for part in (model.get_decoder(), model.get_output_embeddings())
+        )
+        ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+        stored = {s.parameter for n, s in self.inventory.slots.items() if n in self.headers}
+        origins = {
+            name: name if name in stored else ties.get(name, name)
+            for name in self._state
+            if name.startswith(inside) and not name.startswith(f"{self._stack}.")
+        }
+        read = self._read(tuple(origins.values()))
+        loaded = {name: tensor.to(self.device) for name, tensor in read.items()}
+        return {name: loaded[origin] for name, origin in origins.items()}
+
+    def _read(self, prefix: str | tuple[str, ...]) -> dict[str, Tensor]:
+        parameters = {
+            name: torch.empty_like(like, device="cpu")
+            for name, like in self._state.items()
+            if name.startswith(prefix)
+        }
+        unfilled = {name: tensor.numel() for name, tensor in parameters.items()}
+        for name, slot in self.inventory.slots.items():
+            if slot.parameter in parameters and name in self.headers:
+                place, info = slot.view(parameters[slot.parameter]), self.headers[name]
+                if place.shape != info.shape:
+                    raise Refusal(
+                        f"{name} has shape {info.shape}, but config.json implies "
+                        f"{tuple(place.shape)}.",
+                        REFETCH,
+                    )
+                place.copy_(read_tensor(info))
+                unfilled[slot.parameter] -= place.numel()
+        if missing := [name for name, count in unfilled.items() if count > 0]:
+            raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
+        return parameters
+
+
+def _equal(a: Any, b: Any) -> bool:
+    (left, left_shape), (right, right_shape) = tree_flatten(a), tree_flatten(b)
+    # Layers are mostly handed the very same objects, so compare each pair once.
+    pairs = {(id(x), id(y)): (x, y) for x, y in zip(left, right, strict=False)}
+    return left_shape == right_shape and all(
+        torch.equal(x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else x is y
+        for x, y in pairs.values()
+    )
