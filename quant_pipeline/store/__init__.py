@@ -1,1 +1,1 @@
-"""Immutable artifacts and published pointers."""
+"""Immutable artifacts and published pointers, in a local folder or on S3."""

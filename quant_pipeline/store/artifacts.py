@@ -1,0 +1,217 @@
+"""Build an artifact once, and hand out only whole, verified copies of it.
+
+    artifacts/STAGE/KEY/CONTENT/...      the files
+    artifacts/STAGE/KEY/manifest.json    written last: without it there is no artifact
+    artifacts/STAGE/KEY/used             when a run last needed it
+    work/STAGE/KEY/                      a build under way, or one that crashed
+
+Stages work on local folders, so a store on S3 has a local mirror of the same shape.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Outcome
+from quant_pipeline.home import home
+from quant_pipeline.store import files
+from quant_pipeline.store.digests import file_digest, recall_digest, remember_digest, value_digest
+from quant_pipeline.store.errors import Unavailable, explain_storage_faults
+from quant_pipeline.store.files import Location
+from quant_pipeline.store.manifest import Manifest, read_manifest
+
+MANIFEST = "manifest.json"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    stage: str
+    key: str
+    outcome: Outcome
+    reused: bool
+    # How long it took to make, whenever that was.
+    seconds: float
+    folder: Path
+    # Where users find it: the same folder, or its s3:// URL.
+    url: str
+
+
+class FailedArtifact(Refusal):
+    def __init__(self, stage: str, outcome: Outcome) -> None:
+        error = next(finding for finding in outcome.findings if finding.severity == "error")
+        super().__init__(f"{stage} failed its checks: {error.message}", error.fix)
+        self.outcome = outcome
+
+
+class MissingArtifact(Unavailable):
+    def __init__(self, stage: str, key: str) -> None:
+        super().__init__(
+            f"The store's {stage} {key} is missing or damaged.",
+            "Run the whole chain, which rebuilds it.",
+        )
+
+
+class Store:
+    def __init__(self, url: str | None = None) -> None:
+        url = url or os.environ.get("QUANT_PIPELINE_STORE")
+        self.root = files.locate(url) if url else home() / "store"
+        self.url = str(self.root)
+        if isinstance(self.root, Path):
+            self.local = self.root
+        else:
+            self.local = files.cache_folder("stores") / value_digest(self.url)
+
+    def build(
+        self,
+        stage: str,
+        identity: dict[str, Any],
+        make: Callable[[Path], Outcome],
+        resume: bool = True,
+    ) -> Artifact:
+        """The artifact for `identity`, made only if no sound one is stored.
+
+        With `resume`, `make` finds in its folder whatever a crashed attempt left there.
+        """
+        key = value_digest([stage, identity])
+        with explain_storage_faults(self.url), self.lock(stage, key):
+            if manifest := self._verified(stage, key):
+                return self._artifact(stage, key, manifest, reused=True)
+            work = self.local / "work" / stage / key
+            ours = _finished_work(work) or _do_work(work, identity, make, resume)
+            manifest = self._commit(stage, key, ours, work / "files")
+            files.remove(work)
+            return self._artifact(stage, key, manifest, reused=False)
+
+    def open(self, stage: str, key: str) -> Artifact:
+        """An earlier step's artifact. Blocking checks don't cross runs, so the verdict is read."""
+        with explain_storage_faults(self.url), self.lock(stage, key):
+            manifest = self._verified(stage, key)
+            if manifest is None:
+                raise MissingArtifact(stage, key)
+            if not manifest.outcome.passed:
+                raise FailedArtifact(stage, manifest.outcome)
+            return self._artifact(stage, key, manifest, reused=True)
+
+    def outcome(self, stage: str, key: str) -> Outcome | None:
+        """An artifact's facts and findings, whatever its verdict, without touching its files."""
+        with explain_storage_faults(self.url):
+            manifest = read_manifest(self._place(stage, key) / MANIFEST)
+        return manifest.outcome if manifest else None
+
+    def lock(self, stage: str, key: str) -> FileLock:
+        """Keeps this machine's other processes off an artifact. It dies with its holder."""
+        folder = self.local / "locks"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise Refusal(
+                f"{self.local} can't hold a store: {error.strerror}.", "Choose another --store."
+            ) from error
+        return FileLock(folder / f"{stage}-{key}")
+
+    def _place(self, stage: str, key: str) -> Location:
+        return self.root / "artifacts" / stage / key
+
+    def _folders(self, stage: str, key: str, manifest: Manifest) -> tuple[Location, Path]:
+        """Where the store keeps the files, and where this machine reads them."""
+        relative = f"artifacts/{stage}/{key}/{manifest.folder_name}"
+        return self.root / relative, self.local / relative
+
+    def _artifact(self, stage: str, key: str, manifest: Manifest, reused: bool) -> Artifact:
+        stored, local = self._folders(stage, key, manifest)
+        local.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # A full disk or read-only credentials must not stop reading.
+            files.write_json(self._place(stage, key) / "used", time.time())
+        return Artifact(stage, key, manifest.outcome, reused, manifest.seconds, local, str(stored))
+
+    def _verified(self, stage: str, key: str) -> Manifest | None:
+        """The manifest of a sound artifact. A damaged one is withdrawn, to be made again."""
+        path = self._place(stage, key) / MANIFEST
+        if not path.exists():
+            return None
+        manifest = read_manifest(path)
+        if manifest and _is_sound(*self._folders(stage, key, manifest), manifest):
+            return manifest
+        logger.warning("%s is damaged, and has to be rebuilt.", path.parent)
+        files.remove(path)
+        return None
+
+    def _commit(self, stage: str, key: str, ours: Manifest, made: Path) -> Manifest:
+        """Put the files in place, then the manifest. The first worker's manifest stands."""
+        stored, local = self._folders(stage, key, ours)
+        if not isinstance(stored, Path):
+            for name, digest in ours.files.items():
+                files.upload(made / name, stored / name)
+                remember_digest(stored / name, files.file_state(stored / name), digest)
+        files.remove(local)
+        local.parent.mkdir(parents=True, exist_ok=True)
+        made.rename(local)
+        try:
+            files.create_json(self._place(stage, key) / MANIFEST, ours.as_json())
+        except Exception:
+            local.rename(made)  # The next run has only to commit it.
+            raise
+        standing = self._verified(stage, key)
+        if standing is None:
+            raise MissingArtifact(stage, key)
+        if standing.folder_name != ours.folder_name:
+            files.remove(stored)
+            files.remove(local)
+        return standing
+
+
+def _do_work(
+    work: Path, identity: dict[str, Any], make: Callable[[Path], Outcome], resume: bool
+) -> Manifest:
+    if not resume or (work / MANIFEST).exists():
+        files.remove(work)
+    folder = work / "files"
+    folder.mkdir(parents=True, exist_ok=True)
+    started = time.monotonic()
+    outcome = make(folder)
+    for leftover in list(folder.rglob(f"*{files.PARTIAL}")):
+        files.remove(leftover)
+    digests = _digests(folder)
+    for name in digests:
+        files.flush(folder / name)
+    manifest = Manifest(identity, digests, outcome, time.monotonic() - started)
+    files.write_json(work / MANIFEST, manifest.as_json())
+    return manifest
+
+
+def _finished_work(work: Path) -> Manifest | None:
+    """What an earlier attempt made but could not commit, as when S3 went down."""
+    manifest = read_manifest(work / MANIFEST)
+    folder = work / "files"
+    return manifest if manifest and folder.is_dir() and _digests(folder) == manifest.files else None
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in files.list_files(folder)}
+
+
+def _is_sound(stored: Location, local: Path, manifest: Manifest) -> bool:
+    """Whether every file has its checksum. Brings the local mirror up to date on the way."""
+    states = files.list_files(stored)
+    if not manifest.files.keys() <= states.keys():
+        return False
+    for name, digest in manifest.files.items():
+        source, copy = stored / name, local / name
+        if not isinstance(source, Path):
+            unchanged = recall_digest(source, states[name]) == digest
+            if not (unchanged and copy.exists() and file_digest(copy) == digest):
+                files.download(source, copy)
+                remember_digest(source, states[name], file_digest(copy))
+        if file_digest(copy) != digest:
+            return False
+    return True

@@ -1,0 +1,154 @@
+"""The pointer from a model and format to its published checkpoint.
+
+A pointer is a log, `published/MODEL/FORMAT/NUMBER.json`, and the highest number is current.
+Creating one file moves it, so a move is atomic on S3 too, and the history comes free.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.request import Request
+from quant_pipeline.store.artifacts import Artifact, FailedArtifact, Store
+from quant_pipeline.store.digests import value_digest
+from quant_pipeline.store.errors import explain_storage_faults
+from quant_pipeline.store.files import Location, create_json, list_files, read_json
+
+
+@dataclass(frozen=True)
+class Release:
+    model: str
+    format: str
+    revision: str
+    # The digest of the source's files, which a change to its model card leaves as it is.
+    content: str
+    # The artifact that holds the checkpoints, and each layout's folder in it.
+    stage: str
+    key: str
+    checkpoints: dict[str, str]
+    # The keys of the artifacts that it was made from, by stage.
+    artifacts: dict[str, str]
+    request: dict[str, Any]
+    facts: dict[str, Any]
+    number: int = 0
+    time: str = ""
+    # Set by a rollback: the number of the release that this one repeats.
+    restores: int | None = None
+
+
+_RELEASE = TypeAdapter(Release)
+
+
+def publish(
+    store: Store,
+    request: Request,
+    content: str,
+    checkpoint: Artifact,
+    artifacts: dict[str, str],
+    facts: dict[str, Any],
+) -> Release:
+    """Point at `checkpoint`, whose folders are the layouts. Doing so twice changes nothing."""
+    if not checkpoint.outcome.passed:
+        raise FailedArtifact(checkpoint.stage, checkpoint.outcome)
+    layouts = sorted(path.name for path in checkpoint.folder.iterdir() if path.is_dir())
+    release = Release(
+        model=request.model,
+        format=request.format,
+        revision=request.revision,
+        content=content,
+        stage=checkpoint.stage,
+        key=checkpoint.key,
+        checkpoints={layout: f"{checkpoint.url}/{layout}" for layout in layouts},
+        artifacts=artifacts,
+        request=request.model_dump(mode="json"),
+        facts=facts,
+    )
+    return _move(store, request.model, request.format, lambda _: release)
+
+
+def roll_back(store: Store, model: str, format: str, number: int | None = None) -> Release:
+    """Point at release `number` again; by default at the one before the current checkpoint's."""
+
+    def choose(releases: list[Release]) -> Release:
+        if not releases:
+            raise Refusal(f"{model} is not published in {format}.", "See `quant-pipeline list`.")
+        wanted = _number_before(releases) if number is None else number
+        target = next((release for release in releases if release.number == wanted), None)
+        if target is None:
+            raise Refusal(
+                f"{model} in {format} has no "
+                + ("earlier release." if number is None else f"release {number}."),
+                "See `quant-pipeline list --history`.",
+            )
+        store.open(target.stage, target.key)  # Never point at what is gone or damaged.
+        return replace(target, restores=target.restores or target.number)
+
+    return _move(store, model, format, choose)
+
+
+def _number_before(releases: list[Release]) -> int:
+    # Counted from the restored release, so that rolling back twice goes back twice.
+    return (releases[-1].restores or releases[-1].number) - 1
+
+
+def _move(
+    store: Store, model: str, format: str, choose: Callable[[list[Release]], Release]
+) -> Release:
+    while True:
+        releases = history(store, model, format)
+        chosen = choose(releases)
+        if releases and releases[-1].checkpoints == chosen.checkpoints:
+            return releases[-1]
+        release = replace(
+            chosen,
+            number=releases[-1].number + 1 if releases else 1,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+        path = _model_folder(store, model) / format / f"{release.number:06}.json"
+        with explain_storage_faults(store.url):
+            if create_json(path, _RELEASE.dump_python(release)):
+                return release
+
+
+def history(store: Store, model: str, format: str) -> list[Release]:
+    """Oldest first."""
+    with explain_storage_faults(store.url):
+        return [_read(path) for path in _entries(_model_folder(store, model) / format)]
+
+
+def current(store: Store, model: str, format: str) -> Release | None:
+    with explain_storage_faults(store.url):
+        paths = _entries(_model_folder(store, model) / format)
+        return _read(paths[-1]) if paths else None
+
+
+def all_current(store: Store, model: str | None = None) -> list[Release]:
+    """What is published now, for one model or for all."""
+    folder = _model_folder(store, model) if model else store.root / "published"
+    with explain_storage_faults(store.url):
+        latest = {str(path.parent): path for path in _entries(folder)}
+        return [_read(path) for path in latest.values()]
+
+
+def _model_folder(store: Store, model: str) -> Location:
+    # Readable, yet one harmless path segment whatever the name holds.
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "-", model).strip("-")[-80:]
+    return store.root / "published" / f"{readable}-{value_digest(model)[:8]}"
+
+
+def _entries(folder: Location) -> list[Location]:
+    return [folder / name for name in list_files(folder) if re.search(r"(^|/)\d{6}\.json$", name)]
+
+
+def _read(path: Location) -> Release:
+    try:
+        return _RELEASE.validate_python(read_json(path))
+    except ValidationError as error:
+        raise Refusal(
+            f"The published pointer {path} is damaged.", "Restore the file, or remove it."
+        ) from error

@@ -1,0 +1,28 @@
+"""Source models, as assets are given them."""
+
+from pathlib import Path
+
+import dagster as dg
+
+from quant_pipeline.models import hub
+from quant_pipeline.models.hub import ModelRef
+
+
+class HubResource(dg.ConfigurableResource):
+    """Finds models on the hub, in folders and on S3.
+
+    HF_TOKEN, HF_ENDPOINT and the AWS variables come from the environment and never from config,
+    which Dagster would store and show.
+    """
+
+    def resolve(self, text: str) -> ModelRef:
+        return hub.resolve_model(text)
+
+    def content_digest(self, ref: ModelRef) -> str:
+        return hub.content_digest(ref)
+
+    def fetch_config(self, ref: ModelRef) -> Path:
+        return hub.fetch_config(ref)
+
+    def fetch_model(self, ref: ModelRef) -> Path:
+        return hub.fetch_model(ref)

@@ -1,0 +1,30 @@
+from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.request import Request
+from quant_pipeline.store.releases import publish
+
+# Large enough for its digest to be remembered.
+WEIGHTS = bytes(range(256)) * 8192
+FAILED = Outcome(checks={"is_right": [Finding("wrong", "error", "x", "It is wrong.", "Mend it.")]})
+
+
+def writes(content=WEIGHTS, outcome=None):
+    def make(folder):
+        (folder / "layout").mkdir(exist_ok=True)
+        (folder / "layout" / "weights").write_bytes(content)
+        return outcome or Outcome({"size": len(content)})
+
+    return make
+
+
+def never(folder):
+    raise AssertionError("Finished work was done again.")
+
+
+def release(store, revision, model="org/model", format="fp8", kl=0.1, **options):
+    """Publish a checkpoint that holds its revision's name, with one artifact behind it."""
+    identity = {"model": model, "format": format, "revision": revision}
+    codes = store.build("codes", identity, writes(b"codes"))
+    checkpoint = store.build("release", identity, writes(revision.encode()))
+    request = Request(**identity, **options)
+    facts = {"bits": 8.0, "kl": kl, "engines": {"transformers": "ran"}}
+    return publish(store, request, revision, checkpoint, {"codes": codes.key}, facts)

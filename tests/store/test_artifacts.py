@@ -1,0 +1,112 @@
+import errno
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Outcome
+from quant_pipeline.store import digests, files
+from quant_pipeline.store.artifacts import FailedArtifact, MissingArtifact, Store
+from quant_pipeline.store.errors import Unavailable
+from tests.store.helpers import FAILED, WEIGHTS, never, writes
+
+
+def weights(artifact):
+    return (artifact.folder / "layout" / "weights").read_bytes()
+
+
+def test_finished_work_is_neither_redone_nor_read_again(store, monkeypatch):
+    first = store.build("stage", {"a": 1, "b": 2}, writes())
+    monkeypatch.setattr(digests, "_hash", never)
+    again = store.build("stage", {"b": 2, "a": 1}, never)
+    assert (first.reused, again.reused) == (False, True)
+    assert (again.key, again.outcome, weights(again)) == (first.key, first.outcome, WEIGHTS)
+
+
+def test_a_failed_verdict_is_kept_and_never_opened(store):
+    failed = store.build("stage", {}, writes(outcome=FAILED))
+    assert store.build("stage", {}, never).outcome == store.outcome("stage", failed.key) == FAILED
+    with pytest.raises(FailedArtifact, match="It is wrong"):
+        store.open("stage", failed.key)
+
+
+@pytest.mark.parametrize(("resume", "kept"), [(True, ["layer-0"]), (False, [])])
+def test_a_crash_keeps_the_work_and_shows_none_of_it(store, resume, kept):
+    def fill_the_disk(folder):
+        (folder / "layer-0").write_text("whole")
+        (folder / "layer-1.partial").write_text("ha")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(Unavailable, match="disk filled up"):
+        store.build("stage", {}, fill_the_disk)
+    assert files.list_files(store.root / "artifacts") == {}
+    artifact = store.build("stage", {}, lambda folder: Outcome(), resume)
+    assert list(files.list_files(artifact.folder)) == kept
+
+
+def flip_a_bit(artifact):
+    path = files.locate(artifact.url) / "layout" / "weights"
+    before = path.stat()
+    path.write_bytes(b"\1" + WEIGHTS[1:])
+    if not artifact.url.startswith("s3"):
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = {
+    "bit": flip_a_bit,
+    "file": lambda artifact: (files.locate(artifact.url) / "layout" / "weights").unlink(),
+    "manifest": lambda a: (files.locate(a.url).parent / "manifest.json").write_text('{"files'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_artifact_is_refused_and_rebuilt(store, damage):
+    first = store.build("stage", {}, writes())
+    DAMAGE[damage](first)
+    with pytest.raises(MissingArtifact):
+        store.open("stage", first.key)
+    rebuilt = store.build("stage", {}, writes())
+    assert (rebuilt.reused, rebuilt.url, weights(rebuilt)) == (False, first.url, WEIGHTS)
+
+
+def test_a_newer_format_is_left_alone(store):
+    path = files.locate(store.build("stage", {}, writes()).url).parent / "manifest.json"
+    path.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(Refusal, match="newer"):
+        store.build("stage", {}, never)
+    assert path.exists()
+
+
+def test_two_processes_on_one_machine_build_once(store):
+    with ThreadPoolExecutor() as pool:
+        built = list(pool.map(lambda _: Store(store.url).build("stage", {}, writes()), range(4)))
+    assert sorted(artifact.reused for artifact in built) == [False, True, True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("contents", [(b"same", b"same"), (b"one", b"other")])
+def test_two_machines_agree_on_one_artifact(minio, tmp_path, contents):
+    url, together = minio.new_bucket(), threading.Barrier(2)
+
+    def build(machine):
+        def make(folder):
+            together.wait(60)
+            return writes(contents[machine])(folder)
+
+        store = Store(url)
+        store.local = tmp_path / str(machine)
+        return store.build("stage", {}, make)
+
+    with ThreadPoolExecutor() as pool:
+        one, other = pool.map(build, range(2))
+    assert weights(one) == weights(other) == weights(Store(url).open("stage", one.key))
+    assert sum(name.endswith("weights") for name in files.list_files(files.locate(url))) == 1
+
+
+def test_linked_trees_share_their_bytes(tmp_path):
+    writes()(tmp_path)
+    files.link_tree(tmp_path / "layout", tmp_path / "copy")
+    assert (tmp_path / "copy" / "weights").samefile(tmp_path / "layout" / "weights")

@@ -1,0 +1,52 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.request import Request
+from quant_pipeline.store import files
+from quant_pipeline.store.releases import all_current, current, history, publish, roll_back
+from tests.store.helpers import FAILED, release, writes
+
+
+def test_a_pointer_keeps_its_history(store):
+    for revision in ["a", "b", "b"]:
+        release(store, revision)
+    other = release(store, "a", model="../../org/model")
+    assert [entry.revision for entry in history(store, "org/model", "fp8")] == ["a", "b"]
+    latest = current(store, "org/model", "fp8")
+    assert (files.locate(latest.checkpoints["layout"]) / "weights").read_bytes() == b"b"
+    assert sorted(all_current(store), key=lambda entry: entry.model) == [other, latest]
+
+
+def test_a_failed_checkpoint_is_never_published(store):
+    good = release(store, "a")
+    failed = store.build("release", {}, writes(outcome=FAILED))
+    with pytest.raises(Refusal):
+        publish(store, Request(model="org/model", revision="b", format="fp8"), "b", failed, {}, {})
+    assert current(store, "org/model", "fp8") == good
+
+
+def test_publishers_at_once_lose_nothing(store):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda revision: release(store, revision), "abcd"))
+    entries = history(store, "org/model", "fp8")
+    assert [entry.number for entry in entries] == [1, 2, 3, 4]
+    assert sorted(entry.revision for entry in entries) == list("abcd")
+
+
+def test_rolling_back_twice_goes_back_twice(store):
+    for revision in "abc":
+        release(store, revision)
+    assert [roll_back(store, "org/model", "fp8").revision for _ in range(2)] == ["b", "a"]
+    with pytest.raises(Refusal, match="no earlier release"):
+        roll_back(store, "org/model", "fp8")
+    assert roll_back(store, "org/model", "fp8", number=3).revision == "c"
+
+
+def test_no_rollback_to_a_damaged_checkpoint(store):
+    old, new = release(store, "a"), release(store, "b")
+    (files.locate(old.checkpoints["layout"]) / "weights").write_bytes(b"z")
+    with pytest.raises(Refusal, match="damaged"):
+        roll_back(store, "org/model", "fp8")
+    assert current(store, "org/model", "fp8") == new
