@@ -1,12 +1,39 @@
 """Progress bars with the time left, on standard error."""
 
+import logging
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 
+BAR = "{desc}: {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt}, {remaining} left"
+
 
 def track(steps: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    yield from tqdm(steps, desc=description, total=total, leave=False, disable=None)
+    """Draws only on a terminal, and leaves nothing behind."""
+    yield from tqdm(steps, description, total, leave=False, disable=None, bar_format=BAR)
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+@contextmanager
+def show_progress() -> Iterator[None]:
+    """Print what the package logs, without tearing the bars."""
+    logger, handler = logging.getLogger("quant_pipeline"), _AboveBars()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,8 +1,28 @@
 """The options of a run: one definition for the command line, run config and the watch list."""
 
-from typing import Literal
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS, parse_format
+
+MAX_SAMPLES = 65_536
+MAX_LENGTH = 262_144
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Options(BaseModel):
@@ -10,30 +30,123 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    engine: list[str] = Field(["transformers"], description="Engines to serve on: NAME[@VERSION].")
-    calibration: list[str] = Field(["self"], description="Sources of calibration text.")
-    column: str | None = Field(None, description="The column that holds the text.")
-    samples: int | None = Field(None, description="Calibration sequences.")
-    length: int | None = Field(None, description="Tokens in each sequence.")
-    evaluation: str | None = Field(None, description="Fixed text to score on.")
-    method: Literal["rtn", "gptq", "best"] = Field("best", description="How weights are rounded.")
-    bits: float | None = Field(None, description="A budget, in mean bits a weight.")
-    max_kl: float | None = Field(None, description="Find the smallest plan within this KL.")
-    scorer: Literal["streamed", "auto_quantize"] = Field("streamed", description="Sensitivities.")
-    kv_cache: Literal["fp8"] | None = Field(None, description="Calibrate cache scales.")
-    rotate: int | None = Field(None, description="Size of an online block Hadamard rotation.")
-    tp: int = Field(1, description="Tensor-parallel size to be valid for.")
-    gpu: str | None = Field(None, description="Target GPU: a name or a compute capability.")
-    exclude: list[str] = Field([], description="Globs of layers to leave alone.")
-    device: str = Field("auto", description="auto, cpu or cuda:N.")
-    require_ran: bool = Field(False, description="Fail unless every engine really ran.")
-    concurrency: list[int] = Field([1, 4, 16], description="Concurrent requests in a load test.")
-    max_first_token_ms: float | None = Field(None, description="Limit on p99 time to first token.")
-    max_token_ms: float | None = Field(None, description="Limit on p99 time per token.")
-    min_tokens_per_second: float | None = Field(None, description="Limit on peak throughput.")
-    compare_original: bool = Field(False, description="Load-test the original model too.")
-    trust_remote_code: bool = Field(False, description="Let the model's own code run.")
-    promote: bool = Field(False, description="Move a watched model's published pointer.")
+    engine: list[str] = Field(
+        default=["transformers"],
+        min_length=1,
+        description="Engines to serve on, as NAME[@VERSION]: transformers, trtllm, vllm, sglang.",
+    )
+    calibration: list[str] = Field(
+        default=["self"],
+        min_length=1,
+        description="Calibration text: self (the model writes it), a file, a folder, an s3:// URL "
+        "or a hub data set. Several sources are mixed.",
+    )
+    column: str | None = Field(default=None, description="The column that holds the text.")
+    samples: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_SAMPLES,
+        description="Calibration sequences: by default 256 on a GPU, 16 on a CPU.",
+    )
+    length: int | None = Field(
+        default=None,
+        ge=8,
+        le=MAX_LENGTH,
+        description="Tokens in each sequence: by default 2048 on a GPU, 512 on a CPU.",
+    )
+    evaluation: str | None = Field(
+        default=None, description="Fixed text to score on, in place of held-out calibration text."
+    )
+    method: Literal["rtn", "gptq", "best"] = Field(
+        default="best", description="Ranges only, fast error compensation, or the most accurate."
+    )
+    bits: Positive | None = Field(
+        default=None, description="A mixed-precision budget, in mean bits a weight."
+    )
+    max_kl: Positive | None = Field(
+        default=None, description="Find the smallest plan whose KL divergence is within this."
+    )
+    scorer: Literal["streamed", "auto_quantize"] = Field(
+        default="streamed", description="How the search scores each layer's sensitivity."
+    )
+    kv_cache: Literal["fp8"] | None = Field(
+        default=None, description="Calibrate scales for a quantized key-value cache."
+    )
+    rotate: int | None = Field(default=None, description="Size of an online Hadamard rotation.")
+    tp: PositiveInt = Field(default=1, description="Tensor-parallel size to be valid for.")
+    gpu: str | None = Field(
+        default=None, description="The GPU that will serve it: a name or a compute capability."
+    )
+    exclude: list[str] = Field(default=[], description="Globs of layers to leave alone.")
+    device: str = Field(default="auto", description="Where to compute: auto, cpu or cuda:N.")
+    require_ran: bool = Field(default=False, description="Fail unless every engine really ran.")
+    concurrency: list[PositiveInt] = Field(
+        default=[1, 4, 16], min_length=1, description="Concurrent requests in a load test."
+    )
+    max_first_token_ms: Positive | None = Field(
+        default=None, description="Limit on the p99 time to first token."
+    )
+    max_token_ms: Positive | None = Field(
+        default=None, description="Limit on the p99 time per token."
+    )
+    min_tokens_per_second: Positive | None = Field(
+        default=None, description="Lower limit on peak throughput."
+    )
+    compare_original: bool = Field(default=False, description="Load-test the original model too.")
+    trust_remote_code: bool = Field(default=False, description="Let the model's own code run.")
+    promote: bool = Field(
+        default=False, description="Move a watched model's published pointer to this result."
+    )
+
+    @field_validator("calibration", "exclude", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        # A path or a glob may hold a comma, so these are never split.
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("engine", "concurrency", mode="before")
+    @classmethod
+    def _comma_separated(cls, value: Any) -> list[str]:
+        return split_commas(value if isinstance(value, list | tuple) else [value])
+
+    @field_validator("method", "scorer", "kv_cache", "gpu", "device", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> str | None:
+        return None if value is None else str(value).strip().lower()
+
+    @field_validator("calibration")
+    @classmethod
+    def _expand_sources(cls, sources: list[str]) -> list[str]:
+        return [_expand_home(source) for source in sources]
+
+    @field_validator("evaluation")
+    @classmethod
+    def _expand_source(cls, source: str | None) -> str | None:
+        return None if source is None else _expand_home(source)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError("should be auto, cpu or cuda:N")
+        return "cuda:0" if device == "cuda" else device
+
+    @field_validator("rotate")
+    @classmethod
+    def _power_of_two(cls, size: int | None) -> int | None:
+        if size is not None and (size < 2 or size.bit_count() != 1):
+            raise ValueError("should be a power of two, such as 32 or 128")
+        return size
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.bits is not None and self.max_kl is not None:
+            raise ValueError("--bits and --max-kl each choose the plan, so only one can be given")
+        return self
+
+    @property
+    def has_budget(self) -> bool:
+        return self.bits is not None or self.max_kl is not None
 
 
 class Request(Options):
@@ -42,3 +155,52 @@ class Request(Options):
     model: str
     revision: str
     format: str
+
+
+def parse_options(values: Mapping[str, Any]) -> Options:
+    """Options from what a user gave, or a refusal that names the first mistake."""
+    try:
+        return Options.model_validate(values)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        reason = re.sub(r"^(Value error,|Input|List) ", "", mistake["msg"])
+        see_help = "`quant-pipeline run --help` describes every option."
+        if not mistake["loc"]:
+            raise Refusal(f"{reason}.", "Leave one of them out.") from None
+        name = str(mistake["loc"][0])
+        if mistake["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, Options.model_fields, n=1)
+            fix = f"Did you mean {close[0]}?" if close else see_help
+            raise Refusal(f"There is no option {name!r}.", fix) from None
+        cause = f"{flag(name)} can't be {mistake['input']!r}: it {reason}."
+        raise Refusal(cause, see_help) from None
+
+
+def parse_formats(values: Sequence[str]) -> list[str]:
+    """Format names from `["NVFP4,int4-awq"]` or `["all"]`."""
+    names = split_commas(values)
+    if not names:
+        raise Refusal("No format was given.", f"Choose from {', '.join(FORMATS)}, or all.")
+    if names == ["all"]:
+        return list(FORMATS)
+    return list(dict.fromkeys(parse_format(name) for name in names))
+
+
+def flag(option: str) -> str:
+    """An option's name as it is typed."""
+    return "--" + option.replace("_", "-")
+
+
+def split_commas(values: Sequence[Any]) -> list[str]:
+    """The distinct lower-case items of `["a,B", "c"]`, in order."""
+    items = (item.strip().lower() for value in values for item in str(value).split(","))
+    return list(dict.fromkeys(item for item in items if item))
+
+
+def _expand_home(source: str) -> str:
+    source = source.strip()
+    if not source:
+        raise ValueError("should name a source")
+    if source.lower() == "self":
+        return "self"
+    return str(Path(source).expanduser()) if source.startswith("~/") else source

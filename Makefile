@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALLED := .venv/.installed
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+WORKERS ?= 2
+# One thread a worker: tiny models gain nothing from more, and the workers would fight for cores.
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
+
+.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench conformance
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED) ## Create .venv and install the pinned dependencies
+
+# torch goes first, so that no other package's range chooses its build.
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable '.[dev,celery,k8s]'
+	touch $@
+
+run: install ## Quantize the demo model to nvfp4, prove it and publish it
+	$(BIN)/quant-pipeline run $(MODEL) --format nvfp4 --method gptq $(ARGS)
+
+ui: install ## Open the Dagster UI
+	$(BIN)/quant-pipeline ui $(ARGS)
+
+test: install ## Run the fast tests
+	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
+
+test-slow: install ## Run the browser, server and every-architecture tests
+	$(PYTEST) -m 'slow and not gpu' $(ARGS)
+
+test-all: test test-slow ## Run both
+
+test-gpu: install ## Run the CUDA path and the real engines, and say what was skipped
+	$(BIN)/pytest -m gpu -rs $(ARGS)
+
+lint: install ## Check style, types and the direction of imports
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy -p quant_pipeline
+	$(BIN)/lint-imports
+
+bench: install ## Compare with llm-compressor and AutoRound
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Build suffixes (+cpu) and CUDA's libraries are left out, so that the pins suit every machine.
+constraints: ## Pin constraints.txt to the versions in .venv
+	{ echo '# The versions that the tests pass with. Written by `make constraints`.'; \
+	  $(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip \
+	  | sed 's/+.*//' | grep -Eiv '^(cuda-|triton|nvidia-(cu|nccl|nv))'; } > constraints.txt

@@ -1,0 +1,50 @@
+"""Findings and facts, as Dagster shows them. Users' text is never passed as Markdown."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+import dagster as dg
+
+from quant_pipeline.findings import Finding, passed
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.store.artifacts import Artifact
+
+# The entry of a materialization's metadata that the next step continues from.
+CHAIN = "chain"
+MAX_ROWS = 100
+
+
+def check_result(name: str, findings: list[Finding] | None) -> dg.AssetCheckResult:
+    """`findings` is None where an earlier check stopped the stage before this one could run."""
+    if findings is None:
+        return dg.AssetCheckResult(
+            check_name=name, passed=False, description="Not reached: another check failed first."
+        )
+    errors_first = sorted(findings, key=lambda finding: finding.severity != "error")
+    columns = [dg.TableColumn(column.name) for column in fields(Finding)]
+    table = dg.MetadataValue.table(
+        [dg.TableRecord(asdict(finding)) for finding in errors_first[:MAX_ROWS]],
+        dg.TableSchema(columns),
+    )
+    return dg.AssetCheckResult(
+        check_name=name, passed=passed(findings), metadata={"findings": table} if findings else {}
+    )
+
+
+def provenance(
+    chain: Chain, artifact: Artifact, reused: bool, seconds: float, cpu_seconds: float
+) -> dict[str, Any]:
+    return {
+        "revision": chain.request.revision,
+        "artifact": dg.MetadataValue.path(artifact.url),
+        "reused": reused,
+        "seconds": round(seconds, 2),
+        "cpu_seconds": round(cpu_seconds, 2),
+        CHAIN: dg.MetadataValue.json(chain.as_json()),
+    }
+
+
+def figures(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The facts that are a single value. Dagster plots the numbers across materializations."""
+    return {name: value for name, value in facts.items() if isinstance(value, int | float | str)}

@@ -1,0 +1,3 @@
+from quant_pipeline.cli.main import main
+
+main(prog_name="quant-pipeline")

@@ -1,0 +1,70 @@
+"""The public Python API. Beside this, only `quant_pipeline.definitions.defs` is public."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding, passed
+from quant_pipeline.formats import parse_format
+from quant_pipeline.models.hub import resolve_model
+from quant_pipeline.request import Options
+from quant_pipeline.result import Result
+from quant_pipeline.store.artifacts import Store
+
+__all__ = ["Finding", "Options", "Refusal", "Result", "check", "passed", "quantize"]
+
+Location = str | os.PathLike[str]
+
+
+def quantize(
+    model: Location,
+    format: str = "nvfp4",
+    options: Options | None = None,
+    *,
+    store: Location | None = None,
+    output: Location | None = None,
+) -> Result:
+    """Quantize a model, prove the checkpoint and publish it, as `quant-pipeline run` does.
+
+    `model` is a hub id[@revision], a folder or an s3:// URL. The result's status is "published"
+    or "failed". A request that can't work raises `Refusal`.
+    """
+    from quant_pipeline.launch import run_partition
+
+    result = run_partition(
+        format=parse_format(format),
+        model=resolve_model(os.fspath(model)),
+        options=options or Options(),
+        store=Store(os.fspath(store) if store else None),
+        output=Path(output) if output else None,
+    )
+    if result.status == "refused":
+        reason = next(finding for finding in result.findings if finding.severity == "error")
+        raise Refusal(reason.message, reason.fix)
+    return result
+
+
+def check(
+    checkpoint: Location,
+    engines: Sequence[str] = (),
+    *,
+    source: Location | None = None,
+    tp: int = 1,
+    gpu: str | None = None,
+    deep: bool = False,
+) -> list[Finding]:
+    """Find the faults in anyone's quantized checkpoint, as `quant-pipeline check` does.
+
+    `source` adds comparisons with the original model, and `deep` computes logits from the files.
+    """
+    from quant_pipeline.checks.checkpoint import check_checkpoint
+
+    return check_checkpoint(
+        os.fspath(checkpoint),
+        engines=[engines] if isinstance(engines, str) else engines,
+        source=os.fspath(source) if source else None,
+        tp=tp,
+        gpu=gpu,
+        deep=deep,
+    )

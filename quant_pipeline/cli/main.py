@@ -1,0 +1,65 @@
+"""The `quant-pipeline` command. Each subcommand is imported only when it is called."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from quant_pipeline.errors import Refusal
+
+# Name -> summary. The command itself is `command` in cli/NAME.py.
+COMMANDS = {
+    "run": "Quantize a model, prove the checkpoint and publish it.",
+    "plan": "Rehearse a run and estimate its size, memory, disk and time.",
+    "check": "Find the faults in anyone's quantized checkpoint.",
+    "data": "Show the calibration text that a run would use.",
+    "compare": "Set a model's published formats side by side.",
+    "list": "List what is published.",
+    "rollback": "Publish an earlier checkpoint again.",
+    "gc": "Remove artifacts that nothing needs.",
+    "ui": "Open the Dagster UI and its daemon, on the same history.",
+}
+
+# Libraries read these when first imported. The user's own settings win.
+QUIET_LIBRARIES = {
+    "DAGSTER_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return importlib.import_module(f"quant_pipeline.cli.{cmd_name}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for name, value in QUIET_LIBRARIES.items():
+            os.environ.setdefault(name, value)
+        try:
+            return super().invoke(ctx)
+        except Refusal as refusal:
+            click.echo(f"Refused: {refusal.cause}\n{refusal.fix}", err=True)
+            sys.exit(2)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="quant-pipeline")
+def main() -> None:
+    """Quantize open language models, and publish only what is proven to load.
+
+    Exit status: 0 success, 1 a check failed, 2 the request was refused.
+    """

@@ -1,0 +1,103 @@
+"""The options that `run` and `plan` share, generated from `request.Options`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.request import Options, flag, parse_formats
+
+METAVARS = {
+    "engine": "E[,E...]",
+    "calibration": "SOURCE",
+    "evaluation": "SOURCE",
+    "column": "NAME",
+    "exclude": "GLOB",
+    "concurrency": "N[,N...]",
+    "bits": "B",
+    "max_kl": "K",
+    "gpu": "GPU",
+    "device": "DEVICE",
+}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A command as it was typed. Nothing in it has been validated."""
+
+    model: str
+    format: tuple[str, ...]
+    # Only what was typed, so that the watch list can supply the rest.
+    options: dict[str, Any]
+    store: str | None
+    output: Path | None
+    as_json: bool
+
+    @property
+    def formats(self) -> list[str]:
+        return parse_formats(self.format)
+
+
+def run_options(function: Callable[[Invocation], None]) -> Callable[..., None]:
+    """Give a command the model argument and every option, gathered into one `Invocation`."""
+
+    @functools.wraps(function)
+    def gather(
+        model: str,
+        format: tuple[str, ...],
+        store: str | None,
+        output: Path | None,
+        as_json: bool,
+        **options: Any,
+    ) -> None:
+        typed = {name: value for name, value in options.items() if value}
+        function(Invocation(model, format, typed, store, output, as_json))
+
+    parameters = [
+        click.argument("model"),
+        click.option(
+            "--format",
+            multiple=True,
+            default=["nvfp4"],
+            metavar="F[,F...]",
+            help=f"{', '.join(FORMATS)}, or all.  [default: nvfp4]",
+        ),
+        *(_option(name, field) for name, field in Options.model_fields.items()),
+        click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),
+        click.option(
+            "--output",
+            type=click.Path(path_type=Path),
+            metavar="DIR",
+            help="Copy what was published to DIR/FORMAT.",
+        ),
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object a format."),
+    ]
+    command: Callable[..., None] = gather
+    for parameter in reversed(parameters):
+        command = parameter(command)
+    return command
+
+
+def _option(name: str, field: FieldInfo) -> Callable[..., Any]:
+    """Values stay text here: `Options` converts them, so every front end has the same rules."""
+    if field.annotation is bool:
+        return click.option(flag(name), is_flag=True, help=field.description)
+    many = get_origin(field.annotation) is list
+    default = ",".join(map(str, field.default)) if many else field.default
+    return click.option(
+        flag(name),
+        multiple=many,
+        metavar=METAVARS.get(name) or "|".join(_choices(field.annotation)) or "N",
+        help=f"{field.description}  [default: {default}]" if default else field.description,
+    )
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for member in get_args(annotation) for choice in _choices(member)]

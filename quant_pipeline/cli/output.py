@@ -1,0 +1,45 @@
+"""What the commands share for printing."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from quant_pipeline.findings import Finding
+
+# Markup is off so that model names, paths and generated text stay text.
+console = Console(markup=False, highlight=False, emoji=False)
+
+SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "unchecked": "cyan", "info": "dim"}
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        label = Text(finding.severity, SEVERITY_STYLES[finding.severity])
+        console.print(
+            label, f"[{finding.rule}] {finding.subject}: {finding.message}", soft_wrap=True
+        )
+        if finding.fix:
+            console.print(f"  {finding.fix}", soft_wrap=True)
+
+
+@contextmanager
+def json_lines() -> Iterator[Callable[[Any], None]]:
+    """Yield a function that prints one line of JSON. All other output goes to standard error."""
+    stdout = sys.stdout
+    stdout.flush()
+    # Child processes and C libraries write to descriptor 1, whatever `sys.stdout` is.
+    with os.fdopen(os.dup(1), "w") as original:
+        target = original if stdout is sys.__stdout__ else stdout
+        os.dup2(2, 1)
+        try:
+            with redirect_stdout(sys.stderr):
+                yield lambda value: print(json.dumps(value), file=target, flush=True)
+        finally:
+            stdout.flush()
+            os.dup2(original.fileno(), 1)

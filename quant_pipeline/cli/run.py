@@ -1,0 +1,62 @@
+"""`quant-pipeline run`: the whole chain, for each format in turn."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import click
+
+from quant_pipeline.cli.options import Invocation, run_options
+from quant_pipeline.cli.output import json_lines
+from quant_pipeline.cli.summary import print_summary
+from quant_pipeline.errors import Refusal
+from quant_pipeline.progress import show_progress
+from quant_pipeline.request import parse_options
+from quant_pipeline.result import Result, refused
+
+logger = logging.getLogger(__name__)
+
+
+@click.command("run")
+@run_options
+def command(invocation: Invocation) -> None:
+    """Quantize MODEL, prove the checkpoint and publish it.
+
+    MODEL is a hub id[@revision], a folder or an s3:// URL. Finished work is never redone.
+    """
+    results = []
+    with json_lines() as emit, show_progress():
+        for result in _run(invocation):
+            results.append(result)
+            if invocation.as_json:
+                emit(asdict(result))
+    print_summary(results, errors_only=invocation.as_json)
+    statuses = {result.status for result in results}
+    sys.exit(1 if "failed" in statuses else 2 if "refused" in statuses else 0)
+
+
+def _run(invocation: Invocation) -> Iterator[Result]:
+    """One result for each format. A format that is refused or fails doesn't stop the others."""
+    from quant_pipeline.models.hub import fetch_config, resolve_model
+    from quant_pipeline.store.artifacts import Store
+
+    formats = list(invocation.format)
+    try:
+        formats = invocation.formats
+        options, store = parse_options(invocation.options), Store(invocation.store)
+        model = resolve_model(invocation.model)
+        # Refuses a gated or unusable model before it is added to the UI's partitions.
+        fetch_config(model)
+    except Refusal as refusal:
+        yield from (refused(invocation.model, format, refusal) for format in formats)
+        return
+
+    from quant_pipeline.launch import run_partition
+
+    logger.info("%s at %s", model.name, model.revision[:12])
+    for format in formats:
+        try:
+            yield run_partition(model, format, options, store, invocation.output)
+        except Refusal as refusal:
+            yield refused(model.name, format, refusal)

@@ -1,0 +1,69 @@
+"""The closing table of `run`."""
+
+from collections import defaultdict
+
+import click
+from rich import box
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from quant_pipeline.cli.output import console, print_findings
+from quant_pipeline.findings import Finding
+from quant_pipeline.result import Result
+
+STATUS_STYLES = {"published": "bold green", "failed": "bold red", "refused": "yellow"}
+MAX_ERRORS = 10
+
+
+def print_summary(results: list[Result], errors_only: bool) -> None:
+    if not errors_only and any(result.status != "refused" for result in results):
+        console.print(_table(results))
+        for result in results:
+            _print_details(result)
+    _print_errors(results)
+
+
+def _table(results: list[Result]) -> Table:
+    table = Table("format", "status", "size", "bits", "KL", "engines", box=box.SIMPLE_HEAD)
+    for result in results:
+        sizes = (result.source_bytes, result.bytes)
+        table.add_row(
+            result.format,
+            Text(result.status, STATUS_STYLES[result.status]),
+            " -> ".join(decimal(size) for size in sizes if size),
+            "" if result.bits is None else f"{result.bits:.2f}",
+            "" if result.kl is None else f"{result.kl:.4f}",
+            "\n".join(f"{engine}: {verdict}" for engine, verdict in result.engines.items()),
+        )
+    return table
+
+
+def _print_details(result: Result) -> None:
+    """Outside the table and unwrapped, so that paths and commands can be copied."""
+    lines = {
+        **result.checkpoints,
+        **{f"serve on {engine}": command for engine, command in result.serve.items()},
+        **({"report": result.report} if result.report else {}),
+    }
+    notes = [finding for finding in result.findings if finding.severity != "error"]
+    if lines or notes:
+        console.print(result.format, style="bold")
+        for label, text in lines.items():
+            console.print(Text(f"  {label}:", "dim"), text, soft_wrap=True)
+        print_findings(notes)
+        console.print()
+
+
+def _print_errors(results: list[Result]) -> None:
+    """On standard error. A mistake that stops several formats is said once."""
+    formats_by_error: dict[tuple[str, Finding], list[str]] = defaultdict(list)
+    for result in results:
+        errors = [finding for finding in result.findings if finding.severity == "error"]
+        for error in errors[:MAX_ERRORS]:
+            formats_by_error[result.status, error].append(result.format)
+    for (status, error), formats in formats_by_error.items():
+        which = f" {', '.join(formats)}" if len(formats) < len(results) else ""
+        where = "" if error.rule == "request" else f"[{error.rule}] {error.subject}: "
+        message = f"{status.capitalize()}{which}: {where}{error.message}\n{error.fix}"
+        click.echo(message.rstrip(), err=True)

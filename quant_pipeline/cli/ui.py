@@ -1,0 +1,40 @@
+"""`quant-pipeline ui`: the Dagster UI and daemon, on the command line's history."""
+
+import os
+import signal
+import socket
+import sys
+
+import click
+
+from quant_pipeline.errors import Refusal
+
+HOST = "127.0.0.1"
+
+
+@click.command("ui")
+@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True)
+def command(port: int) -> None:
+    """Open the Dagster UI and its daemon, on the same history as `run`."""
+    from quant_pipeline.assets.partitions import DEMO_MODEL, add_model
+    from quant_pipeline.instance import WORKSPACE, instance_folder, open_instance
+
+    _refuse_taken_port(port)
+    with open_instance() as instance:
+        add_model(instance, DEMO_MODEL)
+    click.echo(f"Starting the UI at http://{HOST}:{port}/asset-groups. Ctrl-C stops it.")
+
+    # A shell's background jobs inherit an ignored SIGINT, which is how Dagster stops its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    arguments = ["dev", "--workspace", str(WORKSPACE), "--host", HOST, "--port", str(port)]
+    environment = {**os.environ, "DAGSTER_HOME": str(instance_folder())}
+    python = [sys.executable, "-m", "dagster"]
+    os.execve(sys.executable, [*python, *arguments, "--log-level", "warning"], environment)
+
+
+def _refuse_taken_port(port: int) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        cause = f"Port {port} can't be used: {os.strerror(error.errno or 0)}."
+        raise Refusal(cause, "Choose another with --port.") from None

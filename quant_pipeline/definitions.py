@@ -1,0 +1,37 @@
+"""The Dagster definitions. workspace.yaml points here."""
+
+import dagster as dg
+
+from quant_pipeline.assets.calibrated_model import calibrated_model
+from quant_pipeline.assets.calibration_dataset import calibration_dataset
+from quant_pipeline.assets.engine_load_test import engine_load_test
+from quant_pipeline.assets.exported_checkpoint import exported_checkpoint
+from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.assets.mixed_precision_search import mixed_precision_search
+from quant_pipeline.assets.partitions import demo_model
+from quant_pipeline.resources.engines import EnginesResource
+from quant_pipeline.resources.gpu import GpuResource
+from quant_pipeline.resources.hub import HubResource
+from quant_pipeline.resources.options import OptionsResource
+from quant_pipeline.resources.store import StoreResource
+
+defs = dg.Definitions(
+    assets=[
+        calibration_dataset,
+        calibrated_model,
+        mixed_precision_search,
+        exported_checkpoint,
+        engine_load_test,
+    ],
+    jobs=[quantize_job],
+    sensors=[demo_model],
+    resources={
+        "options": OptionsResource.configure_at_launch(),
+        "store": StoreResource(),
+        "hub": HubResource(),
+        "gpu": GpuResource(),
+        "engines": EnginesResource(),
+    },
+    # For assets that are launched from the graph, outside our job.
+    executor=dg.in_process_executor,
+)

@@ -1,0 +1,8 @@
+"""The folder that holds the run history, the default store and the watch list."""
+
+import os
+from pathlib import Path
+
+
+def home() -> Path:
+    return Path(os.environ.get("QUANT_PIPELINE_HOME") or "~/.quant-pipeline").expanduser().resolve()

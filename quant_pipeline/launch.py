@@ -1,0 +1,103 @@
+"""Runs the job in this process, recorded in the same history as the UI's runs."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+
+from quant_pipeline.assets.jobs import quantize_job, run_config
+from quant_pipeline.assets.metadata import CHAIN
+from quant_pipeline.assets.outcomes import STATUS_TAG, whereabouts
+from quant_pipeline.assets.partitions import add_model, partition_key
+from quant_pipeline.definitions import defs
+from quant_pipeline.findings import Finding
+from quant_pipeline.home import home
+from quant_pipeline.instance import open_instance
+from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.request import Options
+from quant_pipeline.result import Result
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
+from quant_pipeline.stages.summary import summarize
+from quant_pipeline.store.artifacts import Store
+
+INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
+
+
+def run_partition(
+    model: ModelRef, format: str, options: Options, store: Store, output: Path | None = None
+) -> Result:
+    """Run the five assets for one model and format. Options left unset come from the watch list."""
+    copy = output.expanduser().resolve() / format if output else None
+    if copy:
+        refuse_foreign_files(copy)
+    key = partition_key(model.name, format)
+    config = run_config(_portable(options), model.revision)
+    config["resources"]["store"] = {"config": {"url": store.url}}
+    # The events are in the history. The terminal gets progress bars and the result.
+    config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
+    with open_instance() as instance:
+        add_model(instance, model.name)
+        run = defs.resolve_job_def(quantize_job.name).execute_in_process(
+            config, instance, partition_key=key, tags=whereabouts(), raise_on_error=False
+        )
+
+    steps = {
+        event.asset_key.to_user_string(): event.step_materialization_data.materialization.metadata
+        for event in run.get_asset_materialization_events()
+        if event.asset_key
+    }
+    result = Result(model.name, format, "failed", revision=model.revision)
+    if steps:
+        chain = Chain.from_json([*steps.values()][-1][CHAIN].value)  # type: ignore[arg-type]
+        if copy and run.success:
+            copy_release(chain.folder(store, "release"), copy)
+        result = summarize(store, chain, copy)
+    stopped = _why_stopped(run, model.name)
+    passing_refusal = stopped is not None and stopped.rule == "request"
+    return replace(
+        result,
+        status=run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed"),
+        findings=[*result.findings, stopped] if stopped else result.findings,
+        seconds={name: step["seconds"].value for name, step in steps.items()},
+        cpu_seconds={name: step["cpu_seconds"].value for name, step in steps.items()},
+        reused=[name for name, step in steps.items() if step["reused"].value],
+        run_id=run.run_id,
+    )
+
+
+def _portable(options: Options) -> dict[str, Any]:
+    """The options that were set, with paths that mean the same from any folder."""
+
+    def absolute(source: str) -> str:
+        is_path = source != "self" and os.path.exists(source)  # noqa: PTH110 (never raises)
+        return str(Path(source).resolve()) if is_path else source
+
+    given = options.model_dump(exclude_unset=True)
+    if "calibration" in given:
+        given["calibration"] = [absolute(source) for source in options.calibration]
+    if options.evaluation:
+        given["evaluation"] = absolute(options.evaluation)
+    return given
+
+
+def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
+    """The refusal or error that ended the run. Failed checks have findings of their own."""
+    if run.success or any(not check.passed for check in run.get_asset_check_evaluations()):
+        return None
+    event = next(each for each in run.all_events if each.is_failure or each.is_run_canceled)
+    error = getattr(event.event_specific_data, "error", None)
+    failure = getattr(event.event_specific_data, "user_failure_data", None)
+    if error is None or error.cls_name in INTERRUPTIONS:
+        raise KeyboardInterrupt
+    if failure and "cause" in failure.metadata:
+        cause, fix = (failure.metadata[name].value for name in ("cause", "fix"))
+        return Finding("request", "error", model, cause, fix)
+    log = home() / "logs" / f"{run.run_id}.txt"
+    log.parent.mkdir(exist_ok=True)
+    log.write_text(error.to_string())
+    fix = f"Run it again; finished work is kept. If it recurs, report it with {log}."
+    message = (error.cause or error).message.strip()
+    return Finding("unexpected-error", "error", event.step_key or model, message, fix)

@@ -1,0 +1,42 @@
+"""How one model and format came out."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding
+
+Status = Literal["published", "failed", "refused"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One line of `quant-pipeline run --json`. What a run didn't reach is None or empty."""
+
+    model: str
+    format: str
+    status: Status
+    bits: float | None = None
+    kl: float | None = None
+    # Each layout's folder or s3:// URL.
+    checkpoints: dict[str, str] = field(default_factory=dict)
+    # Each engine's verdict: "ran", "contract" or "failed".
+    engines: dict[str, str] = field(default_factory=dict)
+    # What each asset took in this run: next to nothing, if its work was reused.
+    seconds: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    revision: str | None = None
+    bytes: int | None = None
+    source_bytes: int | None = None
+    # For each engine, a command that serves the checkpoint.
+    serve: dict[str, str] = field(default_factory=dict)
+    report: str | None = None
+    cpu_seconds: dict[str, float] = field(default_factory=dict)
+    # The assets that found their work already done.
+    reused: list[str] = field(default_factory=list)
+    run_id: str | None = None
+
+
+def refused(model: str, format: str, refusal: Refusal) -> Result:
+    finding = Finding("request", "error", model, refusal.cause, refusal.fix)
+    return Result(model, format, "refused", findings=[finding])

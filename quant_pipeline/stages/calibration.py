@@ -1,0 +1,34 @@
+"""The second stage: from weights and tokens to codes and scales."""
+
+from pathlib import Path
+
+from quant_pipeline import calibration
+from quant_pipeline.findings import Outcome
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.services import Services
+from quant_pipeline.store.artifacts import Artifact
+
+
+def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
+    fields = chain.outcome(services.store, "recipe").facts["recipe"]
+
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.calibration.calibrate import calibrate
+        from quant_pipeline.data.dataset import load_tokens
+
+        recipe = Recipe(**fields | {"linears": tuple(fields["linears"])})
+        source, dataset = services.inputs(chain, "dataset")
+        tokens = load_tokens(dataset, "calibration")
+        return services.on_device(
+            chain, lambda device: calibrate(source, tokens, recipe, out, device)
+        )
+
+    # The recipe holds the candidates and not the budget, so another budget reuses this.
+    identity = {
+        "version": calibration.VERSION,
+        "model": chain.content,
+        "recipe": fields,
+        **chain.inputs("dataset"),
+    }
+    return [services.store.build("calibration", identity, make)]

@@ -1,0 +1,26 @@
+"""The fourth stage: pack the final codes into the layouts that the engines read."""
+
+from pathlib import Path
+
+from quant_pipeline import export
+from quant_pipeline.findings import Outcome
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.services import Services
+from quant_pipeline.store.artifacts import Artifact
+
+
+def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.export.checkpoint import export
+
+        source, codes = services.inputs(chain, "search")
+        return services.on_device(
+            chain, lambda device: export(chain.request, source, codes, out, device)
+        )
+
+    identity = {
+        "version": export.VERSION,
+        **chain.inputs("search"),
+        **chain.options("engine", "gpu", "tp"),
+    }
+    return [services.store.build("export", identity, make, resume=False)]

@@ -1,0 +1,67 @@
+"""Turns a partition and some options into the one request that a whole run follows."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from quant_pipeline.devices import device_kind
+from quant_pipeline.engines.contracts import parse_engine, refuse_unservable
+from quant_pipeline.errors import Refusal
+from quant_pipeline.models.hub import ModelRef, model_name
+from quant_pipeline.request import Request, flag, parse_options
+from quant_pipeline.search.budget import refuse_impossible_budget
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.services import Hub
+
+# Samples and their length.
+DEFAULT_SIZE = {"cuda": (256, 2048), "cpu": (16, 512)}
+COMMIT_OR_DIGEST = re.compile(r"[0-9a-f]{24,}")
+
+
+def start_chain(
+    hub: Hub, model: str, revision: str | None, format: str, given: Mapping[str, Any]
+) -> Chain:
+    """Pin the revision, unless whoever launched the run has, and freeze the request."""
+    if revision and COMMIT_OR_DIGEST.fullmatch(revision):
+        ref = ModelRef(model_name(model), revision)
+    else:
+        ref = hub.resolve(f"{model}@{revision}" if revision else model)
+    return Chain(freeze_request(ref, format, given), hub.content_digest(ref))
+
+
+def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Request:
+    """`given`, then the watch list, then the defaults. Refuses what is wrong for any model."""
+    options = parse_options(given)
+    samples, length = DEFAULT_SIZE[device_kind(options.device)]
+    settled = {
+        "samples": options.samples or samples,
+        "length": options.length or length,
+        "engine": _engine_names(options.engine),
+    }
+    request = Request(
+        **options.model_dump() | settled, model=model.name, revision=model.revision, format=format
+    )
+    refuse_impossible_budget(format, request.bits)
+    refuse_unservable(request)
+    return request
+
+
+def refuse_conflicts(request: Request, given: Mapping[str, Any], revision: str | None) -> None:
+    """A run that starts downstream continues a frozen request, and can't change it."""
+    options = parse_options(given)
+    wanted = {name: getattr(options, name) for name in given}
+    if "engine" in wanted:
+        wanted["engine"] = _engine_names(options.engine)
+    if revision is not None:
+        wanted["revision"] = revision
+    for name, value in wanted.items():
+        if value != getattr(request, name):
+            raise Refusal(
+                f"This run sets {flag(name)} to {value!r}, but the assets upstream were made "
+                f"with {getattr(request, name)!r}.",
+                "Select all five assets; work that the change doesn't affect is reused.",
+            )
+
+
+def _engine_names(engines: list[str]) -> list[str]:
+    return list(dict.fromkeys(str(parse_engine(engine)) for engine in engines))

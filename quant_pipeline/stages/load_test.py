@@ -1,0 +1,47 @@
+"""The fifth stage: try the export on its engines, and publish it if it holds up."""
+
+from pathlib import Path
+
+from quant_pipeline import engines
+from quant_pipeline.devices import gpu_name
+from quant_pipeline.engines.launch import engine_identity
+from quant_pipeline.findings import Outcome
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.release import release_checkpoint
+from quant_pipeline.stages.services import Services
+from quant_pipeline.store.artifacts import Artifact
+
+
+def load_test_and_publish(services: Services, chain: Chain) -> list[Artifact]:
+    tested = _load_test(services, chain)
+    if not tested.outcome.passed:
+        return [tested]
+    return [tested, *release_checkpoint(services, chain.extended([tested]))]
+
+
+def _load_test(services: Services, chain: Chain) -> Artifact:
+    request, launchers = chain.request, services.launchers
+    setup = engine_identity(request, launchers)
+
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.engines.load_test import load_test
+
+        source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
+        layouts = {path.name: path for path in sorted(export.iterdir()) if path.is_dir()}
+        # Only a server spreads the model over several GPUs.
+        count = request.tp if setup["servers"] else 1
+        return services.on_device(
+            chain,
+            lambda device: load_test(
+                request, source, dataset, codes, layouts, launchers, out, device
+            ),
+            count,
+        )
+
+    identity = {
+        "version": engines.VERSION,
+        "engines": setup,
+        "gpu": gpu_name(request.device),
+        **chain.inputs("export"),
+    }
+    return services.store.build("load_test", identity, make, resume=False)

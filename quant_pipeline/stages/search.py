@@ -1,0 +1,51 @@
+"""The third stage: choose each group's format."""
+
+from pathlib import Path
+
+from quant_pipeline import search
+from quant_pipeline.findings import Outcome
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.services import Services
+from quant_pipeline.store.artifacts import Artifact
+
+
+def search_plan(services: Services, chain: Chain) -> list[Artifact]:
+    """Without a budget there is nothing to score, and the plan is uniform."""
+    if not chain.request.has_budget:
+        return [_choose(services, chain, None)]
+    scores = _score(services, chain)
+    if not scores.outcome.passed:
+        return [scores]
+    return [scores, _choose(services, chain, scores)]
+
+
+def _score(services: Services, chain: Chain) -> Artifact:
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.search.scores import score
+
+        source, dataset, codes = services.inputs(chain, "dataset", "calibration")
+        return services.on_device(
+            chain, lambda device: score(chain.request, source, dataset, codes, out, device)
+        )
+
+    identity = {"version": search.VERSION, **chain.inputs("calibration"), **chain.options("scorer")}
+    return services.store.build("scores", identity, make)
+
+
+def _choose(services: Services, chain: Chain, scores: Artifact | None) -> Artifact:
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.search.search import search
+
+        source, dataset, codes = services.inputs(chain, "dataset", "calibration")
+        folder = scores.folder if scores else None
+        return services.on_device(
+            chain, lambda device: search(chain.request, source, dataset, codes, folder, out, device)
+        )
+
+    identity = {
+        "version": search.VERSION,
+        "scores": scores.key if scores else None,
+        **chain.inputs("calibration"),
+        **chain.options("bits", "max_kl"),
+    }
+    return services.store.build("search", identity, make)

@@ -1,0 +1,42 @@
+"""What the stages need from the world. The Dagster resources provide it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from quant_pipeline.engines.launch import Launchers
+from quant_pipeline.findings import Outcome
+from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.store.artifacts import Store
+
+
+class Hub(Protocol):
+    def resolve(self, text: str) -> ModelRef: ...
+    def content_digest(self, ref: ModelRef) -> str: ...
+    def fetch_config(self, ref: ModelRef) -> Path: ...
+    def fetch_model(self, ref: ModelRef) -> Path: ...
+
+
+class Gpus(Protocol):
+    def run(
+        self, work: Callable[[list[str]], Outcome], device: str, count: int = 1, memory: int = 0
+    ) -> Outcome: ...
+
+
+@dataclass(frozen=True)
+class Services:
+    store: Store
+    hub: Hub
+    gpus: Gpus
+    launchers: Launchers
+
+    def on_device(self, chain: Chain, work: Callable[[str], Outcome], count: int = 1) -> Outcome:
+        """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""
+        return self.gpus.run(lambda devices: work(devices[0]), chain.request.device, count)
+
+    def inputs(self, chain: Chain, *stages: str) -> list[Path]:
+        """The local folders of the source model, and then of these stages' artifacts."""
+        folders = [chain.folder(self.store, stage) for stage in stages]
+        return [self.hub.fetch_model(chain.model), *folders]

@@ -1,0 +1,66 @@
+"""The few figures that say what a chain produced."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.engines.launch import serve_command
+from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.result import Result
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.store.artifacts import Store
+
+
+def headline_facts(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+    """What the chain didn't get far enough to measure is None."""
+    export = outcomes.get("export", Outcome()).facts
+    test = outcomes.get("load_test", Outcome()).facts
+    return {
+        "bits": export.get("bits"),
+        "bytes": export.get("bytes"),
+        "source_bytes": export.get("source_bytes"),
+        "kl": (test.get("quality") or {}).get("kl"),
+        "quality": test.get("quality"),
+        "engines": {name: facts["verdict"] for name, facts in test.get("engines", {}).items()},
+        "layouts": export.get("layouts", {}),
+    }
+
+
+def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
+    """What the store says of a chain. With `copy`, paths point into that copy of the release."""
+    request, outcomes = chain.request, chain.outcomes(store)
+    facts = headline_facts(outcomes)
+    # A rehearsal that passed has only findings about the twin.
+    findings = [
+        finding
+        for stage, outcome in outcomes.items()
+        if stage != "rehearsal" or not outcome.passed
+        for finding in outcome.findings
+    ]
+    checkpoints, serve = {}, {}
+    if "release" in chain.keys:
+        place = copy or store.open("release", chain.keys["release"]).url
+        checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
+        serve = {
+            engine: serve_command(engine.partition("@")[0], checkpoints[layout], request)
+            for engine, layout in facts["layouts"].items()
+        }
+    return Result(
+        model=request.model,
+        format=request.format,
+        status="published" if checkpoints else "failed",
+        revision=request.revision,
+        checkpoints=checkpoints,
+        serve={engine: command for engine, command in serve.items() if command},
+        findings=list(dict.fromkeys(findings + _how_to_run(outcomes))),
+        **{name: facts[name] for name in ("bits", "kl", "engines", "bytes", "source_bytes")},
+    )
+
+
+def _how_to_run(outcomes: Mapping[str, Outcome]) -> list[Finding]:
+    message = "The files meet its known rules, but the engine itself did not run."
+    return [
+        Finding("engine-not-run", "info", name, message, facts.get("how_to_run", ""))
+        for name, facts in outcomes.get("load_test", Outcome()).facts.get("engines", {}).items()
+        if facts["verdict"] == "contract"
+    ]
