@@ -1,0 +1,85 @@
+"""The checks on calibration tokens: there are enough real ones, and the parts share none."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from quant_pipeline.data.parts import Part
+from quant_pipeline.findings import Finding
+
+ENOUGH = "enough-real-tokens"
+OVERLAP = "held-out-overlap"
+MAX_FILLER_SHARE = 0.5
+
+
+def check_dataset(
+    parts: dict[str, Part],
+    sizes: dict[str, int],
+    length: int,
+    fillers: set[int],
+    config: dict[str, Any],
+) -> dict[str, list[Finding]]:
+    """`fillers` are the ids that stand for no text: padding and the unknown token."""
+    text_config = config.get("text_config") or config
+    enough = [*_shortfalls(parts, sizes, length), *_too_long(length, text_config)]
+    for name, part in parts.items():
+        if part.sequences:
+            enough += _unreal_tokens(name, np.concatenate(part.sequences), fillers, text_config)
+    return {"enough_real_tokens": enough, "no_overlap": list(_overlaps(parts))}
+
+
+def _shortfalls(parts: dict[str, Part], sizes: dict[str, int], length: int) -> Iterator[Finding]:
+    for name, wanted in sizes.items():
+        found = len(parts[name].sequences)
+        if found == wanted:
+            continue
+        message = f"The text gives {found} of the {wanted} sequences of {length} tokens wanted."
+        fix = "Give more text, or lower --samples or --length."
+        if name == "held_out":
+            message += " This part needs documents of its own."
+            fix = "Give more documents, lower --samples or --length, or give --evaluation."
+        # A score on fewer sequences is only noisier.
+        fatal = name == "calibration" or not found
+        yield Finding(ENOUGH, "error" if fatal else "warning", name, message, fix)
+        if fatal:
+            return
+
+
+def _too_long(length: int, config: dict[str, Any]) -> Iterator[Finding]:
+    context = config.get("max_position_embeddings")
+    if context and length > context:
+        message = f"Sequences of {length} tokens are longer than the model's context of {context}."
+        yield Finding(ENOUGH, "warning", "calibration", message, f"Lower --length to {context}.")
+
+
+def _unreal_tokens(
+    name: str, ids: np.ndarray, fillers: set[int], config: dict[str, Any]
+) -> Iterator[Finding]:
+    vocabulary = config.get("vocab_size")
+    if vocabulary and ids.max() >= vocabulary:
+        message = f"The text has token {ids.max()}, and the model has {vocabulary} embeddings."
+        yield Finding(ENOUGH, "error", name, message, "Use the tokenizer that the model came with.")
+    elif (share := np.isin(ids, list(fillers)).mean()) > MAX_FILLER_SHARE:
+        message = f"{share:.0%} of the tokens are padding, or unknown to the tokenizer."
+        yield Finding(ENOUGH, "error", name, message, "Give unpadded text that the model can read.")
+    elif (share := np.bincount(ids).max() / len(ids)) > MAX_FILLER_SHARE:
+        message = f"One token makes up {share:.0%} of the text."
+        yield Finding(ENOUGH, "warning", name, message, "Give text like that which will be served.")
+
+
+def _overlaps(parts: dict[str, Part]) -> Iterator[Finding]:
+    rows = {name: {row.tobytes() for row in part.sequences} for name, part in parts.items()}
+    for one, other in combinations(parts, 2):
+        shared = len(rows[one] & rows[other])
+        if "held_out" in (one, other):
+            shared = max(shared, len(parts[one].fingerprints & parts[other].fingerprints))
+        if shared:
+            yield Finding(
+                OVERLAP,
+                "error",
+                other,
+                f"{shared} of its documents are in the {one} part too, which flatters the score.",
+                "Give --evaluation text that --calibration doesn't hold.",
+            )

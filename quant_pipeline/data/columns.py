@@ -1,0 +1,141 @@
+"""Finds the text in a row: a chat, a text column, or a prompt and its response."""
+
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+from quant_pipeline.data.chats import Chat, is_message, parse_chat, unpack
+from quant_pipeline.data.rows import Row
+from quant_pipeline.errors import Refusal
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "chosen")
+PROMPT_COLUMNS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
+RESPONSE_COLUMNS = ("response", "output", "completion", "answer", "solution", "targets", "chosen")
+# Tried after the pairs, in this order.
+OTHER_TEXT_COLUMNS = ("content", "document", "article", "body", "passage", "sentence", "code")
+KNOWN_COLUMNS = frozenset(
+    ("text", *CHAT_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OTHER_TEXT_COLUMNS)
+)
+
+Content = str | Chat
+
+
+def fold(name: Any) -> str:
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
+
+
+def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
+    """The columns that hold a file's text, judged from its first rows."""
+    records = [row for row in rows if isinstance(row.value, dict)]
+    if not records:
+        return ()
+    names = list(dict.fromkeys(str(name) for row in records for name in row.value if name))
+    listed = ", ".join(name[:40] for name in names[:20])
+    if column:
+        if has_column(rows, column):
+            return (column,)
+        cause = f"{records[0].place}: there is no column {column!r}."
+        raise Refusal(cause, f"Give --column one of: {listed}.")
+
+    if known := [columns for row in records if (columns := _known_columns(row))]:
+        return max(known, key=known.count)
+    if empty := [name for name in names if fold(name) in KNOWN_COLUMNS - {"code"}]:
+        return (empty[0],)
+    prose = [name for name in names if _is_prose(row.value.get(name) for row in records)]
+    if len(prose) == 1:
+        return (prose[0],)
+    cause = (
+        f"{' and '.join(prose)} could each be the text" if prose else "no column looks like text"
+    )
+    raise Refusal(f"{records[0].place}: {cause}.", f"Give --column one of: {listed}.")
+
+
+def has_column(rows: list[Row], column: str) -> bool:
+    records = (row.value for row in rows if isinstance(row.value, dict))
+    return any(fold(name) == fold(column) for record in records for name in record)
+
+
+def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | None:
+    """None for a row that has no text."""
+    if not isinstance(row.value, dict):
+        return _content(row.value)
+    if guessed and (not columns or _cell(row, columns[0]) is None):
+        # Files that were joined hold rows of several shapes.
+        columns = _known_columns(row, alone=False)
+    if not columns:
+        return None
+    cells = [_cell(row, name) for name in columns]
+    tools, system = _cell(row, "tools"), _cell(row, "system") or _cell(row, "system_prompt")
+    if len(cells) == 1:
+        return _content(cells[0], tools, system)
+    prompt, response = cells
+    extras = [_cell(row, name) for name in ("input", "context") if name != columns[0]]
+    if isinstance(prompt, str):
+        prompt = "\n\n".join(text for text in (prompt, *extras) if _has_text(text))
+    return parse_chat(_turns(prompt, "user") + _turns(response, "assistant"), tools, system)
+
+
+def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
+    """`alone` lets half of a pair, or a column of a less telling name, stand as the text."""
+    cells = {fold(name): cell for name, cell in row.value.items()}
+
+    def first_filled(names: Iterable[str]) -> str | None:
+        return next((name for name in names if _content(cells.get(name))), None)
+
+    chat = next((name for name in CHAT_COLUMNS if _is_whole_chat(cells.get(name))), None)
+    if name := chat or first_filled(["text"]):
+        return (name,)
+    if (prompt := first_filled(PROMPT_COLUMNS)) and (response := first_filled(RESPONSE_COLUMNS)):
+        return (prompt, response)
+    if "text" in cells:
+        return ()
+    others = (*OTHER_TEXT_COLUMNS, *CHAT_COLUMNS, *PROMPT_COLUMNS) if alone else ("content",)
+    # `code` or `document` may as well be an identifier.
+    worded = [name for name in others if not _is_one_word(cells.get(name))]
+    return (name,) if (name := first_filled(worded)) else ()
+
+
+def _cell(row: Row, column: str) -> Any:
+    if column in row.value:
+        return row.value[column]
+    names = [name for name in row.value if fold(name) == fold(column)]
+    if len(names) > 1:
+        cause = f"{row.place}: the columns {names[0]!r} and {names[1]!r} have the same name."
+        raise Refusal(cause, "Give --column the exact spelling of one.")
+    return row.value[names[0]] if names else None
+
+
+def _content(cell: Any, tools: Any = None, system: Any = None) -> Content | None:
+    value = unpack(cell)
+    if isinstance(value, list) and value and (value is cell or is_message(value[0])):
+        return parse_chat(value, tools, system)
+    return cell if _has_text(cell) else None
+
+
+def _turns(cell: Any, role: str) -> list[Any]:
+    content = _content(cell)
+    if isinstance(content, Chat):
+        return content.messages
+    return [{"role": role, "content": content}] if content else []
+
+
+def _is_whole_chat(cell: Any) -> bool:
+    # A preference set's `chosen` may hold only the reply, with the rest under `prompt`.
+    content = _content(cell)
+    return isinstance(content, Chat) and any(m["role"] != "assistant" for m in content.messages)
+
+
+def _has_text(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(cell.strip())
+
+
+def _is_one_word(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.isascii() and len(cell.split(maxsplit=1)) < 2
+
+
+def _is_prose(cells: Iterable[Any]) -> bool:
+    return any(
+        isinstance(content := _content(cell), Chat)
+        or (content is not None and len(content) >= 24 and not _is_one_word(content))
+        for cell in cells
+    )

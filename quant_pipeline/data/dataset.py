@@ -1,0 +1,115 @@
+"""The `calibration_dataset` stage: token ids in three parts, and what is known about them."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quant_pipeline.data.limits import refuse_too_many_tokens
+from quant_pipeline.data.sources import SELF, open_source
+from quant_pipeline.findings import Outcome
+from quant_pipeline.request import Options
+from quant_pipeline.store.digests import file_digest, value_digest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TOKENS_FILE = "tokens.safetensors"
+TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "chat_template*", "*.model")
+EXAMPLES = 3
+EXAMPLE_TOKENS = 128
+
+
+def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
+    """All that the tokens depend on, but for the weights of a model that writes its own."""
+    samples, length = _size(request)
+    files = {file for pattern in TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()}
+    return {
+        "calibration": [_source_identity(text) for text in request.calibration],
+        "evaluation": request.evaluation and _source_identity(request.evaluation),
+        "column": request.column,
+        "samples": samples,
+        "length": length,
+        "tokenizer": value_digest({file.name: file_digest(file) for file in files}),
+    }
+
+
+def refuse_unaffordable(request: Options, config_folder: Path, device: str) -> None:
+    """Refuse `self` for a model that won't fit, before its weights are fetched."""
+    if writes_own_text(request):
+        from quant_pipeline.data.generation import refuse_model_that_does_not_fit
+
+        refuse_model_that_does_not_fit(config_folder, device)
+
+
+def writes_own_text(request: Options) -> bool:
+    """If not, `build_dataset` needs neither the weights nor a device."""
+    return SELF in (*request.calibration, request.evaluation)
+
+
+def build_dataset(request: Options, source: Path, out: Path, device: str) -> Outcome:
+    import numpy as np
+    import torch
+
+    from quant_pipeline.checks.data import check_dataset
+    from quant_pipeline.data.gathering import gather_parts
+    from quant_pipeline.data.parts import part_sizes
+    from quant_pipeline.data.tokenizer import Tokenizer
+    from quant_pipeline.models.files import read_config
+
+    samples, length = _size(request)
+    sizes = part_sizes(samples)
+    tokenizer = Tokenizer(source, request.trust_remote_code)
+    parts, tallies = gather_parts(request, sizes, length, source, tokenizer, device)
+    ids = {name: np.array(parts[name].sequences, dtype="<i8").reshape(-1, length) for name in sizes}
+    save_tokens(out, {name: torch.from_numpy(array) for name, array in ids.items()})
+
+    digest = hashlib.sha256()
+    for array in ids.values():
+        digest.update(repr(array.shape).encode() + array.tobytes())
+    facts = {
+        "samples": len(ids["calibration"]),
+        "length": length,
+        "tokens": ids["calibration"].size,
+        "sequences": {name: len(array) for name, array in ids.items()},
+        "rows_read": sum(tally.rows_read for tally in tallies),
+        "rows_skipped": sum(tally.skipped.total() for tally in tallies),
+        "sources": [tally.as_json() for tally in tallies],
+        "examples": [
+            tokenizer.decode(row[:EXAMPLE_TOKENS].tolist()) for row in ids["calibration"][:EXAMPLES]
+        ],
+        "digest": digest.hexdigest(),
+    }
+    fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
+    return Outcome(facts, check_dataset(parts, sizes, length, fillers, read_config(source)))
+
+
+def save_tokens(folder: Path, parts: "dict[str, Tensor]") -> None:
+    from safetensors.torch import save_file
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # Copies, because safetensors refuses slices of one tensor.
+    copies = {name: ids.long().cpu().clone().contiguous() for name, ids in parts.items()}
+    save_file(copies, folder / TOKENS_FILE)
+
+
+def load_tokens(folder: Path, part: str) -> "Tensor":
+    """int64 [sequences, length].
+
+    Weights are fitted to "calibration", plans are compared on "search", and the quality that is
+    reported comes from "held_out".
+    """
+    from safetensors import safe_open
+
+    with safe_open(folder / TOKENS_FILE, "pt") as file:
+        return file.get_tensor(part)
+
+
+def _size(request: Options) -> tuple[int, int]:
+    if request.samples is None or request.length is None:
+        raise ValueError("the request's samples and length must be filled in")
+    refuse_too_many_tokens(request.samples, request.length)
+    return request.samples, request.length
+
+
+def _source_identity(text: str) -> dict[str, Any] | str:
+    return SELF if text == SELF else open_source(text).identity()

@@ -1,0 +1,101 @@
+"""Turns a source's rows into clean, distinct documents, and counts what it leaves out."""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, groupby, islice
+from typing import Any
+
+from quant_pipeline.data.chats import Chat
+from quant_pipeline.data.columns import choose_columns, extract, has_column
+from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
+from quant_pipeline.data.rows import Row
+
+ROWS_TO_JUDGE_BY = 8
+# Half of an emoji, as left by cutting UTF-16 text. Tokenizers raise on it.
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    # The same for texts that differ only in the space around them.
+    fingerprint: bytes
+    # A rendered chat already holds its special tokens.
+    is_chat: bool
+
+
+@dataclass
+class Tally:
+    """What became of one source's rows."""
+
+    source: str
+    columns: list[str] = field(default_factory=list)
+    rows_read: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    # The first row skipped for each reason.
+    first_skipped: dict[str, str] = field(default_factory=dict)
+
+    def skip(self, row: Row, reason: str) -> None:
+        self.skipped[reason] += 1
+        self.first_skipped.setdefault(reason, row.place)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"skipped": dict(self.skipped)}
+
+
+class Unrenderable(Exception):
+    """The model's chat template rejects a chat, such as one whose roles don't alternate."""
+
+
+def read_documents(
+    rows: Iterator[Row],
+    render: Callable[[Chat], str | None],
+    tally: Tally,
+    seen: set[bytes],
+    column: str | None = None,
+    column_is_required: bool = True,
+) -> Iterator[Document]:
+    """Yield each document that isn't in `seen`, which sources share, and add it there."""
+    for row, content in _contents(rows, column, column_is_required, tally):
+        tally.rows_read += 1
+        if content is None:
+            tally.skip(row, "no text")
+            continue
+        try:
+            rendered = render(content) if isinstance(content, Chat) else None
+        except Unrenderable as error:
+            tally.skip(row, f"rejected by the chat template ({error})")
+            continue
+        text = rendered or (content.as_plain_text() if isinstance(content, Chat) else content)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise row_too_long(row.place)
+        text = _clean(text)
+        fingerprint = hashlib.blake2b(text.strip().encode(), digest_size=16).digest()
+        if fingerprint in seen:
+            tally.skip(row, "duplicate")
+            continue
+        seen.add(fingerprint)
+        yield Document(text, fingerprint, is_chat=bool(rendered))
+
+
+def _contents(
+    rows: Iterator[Row], column: str | None, required: bool, tally: Tally
+) -> Iterator[tuple[Row, str | Chat | None]]:
+    # The files of a folder may each have columns of their own.
+    for _, group in groupby(rows, key=lambda row: row.file):
+        head = list(islice(group, ROWS_TO_JUDGE_BY))
+        given = column if column and (required or has_column(head, column)) else None
+        columns = choose_columns(head, given)
+        tally.columns += [name for name in columns if name not in tally.columns]
+        for row in chain(head, group):
+            yield row, extract(row, columns, guessed=not given)
+
+
+def _clean(text: str) -> str:
+    """Undo what an operating system does to text: its line ends and its way of storing accents."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return unicodedata.normalize("NFC", LONE_SURROGATE.sub("\ufffd", text))

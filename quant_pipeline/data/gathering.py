@@ -1,0 +1,113 @@
+"""Mixes a request's sources into its three parts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from quant_pipeline.data.columns import fold
+from quant_pipeline.data.documents import Tally, read_documents
+from quant_pipeline.data.packing import Bundle, bundle_documents, unseen
+from quant_pipeline.data.parts import Part, fill_parts, interleave
+from quant_pipeline.data.sources import SELF, open_source
+from quant_pipeline.data.tokenizer import Tokenizer
+from quant_pipeline.errors import Refusal
+from quant_pipeline.request import Options
+
+# A model that keeps writing the same sequence is given up on after this many tries at each.
+TRIES = 3
+
+
+def gather_parts(
+    options: Options,
+    sizes: dict[str, int],
+    length: int,
+    model: Path,
+    tokenizer: Tokenizer,
+    device: str,
+) -> tuple[dict[str, Part], list[Tally]]:
+    """The parts, and what became of each source's rows."""
+    jobs = [(list(dict.fromkeys(options.calibration)), dict(sizes))]
+    if options.evaluation:
+        jobs.append(([options.evaluation], {"held_out": jobs[0][1].pop("held_out")}))
+    alone = len(jobs[0][0]) == 1
+    parts: dict[str, Part] = {}
+    tallies: list[Tally] = []
+    for sources, wanted in jobs:
+        # --column must fit a lone source. In a mix, it applies to those that have it.
+        required = alone and "calibration" in wanted
+        total = sum(wanted.values())
+        mix = _Mix(sources, total, length, options.column, required, model, tokenizer, device)
+        parts |= fill_parts(mix.read, wanted)
+        tallies += mix.tallies
+    for tally in tallies:
+        _refuse_textless(tally)
+    used = {fold(name) for tally in tallies for name in tally.columns}
+    if options.column and used and fold(options.column) not in used:
+        cause = f"No source has a column {options.column!r}."
+        raise Refusal(cause, "Check the spelling, or leave --column out.")
+    return parts, tallies
+
+
+@dataclass
+class _Mix:
+    """Sources that take turns, so that each gives an equal share of the sequences."""
+
+    sources: list[str]
+    wanted: int
+    length: int
+    column: str | None
+    column_is_required: bool
+    model: Path
+    tokenizer: Tokenizer
+    device: str
+    tallies: list[Tally] = field(default_factory=list)
+
+    def read(self, depth: int) -> Iterator[Bundle]:
+        self.tallies = []
+        documents: set[bytes] = set()
+        sequences: set[bytes] = set()
+        return interleave(
+            self._generate(sequences)
+            if text == SELF
+            else self._read_source(text, depth, documents, sequences)
+            for text in self.sources
+        )
+
+    def _read_source(
+        self, text: str, depth: int, seen_documents: set[bytes], seen_sequences: set[bytes]
+    ) -> Iterator[Bundle]:
+        source = open_source(text)
+        self.tallies.append(tally := Tally(source.name))
+        documents = read_documents(
+            source.rows(self.column),
+            self.tokenizer.render,
+            tally,
+            seen_documents,
+            self.column,
+            self.column_is_required,
+        )
+        yield from bundle_documents(documents, self.tokenizer, self.length, depth, seen_sequences)
+
+    def _generate(self, seen: set[bytes]) -> Iterator[Bundle]:
+        from quant_pipeline.data.generation import generate_sequences
+
+        self.tallies.append(tally := Tally(SELF))
+        share = -(-self.wanted // len(self.sources))
+        written = generate_sequences(self.model, self.tokenizer, share, self.length, self.device)
+        for sequence in unseen(islice(written, TRIES * self.wanted), seen):
+            tally.rows_read += 1
+            yield Bundle([sequence], [])
+
+
+def _refuse_textless(tally: Tally) -> None:
+    if tally.rows_read > tally.skipped.total() - tally.skipped["duplicate"]:
+        return
+    if not tally.rows_read:
+        raise Refusal(f"{tally.source} has no rows.", "Give a source that holds some text.")
+    reason = tally.skipped.most_common(1)[0][0]
+    raise Refusal(
+        f"None of the {tally.rows_read:,} rows of {tally.source} can be used, starting at "
+        f"{tally.first_skipped[reason]}: {reason}.",
+        "Name the column that holds the text with --column, or correct the rows.",
+    )

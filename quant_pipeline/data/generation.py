@@ -1,0 +1,170 @@
+"""Text that the model writes itself, so that a first run needs no data set."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from quant_pipeline.data.chats import Chat
+from quant_pipeline.data.documents import Unrenderable
+from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
+from quant_pipeline.data.tokenizer import Tokenizer
+from quant_pipeline.devices import batch_size
+from quant_pipeline.errors import Refusal
+from quant_pipeline.models.arithmetic import is_emulated
+from quant_pipeline.models.skeleton import build_skeleton
+from quant_pipeline.progress import track
+
+SEED = 0
+TOP_K = 50
+# A sequence is written as passages of this many tokens, side by side. On a CPU, attending to a
+# long cache would take longer than the model's own products.
+PASSAGE_TOKENS = {"cpu": 128, "cuda": 2048}
+MAX_BATCH = 128
+CACHE_BYTES = {"cpu": 1 << 30, "cuda": 8 << 30}
+
+
+def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
+    """Needs only the config, so it can be asked before the weights are fetched."""
+    skeleton, target = build_skeleton(folder), torch.device(device)
+    skeleton.tie_weights()
+    weights = skeleton.num_parameters() * _working_dtype(skeleton, target).itemsize
+    needed = weights + CACHE_BYTES[target.type]
+    if target.type == "cuda":
+        free = torch.cuda.mem_get_info(target)[0]
+    else:
+        free = psutil.virtual_memory().available
+    if needed > free:
+        raise Refusal(
+            f"To write its own calibration text the whole model must be loaded, which takes "
+            f"{needed / 2**30:,.1f} GiB, and {device} has {free / 2**30:,.1f} GiB free.",
+            "Give --calibration a file or a hub data set: the rest works a layer at a time.",
+        )
+
+
+def generate_sequences(
+    source: Path, tokenizer: Tokenizer, count: int, length: int, device: str
+) -> Iterator[list[int]]:
+    """Seeded sequences, `count` at a time for as long as they are read."""
+    refuse_model_that_does_not_fit(source, device)
+    model = _load(source, torch.device(device))
+    passage = min(length, PASSAGE_TOKENS[model.device.type])
+    # Each passage but the first gives up its start token.
+    per_sequence = 1 + -(-(length - passage) // (passage - len(tokenizer.start)))
+    prompts = _prompts(tokenizer, passage // 2)
+    chance = torch.Generator(model.device).manual_seed(SEED)
+    batch, total = _passages_at_once(model, passage), count * per_sequence
+    while True:
+        passages: list[list[int]] = []
+        for done in range(0, total, batch):
+            rows = min(batch, total - done)
+            label = f"Writing calibration text ({done // batch + 1} of {-(-total // batch)})"
+            passages += _write(model, tokenizer, prompts, rows, passage, chance, label)
+        for first in range(0, total, per_sequence):
+            opening, *others = passages[first : first + per_sequence]
+            yield [*opening, *itertools.chain(*map(tokenizer.without_start, others))][:length]
+
+
+@torch.inference_mode()
+def _write(
+    model: Any,
+    tokenizer: Tokenizer,
+    prompts: Iterator[list[int]],
+    rows: int,
+    length: int,
+    chance: torch.Generator,
+    label: str,
+) -> list[list[int]]:
+    """All rows advance a token a step, each on its prompt until that runs out.
+
+    A row whose answer ends takes another prompt. Unlike in `generate`, no row is ever padded.
+    """
+    stops = _stop_tokens(model, tokenizer)
+    padding = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - stops - {None}
+    waiting = [deque(next(prompts)) for _ in range(rows)]
+    written = [[prompt.popleft()] for prompt in waiting]
+    cache = None
+    for _ in track(range(length - 1), label):
+        last = torch.tensor([row[-1:] for row in written], device=model.device)
+        output = model(input_ids=last, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        # An output head may be wider than the vocabulary.
+        logits = output.logits[:, -1, : len(tokenizer.inner)]
+        logits[:, [token for token in padding if token < logits.shape[1]]] = -torch.inf
+        for row, prompt, token in zip(written, waiting, _sample(logits, chance), strict=True):
+            if prompt:
+                row.append(prompt.popleft())
+                continue
+            row.append(token)
+            if token in stops:
+                prompt.extend(tokenizer.newline + tokenizer.without_start(next(prompts)))
+    return written
+
+
+def _sample(logits: torch.Tensor, chance: torch.Generator) -> list[int]:
+    top = logits.topk(min(TOP_K, logits.shape[1]))
+    probabilities = top.values.float().softmax(-1)
+    if not probabilities.isfinite().all():
+        raise Refusal(
+            "The original model's output is not finite, so it can't write calibration text.",
+            "Look for NaN or infinite values in its weights.",
+        )
+    chosen = torch.multinomial(probabilities, 1, generator=chance)
+    return top.indices.gather(1, chosen).flatten().tolist()
+
+
+def _prompts(tokenizer: Tokenizer, most_tokens: int) -> Iterator[list[int]]:
+    """Requests through the chat template and openings of plain text, in a seeded order."""
+    chance = random.Random(SEED)
+    while True:
+        for template in chance.sample(REQUESTS + OPENINGS, len(REQUESTS + OPENINGS)):
+            text = write_prompt(template, chance)
+            ids = _as_request(tokenizer, text) if template in REQUESTS else None
+            if not ids or len(ids) > 1.5 * most_tokens:
+                ids = tokenizer.encode(text, is_chat=False)[:most_tokens]
+            yield ids
+
+
+def _as_request(tokenizer: Tokenizer, text: str) -> list[int] | None:
+    try:
+        chat = tokenizer.render(Chat([{"role": "user", "content": text}]), True)
+    except Unrenderable:
+        return None
+    return tokenizer.encode(chat, is_chat=True) if chat else None
+
+
+def _stop_tokens(model: Any, tokenizer: Tokenizer) -> set[int]:
+    declared = model.generation_config.eos_token_id
+    listed = declared if isinstance(declared, list) else [declared]
+    return {token for token in (*listed, tokenizer.inner.eos_token_id) if token is not None}
+
+
+def _load(source: Path, device: torch.device) -> Any:
+    skeleton = build_skeleton(source)
+    return type(skeleton).from_pretrained(
+        source,
+        config=skeleton.config,
+        dtype=_working_dtype(skeleton, device),
+        device_map=device,
+        use_safetensors=True,
+    )
+
+
+def _working_dtype(model: Any, device: torch.device) -> torch.dtype:
+    emulated = is_emulated(torch.empty(0, dtype=model.dtype, device=device))
+    return torch.float32 if emulated else model.dtype
+
+
+def _passages_at_once(model: Any, length: int) -> int:
+    """It ignores free memory, so that a second run writes the same text."""
+    config = model.config.get_text_config()
+    heads = config.num_attention_heads
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+    cache = 2 * config.num_hidden_layers * length * width * model.dtype.itemsize
+    return batch_size(max(1, min(MAX_BATCH, CACHE_BYTES[model.device.type] // cache)))

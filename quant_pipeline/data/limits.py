@@ -1,0 +1,46 @@
+"""Limits on calibration data, well above real use. Past them a request is refused."""
+
+from typing import Any
+
+from quant_pipeline.errors import Refusal
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+# `request.Options` limits the samples and the length; this limits their product.
+MAX_TOKENS = 2**26
+
+
+def refuse_too_many_tokens(samples: int, length: int) -> None:
+    if samples * length > MAX_TOKENS:
+        raise Refusal(
+            f"{samples:,} samples of {length:,} tokens pass the limit of {MAX_TOKENS:,} tokens.",
+            "Lower --samples or --length.",
+        )
+
+
+def row_too_long(place: str) -> Refusal:
+    return Refusal(
+        f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.",
+        "Look for a quote that is never closed, or split the text into several rows.",
+    )
+
+
+def nested_too_deeply(place: str) -> Refusal:
+    return Refusal(
+        f"{place}: the JSON is nested deeper than the limit of {MAX_NESTING} levels.",
+        "Flatten the row, or remove it.",
+    )
+
+
+def refuse_deep_nesting(value: Any, place: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise nested_too_deeply(place)

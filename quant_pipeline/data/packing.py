@@ -1,0 +1,60 @@
+"""Cuts and joins documents into sequences of one length, so that nothing is ever padded."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from quant_pipeline.data.documents import Document
+from quant_pipeline.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Sequences that go to one part together: a long document's windows, or short ones packed."""
+
+    sequences: list[np.ndarray]
+    fingerprints: list[bytes]
+
+
+def bundle_documents(
+    documents: Iterable[Document], tokenizer: Tokenizer, length: int, depth: int, seen: set[bytes]
+) -> Iterator[Bundle]:
+    """Take up to `depth` windows from each long document. No sequence in `seen` is repeated."""
+    pack: list[int] = []
+    packed: list[bytes] = []
+    for document in documents:
+        ids = tokenizer.stream(document, length)
+        opening = list(islice(ids, length))
+        if len(opening) == length:
+            windows, members = _windows(opening, ids, tokenizer.start), [document.fingerprint]
+        else:
+            # A line end joins them. The end-of-text token is often the padding token too.
+            pack += tokenizer.newline + tokenizer.without_start(opening) if pack else opening
+            packed.append(document.fingerprint)
+            if len(pack) < length:
+                continue
+            windows, members = iter([pack[:length]]), packed
+            pack, packed = [], []
+        if sequences := list(islice(unseen(windows, seen), depth)):
+            yield Bundle(sequences, members)
+
+
+def unseen(sequences: Iterable[list[int]], seen: set[bytes]) -> Iterator[np.ndarray]:
+    """Chats that share a long system prompt differ only after their first window."""
+    for ids in sequences:
+        sequence = np.array(ids, dtype=np.int32)
+        fingerprint = hashlib.blake2b(sequence.tobytes(), digest_size=16).digest()
+        if fingerprint not in seen:
+            seen.add(fingerprint)
+            yield sequence
+
+
+def _windows(opening: list[int], rest: Iterator[int], start: list[int]) -> Iterator[list[int]]:
+    window = opening
+    while len(window) == len(opening):
+        yield window
+        # Models park their attention on the start token, so every window gets one.
+        window = start + list(islice(rest, len(opening) - len(start)))

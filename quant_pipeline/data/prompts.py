@@ -1,0 +1,58 @@
+"""Openings that lead a model into many kinds of text, for calibrating on its own words."""
+
+import random
+
+SUBJECTS = (
+    "volcanoes", "the Roman Empire", "jazz", "vaccines", "inflation", "chess", "black holes",
+    "bread baking", "coral reefs", "the printing press", "marathon training", "solar power",
+    "contract law", "bird migration", "neural networks", "the Silk Road", "sleep", "railways",
+    "medieval castles", "elections", "photosynthesis", "film editing", "antibiotics", "football",
+    "glaciers", "stock markets", "ancient Egypt", "public transport", "opera", "beekeeping",
+    "the Second World War", "cryptography", "hurricanes", "video games", "ethics", "tea",
+)  # fmt: skip
+TASKS = (
+    "merges two sorted lists", "parses a date", "counts the words in a file", "finds primes",
+    "retries a failed request", "reverses a linked list", "validates an email address",
+    "multiplies two matrices", "caches recent results", "walks a directory tree",
+)  # fmt: skip
+PROGRAMMING_LANGUAGES = ("Python", "JavaScript", "C++", "Rust", "Java", "Go")
+LANGUAGES = ("French", "German", "Spanish", "Chinese", "Russian", "Japanese")
+
+# Put to the model through its chat template.
+REQUESTS = (
+    "Explain {subject} to a curious beginner.",
+    "Write a {code} function that {task}, and explain how it works.",
+    "Write a short story that involves {subject} and {other}.",
+    "A shop sells {a} boxes a day at ${b} each. What does it take in {c} days? Show each step.",
+    "Compare {subject} with {other}, in a table and then in prose.",
+    "Answer in {language}: why do people care about {subject}?",
+    "Draft an email that proposes a project on {subject}, with a budget of ${a},000.",
+    "Give {c} facts about {subject} as a JSON array of objects.",
+)
+# Continued as plain text.
+OPENINGS = (
+    "{Subject}: an encyclopedia entry\n\nThe history of {subject}",
+    "// {code}: a function that {task}\n",
+    "NEWS, {c} March {year}. A new report on {subject}",
+    "Chapter {c}\n\nShe had never thought much about {subject} until",
+    "Abstract. We study {subject} and its relation to {other}.",
+    "Problem {a}. Solve {c}x + {b} = {a} for x.\n\nSolution.",
+    "Forum: {subject}\n\nI have been wondering about this for {c} years, and",
+    "Biography\n\nBorn in {year}, the writer best known for books on {subject}",
+)
+
+
+def write_prompt(template: str, chance: random.Random) -> str:
+    subject, other = chance.sample(SUBJECTS, 2)
+    return template.format(
+        subject=subject,
+        Subject=subject[0].upper() + subject[1:],
+        other=other,
+        task=chance.choice(TASKS),
+        code=chance.choice(PROGRAMMING_LANGUAGES),
+        language=chance.choice(LANGUAGES),
+        a=chance.randint(20, 99),
+        b=chance.randint(2, 19),
+        c=chance.randint(3, 12),
+        year=chance.randint(1850, 2020),
+    )

@@ -1,0 +1,105 @@
+"""What `--calibration` and `--evaluation` can name, and what pins each one's contents."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.data import hub
+from quant_pipeline.data.files import READERS, kind_of, read_files
+from quant_pipeline.data.rows import Row
+from quant_pipeline.errors import Refusal
+from quant_pipeline.store.digests import file_digest, value_digest
+from quant_pipeline.store.errors import explain_storage_faults
+from quant_pipeline.store.files import FileState, Location, file_state, list_files, locate
+
+SELF = "self"
+# Past this many bytes, files are known by their size and time, or by S3's ETag. A run needs the
+# first few megabytes of a corpus, and shouldn't read all of it to name them.
+MAX_HASHED_BYTES = 256 << 20
+NOT_DATA = ("readme", "license", "licence", "changelog", "dataset_info", "dataset_infos")
+KINDS = ", ".join(READERS)
+
+
+@dataclass(frozen=True)
+class Files:
+    """A file, a folder of files, or one split of a `save_to_disk` folder; local or on S3."""
+
+    name: str
+    folder: Location
+    states: dict[str, FileState]
+    saved: bool = False
+
+    def identity(self) -> dict[str, Any]:
+        small = sum(state.size for state in self.states.values()) <= MAX_HASHED_BYTES
+        hashed = small and isinstance(self.folder, Path)
+        with _explain_faults(self.name):
+            versions = {
+                name: file_digest(self.folder / name) if hashed else state.stamp
+                for name, state in self.states.items()
+            }
+        return {"name": self.name, "files": value_digest(versions)}
+
+    def rows(self, column: str | None) -> Iterator[Row]:
+        with _explain_faults(self.name):
+            if self.saved:
+                yield from hub.read_saved(self.folder)
+            else:
+                yield from read_files([self.folder / name for name in self.states], column)
+
+
+Source = Files | hub.HubDataset
+
+
+def open_source(text: str) -> Source:
+    """Refuses a source that isn't there. A path wins over a data set of the same name."""
+    dataset = hub.parse_hub_dataset(text)
+    if dataset and hub.PREFIX.match(text):
+        return dataset
+    # A link stays unresolved, because its name tells the kind of file and its target's may not.
+    path = locate(text) if "://" in text else Path(text).expanduser().absolute()
+    with _explain_faults(text):
+        if path.is_dir():
+            return _open_folder(path)
+        if path.is_file():
+            if not kind_of(path.name):
+                cause = f"The name of {text} doesn't tell what kind of file it is."
+                raise Refusal(cause, f"Use one of {KINDS}, compressed or not.")
+            return Files(path.name, path.parent, {path.name: file_state(path)})
+    if dataset and not kind_of(text):
+        return dataset
+    raise Refusal(
+        f"The file or folder {text} doesn't exist.",
+        f"Give a path, an s3:// URL, a hub data set as org/name, or `{SELF}`.",
+    )
+
+
+def _open_folder(folder: Location) -> Files:
+    name = folder.name
+    if (listing := folder / "dataset_dict.json").is_file():
+        folder = folder / hub.default_split(json.loads(listing.read_text())["splits"])
+    states = list_files(folder)
+    shards = {file: state for file, state in states.items() if file.endswith(".arrow")}
+    if shards and "state.json" in states:
+        return Files(name, folder, shards, saved=True)
+    if chosen := {file: state for file, state in states.items() if _holds_data(file)}:
+        return Files(name, folder, chosen)
+    raise Refusal(f"The folder {name} holds no data files.", f"Add one of {KINDS}.")
+
+
+def _holds_data(file: str) -> bool:
+    steps = file.lower().split("/")
+    hidden = any(step.startswith((".", "__")) for step in steps)
+    return bool(kind_of(file)) and not hidden and steps[-1].split(".")[0] not in NOT_DATA
+
+
+@contextmanager
+def _explain_faults(name: str) -> Iterator[None]:
+    try:
+        with explain_storage_faults(name):
+            yield
+    except OSError as error:
+        cause = f"{name} can't be read: {error.strerror or error}."
+        raise Refusal(cause, "Check the path and its permissions.") from error

@@ -1,0 +1,72 @@
+"""The model's tokenizer and chat template, as calibration needs them."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from jinja2 import TemplateError
+
+from quant_pipeline.data.chats import Chat
+from quant_pipeline.data.documents import Document, Unrenderable
+from quant_pipeline.errors import Refusal
+
+# Cutting text changes only the last few tokens before the cut.
+UNSETTLED_TOKENS = 64
+# Some templates print today's date, which would change the tokens every day.
+FIXED_DATE = datetime(2025, 1, 1)
+
+
+class Tokenizer:
+    def __init__(self, source: Path, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.inner = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            probe = self.inner("a", add_special_tokens=False).input_ids
+        except (OSError, ValueError) as error:
+            raise Refusal(
+                f"The model's tokenizer can't be loaded: {' '.join(str(error).split())[:300]}",
+                "Save it beside the weights. If it has its own code, give --trust-remote-code.",
+            ) from error
+        if not probe:
+            raise Refusal("The model has no tokenizer files.", "Save its tokenizer beside it.")
+        marked = self.inner("a").input_ids
+        # What the tokenizer puts before any text: a start token, or nothing.
+        self.start: list[int] = marked[: marked.index(probe[0])]
+        self.newline: list[int] = self.inner("\n", add_special_tokens=False).input_ids
+
+    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str | None:
+        """None if the model has no chat template."""
+        if not self.inner.chat_template:
+            return None
+        try:
+            return str(
+                self.inner.apply_chat_template(
+                    chat.messages,
+                    tools=chat.tools or None,
+                    tokenize=False,
+                    add_generation_prompt=add_generation_prompt,
+                    strftime_now=FIXED_DATE.strftime,
+                )
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise Unrenderable(re.sub(r"\s+", " ", str(error))[:80]) from error
+
+    def encode(self, text: str, is_chat: bool) -> list[int]:
+        return list(self.inner(text, add_special_tokens=not is_chat, verbose=False).input_ids)
+
+    def stream(self, document: Document, first: int) -> Iterator[int]:
+        """A document's ids. Only as much is tokenized as is read, beginning with about `first`."""
+        done, characters = 0, 6 * (first + UNSETTLED_TOKENS)
+        while characters < len(document.text):
+            settled = self.encode(document.text[:characters], document.is_chat)[:-UNSETTLED_TOKENS]
+            yield from settled[done:]
+            done, characters = max(done, len(settled)), characters * 2
+        yield from self.encode(document.text, document.is_chat)[done:]
+
+    def without_start(self, ids: list[int]) -> list[int]:
+        return ids[len(self.start) :] if ids[: len(self.start)] == self.start else ids
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.inner.decode(ids))
