@@ -36,13 +36,19 @@ def run_model(
 @torch.no_grad()
 def compare(expected: Iterable[Tensor], got: Iterable[Tensor], tokens: Tensor) -> Quality:
     """Compare two models' log probabilities, one sequence at a time."""
-    columns = []
-    for want, have, ids in zip(expected, got, tokens, strict=True):
-        targets = ids[1:, None].to(want.device)
-        want, have = want[: len(targets)], have[: len(targets)].to(want.device)
-        divergence = (want - have).mul_(want.exp()).sum(-1)
-        losses = (-have.gather(1, targets)[:, 0], -want.gather(1, targets)[:, 0])
-        columns.append(torch.stack([divergence, *losses, want.argmax(-1) == have.argmax(-1)]))
+    return summarize([measure_tokens(*one) for one in zip(expected, got, tokens, strict=True)])
+
+
+def measure_tokens(want: Tensor, have: Tensor, ids: Tensor) -> Tensor:
+    """For each predicted token of a sequence: KL, loss, the original's loss, and agreement."""
+    targets = ids[1:, None].to(want.device)
+    want, have = want[: len(targets)], have[: len(targets)].to(want.device)
+    divergence = (want - have).mul_(want.exp()).sum(-1)
+    losses = (-have.gather(1, targets)[:, 0], -want.gather(1, targets)[:, 0])
+    return torch.stack([divergence, *losses, want.argmax(-1) == have.argmax(-1)])
+
+
+def summarize(columns: list[Tensor]) -> Quality:
     measured = torch.cat(columns, dim=1)
     kl, loss, original_loss, agreement = measured.mean(1).tolist()
     return Quality(

@@ -1,35 +1,23 @@
 """How much is processed at once, and where activations wait between layers."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
+from quant_pipeline import devices
+
 # A CPU is quickest on batches that stay in its caches, and a GPU on ones that fill it.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 # The share of a memory that must stay free for one layer's weights, Hessians and temporaries.
 RESERVE = 0.5
 
-_batch_divisor = ContextVar("batch_divisor", default=1)
-
-
-@contextmanager
-def smaller_batches(divisor: int) -> Iterator[None]:
-    token = _batch_divisor.set(divisor)
-    try:
-        yield
-    finally:
-        _batch_divisor.reset(token)
-
 
 def batch_size(length: int, device: torch.device) -> int:
     """Sequences in a batch. It ignores free memory, so that a rerun gives the same bytes."""
-    return max(1, BATCH_TOKENS[device.type] // _batch_divisor.get() // length)
+    return devices.batch_size(max(1, BATCH_TOKENS[device.type] // length))
 
 
 def has_room(size: int, device: torch.device) -> bool:

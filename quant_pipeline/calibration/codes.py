@@ -1,0 +1,150 @@
+"""The stored result of calibration: a folder with `codes.json` and a file for each layer.
+
+A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate, `source/TENSOR` for a folded weight
+that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding changed, and
+`cache/ATTENTION` for the key and value scales.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quant_pipeline.formats import SOURCE, Format, get_format
+from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.rounding import round_activations
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.files import read_header, read_tensor
+from quant_pipeline.models.layer import Overlay
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.store.files import link_file
+
+FORMAT_VERSION = 1
+DESCRIPTION = "codes.json"
+FIELDS = [one.name for one in fields(QuantizedWeight) if one.name != "format"]
+
+
+@dataclass(frozen=True)
+class LayerCodes:
+    """One layer under one plan."""
+
+    weights: dict[str, QuantizedWeight]
+    # Unquantized tensors that differ from the source's. Experts go by their per-expert names.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def overlay(self, rotation: int | None) -> Overlay:
+        @cache
+        def rounding(format: Format, input_scale: float | None) -> Callable[[Tensor], Tensor]:
+            scale = None if input_scale is None else torch.tensor(input_scale)
+            return partial(linear_input, format=format, input_scale=scale, rotation=rotation)
+
+        dequantized = {f"{name}.weight": w.dequantize() for name, w in self.weights.items()}
+        inputs = {
+            name: rounding(w.format, None if w.input_scale is None else w.input_scale.item())
+            for name, w in self.weights.items()
+        }
+        return Overlay(self.tensors | dequantized, inputs, self.cache_scales)
+
+
+def linear_input(
+    x: Tensor, format: Format, input_scale: Tensor | None, rotation: int | None
+) -> Tensor:
+    return round_activations(rotate(x, rotation), format, input_scale)
+
+
+class Codes:
+    def __init__(self, folder: Path, plan: dict[str, str] | None = None) -> None:
+        stored = json.loads((folder / DESCRIPTION).read_text())
+        self.folder = folder
+        self.recipe = Recipe(**stored["recipe"] | {"linears": tuple(stored["recipe"]["linears"])})
+        self.plan: dict[str, str] = stored["plan"] if plan is None else plan
+        self.layer_count: int = stored["layer_count"]
+
+    def with_plan(self, plan: dict[str, str]) -> "Codes":
+        """The same codes, with another choice among each linear's candidates."""
+        return Codes(self.folder, plan)
+
+    def layer(self, index: int) -> LayerCodes:
+        layer = LayerCodes({})
+        parts: dict[str, dict[str, Tensor]] = {}
+        for key, info in read_header(layer_file(self.folder, index)).items():
+            kind, name, *part = key.split("/")
+            if kind == "cache":
+                keys, values = read_tensor(info)
+                layer.cache_scales[name] = (keys.clone(), values.clone())
+            elif kind == "changed" or kind == SOURCE == self.plan[name.removesuffix(".weight")]:
+                layer.tensors[name] = read_tensor(info)
+            elif kind == self.plan.get(name):
+                parts.setdefault(name, {})[part[0]] = read_tensor(info)
+        for name, found in sorted(parts.items()):
+            format = get_format(self.plan[name], self.recipe.int4_group)
+            layer.weights[name] = QuantizedWeight(format, **dict.fromkeys(FIELDS) | found)  # type: ignore[arg-type]
+        return layer
+
+    def overlay(self, index: int) -> Overlay:
+        return self.layer(index).overlay(self.recipe.rotate)
+
+    def facts(self, index: int) -> dict[str, Any]:
+        return read_layer_facts(self.folder, index)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for index in range(self.layer_count):
+            link_file(layer_file(self.folder, index), layer_file(folder, index))
+        write_description(folder, self.recipe, self.plan, self.layer_count)
+
+
+def layer_file(folder: Path, index: int) -> Path:
+    return folder / f"layer-{index:05}.safetensors"
+
+
+def write_description(folder: Path, recipe: Recipe, plan: dict[str, str], layers: int) -> None:
+    description = {
+        "format_version": FORMAT_VERSION,
+        "recipe": asdict(recipe),
+        "plan": plan,
+        "layer_count": layers,
+    }
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1))
+
+
+def write_layer(
+    file: Path,
+    candidates: list[tuple[str, QuantizedWeight]],
+    unquantized: dict[str, Tensor],
+    changed: dict[str, Tensor],
+    cache_scales: dict[str, tuple[Tensor, Tensor]],
+    facts: dict[str, Any],
+) -> None:
+    tensors = {
+        f"{weight.format.name}/{name}/{part}": getattr(weight, part)
+        for name, weight in candidates
+        for part in FIELDS
+        if getattr(weight, part) is not None
+    }
+    tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in unquantized.items()}
+    tensors |= {f"changed/{name}": tensor for name, tensor in changed.items()}
+    tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in cache_scales.items()}
+    # Fused linears hold views of one tensor, which safetensors won't store.
+    save_whole(file, {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, facts)
+
+
+def save_whole(file: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+    """The file appears complete or not at all."""
+    unfinished = file.with_suffix(".partial")
+    dense = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    save_file(dense, unfinished, metadata={"facts": json.dumps(facts)})
+    unfinished.replace(file)
+
+
+def read_layer_facts(folder: Path, index: int) -> dict[str, Any]:
+    with safe_open(layer_file(folder, index), "pt") as file:
+        return json.loads(file.metadata()["facts"])

@@ -1,0 +1,90 @@
+"""The first half of calibrating a layer: watch the original run, then fold."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.folds import Fold, folded_tensors, storable
+from quant_pipeline.calibration.smoothing import choose_fold
+from quant_pipeline.calibration.statistics import Inputs, Observer
+from quant_pipeline.calibration.tracing import Wiring
+from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.layer import Batch, Layer, Overlay
+
+SAMPLE_WEIGHT_ROWS = 1024
+# Fewer sampled tokens than this say too little about a channel to scale it by.
+FEWEST_SAMPLED_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class ObservedLayer:
+    original: Layer
+    wiring: Wiring
+    observer: Observer
+    # By each linear that reads the folded channels.
+    folds: dict[str, Fold]
+    # Float32, by checkpoint name.
+    folded: dict[str, Tensor]
+    rotation: int | None
+
+    def groups(self) -> list[list[Linear]]:
+        """Linears that share an input."""
+        linears = {linear.name: linear for linear in self.original.linears}
+        return [[linears[name] for name in group] for group in self.wiring.inputs]
+
+    def inputs(self, leader: Linear) -> Inputs:
+        unseen = Inputs(torch.zeros(leader.columns, device=self.original.device))
+        return self.observer.inputs.get(leader.name, unseen)
+
+    def fold_input(self, leader: Linear, x: Tensor) -> Tensor:
+        return self.folds[leader.name].activations(x) if leader.name in self.folds else x
+
+    def weight(self, linears: list[Linear]) -> Tensor:
+        """Their folded and rotated weights, as one float32 matrix."""
+        parts = [self.folded.get(one.weight, self.original.tensor(one.weight)) for one in linears]
+        return rotate(torch.cat(parts).float(), self.rotation)
+
+
+def fold_layer(
+    layer: Layer,
+    wiring: Wiring,
+    observer: Observer,
+    quantized: set[str],
+    format: Format,
+    tuning: Tuning,
+    rotation: int | None,
+) -> ObservedLayer:
+    folds = []
+    for link in wiring.links:
+        wanted = (
+            tuning.smoothing
+            or (tuning.permute and link.partners is not None)
+            or (tuning.rotate_heads and link.mixable)
+        )
+        seen = [observer.inputs[name] for name in link.readers if name in observer.inputs]
+        weights = [layer.tensor(f"{name}.weight") for name in link.readers if name in quantized]
+        if not (wanted and seen and weights):
+            continue
+        x = torch.cat(max(seen, key=lambda inputs: inputs.tokens).sample)
+        if len(x) >= FEWEST_SAMPLED_TOKENS:
+            stride = max(1, sum(map(len, weights)) // SAMPLE_WEIGHT_ROWS) | 1
+            sample = torch.cat([weight[::stride] for weight in weights]).float()
+            folds.append(storable(choose_fold(link, x, sample, format, tuning), layer))
+    by_reader = {reader: fold for fold in folds for reader in fold.link.readers}
+    return ObservedLayer(layer, wiring, observer, by_reader, folded_tensors(layer, folds), rotation)
+
+
+def fold_error(layer: Layer, tensors: dict[str, Tensor], probe: Batch) -> float:
+    """How far these tensors move what the layer adds to its input, as a share of it."""
+    if not tensors:
+        return 0.0
+    wide = layer.in_float32()
+    before = wide.call(probe) - probe.hidden
+    after = wide.with_overlay(Overlay(tensors)).call(probe) - probe.hidden
+    errors = (after - before).norm(dim=-1) / before.norm(dim=-1).clamp(min=1e-30)
+    # Not the maximum: storing a router's folded weights may tip a near tie between experts.
+    return errors.quantile(0.9).item()

@@ -1,0 +1,40 @@
+"""Choosing a scale for each block of weights."""
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.rounding import range_scales, round_to_grid, storable_scales
+
+# Multiples of the scale that just covers a block. Below 1 they clip the peak for a finer grid.
+# Above 1 they put the peak where E2M1's points are closer together.
+TRIALS = {
+    "half": (0.76, 0.82, 0.88, 0.94, 1.0, 1.07),
+    "e4m3": (0.84, 0.92, 1.0, 1.08, 1.17, 1.27, 1.38, 1.5),
+    "e8m0": (0.5, 1.0, 2.0),
+}
+# Weights tried at a time on a CPU, so that the trials run from its cache.
+CPU_CHUNK = 1 << 17
+
+
+def block_scales(weight: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
+    """Scales for [batch, row, column] weights: by range, or by least error given `importance`."""
+    assert format.block is not None
+    blocks = weight.unflatten(-1, (-1, format.block))
+    if importance is None or format.element.bits == 8:
+        return range_scales(blocks.abs().amax(-1), format)
+    importance = importance.unflatten(-1, (-1, format.block))[:, None]
+    rows = max(1, CPU_CHUNK // importance.numel()) if weight.is_cpu else weight.shape[1]
+    return torch.cat([_search(part, format, importance) for part in blocks.split(rows, 1)], 1)
+
+
+def _search(blocks: Tensor, format: Format, importance: Tensor) -> Tensor:
+    assert format.block_scale is not None
+    covering = range_scales(blocks.abs().amax(-1, keepdim=True), format)
+    best, least = covering, torch.full_like(covering, torch.inf)
+    for multiple in TRIALS[format.block_scale]:
+        scales = storable_scales(covering * multiple, format)
+        error = round_to_grid(blocks / scales, format.element).mul_(scales).sub_(blocks)
+        loss = error.square_().mul_(importance).sum(-1, keepdim=True)
+        best, least = torch.where(loss < least, scales, best), torch.minimum(loss, least)
+    return best[..., 0]

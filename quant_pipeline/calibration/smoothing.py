@@ -1,0 +1,111 @@
+"""Choosing the fold for a link, from a sample of its activations and its readers' weights."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.folds import Fold, Link
+from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.hadamard import hadamard
+from quant_pipeline.formats.rounding import round_blocks
+
+# No channel is scaled by more than this either way, which keeps float16 sources in range.
+WIDEST_SCALE = 32.0
+AWQ_EXPONENTS = [step / 10 for step in range(10)]
+BALANCE_STEPS = 8
+
+
+def choose_fold(link: Link, x: Tensor, weight: Tensor, format: Format, tuning: Tuning) -> Fold:
+    fold = Fold(link, x.new_ones(link.width))
+    if tuning.rotate_heads and link.mixable:
+        return replace(fold, mix=_balanced_rotation(link, x, weight))
+    if tuning.smoothing == "awq":
+        fold = _awq(fold, x, weight, format)
+    if tuning.permute and link.partners is not None:
+        fold = replace(fold, order=_by_size(x, weight))
+    if tuning.smoothing == "balance":
+        fold = _balance(fold, x, weight, format)
+    return fold
+
+
+def _awq(fold: Fold, x: Tensor, weight: Tensor, format: Format) -> Fold:
+    """AWQ (Lin et al., 2023): scale by the power of activation size that rounds best."""
+    size, energy = _per_channel(x.abs().mean(0), fold.link), x.square().mean(0)
+    scales = torch.stack([_bounded(size**exponent) for exponent in AWQ_EXPONENTS])
+    losses = []
+    for scale in scales:
+        stretch = replace(fold, scale=scale).weights(torch.ones_like(energy))
+        error = round_blocks(weight * stretch, format) / stretch - weight
+        losses.append(error.square().sum(0) @ energy)
+    return replace(fold, scale=scales[torch.stack(losses).argmin()])
+
+
+def _balance(fold: Fold, x: Tensor, weight: Tensor, format: Format) -> Fold:
+    """Minimize the expected rounding noise of weights and activations, channel by channel.
+
+    A block's noise grows with its peak, and reaches the output through the other operand's energy.
+    Raising a channel's scale raises some of those terms and lowers the others, so each step moves
+    it toward where the two are equal.
+    """
+    link = fold.link
+    start = _per_channel(x.square().mean(0), link) / _per_channel(weight.square().mean(0), link)
+    fold = replace(fold, scale=_bounded(start**0.25))
+    if format.block is None or format.element.bits == 8:
+        return fold
+    for _ in range(BALANCE_STEPS):
+        inputs, weights = fold.activations(x).square(), fold.weights(weight).square()
+        rising, falling = _noise(weights, inputs, format.block)
+        if format.activations:
+            more_falling, more_rising = _noise(inputs, weights, format.block)
+            rising, falling = rising + more_rising, falling + more_falling
+        if fold.order is not None:
+            rising, falling = rising[fold.order.argsort()], falling[fold.order.argsort()]
+        ratio = _per_channel(falling, link) / _per_channel(rising, link)
+        fold = replace(fold, scale=_bounded(fold.scale * ratio**0.125))
+    return fold
+
+
+def _noise(rounded: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Each channel's share of the noise from rounding: by setting peaks, and by carrying noise.
+
+    Both operands come squared. A 4-norm stands in for the peak, to be smooth.
+    """
+    fourth = rounded.square().unflatten(-1, (-1, block))
+    peaks = fourth.sum(-1, keepdim=True).sqrt().clamp(min=1e-30)
+    energy = other.sum(0).view(-1, block)
+    setting = (fourth / peaks).sum(0) * energy.sum(-1, keepdim=True)
+    return setting.flatten(), (peaks.sum(0) * energy).flatten()
+
+
+def _by_size(x: Tensor, weight: Tensor) -> Tensor:
+    """Put channels of like importance in one block, so that loud ones don't drown quiet ones."""
+    return (x.square().mean(0) * weight.square().mean(0)).argsort(descending=True, stable=True)
+
+
+def _balanced_rotation(link: Link, x: Tensor, weight: Tensor) -> Tensor:
+    """For each head, give activations and weights the same covariance, then spread it evenly."""
+    inputs, weights = _head_covariance(x, link), _head_covariance(weight, link)
+    root = torch.linalg.cholesky_ex(weights).L
+    energies, axes = torch.linalg.eigh(root.mT @ inputs @ root)
+    balanced = root @ axes * energies[:, None] ** -0.25
+    block = link.head & -link.head
+    return (balanced.unflatten(-1, (-1, block)).float() @ hadamard(block, x.device)).flatten(-2)
+
+
+def _head_covariance(rows: Tensor, link: Link) -> Tensor:
+    heads = rows.unflatten(-1, (link.width // link.head, -1, link.head))
+    covariance = torch.einsum("tgrd,tgre->gde", heads, heads).double()
+    mean = covariance.diagonal(dim1=1, dim2=2).mean(-1).clamp(min=1e-30)
+    return covariance / mean[:, None, None] + 0.02 * torch.eye(link.head, device=rows.device)
+
+
+def _per_channel(values: Tensor, link: Link) -> Tensor:
+    """Average over the times that readers see each channel. The result is never zero."""
+    mean = values.view(link.width // link.head, -1, link.head).mean(1).flatten()
+    return mean + 1e-4 * mean.median() + 1e-30
+
+
+def _bounded(scale: Tensor) -> Tensor:
+    return (scale / scale.median()).clamp(1 / WIDEST_SCALE, WIDEST_SCALE)

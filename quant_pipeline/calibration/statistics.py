@@ -1,0 +1,113 @@
+"""What calibration needs to know of the inputs that a layer's linears get."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.tracing import Wiring
+from quant_pipeline.models.arithmetic import product
+from quant_pipeline.models.layer import Site, Tap, Transform
+from quant_pipeline.models.memory import keep
+
+# A token whose input is this many times the median's size counts as if it were no larger.
+# Attention sinks are thousands of times larger, and would otherwise be all that gets fitted.
+LOUDEST_TOKEN = 4.0
+SAMPLE_ROWS = 1024
+PANEL = 384
+
+
+@dataclass
+class Inputs:
+    """The inputs of the linears that read one tensor."""
+
+    # The largest magnitude of each channel.
+    peaks: Tensor
+    hessian: Tensor | None = None
+    tokens: int = 0
+    # Evenly spaced tokens, weighted as in the Hessian.
+    sample: list[Tensor] = field(default_factory=list)
+    # Every batch whole, for a sequential fit.
+    batches: list[Tensor] = field(default_factory=list)
+
+    def transformed(self, transform: Transform) -> "Inputs":
+        """The peaks and Hessian after a linear change of basis."""
+        # Under mixed signs, a rotation of the peaks bounds those of the rotated tokens in practice.
+        signs = torch.randint(2, self.peaks.shape, generator=torch.Generator().manual_seed(0))
+        peaks = transform(self.peaks * (2 * signs.to(self.peaks.device) - 1)).abs()
+        hessian = None if self.hessian is None else transform(transform(self.hessian).T)
+        return replace(self, peaks=peaks, hessian=hessian)
+
+
+def token_weights(x: Tensor) -> Tensor:
+    sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
+
+
+def gram(x: Tensor) -> Tensor:
+    """The upper panels of x' x, in full float32. `symmetric` completes a sum of these."""
+    channels = x.T.contiguous()
+    upper = x.new_zeros(len(channels), len(channels))
+    panel = PANEL if x.is_cpu else len(channels)
+    for first in range(0, len(channels), panel):
+        rows = slice(first, first + panel)
+        upper[rows, first:] = product(channels[rows], channels[first:])
+    return upper
+
+
+def symmetric(upper: Tensor) -> Tensor:
+    return upper.triu() + upper.triu(1).T
+
+
+class Observer(Tap):
+    """Gathers all of it in the one pass that also advances the original model."""
+
+    def __init__(
+        self, wiring: Wiring, tokens: int, hessians: set[str], whole: set[str], weigh: bool
+    ) -> None:
+        self.leaders = {group[0] for group in wiring.inputs}
+        self.writers = set(wiring.writers) if whole else set()
+        self.stride = max(1, tokens // SAMPLE_ROWS) | 1
+        self.hessians, self.whole, self.weigh = hessians, whole, weigh
+        # By the first linear of each group that shares an input.
+        self.inputs: dict[str, Inputs] = {}
+        self.written: dict[str, list[Tensor]] = {}
+
+    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
+        name = site[0].name
+        if name in self.leaders:
+            self._observe(name, x.flatten(0, -2))
+        y = multiply(x)
+        if name in self.writers:
+            self.written.setdefault(name, []).append(keep(y.clone()))
+        return y
+
+    def _observe(self, name: str, x: Tensor) -> None:
+        peaks = x.abs().amax(0).float()
+        seen = self.inputs.setdefault(name, Inputs(peaks))
+        seen.peaks = torch.maximum(seen.peaks, peaks)
+        seen.tokens += len(x)
+        weights = token_weights(x) if self.weigh else x.new_ones(len(x), 1, dtype=torch.float32)
+        seen.sample.append(x[:: self.stride] * weights[:: self.stride])
+        if name in self.whole:
+            seen.batches.append(keep(x.clone()))
+        if name in self.hessians:
+            upper = gram(x * weights)
+            seen.hessian = upper if seen.hessian is None else seen.hessian.add_(upper)
+
+    def finish(self) -> None:
+        for seen in self.inputs.values():
+            seen.hessian = None if seen.hessian is None else symmetric(seen.hessian)
+
+
+class CacheRanges(Tap):
+    """The largest key and value that attention is given."""
+
+    def __init__(self) -> None:
+        self.peaks: Tensor | None = None
+
+    def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
+        peaks = torch.stack([keys.abs().amax(), values.abs().amax()]).float()
+        self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
+        return attend()

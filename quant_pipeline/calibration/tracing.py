@@ -1,0 +1,176 @@
+"""Learning how a layer is wired by running it, so that no architecture has to be listed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.folds import Fold, Link, folded_tensors
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.layer import Batch, Layer, Overlay, Site, Tap, Transform
+
+# Far above float32's noise, and far below what a wrong fold does.
+TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Wiring:
+    # Linears that read one tensor, in the order that the layer reaches them. Experts come last.
+    inputs: list[tuple[str, ...]]
+    # Linears whose output is added straight to the residual stream.
+    writers: list[str]
+    links: list[Link]
+    # Linears outside the experts that the layer never multiplied by.
+    unreached: list[str]
+
+
+class Recorder(Tap):
+    """Keeps each product's input and output. Given a baseline, it multiplies by the baseline's
+    inputs instead, so that a change shows only where it is first read."""
+
+    def __init__(self, baseline: "Recorder | None" = None) -> None:
+        self.baseline = baseline
+        self.inputs: dict[Site, Tensor] = {}
+        self.outputs: dict[Site, Tensor] = {}
+
+    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
+        self.inputs[site] = x
+        y = multiply(self.baseline.inputs.get(site, x) if self.baseline else x)
+        self.outputs[site] = y.clone()
+        return y
+
+
+def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
+    layer = layer.in_float32()
+    baseline, between = Recorder(), []
+    hooks = [
+        child.register_forward_pre_hook(lambda _, args: between.extend(args[:1]))
+        for child in layer.module.children()
+    ]
+    try:
+        output = layer.call(probe, baseline)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    def keeps_function(folds: list[Fold]) -> bool:
+        folded = Recorder()
+        result = layer.with_overlay(Overlay(folded_tensors(layer, folds))).call(probe, folded)
+        readers = {reader for fold in folds for reader in fold.link.readers}
+        return _close(result - probe.hidden, output - probe.hidden) and all(
+            site in folded.outputs and _close(folded.outputs[site], y)
+            for site, y in baseline.outputs.items()
+            if site[0].name in readers
+        )
+
+    links = [
+        link
+        for producers in _producers(layer)
+        for link in _find_links(layer, probe, baseline, producers, head_size, keeps_function)
+    ]
+    reached = {linear.role for site in baseline.inputs for linear in site}
+    return Wiring(
+        _shared_inputs(layer, baseline),
+        _residual_writers(baseline, probe.hidden, [*between, output]),
+        links,
+        [linear.name for linear in layer.linears if linear.role not in reached],
+    )
+
+
+def _shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
+    groups: dict[tuple[int, int], tuple[str, ...]] = {}
+    for site, x in baseline.inputs.items():
+        if site[0].expert is None:
+            key = (x.data_ptr(), x.numel())
+            groups[key] = (*groups.get(key, ()), site[0].name)
+    experts = [site for site in layer.sites().values() if site[0].expert is not None]
+    return [*groups.values(), *(tuple(linear.name for linear in site) for site in experts)]
+
+
+def _residual_writers(baseline: Recorder, residual: Tensor, later: list[Tensor]) -> list[str]:
+    writers = []
+    for site, y in baseline.outputs.items():
+        if y.shape == residual.shape and any(
+            seen.shape == y.shape and _close(seen - residual, y) for seen in later
+        ):
+            writers.append(site[0].name)
+            residual = residual + y
+    return writers
+
+
+def _producers(layer: Layer) -> Iterator[list[str]]:
+    """Each module that might absorb a scale. One matrix of all the experts is tried together."""
+    for name in layer.slots:
+        if name.endswith(".weight") and layer.tensor(name).ndim == 1:
+            yield [name.removesuffix(".weight")]
+    by_role = sorted((one for one in layer.linears if not one.kept), key=lambda one: one.role)
+    for _, linears in groupby(by_role, key=lambda one: one.role):
+        yield [linear.name for linear in linears]
+
+
+def _find_links(
+    layer: Layer,
+    probe: Batch,
+    baseline: Recorder,
+    producers: list[str],
+    head_size: int,
+    keeps_function: Callable[[list[Fold]], bool],
+) -> list[Link]:
+    linears = {linear.name: linear for linear in layer.linears}
+    width = len(layer.tensor(f"{producers[0]}.weight"))
+    roles = _reader_roles(layer, probe, baseline, producers)
+    readers = [linear for linear in layer.linears if linear.role in roles]
+    if not readers or any(linear.columns % width for linear in readers):
+        return []
+
+    def link(producer: str, head: int, offset: float | None) -> Link:
+        expert = linears[producer].expert if producer in linears else None
+        own = tuple(one.name for one in readers if expert in (None, one.expert))
+        return Link(producer, own, width, head, offset)
+
+    generator = torch.Generator().manual_seed(0)
+    scale = (0.5 + torch.rand(width, generator=generator)).to(layer.device)
+    guesses = (
+        [link(producer, head, offset) for producer in producers]
+        for head in (head_size, width)
+        for offset in ((None,) if producers[0] in linears else (0.0, 1.0))
+        if width % head == 0
+    )
+    links = next((g for g in guesses if keeps_function([Fold(one, scale) for one in g])), [])
+    if not links or producers[0] not in linears:
+        return links
+
+    order = torch.randperm(width, generator=generator).to(layer.device)
+    movable = [replace(one, partners=_partners(linears[one.producer], layer)) for one in links]
+    same_width = all(linear.columns == width for linear in readers)
+    if same_width and keeps_function([Fold(one, scale, order) for one in movable]):
+        return movable
+    if links[0].head != head_size:
+        return links
+    noise = torch.randn(width // head_size, head_size, head_size, generator=generator)
+    mix = torch.linalg.qr(noise).Q.to(layer.device)
+    mixable = keeps_function([Fold(one, scale, mix=mix) for one in links])
+    return [replace(one, mixable=mixable) for one in links]
+
+
+def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: list[str]) -> set[str]:
+    doubled = {f"{name}.weight": 2 * layer.tensor(f"{name}.weight") + 0.01 for name in producers}
+    disturbed = Recorder(baseline)
+    layer.with_overlay(Overlay(doubled)).call(probe, disturbed)
+    return {
+        linear.role
+        for site, x in disturbed.inputs.items()
+        if site in baseline.inputs and not _close(x, baseline.inputs[site])
+        for linear in site
+    }
+
+
+def _partners(linear: Linear, layer: Layer) -> tuple[str, ...]:
+    siblings = (one for one in layer.linears if one.fused == linear.fused and one != linear)
+    return tuple(one.name for one in siblings if one.rows == linear.rows)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a - b).norm() <= TOLERANCE * b.norm())

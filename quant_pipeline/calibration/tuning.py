@@ -1,0 +1,37 @@
+"""What each method does for each format. docs/formats-and-methods.md has the ablation."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # Folds. "awq" searches one exponent, and "balance" fits every channel's scale.
+    smoothing: Literal["awq", "balance"] | None = None
+    permute: bool = False
+    rotate_heads: bool = False
+    # Rounding.
+    compensate: bool = False
+    search_scales: bool = False
+    descent_sweeps: int = 0
+    damping: float = 0.01
+    # Fit each linear to the original's output, from the inputs that it will really get.
+    sequential: bool = False
+    ridge: float = 0.1
+    cancel_drift: bool = True
+    weigh_tokens: bool = True
+
+
+RTN = Tuning()
+GPTQ = Tuning(compensate=True, search_scales=True)
+BEST = replace(GPTQ, smoothing="balance", rotate_heads=True, descent_sweeps=2, sequential=True)
+
+METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST}
+BY_FORMAT = {
+    ("rtn", "int4_awq"): replace(RTN, smoothing="awq"),
+    ("gptq", "int4_awq"): replace(GPTQ, smoothing="awq"),
+}
+
+
+def tuning_for(method: str, format: str) -> Tuning:
+    return BY_FORMAT.get((method, format), METHODS[method])
