@@ -1,0 +1,134 @@
+"""ModelOpt's sensitivity scores. They need the whole model, and describe nearest rounding."""
+
+import math
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import modelopt.torch.quantization as mtq
+import torch
+from modelopt.torch.quantization.nn.modules.tensor_quantizer import register_quant_backend
+from torch import Tensor
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import SOURCE, Format, get_format
+from quant_pipeline.formats.format import E4M3
+from quant_pipeline.formats.rounding import round_blocks
+from quant_pipeline.models.arithmetic import NativeArithmetic
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.memory import has_room
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.search.streamed import Sensitivity
+
+BACKEND = "quant_pipeline"
+
+
+def load_whole_model(streamed: StreamedModel) -> Any:
+    """The class that the checkpoint was saved from, output head and all."""
+    size = sum(info.end - info.start for info in streamed.headers.values())
+    if not has_room(size, streamed.device):
+        raise Refusal(
+            f"auto_quantize needs the whole model, {size / 1e9:.1f} GB, and as much again free "
+            f"on {streamed.device}.",
+            "Use --scorer streamed, which holds one layer at a time.",
+        )
+    model = type(streamed.skeleton).from_pretrained(
+        streamed.folder, dtype=streamed.inventory.dtype, experts_implementation="eager"
+    )
+    return model.to(streamed.device)
+
+
+def auto_quantize_sensitivity(
+    model: Any, inventory: Inventory, recipe: Recipe, tokens: Tensor
+) -> Sensitivity:
+    # ModelOpt asks for the loss only after it has calibrated every format, so ask first.
+    with torch.no_grad(), NativeArithmetic():
+        loss = getattr(_forward(model, tokens[:1]), "loss", None)
+    if loss is None or not math.isfinite(loss):
+        return Sensitivity(None if loss is None else loss.item(), {})
+
+    state = run_auto_quantize(model, inventory, recipe, tokens, effective_bits=16)
+    members = linears_by_module(inventory, recipe)
+    damage: dict[str, dict[str, float]] = defaultdict(dict)
+    for group in state["candidate_stats"].values():
+        linears = [one for module in group["module_names"] for one in members.get(module, [])]
+        for choice, score in zip(group["formats"], group["raw_scores"], strict=True):
+            damage[format_of(choice)] |= {one.name: score / len(linears) for one in linears}
+    return Sensitivity(loss.item(), damage)
+
+
+def run_auto_quantize(
+    model: Any, inventory: Inventory, recipe: Recipe, tokens: Tensor, effective_bits: float
+) -> dict[str, Any]:
+    """Insert quantizers, calibrate their ranges, score and solve. `model` is changed in place."""
+    searched = linears_by_module(inventory, recipe)
+    formats = [name for name in (recipe.format, recipe.wider) if name and name != SOURCE]
+    with warnings.catch_warnings(), NativeArithmetic(), torch.enable_grad():
+        warnings.filterwarnings("ignore", "AutoQuantize: Huggingface model detected")
+        _, state = mtq.auto_quantize(
+            model,
+            constraints={"effective_bits": effective_bits},
+            quantization_formats=[
+                (_config(get_format(name, recipe.int4_group)), name) for name in formats
+            ],
+            data_loader=tokens.split(1),
+            forward_step=_forward,
+            loss_func=lambda output, _: output.loss,
+            disabled_layers=[name for name, _ in model.named_modules() if name not in searched],
+            num_calib_steps=len(tokens),
+            num_score_steps=len(tokens),
+        )
+    return state
+
+
+def linears_by_module(inventory: Inventory, recipe: Recipe) -> dict[str, list[Linear]]:
+    """ModelOpt takes the experts of a layer as one module."""
+    members = defaultdict(list)
+    for linear in map(inventory.linears.__getitem__, recipe.linears):
+        module = linear.module if linear.expert is None else linear.module.rsplit(".", 2)[0]
+        members[module].append(linear)
+    return dict(members)
+
+
+def format_of(choice: Any) -> str:
+    return SOURCE if choice.is_no_quant else str(choice).partition("(")[0]
+
+
+def _forward(model: Any, ids: Tensor) -> Any:
+    ids = ids.to(model.device)
+    return model(input_ids=ids, labels=ids, use_cache=False)
+
+
+def _config(format: Format) -> dict[str, Any]:
+    """ModelOpt tracks each tensor's range, and leaves blocks and rounding to our backend."""
+    quantizer = {
+        "num_bits": format.element.bits,
+        "axis": None,
+        "backend": BACKEND,
+        "backend_extra_args": {"format": format.name, "block": format.block},
+    }
+    rounded = ["*weight_quantizer*", *["*input_quantizer"] * (format.activations is not None)]
+    entries = [{"quantizer_name": pattern, "cfg": quantizer} for pattern in rounded]
+    return {
+        "quant_cfg": [{"quantizer_name": "*", "enable": False}, *entries],
+        "algorithm": "max",
+        "effective_bits": format.bits,
+    }
+
+
+def _fake_quantize(x: Tensor, quantizer: Any) -> Tensor:
+    """Nearest rounding in plain torch, as ModelOpt's own NVFP4 and MX kernels need CUDA."""
+    arguments = quantizer.backend_extra_args
+    format = get_format(arguments["format"], arguments["block"])
+    values, scale = x.detach().float(), torch.ones(())
+    if format.has_tensor_scale:
+        # An expert that calibration never reached has no range yet.
+        peak = values.abs().amax() if quantizer.amax is None else quantizer.amax.float()
+        reach = format.element.highest * (E4M3.highest if format.block else 1)
+        scale = peak.clamp(min=1e-20) / reach
+    rounded = round_blocks(values / scale, format).mul_(scale).to(x.dtype)
+    return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+
+register_quant_backend(BACKEND, _fake_quantize)

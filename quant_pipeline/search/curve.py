@@ -1,0 +1,47 @@
+"""Predicted KL at every budget."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from quant_pipeline.search.space import Plan, Space
+
+MOST_POINTS = 200
+
+
+class Curve:
+    """Widens the groups in order of gain per bit.
+
+    Scores rank groups better than they add up to a KL, so they only give a plan's `progress`:
+    its share of all the gain. The two measured ends turn progress into KL.
+    """
+
+    def __init__(
+        self, space: Space, gains: Mapping[str, float], uniform_kl: float, widest_kl: float
+    ) -> None:
+        self.space = space
+        self.uniform_kl, self.drop = uniform_kl, max(uniform_kl - widest_kl, 0.0)
+        total = sum(gains.values()) or 1.0
+        self.shares = {name: gain / total for name, gain in gains.items()}
+        order = sorted(space.groups, key=lambda group: -gains[group.name] / group.cost)
+        added = np.cumsum([0, *(group.cost for group in order)])
+        self._bits = space.bits(space.uniform) + added / space.weights
+        progress = np.cumsum([0, *(self.shares[group.name] for group in order)])
+        self._kls = np.maximum(uniform_kl - self.drop * progress, 0)
+
+    def progress(self, plan: Plan) -> float:
+        return sum(
+            self.shares[group.name]
+            for group in self.space.groups
+            if plan[group.members[0].name] != self.space.narrow
+        )
+
+    def kl(self, plan: Plan) -> float:
+        return max(self.uniform_kl - self.drop * self.progress(plan), 1e-12)
+
+    def bits_for(self, kl: float) -> float:
+        return float(np.interp(-kl, -self._kls, self._bits))
+
+    def points(self) -> list[dict[str, float]]:
+        shown = np.unique(np.linspace(0, len(self._kls) - 1, MOST_POINTS).round().astype(int))
+        return [{"bits": float(self._bits[i]), "kl": float(self._kls[i])} for i in shown]

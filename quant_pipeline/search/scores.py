@@ -1,0 +1,82 @@
+"""The part of a search that no budget changes: sensitivities, and the two ends of the curve."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checks.search import check_loss, search_checks
+from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.findings import Outcome
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.request import Request
+from quant_pipeline.search.space import Space
+from quant_pipeline.search.streamed import Sensitivity, streamed_sensitivity
+from quant_pipeline.search.trials import Judge, reference_states
+
+SCORES, REFERENCE = "scores.json", "reference.safetensors"
+# A wider format is never really worse. Where noise says so, keep a sliver of the narrow one's
+# damage as the gain, so that the group still takes up bits that nothing else wants.
+LEAST_GAIN = 1e-3
+
+
+@dataclass(frozen=True)
+class Scores:
+    loss: float | None
+    # By group: the damage that widening it takes away, in the scorer's own unit.
+    gains: dict[str, float]
+    # Measured KL of each search sequence, with no group widened and with all that can be.
+    uniform_kls: list[float]
+    widest_kls: list[float]
+
+
+def score(
+    request: Request, source: Path, dataset: Path, codes: Path, out: Path, device: str
+) -> Outcome:
+    model, calibrated = StreamedModel(source, device), Codes(codes)
+    space, tokens = Space(model.inventory, calibrated.recipe), load_tokens(dataset, "search")
+    if request.scorer == "auto_quantize":
+        # Importing ModelOpt takes seconds, which the default scorer shouldn't pay.
+        from quant_pipeline.search.auto_quantize import auto_quantize_sensitivity, load_whole_model
+
+        calibration = load_tokens(dataset, "calibration")
+        sensitivity = auto_quantize_sensitivity(
+            load_whole_model(model), model.inventory, calibrated.recipe, calibration
+        )
+    else:
+        sensitivity = streamed_sensitivity(model, calibrated, tokens)
+    gains = group_gains(space, sensitivity)
+
+    out.mkdir(parents=True, exist_ok=True)
+    ends: list[list[float]] = [[], []]
+    if not (findings := check_loss(sensitivity.loss, gains)):
+        judge = Judge(model, tokens, reference_states(model, tokens))
+        save_file({"hidden": judge.reference}, out / REFERENCE)
+        plans = (space.uniform, space.best_within(math.inf, gains))
+        ends = [judge.measure(calibrated.with_plan(plan)).sequence_kls for plan in plans]
+    (out / SCORES).write_text(json.dumps(asdict(Scores(sensitivity.loss, gains, *ends))))
+    return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
+
+
+def group_gains(space: Space, sensitivity: Sensitivity) -> dict[str, float]:
+    narrow, wide = (
+        {
+            group.name: sum(damage.get(linear.name, 0.0) for linear in group.members)
+            for group in space.groups
+        }
+        for damage in (sensitivity.damage.get(name, {}) for name in (space.narrow, space.wide))
+    )
+    # The difference comes first, as `max` then passes a NaN on to the check.
+    return {name: max(narrow[name] - wide[name], LEAST_GAIN * narrow[name]) for name in narrow}
+
+
+def load_scores(folder: Path) -> Scores:
+    return Scores(**json.loads((folder / SCORES).read_text()))
+
+
+def load_reference(folder: Path) -> Tensor:
+    return load_file(folder / REFERENCE)["hidden"]

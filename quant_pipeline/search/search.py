@@ -1,0 +1,123 @@
+"""The search stage: choose a format for each group, and leave the final codes."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checks.search import (
+    check_bits,
+    check_groups,
+    check_kl,
+    check_loss,
+    search_checks,
+)
+from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.findings import Outcome
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.request import Request
+from quant_pipeline.search import limit
+from quant_pipeline.search.curve import Curve
+from quant_pipeline.search.scores import load_reference, load_scores
+from quant_pipeline.search.space import Plan, Space
+from quant_pipeline.search.trials import Judge, Trial
+
+# These fit each layer to undo the errors of those before it, which takes knowing the plan.
+METHODS_WORTH_REFITTING = {"best"}
+
+
+def search(
+    request: Request,
+    source: Path,
+    dataset: Path,
+    codes: Path,
+    scores: Path | None,
+    out: Path,
+    device: str,
+) -> Outcome:
+    calibrated = Codes(codes)
+    if scores is not None and (request.bits is not None or request.max_kl is not None):
+        return _search_mixed(
+            request, StreamedModel(source, device), dataset, calibrated, scores, out
+        )
+    space = Space(take_inventory(source), calibrated.recipe)
+    calibrated.with_plan(space.uniform).save(out)
+    checks = search_checks(
+        budget_holds=check_bits(space.charged_bits(space.uniform), request.bits),
+        fused_members_agree=check_groups(space.inventory, space.uniform),
+    )
+    return Outcome(_describe(space, space.uniform), checks)
+
+
+def _search_mixed(
+    request: Request, model: StreamedModel, dataset: Path, codes: Codes, scores: Path, out: Path
+) -> Outcome:
+    scored = load_scores(scores)
+    if findings := check_loss(scored.loss, scored.gains):
+        return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
+    space = Space(model.inventory, codes.recipe)
+    judge = Judge(model, load_tokens(dataset, "search"), load_reference(scores))
+    uniform = Trial(codes.with_plan(space.uniform), scored.uniform_kls)
+    widest_plan = space.best_within(float("inf"), scored.gains)
+    widest = Trial(codes.with_plan(widest_plan), scored.widest_kls)
+    curve = Curve(space, scored.gains, uniform.kl, widest.kl)
+    scratch, trials = out / "refits", [uniform, widest]
+
+    def attempt(plan: Plan) -> Trial:
+        """The plan on the calibrated codes, or on refitted ones if they measure better."""
+        versions = [trial for trial in trials if trial.codes.plan == plan]
+        versions = versions or [judge.measure(codes.with_plan(plan))]
+        if codes.recipe.method in METHODS_WORTH_REFITTING:
+            calibration = load_tokens(dataset, "calibration")
+            versions += filter(None, [judge.measure_refit(codes, plan, calibration, scratch)])
+        best = min(versions, key=lambda trial: trial.kl)
+        if best not in trials:
+            trials.append(best)
+        return best
+
+    facts: dict[str, Any] = {"scorer": request.scorer}
+    if request.bits is not None:
+        chosen = attempt(space.best_within(request.bits, scored.gains))
+    else:
+        assert request.max_kl is not None
+        facts["margin"] = limit.margin(scored.uniform_kls, len(load_tokens(dataset, "held_out")))
+        target = request.max_kl * (1 - facts["margin"])
+        chosen = limit.smallest_within(target, curve, uniform, widest, attempt)
+    chosen.codes.save(out)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+    labels = {id(uniform): "uniform", id(widest): "widest", id(chosen): "chosen"}
+    measured = [
+        {"bits": space.bits(t.codes.plan), "kl": t.kl, "label": labels.get(id(t), "trial")}
+        for t in trials
+    ]
+    facts |= _describe(space, chosen.codes.plan) | {"kl": chosen.kl, "refitted": chosen.refitted}
+    facts["curve"] = {"predicted": curve.points(), "measured": measured}
+    for group in facts["groups"]:
+        group["gain"] = curve.shares[group["name"]] * curve.drop
+    checks = search_checks(
+        loss_is_finite=check_loss(chosen.kl, {}),
+        budget_holds=check_bits(space.charged_bits(chosen.codes.plan), request.bits)
+        + check_kl(chosen.kl, facts["bits"], request.max_kl),
+        fused_members_agree=check_groups(space.inventory, chosen.codes.plan),
+    )
+    return Outcome(facts, checks)
+
+
+def _describe(space: Space, plan: Plan) -> dict[str, Any]:
+    groups: list[dict[str, Any]] = [
+        {
+            "name": group.name,
+            "layer": group.members[0].layer,
+            "format": plan[group.members[0].name],
+            "weights": group.weights,
+        }
+        for group in space.groups
+    ]
+    weights: Counter[str] = Counter()
+    for group in groups:
+        weights[group["format"]] += group["weights"]
+    shares = {format: count / weights.total() for format, count in weights.items()}
+    return {"bits": space.bits(plan), "formats": shares, "groups": groups}

@@ -1,0 +1,90 @@
+"""Which groups to widen: a 0/1 knapsack, solved exactly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+
+def choose(gains: Sequence[float], costs: Sequence[int], capacity: int) -> list[bool]:
+    """The items with the most gain whose costs sum to at most `capacity`. Costs are positive."""
+    gain, cost = np.array(gains, dtype=np.float64), np.array(costs, dtype=np.int64)
+    order = np.argsort(-gain / cost, kind="stable")
+    order = order[(gain[order] > 0) & (cost[order] <= capacity)]
+    taken = np.zeros(len(gain), dtype=bool)
+    taken[order] = _choose_in_order(gain[order], cost[order], capacity)
+    return taken.tolist()
+
+
+def _choose_in_order(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
+    """Items come best gain per bit first, and each fits by itself."""
+    taken = np.cumsum(cost) <= capacity
+    if taken.all():
+        return taken
+    in_doubt = _in_doubt(gain, cost, taken, capacity)
+    if in_doubt.any():
+        room = capacity - int(cost[taken & ~in_doubt].sum())
+        taken[in_doubt] = _solve(gain[in_doubt], cost[in_doubt], room)
+    return taken
+
+
+def _in_doubt(gain: np.ndarray, cost: np.ndarray, greedy: np.ndarray, capacity: int) -> np.ndarray:
+    """The few items on which the best choice may differ from the greedy one.
+
+    Price bits at the rate of the first item that doesn't fit. A choice then falls short of the
+    fractional optimum by at least the surplus of every item on which it departs from the greedy
+    one (Dembo and Hammer, 1980). The best choice falls no further short than any that we know.
+    """
+    first_left = int(greedy.sum())
+    price = gain[first_left] / cost[first_left]
+    spare = capacity - int(cost[greedy].sum())
+    shortfall = price * spare
+    for item in range(first_left, len(cost)):
+        if cost[item] <= spare:
+            spare -= cost[item]
+            shortfall -= gain[item]
+    surplus = np.abs(gain - price * cost)
+    forfeit = np.zeros(len(cost))
+    # Among items of one size, a departure implies departing on all those nearer the price too.
+    for size in np.unique(cost):
+        for side in (greedy, ~greedy):
+            alike = np.flatnonzero(side & (cost == size))
+            alike = alike[np.argsort(surplus[alike], kind="stable")]
+            forfeit[alike] = np.cumsum(surplus[alike])
+    return forfeit <= shortfall + 1e-9 * gain.max()
+
+
+def _solve(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
+    """Branch on how many items of each size to take: among equal sizes, the best go first.
+
+    A model has few sizes and many layers, and branching on single items would try them all.
+    """
+    sizes, size_of = np.unique(cost, return_inverse=True)
+    members = sparse.coo_array((np.ones(len(cost)), (size_of, np.arange(len(cost)))))
+    counts_match = sparse.hstack([members, -sparse.eye_array(len(sizes))])
+    no_items, no_sizes = np.zeros(len(cost)), np.zeros(len(sizes))
+    # HiGHS's tolerances are absolute, so gains and costs are brought to a middling size.
+    unit = cost.max() / 1e3
+    limit = capacity
+    while True:
+        solution = milp(
+            np.r_[-gain * (1e6 / gain.max()), no_sizes],
+            constraints=[
+                LinearConstraint(counts_match, 0, 0),
+                LinearConstraint(np.r_[no_items, sizes / unit], ub=limit / unit),
+            ],
+            integrality=np.r_[no_items, no_sizes + 1],
+            bounds=Bounds(0, np.r_[no_items + 1, np.bincount(size_of)]),
+            options={"mip_rel_gap": 0, "presolve": False},
+        )
+        counts = solution.x[len(cost) :].round().astype(np.int64)
+        excess = int(counts @ sizes) - capacity
+        if excess <= 0:
+            break
+        # Over by less than the solver can see: tighten the limit until it can.
+        limit = max(0, capacity - 4 * (capacity - limit + excess))
+    taken = np.zeros(len(cost), dtype=bool)
+    for size, count in enumerate(counts):
+        taken[np.flatnonzero(size_of == size)[:count]] = True
+    return taken

@@ -1,0 +1,77 @@
+"""The plans that a search chooses among: each group is in the recipe's format or the wider one."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.search import budget
+from quant_pipeline.search.solver import choose
+
+# The format of each linear layer, by its name.
+Plan = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Linears that must share a format: fused projections, or all the experts of a layer."""
+
+    name: str
+    members: list[Linear]
+    # Bits that widening it adds to the files.
+    cost: int
+
+    @property
+    def weights(self) -> int:
+        return sum(linear.rows * linear.columns for linear in self.members)
+
+
+class Space:
+    def __init__(self, inventory: Inventory, recipe: Recipe) -> None:
+        self.inventory, self.recipe = inventory, recipe
+        self.narrow, self.wide = recipe.format, recipe.wider or recipe.format
+        members: dict[str, list[Linear]] = {}
+        for linear in map(inventory.linears.__getitem__, recipe.linears):
+            members.setdefault(linear.group, []).append(linear)
+        self.groups = [
+            Group(name, linears, sum(map(self._cost, linears))) for name, linears in members.items()
+        ]
+        self.weights = budget.counted_weights(inventory)
+        self.uniform = self.widening(())
+
+    def bits(self, plan: Plan) -> float:
+        return budget.plan_bits(self.inventory, self.recipe, plan)
+
+    def charged_bits(self, plan: Plan) -> float:
+        """What is held against a budget: the true bits, or the range's minimum if uniform."""
+        if plan == self.uniform:
+            return budget.bit_range(self.inventory, self.recipe)[0]
+        return self.bits(plan)
+
+    def widening(self, groups: Collection[str]) -> Plan:
+        return {
+            linear.name: self.wide if group.name in groups else self.narrow
+            for group in self.groups
+            for linear in group.members
+        }
+
+    def room(self, bits: float) -> int:
+        """What a budget leaves to spend on widening."""
+        spent = budget.total_bits(self.inventory, self.recipe, self.uniform)
+        # An engine needs at least one quantized layer in a quantized checkpoint.
+        most = sum(group.cost for group in self.groups) - (self.wide == SOURCE)
+        return max(0, math.floor(min(bits * self.weights - spent, most)))
+
+    def best_within(self, bits: float, gains: Mapping[str, float]) -> Plan:
+        costs = [group.cost for group in self.groups]
+        taken = choose([gains[group.name] for group in self.groups], costs, self.room(bits))
+        return self.widening({g.name for g, take in zip(self.groups, taken, strict=True) if take})
+
+    def _cost(self, linear: Linear) -> int:
+        narrow, wide = (
+            budget.stored_bits(self.inventory, self.recipe, linear, format)
+            for format in (self.narrow, self.wide)
+        )
+        return wide - narrow
