@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from quant_pipeline.models.skeleton import load_config, model_class
-from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH, shrink_config
+from quant_pipeline.rehearsal.shrink import VOCABULARY, shrink_config
 
 LOGIT_SPREAD = 1.8
 LINEAR_GAIN = 0.6
@@ -27,11 +27,9 @@ CHAT_TEMPLATE = (
 )
 
 
-def build_twin(
-    config_folder: Path, out: Path, width: int = WIDTH, stacked_experts: bool = False
-) -> Path:
+def build_twin(config_folder: Path, out: Path, stacked_experts: bool = False) -> Path:
     """Write a twin of the model that `config_folder` describes. Needs none of its weights."""
-    config = shrink_config(load_config(config_folder), width)
+    config = shrink_config(load_config(config_folder))
     random_model(config).save_pretrained(out, save_original_format=not stacked_experts)
     byte_tokenizer().save_pretrained(out)
     return out

@@ -1,0 +1,77 @@
+"""`quant-pipeline plan`: rehearse a run and say what it would take, without fetching weights."""
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+from rich import box
+from rich.filesize import decimal
+from rich.table import Table
+
+from quant_pipeline.cli.options import Invocation, run_options
+from quant_pipeline.cli.output import console, json_lines, print_findings
+
+if TYPE_CHECKING:
+    from quant_pipeline.stages.forecast import Forecast
+
+
+@click.command("plan")
+@run_options
+def command(invocation: Invocation) -> None:
+    """Rehearse a run on a small twin of MODEL, and estimate its size, memory, disk and time.
+
+    No weights are fetched. MODEL may also be a folder that holds only a config.json.
+    """
+    from quant_pipeline.resources.services import local_services
+    from quant_pipeline.stages.forecast import forecast
+
+    forecasts = []
+    with json_lines() as emit:
+        services = local_services(invocation.store)
+        for format in invocation.formats:
+            forecasts.append(forecast(services, invocation.model, format, invocation.options))
+            if invocation.as_json:
+                emit(asdict(forecasts[-1]))
+    for each in forecasts:
+        if each.status == "refused":
+            _print_refusal(each)
+        elif not invocation.as_json:
+            _print_forecast(each)
+    sys.exit(2 if any(each.status == "refused" for each in forecasts) else 0)
+
+
+def _print_refusal(forecast: "Forecast") -> None:
+    for error in forecast.findings:
+        if error.severity == "error":
+            where = "" if error.rule == "request" else f"[{error.rule}] {error.subject}: "
+            click.echo(f"Refused {forecast.format}: {where}{error.message}\n{error.fix}", err=True)
+
+
+def _print_forecast(forecast: "Forecast") -> None:
+    console.print(f"{forecast.model} as {forecast.format}: the rehearsal passed", style="bold")
+    layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
+    layers.columns[0].overflow = "fold"
+    for row in forecast.layers:
+        fate = f"left: {row['left']}" if row["left"] else forecast.scheme
+        layers.add_row(row["name"], f"{row['count']:,}", "{} x {}".format(*row["shape"]), fate)
+    console.print(layers)
+
+    lines = Table.grid(padding=(0, 2))
+    sizes = f"{decimal(forecast.source_bytes)} -> {decimal(forecast.bytes)}"
+    lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits a weight")
+    lines.add_row("memory", f"about {decimal(forecast.memory_bytes)} on {forecast.device}")
+    lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source")
+    lines.add_row("time", f"roughly {_duration(forecast.seconds)}, besides the download")
+    for engine, verdict in forecast.engines.items():
+        lines.add_row(engine, f"{verdict['layout']} layout, {verdict['verdict']}: {verdict['why']}")
+    console.print(lines)
+    print_findings(forecast.findings)
+    console.print()
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} seconds"

@@ -1,0 +1,147 @@
+"""The export: the source's own files, with the tensors that calibration changed replaced.
+
+No model is built, so names, unused weights and small files survive by construction.
+"""
+
+import importlib
+import shutil
+from pathlib import Path
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import Codes, LayerCodes
+from quant_pipeline.checks.export import check_export
+from quant_pipeline.engines.contracts import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    Engine,
+    layout_for,
+    parse_engine,
+    required_placeholders,
+)
+from quant_pipeline.export.contents import Contents
+from quant_pipeline.export.shards import ShardWriter
+from quant_pipeline.export.small_files import copy_small_files, with_dtype, write_json
+from quant_pipeline.findings import Outcome
+from quant_pipeline.formats import SOURCE, get_format
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.files import TensorInfo, read_config, read_headers, read_tensor
+from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.progress import track
+from quant_pipeline.request import Request
+from quant_pipeline.search.budget import plan_bits
+
+# A layout's module is imported only when an engine needs it.
+LAYOUTS = {
+    COMPRESSED_TENSORS: "quant_pipeline.export.compressed",
+    MODELOPT: "quant_pipeline.export.modelopt",
+}
+
+
+class Layout(Protocol):
+    """What a layout's module offers. Tensors are named relative to their module."""
+
+    def default_dtype(self, contents: Contents) -> torch.dtype: ...
+
+    def linear_tensors(
+        self, contents: Contents, name: str, weight: QuantizedWeight
+    ) -> dict[str, Tensor]: ...
+
+    def cache_tensors(self, key: Tensor, value: Tensor) -> dict[str, Tensor]: ...
+
+    def write_config(self, contents: Contents, folder: Path) -> None: ...
+
+
+def export(request: Request, source: Path, codes: Path, out: Path, device: str) -> Outcome:
+    """Write `out/LAYOUT` for each layout that the request's engines need, and check the files."""
+    fitted, config = Codes(codes), read_config(source)
+    layouts = {
+        engine: layout_for(engine, set(fitted.plan.values()), config, request.gpu)
+        for engine in map(parse_engine, request.engine)
+    }
+    folders = {layout: out / layout for layout in layouts.values()}
+    for layout, folder in folders.items():
+        readers = [engine for engine in layouts if layouts[engine] == layout]
+        write_checkpoint(source, fitted, layout, readers, folder)
+    facts = {
+        "bits": plan_bits(take_inventory(source), fitted.recipe, fitted.plan),
+        "bytes": max(map(_weight_bytes, folders.values())),
+        "source_bytes": _weight_bytes(source),
+        "layouts": {str(engine): layout for engine, layout in layouts.items()},
+    }
+    return Outcome(facts, check_export(request, source, fitted, folders, device))
+
+
+def write_checkpoint(
+    source: Path, codes: Codes, layout_name: str, engines: list[Engine], folder: Path
+) -> None:
+    layout = cast(Layout, importlib.import_module(LAYOUTS[layout_name]))
+    config, remaining = read_config(source), dict(read_headers(source))
+    formats = {
+        name: get_format(format, codes.recipe.int4_group)
+        for name, format in codes.plan.items()
+        if format != SOURCE
+    }
+    matrices = [
+        name.removesuffix(".weight")
+        for name, info in sorted(remaining.items())
+        if name.endswith(".weight") and len(info.shape) == 2
+    ]
+    contents = Contents(take_inventory(source), codes.recipe, formats, matrices, engines)
+    placeholders = [name for engine in engines for name in required_placeholders(engine, config)]
+
+    # An interrupted export's shards must not be taken for this one's.
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    shards = ShardWriter(folder)
+    for index in track(range(codes.layer_count), f"Writing {layout_name}"):
+        layer = codes.layer(index)
+        changed = _as_in_source(layer.tensors, contents.inventory, remaining)
+        shards.add(changed | _quantized_tensors(layout, contents, layer, placeholders))
+        replaced = {contents.inventory.linears[name].source for name in layer.weights}
+        for name in replaced | changed.keys():
+            del remaining[name]
+    for name in sorted(remaining):
+        shards.add({name: read_tensor(remaining[name])})
+    shards.close()
+
+    copy_small_files(source, folder)
+    dtype = str(layout.default_dtype(contents)).removeprefix("torch.")
+    write_json(folder / "config.json", with_dtype(config, dtype))
+    layout.write_config(contents, folder)
+
+
+def _as_in_source(
+    changed: dict[str, Tensor], inventory: Inventory, headers: dict[str, TensorInfo]
+) -> dict[str, Tensor]:
+    """Unquantized experts that a fold changed go back into their 3-D tensor, if they had one."""
+    tensors = {}
+    for name, tensor in changed.items():
+        if name in headers:
+            tensors[name] = tensor
+            continue
+        stacked = inventory.linears[name.removesuffix(".weight")].source
+        if stacked not in tensors:
+            tensors[stacked] = read_tensor(headers[stacked])
+        inventory.slots[name].view(tensors[stacked]).copy_(tensor)
+    return tensors
+
+
+def _quantized_tensors(
+    layout: Layout, contents: Contents, layer: LayerCodes, placeholders: list[str]
+) -> dict[str, Tensor]:
+    modules = {
+        name: dict.fromkeys(placeholders, torch.ones(()))
+        | layout.linear_tensors(contents, name, weight)
+        for name, weight in layer.weights.items()
+    }
+    for name, (key, value) in layer.cache_scales.items():
+        modules[name] = layout.cache_tensors(key, value)
+    return {f"{name}.{key}": own[key] for name, own in modules.items() for key in own}
+
+
+def _weight_bytes(folder: Path) -> int:
+    files = {info.file for info in read_headers(folder).values()}
+    return sum(file.stat().st_size for file in files)

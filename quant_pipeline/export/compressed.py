@@ -1,0 +1,125 @@
+"""compressed-tensors' layout, which transformers, vLLM and SGLang read."""
+
+from pathlib import Path
+
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.config import CompressionFormat
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    QuantizationScheme,
+    QuantizationStatus,
+    preset_name_to_scheme,
+)
+from compressed_tensors.transform import TransformArgs, TransformConfig, TransformScheme
+from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
+from torch import Tensor
+
+from quant_pipeline.export.contents import Contents
+from quant_pipeline.export.patterns import layer_patterns, tower_pattern
+from quant_pipeline.export.scales import stored_block_scales
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.weights import QuantizedWeight
+
+PRESETS = {
+    "fp8": ("FP8", CompressionFormat.float_quantized),
+    "nvfp4": ("NVFP4", CompressionFormat.nvfp4_pack_quantized),
+    "int4_awq": ("W4A16", CompressionFormat.pack_quantized),
+    "mxfp4": ("MXFP4", CompressionFormat.mxfp4_pack_quantized),
+    "mxfp8": ("MXFP8", CompressionFormat.mxfp8_quantized),
+}
+# The loader unpacks these to bfloat16 whatever the model's dtype, and any other then fails at
+# the first forward pass (auto-round#1657).
+BFLOAT16_ONLY = {"nvfp4", "mxfp4", "mxfp8"}
+ROTATION = "v"
+
+
+def default_dtype(contents: Contents) -> torch.dtype:
+    names = {format.name for format in contents.formats.values()}
+    return torch.bfloat16 if names & BFLOAT16_ONLY else contents.inventory.dtype
+
+
+def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    tensors = _packed(weight)
+    if weight.block_scales is not None:
+        tensors["weight_scale"] = stored_block_scales(weight, contents.inventory.dtype)
+    if weight.tensor_scale is not None and weight.input_scale is not None:
+        for subject, scale in (("weight", weight.tensor_scale), ("input", weight.input_scale)):
+            if weight.block_scales is None:
+                tensors[f"{subject}_scale"] = scale.reshape(1)
+            else:
+                tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
+    # vLLM computes the rotation itself, yet with weight tracking on it demands the matrix.
+    size = contents.recipe.rotate
+    if size and any(engine.name == "vllm" for engine in contents.engines):
+        tensors[f"{ROTATION}_input.weight"] = deterministic_hadamard_matrix(size, torch.bfloat16)
+    return tensors
+
+
+def _packed(weight: QuantizedWeight) -> dict[str, Tensor]:
+    if weight.format.element.bits == 8:
+        return {"weight": weight.codes}
+    values = weight.codes.to(torch.bfloat16)
+    if weight.format.name != "int4_awq":
+        return {"weight_packed": pack_fp4_to_uint8(values)}
+    return {
+        "weight_packed": pack_to_int32(values.to(torch.int8), num_bits=4),
+        "weight_shape": torch.tensor(values.shape),
+    }
+
+
+def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:
+    return {"k_scale": key.reshape(1), "v_scale": value.reshape(1)}
+
+
+def write_config(contents: Contents, folder: Path) -> None:
+    """Add `quantization_config` to the folder's config.json."""
+    schemes = _schemes(contents)
+    cache = QuantizationArgs(num_bits=8, type="float", strategy="tensor", dynamic=False)
+    quantization = QuantizationConfig(
+        config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes)},
+        format=schemes[0].format if len(schemes) == 1 else CompressionFormat.mixed_precision.value,
+        ignore=[
+            *map(tower_pattern, contents.towers),
+            *layer_patterns(contents, contents.unquantized),
+        ],
+        kv_cache_scheme=cache if contents.recipe.kv_cache else None,
+        quantization_status=QuantizationStatus.COMPRESSED,
+    )
+    ModelCompressor(quantization, _rotation(contents)).update_config(str(folder))
+
+
+def _schemes(contents: Contents) -> list[QuantizationScheme]:
+    # transformers decodes experts with the first group whose targets hold the word "experts",
+    # and `shared_experts` holds it too. So the routed experts' format goes first.
+    linears = sorted(contents.linears(), key=lambda linear: linear.expert is None)
+    formats = list(dict.fromkeys(contents.formats[linear.name] for linear in linears))
+    if len(formats) == 1:
+        return [_scheme(formats[0], ["Linear"])]
+    return [
+        _scheme(format, layer_patterns(contents, (one.name for one in contents.linears(format))))
+        for format in formats
+    ]
+
+
+def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:
+    preset, compression = PRESETS[format.name]
+    scheme = preset_name_to_scheme(preset, targets)
+    scheme.format = compression.value
+    scheme.weights.group_size = format.block
+    return scheme
+
+
+def _rotation(contents: Contents) -> TransformConfig | None:
+    if contents.recipe.rotate is None:
+        return None
+    targets = layer_patterns(contents, contents.formats)
+    steps = [
+        TransformArgs(targets=targets, location="input"),
+        TransformArgs(targets=targets, location="weight_input", inverse=True),
+    ]
+    scheme = TransformScheme(type="hadamard", head_dim=contents.recipe.rotate, apply=steps)
+    return TransformConfig(config_groups={ROTATION: scheme})

@@ -1,0 +1,60 @@
+"""What a checkpoint holds: all that a layout needs to know, besides the codes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from quant_pipeline.engines.contracts import Engine
+from quant_pipeline.formats import Format
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Contents:
+    inventory: Inventory
+    recipe: Recipe
+    # The quantized linears.
+    formats: dict[str, Format]
+    # Every other matrix in the source's files, without `.weight`.
+    matrices: list[str]
+    # Those that read this layout.
+    engines: list[Engine]
+
+    @cached_property
+    def stack(self) -> str:
+        """The name of the list of decoder layers, such as `model.language_model.layers`."""
+        linear = next(iter(self.inventory.linears.values()))
+        return linear.name.partition(f".{linear.layer}.")[0]
+
+    def linears(self, format: Format | None = None) -> list[Linear]:
+        """The quantized linears, or only those in one format."""
+        known = self.inventory.linears
+        return [known[name] for name, own in self.formats.items() if format in (None, own)]
+
+    @property
+    def unquantized(self) -> list[str]:
+        """What an engine could take for a linear within the decoder's stack, but must not."""
+        inside = [name for name in self.matrices if name.startswith(f"{self.stack}.")]
+        return _unique(
+            name for name in [*self.inventory.linears, *inside] if name not in self.formats
+        )
+
+    @property
+    def towers(self) -> list[str]:
+        """The modules beside the decoder's stack: the head, a vision tower, `mtp` and the like."""
+        trunk = set(self.stack.split("."))
+        outside = (name for name in self.matrices if not name.startswith(f"{self.stack}."))
+        roots = (_first_branch(name, trunk) for name in outside)
+        # A tied head is in no file, but loaders build it.
+        return _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
+
+
+def _first_branch(name: str, trunk: set[str]) -> str:
+    parts = name.split(".")
+    depth = next((i for i, part in enumerate(parts) if part not in trunk), len(parts))
+    return ".".join(parts[: depth + 1])
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))

@@ -1,0 +1,23 @@
+"""Scales in the types that files hold. Calibration chose them so that no cast here rounds."""
+
+import torch
+from compressed_tensors.compressors.mx_utils import compress_mx_scale
+from torch import Tensor
+
+from quant_pipeline.formats.weights import QuantizedWeight
+
+
+def stored_block_scales(weight: QuantizedWeight, source_dtype: torch.dtype) -> Tensor:
+    """Both layouts store a format's block scales alike."""
+    scales = weight.block_scales
+    assert scales is not None
+    if weight.format.block_scale == "e8m0":
+        stored = compress_mx_scale(scales, torch.uint8)
+        restored = torch.exp2(stored.float() - 127)
+    else:
+        half = torch.float16 if source_dtype == torch.float16 else torch.bfloat16
+        stored = scales.to(torch.float8_e4m3fn if weight.format.block_scale == "e4m3" else half)
+        restored = stored.float()
+    if not torch.equal(restored, scales):
+        raise ValueError(f"Storing these {weight.format.name} scales would round them.")
+    return stored

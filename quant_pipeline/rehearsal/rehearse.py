@@ -1,0 +1,135 @@
+"""Run the real chain on a small twin of the model, so that what would break does so now."""
+
+import logging
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.checks import rules
+from quant_pipeline.data.dataset import save_tokens
+from quant_pipeline.engines.contracts import parse_engine
+from quant_pipeline.engines.embedded.fresh_process import warm_up
+from quant_pipeline.engines.load_test import load_test
+from quant_pipeline.errors import Refusal
+from quant_pipeline.export.checkpoint import export
+from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.models.files import read_config
+from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.rehearsal.feasibility import select
+from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
+from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH
+from quant_pipeline.rehearsal.twin import build_twin
+from quant_pipeline.request import Request
+from quant_pipeline.search.budget import bit_range
+from quant_pipeline.search.scores import score
+from quant_pipeline.search.search import search
+
+logger = logging.getLogger(__name__)
+
+LAYER_INPUTS = "layers_get_their_own_inputs"
+LAYER_BY_LAYER = "to run one layer at a time"
+
+LENGTH = 48  # Three sliding windows.
+SEQUENCES = {"calibration": 8, "search": 2, "held_out": 2}
+
+
+def rehearse(request: Request, config_folder: Path, out: Path, device: str) -> Outcome:
+    """Stops at the first stage that raises or fails a check, and reports it with its reason."""
+    if any(parse_engine(engine).name == "transformers" for engine in request.engine):
+        warm_up()
+    config, inventory = read_config(config_folder), take_inventory(config_folder)
+    recipe = select(request, config, inventory).recipe
+    checks: dict[str, list[Finding]] = {LAYER_INPUTS: [], "rehearsal_passes": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        twin = Path(scratch, "twin")
+        for stage, run in _stages(request, recipe, inventory, config_folder, twin, device):
+            if errors := _errors(run):
+                context = f"In the rehearsal, a small twin of this model failed {stage}."
+                checks[LAYER_INPUTS if stage == LAYER_BY_LAYER else "rehearsal_passes"] = [
+                    replace(error, message=f"{context} {error.message}") for error in errors
+                ]
+                break
+    return Outcome({"recipe": asdict(recipe)}, checks)
+
+
+def _stages(
+    request: Request, recipe: Recipe, model: Inventory, config: Path, twin: Path, device: str
+) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    """Each stage is set up only when the one before it has passed."""
+
+    def build() -> Outcome:
+        stacked = any(linear.source != linear.weight for linear in model.linears.values())
+        take_inventory(build_twin(config, twin, stacked))
+        return Outcome()
+
+    def folder(name: str) -> Path:
+        (twin.parent / name).mkdir()
+        return twin.parent / name
+
+    yield "to be built", build
+    inventory = take_inventory(twin)
+    recipe = _twin_recipe(recipe, model, inventory)
+    request = _twin_request(request, recipe, inventory)
+    generator = torch.Generator().manual_seed(0)
+    tokens = {
+        part: torch.randint(VOCABULARY, (count, LENGTH), generator=generator)
+        for part, count in SEQUENCES.items()
+    }
+    text, codes, final, files = map(folder, ("text", "codes", "final", "files"))
+    save_tokens(text, tokens)
+
+    yield LAYER_BY_LAYER, partial(check_layer_inputs, twin, tokens["held_out"], device)
+    yield "calibration", partial(calibrate, twin, tokens["calibration"], recipe, codes, device)
+    scores = folder("scores") if request.has_budget else None
+    if scores:
+        yield "scoring", partial(score, request, twin, text, codes, scores, device)
+    yield "the search", partial(search, request, twin, text, codes, scores, final, device)
+    yield "the export", partial(export, request, twin, final, files, device)
+    layouts = {layout.name: layout for layout in files.iterdir()}
+    arguments = (request, twin, text, final, layouts, {}, folder("loaded"), device)
+    yield "the load test", partial(load_test, *arguments, rehearsal=True)
+
+
+def _errors(run: Callable[[], Outcome]) -> list[Finding]:
+    try:
+        return [finding for finding in run().findings if finding.severity == "error"]
+    except (OSError, MemoryError, torch.OutOfMemoryError):
+        raise  # The machine's fault and not the request's, so it must not be remembered.
+    except Refusal as refusal:
+        return [rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)]
+    except Exception as error:
+        logger.debug("The rehearsal failed.", exc_info=True)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+        return [rules.CALIBRATION_PATH.error(f"{Path(place.filename).name}:{place.lineno}", reason)]
+
+
+def _twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
+    """Quantize the same kinds of linear. A kind that is left in some layers is left in one."""
+    chosen = set(recipe.linears)
+    quantized = {one.role for one in model.linears.values() if one.name in chosen}
+    left = {one.role for one in model.linears.values() if one.name not in chosen}
+    last = {one.role: one.layer for one in twin.linears.values()}
+    linears = tuple(
+        one.name
+        for one in twin.linears.values()
+        if not one.kept
+        and (one.role not in left or (one.role in quantized and one.layer == last[one.role]))
+    )
+    return replace(recipe, linears=linears, rotate=recipe.rotate and min(recipe.rotate, WIDTH))
+
+
+def _twin_request(request: Request, recipe: Recipe, twin: Inventory) -> Request:
+    """The twin has neither the model's proportions nor its quality, so budgets don't carry over."""
+    bits = sum(bit_range(twin, recipe)) / 2 if request.has_budget else None
+    changes = {"bits": bits, "max_kl": None, "tp": 1, "rotate": recipe.rotate, "exclude": []}
+    return request.model_copy(
+        update=changes | {"samples": SEQUENCES["calibration"], "length": LENGTH}
+    )

@@ -1,0 +1,147 @@
+"""What `plan` reports: the rehearsal's result, and what the real run would take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from quant_pipeline.checks import rules
+from quant_pipeline.data.dataset import dataset_identity, refuse_unaffordable
+from quant_pipeline.devices import device_kind
+from quant_pipeline.engines.contracts import parse_engine
+from quant_pipeline.engines.embedded.capacity import embedded_engine_holds
+from quant_pipeline.engines.launch import engine_identity, how_to_run, launcher_for
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding, passed
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.models.files import read_config
+from quant_pipeline.models.hub import ModelRef, model_name, weights_bytes
+from quant_pipeline.models.source_files import refuse_quantized
+from quant_pipeline.rehearsal.estimates import Estimate, estimate, shortages
+from quant_pipeline.request import Request
+from quant_pipeline.result import refused
+from quant_pipeline.stages.dataset import rehearse_request
+from quant_pipeline.stages.freeze import start_chain
+from quant_pipeline.stages.services import Services
+from quant_pipeline.store.digests import file_digest
+from quant_pipeline.store.files import cache_folder
+
+
+@dataclass(frozen=True)
+class Forecast:
+    model: str
+    format: str
+    status: Literal["feasible", "refused"]
+    findings: list[Finding]
+    scheme: str = ""
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    # For each engine: its layout, the best verdict that a run could reach here, and why.
+    engines: dict[str, dict[str, str]] = field(default_factory=dict)
+    device: str = ""
+    bits: float = 0
+    source_bytes: int = 0
+    bytes: int = 0
+    memory_bytes: int = 0
+    disk_bytes: int = 0
+    seconds: float = 0
+
+
+class ConfigOnlyHub:
+    """Stands for the hub when the model is a folder with a config.json and no weights."""
+
+    def resolve(self, text: str) -> ModelRef:
+        folder = Path(model_name(text))
+        refuse_quantized(text, read_config(folder), [file.name for file in folder.iterdir()])
+        return ModelRef(str(folder), file_digest(folder / "config.json"))
+
+    def content_digest(self, ref: ModelRef) -> str:
+        return ref.revision
+
+    def fetch_config(self, ref: ModelRef) -> Path:
+        return Path(ref.name)
+
+    def fetch_model(self, ref: ModelRef) -> Path:
+        raise Refusal(f"{ref.name} holds no weights.", "Only `plan` works from a config alone.")
+
+
+def forecast(services: Services, model: str, format: str, options: Mapping[str, Any]) -> Forecast:
+    try:
+        return _forecast(services, model, format, options)
+    except Refusal as refusal:
+        return Forecast(model, format, "refused", refused(model, format, refusal).findings)
+
+
+def _forecast(services: Services, model: str, format: str, options: Mapping[str, Any]) -> Forecast:
+    config_only = _holds_only_a_config(model_name(model))
+    if config_only:
+        services = replace(services, hub=ConfigOnlyHub())
+    chain = start_chain(services.hub, model, None, format, options)
+    request = chain.request
+    config = services.hub.fetch_config(chain.model)
+    engine_identity(request, services.launchers)
+    dataset_identity(request, config)
+    outcomes = [artifact.outcome for artifact in rehearse_request(services, chain)]
+    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    if not passed(findings):
+        return Forecast(request.model, format, "refused", findings)
+
+    from quant_pipeline.rehearsal.speed import run_seconds
+
+    facts, device = outcomes[0].facts, device_kind(request.device)
+    needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
+    return Forecast(
+        request.model,
+        format,
+        "feasible",
+        findings + _warnings(request, needs, config),
+        scheme=_scheme(facts["recipe"]),
+        layers=facts["layers"],
+        engines={
+            engine: {"layout": layout, **_verdict(engine, request, services, needs)}
+            for engine, layout in facts["layouts"].items()
+        },
+        device=device,
+        bits=needs.bits,
+        source_bytes=needs.source_bytes,
+        bytes=needs.bytes,
+        memory_bytes=needs.memory_bytes,
+        disk_bytes=needs.disk_bytes,
+        seconds=round(run_seconds(needs.operations, device)),
+    )
+
+
+def _holds_only_a_config(name: str) -> bool:
+    folder = Path(name)
+    has_config = folder.is_absolute() and (folder / "config.json").is_file()
+    return has_config and not any(any(folder.glob(f"*.{kind}")) for kind in ("safetensors", "bin"))
+
+
+def _scheme(recipe: dict[str, Any]) -> str:
+    scheme = recipe["format"]
+    if scheme == "int4_awq":
+        scheme += f" in groups of {recipe['int4_group']}"
+    if recipe["wider"]:
+        scheme += " or left" if recipe["wider"] == SOURCE else f" or {recipe['wider']}"
+    return scheme
+
+
+def _verdict(engine: str, request: Request, services: Services, needs: Estimate) -> dict[str, str]:
+    name = parse_engine(engine).name
+    if launcher_for(name, request, services.launchers):
+        return {"verdict": "ran", "why": "its server will be started and tested."}
+    if name != "transformers":
+        return {"verdict": "contract", "why": f"it is not configured. {how_to_run(name)}"}
+    if embedded_engine_holds(needs.source_bytes, request.device):
+        return {"verdict": "ran", "why": "the embedded engine can hold the model."}
+    return {"verdict": "contract", "why": "the embedded engine cannot hold the model here."}
+
+
+def _warnings(request: Request, needs: Estimate, config: Path) -> list[Finding]:
+    """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
+    lacking = shortages(request, needs, cache_folder("models"))
+    warnings = [rules.RESOURCES.warning("this machine", message) for message in lacking]
+    try:
+        refuse_unaffordable(request, config, device_kind(request.device))
+    except Refusal as refusal:
+        warnings.append(rules.RESOURCES.warning("this machine", refusal.cause, refusal.fix))
+    return warnings
