@@ -1,4 +1,3 @@
-from collections.abc import Mapping
 from typing import Any
 
 import dagster as dg
@@ -6,21 +5,21 @@ import dagster as dg
 from quant_pipeline import calibration
 from quant_pipeline.assets.calibration_dataset import calibration_dataset
 from quant_pipeline.assets.metadata import figures
-from quant_pipeline.assets.stage import run_stage, stage_asset
+from quant_pipeline.assets.stage import Events, run_stage, stage_asset
 from quant_pipeline.stages.calibration import calibrate_model
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.artifacts import Store
 
 
 @stage_asset(checks=calibration.CHECKS, after=calibration_dataset)
-def calibrated_model(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+def calibrated_model(context: dg.AssetExecutionContext) -> Events:
     """Codes and scales for each linear layer, fitted one decoder layer at a time.
 
     With a budget it also holds those of the wider format. An interrupted run resumes from its
     last finished layer.
     """
-    return run_stage(context, calibrate_model, _describe)
+    yield from run_stage(context, calibrate_model, _describe)
 
 
-def _describe(chain: Chain, made: Mapping[str, Artifact]) -> dict[str, Any]:
-    return {"method": chain.request.method, **figures(made["calibration"].outcome.facts)}
+def _describe(store: Store, chain: Chain) -> dict[str, Any]:
+    return {"method": chain.request.method, **figures(chain.facts(store, "calibration"))}

@@ -1,29 +1,28 @@
-from collections.abc import Mapping
 from typing import Any
 
 import dagster as dg
 
 from quant_pipeline import data, rehearsal
 from quant_pipeline.assets.metadata import figures
-from quant_pipeline.assets.stage import run_stage, stage_asset
+from quant_pipeline.assets.stage import Events, run_stage, stage_asset
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.dataset import prepare_dataset
-from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.artifacts import Store
 
 
 @stage_asset(checks=rehearsal.CHECKS | data.CHECKS)
-def calibration_dataset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
     """Calibration and held-out tokens, once the request has been rehearsed.
 
     Pins the model's revision and freezes the request. Before any weights are fetched, the whole
     chain runs on a small random twin of the model. The formats share one set of tokens.
     """
-    return run_stage(context, prepare_dataset, _describe)
+    yield from run_stage(context, prepare_dataset, _describe)
 
 
-def _describe(chain: Chain, made: Mapping[str, Artifact]) -> dict[str, Any]:
+def _describe(store: Store, chain: Chain) -> dict[str, Any]:
     return {
-        **(figures(made["dataset"].outcome.facts) if "dataset" in made else {}),
+        **figures(chain.facts(store, "dataset")),
         "calibration": ", ".join(chain.request.calibration),
-        "linear_layers": len(made["recipe"].outcome.facts["recipe"]["linears"]),
+        "linear_layers": len(chain.facts(store, "recipe")["recipe"]["linears"]),
     }

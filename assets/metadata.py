@@ -8,7 +8,8 @@ import dagster as dg
 
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.stages.reports import build_plots
+from quant_pipeline.store.artifacts import Artifact, Store
 
 # The entry of a materialization's metadata that the next step continues from.
 CHAIN = "chain"
@@ -43,6 +44,11 @@ def provenance(
         "cpu_seconds": round(cpu_seconds, 2),
         CHAIN: dg.MetadataValue.json(chain.as_json()),
     }
+
+
+def plots(store: Store, chain: Chain) -> dict[str, Any]:
+    drawn = build_plots(store, chain).outcome.facts
+    return {f"plot/{name}": dg.MetadataValue.md(picture) for name, picture in drawn.items()}
 
 
 def figures(facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,37 +5,39 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import dagster as dg
 
 from quant_pipeline.assets.jobs import GROUP
 from quant_pipeline.assets.metadata import check_result, provenance
-from quant_pipeline.assets.outcomes import REVISION_TAG, record_outcome, whereabouts
+from quant_pipeline.assets.outcomes import record_outcome, whereabouts
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.upstream import chain_so_far
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Outcome
+from quant_pipeline.findings import Finding
 from quant_pipeline.resources.gpu import POOL
+from quant_pipeline.result import Status, refusal_finding
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.dataset import FEASIBLE
 from quant_pipeline.stages.services import Services
-from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.errors import Unavailable
 
+Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
 Stage = Callable[[Services, Chain], list[Artifact]]
-# Metadata for the UI, from a chain and the artifacts of its newest stage, by their stage's name.
-Describe = Callable[[Chain, Mapping[str, Artifact]], dict[str, Any]]
+# An asset's metadata, from the chain as its stage left it.
+Describe = Callable[[Store, Chain], dict[str, Any]]
 
 logger = logging.getLogger(__name__)
 
 
 def stage_asset(
     checks: Mapping[str, str], after: dg.AssetsDefinition | None = None
-) -> Callable[[Callable[..., dg.MaterializeResult]], dg.AssetsDefinition]:
+) -> Callable[[Callable[..., Events]], dg.AssetsDefinition]:
     """Declare a partitioned asset with a blocking check for each name and description."""
 
-    def declare(body: Callable[..., dg.MaterializeResult]) -> dg.AssetsDefinition:
+    def declare(body: Callable[..., Events]) -> dg.AssetsDefinition:
         with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
             # Unpartitioned, a check would let one format's pass hide another's failure.
             specs = [
@@ -60,72 +62,60 @@ def stage_asset(
     return declare
 
 
-def run_stage(
-    context: dg.AssetExecutionContext, stage: Stage, describe: Describe
-) -> dg.MaterializeResult:
+def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describe) -> Events:
     """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
-    name = context.asset_key.to_user_string()
+    checks = [spec.name for spec in context.assets_def.check_specs]
     context.instance.add_run_tags(context.run.run_id, whereabouts())
     started, cpu_started = time.monotonic(), _cpu_seconds()
-    with _reporting_refusals(context):
-        resources = context.resources
-        services = Services(
-            resources.store.open(), resources.hub, resources.gpu, resources.engines.launchers()
-        )
-        chain = chain_so_far(context, services)
-        if not chain.keys:
-            context.instance.add_run_tags(
-                context.run.run_id, {REVISION_TAG: chain.request.revision}
-            )
-        artifacts = stage(services, chain)
-    seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
-
-    chain = chain.extended(artifacts)
-    failed = next((each for each in artifacts if not each.outcome.passed), None)
-    if failed:
-        error = next(each for each in failed.outcome.findings if each.severity == "error")
-        # A failed rehearsal cost seconds and judges the request, not a checkpoint.
-        record_outcome(
-            context, "refused" if failed.stage == "rehearsal" else "failed", error.message
-        )
-    elif "release" in chain.keys:
-        record_outcome(context, "published", artifacts[-1].url)
-    reused = all(each.reused for each in artifacts)
-    ending = "failed" if failed else "reused" if reused else f"{seconds:.0f} s"
-    logger.info("%-9s %-23s %s", chain.request.format, name, ending)
-
-    findings = _merged(artifacts).checks
-    return dg.MaterializeResult(
-        metadata={
-            **describe(chain, {each.stage: each for each in artifacts}),
-            **provenance(chain, artifacts[-1], reused, seconds, cpu_seconds),
-        },
-        data_version=dg.DataVersion(artifacts[-1].key),
-        check_results=[
-            check_result(spec.name, findings.get(spec.name))
-            for spec in context.assets_def.check_specs
-        ],
-    )
-
-
-@contextmanager
-def _reporting_refusals(context: dg.AssetExecutionContext) -> Iterator[None]:
     try:
-        yield
+        services = _services(context)
+        chain = chain_so_far(context, services)
+        artifacts = stage(services, chain)
     except Refusal as refusal:
         passing = isinstance(refusal, Unavailable)
         if not passing:
             record_outcome(context, "refused", str(refusal))
+            if FEASIBLE in checks:
+                yield check_result(FEASIBLE, [refusal_finding(context.partition_key, refusal)])
         metadata = {"cause": refusal.cause, "fix": refusal.fix}
         raise dg.Failure(str(refusal), metadata, allow_retries=passing) from refusal
+    seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
+
+    chain, last = chain.extended(artifacts), artifacts[-1]
+    # The gates' verdict has no files to show.
+    shown = next(each for each in reversed(artifacts) if each.stage != "gates")
+    reused = all(each.reused for each in artifacts if each.stage != "gates")
+    ending = "failed" if not last.outcome.passed else "reused" if reused else f"{seconds:.0f} s"
+    logger.info("%-9s %-23s %s", chain.request.format, context.asset_key.path[-1], ending)
+    _record_ending(context, last)
+    yield dg.MaterializeResult(
+        metadata={
+            **describe(services.store, chain),
+            **provenance(chain, shown, reused, seconds, cpu_seconds),
+        },
+        data_version=dg.DataVersion(shown.key),
+        check_results=[check_result(check, _findings(artifacts, check)) for check in checks],
+    )
 
 
-def _merged(artifacts: list[Artifact]) -> Outcome:
-    merged = Outcome()
-    for artifact in artifacts:
-        for check, findings in artifact.outcome.checks.items():
-            merged.checks.setdefault(check, []).extend(findings)
-    return merged
+def _services(context: dg.AssetExecutionContext) -> Services:
+    given = context.resources
+    return Services(given.store.open(), given.hub, given.gpu, given.engines.launchers())
+
+
+def _record_ending(context: dg.AssetExecutionContext, last: Artifact) -> None:
+    """A stage stops at the first artifact that fails, so only its last can end the run."""
+    if errors := [each for each in last.outcome.findings if each.severity == "error"]:
+        # A failed rehearsal cost seconds, and judges the request rather than a checkpoint.
+        status: Status = "refused" if last.stage == "rehearsal" else "failed"
+        record_outcome(context, status, errors[0].message)
+    elif last.stage == "gates":
+        record_outcome(context, "published", "Every check passed.")
+
+
+def _findings(artifacts: list[Artifact], check: str) -> list[Finding] | None:
+    found = [each.outcome.checks[check] for each in artifacts if check in each.outcome.checks]
+    return list(dict.fromkeys(finding for each in found for finding in each)) if found else None
 
 
 def _cpu_seconds() -> float:

@@ -17,7 +17,7 @@ from quant_pipeline.home import home
 from quant_pipeline.instance import open_instance
 from quant_pipeline.models.hub import ModelRef
 from quant_pipeline.request import Options
-from quant_pipeline.result import Result
+from quant_pipeline.result import REFUSAL_RULE, Result
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
 from quant_pipeline.stages.summary import summarize
@@ -56,7 +56,7 @@ def run_partition(
             copy_release(chain.folder(store, "release"), copy)
         result = summarize(store, chain, copy)
     stopped = _why_stopped(run, model.name)
-    passing_refusal = stopped is not None and stopped.rule == "request"
+    passing_refusal = stopped is not None and stopped.rule == REFUSAL_RULE
     return replace(
         result,
         status=run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed"),
@@ -85,16 +85,21 @@ def _portable(options: Options) -> dict[str, Any]:
 
 def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
     """The refusal or error that ended the run. Failed checks have findings of their own."""
-    if run.success or any(not check.passed for check in run.get_asset_check_evaluations()):
+    if run.success:
         return None
-    event = next(each for each in run.all_events if each.is_failure or each.is_run_canceled)
+    failures = [event for event in run.all_events if event.is_failure]
+    if not failures:
+        raise KeyboardInterrupt
+    event = failures[0]
     error = getattr(event.event_specific_data, "error", None)
     failure = getattr(event.event_specific_data, "user_failure_data", None)
     if error is None or error.cls_name in INTERRUPTIONS:
         raise KeyboardInterrupt
     if failure and "cause" in failure.metadata:
         cause, fix = (failure.metadata[name].value for name in ("cause", "fix"))
-        return Finding("request", "error", model, cause, fix)
+        return Finding(REFUSAL_RULE, "error", model, cause, fix)
+    if STATUS_TAG in run.dagster_run.tags:
+        return None
     log = home() / "logs" / f"{run.run_id}.txt"
     log.parent.mkdir(exist_ok=True)
     log.write_text(error.to_string())

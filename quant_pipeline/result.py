@@ -8,6 +8,8 @@ from quant_pipeline.findings import Finding
 
 Status = Literal["published", "failed", "refused"]
 
+REFUSAL_RULE = "request"
+
 
 @dataclass(frozen=True)
 class Result:
@@ -37,6 +39,9 @@ class Result:
     run_id: str | None = None
 
 
+def refusal_finding(subject: str, refusal: Refusal) -> Finding:
+    return Finding(REFUSAL_RULE, "error", subject, refusal.cause, refusal.fix)
+
+
 def refused(model: str, format: str, refusal: Refusal) -> Result:
-    finding = Finding("request", "error", model, refusal.cause, refusal.fix)
-    return Result(model, format, "refused", findings=[finding])
+    return Result(model, format, "refused", findings=[refusal_finding(model, refusal)])

@@ -10,6 +10,7 @@ os.environ.update(
     DAGSTER_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     TOKENIZERS_PARALLELISM="false",
 )
 for name in [name for name in os.environ if name.startswith("QUANT_PIPELINE_")]:

@@ -5,18 +5,23 @@ from pathlib import Path
 from quant_pipeline import calibration
 from quant_pipeline.findings import Outcome
 from quant_pipeline.recipe import Recipe
+from quant_pipeline.rehearsal.estimates import refuse_if_too_large
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 
 
 def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
-    fields = chain.outcome(services.store, "recipe").facts["recipe"]
+    assessment = chain.facts(services.store, "recipe")
+    fields = assessment["recipe"]
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.calibration.calibrate import calibrate
         from quant_pipeline.data.dataset import load_tokens
 
+        # A resumed run already holds part of the disk that it needs.
+        if not any(out.iterdir()):
+            refuse_if_too_large(chain.request, assessment, out)
         recipe = Recipe(**fields | {"linears": tuple(fields["linears"])})
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
@@ -31,4 +36,4 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         "recipe": fields,
         **chain.inputs("dataset"),
     }
-    return [services.store.build("calibration", identity, make)]
+    return [services.build(chain, "calibration", identity, make, resume=True)]

@@ -48,6 +48,13 @@ class Chain:
     def outcomes(self, store: Store) -> dict[str, Outcome]:
         return {stage: self.outcome(store, stage) for stage in self.keys}
 
+    def facts(self, store: Store, stage: str) -> dict[str, Any]:
+        """Empty for a stage that the chain didn't reach."""
+        return self.outcome(store, stage).facts if stage in self.keys else {}
+
+    def is_published(self, store: Store) -> bool:
+        return "gates" in self.keys and self.outcome(store, "gates").passed
+
     def refuse_if_failed(self, store: Store) -> None:
         """Dagster's blocking checks don't reach into a later run, so the verdicts are read."""
         for stage, outcome in self.outcomes(store).items():

@@ -23,4 +23,4 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
         **chain.inputs("search"),
         **chain.options("engine", "gpu", "tp"),
     }
-    return [services.store.build("export", identity, make, resume=False)]
+    return [services.build(chain, "export", identity, make)]

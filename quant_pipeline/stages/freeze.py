@@ -12,6 +12,8 @@ from quant_pipeline.request import Request, flag, parse_options
 from quant_pipeline.search.budget import refuse_impossible_budget
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Hub
+from quant_pipeline.watch.recipes import with_watched_options
+from quant_pipeline.watch.watchlist import load_watchlist
 
 # Samples and their length.
 DEFAULT_SIZE = {"cuda": (256, 2048), "cpu": (16, 512)}
@@ -22,6 +24,8 @@ def start_chain(
     hub: Hub, model: str, revision: str | None, format: str, given: Mapping[str, Any]
 ) -> Chain:
     """Pin the revision, unless whoever launched the run has, and freeze the request."""
+    if revision is None and (entry := load_watchlist().entry_for(model_name(model), format)):
+        revision = entry.revision
     if revision and COMMIT_OR_DIGEST.fullmatch(revision):
         ref = ModelRef(model_name(model), revision)
     else:
@@ -31,7 +35,7 @@ def start_chain(
 
 def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Request:
     """`given`, then the watch list, then the defaults. Refuses what is wrong for any model."""
-    options = parse_options(given)
+    options = parse_options(with_watched_options(model.name, format, given))
     samples, length = DEFAULT_SIZE[device_kind(options.device)]
     settled = {
         "samples": options.samples or samples,

@@ -16,7 +16,7 @@ def load_test_and_publish(services: Services, chain: Chain) -> list[Artifact]:
     tested = _load_test(services, chain)
     if not tested.outcome.passed:
         return [tested]
-    return [tested, *release_checkpoint(services, chain.extended([tested]))]
+    return [tested, *release_checkpoint(services.store, chain.extended([tested]))]
 
 
 def _load_test(services: Services, chain: Chain) -> Artifact:
@@ -28,14 +28,12 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
 
         source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
         layouts = {path.name: path for path in sorted(export.iterdir()) if path.is_dir()}
-        # Only a server spreads the model over several GPUs.
-        count = request.tp if setup["servers"] else 1
-        return services.on_device(
-            chain,
-            lambda device: load_test(
-                request, source, dataset, codes, layouts, launchers, out, device
-            ),
-            count,
+        inputs = (request, source, dataset, codes, layouts, launchers, out)
+        return services.gpus.run(
+            lambda devices: load_test(*inputs, devices[0], server_devices=devices),
+            request.device,
+            # Only a server spreads the model over several GPUs.
+            count=request.tp if setup["servers"] else 1,
         )
 
     identity = {
@@ -44,4 +42,4 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         "gpu": gpu_name(request.device),
         **chain.inputs("export"),
     }
-    return services.store.build("load_test", identity, make, resume=False)
+    return services.build(chain, "load_test", identity, make)

@@ -1,28 +1,61 @@
 """Publishing: the proven files, their model card and report, and the pointer to them."""
 
+from dataclasses import asdict
 from pathlib import Path
 
-from quant_pipeline.findings import Outcome
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding, Outcome, passed
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.services import Services
+from quant_pipeline.stages.freeze import freeze_request
+from quant_pipeline.stages.reports import build_report, paperwork_identity
 from quant_pipeline.stages.summary import headline_facts
-from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.files import link_tree
 from quant_pipeline.store.releases import publish
+from quant_pipeline.watch import gates
+from quant_pipeline.watch.recipes import may_publish
+
+TRIAL = (
+    "The model is watched with other options, so this checkpoint is a trial and the published "
+    "pointer stays where it was."
+)
 
 
-def release_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
-    store, request = services.store, chain.request
-    outcomes = chain.outcomes(store)
+def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
+    """The release, and the verdict of the gates between it and the pointer."""
+    request, facts = chain.request, headline_facts(chain.outcomes(store))
+    release = _assemble(store, chain)
+    if _moves_pointer(chain):
+        findings = gates.check_gates(store, request, chain.content, release, facts)
+        if passed(findings):
+            publish(store, request, chain.content, release, chain.keys, facts)
+    else:
+        findings = [Finding("trial", "info", request.model, TRIAL, "Add --promote to move it.")]
 
+    # The gates compare with whatever is published now, so they are recorded but never reused.
+    identity = {"release": release.key, "findings": [asdict(finding) for finding in findings]}
+    verdict = Outcome({}, dict.fromkeys(gates.CHECKS, findings))
+    return [release, store.build("gates", identity, lambda out: verdict)]
+
+
+def _assemble(store: Store, chain: Chain) -> Artifact:
     def make(out: Path) -> Outcome:
+        from quant_pipeline.report.card import write_card
+
         link_tree(chain.folder(store, "export"), out)
+        facts = {stage: chain.facts(store, stage) for stage in chain.keys}
+        for layout in out.iterdir():
+            write_card(layout, chain.request, facts)
+        link_tree(build_report(store, chain).folder, out)
         return Outcome()
 
-    identity = {
-        "request": request.model_dump(exclude={"device", "promote"}),
-        **chain.inputs("load_test"),
-    }
-    release = store.build("release", identity, make, resume=False)
-    publish(store, request, chain.content, release, chain.keys, headline_facts(outcomes))
-    return [release]
+    return store.build("release", paperwork_identity(chain), make, resume=False)
+
+
+def _moves_pointer(chain: Chain) -> bool:
+    try:
+        watched = freeze_request(chain.model, chain.request.format, {})
+    except Refusal:
+        # The watched recipe can't make this format, so this run isn't following it.
+        return chain.request.promote
+    return may_publish(chain.request, watched)

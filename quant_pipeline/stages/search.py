@@ -29,7 +29,7 @@ def _score(services: Services, chain: Chain) -> Artifact:
         )
 
     identity = {"version": search.VERSION, **chain.inputs("calibration"), **chain.options("scorer")}
-    return services.store.build("scores", identity, make)
+    return services.build(chain, "scores", identity, make, resume=True)
 
 
 def _choose(services: Services, chain: Chain, scores: Artifact | None) -> Artifact:
@@ -48,4 +48,4 @@ def _choose(services: Services, chain: Chain, scores: Artifact | None) -> Artifa
         **chain.inputs("calibration"),
         **chain.options("bits", "max_kl"),
     }
-    return services.store.build("search", identity, make)
+    return services.build(chain, "search", identity, make, resume=True)

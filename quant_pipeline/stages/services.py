@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from quant_pipeline.engines.launch import Launchers
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.hub import ModelRef
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.artifacts import Artifact, Store
 
 
 class Hub(Protocol):
@@ -32,9 +32,27 @@ class Services:
     gpus: Gpus
     launchers: Launchers
 
-    def on_device(self, chain: Chain, work: Callable[[str], Outcome], count: int = 1) -> Outcome:
+    def build(
+        self,
+        chain: Chain,
+        stage: str,
+        identity: dict[str, Any],
+        make: Callable[[Path], Outcome],
+        resume: bool = False,
+    ) -> Artifact:
+        """The stored artifact with this identity. `make` runs only if there is none."""
+
+        def make_as_requested(out: Path) -> Outcome:
+            from quant_pipeline.models.skeleton import trusting_remote_code
+
+            with trusting_remote_code(chain.request.trust_remote_code):
+                return make(out)
+
+        return self.store.build(stage, identity, make_as_requested, resume)
+
+    def on_device(self, chain: Chain, work: Callable[[str], Outcome]) -> Outcome:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""
-        return self.gpus.run(lambda devices: work(devices[0]), chain.request.device, count)
+        return self.gpus.run(lambda devices: work(devices[0]), chain.request.device)
 
     def inputs(self, chain: Chain, *stages: str) -> list[Path]:
         """The local folders of the source model, and then of these stages' artifacts."""

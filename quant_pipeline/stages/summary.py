@@ -8,6 +8,7 @@ from quant_pipeline.engines.launch import serve_command
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.result import Result
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.reports import report_url
 from quant_pipeline.store.artifacts import Store
 
 
@@ -38,7 +39,7 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
         for finding in outcome.findings
     ]
     checkpoints, serve = {}, {}
-    if "release" in chain.keys:
+    if chain.is_published(store):
         place = copy or store.open("release", chain.keys["release"]).url
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
         serve = {
@@ -46,6 +47,7 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
             for engine, layout in facts["layouts"].items()
         }
     return Result(
+        report=report_url(store, chain) if "calibration" in chain.keys else None,
         model=request.model,
         format=request.format,
         status="published" if checkpoints else "failed",

@@ -1,0 +1,50 @@
+"""A chain's report and plots. They are stored too, so that a repeated run draws nothing."""
+
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline import report
+from quant_pipeline.findings import Outcome
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.store.artifacts import Artifact, Store
+
+REPORT_FILE = "report.html"
+
+
+def report_url(store: Store, chain: Chain) -> str:
+    if chain.is_published(store):
+        return f"{store.open('release', chain.keys['release']).url}/{REPORT_FILE}"
+    return f"{build_report(store, chain).url}/{REPORT_FILE}"
+
+
+def build_report(store: Store, chain: Chain) -> Artifact:
+    """A chain that failed part-way has a report too."""
+
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.report.page import write_report
+
+        write_report(out / REPORT_FILE, chain.request, chain.outcomes(store))
+        return Outcome()
+
+    return store.build("report", paperwork_identity(chain), make, resume=False)
+
+
+def build_plots(store: Store, chain: Chain) -> Artifact:
+    """Its facts are pictures in Markdown, by name."""
+
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.report.plots import plots_as_markdown
+
+        facts = {stage: chain.facts(store, stage) for stage in chain.keys}
+        return Outcome(plots_as_markdown(facts))
+
+    return store.build("plots", paperwork_identity(chain), make, resume=False)
+
+
+def paperwork_identity(chain: Chain) -> dict[str, Any]:
+    """Cards and reports quote the request and every measurement."""
+    return {
+        "version": report.VERSION,
+        "request": chain.request.model_dump(exclude={"device", "promote"}),
+        "inputs": chain.keys,
+    }
