@@ -1,0 +1,36 @@
+"""What every engine's trial is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.request import Request
+
+
+@dataclass(frozen=True)
+class Bench:
+    request: Request
+    # The original.
+    model: StreamedModel
+    tokenizer: Any
+    held_out: Tensor
+    # The leased devices. A server gets all of them, and everything else runs on the first.
+    devices: tuple[str, ...]
+    # Where the engines' logs are kept.
+    out: Path
+    rehearsal: bool = False
+
+    @property
+    def source(self) -> Path:
+        return self.model.folder
+
+    @property
+    def device(self) -> str:
+        return self.devices[0]
+
+    @property
+    def device_kind(self) -> str:
+        return self.model.device.type

@@ -1,0 +1,1 @@
+"""The embedded engine: transformers, in a process that has seen nothing of the pipeline."""

@@ -1,0 +1,39 @@
+"""Imports the loader once, then forks a clean process for each socket that arrives on stdin.
+
+Importing torch and transformers takes longer than a whole trial of a small model, and a run
+makes several trials. This process never loads a model, so each fork is as fresh as a new one.
+multiprocessing's own fork server would import the caller's main module again.
+"""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+from multiprocessing.connection import Connection
+
+from quant_pipeline.engines.embedded.worker import answer_calls
+
+
+def main() -> None:
+    requests = socket.socket(fileno=sys.stdin.fileno())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
+    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
+        channel, log = descriptors
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.dup2(log, sys.stdout.fileno())
+            os.dup2(log, sys.stderr.fileno())
+            faulthandler.enable()
+            try:
+                answer_calls(Connection(channel))
+            finally:
+                os._exit(0)
+        os.close(channel)
+        os.close(log)
+    # The pipeline has ended, perhaps by `kill -9`. This process leads its own group.
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

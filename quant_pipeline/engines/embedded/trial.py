@@ -1,0 +1,160 @@
+"""Open an export as a user would, and see whether it loads, generates and agrees with the plan."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.engine import check_agreement, check_answers, check_loading
+from quant_pipeline.engines.bench import Bench
+from quant_pipeline.engines.embedded.fresh_process import FreshProcess, fresh_process
+from quant_pipeline.engines.logs import EngineFailure, explain_failure, read_log
+from quant_pipeline.engines.reference import Scores
+from quant_pipeline.findings import Finding, Outcome
+
+ENGINE = "transformers"
+DTYPES = ("bfloat16", "float16", "float32")
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a Python function that reverses a string.",
+    "What is 17 plus 26?",
+)
+# On a CPU, compressed-tensors takes a large part of a second over each step.
+ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
+REHEARSAL_ANSWER_TOKENS = 4
+# Progress bars, and the table that repeats the missing and unexpected weights.
+NOT_WARNINGS = r"(?m)^.*(it/s|s/it)\]\s*$|^.*LOAD REPORT(?s:.*)"
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What the loader said of one folder."""
+
+    model_class: str
+    dtype: str
+    missing: list[str]
+    unexpected: list[str]
+    warnings: list[str]
+
+
+def try_embedded(
+    bench: Bench, checkpoint: Path, score: Callable[[Callable[[Tensor], Tensor]], Scores]
+) -> tuple[Outcome, Scores | None]:
+    """`score` compares a function from tokens to logits with the references."""
+    prompts = [_encode(bench.tokenizer, prompt) for prompt in PROMPTS]
+    length = REHEARSAL_ANSWER_TOKENS if bench.rehearsal else ANSWER_TOKENS[bench.device_kind]
+    facts: dict[str, Any] = {"version": transformers.__version__}
+    checks = {}
+    scores = None
+    try:
+        # What the loader says of the original too, such as unused vision weights, is no fault.
+        with fresh_process(bench.out / "transformers-original.log") as process:
+            usual = _load(process, bench, bench.source, _loader(bench))
+            originals = process.call("generate", prompts=prompts, length=length)
+        with fresh_process(bench.out / "transformers.log") as process:
+            loading = _load(process, bench, checkpoint, _loader(bench))
+            checks["loads_every_tensor"] = check_loading(
+                loading.missing,
+                [name for name in loading.unexpected if name not in usual.unexpected],
+                [line for line in loading.warnings if line not in usual.warnings],
+            )
+            answers = process.call("generate", prompts=prompts, length=length)
+            scores = score(process.logits)
+            checks["loads_every_tensor"] += _try_declared_class(process, bench, checkpoint, loading)
+            failing = (
+                {} if bench.rehearsal else _failing_dtypes(process, bench, checkpoint, loading)
+            )
+    except EngineFailure as failure:
+        checks["generates_with_default_options"] = [explain_failure(ENGINE, failure)]
+        return Outcome(facts, checks), scores
+    assert scores.agreement is not None
+    checks["generates_with_default_options"] = [
+        rules.FIRST_FORWARD.info(
+            dtype, f"transformers runs this checkpoint as {loading.dtype}, but not as {dtype}."
+        )
+        for dtype in failing
+    ]
+    checks["agrees_with_reference"] = [
+        *check_agreement(ENGINE, scores.agreement),
+        *check_answers(ENGINE, answers, originals),
+    ]
+    decode = bench.tokenizer.decode
+    facts |= {
+        "dtype": loading.dtype,
+        "failing_dtypes": failing,
+        "agreement": asdict(scores.agreement),
+        "samples": [
+            {"prompt": prompt, "original": decode(original), "quantized": decode(answer)}
+            for prompt, original, answer in zip(PROMPTS, originals, answers, strict=True)
+        ],
+    }
+    return Outcome(facts, checks), scores
+
+
+def _encode(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer.encode(prompt)
+    turn = [{"role": "user", "content": prompt}]
+    chat = tokenizer.apply_chat_template(
+        turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
+    )
+    return tokenizer.encode(chat, add_special_tokens=False)
+
+
+def _loader(bench: Bench) -> str:
+    """The class that users would reach for."""
+    config, declared = bench.model.skeleton.config, type(bench.model.skeleton).__name__
+    has_auto_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_remote = not hasattr(transformers, declared)
+    return "AutoModelForCausalLM" if has_auto_class or is_remote else declared
+
+
+def _load(
+    process: FreshProcess, bench: Bench, folder: Path, loader: str, **options: Any
+) -> Loading:
+    if bench.request.trust_remote_code:
+        options["trust_remote_code"] = True
+    before = len(read_log(process.log))
+    report = process.call(
+        "load", loader=loader, folder=str(folder.absolute()), device=bench.device, **options
+    )
+    said = re.sub(NOT_WARNINGS, "", read_log(process.log)[before:])
+    lines = said.replace(str(folder.absolute()), "CHECKPOINT").splitlines()
+    # The engine computes a rotation's matrix itself, and agreement shows that it is the same.
+    if bench.request.rotate:
+        report["unexpected"] = [n for n in report["unexpected"] if not n.endswith("_input.weight")]
+    return Loading(**report, warnings=[line.strip()[:500] for line in lines if line.strip()])
+
+
+def _try_declared_class(
+    process: FreshProcess, bench: Bench, checkpoint: Path, loading: Loading
+) -> list[Finding]:
+    """AutoModelForCausalLM takes only a multimodal model's decoder. Servers load all of it."""
+    declared = type(bench.model.skeleton).__name__
+    if declared == loading.model_class:
+        return []
+    whole = _load(process, bench, checkpoint, declared)
+    process.logits(bench.held_out[0, :8])
+    unexpected = [name for name in whole.unexpected if name not in bench.model.headers]
+    return check_loading(whole.missing, unexpected, [])
+
+
+def _failing_dtypes(
+    process: FreshProcess, bench: Bench, checkpoint: Path, loading: Loading
+) -> dict[str, str]:
+    failing = {}
+    for dtype in DTYPES:
+        if dtype == loading.dtype:
+            continue
+        try:
+            _load(process, bench, checkpoint, _loader(bench), dtype=dtype)
+            if not process.logits(bench.held_out[0, :8]).isfinite().all():
+                failing[dtype] = "The logits are not finite."
+        except EngineFailure as failure:
+            failing[dtype] = failure.what
+    return failing

@@ -1,0 +1,108 @@
+"""The embedded engine's own side: a user's few lines of transformers, answering calls."""
+
+import gc
+import json
+import os
+import traceback
+import warnings
+from contextlib import nullcontext
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import transformers.modeling_utils
+from compressed_tensors.transform import TransformConfig, apply_transform_config
+from transformers import GenerationConfig
+
+from quant_pipeline.models.arithmetic import NativeArithmetic, is_emulated
+
+
+class Worker:
+    """Tensors that a method returns are sent as raw rows, after their dtype and shape."""
+
+    model: Any = None
+
+    def start(self, threads: int) -> int:
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        for harmless in (DeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", harmless)
+        return os.getpid()
+
+    def load(self, loader: str, folder: str, device: str, **options: Any) -> dict[str, Any]:
+        """With no options, this is a bare `from_pretrained`."""
+        self.model = None
+        gc.collect()
+        if device != "cpu":
+            torch.cuda.empty_cache()
+            options["device_map"] = device
+        self.model, report = getattr(transformers, loader).from_pretrained(
+            folder, output_loading_info=True, **options
+        )
+        _apply_online_transforms(self.model, Path(folder))
+        return {
+            "model_class": type(self.model).__name__,
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "missing": sorted(report["missing_keys"]),
+            "unexpected": sorted(report["unexpected_keys"]),
+        }
+
+    def forward(self, tokens: list[int]) -> torch.Tensor:
+        return self.model(torch.tensor([tokens], device=self.model.device)).logits[0]
+
+    def generate(self, prompts: list[list[int]], length: int) -> list[list[int]]:
+        """Greedy answers, each cut at the end of its turn."""
+        ends = self.model.generation_config.eos_token_id
+        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        padding = ends[0] if ends else 0
+        width = max(map(len, prompts))
+        tokens = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=length, eos_token_id=ends or None, pad_token_id=padding
+        )
+        output = self.model.generate(
+            torch.tensor(tokens, device=self.model.device),
+            attention_mask=torch.tensor(mask, device=self.model.device),
+        )
+        return [
+            answer[: next((i for i, token in enumerate(answer) if token in ends), length)]
+            for answer in output[:, width:].tolist()
+        ]
+
+    def call(self, method: str, arguments: dict[str, Any]) -> Any:
+        """Intercepting every torch call has a cost, so do it only where the dtype is emulated."""
+        running = method in ("forward", "generate")
+        slow = running and is_emulated(self.model.get_input_embeddings().weight)
+        with NativeArithmetic() if slow else nullcontext():
+            return getattr(self, method)(**arguments)
+
+
+def _apply_online_transforms(model: Any, folder: Path) -> None:
+    """`from_pretrained` ignores these. Transforms of weights are in the files already."""
+    config = json.loads((folder / "config.json").read_bytes())
+    if declared := (config.get("quantization_config") or {}).get("transform_config"):
+        transforms = TransformConfig.model_validate(declared)
+        for scheme in transforms.config_groups.values():
+            scheme.apply = [step for step in scheme.apply if step.is_online()]
+        apply_transform_config(model, transforms)
+
+
+def answer_calls(connection: Connection) -> None:
+    worker = Worker()
+    while True:
+        method, arguments = json.loads(connection.recv_bytes())
+        rows: Any = ()
+        try:
+            reply = {"result": worker.call(method, arguments)}
+            if isinstance(tensor := reply["result"], torch.Tensor):
+                reply = {"result": [str(tensor.dtype).removeprefix("torch."), *tensor.shape]}
+                rows = tensor.cpu().contiguous().view(torch.uint8).numpy()
+        except Exception as error:
+            traceback.print_exc()
+            reply = {"error": f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]}
+        connection.send_bytes(json.dumps(reply).encode())
+        for row in rows:
+            connection.send_bytes(row)
