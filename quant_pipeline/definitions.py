@@ -2,6 +2,7 @@
 
 import dagster as dg
 
+from quant_pipeline.assets.automation import SCHEDULES, SENSORS
 from quant_pipeline.assets.calibrated_model import calibrated_model
 from quant_pipeline.assets.calibration_dataset import calibration_dataset
 from quant_pipeline.assets.engine_load_test import engine_load_test
@@ -24,7 +25,8 @@ defs = dg.Definitions(
         engine_load_test,
     ],
     jobs=[quantize_job],
-    sensors=[demo_model],
+    sensors=[demo_model, *SENSORS],
+    schedules=SCHEDULES,
     resources={
         "options": OptionsResource.configure_at_launch(),
         "store": StoreResource(),

@@ -17,6 +17,7 @@ from quant_pipeline.home import home
 from quant_pipeline.instance import open_instance
 from quant_pipeline.models.hub import ModelRef
 from quant_pipeline.request import Options
+from quant_pipeline.resources.liveness import free_dead_runs
 from quant_pipeline.result import REFUSAL_RULE, Result
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
@@ -39,6 +40,7 @@ def run_partition(
     # The events are in the history. The terminal gets progress bars and the result.
     config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
     with open_instance() as instance:
+        free_dead_runs(instance)
         add_model(instance, model.name)
         run = defs.resolve_job_def(quantize_job.name).execute_in_process(
             config, instance, partition_key=key, tags=whereabouts(), raise_on_error=False

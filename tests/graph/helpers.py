@@ -1,11 +1,14 @@
 import json
 import subprocess
 import sys
+import urllib.request
+from contextlib import contextmanager
 
 from click.testing import CliRunner
 
 from quant_pipeline.cli.main import main
 from quant_pipeline.request import flag
+from tests.servers import free_port, running, wait_for
 
 ASSETS = [
     "calibration_dataset",
@@ -48,3 +51,27 @@ def invoke_without_torch(*words, before=""):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def graphql(url, query):
+    body = json.dumps({"query": query}).encode()
+    request = urllib.request.Request(f"{url}/graphql", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=120) as response:
+        return json.load(response)["data"]
+
+
+@contextmanager
+def running_ui(program, log):
+    """Yield the UI's address once it shows the assets. SIGTERM must then end it."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with running([*program, "ui", "--port", str(port)], log) as process:
+
+        def shows_assets():
+            assert process.poll() is None, log.read_text()
+            return graphql(url, "{assetNodes {id}}")["assetNodes"]
+
+        wait_for(shows_assets, pause=1)
+        yield url
+        process.terminate()
+        process.wait(timeout=180)

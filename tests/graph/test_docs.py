@@ -1,0 +1,76 @@
+"""The docs' examples. A block after `<!-- tested -->` is run, and every command is parsed."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import click
+import pytest
+
+from quant_pipeline.cli.main import main
+from quant_pipeline.cli.run import command as run
+from quant_pipeline.request import Options, parse_formats, parse_options
+from quant_pipeline.result import Result
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(r"(<!-- tested -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\S+ )*(?:\.venv/bin/)?((?:quant-pipeline|make) .*)", re.M)
+
+
+def commands(page):
+    for _, _, code in BLOCK.findall(page.read_text()):
+        for line in COMMAND.findall(code.replace("\\\n", " ")):
+            yield shlex.split(re.split(r" [|>]| &&", line)[0], comments=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_shown_exists_with_those_options(page):
+    for program, name, *words in commands(page):
+        if program == "make":
+            done = subprocess.run(["make", "--dry-run", name], cwd=ROOT, capture_output=True)
+            assert done.returncode == 0, done.stderr
+            continue
+        typed = main.get_command(click.Context(main), name).make_context(name, words).params
+        if name in ("run", "plan"):
+            parse_formats(typed["format"])
+            parse_options({key: typed[key] for key in Options.model_fields if typed[key]})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file(page):
+    links = re.findall(r"\]\((?!\w+:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_names_every_option_and_key():
+    reference = (ROOT / "docs/command-line.md").read_text()
+    options = [each.opts[0] for each in run.params if isinstance(each, click.Option)]
+    names = options + [field.name for field in fields(Result)]
+    assert [name for name in names if not re.search(f"`{name}[ `]", reference)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "<!-- tested -->" in page.read_text()], ids=lambda p: p.name
+)
+def test_the_quick_examples_run(page, model, text, tmp_path):
+    (tmp_path / "my-model").symlink_to(model)
+    shutil.copy(text, tmp_path / "text.jsonl")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    interpreters = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
+    for tested, language, code in BLOCK.findall(page.read_text()):
+        if tested:
+            done = subprocess.run(
+                [*interpreters[language], code],
+                cwd=tmp_path,
+                env=os.environ | {"PATH": path},
+                capture_output=True,
+                text=True,
+            )
+            assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
