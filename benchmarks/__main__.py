@@ -1,0 +1,66 @@
+"""`make bench`: run each row that the work folder doesn't hold yet, and print the tables."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import table
+from benchmarks.process import ROOT
+from benchmarks.protocol import Protocol
+from benchmarks.rows import all_rows
+from benchmarks.work import Work
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS, parse_format
+
+TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub id or folder.")
+@click.option("--calibration", type=TEXT, required=True, help="JSON Lines with a `text` field.")
+@click.option("--evaluation", type=TEXT, required=True, help="The same, to score on.")
+@click.option("--format", "formats", default=",".join(FORMATS), help="Formats, comma-separated.")
+@click.option("--samples", default=Protocol.samples, help="Documents to calibrate on.")
+@click.option("--windows", default=Protocol.windows, help="Documents to score on.")
+@click.option("--length", default=Protocol.length, help="Tokens of each document.")
+@click.option("--int4-group", default=Protocol.int4_group, help="The peers' int4 group size.")
+@click.option("--device", default=Protocol.device, help="cpu or cuda:N.")
+@click.option("--threads", default=Protocol.threads, help="CPU threads for every tool.")
+@click.option("--work", type=Path, default=ROOT / "build/bench", help="Keeps the finished rows.")
+@click.option("--only", multiple=True, default=["*"], help="Run only rows named like this glob.")
+@click.option("--redo", is_flag=True, help="Run the chosen rows again, finished or not.")
+@click.option("--write-docs", is_flag=True, help="Put the tables in docs/benchmarks.md.")
+def main(
+    formats: str, work: Path, only: list[str], redo: bool, write_docs: bool, **protocol: Any
+) -> None:
+    """Quantize one model with us and with the peers, and score every export in the same way."""
+    if Path(protocol["model"]).is_dir():
+        protocol["model"] = str(Path(protocol["model"]).resolve())
+    try:
+        rows = [row for name in formats.split(",") for row in all_rows(parse_format(name))]
+        run = Work(work.resolve(), Protocol(**protocol))
+    except Refusal as refusal:
+        raise click.UsageError(str(refusal)) from None
+
+    chosen = [row for row in rows if any(fnmatch(row.name, glob) for glob in only)]
+    for row in chosen if redo else ():
+        run.forget(row)
+    for row in chosen:
+        click.echo(row.name, err=True)
+        if run.result(row) is None:
+            run.run(row)
+        run.score(row)
+
+    results = {row: result for row in rows if (result := run.result(row))}
+    tables = table.render(run.protocol, results)
+    click.echo(tables)
+    if write_docs:
+        table.write_into(ROOT / "docs/benchmarks.md", tables)
+    if any("error" in results[row] for row in chosen):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

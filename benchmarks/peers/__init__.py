@@ -1,0 +1,1 @@
+"""Scripts that make one row each, in a process of their own."""

@@ -1,0 +1,50 @@
+"""ModelOpt's `auto_quantize` with its own calibration. It runs in our environment.
+
+transformers can't load ModelOpt's layout, so the simulated model is scored in memory.
+"""
+
+from typing import Any
+
+import torch
+
+from benchmarks.peers.job import Job, cpu_seconds, serve
+from benchmarks.score import EXPECTED, score_model
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.models.hub import fetch_model, resolve_model
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.search import auto_quantize as modelopt
+from quant_pipeline.search.budget import counted_linears, counted_weights, plan_bits
+
+
+def quantize(job: Job) -> dict[str, Any]:
+    start = cpu_seconds()
+    streamed = StreamedModel(fetch_model(resolve_model(job.model)), job.device)
+    inventory, model = streamed.inventory, modelopt.load_whole_model(streamed)
+    linears = tuple(linear.name for linear in counted_linears(inventory))
+    recipe = Recipe(job.format, "rtn", linears, FORMATS[job.format].wider, job.int4_group)
+
+    # ModelOpt's mean takes in the output head at 16 bits, and ours doesn't.
+    weights, head = counted_weights(inventory), model.get_output_embeddings().weight.numel()
+    effective_bits = (job.bits * weights + 16 * head) / (weights + head)
+    tokens = torch.tensor(job.tokens)
+    state = modelopt.run_auto_quantize(model, inventory, recipe, tokens, effective_bits)
+    seconds = cpu_seconds() - start
+
+    members = modelopt.linears_by_module(inventory, recipe)
+    plan = {
+        linear.name: modelopt.format_of(choice)
+        for group, choice in state["best"]["recipe"].items()
+        for module in state["candidate_stats"][group]["module_names"]
+        for linear in members.get(module, [])
+    }
+    return {
+        "quantize_cpu_seconds": seconds,
+        "plan": plan,
+        "bits": plan_bits(inventory, recipe, plan),
+        "score": score_model(model.eval(), job.work / EXPECTED, job.device),
+    }
+
+
+if __name__ == "__main__":
+    serve(quantize)

@@ -1,0 +1,63 @@
+"""Other ways to spend one budget, each on our calibrated codes, so that only the plan differs."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from benchmarks.peers.job import Job, serve
+from benchmarks.rows import OURS, Row
+from benchmarks.score import EXPECTED
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.models.hub import fetch_model, resolve_model
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.search.space import Group, Plan, Space
+from quant_pipeline.search.trials import Judge, reference_states
+
+RANDOM_PLANS = 5
+
+
+def fill(space: Space, order: list[Group], bits: float) -> Plan:
+    """Widen each group in turn, if it still fits."""
+    room, widened = space.room(bits), set()
+    for group in order:
+        if group.cost <= room:
+            room -= group.cost
+            widened.add(group.name)
+    return space.widening(widened)
+
+
+def rival_plans(space: Space, bits: float) -> dict[str, Plan]:
+    down_first = sorted(space.groups, key=lambda group: "down_proj" not in group.name)
+    plans = {"`down_proj` first": fill(space, down_first, bits)}
+    for seed in range(RANDOM_PLANS):
+        shuffled = random.Random(seed).sample(space.groups, len(space.groups))
+        plans[f"random, seed {seed}"] = fill(space, shuffled, bits)
+    return plans
+
+
+def compare_plans(job: Job) -> dict[str, Any]:
+    def finished(tool: str, method: str) -> dict[str, Any]:
+        row = Row(tool, method, job.format, bits=job.bits)
+        return json.loads((Path(job.folder).parent / row.name / "run.json").read_text())
+
+    assert job.bits is not None
+    ours = Codes(Path(finished(OURS, job.method)["codes"]))
+    model = StreamedModel(fetch_model(resolve_model(job.model)), job.device)
+    space = Space(model.inventory, ours.recipe)
+    plans = {"ours": ours.plan, "`auto_quantize`'s": finished("modelopt", "auto_quantize")["plan"]}
+    with safe_open(job.work / EXPECTED, "pt") as expected:
+        tokens = expected.get_tensor("tokens")
+    judge = Judge(model, tokens, reference_states(model, tokens))
+    return {
+        "plans": {
+            name: {"bits": space.bits(plan), "kl": judge.measure(ours.with_plan(plan)).kl}
+            for name, plan in (plans | rival_plans(space, job.bits)).items()
+        }
+    }
+
+
+if __name__ == "__main__":
+    serve(compare_plans)

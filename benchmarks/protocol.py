@@ -1,0 +1,43 @@
+"""What every row of one benchmark run shares."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_pipeline.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Protocol:
+    model: str
+    calibration: str
+    evaluation: str
+    samples: int = 16
+    length: int = 512
+    windows: int = 8
+    int4_group: int = 64
+    device: str = "cpu"
+    threads: int = 1
+
+    def calibration_tokens(self) -> list[list[int]]:
+        return self._openings(Path(self.calibration), self.samples)
+
+    def evaluation_tokens(self) -> list[list[int]]:
+        return self._openings(Path(self.evaluation), self.windows)
+
+    def _openings(self, file: Path, count: int) -> list[list[int]]:
+        """The first `length` tokens of the first `count` documents that have as many."""
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        openings = []
+        for line in file.read_text(encoding="utf-8").splitlines():
+            ids = tokenizer(json.loads(line)["text"], truncation=True, max_length=self.length)
+            if len(ids.input_ids) == self.length:
+                openings.append(ids.input_ids)
+            if len(openings) == count:
+                return openings
+        raise Refusal(
+            f"{file} has {len(openings)} documents of {self.length} tokens, not {count}.",
+            "Give a longer file, or lower --length.",
+        )

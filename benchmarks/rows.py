@@ -1,0 +1,53 @@
+"""The rows that a benchmark run can hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+OURS = "quant-pipeline"
+FOUR_BIT_FORMATS = ("nvfp4", "int4_awq", "mxfp4")
+BUDGETS = {"nvfp4": (5, 5.5, 6.5), "mxfp4": (5, 6), "int4_awq": (5,)}
+
+
+@dataclass(frozen=True)
+class Row:
+    tool: str
+    method: str
+    format: str
+    rotate: int | None = None
+    bits: float | None = None
+    max_kl: float | None = None
+
+    @property
+    def mixed(self) -> bool:
+        return self.bits is not None or self.max_kl is not None
+
+    @property
+    def recipe(self) -> str:
+        """Rows of one recipe differ only in their budget."""
+        rotation = f"-rotate{self.rotate}" if self.rotate else ""
+        return f"{self.tool}-{self.method}-{self.format}{rotation}"
+
+    @property
+    def name(self) -> str:
+        bits = f"-{self.bits:g}bits" if self.bits else ""
+        limit = f"-{self.max_kl:g}kl" if self.max_kl else ""
+        return self.recipe + bits + limit
+
+
+def all_rows(format: str) -> Iterator[Row]:
+    """In an order in which each row follows those that it needs."""
+    yield Row("llm-compressor", "gptq", format)
+    if format in FOUR_BIT_FORMATS:
+        yield Row("llm-compressor", "autoround", format)
+    yield from (Row(OURS, method, format) for method in ("gptq", "best"))
+    if format == "mxfp4":
+        yield Row("llm-compressor", "gptq", format, rotate=32)
+        yield from (Row(OURS, method, format, rotate=32) for method in ("gptq", "best"))
+    for method in ("gptq", "best"):
+        yield from (Row(OURS, method, format, bits=bits) for bits in BUDGETS.get(format, ()))
+    if format == "nvfp4":
+        yield from (Row(OURS, method, format, max_kl=0.1) for method in ("gptq", "best"))
+        yield Row("modelopt", "auto_quantize", format, bits=5.5)
+        yield Row("plans", "gptq", format, bits=5.5)
+    if format == "mxfp4":
+        yield Row("auto-round", "autoscheme", format, bits=5)

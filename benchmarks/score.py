@@ -1,0 +1,94 @@
+"""Score a checkpoint as a user would meet it: through a bare `from_pretrained`.
+
+python -m benchmarks.score WORK [CHECKPOINT]
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.protocol import Protocol
+
+EXPECTED = "expected.safetensors"
+
+
+@torch.no_grad()
+def predict(model: Any, ids: torch.Tensor, device: str) -> torch.Tensor:
+    """Log probabilities of each next token."""
+    return model(ids[None].to(device)).logits[0, :-1].float().log_softmax(-1).cpu()
+
+
+def prepare(work: Path, protocol: Protocol) -> None:
+    """Tokenize the text and run the original, once for the whole benchmark."""
+    if (work / EXPECTED).exists():
+        return
+    (work / "tokens.json").write_text(json.dumps({"calibration": protocol.calibration_tokens()}))
+    windows = torch.tensor(protocol.evaluation_tokens())
+    original = AutoModelForCausalLM.from_pretrained(protocol.model).to(protocol.device)
+    expected = torch.stack([predict(original, ids, protocol.device) for ids in windows])
+    partial = work / f"{EXPECTED}.partial"
+    save_file({"log_probabilities": expected, "tokens": windows}, partial)
+    partial.rename(work / EXPECTED)
+
+
+def score_model(model: Any, expected: Path, device: str) -> dict[str, float]:
+    """Mean KL(original || model) in nats a token, with perplexity and top-1 agreement."""
+    stored = load_file(expected)
+    measures = []
+    for ids, want in zip(stored["tokens"], stored["log_probabilities"], strict=True):
+        got = predict(model, ids, device)
+        kl = (want - got).mul_(want.exp()).sum(-1).mean()
+        loss = torch.nn.functional.nll_loss(got, ids[1:])
+        agreement = (got.argmax(-1) == want.argmax(-1)).float().mean()
+        measures.append(torch.stack([kl, loss, agreement]))
+    kl, loss, agreement = torch.stack(measures).mean(0)
+    return {"kl": kl.item(), "perplexity": loss.exp().item(), "top1_agreement": agreement.item()}
+
+
+def load(checkpoint: Path) -> Any:
+    """vLLM applies a checkpoint's online rotations and `from_pretrained` doesn't, so add them."""
+    from compressed_tensors.transform import TransformConfig, apply_transform_config
+
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    quantization = json.loads((checkpoint / "config.json").read_text())["quantization_config"]
+    if quantization.get("transform_config"):
+        transforms = TransformConfig.model_validate(quantization["transform_config"])
+        for group in transforms.config_groups.values():
+            group.apply = [location for location in group.apply if location.is_online()]
+        apply_transform_config(model, transforms)
+    return model
+
+
+def bits_in_files(checkpoint: Path, original: str) -> float:
+    """All that the files hold for the decoder's linear layers, for each of their weights."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(original))
+    weights = {
+        name: module.weight.numel()
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
+    }
+    size = sum(
+        tensor.nbytes
+        for file in checkpoint.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+        if name.rpartition(".")[0] in weights and not name.endswith(".bias")
+    )
+    return 8 * size / sum(weights.values())
+
+
+def main(work: Path, checkpoint: Path | None = None) -> None:
+    protocol = Protocol(**json.loads((work / "protocol.json").read_text()))
+    prepare(work, protocol)
+    if checkpoint is not None:
+        score = score_model(load(checkpoint).to(protocol.device), work / EXPECTED, protocol.device)
+        print(json.dumps({"score": score, "bits": bits_in_files(checkpoint, protocol.model)}))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,119 @@
+"""The tables that the docs show."""
+
+import platform
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.protocol import Protocol
+from benchmarks.rows import OURS, Row
+
+Results = dict[Row, dict[str, Any]]
+NAMES = {
+    ("llm-compressor", "gptq"): "llm-compressor GPTQ",
+    ("llm-compressor", "autoround"): "AutoRound",
+    ("auto-round", "autoscheme"): "AutoRound AutoScheme",
+    ("modelopt", "auto_quantize"): "ModelOpt `auto_quantize`",
+}
+# The peer that each of our methods is held against. GPTQ stands in where AutoRound has no row.
+RIVALS = {"gptq": ("gptq",), "best": ("autoround", "gptq")}
+SECTION = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+
+
+def render(protocol: Protocol, results: Results) -> str:
+    scored = {row: result for row, result in results.items() if "score" in result}
+    parts = [
+        f"{protocol.model}, calibrated on {protocol.samples} x {protocol.length} tokens of "
+        f"`{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
+        f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
+        f"({_processor()}). Threads: {protocol.threads}.",
+        _uniform_table(scored),
+        _mixed_table(scored),
+        *(_plans_table(row, result) for row, result in results.items() if "plans" in result),
+        *(f"`{row.name}` stopped: {r['error']}" for row, r in results.items() if "error" in r),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def write_into(page: Path, tables: str) -> None:
+    page.write_text(SECTION.sub(lambda _: tables, page.read_text()))
+
+
+def _uniform_table(results: Results) -> str:
+    def cells(row: Row) -> list[str]:
+        result, ratios = results[row], ["", "", ""]
+        rivals = [
+            Row("llm-compressor", m, row.format, row.rotate) for m in RIVALS.get(row.method, ())
+        ]
+        rival = next((one for one in rivals if one in results), None)
+        if row.tool == OURS and rival is not None:
+            theirs = results[rival]
+            ratios = [
+                _name(rival),
+                f"{result['score']['kl'] / theirs['score']['kl']:.2f}",
+                f"{result['quantize_cpu_seconds'] / theirs['quantize_cpu_seconds']:.2f}",
+            ]
+        return [_format(row), _name(row), _kl(result["score"]), *_costs(result), *ratios]
+
+    columns = ["Format", "Method", "KL", "Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
+    rows = [cells(row) for row in results if not row.mixed]
+    return _table("One format", [*columns, "Against", "KL ratio", "Time ratio"], rows)
+
+
+def _mixed_table(results: Results) -> str:
+    def cells(row: Row) -> list[str]:
+        result, uniform = results[row], results.get(Row(OURS, row.method, row.format))
+        budget = f"{row.bits:g} bits" if row.bits else f"KL {row.max_kl:g}"
+        return [
+            _format(row),
+            budget,
+            _name(row)
+            + (", calibration reused" * ("calibrated_model" in result.get("reused", ()))),
+            f"{result['bits']:.3f}",
+            _kl(result["score"]),
+            f"{result['score']['kl'] / uniform['score']['kl']:.2f}" if uniform else "",
+            f"{result['reported_kl']:#.3g}" if "reported_kl" in result else "",
+            *_costs(result),
+        ]
+
+    columns = ["Format", "Budget", "Method", "Bits", "KL", "Of uniform", "Reported KL"]
+    costs = ["Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
+    return _table("Mixed precision", columns + costs, [cells(row) for row in results if row.mixed])
+
+
+def _plans_table(row: Row, result: dict[str, Any]) -> str:
+    rows = [[name, f"{plan['bits']:.3f}", _kl(plan)] for name, plan in result["plans"].items()]
+    title = f"Plans for {_format(row)} at {row.bits:g} bits, all on our `{row.method}` codes"
+    return _table(title, ["Plan", "Bits", "KL"], rows)
+
+
+def _table(title: str, columns: list[str], rows: list[list[str]]) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [f"### {title}", "", line(columns), line("---" for _ in columns), *map(line, rows)]
+    return "\n".join(lines) if rows else ""
+
+
+def _format(row: Row) -> str:
+    return f"`{row.format}`" + (f", rotated by {row.rotate}" if row.rotate else "")
+
+
+def _name(row: Row) -> str:
+    return NAMES.get((row.tool, row.method), f"**`{row.method}`**")
+
+
+def _kl(score: dict[str, float]) -> str:
+    return f"{score['kl']:#.3g}"
+
+
+def _costs(result: dict[str, Any]) -> list[str]:
+    seconds = [f"{result[key]:.0f}" for key in ("quantize_cpu_seconds", "cpu_seconds")]
+    return [*seconds, f"{result['peak_gigabytes']:.1f}"]
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()

@@ -1,0 +1,153 @@
+"""One benchmark run: a folder that keeps its finished rows, so that it can be continued."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.job import Job
+from benchmarks.process import ROOT, measure
+from benchmarks.protocol import Protocol
+from benchmarks.rows import OURS, Row
+from quant_pipeline.errors import Refusal
+
+PEERS_ENVIRONMENT = ROOT / ".venv-peers"
+REQUIREMENTS = ROOT / "benchmarks/peers/requirements.txt"
+# Each tool's script, and whether it needs the peers' environment.
+SCRIPTS = {
+    "llm-compressor": ("llm_compressor", True),
+    "auto-round": ("auto_scheme", True),
+    "modelopt": ("auto_quantize", False),
+    "plans": ("plans", False),
+}
+
+
+@dataclass
+class Work:
+    folder: Path
+    protocol: Protocol
+
+    def __post_init__(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        record = self.folder / "protocol.json"
+        if record.exists() and json.loads(record.read_text()) != asdict(self.protocol):
+            raise Refusal(
+                f"{self.folder} holds a run with other settings.", "Choose another --work."
+            )
+        record.write_text(json.dumps(asdict(self.protocol)))
+
+    def result(self, row: Row) -> dict[str, Any] | None:
+        file = self._folder(row) / "run.json"
+        return json.loads(file.read_text()) if file.exists() else None
+
+    def forget(self, row: Row) -> None:
+        for folder in (self._folder(row), self._home(row)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def run(self, row: Row) -> None:
+        folder = self._folder(row)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        result = self._run_ours(row) if row.tool == OURS else self._run_script(row)
+        if result["exit_status"] != 0:
+            lines = (folder / "stderr").read_text().strip().splitlines()
+            result.setdefault("error", lines[-1] if lines else "no message")
+        self._keep(row, result)
+
+    def score(self, row: Row) -> None:
+        """In a process of its own: a child's peak memory is never less than its parent's."""
+        result = self.result(row)
+        if result is None or "checkpoint" not in result or result.keys() & {"score", "error"}:
+            return
+        folder = self._folder(row) / "scoring"
+        folder.mkdir(exist_ok=True)
+        if measure(self._scorer(result["checkpoint"]), self.protocol, folder)["exit_status"]:
+            result["error"] = "Loading: " + (folder / "stderr").read_text().splitlines()[-1]
+        else:
+            result |= json.loads((folder / "stdout").read_text().splitlines()[-1])
+        self._keep(row, result)
+
+    @cached_property
+    def _tokens(self) -> dict[str, list[list[int]]]:
+        """Also has the original's predictions computed, which the scripts may score against."""
+        subprocess.run(self._scorer(), cwd=ROOT, check=True)
+        return json.loads((self.folder / "tokens.json").read_text())
+
+    def _scorer(self, *checkpoint: str) -> list[str]:
+        return [sys.executable, "-m", "benchmarks.score", str(self.folder), *checkpoint]
+
+    def _run_script(self, row: Row) -> dict[str, Any]:
+        protocol, folder = self.protocol, self._folder(row)
+        script, apart = SCRIPTS[row.tool]
+        job = Job(
+            protocol.model,
+            row.method,
+            row.format,
+            protocol.int4_group,
+            row.bits,
+            row.rotate,
+            protocol.device,
+            str(folder),
+            self._tokens["calibration"],
+        )
+        (folder / "job.json").write_text(json.dumps(asdict(job)))
+        python = _peers_python() if apart else sys.executable
+        command = [python, "-m", f"benchmarks.peers.{script}", str(folder / "job.json")]
+        result: dict[str, Any] = measure(command, protocol, folder)
+        if result["exit_status"] == 0:
+            result |= json.loads((folder / "facts.json").read_text())
+        return result
+
+    def _run_ours(self, row: Row) -> dict[str, Any]:
+        protocol, folder, home = self.protocol, self._folder(row), self._home(row)
+        options = {
+            "format": row.format,
+            "method": row.method,
+            "rotate": row.rotate,
+            "bits": row.bits,
+            "max-kl": row.max_kl,
+            "calibration": protocol.calibration,
+            "samples": protocol.samples,
+            "length": protocol.length,
+            "device": protocol.device,
+        }
+        command = [sys.executable, "-m", "quant_pipeline", "run", protocol.model, "--json"]
+        command += [f"--{name}={value}" for name, value in options.items() if value is not None]
+        result: dict[str, Any] = measure(command, protocol, folder, QUANT_PIPELINE_HOME=str(home))
+        if not (lines := (folder / "stdout").read_text().splitlines()):
+            return result
+        run = json.loads(lines[-1])
+        if errors := [one["message"] for one in run["findings"] if one["severity"] == "error"]:
+            return result | {"error": errors[0]}
+        stages = ("calibrated_model", *["mixed_precision_search"] * row.mixed)
+        return result | {
+            "checkpoint": run["checkpoints"]["compressed-tensors"],
+            "quantize_cpu_seconds": sum(run["cpu_seconds"][stage] for stage in stages),
+            "stage_cpu_seconds": run["cpu_seconds"],
+            "reused": run["reused"],
+            "reported_kl": run["kl"],
+            "codes": str(max(home.rglob("codes.json"), key=lambda f: f.stat().st_mtime).parent),
+        }
+
+    def _folder(self, row: Row) -> Path:
+        return self.folder / "rows" / row.name
+
+    def _home(self, row: Row) -> Path:
+        """Each recipe starts with an empty store. Its budgets share one, as a user's would."""
+        return self.folder / "homes" / (row.recipe + "-mixed" * row.mixed)
+
+    def _keep(self, row: Row, result: dict[str, Any]) -> None:
+        (self._folder(row) / "run.json").write_text(json.dumps(result, indent=1))
+
+
+def _peers_python() -> str:
+    python, installed = PEERS_ENVIRONMENT / "bin/python", PEERS_ENVIRONMENT / REQUIREMENTS.name
+    if not installed.exists() or installed.read_text() != REQUIREMENTS.read_text():
+        subprocess.run([sys.executable, "-m", "venv", PEERS_ENVIRONMENT], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-r", REQUIREMENTS], check=True)
+        shutil.copy(REQUIREMENTS, installed)
+    return str(python)
