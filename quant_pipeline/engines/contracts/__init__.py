@@ -4,6 +4,7 @@ from quant_pipeline.engines.contracts.contract import COMPRESSED_TENSORS, MODELO
 from quant_pipeline.engines.contracts.engine import CONTRACTS, Engine, parse_engine
 from quant_pipeline.engines.contracts.gpus import parse_gpu
 from quant_pipeline.engines.contracts.serving import (
+    engine_aliases,
     is_weight_only,
     layout_for,
     refuse_unservable,
@@ -20,6 +21,7 @@ __all__ = [
     "Engine",
     "Rejects",
     "Serves",
+    "engine_aliases",
     "head_obstacles",
     "is_weight_only",
     "layout_for",

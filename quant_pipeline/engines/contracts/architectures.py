@@ -31,8 +31,25 @@ def is_qwen3_5(config: Config) -> bool:
     return str(config.get("model_type", "")).startswith("qwen3_5")
 
 
+def expert_count(config: Config) -> int:
+    counts = (text_config(config).get(key) for key in _EXPERT_COUNTS)
+    return next((count for count in counts if count and isinstance(count, int)), 0)
+
+
 def has_experts(config: Config) -> bool:
-    return any(text_config(config).get(key) for key in _EXPERT_COUNTS)
+    return expert_count(config) > 0
+
+
+def is_dense_qwen3_5(config: Config) -> bool:
+    return is_qwen3_5(config) and not has_experts(config)
+
+
+def is_tied(config: Config) -> bool:
+    return any(part.get("tie_word_embeddings") for part in (config, text_config(config)))
+
+
+def is_router(linear: str) -> bool:
+    return linear.endswith((".gate", ".router"))
 
 
 def fused_name(linear: str) -> str | None:

@@ -68,6 +68,16 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
+class Alias:
+    """Modules that the engine renames, without translating the config's names for them."""
+
+    model: Callable[[Config], bool]
+    old: str
+    new: str
+    source: str
+
+
+@dataclass(frozen=True)
 class Contract:
     name: str
     # The version whose source was read.
@@ -86,10 +96,20 @@ class Contract:
     preferred_config: str = "config.json"
     # Whether projections that share an input are loaded as one matrix.
     fuses: bool = True
+    asserts_one_input_scale: bool = False
     shards: bool = True
+    # By layout: "head" and "router", if they are built unquantized even when not excluded.
+    never_quantizes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By format: the only model dtypes that it runs in.
+    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The formats in which a rotated linear may have a bias; None is all.
+    rotates_with_bias: tuple[str, ...] | None = None
+    # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
+    reads_pre_quant_scale: bool = False
     int4_groups: tuple[int, ...] = (32, 64, 128)
     limits: tuple[ModelLimit, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     placeholders: tuple[Placeholder, ...] = ()
+    aliases: tuple[Alias, ...] = ()
     # Contracts for the releases before a version, oldest first.
     before: Mapping[str, "Contract"] = field(default_factory=dict)

@@ -14,10 +14,6 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.request import Request
 
-# vLLM's fused FP4 kernels take these block sizes. Its generic transform takes any power of two,
-# but refuses tensor parallelism.
-FUSED_ROTATIONS = (16, 32, 64, 128)
-
 
 def layout_for(
     engine: Engine | str, formats: Iterable[str], config: Config, gpu: str | None = None
@@ -121,6 +117,15 @@ def required_placeholders(engine: Engine | str, config: Config) -> dict[str, str
     }
 
 
+def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[str]:
+    """Other names that an exclusion, or a mix's entry, must also list for the engine to see it."""
+    return [
+        linear.replace(alias.old, alias.new, 1)
+        for alias in parse_engine(engine).contract.aliases
+        if alias.model(config) and alias.old in linear
+    ]
+
+
 def refuse_unservable(request: Request, config: Config | None = None) -> None:
     """Refuse a format, GPU, rotation or cache that one of the request's engines cannot serve."""
     if request.gpu:
@@ -130,14 +135,14 @@ def refuse_unservable(request: Request, config: Config | None = None) -> None:
     for engine in map(parse_engine, request.engine):
         layout = layout_for(engine, {request.format}, config or {}, request.gpu)
         if request.rotate is not None:
-            reason = rotation_obstacle(engine, layout, request.format, request.rotate, request.tp)
+            reason = rotation_obstacle(engine, layout, request.rotate, request.tp)
             if reason:
                 raise Refusal(f"{engine} {reason}.", "Change or drop --rotate, or drop the engine.")
         if request.kv_cache and (reason := _cache_obstacle(engine, request.gpu)):
             raise Refusal(f"{engine} {reason}.", "Drop --kv-cache, or target another GPU.")
 
 
-def rotation_obstacle(engine: Engine, layout: str, format: str, size: int, tp: int) -> str | None:
+def rotation_obstacle(engine: Engine, layout: str, size: int, tp: int) -> str | None:
     support = engine.contract.rotation
     if isinstance(support, Rejects):
         return support.reason
@@ -145,9 +150,8 @@ def rotation_obstacle(engine: Engine, layout: str, format: str, size: int, tp: i
         return f"needs the {layout} layout here, which cannot describe a rotation"
     if size < 2 or size & (size - 1):
         return f"rotates blocks whose size is a power of two, and {size} is not"
-    fused = format in ("nvfp4", "mxfp4") and size in FUSED_ROTATIONS
-    if tp > 1 and engine.contract.shards and not fused:
-        return "shards a rotated layer only in its FP4 kernels, with blocks of 16 to 128"
+    if tp > 1 and engine.contract.shards:
+        return "refuses tensor parallelism for a rotated layer"
     return None
 
 

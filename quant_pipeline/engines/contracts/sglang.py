@@ -46,4 +46,5 @@ CONTRACT = Contract(
     excludes_source=LAYERS,
     rotation=Rejects("never reads transform_config, so it would skip the rotation", LAYERS),
     cache=Serves(LAYERS),
+    never_quantizes={COMPRESSED_TENSORS: ("head",)},
 )

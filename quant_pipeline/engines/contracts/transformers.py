@@ -38,6 +38,9 @@ CONTRACT = Contract(
     cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
     fuses=False,
     shards=False,
+    # Routers are modules of their own, and not nn.Linear.
+    never_quantizes={COMPRESSED_TENSORS: ("router",)},
+    dtypes={"nvfp4": ("bfloat16", "float16"), "mxfp4": ("bfloat16",), "mxfp8": ("bfloat16",)},
     int4_groups=(),
     limits=(
         ModelLimit(

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from quant_pipeline.engines.contracts import matching
-from quant_pipeline.engines.contracts.architectures import is_qwen3_5
+from quant_pipeline.engines.contracts.architectures import is_dense_qwen3_5, is_qwen3_5
 from quant_pipeline.engines.contracts.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
+    Alias,
     Contract,
     Exclusion,
     Placeholder,
@@ -18,6 +19,7 @@ CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
 LINEAR = "TensorRT-LLM 00bbf71e, _torch/modules/linear.py"
 SUPPORT = "TensorRT-LLM 03e27c7d, docs/source/features/quantization.md"
 MAPPER = "TensorRT-LLM 0c5938d9, _torch/models/checkpoints/hf/qwen3_5_weight_mapper.py"
+MODEL = "TensorRT-LLM 00620eb0, _torch/models/modeling_qwen3_5.py"
 OLD_MAPPER = "TensorRT-LLM#14561, and pull requests #13716, #14579 and #15067"
 CT_CONFIG = "TensorRT-LLM (undated), models/quant_config_utils.py"
 
@@ -41,6 +43,7 @@ _CURRENT = Contract(
             "fp8_rows": Serves(SUPPORT, lowest_gpu=9.0),
             "fp8_blocks": Serves(SUPPORT, lowest_gpu=9.0),
             "nvfp4": Serves(SUPPORT, lowest_gpu=10.0),
+            "nvfp4_awq": Serves(LINEAR, lowest_gpu=10.0),
             "int4_awq": Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
             "mxfp4": Serves(SUPPORT, lowest_gpu=10.0),
             "mxfp8": Serves(CONFIG, lowest_gpu=10.0, inferred=True),
@@ -65,7 +68,11 @@ _CURRENT = Contract(
     cache=Serves(LINEAR, lowest_gpu=8.9, inferred=True),
     preferred_config="hf_quant_config.json",
     int4_groups=(64, 128),
+    asserts_one_input_scale=True,
+    never_quantizes={MODELOPT: ("router",), COMPRESSED_TENSORS: ("router",)},
+    reads_pre_quant_scale=True,
     exclusions=(_AWQ_ROWS,),
+    aliases=(Alias(is_dense_qwen3_5, ".mlp.", ".mlp.mlp.", MODEL),),
 )
 
 # 1.3.0rc15, and the candidates after it up to the first that should hold pull request #15067.

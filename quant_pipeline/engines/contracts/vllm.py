@@ -13,6 +13,7 @@ MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
 
 _UNLISTED = Rejects("does not list this algorithm among those of ModelOpt's layout", MO)
+_UNLISTED_FORMATS = ("int4_awq", "mxfp4", "mxfp4_w4a4", "mxfp4_w4a16", "nvfp4_awq")
 _MODELOPT_FORMATS = {
     "fp8": Serves(MO, lowest_gpu=8.0, activations_from=8.9),
     "fp8_rows": Serves(MO, lowest_gpu=8.0, activations_from=8.9),
@@ -34,7 +35,7 @@ CONTRACT = Contract(
             "mxfp4": Serves(CT, lowest_gpu=8.0, activations_from=10.0),
             "mxfp8": Serves(CT, lowest_gpu=7.5, activations_from=10.0),
         },
-        MODELOPT: {**_MODELOPT_FORMATS, "int4_awq": _UNLISTED, "mxfp4": _UNLISTED},
+        MODELOPT: _MODELOPT_FORMATS | dict.fromkeys(_UNLISTED_FORMATS, _UNLISTED),
     },
     mixes={
         COMPRESSED_TENSORS: lambda formats: True,
@@ -46,4 +47,7 @@ CONTRACT = Contract(
     excludes_source=f"{MO} and compressed_tensors/utils.py",
     rotation=Serves(f"{CT}transform/"),
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
+    never_quantizes={COMPRESSED_TENSORS: ("head",)},
+    rotates_with_bias=("nvfp4",),
+    dtypes={"mxfp8": ("bfloat16",)},
 )

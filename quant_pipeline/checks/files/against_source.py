@@ -1,0 +1,139 @@
+"""Whether the source's tensors and config came through."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.stored import StoredCheckpoint, natural_order
+from quant_pipeline.engines.contracts.architectures import is_tied
+from quant_pipeline.engines.contracts.contract import Config
+from quant_pipeline.findings import Finding
+
+# Keys that a quantizer sets, or that describe the saving and not the model.
+_MAY_CHANGE = {
+    "quantization_config",
+    "compression_config",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "transformers.js_config",
+    "_name_or_path",
+    "use_cache",
+}
+# These steer generation, and tools align them with the tokenizer.
+_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
+_ABSENT = "absent"
+
+
+def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> Iterator[Finding]:
+    before = {name: info.shape for name, info in source.headers.items()}
+    after = logical_shapes(checkpoint)
+    for name in before.keys() & after.keys():
+        if after[name] not in (None, before[name]):
+            yield rules.TENSORS_MATCH_SCHEME.error(
+                name, f"It holds {after[name]} values, and the source's holds {before[name]}."
+            )
+    lost = {name: before[name] for name in before.keys() - after.keys()}
+    new = {name: after[name] for name in after.keys() - before.keys()}
+    restacked = _restacked_experts(lost, new)
+    # A tied head may be stored or left out, and rotary tables are recomputed.
+    optional = ("inv_freq", "lm_head.weight") if _ties(source) else ("inv_freq",)
+    lost_names, new_names = (
+        sorted(
+            (n for n in names if not n.endswith(optional) and _experts(n) not in restacked),
+            key=natural_order,
+        )
+        for names in (lost, new)
+    )
+    by_ending = {_ending(name): name for name in new_names}
+    for name in lost_names:
+        if renamed := by_ending.pop(_ending(name), None):
+            new_names.remove(renamed)
+            yield rules.TENSOR_NAMES.error(renamed, f"The source calls it {name}.")
+        else:
+            yield rules.WEIGHTS_KEPT.error(name, "The source has it, and the checkpoint does not.")
+    for name in new_names:
+        # A transform may store its matrix beside the layer that it rotates.
+        rotates = checkpoint.declared.rotations and name.rsplit(".", 2)[0] in checkpoint.linears
+        if not rotates and not name.endswith(("k_scale", "v_scale")):
+            # Some tools add biases of zero.
+            severity = "warning" if name.endswith("bias") else "error"
+            yield rules.TENSOR_NAMES.finding(severity, name, "The source has no such tensor.")
+
+
+def _ties(source: StoredCheckpoint) -> bool:
+    return is_tied(source.config) or not any(n.endswith("lm_head.weight") for n in source.headers)
+
+
+def logical_shapes(checkpoint: StoredCheckpoint) -> dict[str, tuple[int, ...] | None]:
+    """The tensors as a loader ends up with them; None where the scheme is unknown."""
+    shapes: dict[str, tuple[int, ...] | None] = {}
+    for name, info in checkpoint.headers.items():
+        module, _, leaf = name.rpartition(".")
+        linear = checkpoint.linears.get(module)
+        if linear is None or leaf == "bias" or (leaf == "weight" and not linear.is_quantized):
+            shapes[name] = info.shape
+        elif linear.is_quantized:
+            known = module in checkpoint.known
+            shapes[f"{module}.weight"] = checkpoint.dimensions(module) if known else None
+    return shapes
+
+
+def _restacked_experts(lost: dict[str, Any], new: dict[str, Any]) -> set[str | None]:
+    """Experts may be split out of 3-D tensors, if all of their values are still there."""
+    balance: Counter[str | None] = Counter()
+    for sign, shapes in ((1, lost), (-1, new)):
+        for name, shape in shapes.items():
+            balance[_experts(name)] += sign * math.prod(shape or ())
+    stacked = {_experts(name) for name, shape in (lost | new).items() if len(shape or ()) == 3}
+    return {experts for experts in stacked if experts and balance[experts] == 0}
+
+
+def _experts(name: str) -> str | None:
+    return name.partition(".experts.")[0] if ".experts." in name else None
+
+
+def _ending(name: str) -> tuple[str, ...]:
+    """What survives a renamed prefix: the layer's numbers, and the last two parts."""
+    parts = name.split(".")
+    return (*filter(str.isdigit, parts), *parts[-2:])
+
+
+def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> Iterator[Finding]:
+    differences = list(_differences(source.config, checkpoint.config))
+    if differences and (parsed_source := _parsed(source.folder)) is not None:
+        # Saving spells out defaults and moves keys, so compare what transformers makes of them.
+        if (parsed := _parsed(checkpoint.folder)) is None:
+            yield rules.CONFIG_KEPT.error("config.json", "transformers parses only the source's.")
+        else:
+            differences = list(_differences(parsed_source, parsed))
+    for key, old, new in differences:
+        # An untied copy of the head computes the same, and an unread key changes nothing.
+        untied = key.endswith("tie_word_embeddings") and "lm_head" in checkpoint.modules
+        harmless = untied or key.endswith(_TOKEN_IDS) or new == _ABSENT
+        yield rules.CONFIG_KEPT.finding(
+            "warning" if harmless or (old == _ABSENT and "layer_types" not in key) else "error",
+            f"config.json: {key}",
+            f"It is {str(new)[:80]}, and in the source {str(old)[:80]}.",
+        )
+
+
+def _differences(old: Config, new: Config, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    for key in sorted({*old, *new} - _MAY_CHANGE, key=str):
+        before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(before, after, f"{path}{key}.")
+        elif before != after:
+            yield f"{path}{key}", before, after
+
+
+def _parsed(folder: Path) -> Config | None:
+    from quant_pipeline.models.skeleton import load_config
+
+    try:
+        return load_config(folder).to_dict()
+    except Exception:  # Each config class raises errors of its own.
+        return None

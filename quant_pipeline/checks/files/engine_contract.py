@@ -1,0 +1,124 @@
+"""Whether one engine reads the checkpoint's formats, and reads all of them."""
+
+from collections.abc import Iterator
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.layouts import modelopt
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.contracts import MODELOPT, Engine, Rejects, is_weight_only
+from quant_pipeline.engines.contracts.architectures import experts_name, fused_name, text_config
+from quant_pipeline.engines.contracts.serving import format_obstacle, rotation_obstacle
+from quant_pipeline.findings import Finding
+
+RULE = rules.ENGINE_FORMAT
+
+
+def reads_layout(checkpoint: StoredCheckpoint, engine: Engine) -> bool:
+    return checkpoint.declared.layout in engine.contract.excludes
+
+
+def check_formats(
+    checkpoint: StoredCheckpoint, engine: Engine, gpu: str | None
+) -> Iterator[Finding]:
+    layout, contract = checkpoint.declared.layout, engine.contract
+    schemes = {scheme.name: scheme for scheme in checkpoint.declared.schemes}
+    served = set()
+    for name, scheme in schemes.items():
+        support = contract.formats[layout].get(name)
+        if support is None and reads_layout(checkpoint, engine):
+            yield RULE.unchecked(
+                scheme.label, f"Whether {engine} reads it in this layout is unknown."
+            )
+        elif support is None:
+            yield RULE.error(scheme.label, f"{engine} has no loader for the {layout} layout.")
+        elif obstacle := format_obstacle(engine, layout, frozenset({name}), gpu):
+            yield RULE.error(scheme.label, f"{engine} {obstacle} ({support.source}).")
+        else:
+            served.add(name)
+            if gpu and scheme.activations and is_weight_only(engine, layout, name, gpu):
+                yield RULE.info(scheme.label, f"On {gpu}, {engine} leaves its inputs unquantized.")
+    if obstacle := format_obstacle(engine, layout, frozenset(served)):
+        yield RULE.error("config.json", f"{engine} {obstacle} ({contract.mixes_source}).")
+    for scheme in checkpoint.declared.schemes:
+        group = scheme.block[1]
+        if scheme.name == "int4_awq" and group and group not in (contract.int4_groups or (group,)):
+            yield RULE.error(
+                scheme.label, f"{engine} takes int4 groups of {contract.int4_groups}, not {group}."
+            )
+    if not reads_layout(checkpoint, engine):
+        for name, (linear, _) in checkpoint.known.items():
+            if linear.codes and linear.codes.dtype == "F8_E4M3":
+                yield rules.SCALES_CONSUMED.error(
+                    f"{name}.weight_scale", f"{engine} discards it, and runs on the bare codes."
+                )
+    elif layout == MODELOPT:
+        yield from _check_modelopt(checkpoint, engine, served)
+
+
+def _check_modelopt(
+    checkpoint: StoredCheckpoint, engine: Engine, served: set[str]
+) -> Iterator[Finding]:
+    if checkpoint.modelopt_config is None or checkpoint.inline_config is None:
+        absent = modelopt.CONFIG_FILE if checkpoint.inline_config else "quantization_config"
+        yield rules.TENSORS_MATCH_SCHEME.warning(
+            absent, "It is missing, and some releases read only it.", "Write both configs."
+        )
+    applies = engine.contract.reads_pre_quant_scale
+    for name, (linear, scheme) in checkpoint.known.items():
+        subject = f"{name}.pre_quant_scale"
+        stands_alone = not fused_name(name) and not experts_name(name)
+        if scheme.name not in served:
+            continue
+        if "pre_quant_scale" not in linear.tensors:
+            if applies and stands_alone and scheme.format == "int4_awq":
+                yield RULE.error(subject, f"{engine} requires it.", "Store a vector of ones.")
+        elif not (applies and scheme.name.endswith("awq") and (stands_alone or experts_name(name))):
+            yield rules.SCALES_CONSUMED.error(
+                subject,
+                f"{engine} never applies it to this layer, so the smoothing is not undone.",
+                "Fold it into the norm or the layer before.",
+            )
+
+
+def check_rotations(
+    checkpoint: StoredCheckpoint, engine: Engine | None, tp: int
+) -> Iterator[Finding]:
+    declared, rule = checkpoint.declared, rules.SCALES_CONSUMED
+    for rotation in declared.rotations:
+        if not rotation.known:
+            yield rule.unchecked(
+                "transform_config", "Only plain Hadamard input rotations are read."
+            )
+        if engine is None or not engine.contract.fuses:
+            yield rule.warning(
+                "transform_config",
+                "A bare from_pretrained ignores it, and the model then talks nonsense.",
+                "Serve on vLLM, or apply the online transforms after loading.",
+            )
+        elif isinstance(support := engine.contract.rotation, Rejects):
+            yield rule.error("transform_config", f"{engine} {support.reason} ({support.source}).")
+        elif rotation.known:
+            if reason := rotation_obstacle(engine, declared.layout, rotation.size or 2, tp):
+                yield RULE.error("transform_config", f"{engine} {reason}.")
+            with_bias = engine.contract.rotates_with_bias
+            for name, (linear, scheme) in checkpoint.known.items():
+                biased = "bias" in linear.tensors and rotation.applies_to(name)
+                if biased and with_bias is not None and scheme.format not in with_bias:
+                    yield rules.ENGINE_ARCHITECTURE.error(
+                        name,
+                        f"{engine} rotates a layer that has a bias only in {' or '.join(with_bias)}.",
+                        "Quantize it without a rotation, or in that format.",
+                    )
+
+
+def check_dtype(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    """A loader's default dtype is the config's."""
+    parts = (checkpoint.config, text_config(checkpoint.config))
+    dtype = next((p[key] for p in parts for key in ("dtype", "torch_dtype") if p.get(key)), None)
+    for scheme in checkpoint.declared.schemes:
+        runs_in = engine.contract.dtypes.get(scheme.name)
+        if dtype and runs_in and dtype not in runs_in:
+            yield rules.FIRST_FORWARD.error(
+                "config.json: dtype",
+                f"It is {dtype}, but {engine} runs {scheme.name} only in {' or '.join(runs_in)}.",
+            )

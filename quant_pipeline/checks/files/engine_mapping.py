@@ -1,0 +1,85 @@
+"""Whether names and shapes survive an engine's own mapping for this architecture."""
+
+import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.engines.contracts import Engine, engine_aliases
+from quant_pipeline.findings import Finding
+
+RULE = rules.ENGINE_ARCHITECTURE
+FP8_BLOCK = 128
+
+
+def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    yield from _check_limits(checkpoint, engine)
+    yield from _check_placeholders(checkpoint, engine)
+    yield from _check_exclusions(checkpoint, engine)
+    yield from _check_aliases(checkpoint, engine)
+
+
+def _check_limits(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    for limit in engine.contract.limits:
+        formats = {n: s.name for n, (_, s) in checkpoint.known.items() if limit.within in n}
+        if (
+            formats
+            and limit.model(checkpoint.config)
+            and limit.formats(frozenset(formats.values()))
+        ):
+            yield RULE.error(
+                next(iter(formats)),
+                f"{engine} {limit.reason} ({limit.source}).",
+                "Serve it on another engine, or choose another format.",
+            )
+
+
+def _check_placeholders(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    for placeholder in engine.contract.placeholders:
+        if not placeholder.model(checkpoint.config):
+            continue
+        for name, (linear, scheme) in checkpoint.known.items():
+            scale = linear.tensors.get("weight_scale")
+            if placeholder.tensor in linear.tensors or not scale or scheme.name == "fp8_blocks":
+                continue
+            blocks = math.ceil(checkpoint.dimensions(name)[0] / FP8_BLOCK)
+            yield RULE.finding(
+                # The report is of int4. That other formats break too is read in the source.
+                "error" if scheme.format == "int4_awq" else "warning",
+                f"{name}.weight_scale",
+                f"{engine} {placeholder.reason}. It then expects {blocks} rows, one for every "
+                f"{FP8_BLOCK} outputs, and finds the shape {scale.shape} ({placeholder.source}).",
+                f"Use a later release, or quantize with `quant-pipeline run --engine {engine}`, "
+                f"which adds a placeholder {placeholder.tensor} (unverified on that release).",
+            )
+
+
+def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    for exclusion in engine.contract.exclusions:
+        if not exclusion.model(checkpoint.config):
+            continue
+        for name, (linear, scheme) in checkpoint.known.items():
+            if scheme.name in exclusion.formats and fnmatchcase(name, exclusion.glob):
+                yield RULE.finding(
+                    "warning" if exclusion.inferred else "error",
+                    name,
+                    f"{engine} {exclusion.reason}. This layer has {checkpoint.dimensions(name)[0]} "
+                    f"outputs, stored as {linear.codes and linear.codes.shape} ({exclusion.source}).",
+                    f"Leave {exclusion.glob} unquantized, as `quant-pipeline run` does for {engine}.",
+                )
+
+
+def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    declared = checkpoint.declared
+    matches = engine.contract.excludes[declared.layout]
+    for name, linear in checkpoint.linears.items():
+        for alias in engine_aliases(engine, checkpoint.config, name) if decoder_layer(name) else ():
+            built = None if matches(alias, declared.excluded) else declared.scheme_for([alias])
+            if built != (linear.scheme if linear.is_quantized else None):
+                yield RULE.error(
+                    name,
+                    f"{engine} knows it as {alias}, and so builds it "
+                    f"{f'as {built.label}' if built else 'unquantized'}.",
+                    "List it under that name too.",
+                )

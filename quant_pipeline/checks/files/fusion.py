@@ -1,0 +1,60 @@
+"""Whether the linears that an engine loads as one matrix can be one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.stored import StoredCheckpoint, StoredLinear
+from quant_pipeline.engines.contracts import Engine
+from quant_pipeline.engines.contracts.architectures import experts_name, fused_name
+from quant_pipeline.findings import Finding, Severity
+
+RULE = rules.FUSED_AGREE
+
+
+def check_fusion(
+    checkpoint: StoredCheckpoint, scalars: dict[str, float], engine: Engine | None
+) -> Iterator[Finding]:
+    # An engine that fuses nothing runs such a checkpoint, but no server will.
+    severity: Severity = "error" if engine is None or engine.contract.fuses else "warning"
+    for group, members in _groups(checkpoint, lambda name: experts_name(name) or fused_name(name)):
+        schemes = {_describe(member): member.name for member in members}
+        if len(schemes) > 1:
+            listing = ", ".join(f"{name} is {scheme}" for scheme, name in schemes.items())
+            yield RULE.finding(severity, group, f"Its members must share a scheme, but {listing}.")
+
+    # Most engines settle on one of the input scales, which costs only a little range.
+    strict = engine is not None and engine.contract.asserts_one_input_scale
+    shared: dict[str, Severity] = {
+        checkpoint.layout.GLOBAL_SCALE: severity,
+        checkpoint.layout.INPUT_GLOBAL_SCALE: "error" if strict else "warning",
+    }
+    for group, members in _groups(checkpoint, fused_name):
+        if not all(one.is_known and one.scheme and one.scheme.format == "nvfp4" for one in members):
+            continue
+        for leaf, weight in shared.items():
+            values = {
+                name: scalars[name] for m in members if (name := f"{m.name}.{leaf}") in scalars
+            }
+            if values and not math.isclose(
+                min(values.values()), max(values.values()), rel_tol=1e-5
+            ):
+                listing = ", ".join(f"{name} is {value:.4g}" for name, value in values.items())
+                yield RULE.finding(weight, group, f"It can have only one {leaf}, but {listing}.")
+
+
+def _groups(
+    checkpoint: StoredCheckpoint, group_of: Callable[[str], str | None]
+) -> Iterator[tuple[str, list[StoredLinear]]]:
+    groups = defaultdict(list)
+    for name, linear in checkpoint.linears.items():
+        if group := group_of(name):
+            groups[group].append(linear)
+    yield from groups.items()
+
+
+def _describe(linear: StoredLinear) -> str:
+    if not linear.is_quantized:
+        return "unquantized"
+    return f"{linear.scheme.label} {linear.scheme.block}" if linear.scheme else "undeclared"

@@ -1,0 +1,126 @@
+"""What can be said of names, lost weights and small files without the source."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.engines.contracts.architectures import (
+    FUSED,
+    ROW_PARALLEL,
+    expert_count,
+    experts_name,
+    is_tied,
+    text_config,
+)
+from quant_pipeline.findings import Finding
+
+# A level repeated by saving a wrapped model, or left in by the wrapper.
+_DRIFT = re.compile(
+    r"(^|\.)(\w*[a-z]\w*)\.\2\.|language_model\.(model\.)?language_model\."
+    r"|(^|\.)(_orig_mod|_fsdp_wrapped_module|orig_layer|base_layer)\.|^module\."
+)
+# A module that has one of these linears has all of the others too.
+_COMPANIONS = {
+    "gate_proj": ("up_proj", "down_proj"),
+    "w3": ("w1", "w2"),
+    "k_proj": ("q_proj",),
+    "v_proj": ("q_proj", "k_proj"),
+}
+_PROJECTIONS = {*ROW_PARALLEL, *(member for members in FUSED.values() for member in members)}
+
+
+def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    for name in checkpoint.modules:
+        if match := _DRIFT.search(f"{name}."):
+            # A few architectures do nest a module in a namesake, but never above the layers.
+            is_prefix = not re.search(r"\.\d+\.", name[: match.start() + 1])
+            if is_prefix or not match[2]:
+                yield rules.TENSOR_NAMES.error(
+                    name, f"No architecture has {match[0].strip('.')!r} in its names."
+                )
+
+
+def check_config(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    text = text_config(checkpoint.config)
+    kinds, depth = text.get("layer_types"), text.get("num_hidden_layers")
+    if isinstance(kinds, list) and depth and len(kinds) < depth:
+        yield rules.CONFIG_KEPT.error(
+            "config.json: layer_types", f"It has {len(kinds)} entries for {depth} layers."
+        )
+
+
+def check_completeness(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    text, names = text_config(checkpoint.config), checkpoint.modules.keys()
+    missing = dict(_missing_from_layers(checkpoint))
+    if not any(re.search(r"embed|wte", name) for name in names):
+        missing["embed_tokens"] = "The files hold no embeddings."
+    untied = "tie_word_embeddings" in {*checkpoint.config, *text} and not is_tied(checkpoint.config)
+    if untied and not any(re.search(r"(head|embed_out|output(_layer)?)$", name) for name in names):
+        missing["lm_head"] = "The embeddings are not tied, and the files hold no output head."
+    if checkpoint.config.get("vision_config") and not any(re.search("vi[st]", n) for n in names):
+        missing["vision_config"] = "The config describes a vision tower that the files lack."
+    for subject, message in missing.items():
+        yield rules.WEIGHTS_KEPT.error(subject, message)
+    if text.get("mtp_num_hidden_layers") and not any("mtp" in name for name in names):
+        yield rules.WEIGHTS_KEPT.warning(
+            "mtp", "The config describes multi-token-prediction layers that the files lack."
+        )
+
+
+def _missing_from_layers(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, str]]:
+    text = text_config(checkpoint.config)
+    depth = text.get("num_hidden_layers") or 0
+    layers: dict[int, set[str]] = defaultdict(set)
+    stack = ""
+    for name in checkpoint.modules:
+        if (layer := decoder_layer(name)) and layer[1] < depth:
+            layers[layer[1]].add(name.removeprefix(layer[0]))
+            stack = layer[0].rpartition(".")[0]
+    if not layers:
+        return
+    for index in sorted({*range(depth)} - layers.keys()):
+        yield f"{stack}.{index}", f"The config has {depth} layers, and the files lack this one."
+    everything = set().union(*layers.values())
+    # These models' later layers have no key or value projections of their own.
+    shares_keys = text.get("num_kv_shared_layers") or text.get("attention_k_eq_v")
+    for index, modules in sorted(layers.items()):
+        absent = _absent_companions(modules, expert_count(checkpoint.config))
+        if not shares_keys:
+            absent |= _absent_siblings(modules, everything)
+        for module in sorted(absent):
+            yield (
+                f"{stack}.{index}{module}",
+                "It is missing, though the modules beside it are there.",
+            )
+
+
+def _absent_companions(modules: set[str], experts: int) -> set[str]:
+    wanted = set()
+    for module in modules:
+        parent, _, leaf = module.rpartition(".")
+        wanted |= {
+            f"{parent}.{other}" for other in _COMPANIONS.get(leaf, ()) if _pairs(parent, leaf)
+        }
+    # Each projection that one expert has, all have.
+    for stem, leaf in {(experts_name(m), m.rpartition(".")[2]) for m in modules if experts_name(m)}:
+        wanted |= {f"{stem}.{expert}.{leaf}" for expert in range(experts)}
+    return wanted - modules
+
+
+def _pairs(parent: str, leaf: str) -> bool:
+    """Some attention modules have a `gate_proj` of their own."""
+    return leaf != "gate_proj" or not re.search("att|mixer", parent)
+
+
+def _absent_siblings(modules: set[str], everything: set[str]) -> set[str]:
+    """Projections that other layers have, in a module that has some of them here too."""
+    parents = {m.rpartition(".")[0] for m in modules if m.rpartition(".")[2] in _PROJECTIONS}
+    return {
+        module
+        for module in everything - modules
+        for parent, _, leaf in [module.rpartition(".")]
+        # Hybrids call every kind of layer's one module `mixer`.
+        if parent in parents and leaf in _PROJECTIONS and not parent.endswith("mixer")
+    }

@@ -1,0 +1,109 @@
+"""Whether the tokenizer, the chat template and the processor came through."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.checks import rules
+from quant_pipeline.findings import Finding
+from quant_pipeline.models.files import _read_object as read_object
+
+RULE = rules.TOKENIZER_KEPT
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json")
+
+_TEXT = "  Naïve   café, 3.14159 and 東京 🙂\n\tdef f(x): return x**2  # DONE"
+_CONVERSATION = [
+    {"role": "user", "content": _TEXT},
+    {"role": "assistant", "content": "Yes."},
+    {"role": "user", "content": "Go on."},
+]
+
+
+def check_tokenizer(folder: Path) -> Iterator[Finding]:
+    if not any((folder / name).is_file() for name in VOCABULARIES):
+        yield RULE.warning(
+            "tokenizer.json", "There is no tokenizer, so a server needs to be given one."
+        )
+    if limit := _truncation(folder):
+        yield RULE.warning("tokenizer.json", f"It was saved with truncation on, at {limit} tokens.")
+
+
+def compare_tokenizers(folder: Path, source: Path) -> Iterator[Finding]:
+    if (limit := _truncation(folder)) and limit != _truncation(source):
+        yield RULE.error("tokenizer.json", f"It truncates at {limit} tokens, unlike the source's.")
+    for name in (*PROCESSOR_FILES, "processor_config.json", "generation_config.json"):
+        if (source / name).is_file():
+            yield from _compare_settings(folder, source, name)
+    changed = [name for name in TOKENIZER_FILES if _content(folder, name) != _content(source, name)]
+    if not changed:
+        return
+    # Saving again rewrites these files, which is harmless as long as they mean the same.
+    expected, got = _probe(source), _probe(folder)
+    if expected is None:
+        yield RULE.unchecked(changed[0], "It differs from the source's, which can't be loaded.")
+    elif got is None:
+        yield RULE.error(changed[0], "It is lost or altered, and no tokenizer can be loaded.")
+    else:
+        for aspect in (aspect for aspect in expected if expected[aspect] != got[aspect]):
+            yield RULE.error(", ".join(changed), f"The {aspect} differs from the source's.")
+
+
+def _compare_settings(folder: Path, source: Path, name: str) -> Iterator[Finding]:
+    is_processor = "processor" in name
+    if not (folder / name).is_file():
+        # transformers 5 saves the parts of a processor inside one file.
+        merged = name in PROCESSOR_FILES and (folder / "processor_config.json").is_file()
+        severity = "error" if is_processor and not merged else "warning"
+        yield RULE.finding(severity, name, "The source has it, and the checkpoint does not.")
+        return
+    before, after = read_object(source / name), read_object(folder / name)
+    for key in sorted(before.keys() & after.keys() - {"transformers_version"}):
+        if before[key] != after[key]:
+            # The names of classes change between releases, and numbers must not.
+            severity = "error" if is_processor and not isinstance(before[key], str) else "warning"
+            message = f"It is {after[key]}, and in the source {before[key]}."
+            yield RULE.finding(severity, f"{name}: {key}", message)
+
+
+def _truncation(folder: Path) -> int | None:
+    """A tokenizer that is saved after calibration remembers how it was last called."""
+    file = folder / "tokenizer.json"
+    truncation = read_object(file).get("truncation") if file.is_file() else None
+    return truncation.get("max_length") if isinstance(truncation, dict) else None
+
+
+def _content(folder: Path, name: str) -> bytes | None:
+    return (folder / name).read_bytes() if (folder / name).is_file() else None
+
+
+def _probe(folder: Path) -> dict[str, Any] | None:
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).is_file() for name in VOCABULARIES):
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # Tokenizers raise plain Exceptions.
+        return None
+    try:
+        chat = tokenizer.apply_chat_template(
+            _CONVERSATION, add_generation_prompt=True, tokenize=False
+        )
+    except Exception:  # There is no template, or it rejects this conversation.
+        chat = None
+    return {
+        "vocabulary": tokenizer.get_vocab(),
+        "encoding of a probe text": tokenizer.encode(_TEXT),
+        "end token": tokenizer.eos_token,
+        "chat template": chat,
+    }

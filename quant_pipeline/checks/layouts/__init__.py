@@ -1,0 +1,1 @@
+"""What a quantization config declares, read without the libraries that write it."""

@@ -1,0 +1,1 @@
+"""The independent reader, and the rules that compute with the weights."""

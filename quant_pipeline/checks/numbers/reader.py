@@ -1,0 +1,139 @@
+"""Decodes the weights of either layout from their bytes.
+
+It is written from the layouts' descriptions, and shares no code with anything that writes them,
+so that a mistake in a packer can't cancel out here.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import scipy.linalg
+import torch
+from torch import Tensor
+
+from quant_pipeline.checks.layouts.scheme import Scheme
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.contracts import COMPRESSED_TENSORS
+from quant_pipeline.models.files import read_tensor
+
+# The value of each nibble: a sign, two bits of exponent and one of mantissa.
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+TWOS_COMPLEMENT = (*range(8), *range(-8, 0))
+OFFSET_BY_EIGHT = tuple(range(-8, 8))
+E8M0_BIAS = 127
+
+
+@dataclass(frozen=True)
+class DecodedLinear:
+    """It computes `quantize(prepare(x)) @ weight.T`."""
+
+    scheme: Scheme
+    weight: Tensor
+    # A multiplier, whichever way the layout stores it.
+    input_scale: Tensor | None
+    pre_quant_scale: Tensor | None
+    rotation: int | None
+
+    def prepare(self, x: Tensor) -> Tensor:
+        if self.pre_quant_scale is not None:
+            x = (x * self.pre_quant_scale).to(x.dtype)
+        return _rotate(x, self.rotation)
+
+    def effective_weight(self) -> Tensor:
+        """The matrix that computes the same from inputs that nothing has prepared."""
+        weight = _rotate(self.weight, self.rotation)
+        return weight if self.pre_quant_scale is None else weight * self.pre_quant_scale
+
+
+def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") -> DecodedLinear:
+    scheme, tensors = _load(checkpoint, name, device)
+    # compressed-tensors divides by its global scales, and ModelOpt multiplies.
+    divides = checkpoint.declared.layout == COMPRESSED_TENSORS
+    weight = _codes(checkpoint, scheme, tensors)
+    if not scheme.symmetric:
+        zeros = _unpack(tensors["weight_zero_point"].T, OFFSET_BY_EIGHT).T[: len(weight)]
+        weight -= _spread(zeros, scheme, weight)
+    weight *= _spread(_block_scales(scheme, tensors), scheme, weight)
+    if scheme.format == "nvfp4":
+        whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(())
+        weight = weight / whole if divides else weight * whole
+
+    input_scale = None
+    if scheme.activations == "nvfp4" and divides:
+        input_scale = 1 / tensors["input_global_scale"].float().reshape(())
+    elif "input_scale" in tensors:
+        input_scale = tensors["input_scale"].float().reshape(())
+    smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else None
+    return DecodedLinear(scheme, weight, input_scale, smoothing, _rotation(checkpoint, name))
+
+
+def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Tensor, Tensor]:
+    """The key's and the value's. An engine takes 1 for one that is absent."""
+    found = (checkpoint.headers.get(f"{attention}.{n}") for n in checkpoint.layout.CACHE_SCALES)
+    key, value = (read_tensor(i).float().reshape(()) if i else torch.ones(()) for i in found)
+    return key, value
+
+
+def count_lost_blocks(checkpoint: StoredCheckpoint, name: str) -> int:
+    """The blocks whose scale is zero although their codes are not."""
+    scheme, tensors = _load(checkpoint, name, "cpu")
+    codes, scales = _codes(checkpoint, scheme, tensors), _block_scales(scheme, tensors)
+    numbers = _spread(torch.arange(scales.numel()), scheme, codes).expand_as(codes)
+    return int((scales.flatten()[numbers[codes != 0].unique()] == 0).sum())
+
+
+def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme, dict[str, Tensor]]:
+    linear, scheme = checkpoint.known[name]
+    return scheme, {leaf: read_tensor(info).to(device) for leaf, info in linear.tensors.items()}
+
+
+def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
+    stored = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
+    if scheme.format in ("nvfp4", "mxfp4"):
+        return _unpack(stored, E2M1)
+    if scheme.format != "int4_awq":
+        return stored.float()
+    if checkpoint.declared.layout == COMPRESSED_TENSORS:
+        return _unpack(stored, OFFSET_BY_EIGHT)
+    # ModelOpt pairs rows, where every other packing pairs columns.
+    return _unpack(stored.T, TWOS_COMPLEMENT).T.contiguous()
+
+
+def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
+    """Two values from each byte of a row, the low nibble first. Words are little-endian."""
+    table = torch.tensor([(values[byte & 15], values[byte >> 4]) for byte in range(256)])
+    indices = packed.reshape(-1).contiguous().view(torch.uint8).int()
+    return table.float().to(packed.device).index_select(0, indices).view(len(packed), -1)
+
+
+def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
+    stored = tensors["weight_scale"]
+    return torch.exp2(stored.float() - E8M0_BIAS) if scheme.is_mx else stored.float()
+
+
+def _spread(per_block: Tensor, scheme: Scheme, matrix: Tensor) -> Tensor:
+    """One value for each block, repeated so that it broadcasts over the matrix."""
+    rows, columns = matrix.shape
+    spread = per_block.reshape(scheme.scale_grid(rows, columns))
+    for axis, size in enumerate(scheme.block):
+        if size is not None and size > 1:
+            spread = spread.repeat_interleave(size, axis)
+    return spread[:rows, :columns]
+
+
+def _rotation(checkpoint: StoredCheckpoint, name: str) -> int | None:
+    for rotation in checkpoint.declared.rotations:
+        if rotation.applies_to(name):
+            return rotation.size or checkpoint.dimensions(name)[1]
+    return None
+
+
+def _rotate(x: Tensor, size: int | None) -> Tensor:
+    if size is None:
+        return x
+    return (x.float().reshape(-1, size) @ _hadamard(size, x.device)).view(x.shape).to(x.dtype)
+
+
+@cache
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    return torch.tensor(scipy.linalg.hadamard(size), dtype=torch.float32, device=device) / size**0.5

@@ -1,0 +1,136 @@
+"""Running decoded weights as an engine would, on a short fixed text."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from quant_pipeline.checks.files.against_source import logical_shapes
+from quant_pipeline.checks.files.cache import attention_modules
+from quant_pipeline.checks.layouts.scheme import Scheme
+from quant_pipeline.checks.numbers.reader import DecodedLinear, read_cache_scales, read_linear
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.formats import FORMATS, get_format
+from quant_pipeline.formats.rounding import round_activations, round_blocks, tensor_scale
+from quant_pipeline.models.files import read_tensor
+from quant_pipeline.models.layer import Overlay, Stream
+from quant_pipeline.models.streaming import StreamedModel
+
+PROBE_SEQUENCES = 2
+PROBE_TEXT = """\
+The river rises in the hills to the north of the town and flows south for about forty miles \
+before it reaches the sea. In the nineteenth century it was used to carry coal and timber, and a \
+number of mills were built along its banks. Most of them closed after the railway opened in 1862. \
+Today the valley is known for its apple orchards, and the old towpath is popular with walkers. \
+The water is clean enough for salmon, which return every autumn to lay their eggs.
+
+To find the average of a list of numbers, add them up and divide by how many there are. For \
+example, the average of 2, 4 and 9 is 15 / 3 = 5. In Python, you can write it like this:
+
+def average(numbers):
+    if not numbers:
+        raise ValueError("The list is empty.")
+    return sum(numbers) / len(numbers)
+
+"Are you sure that it works?" she asked. He said that he had tested it twice, and that he would \
+be happy to show her the results in the morning, if she had the time to look at them.
+"""
+
+
+def probe_tokens(model: StreamedModel, length: int) -> Tensor:
+    """Real text where the model has a fast tokenizer, and seeded random ids otherwise."""
+    vocabulary = model.skeleton.get_input_embeddings().num_embeddings
+    count = PROBE_SEQUENCES * length
+    if ids := [token for token in _encode(model.folder / "tokenizer.json") if token < vocabulary]:
+        return torch.tensor(ids * math.ceil(count / len(ids)))[:count].view(-1, length)
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (PROBE_SEQUENCES, length), generator=generator)
+
+
+def _encode(file: Path) -> list[int]:
+    try:
+        return Tokenizer.from_file(str(file)).encode(PROBE_TEXT).ids
+    except Exception:  # The library raises plain Exceptions, for an absent file too.
+        return []
+
+
+class DecodedTensors(Mapping[str, Tensor]):
+    """The checkpoint as an unquantized model's tensors, each decoded when it is asked for."""
+
+    def __init__(self, checkpoint: StoredCheckpoint) -> None:
+        self._checkpoint = checkpoint
+        self._names = logical_shapes(checkpoint)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if (linear := name.removesuffix(".weight")) in self._checkpoint.known:
+            return read_linear(self._checkpoint, linear).effective_weight()
+        return read_tensor(self._checkpoint.headers[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[str, DecodedLinear]:
+    names = checkpoint.names_by_layer.get(index, ())
+    return {
+        name: read_linear(checkpoint, name, device) for name in names if name in checkpoint.known
+    }
+
+
+def layer_overlay(
+    checkpoint: StoredCheckpoint, index: int, linears: dict[str, DecodedLinear]
+) -> Overlay:
+    """A layer's quantized weights, what is done to their inputs, and its cache's scales."""
+    cached = attention_modules(checkpoint, index) if checkpoint.declared.cache == "fp8" else []
+    return Overlay(
+        {f"{name}.weight": linear.weight for name, linear in linears.items()},
+        {name: partial(linear_input, linear) for name, linear in linears.items()},
+        {name: read_cache_scales(checkpoint, name) for name in cached},
+    )
+
+
+def linear_input(linear: DecodedLinear, x: Tensor) -> Tensor:
+    return round_input(linear.scheme, linear.input_scale, linear.prepare(x))
+
+
+def round_input(scheme: Scheme, scale: Tensor | None, x: Tensor) -> Tensor:
+    """Where the scheme needs a scale and none is given, each token gets its own."""
+    if scheme.activations is None:
+        return x
+    format = FORMATS[scheme.activations.partition("_")[0]]
+    if not format.has_input_scale:
+        scale = None
+    elif scale is None or scheme.activations == "fp8_dynamic":
+        scale = tensor_scale(x.abs().amax(-1, keepdim=True), format)
+    return round_activations(x, format, scale)
+
+
+def nearest_weight(scheme: Scheme, weight: Tensor) -> Tensor:
+    """Plain nearest rounding: the yardstick for how far a healthy checkpoint may stray."""
+    format = get_format(str(scheme.format), math.gcd(scheme.block[1] or 0, weight.shape[1]))
+    weight = weight.float()
+    scale = tensor_scale(weight.abs().amax(), format) if format.has_tensor_scale else 1.0
+    return round_blocks(weight / scale, format) * scale
+
+
+def token_error(expected: Tensor, got: Tensor) -> float:
+    """The median token's relative error. A few huge or rerouted tokens don't move it."""
+    expected, got = expected.float(), got.float()
+    if expected.shape != got.shape or not got.isfinite().all():
+        return math.inf
+    errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    return errors.median().item() if errors.numel() else 0.0
+
+
+def hidden_states(stream: Stream) -> Tensor:
+    return torch.cat([batch.hidden for batch in stream])

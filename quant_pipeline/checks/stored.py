@@ -1,0 +1,172 @@
+"""A checkpoint as its headers and configs describe it, wherever it is stored."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from quant_pipeline.checks.layouts import compressed_tensors, modelopt
+from quant_pipeline.checks.layouts.scheme import FLOATS, Declaration, Expected, Scheme
+from quant_pipeline.engines.contracts import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.engines.contracts.architectures import experts_name, fused_name, text_config
+from quant_pipeline.models.files import TensorInfo, read_config, read_headers
+from quant_pipeline.models.files import _read_object as read_object
+
+LAYOUTS: dict[str, ModuleType] = {COMPRESSED_TENSORS: compressed_tensors, MODELOPT: modelopt}
+
+_LAYER = re.compile(r"(?:[a-z_]+\.)*?(?:layers|h|blocks)\.(\d+)(?=\.)")
+_OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|audio|^(model\.)?mtp")
+# Matrices that are no linear's weight: embeddings, and those that a transform stores.
+_NOT_LINEAR = re.compile(r"embed(?!_out)[^.]*$|\b(wte|wpe)$|\.\w+_(in|out)put$")
+# A config names modules as the library that wrote it held them in memory, which can differ
+# from their names in the files. Loaders translate between these.
+_RENAMINGS = (
+    (r"^language_model\.model\.", "model.language_model."),
+    (r"^(language_model\.model|model\.language_model)\.", "model."),
+    (r"^language_model\.lm_head", "lm_head"),
+    (r"^(visual|vision_tower|multi_modal_projector)\.", r"model.\1."),
+    (r"^(?:model\.)?vision_tower\.vision_model\.", "model.vision_tower."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+)
+
+
+class UnreadableConfig(Exception):
+    """The quantization config claims a layout, but doesn't follow its schema."""
+
+
+@dataclass(frozen=True)
+class StoredLinear:
+    name: str
+    # By the last part of their names.
+    tensors: dict[str, TensorInfo]
+    # What the config gives it, exclusions aside.
+    scheme: Scheme | None
+
+    @property
+    def codes(self) -> TensorInfo | None:
+        return self.tensors.get("weight_packed") or self.tensors.get("weight")
+
+    @property
+    def is_quantized(self) -> bool:
+        plain = "weight" in self.tensors and self.tensors["weight"].dtype in FLOATS
+        return not plain or "weight_scale" in self.tensors
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is a quantized matrix in a scheme that the rules understand."""
+        is_matrix = self.codes is not None and len(self.codes.shape) == 2
+        return self.is_quantized and is_matrix and bool(self.scheme and self.scheme.format)
+
+
+class StoredCheckpoint:
+    def __init__(self, folder: Path, preferred_config: str = "config.json") -> None:
+        self.folder = folder
+        self.config = read_config(folder)
+        self.headers = read_headers(folder)
+        self._preferred_config = preferred_config
+
+    @cached_property
+    def inline_config(self) -> Any:
+        keys = ("quantization_config", "compression_config")
+        parts = (self.config, text_config(self.config))
+        return next((part[key] for part in parts for key in keys if part.get(key)), None)
+
+    @cached_property
+    def modelopt_config(self) -> dict[str, Any] | None:
+        file = self.folder / modelopt.CONFIG_FILE
+        return read_object(file) if file.is_file() else None
+
+    @property
+    def method(self) -> str | None:
+        """The layout or, if it is neither of ours, what the config calls it."""
+        inline = self.inline_config
+        named = str(inline.get("quant_method") or "") if isinstance(inline, dict) else ""
+        if named.startswith(MODELOPT) or (not named and self.modelopt_config):
+            return MODELOPT
+        return named.replace("compressed_tensors", COMPRESSED_TENSORS) or (inline and "unnamed")
+
+    @cached_property
+    def declared(self) -> Declaration:
+        """Only for a checkpoint whose `method` is one of LAYOUTS."""
+        configs = [self.inline_config, self.modelopt_config]
+        if self._preferred_config == modelopt.CONFIG_FILE:
+            configs.reverse()
+        try:
+            if self.method == MODELOPT:
+                return modelopt.declare(*filter(None, configs))
+            return compressed_tensors.declare(self.inline_config)
+        except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+            raise UnreadableConfig(f"{type(error).__name__}: {error}") from error
+
+    @property
+    def layout(self) -> ModuleType:
+        return LAYOUTS[self.declared.layout]
+
+    @cached_property
+    def modules(self) -> dict[str, dict[str, TensorInfo]]:
+        return group_by_module(self.headers)
+
+    @cached_property
+    def linears(self) -> dict[str, StoredLinear]:
+        """Every module that holds a matrix, or the scales of one."""
+        return {
+            name: StoredLinear(name, tensors, self.declared.scheme_for(other_names(name)))
+            for name, tensors in self.modules.items()
+            if {"weight_packed", "weight_scale"} & tensors.keys()
+            or ("weight" in tensors and len(tensors["weight"].shape) == 2)
+            if not _NOT_LINEAR.search(name)
+        }
+
+    @cached_property
+    def known(self) -> dict[str, tuple[StoredLinear, Scheme]]:
+        """The quantized linears whose schemes the rules understand."""
+        return {
+            name: (linear, linear.scheme)
+            for name, linear in self.linears.items()
+            if linear.is_known and linear.scheme
+        }
+
+    @cached_property
+    def names_by_layer(self) -> dict[int, list[str]]:
+        """The linears of each decoder layer."""
+        names = defaultdict(list)
+        for name in self.linears:
+            if layer := decoder_layer(name):
+                names[layer[1]].append(name)
+        return dict(names)
+
+    def dimensions(self, name: str) -> tuple[int, int]:
+        linear, scheme = self.known[name]
+        return self.layout.dimensions(scheme, linear.codes and linear.codes.shape)
+
+    def expected(self, name: str) -> dict[str, Expected]:
+        return self.layout.tensors(self.known[name][1], *self.dimensions(name))
+
+
+def group_by_module(headers: dict[str, TensorInfo]) -> dict[str, dict[str, TensorInfo]]:
+    modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+    for name in sorted(headers, key=natural_order):
+        module, _, leaf = name.rpartition(".")
+        modules[module][leaf] = headers[name]
+    return dict(modules)
+
+
+def other_names(linear: str) -> list[str]:
+    """A linear's own name, then every other that a config may know it by."""
+    names = [linear, *filter(None, (fused_name(linear), experts_name(linear)))]
+    renamed = [re.sub(old, new, name) for old, new in _RENAMINGS for name in names]
+    return list(dict.fromkeys(names + renamed))
+
+
+def decoder_layer(name: str) -> tuple[str, int] | None:
+    """The name and index of the decoder layer that holds a module or tensor."""
+    match = _LAYER.match(name)
+    return (match[0], int(match[1])) if match and not _OUTSIDE_DECODER.search(match[0]) else None
+
+
+def natural_order(name: str) -> list[str]:
+    """Sorts layer 2 before layer 10."""
+    return [part.zfill(8) if part.isdigit() else part for part in name.split(".")]
