@@ -39,11 +39,12 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
 
     if known := [columns for row in records if (columns := _known_columns(row))]:
         return max(known, key=known.count)
-    if empty := [name for name in names if fold(name) in KNOWN_COLUMNS - {"code"}]:
-        return (empty[0],)
+    # The first rows may be empty, or hold single words.
+    familiar = [name for name in names if fold(name) in KNOWN_COLUMNS]
+    certain = [name for name in familiar if fold(name) in ("text", *CHAT_COLUMNS)]
     prose = [name for name in names if _is_prose(row.value.get(name) for row in records)]
-    if len(prose) == 1:
-        return (prose[0],)
+    if len(likeliest := certain or prose or familiar) == 1:
+        return (likeliest[0],)
     cause = (
         f"{' and '.join(prose)} could each be the text" if prose else "no column looks like text"
     )

@@ -11,6 +11,7 @@ from quant_pipeline.request import Options
 from quant_pipeline.store.digests import file_digest, value_digest
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from torch import Tensor
 
 TOKENS_FILE = "tokens.safetensors"
@@ -63,9 +64,6 @@ def build_dataset(request: Options, source: Path, out: Path, device: str) -> Out
     ids = {name: np.array(parts[name].sequences, dtype="<i8").reshape(-1, length) for name in sizes}
     save_tokens(out, {name: torch.from_numpy(array) for name, array in ids.items()})
 
-    digest = hashlib.sha256()
-    for array in ids.values():
-        digest.update(repr(array.shape).encode() + array.tobytes())
     facts = {
         "samples": len(ids["calibration"]),
         "length": length,
@@ -77,7 +75,8 @@ def build_dataset(request: Options, source: Path, out: Path, device: str) -> Out
         "examples": [
             tokenizer.decode(row[:EXAMPLE_TOKENS].tolist()) for row in ids["calibration"][:EXAMPLES]
         ],
-        "digest": digest.hexdigest(),
+        "digest": _digest(*ids.values()),
+        "held_out_digest": _digest(ids["held_out"]),
     }
     fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
     return Outcome(facts, check_dataset(parts, sizes, length, fillers, read_config(source)))
@@ -102,6 +101,13 @@ def load_tokens(folder: Path, part: str) -> "Tensor":
 
     with safe_open(folder / TOKENS_FILE, "pt") as file:
         return file.get_tensor(part)
+
+
+def _digest(*parts: "ndarray") -> str:
+    digest = hashlib.sha256()
+    for ids in parts:
+        digest.update(repr(ids.shape).encode() + ids.tobytes())
+    return digest.hexdigest()
 
 
 def _size(request: Options) -> tuple[int, int]:

@@ -1,9 +1,9 @@
 """Text that the model writes itself, so that a first run needs no data set."""
 
-import itertools
 import random
 from collections import deque
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ def generate_sequences(
             passages += _write(model, tokenizer, prompts, rows, passage, chance, label)
         for first in range(0, total, per_sequence):
             opening, *others = passages[first : first + per_sequence]
-            yield [*opening, *itertools.chain(*map(tokenizer.without_start, others))][:length]
+            yield reduce(tokenizer.join, others, opening)[:length]
 
 
 @torch.inference_mode()
@@ -102,7 +102,7 @@ def _write(
                 continue
             row.append(token)
             if token in stops:
-                prompt.extend(tokenizer.newline + tokenizer.without_start(next(prompts)))
+                prompt.extend(tokenizer.join([], next(prompts)))
     return written
 
 

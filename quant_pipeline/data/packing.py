@@ -31,8 +31,7 @@ def bundle_documents(
         if len(opening) == length:
             windows, members = _windows(opening, ids, tokenizer.start), [document.fingerprint]
         else:
-            # A line end joins them. The end-of-text token is often the padding token too.
-            pack += tokenizer.newline + tokenizer.without_start(opening) if pack else opening
+            pack = tokenizer.join(pack, opening) if pack else opening
             packed.append(document.fingerprint)
             if len(pack) < length:
                 continue

@@ -18,6 +18,7 @@ SEPARATORS = (",", ";", "\t", "|")
 # A table of one column has no separator, so its commas are text whether or not they are quoted.
 NO_SEPARATOR = "\x1f"
 HEAD_LINES = 30
+MAX_HEADER_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -91,34 +92,40 @@ def _find_header(head: list[str], wanted: frozenset[str], name: str) -> Header:
 
     Titles and export details above the table are narrower, or name no such column.
     """
-    candidates = [
-        header
-        for index, line in enumerate(head)
-        for separator in SEPARATORS
-        if (header := _as_header(index, line, separator))
-    ]
-    if known := [h for h in candidates if wanted.intersection(map(fold, h.names))]:
-        return max(known, key=_width)
-    # With no known name to go by, a short row of data looks like a header too.
     first = next(index for index, line in enumerate(head) if line.strip())
-    if on_top := [h for h in candidates if h.index == first or _follows_title(head, h)]:
-        return max(on_top, key=_width)
+    short = [index for index, line in enumerate(head) if len(line) <= MAX_HEADER_CHARACTERS]
+    rows = [_split(head, index, separator) for index in short for separator in SEPARATORS]
+    labels = [row for row in rows if _width(row) and all(map(_is_label, row.names))]
+    # A survey's header holds whole questions, so the first row needn't look like labels.
+    known = [
+        row
+        for row in rows
+        if wanted.intersection(map(fold, row.names)) and (row in labels or row.index == first)
+    ]
+    # With no known name to go by, a short row of data looks like a header too.
+    on_top = [row for row in labels if row.index == first or _follows_title(head, row)]
+    if candidates := known or on_top:
+        return max(candidates, key=lambda row: (_width(row), _touches_data(head, row)))
     raise Refusal(
         f"{name}, line {first + 1}: found no row of column names.",
         "Add a header that names the text column `text`.",
     )
 
 
-def _as_header(index: int, line: str, separator: str) -> Header | None:
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return None
-    names = [cell.strip() for cell in cells]
-    if not any(names) or not all(_is_label(name) for name in names):
-        return None
-    spaced = line.count(separator + " ") >= len(names) - 1 > 0
-    return Header(index, names, separator if len(names) > 1 else NO_SEPARATOR, spaced)
+def _split(head: list[str], index: int, separator: str) -> Header:
+    """One line, read as if it were the header."""
+    cells = next(csv.reader([head[index]], delimiter=separator, skipinitialspace=True), [])
+    if len(cells) < 2:
+        return Header(index, [cell.strip() for cell in cells], NO_SEPARATOR, spaced=False)
+    spaced = all(
+        line.count(separator + " ") >= len(cells) - 1 and line.partition(separator)[2][:1] == " "
+        for line in head[index : index + 2]
+    )
+    return Header(index, [cell.strip() for cell in cells], separator, spaced)
+
+
+def _touches_data(head: list[str], header: Header) -> bool:
+    return any(line.strip(header.separator + " \n") for line in head[header.index + 1 :][:1])
 
 
 def _is_label(cell: str) -> bool:

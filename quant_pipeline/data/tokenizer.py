@@ -65,8 +65,10 @@ class Tokenizer:
             done, characters = max(done, len(settled)), characters * 2
         yield from self.encode(document.text, document.is_chat)[done:]
 
-    def without_start(self, ids: list[int]) -> list[int]:
-        return ids[len(self.start) :] if ids[: len(self.start)] == self.start else ids
+    def join(self, ids: list[int], following: list[int]) -> list[int]:
+        """With a line end between them: the end-of-text token is often the padding token too."""
+        repeats_start = following[: len(self.start)] == self.start
+        return ids + self.newline + following[len(self.start) if repeats_start else 0 :]
 
     def decode(self, ids: list[int]) -> str:
         return str(self.inner.decode(ids))

@@ -1,0 +1,90 @@
+"""`quant-pipeline data`: the calibration text that a run would use."""
+
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.padding import Padding
+
+from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.findings import Outcome
+
+
+@click.command("data")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--model", required=True, metavar="MODEL", help="Whose tokenizer to use.")
+@click.option("--column", metavar="NAME", help="The column that holds the text.")
+@click.option("--samples", metavar="N", help="Calibration sequences, by default as in `run`.")
+@click.option("--length", metavar="N", help="Tokens in each sequence, by default as in `run`.")
+@click.option("--evaluation", metavar="SOURCE", help="Fixed text to score on.")
+@click.option("--device", metavar="DEVICE", help="auto, cpu or cuda:N.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the model's own code run.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(sources: tuple[str, ...], model: str, as_json: bool, **options: Any) -> None:
+    """Show the calibration text that a run would use.
+
+    SOURCE is a file, a folder, an s3:// URL, a hub data set as ORG/NAME[:CONFIG[:SPLIT]], or
+    `self`. Several are mixed. Equal digests mean equal tokens.
+    """
+    given = {"calibration": list(sources)} | {name: v for name, v in options.items() if v}
+    with json_lines() as emit:
+        outcome = _gather(model, given)
+        if as_json:
+            findings = [asdict(finding) for finding in outcome.findings]
+            emit({"ok": outcome.passed, **outcome.facts, "findings": findings})
+    if not as_json:
+        _print_facts(outcome.facts)
+        print_findings(outcome.findings)
+    sys.exit(0 if outcome.passed else 1)
+
+
+def _gather(model: str, given: dict[str, Any]) -> Outcome:
+    from quant_pipeline.data import dataset
+    from quant_pipeline.devices import lease_devices
+    from quant_pipeline.formats import FORMATS
+    from quant_pipeline.models.hub import fetch_config, fetch_model, resolve_model
+    from quant_pipeline.stages.freeze import freeze_request
+
+    reference = resolve_model(model)
+    # The tokens are the same in every format.
+    request = freeze_request(reference, next(iter(FORMATS)), given)
+    config = fetch_config(reference)
+    dataset.dataset_identity(request, config)  # Refuses a missing source before torch loads.
+    with tempfile.TemporaryDirectory() as out:
+        if not dataset.writes_own_text(request):
+            return dataset.build_dataset(request, config, Path(out), "cpu")
+        from quant_pipeline.models.skeleton import trusting_remote_code
+
+        with trusting_remote_code(request.trust_remote_code), lease_devices(request.device) as held:
+            dataset.refuse_unaffordable(request, config, held[0])
+            return dataset.build_dataset(request, fetch_model(reference), Path(out), held[0])
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    for source in facts["sources"]:
+        columns = f", text from {' + '.join(source['columns'])}" if source["columns"] else ""
+        _print_line("source", f"{source['source']}{columns}")
+        _print_line("", f"{source['rows_read']:,} rows read")
+        for reason, count in source["skipped"].items():
+            _print_line(
+                "", f"{count:,} skipped: {reason}; first at {source['first_skipped'][reason]}"
+            )
+    for part, count in facts["sequences"].items():
+        tokens = f"{count:,} x {facts['length']:,} = {count * facts['length']:,} tokens"
+        _print_line(part.replace("_", "-"), tokens)
+    _print_line("digest", facts["digest"])
+    for number, example in enumerate(facts["examples"], 1):
+        console.print(f"\nSample {number} begins:", style="bold")
+        console.print(Padding(_printable(example.strip()), (0, 0, 0, 2), expand=False))
+
+
+def _print_line(label: str, text: str) -> None:
+    console.print(f"{label:<13}{_printable(text)}", soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    """Escape codes in a user's data must not reach the terminal as commands."""
+    return "".join(c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in text)

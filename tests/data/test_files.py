@@ -1,0 +1,197 @@
+"""A file as people really save it gives the same text as a clean one, or says what is wrong."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quant_pipeline.data import decoding
+from quant_pipeline.errors import Refusal
+from tests.data.helpers import read, stories, write_jsonl
+
+TEXTS = [
+    "Café au lait, said “Zoë”; it costs 3,50 €.",
+    'A "quoted" word,\nand a second line.',
+    "NA",
+    "007",
+    " Spaces at both ends are text. ",
+]
+ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
+LINES = ["Café au lait, said “Zoë”.", "    An indented line.", "A third; the last."]
+
+
+def table(separator=",", header=("id", "text"), **options):
+    file = io.StringIO()
+    writer = csv.writer(file, delimiter=separator, lineterminator="\n", **options)
+    writer.writerows([header, *(row.values() for row in ROWS)])
+    return file.getvalue()
+
+
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CLEAN = {
+    "a.jsonl": JSONL,
+    "a.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+    "a.txt": "\n".join(LINES) + "\n",
+}
+SAVED_AS = {
+    "utf-8": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "separate accents": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "blank lines around": lambda text: f"\n \n{text}\n\n".encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize("name", CLEAN)
+def test_encodings_and_line_ends_change_nothing(tmp_path, name, saved_as):
+    (path := tmp_path / name.upper()).write_bytes(SAVED_AS[saved_as](CLEAN[name]))
+    assert read(path)[0] == (LINES if name == "a.txt" else TEXTS)
+
+
+LAID_OUT = {
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "case.csv": table(header=("ID", " Text ")),
+    "index.csv": table(header=("", "text")),
+    "title.csv": "Text, as exported\n\n" + table(),
+    "padded-title.csv": "Text;\nExported;2024-01-05\n;\n" + table(";"),
+    "hint.csv": "sep=;\n" + table(";"),
+    "empty-rows.csv": table() + ",\n\n,,\n",
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "unknown-name.csv": "Reviews of 2024\n\n" + table(header=("id", "review")),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"data": ROWS, "version": 1}),
+    "wrapped-later.json": json.dumps({"version": 1, "data": ROWS}),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "joined.jsonl": JSONL.replace("\n", "\n\ufeff"),
+    "case.jsonl": JSONL.replace('"text"', '"TEXT"'),
+}
+
+
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_layouts_change_nothing(tmp_path, name):
+    (path := tmp_path / name).write_text(LAID_OUT[name], encoding="utf-8")
+    assert read(path)[0] == TEXTS
+
+
+def test_commas_in_a_single_column_are_text(tmp_path):
+    (path := tmp_path / "a.csv").write_text('text\nOne, two, three\n"Four, five"\n')
+    assert read(path)[0] == ["One, two, three", "Four, five"]
+
+
+def test_a_tsv_that_never_quotes_keeps_its_quotes(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Go," she said.\n2\t"Never\n')
+    assert read(path)[0] == ['"Go," she said.', '"Never']
+
+
+MISTAKES = {
+    "comma.csv": (b"id,text\n1,Fine\n2,One, two\n", "line 3: the row has 3 fields"),
+    "quote.csv": (b'id,text\n1,"Two\nlines"\n2,"Open\n3,More\n', "line 4: a quoted field"),
+    "twice.csv": (b"text,text\nOne,Two\n", "line 1: two columns"),
+    "cases.csv": (b"Text,TEXT\nOne,Two\n", "line 2: the columns 'Text' and 'TEXT'"),
+    "headless.csv": (b"1,A sentence that is not a label\n", "line 1: found no row of column names"),
+    "broken.jsonl": (b'{"text": "a"}\n\n{"text": oops}\n', "line 3: not valid JSON at 'oops}'"),
+    "cut.jsonl": (b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
+    "cut.json": (b'\n[{"text": "a"},', "line 2: the array that opens here never closes"),
+    "deep.jsonl": (b'{"text": "a"}\n{"a":' + b"[" * 70 + b"]" * 70 + b"}", "line 2: the JSON is"),
+    "deeper.json": (b"[" * 100_000, "nested deeper than the limit of 64"),
+    "mixed.txt": ("Été à Noël\n".encode() + b"caf\xe9\n", "line 2: the text mixes UTF-8"),
+    "russian.txt": (b"Hello\n" + "Здравствуйте".encode("cp1251"), "line 2: the text is neither"),
+    "cut.txt.gz": (gzip.compress(b"Some text\n" * 99)[:-12], "damaged or unfinished"),
+    "workbook.csv": (b"PK\x03\x04" + bytes(40), "a workbook"),
+    "broken.parquet": (b"PAR1 and no more", "not a readable Parquet file"),
+    "notes.docx": (b"", "doesn't tell what kind of file"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_refused_with_its_cause_and_line(tmp_path, name):
+    content, cause = MISTAKES[name]
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(Refusal) as refused:
+        read(path)
+    assert name in refused.value.cause
+    assert cause in refused.value.cause
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '"a"\n{"text": "'), ("a.csv", 'text\n"'), ("a.txt", "a\n")]
+)
+def test_an_endless_row_is_refused(tmp_path, name, start):
+    (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(start.encode() + b"word " * 4**11))
+    with pytest.raises(Refusal, match="line 2: the row is longer than the limit of 16,000,000"):
+        read(path)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.lists(st.text('a "\\\n{}[],:é😀\u2028', max_size=400), max_size=8),
+    st.integers(1, 300),
+    st.sampled_from([None, 1]),
+)
+def test_json_reads_the_same_wherever_chunks_end(tmp_path_factory, texts, chunk, indent):
+    texts = [f"row {number}: {text}" for number, text in enumerate(texts)]
+    path = tmp_path_factory.mktemp("json") / "a.json"
+    path.write_text(json.dumps([{"n": 1.5e-3, "text": text} for text in texts], indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "CHUNK", chunk)
+        assert read(path)[0] == texts
+
+
+def test_windows_1252_is_found_after_a_long_plain_start(tmp_path):
+    lines = [*stories(600), "Café"]
+    (path := tmp_path / "a.txt").write_bytes("\n".join(lines).encode("cp1252"))
+    assert read(path)[0] == lines
+
+
+def test_half_an_emoji_does_not_stop_the_run(tmp_path):
+    assert read(write_jsonl(tmp_path / "a.jsonl", ["Cut \ud83d"]))[0] == ["Cut \ufffd"]
+
+
+def test_skipped_rows_are_counted_and_placed(tmp_path):
+    rows = ["One", "", {"text": None}, {"id": 3}, "One ", "Two"]
+    texts, tally = read(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert texts == ["One", "Two"]
+    assert (tally.rows_read, tally.skipped) == (6, {"no text": 3, "duplicate": 1})
+    assert tally.first_skipped == {"no text": "a.jsonl, line 2", "duplicate": "a.jsonl, line 5"}
+
+
+def test_a_folder_mixes_kinds_and_leaves_out_what_is_not_data(tmp_path):
+    (folder := tmp_path / "texts [copy]" / "deeper").mkdir(parents=True)
+    pq.write_table(pa.table({"Content": ["From a Parquet file"]}), folder / "b.parquet")
+    write_jsonl(folder.parent / "a.jsonl", ["From JSON Lines"])
+    for name in ("README.md", "._a.jsonl", "picture.png"):
+        (folder / name).write_text("Not data")
+    assert read(folder.parent)[0] == ["From JSON Lines", "From a Parquet file"]
+
+
+def test_each_file_of_a_collection_is_one_document(tmp_path):
+    texts = [f"Title {number}\n\nBody" for number in range(8)]
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.md").write_text(text + "\n")
+    assert read(tmp_path)[0] == texts
+
+
+def test_a_link_is_read_by_its_own_name(tmp_path):
+    (tmp_path / "a.jsonl").symlink_to(write_jsonl(tmp_path / "blob", ["Linked"]))
+    assert read(tmp_path / "a.jsonl")[0] == ["Linked"]
