@@ -1,0 +1,64 @@
+"""The model card that every checkpoint carries, as its README.md."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quant_pipeline.models.names import is_on_hub
+from quant_pipeline.report import Facts, figures
+from quant_pipeline.report.rendering import render
+from quant_pipeline.request import Request
+from quant_pipeline.store.files import replacing
+
+FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+
+
+def write_card(folder: Path, request: Request, facts: Facts) -> None:
+    """`folder` is one layout's checkpoint. The source's card there gives the licence."""
+    inherited = _inherited_metadata(folder)
+    metadata = inherited | {"tags": ["quant-pipeline", request.format, folder.name]}
+    if is_on_hub(request.model):
+        metadata |= {"base_model": request.model, "base_model_relation": "quantized"}
+    engines = figures.engines_of(facts)
+    texts = figures.headline_texts(facts)
+    card = render(
+        "card.md",
+        metadata=yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True),
+        request=request,
+        model=figures.short_name(request.model),
+        layout=folder.name,
+        licence=inherited.get("license_name") or inherited.get("license"),
+        licence_files=sorted(
+            path.name for path in folder.iterdir() if path.name.lower().startswith("licen")
+        ),
+        recipe=figures.recipe_texts(request, facts),
+        quality={figures.MEASURES[name].label: text for name, text in texts.items()},
+        how_measured=figures.how_measured(request, facts),
+        engines={name: own for name, own in engines.items() if own["layout"] == folder.name},
+        other_engines={name: own for name, own in engines.items() if own["layout"] != folder.name},
+        verdicts=figures.VERDICTS,
+    )
+    # The old file may be a hard link into another artifact, so it is replaced, not overwritten.
+    with replacing(folder / "README.md") as draft:
+        draft.write_text(card, encoding="utf-8")
+
+
+def _inherited_metadata(folder: Path) -> dict[str, Any]:
+    card = next((path for path in folder.iterdir() if path.name.lower() == "readme.md"), None)
+    match = card and FRONT_MATTER.match(card.read_text(encoding="utf-8-sig", errors="replace"))
+    try:
+        # The base loader keeps every value a string: Norwegian's code, `no`, stays a language.
+        metadata = yaml.load(match[1], yaml.BaseLoader) if match else None
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    if not isinstance(metadata, dict):
+        return {}
+    return {key: metadata[key] for key in INHERITED if _is_plain(metadata.get(key))}
+
+
+def _is_plain(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(value) and all(isinstance(item, str) for item in items)

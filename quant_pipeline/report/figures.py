@@ -1,0 +1,102 @@
+"""A run's figures, worded once for the card, the report and `compare`."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rich.filesize import decimal
+
+from quant_pipeline.report import Facts
+from quant_pipeline.request import Request
+
+VERDICTS = {
+    "ran": "The engine generated text, and agreed with the reference on the same tokens.",
+    "contract": "The files meet the engine's known rules, but the engine itself did not run.",
+    "failed": "The engine ran, and failed a check.",
+}
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    show: Callable[[Any], str]
+
+
+MEASURES = {
+    "bytes": Measure("Size", lambda size: decimal(int(size))),
+    "source_bytes": Measure("Original's size", lambda size: decimal(int(size))),
+    "bits": Measure("Bits a weight", "{:.2f}".format),
+    "kl": Measure("KL, mean", "{:.4f}".format),
+    "kl_p99": Measure("KL, p99", "{:.3f}".format),
+    "nearest_kl": Measure("KL of nearest rounding", "{:.4f}".format),
+    "perplexity": Measure("Perplexity", "{:,.2f}".format),
+    "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
+    "top1_agreement": Measure("Top-1 agreement", "{:.1%}".format),
+}
+
+
+def headline_numbers(facts: Facts) -> dict[str, float]:
+    """Those of MEASURES that the run got far enough to take."""
+    test = facts.get("load_test", {})
+    known = {**facts.get("export", {}), **test, **(test.get("quality") or {})}
+    return {name: known[name] for name in MEASURES if known.get(name) is not None}
+
+
+def headline_texts(facts: Facts) -> dict[str, str]:
+    return {
+        name: MEASURES[name].show(value) if math.isfinite(value) else str(value)
+        for name, value in headline_numbers(facts).items()
+    }
+
+
+def engines_of(facts: Facts) -> Mapping[str, Mapping[str, Any]]:
+    return facts.get("load_test", {}).get("engines", {})
+
+
+def how_measured(request: Request, facts: Facts) -> str:
+    dataset, test = facts.get("dataset", {}), facts.get("load_test", {})
+    count = dataset.get("sequences", {}).get("held_out")
+    text = "the evaluation text" if request.evaluation else "held-out calibration text"
+    amount = f"{count} sequences of {request.length} tokens of " if count else ""
+    if test.get("quality_from") == "transformers":
+        by = "on the exported files, loaded by transformers"
+    else:
+        by = "by simulating the exported codes a layer at a time"
+    return f"Measured against the original on {amount}{text}, {by}. KL is in nats a token."
+
+
+def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
+    """What was asked for. Sources go by their own names, without the folders above them."""
+    recipe = facts.get("recipe", {}).get("recipe", {})
+    shares = facts.get("search", {}).get("formats", {})
+    texts = {
+        "Format": request.format,
+        "Method": request.method,
+        "Group size": request.format == "int4_awq" and recipe.get("int4_group"),
+        "Budget": request.bits and f"{request.bits:g} bits a weight",
+        "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
+        "Share of weights": len(shares) > 1
+        and ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
+        "Linear layers quantized": len(recipe.get("linears", ())),
+        "Left alone": ", ".join(request.exclude),
+        "Rotation": request.rotate and f"Hadamard blocks of {request.rotate}",
+        "Key-value cache": request.kv_cache,
+        "Tensor-parallel size": request.tp > 1 and request.tp,
+        "Target GPU": request.gpu,
+        "Calibration": f"{request.samples} x {request.length} tokens of "
+        + ", ".join(map(_source_name, request.calibration)),
+        "Evaluation text": request.evaluation and _source_name(request.evaluation),
+        "Digest of the tokens": facts.get("dataset", {}).get("digest", "")[:16],
+    }
+    return {label: str(text) for label, text in texts.items() if text}
+
+
+def short_name(text: str) -> str:
+    """A hub id as it is, and a path or URL by its last step, since cards get shared."""
+    private = text.startswith(("/", ".", "~")) or text.lower().startswith(("s3:", "file:"))
+    return text.rstrip("/").rpartition("/")[2] if private else text
+
+
+def _source_name(text: str) -> str:
+    return "the model's own text" if text == "self" else short_name(text)
