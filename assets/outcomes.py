@@ -4,9 +4,6 @@ A failed run with no status met a passing error, such as an outage, and is worth
 A refusal or a failed check would only happen again.
 """
 
-import os
-import socket
-
 import dagster as dg
 
 from quant_pipeline.result import Status
@@ -14,16 +11,9 @@ from quant_pipeline.result import Status
 STATUS_TAG = "quant-pipeline/status"
 MESSAGE_TAG = "quant-pipeline/message"
 REVISION_TAG = "quant-pipeline/revision"
-HOST_TAG = "quant-pipeline/host"
-PID_TAG = "quant-pipeline/pid"
 
 # Databases index tag values, and an index entry is limited in size.
 MAX_MESSAGE = 500
-
-
-def whereabouts() -> dict[str, str]:
-    """Tags by which a later run can tell that this one was killed, and free its pool slot."""
-    return {HOST_TAG: socket.gethostname(), PID_TAG: str(os.getpid())}
 
 
 def record_outcome(context: dg.AssetExecutionContext, status: Status, message: str) -> None:

@@ -11,7 +11,7 @@ import dagster as dg
 
 from quant_pipeline.assets.jobs import GROUP
 from quant_pipeline.assets.metadata import check_result, provenance
-from quant_pipeline.assets.outcomes import record_outcome, whereabouts
+from quant_pipeline.assets.outcomes import record_outcome
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.upstream import chain_so_far
 from quant_pipeline.errors import Refusal
@@ -65,7 +65,6 @@ def stage_asset(
 def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describe) -> Events:
     """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
     checks = [spec.name for spec in context.assets_def.check_specs]
-    context.instance.add_run_tags(context.run.run_id, whereabouts())
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
         services = _services(context)

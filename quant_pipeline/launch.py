@@ -9,7 +9,7 @@ import dagster as dg
 
 from quant_pipeline.assets.jobs import quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
-from quant_pipeline.assets.outcomes import STATUS_TAG, whereabouts
+from quant_pipeline.assets.outcomes import STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
 from quant_pipeline.findings import Finding
@@ -43,7 +43,7 @@ def run_partition(
         free_dead_runs(instance)
         add_model(instance, model.name)
         run = defs.resolve_job_def(quantize_job.name).execute_in_process(
-            config, instance, partition_key=key, tags=whereabouts(), raise_on_error=False
+            config, instance, partition_key=key, raise_on_error=False
         )
 
     steps = {

@@ -18,6 +18,19 @@ def track(steps: Iterable[T], description: str, total: int | None = None) -> Ite
     yield from tqdm(steps, description, total, leave=False, disable=None, bar_format=BAR)
 
 
+@contextmanager
+def transient_library_bars() -> Iterator[None]:
+    """Make transformers' bars behave as ours do. Imports transformers."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    ours = {"leave": False, "disable": None, "delay": 1}
+    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | ours))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record), file=sys.stderr)

@@ -25,13 +25,13 @@ def print_summary(results: list[Result], errors_only: bool) -> None:
 
 
 def _table(results: list[Result]) -> Table:
-    table = Table("format", "status", "size", "bits", "KL", "engines", box=box.SIMPLE_HEAD)
+    columns = ("format", "status", "before", "after", "bits", "KL", "engines")
+    table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
     for result in results:
-        sizes = (result.source_bytes, result.bytes)
         table.add_row(
             result.format,
             Text(result.status, STATUS_STYLES[result.status]),
-            " -> ".join(decimal(size) for size in sizes if size),
+            *(decimal(size) if size else "" for size in (result.source_bytes, result.bytes)),
             "" if result.bits is None else f"{result.bits:.2f}",
             "" if result.kl is None else f"{result.kl:.4f}",
             "\n".join(f"{engine}: {verdict}" for engine, verdict in result.engines.items()),

@@ -28,8 +28,8 @@ def command(port: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     arguments = ["dev", "--workspace", str(WORKSPACE), "--host", HOST, "--port", str(port)]
     environment = {**os.environ, "DAGSTER_HOME": str(instance_folder())}
-    python = [sys.executable, "-m", "dagster"]
-    os.execve(sys.executable, [*python, *arguments, "--log-level", "warning"], environment)
+    python = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster"]
+    os.execve(sys.executable, [*python, *arguments, "--log-level", "error"], environment)
 
 
 def _refuse_taken_port(port: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from quant_pipeline.engines.launch import Launchers
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.progress import transient_library_bars
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Artifact, Store
 
@@ -45,7 +46,7 @@ class Services:
         def make_as_requested(out: Path) -> Outcome:
             from quant_pipeline.models.skeleton import trusting_remote_code
 
-            with trusting_remote_code(chain.request.trust_remote_code):
+            with trusting_remote_code(chain.request.trust_remote_code), transient_library_bars():
                 return make(out)
 
         return self.store.build(stage, identity, make_as_requested, resume)

@@ -85,7 +85,7 @@ def test_a_repeated_command_redoes_nothing_and_imports_no_torch(model, quick, pu
 def test_the_closing_table(model, quick, published):
     shown = invoke("run", model, "--format", "fp8", *as_flags(quick)).stdout
     folder = published["checkpoints"]["compressed-tensors"]
-    for text in ("published", " -> ", "8.00", f"{published['kl']:.4f}", "transformers: ran"):
+    for text in ("published", "757.1 kB", "8.00", f"{published['kl']:.4f}", "transformers: ran"):
         assert text in shown
     assert f"transformers serve {folder}" in shown
 
