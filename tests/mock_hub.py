@@ -23,6 +23,13 @@ def model_files(seed=0, **config):
     return {"config.json": text, "model.safetensors": weights, "README.md": b"A model."}
 
 
+def save_files(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return str(folder)
+
+
 @dataclass
 class Repository:
     commits: dict = field(default_factory=dict)
@@ -67,6 +74,8 @@ class MockHub:
         repository = self.repositories[name]
         if repository.broken:
             return 500, {}, b""
+        if parts[2:] == ["auth-check"]:
+            return (401, {"X-Error-Code": "GatedRepo"}, b"") if repository.gated else (200, {}, b"")
         commit = repository.head if parts[3:4] in ([], ["main"]) else parts[3]
         if commit not in repository.commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""

@@ -1,6 +1,7 @@
 """Pin a model's revision and fetch its files, from the hub, a folder or S3."""
 
 import logging
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,8 +43,9 @@ def resolve_model(text: str) -> ModelRef:
         return ModelRef(name, _digest_of_folder(name))
     last_seen = files.cache_folder("revisions") / value_digest([name, revision])
     try:
-        found = hub_api.find_commit(name, revision)
-        files.write_json(last_seen, found)
+        info = hub_api.describe(name, revision)
+        found = [info.id, info.sha]
+        files.write_note(last_seen, found)
     except Unavailable as error:
         if not (found := files.read_json(last_seen)):
             raise
@@ -72,6 +74,7 @@ def fetch_config(ref: ModelRef) -> Path:
         folder = Path(ref.name)
     else:
         folder = _cached(ref) / "config"
+        files.write_note(_cached(ref) / "used", time.time())
         _gather(ref, [name for name in model_files(names) if not is_weights(name)], folder)
     refuse_quantized(ref.name, read_config(folder), names)
     if folder != Path(ref.name) and not (folder / INDEX).exists():
@@ -110,7 +113,7 @@ def _hub_listing(ref: ModelRef) -> dict[str, tuple[str, int]]:
     listing = files.read_json(path)
     if listing is None:
         listing = hub_api.list_commit(ref.name, ref.revision)
-        files.write_json(path, listing)
+        files.write_note(path, listing)
     return listing
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlencode, urlsplit
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, errors
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub import HfApi, ModelInfo, RepoFile, errors, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.store.errors import Unavailable
 
 TIMEOUT_SECONDS = 15
+LISTED_FIELDS = ["sha", "safetensors", "pipeline_tag"]
 
 
 class RateLimited(Unavailable):
@@ -68,11 +70,29 @@ def _unreachable(model: str, error: Exception) -> Unavailable:
     )
 
 
-def find_commit(model: str, revision: str | None) -> tuple[str, str]:
-    """The hub's own spelling of `model`, and the commit that `revision` names now."""
+def describe(model: str, revision: str | None) -> ModelInfo:
+    """Has the hub's own spelling of `model`, and the commit that `revision` names now."""
     with explain_hub_errors(model):
-        info = HfApi().model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
-    return info.id, str(info.sha)
+        return HfApi().model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
+
+
+def refuse_without_access(model: str) -> None:
+    with explain_hub_errors(model):
+        HfApi().auth_check(model)
+
+
+def list_models(organisation: str, page: str | None) -> tuple[list[ModelInfo], str | None]:
+    """One page of an organisation's models, newest first, and the query for the next page.
+
+    `HfApi.list_models` can't stop between pages, and sleeps through a rate limit.
+    """
+    first = {"author": organisation, "sort": "createdAt", "expand": LISTED_FIELDS}
+    url = f"{HfApi().endpoint}/api/models?{page or urlencode(first, doseq=True)}"
+    with explain_hub_errors(organisation):
+        response = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
+        hf_raise_for_status(response)
+    following = response.links.get("next", {}).get("url")
+    return [ModelInfo(**item) for item in response.json()], following and urlsplit(following).query
 
 
 def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:

@@ -12,7 +12,6 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,9 +25,8 @@ from quant_pipeline.store import files
 from quant_pipeline.store.digests import file_digest, recall_digest, remember_digest, value_digest
 from quant_pipeline.store.errors import Unavailable, explain_storage_faults
 from quant_pipeline.store.files import Location
-from quant_pipeline.store.manifest import Manifest, read_manifest
-
-MANIFEST = "manifest.json"
+from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
+from quant_pipeline.store.work import do_work, finished_work
 
 logger = logging.getLogger(__name__)
 
@@ -86,10 +84,11 @@ class Store:
         with explain_storage_faults(self.url), self.lock(stage, key):
             if manifest := self._verified(stage, key):
                 return self._artifact(stage, key, manifest, reused=True)
-            work = self.local / "work" / stage / key
-            ours = _finished_work(work) or _do_work(work, identity, make, resume)
+            work, shared = self.local / "work" / stage / key, self.root / "work" / stage / key
+            ours = finished_work(work) or do_work(work, shared, identity, make, resume)
             manifest = self._commit(stage, key, ours, work / "files")
             files.remove(work)
+            files.remove(shared)
             return self._artifact(stage, key, manifest, reused=False)
 
     def open(self, stage: str, key: str) -> Artifact:
@@ -130,8 +129,8 @@ class Store:
     def _artifact(self, stage: str, key: str, manifest: Manifest, reused: bool) -> Artifact:
         stored, local = self._folders(stage, key, manifest)
         local.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # A full disk or read-only credentials must not stop reading.
-            files.write_json(self._place(stage, key) / "used", time.time())
+        for place in {stored.parent, local.parent}:
+            files.write_note(place / "used", time.time())
         return Artifact(stage, key, manifest.outcome, reused, manifest.seconds, local, str(stored))
 
     def _verified(self, stage: str, key: str) -> Manifest | None:
@@ -168,36 +167,6 @@ class Store:
             files.remove(stored)
             files.remove(local)
         return standing
-
-
-def _do_work(
-    work: Path, identity: dict[str, Any], make: Callable[[Path], Outcome], resume: bool
-) -> Manifest:
-    if not resume or (work / MANIFEST).exists():
-        files.remove(work)
-    folder = work / "files"
-    folder.mkdir(parents=True, exist_ok=True)
-    started = time.monotonic()
-    outcome = make(folder)
-    for leftover in list(folder.rglob(f"*{files.PARTIAL}")):
-        files.remove(leftover)
-    digests = _digests(folder)
-    for name in digests:
-        files.flush(folder / name)
-    manifest = Manifest(identity, digests, outcome, time.monotonic() - started)
-    files.write_json(work / MANIFEST, manifest.as_json())
-    return manifest
-
-
-def _finished_work(work: Path) -> Manifest | None:
-    """What an earlier attempt made but could not commit, as when S3 went down."""
-    manifest = read_manifest(work / MANIFEST)
-    folder = work / "files"
-    return manifest if manifest and folder.is_dir() and _digests(folder) == manifest.files else None
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    return {name: file_digest(folder / name) for name in files.list_files(folder)}
 
 
 def _is_sound(stored: Location, local: Path, manifest: Manifest) -> bool:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from quant_pipeline.store.files import (
     cache_folder,
     file_state,
     read_json,
-    write_json,
+    write_note,
 )
 
 # Below this size, hashing a local file is as quick as looking its digest up.
@@ -41,8 +40,7 @@ def recall_digest(path: Location, state: FileState) -> str | None:
 
 
 def remember_digest(path: Location, state: FileState, digest: str) -> None:
-    with suppress(OSError):  # A full disk must not stop reading.
-        write_json(_note_for(path), {"stamp": state.stamp, "sha256": digest})
+    write_note(_note_for(path), {"stamp": state.stamp, "sha256": digest})
 
 
 def _note_for(path: Location) -> Path:

@@ -107,6 +107,12 @@ def write_json(path: Location, value: Any) -> None:
         draft.write_bytes(_encode(value))
 
 
+def write_note(path: Location, value: Any) -> None:
+    """For what we can do without: a full disk or read-only credentials must not stop reading."""
+    with suppress(OSError):
+        write_json(path, value)
+
+
 def create_json(path: Location, value: Any) -> bool:
     """Write `path` unless it exists. Of several writers at once, exactly one gets True."""
     try:
@@ -149,8 +155,9 @@ def download(source: Location, target: Path) -> None:
         remote.fs.get_file(remote.path, str(draft))
 
 
-def upload(source: Path, target: UPath) -> None:
-    target.fs.put_file(str(source), target.path)
+def upload(source: Path, target: Location) -> None:
+    remote = UPath(target)
+    remote.fs.put_file(str(source), remote.path)
 
 
 def remove(path: Location) -> None:

@@ -8,6 +8,7 @@ from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.store.digests import value_digest
 from quant_pipeline.store.files import Location, read_json
 
+MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
 
@@ -29,6 +30,10 @@ class Manifest:
         return {"format_version": FORMAT_VERSION, "verdict": verdict, **asdict(self)}
 
 
+def stays_inside(name: str) -> bool:
+    return not {"", ".."} & set(name.split("/"))
+
+
 def read_manifest(path: Location) -> Manifest | None:
     """The manifest at `path`, or None if it is missing or damaged."""
     fields = read_json(path)
@@ -44,7 +49,7 @@ def read_manifest(path: Location) -> Manifest | None:
         }
         outcome = Outcome(fields["outcome"]["facts"], checks)
         manifest = Manifest(fields["identity"], fields["files"], outcome, fields["seconds"])
-        escapes = any({"", ".."} & set(name.split("/")) for name in manifest.files)
+        escapes = not all(map(stays_inside, manifest.files))
         return None if escapes or (fields["verdict"] == "passed") != outcome.passed else manifest
     except (KeyError, TypeError, AttributeError):
         return None

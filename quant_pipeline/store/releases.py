@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from quant_pipeline.errors import Refusal
+from quant_pipeline.models.names import is_on_hub, parse_model
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, FailedArtifact, Store
 from quant_pipeline.store.digests import value_digest
@@ -133,6 +134,15 @@ def all_current(store: Store, model: str | None = None) -> list[Release]:
     with explain_storage_faults(store.url):
         latest = {str(path.parent): path for path in _entries(folder)}
         return [_read(path) for path in latest.values()]
+
+
+def published_name(store: Store, text: str) -> str:
+    """The name that a typed model is published under. The hub ignores letter case."""
+    name, _ = parse_model(text)
+    if not is_on_hub(name) or all_current(store, name):
+        return name
+    names = (release.model for release in all_current(store))
+    return next((other for other in names if other.lower() == name.lower()), name)
 
 
 def _model_folder(store: Store, model: str) -> Location:

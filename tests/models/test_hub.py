@@ -7,14 +7,7 @@ from quant_pipeline.models.hub import content_digest, fetch_config, fetch_model,
 from quant_pipeline.models.names import parse_model
 from quant_pipeline.store.errors import Unavailable
 from tests.mock_hub import hub as hub
-from tests.mock_hub import model_files
-
-
-def save(folder, files):
-    folder.mkdir(exist_ok=True)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    return str(folder)
+from tests.mock_hub import model_files, save_files
 
 
 @pytest.mark.parametrize(
@@ -63,7 +56,7 @@ def test_only_the_model_is_fetched(hub):
 def test_content_follows_the_weights_and_not_the_card(hub, tmp_path):
     def digests(files):
         hub.commit("org/model", files)
-        sources = "org/model", save(tmp_path / "model", files)
+        sources = "org/model", save_files(tmp_path / "model", files)
         return [content_digest(resolve_model(source)) for source in sources]
 
     first = digests(model_files())
@@ -104,9 +97,9 @@ def test_an_outage_passes_and_a_known_model_still_resolves(hub):
 
 def test_a_folder_that_changes_during_a_run(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    folder = save(tmp_path / "model@2", model_files())
+    folder = save_files(tmp_path / "model@2", model_files())
     ref = resolve_model("~/model@2/")
     assert str(fetch_model(ref)) == ref.name == folder
-    save(tmp_path / "model@2", model_files(seed=1))
+    save_files(tmp_path / "model@2", model_files(seed=1))
     with pytest.raises(Refusal, match="has changed"):
         fetch_model(ref)

@@ -20,11 +20,20 @@ def never(folder):
     raise AssertionError("Finished work was done again.")
 
 
+def facts(kl=0.1, verdict="ran"):
+    return {
+        "bits": 8.0,
+        "kl": kl,
+        "quality": {"kl": kl, "perplexity": 100 * kl},
+        "engines": {"transformers": verdict},
+        "layouts": {"transformers": "layout"},
+    }
+
+
 def release(store, revision, model="org/model", format="fp8", kl=0.1, **options):
     """Publish a checkpoint that holds its revision's name, with one artifact behind it."""
     identity = {"model": model, "format": format, "revision": revision}
     codes = store.build("codes", identity, writes(b"codes"))
     checkpoint = store.build("release", identity, writes(revision.encode()))
     request = Request(**identity, **options)
-    facts = {"bits": 8.0, "kl": kl, "engines": {"transformers": "ran"}}
-    return publish(store, request, revision, checkpoint, {"codes": codes.key}, facts)
+    return publish(store, request, revision, checkpoint, {"codes": codes.key}, facts(kl))

@@ -8,9 +8,10 @@ import pytest
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome
-from quant_pipeline.store import digests, files
+from quant_pipeline.store import digests, files, handover
 from quant_pipeline.store.artifacts import FailedArtifact, MissingArtifact, Store
 from quant_pipeline.store.errors import Unavailable
+from tests.servers import wait_for
 from tests.store.helpers import FAILED, WEIGHTS, never, writes
 
 
@@ -104,6 +105,24 @@ def test_two_machines_agree_on_one_artifact(minio, tmp_path, contents):
         one, other = pool.map(build, range(2))
     assert weights(one) == weights(other) == weights(Store(url).open("stage", one.key))
     assert sum(name.endswith("weights") for name in files.list_files(files.locate(url))) == 1
+
+
+@pytest.mark.slow
+def test_another_machine_goes_on_with_unfinished_work(minio, tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "INTERVAL_SECONDS", 0.05)
+    crashing, following = (Store(url) for url in [minio.new_bucket()] * 2)
+    following.local = tmp_path
+
+    def crash(folder):
+        writes()(tmp_path)
+        (tmp_path / "layout").rename(folder / "layout")
+        wait_for(lambda: any("snapshot" in name for name in files.list_files(crashing.root)))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        crashing.build("stage", {}, crash)
+    assert weights(following.build("stage", {}, lambda folder: Outcome())) == WEIGHTS
+    assert files.list_files(following.root / "work") == {}
 
 
 def test_linked_trees_share_their_bytes(tmp_path):

@@ -1,0 +1,62 @@
+"""What the sensor and the schedule share: which targets need a run, and how to ask for one."""
+
+from collections.abc import Iterable
+from logging import Logger
+
+import dagster as dg
+
+from quant_pipeline.assets.jobs import run_config
+from quant_pipeline.assets.outcomes import STATUS_TAG
+from quant_pipeline.assets.partitions import MODELS, partition_key
+from quant_pipeline.errors import Refusal
+from quant_pipeline.resources.liveness import RUNNING
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.watch.reconcile import Target, is_settled
+
+INPUTS_TAG = "quant-pipeline/inputs"
+PARTITION_TAG = "dagster/partition"
+UNFINISHED = [dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.STARTING, *RUNNING]
+
+
+def key_of(target: Target) -> str:
+    return str(partition_key(target.model, target.format))
+
+
+def launchable(targets: Iterable[Target], log: Logger) -> list[Target]:
+    kept = []
+    for target in targets:
+        try:
+            key_of(target)
+        except Refusal as refusal:
+            log.warning(str(refusal))
+        else:
+            kept.append(target)
+    return kept
+
+
+def busy_partitions(instance: dg.DagsterInstance) -> list[str]:
+    """One for each unfinished run. A second run could publish an older revision over a newer."""
+    runs = instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))
+    return [run.tags[PARTITION_TAG] for run in runs if PARTITION_TAG in run.tags]
+
+
+def needs_run(instance: dg.DagsterInstance, store: Store, target: Target) -> bool:
+    """Unless it is published, or these very inputs were refused or failed a check."""
+    if is_settled(store, target):
+        return False
+    same = dg.RunsFilter(tags={INPUTS_TAG: target.inputs, PARTITION_TAG: key_of(target)})
+    last = instance.get_runs(same, limit=1)
+    return not last or last[0].tags.get(STATUS_TAG) not in ("refused", "failed")
+
+
+def request_runs(instance: dg.DagsterInstance, targets: list[Target]) -> list[dg.RunRequest]:
+    # Added at once, because a schedule can't ask for partitions as a sensor can.
+    instance.add_dynamic_partitions(MODELS, sorted({target.model for target in targets}))
+    return [
+        dg.RunRequest(
+            partition_key=partition_key(target.model, target.format),
+            run_config=run_config({}, target.revision),
+            tags={INPUTS_TAG: target.inputs},
+        )
+        for target in targets
+    ]

@@ -1,0 +1,62 @@
+import json
+import os
+import time
+from itertools import groupby
+
+import dagster as dg
+
+from quant_pipeline.assets.automation.launching import (
+    busy_partitions,
+    key_of,
+    launchable,
+    needs_run,
+    request_runs,
+)
+from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.resources.store import StoreResource
+from quant_pipeline.store.digests import value_digest
+from quant_pipeline.watch.reconcile import Target, list_targets
+from quant_pipeline.watch.survey import update_survey
+from quant_pipeline.watch.watchlist import load_watchlist
+
+INTERVAL_SECONDS = int(os.environ.get("QUANT_PIPELINE_SENSOR_SECONDS", 60))
+# Of the 60 seconds that Dagster allows a tick.
+SURVEY_SECONDS = 25
+TICK_SECONDS = 35
+
+
+@dg.sensor(
+    job=quantize_job,
+    default_status=dg.DefaultSensorStatus.RUNNING,
+    minimum_interval_seconds=INTERVAL_SECONDS,
+)
+def new_releases(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.SensorResult:
+    """Launches a run for each listed format when a watched model or its settings change."""
+    deadline = time.monotonic() + TICK_SECONDS
+    watchlist = load_watchlist()
+    if not watchlist.entries:
+        return dg.SensorResult(skip_reason="No models are watched.")
+    artifacts = store.open()
+    survey = update_survey(artifacts, watchlist, SURVEY_SECONDS)
+
+    # What was last dealt with, by model. A run key would miss a return to an earlier revision.
+    handled: dict[str, str] = json.loads(context.cursor or "{}")
+    busy = busy_partitions(context.instance)
+    due: list[Target] = []
+    listed = launchable(list_targets(watchlist, survey), context.log)
+    for model, group in groupby(listed, lambda target: target.model):
+        targets = list(group)
+        inputs = value_digest([(target.format, target.inputs) for target in targets])[:12]
+        if handled.get(model) == inputs or any(key_of(target) in busy for target in targets):
+            continue
+        if len(busy) + len(due) >= watchlist.max_active_runs or time.monotonic() > deadline:
+            break
+        due += [target for target in targets if needs_run(context.instance, artifacts, target)]
+        handled[model] = inputs
+
+    waiting = f"Nothing to launch. {len(survey.problems())} can't be used: see `list --watched`."
+    return dg.SensorResult(
+        run_requests=request_runs(context.instance, due),
+        skip_reason=None if due else waiting if survey.problems() else "Nothing to launch.",
+        cursor=json.dumps(handled, separators=(",", ":")),
+    )

@@ -1,0 +1,56 @@
+import random
+import time
+
+import dagster as dg
+
+from quant_pipeline.assets.automation.launching import (
+    busy_partitions,
+    key_of,
+    launchable,
+    needs_run,
+    request_runs,
+)
+from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.resources.store import StoreResource
+from quant_pipeline.watch.deadlines import within
+from quant_pipeline.watch.reconcile import list_targets
+from quant_pipeline.watch.survey import update_survey
+from quant_pipeline.watch.watchlist import load_watchlist
+
+# Of the 60 seconds that Dagster allows a tick.
+SURVEY_SECONDS = 15
+TICK_SECONDS = 40
+
+
+@dg.schedule(
+    job=quantize_job,
+    cron_schedule="0 2 * * *",
+    execution_timezone="UTC",
+    default_status=dg.DefaultScheduleStatus.RUNNING,
+)
+def nightly(
+    context: dg.ScheduleEvaluationContext, store: StoreResource
+) -> list[dg.RunRequest] | dg.SkipReason:
+    """Runs what is listed and not published, unless it was refused or failed a check."""
+    deadline, instance = time.monotonic() + TICK_SECONDS, context.instance
+    watchlist = load_watchlist()
+    if not watchlist.entries:
+        return dg.SkipReason("No models are watched.")
+    artifacts = store.open()
+    survey = update_survey(artifacts, watchlist, SURVEY_SECONDS)
+    busy = busy_partitions(instance)
+    listed = launchable(list_targets(watchlist, survey), context.log)
+    idle = [target for target in listed if key_of(target) not in busy]
+
+    latest = instance.get_run_partition_data(dg.RunsFilter(job_name=quantize_job.name))
+    broken = {run.partition for run in latest if run.status != dg.DagsterRunStatus.SUCCESS}
+    # A very long list doesn't fit in one night: failures go first, and the rest take turns.
+    idle.sort(key=lambda target: (key_of(target) not in broken, random.random()))
+    verdicts = within(deadline, lambda target: needs_run(instance, artifacts, target), idle)
+    due = [target for target, needed in verdicts if needed]
+
+    # Every retry goes in, having had its turn. A backlog of new work still waits for room.
+    retries = [target for target in due if key_of(target) in broken]
+    room = max(0, watchlist.max_active_runs - len(busy) - len(retries))
+    chosen = retries + [target for target in due if key_of(target) not in broken][:room]
+    return request_runs(instance, chosen) or dg.SkipReason("Nothing to launch.")

@@ -1,0 +1,72 @@
+import json
+import time
+from datetime import datetime
+from typing import Any
+
+import dagster as dg
+
+from quant_pipeline.assets.automation.launching import PARTITION_TAG
+from quant_pipeline.assets.automation.new_releases import INTERVAL_SECONDS, TICK_SECONDS
+from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.assets.outcomes import MESSAGE_TAG, REVISION_TAG, STATUS_TAG
+from quant_pipeline.assets.partitions import parse_partition
+from quant_pipeline.resources.store import StoreResource
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.errors import Unavailable
+from quant_pipeline.store.releases import history
+from quant_pipeline.watch.webhook import is_configured, post
+
+ENDINGS = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILURE)
+
+
+@dg.sensor(default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=INTERVAL_SECONDS)
+def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.SensorResult:
+    """Posts publications and failures to QUANT_PIPELINE_WEBHOOK, until it has taken each."""
+    # Dagster's run status sensors would drop an event whose delivery failed.
+    deadline, instance = time.monotonic() + TICK_SECONDS, context.instance
+    if not (context.cursor and is_configured()):
+        return dg.SensorResult(skip_reason="Nothing to report.", cursor=_from_now(instance))
+    reported: dict[str, int] = json.loads(context.cursor)
+    status = "Up to date."
+    try:
+        for ending in ENDINGS:
+            unseen = dg.RunStatusChangeRecordsFilter(
+                ending, after_storage_id=reported[ending.value]
+            )
+            for record in instance.fetch_run_status_changes(unseen, 100, ascending=True).records:
+                if time.monotonic() > deadline:
+                    break
+                if event := _describe(instance, store.open(), record.run_id):
+                    post(event)
+                reported[ending.value] = record.storage_id
+    except Unavailable as error:
+        context.log.warning(status := str(error))
+    return dg.SensorResult(skip_reason=status, cursor=json.dumps(reported))
+
+
+def _from_now(instance: dg.DagsterInstance) -> str:
+    newest = {end.value: instance.fetch_run_status_changes(end, 1).records for end in ENDINGS}
+    return json.dumps({end: found[0].storage_id if found else 0 for end, found in newest.items()})
+
+
+def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[str, Any] | None:
+    """None for other jobs' runs, and for runs that succeeded and moved no pointer."""
+    record = instance.get_run_record_by_id(run_id)
+    if record is None or PARTITION_TAG not in (run := record.dagster_run).tags:
+        return None
+    if run.job_name != quantize_job.name and REVISION_TAG not in run.tags:
+        return None
+    model, format = parse_partition(run.tags[PARTITION_TAG])
+    revision = run.tags.get(REVISION_TAG)
+    event = {"model": model, "format": format, "revision": revision, "run_id": run_id}
+    if not run.is_success:
+        message = run.tags.get(MESSAGE_TAG, "It was cut short, by an outage or a crash.")
+        return {"event": run.tags.get(STATUS_TAG, "interrupted"), "message": message, **event}
+    for release in reversed(history(store, model, format)):
+        moved = datetime.fromisoformat(release.time).timestamp()
+        if int(record.start_time or 0) <= moved <= (record.end_time or 0):
+            facts = {name: release.facts[name] for name in ("bits", "kl", "engines")}
+            message = ", ".join(release.checkpoints.values())
+            event |= {"checkpoints": release.checkpoints, **facts}  # type: ignore[arg-type]
+            return {"event": "published", "message": message, **event}
+    return None

@@ -1,0 +1,21 @@
+# An example. Copy it to QUANT_PIPELINE_HOME/watch.yaml, or name it in QUANT_PIPELINE_WATCHLIST.
+
+defaults:
+  formats: [fp8, nvfp4]
+  engines: [vllm]
+  evaluation: s3://my-bucket/text/evaluation.jsonl
+  max_kl_increase: 10%
+
+models:
+  - HuggingFaceTB/SmolLM2-135M-Instruct
+
+  - model: Qwen/Qwen3*
+    max_parameters: 15B
+    engines: [vllm, trtllm]
+    accept_contract: true
+
+  - model: s3://my-bucket/models/support-assistant
+    formats: [nvfp4]
+    bits: 5.5
+    calibration: s3://my-bucket/text/support-chats.jsonl
+    command: python evaluate.py {checkpoint} --device {device}

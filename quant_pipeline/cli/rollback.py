@@ -1,0 +1,21 @@
+"""`quant-pipeline rollback`: publish an earlier checkpoint again."""
+
+import click
+
+from quant_pipeline.cli.list import print_releases
+from quant_pipeline.formats import parse_format
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.releases import published_name, roll_back
+
+
+@click.command("rollback")
+@click.argument("model")
+@click.option("--format", required=True, metavar="F", help="The format whose pointer moves.")
+@click.option("--to", "number", type=int, metavar="N", help="A number from `list --history`.")
+@click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
+@click.option("--json", "as_json", is_flag=True, help="Print the new release as JSON.")
+def command(model: str, format: str, number: int | None, store: str | None, as_json: bool) -> None:
+    """Point MODEL at its previous checkpoint. A watched model stays there until its next change."""
+    artifacts = Store(store)
+    release = roll_back(artifacts, published_name(artifacts, model), parse_format(format), number)
+    print_releases([release], as_json)

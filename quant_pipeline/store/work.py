@@ -1,0 +1,50 @@
+"""An artifact before it is committed: a working folder that outlasts a crash."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.findings import Outcome
+from quant_pipeline.store import files
+from quant_pipeline.store.digests import file_digest
+from quant_pipeline.store.files import Location
+from quant_pipeline.store.handover import shared_progress
+from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
+
+
+def do_work(
+    work: Path,
+    shared: Location,
+    identity: dict[str, Any],
+    make: Callable[[Path], Outcome],
+    resume: bool,
+) -> Manifest:
+    """Fill `work`/files. `shared` is the same place in the store, which may be on S3."""
+    if not resume or (work / MANIFEST).exists():
+        files.remove(work)
+    folder = work / "files"
+    folder.mkdir(parents=True, exist_ok=True)
+    started = time.monotonic()
+    with shared_progress(folder, shared) if resume and shared != work else nullcontext():
+        outcome = make(folder)
+    for leftover in list(folder.rglob(f"*{files.PARTIAL}")):
+        files.remove(leftover)
+    digests = _digests(folder)
+    for name in digests:
+        files.flush(folder / name)
+    manifest = Manifest(identity, digests, outcome, time.monotonic() - started)
+    files.write_json(work / MANIFEST, manifest.as_json())
+    return manifest
+
+
+def finished_work(work: Path) -> Manifest | None:
+    """What an earlier attempt made but could not commit, as when S3 went down."""
+    manifest = read_manifest(work / MANIFEST)
+    folder = work / "files"
+    return manifest if manifest and folder.is_dir() and _digests(folder) == manifest.files else None
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in files.list_files(folder)}

@@ -1,0 +1,120 @@
+"""What a watch list says about its models."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from quant_pipeline.models.names import is_on_hub
+from quant_pipeline.request import Positive
+
+MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Rules(BaseModel):
+    """An entry's settings that are not options of a run."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # Which models a pattern takes.
+    max_parameters: Positive | None = None
+    # The gates that a checkpoint passes before the pointer moves.
+    accept_contract: bool = False
+    max_kl_increase: Fraction | None = None
+    max_perplexity_increase: Fraction | None = None
+    command: tuple[str, ...] = ()
+    command_hours: Positive = 6
+
+    @field_validator("max_parameters", mode="before")
+    @classmethod
+    def _count(cls, text: Any) -> float:
+        # "1,500M" is 1.5B to some readers and 1.5M to others, so commas are refused.
+        match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?) ?([kmbt]?)", str(text).lower())
+        if not match or (count := float(match[1]) * MULTIPLIERS[match[2]]) < 1000:
+            raise ValueError("should be a count of parameters, such as 500M or 1.5B")
+        return count
+
+    @field_validator("max_kl_increase", "max_perplexity_increase", mode="before")
+    @classmethod
+    def _percent(cls, text: Any) -> float:
+        match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+)", str(text))
+        if not match:
+            raise ValueError("should be a share, such as 10% or 0.1")
+        return float(match[1]) / 100 if match[1] else float(match[2])
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        return shlex.split(command) if isinstance(command, str) else command
+
+
+@dataclass(frozen=True)
+class Entry:
+    # A model's name, or a pattern such as Qwen/Qwen3*.
+    model: str
+    # A branch, tag or commit to follow in place of the default branch.
+    revision: str | None
+    formats: tuple[str, ...]
+    # The options that the file sets, validated.
+    options: dict[str, Any]
+    rules: Rules
+    # Where the command runs: beside the watch list, unless that is on S3.
+    folder: Path | None
+
+    @property
+    def is_pattern(self) -> bool:
+        return is_pattern(self.model)
+
+    @property
+    def organisation(self) -> str:
+        return self.model.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class Watchlist:
+    entries: tuple[Entry, ...] = ()
+    # The sensor launches nothing more while this many runs are queued or running.
+    max_active_runs: int = 10
+    # How many models, or pages of a listing, one tick asks about.
+    checks_per_tick: int = 50
+
+    def entries_for(self, model: str) -> list[Entry]:
+        """The entries that name `model`, or else the patterns that match it, in order."""
+        name = comparable(model)
+        return self._named.get(name) or [
+            entry for entry in self.patterns if fnmatchcase(name, entry.model.lower())
+        ]
+
+    def entry_for(self, model: str, format: str) -> Entry | None:
+        """A format that no entry lists takes the settings of the model's first one."""
+        entries = self.entries_for(model)
+        listing = (entry for entry in entries if format in entry.formats)
+        return next(listing, entries[0]) if entries else None
+
+    @cached_property
+    def patterns(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.is_pattern]
+
+    @cached_property
+    def _named(self) -> dict[str, list[Entry]]:
+        named: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if not entry.is_pattern:
+                named.setdefault(comparable(entry.model), []).append(entry)
+        return named
+
+
+def is_pattern(model: str) -> bool:
+    return is_on_hub(model) and "*" in model
+
+
+def comparable(model: str) -> str:
+    """The hub ignores letter case. Folders and S3 don't."""
+    return model.lower() if is_on_hub(model) else model

@@ -1,0 +1,74 @@
+"""What a watched model's checkpoint must pass, beyond every run's checks, to be published."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from quant_pipeline.engines.contracts import parse_engine
+from quant_pipeline.findings import Finding, passed
+from quant_pipeline.request import Request
+from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.releases import Release, history
+from quant_pipeline.watch.command import run_command_gate
+from quant_pipeline.watch.entries import Rules
+from quant_pipeline.watch.watchlist import load_watchlist
+
+CHECKS = {
+    "passes_the_watch_lists_gates": "A watched model's engines all ran, it is not much worse "
+    "than the published release, and the team's own command passes."
+}
+
+
+def check_gates(
+    store: Store, request: Request, content: str, checkpoint: Artifact, facts: dict[str, Any]
+) -> list[Finding]:
+    """Takes what `publish` takes. A model that isn't watched has no gates."""
+    entry = load_watchlist().entry_for(request.model, request.format)
+    releases = history(store, request.model, request.format) if entry else []
+    if entry is None or (releases and releases[-1].key == checkpoint.key):
+        return []
+    findings = list(_engines_that_did_not_run(entry.rules, facts))
+    # When a publisher withdraws a revision, the one before it returns, worse or not.
+    returns = content in {release.content for release in releases}
+    if releases and (releases[-1].content == content or not returns):
+        findings += _regressions(entry.rules, request, facts, releases[-1])
+    if entry.rules.command and passed(findings):
+        layout = facts["layouts"][parse_engine(request.engine[0]).name]
+        findings += run_command_gate(store, request, checkpoint, layout, entry)
+    return findings
+
+
+def _engines_that_did_not_run(rules: Rules, facts: dict[str, Any]) -> Iterator[Finding]:
+    for engine, verdict in facts["engines"].items():
+        if verdict != "ran" and not rules.accept_contract:
+            yield Finding(
+                "gate-engine-ran",
+                "error",
+                engine,
+                f"The files meet {engine}'s contract, but it didn't run them.",
+                "Configure the engine, or give the watch list's entry `accept_contract: true`.",
+            )
+
+
+def _regressions(
+    rules: Rules, request: Request, facts: dict[str, Any], published: Release
+) -> Iterator[Finding]:
+    limits = {"kl": rules.max_kl_increase, "perplexity": rules.max_perplexity_increase}
+    same_text = all(
+        published.request.get(name) == getattr(request, name) for name in ("evaluation", "length")
+    )
+    for measure, limit in limits.items():
+        if limit is None:
+            continue
+        if not same_text:
+            message = f"Release {published.number} was scored on other text, so can't be compared."
+            yield Finding("gate-regression", "unchecked", measure, message)
+            continue
+        new, old = facts["quality"][measure], published.facts["quality"][measure]
+        if not new <= old * (1 + limit):
+            yield Finding(
+                "gate-regression",
+                "error",
+                measure,
+                f"Its {measure} is {new:.4g}, over {limit:.0%} above the published {old:.4g}.",
+                f"Give it more bits, or raise max_{measure}_increase in the watch list.",
+            )

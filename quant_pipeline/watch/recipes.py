@@ -1,0 +1,32 @@
+"""A watched model's recipe, as against a trial of another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quant_pipeline.request import Options, Request
+from quant_pipeline.watch.watchlist import load_watchlist
+
+# A run that differs only in these still follows the recipe.
+INCIDENTAL = {"device", "promote", "require_ran", "compare_original"}
+RECIPE = [name for name in Options.model_fields if name not in INCIDENTAL]
+
+
+def with_watched_options(model: str, format: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a run was given, over those of the watch list."""
+    entry = load_watchlist().entry_for(model, format)
+    if entry is None:
+        return dict(given)
+    watched = dict(entry.options)
+    if given.keys() & {"bits", "max_kl"}:
+        watched |= {"bits": None, "max_kl": None}
+    if given.get("promote") or not given.keys() & set(RECIPE):
+        # The gates would stop it at the end. This refuses a missing engine before any work.
+        watched["require_ran"] = not entry.rules.accept_contract
+    return watched | dict(given)
+
+
+def may_publish(request: Request, watched: Request) -> bool:
+    """Whether `request` may move the pointer. `watched` is what a run with no options freezes."""
+    if request.promote or load_watchlist().entry_for(request.model, request.format) is None:
+        return True
+    return all(getattr(request, name) == getattr(watched, name) for name in RECIPE)

@@ -1,0 +1,32 @@
+"""Tells a team's chat or service what was published and what failed."""
+
+import html
+import json
+import os
+from http.client import HTTPException
+from typing import Any
+from urllib.request import Request, urlopen
+
+from quant_pipeline.store.errors import Unavailable
+
+# Such a URL is itself a secret. It stays in the environment, and out of messages and of HTTP
+# clients that log what they request.
+VARIABLE = "QUANT_PIPELINE_WEBHOOK"
+HEADERS = {"Content-Type": "application/json", "User-Agent": "quant-pipeline"}
+TIMEOUT_SECONDS = 10
+
+
+def is_configured() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
+def post(event: dict[str, Any]) -> None:
+    """Send `event`, with a `text` field for the chat services that show only that."""
+    summary = f"{event['model']} ({event['format']}) {event['event']}: {event['message']}"
+    # Unescaped, Slack would read <!channel> as a call to everyone.
+    body = json.dumps({"text": html.escape(summary, quote=False), **event}).encode()
+    try:
+        urlopen(Request(os.environ[VARIABLE], body, HEADERS), timeout=TIMEOUT_SECONDS).close()
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "code", type(error).__name__)
+        raise Unavailable(f"The webhook failed ({reason}).", f"Check {VARIABLE}.") from None

@@ -1,0 +1,64 @@
+import json
+import time
+
+import pytest
+from click.testing import CliRunner
+
+from quant_pipeline.cli.main import main
+from quant_pipeline.errors import Refusal
+from quant_pipeline.store import files
+from quant_pipeline.store.garbage import collect_garbage
+from quant_pipeline.store.releases import roll_back
+from tests.store.helpers import never, release, writes
+
+
+def stored(store):
+    names = files.list_files(store.root / "artifacts")
+    return {name.split("/")[1] for name in names if name.endswith("manifest.json")}
+
+
+def test_only_what_nothing_needs_is_removed(store):
+    oldest, earlier, latest = (release(store, revision) for revision in "abc")
+    trial, locked = (store.build("trial", {"n": n}, writes()) for n in range(2))
+    everything, later = stored(store), time.time() + 60
+
+    assert collect_garbage(store, time.time() - 600, keep=0, dry_run=False) == []
+    with store.lock(locked.stage, locked.key):
+        foreseen = collect_garbage(store, later, keep=1, dry_run=True)
+        assert stored(store) == everything
+        assert collect_garbage(store, later, keep=1, dry_run=False) == foreseen
+
+    assert stored(store) == {latest.key, latest.artifacts["codes"], earlier.key, locked.key}
+    assert not trial.folder.exists()
+    assert roll_back(store, "org/model", "fp8").revision == "b"
+    with pytest.raises(Refusal, match="missing"):
+        roll_back(store, "org/model", "fp8", oldest.number)
+
+
+def test_using_an_artifact_keeps_it(store):
+    used, _ = (store.build("trial", {"n": n}, writes()) for n in range(2))
+    time.sleep(1.5)
+    since = time.time()
+    store.build("trial", {"n": 0}, never)
+    collect_garbage(store, since, keep=0, dry_run=False)
+    assert stored(store) == {used.key}
+
+
+def test_the_commands(store):
+    def run(*arguments):
+        result = CliRunner().invoke(
+            main, [*arguments, "--store", store.url], catch_exceptions=False
+        )
+        return result.exit_code, result.output
+
+    def revisions(*arguments):
+        return [json.loads(line)["revision"] for line in run(*arguments, "--json")[1].splitlines()]
+
+    assert "Nothing is published" in run("list")[1]
+    release(store, "a")
+    latest = release(store, "b")
+    assert latest.checkpoints["layout"] in run("list", "https://huggingface.co/ORG/model")[1]
+    assert revisions("rollback", "org/model", "--format", "FP8") == revisions("list") == ["a"]
+    assert revisions("list", "--history") == ["a", "b", "a"]
+    assert run("rollback", "org/model", "--format", "nvfp4")[0] == 2
+    assert run("gc", "--dry-run") == (0, "Would remove 0, up to 0 bytes.\n")

@@ -1,0 +1,240 @@
+"""The sensors and the schedule, on a real instance, against a mock of the hub."""
+
+import json
+import time
+import uuid
+
+import dagster as dg
+import pytest
+
+from quant_pipeline.assets.automation import new_releases, nightly, webhook
+from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
+from quant_pipeline.assets.partitions import parse_partition
+from quant_pipeline.definitions import defs
+from quant_pipeline.models.hub import ModelRef, content_digest
+from quant_pipeline.resources.store import StoreResource
+from quant_pipeline.store import files
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.releases import current, roll_back
+from quant_pipeline.watch.survey import load_survey
+from tests.mock_hub import hub as hub
+from tests.mock_hub import model_files, save_files, serve
+from tests.store.helpers import release
+
+DEFAULTS = "defaults: {formats: [fp8]}\n"
+
+
+class Daemon:
+    """Evaluates ticks and records their runs, which the test then ends as it likes."""
+
+    def __init__(self, instance):
+        self.instance, self.cursors, self.active = instance, {}, []
+        self.shared = {
+            "instance": instance,
+            "repository_def": defs.get_repository_def(),
+            "resources": {"store": StoreResource()},
+        }
+
+    def tick(self, sensor=new_releases):
+        with dg.build_sensor_context(
+            cursor=self.cursors.get(sensor.name), **self.shared
+        ) as context:
+            result = sensor.evaluate_tick(context)
+        self.cursors[sensor.name] = result.cursor
+        return self._launch(result.run_requests)
+
+    def night(self):
+        with dg.build_schedule_context(**self.shared) as context:
+            return self._launch(nightly.evaluate_tick(context).run_requests)
+
+    def _launch(self, requests):
+        for request in requests:
+            run = dg.DagsterRun(
+                job_name="quantize",
+                run_id=str(uuid.uuid4()),
+                run_config=request.run_config,
+                tags=request.tags,
+                status=dg.DagsterRunStatus.STARTED,
+            )
+            self.active.append(self.instance.add_run(run))
+            self._report(run, "PIPELINE_START")
+        return sorted(request.partition_key for request in requests)
+
+    def _report(self, run, event):
+        self.instance.report_dagster_event(dg.DagsterEvent(event, run.job_name), run.run_id)
+
+    def finish(self, status="published"):
+        """No status stands for a crash."""
+        while self.active:
+            run = self.active.pop()
+            if status:
+                self.instance.add_run_tags(run.run_id, {STATUS_TAG: status, MESSAGE_TAG: "<Why>"})
+            if status != "published":
+                self.instance.report_run_failed(run)
+                continue
+            model, format = parse_partition(run.tags["dagster/partition"])
+            revision = run.run_config["resources"]["options"]["config"]["revision"]
+            release(Store(), content_digest(ModelRef(model, revision)), model, format)
+            self._report(run, "PIPELINE_SUCCESS")
+
+
+@pytest.fixture
+def daemon(hub):
+    with dg.instance_for_test() as instance:
+        yield Daemon(instance)
+
+
+def test_the_life_of_a_watched_model(daemon, hub, watch):
+    both = ["fp8|Org/model", "nvfp4|Org/model"]
+    watch("models: [{model: org/model, formats: [fp8, nvfp4]}]")
+    first = hub.commit("Org/model", model_files())
+    assert daemon.tick() == both
+    assert daemon.instance.get_dynamic_partitions("models") == ["Org/model"]
+    assert daemon.tick() == daemon.night() == []
+    daemon.finish()
+
+    hub.commit("Org/model", model_files() | {"README.md": b"Only the card."})
+    assert daemon.tick() == daemon.night() == []
+    daemon.cursors.clear()
+    assert daemon.tick() == []
+
+    hub.commit("Org/model", model_files(seed=1))
+    assert daemon.tick() == both
+    hub.repositories["Org/model"].head = first
+    assert daemon.tick() == [], "It waits for the runs under way."
+    daemon.finish()
+    assert daemon.tick() == both, "The publisher has rolled back."
+    daemon.finish()
+
+    watch(
+        "models: [{model: org/model, formats: [fp8]}, {model: org/model, format: nvfp4, bits: 6}]"
+    )
+    assert daemon.tick() == ["nvfp4|Org/model"]
+
+
+def test_a_folder_is_taken_once_it_is_whole(daemon, watch, tmp_path):
+    whole = model_files()
+    folder = save_files(
+        tmp_path / "model", whole | {"model.safetensors": whole["model.safetensors"][:-2]}
+    )
+    watch(DEFAULTS + "models: [./model]")
+    assert daemon.tick() == []
+    save_files(tmp_path / "model", whole)
+    assert daemon.tick() == [f"fp8|{folder}"]
+
+
+def test_a_pattern_takes_what_can_be_quantized_and_trouble_stops_nothing(daemon, hub, watch):
+    hub.commit("org/m-good", model_files())
+    hub.commit("org/other", model_files())
+    hub.commit("org/m-large", model_files(), parameters=9e9)
+    hub.commit("org/m-embedding", model_files(), task="feature-extraction")
+    hub.commit("org/m-awq", model_files(quantization_config={"quant_method": "awq"}))
+    hub.commit("org/m-modelopt", model_files() | {"hf_quant_config.json": b"{}"})
+    hub.commit("solo/gated", model_files(), gated=True)
+    hub.commit("solo/down", model_files(), broken=True)
+    listed = "[solo/gated, solo/down, solo/typo, ./absent, {model: org/m-*, max_parameters: 8B}]"
+    watch(f"{DEFAULTS}models: {listed}")
+    assert daemon.tick() == ["fp8|org/m-good"]
+    assert "is gated" in load_survey(Store()).problems()["solo/gated"]
+
+    hub.repositories["solo/gated"].gated = hub.repositories["solo/down"].broken = False
+    hub.requests.clear()
+    assert daemon.tick() == ["fp8|solo/down", "fp8|solo/gated"]
+    assert not [url for url in hub.requests if "org/m-" in url]
+
+
+def test_a_new_organisation_is_paged_through_and_trickles_in(daemon, hub, watch):
+    for number in range(250):
+        hub.commit(f"org/{'wanted' if number % 50 == 49 else 'other'}-{number}", model_files())
+    watch(f"{DEFAULTS}max_active_runs: 2\nchecks_per_tick: 4\nmodels: [org/wanted-*]")
+    launched = []
+    for _ in range(4):
+        launched += daemon.tick() + daemon.tick() + daemon.night()
+        assert len(daemon.active) <= 2
+        daemon.finish()
+    assert sorted(launched) == sorted(f"fp8|org/wanted-{n}" for n in range(49, 250, 50))
+
+
+def test_the_rate_limit_is_waited_out(daemon, hub, watch, monkeypatch):
+    hub.commit("org/model", model_files())
+    watch(DEFAULTS + "models: [org/model]")
+    hub.allowance = 0
+    assert daemon.tick() == []
+    hub.allowance = 100
+    assert daemon.tick() == []
+    assert len(hub.requests) == 1
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 121)
+    assert daemon.tick() == ["fp8|org/model"]
+
+
+@pytest.mark.parametrize("status", ["refused", "failed"])
+def test_the_night_retries_a_crash_and_a_verdict_only_on_new_inputs(
+    daemon, hub, watch, tmp_path, status
+):
+    hub.commit("org/model", model_files())
+    watch("models: [{model: org/model, format: fp8, calibration: ./text.txt}]")
+    daemon.tick()
+    daemon.finish(None)
+    assert (daemon.tick(), daemon.night()) == ([], ["fp8|org/model"])
+    daemon.finish(status)
+    assert daemon.tick() == daemon.night() == []
+    (tmp_path / "text.txt").write_text("Here now.")
+    assert daemon.night() == ["fp8|org/model"]
+
+
+def test_the_night_restores_a_lost_checkpoint_and_respects_a_rollback(daemon, hub, watch):
+    watch(DEFAULTS + "models: [org/model]")
+    for seed in range(2):
+        hub.commit("org/model", model_files(seed))
+        daemon.tick()
+        daemon.finish()
+    files.remove(Store().root / "artifacts" / "release" / current(Store(), "org/model", "fp8").key)
+    assert daemon.night() == ["fp8|org/model"]
+    daemon.finish()
+    roll_back(Store(), "org/model", "fp8")
+    assert daemon.tick() == daemon.night() == []
+    hub.commit("org/model", model_files(seed=2))
+    assert daemon.tick() == ["fp8|org/model"]
+
+
+def test_the_webhook_hears_of_each_ending_once_despite_an_outage(daemon, hub, watch, monkeypatch):
+    heard, statuses = [], iter([503])
+
+    def receive(method, path, body):
+        status = next(statuses, 200)
+        heard.extend([json.loads(body)] * (status == 200))
+        return status, {}, b""
+
+    watch(DEFAULTS + "models: [org/model]")
+    with serve(receive) as url:
+        monkeypatch.setenv("QUANT_PIPELINE_WEBHOOK", url)
+        daemon.tick(webhook)
+        for seed, status in enumerate(["published", "failed", None]):
+            hub.commit("org/model", model_files(seed))
+            daemon.tick()
+            daemon.finish(status)
+        for _ in range(3):
+            daemon.tick(webhook)
+    assert [event["event"] for event in heard] == ["published", "failed", "interrupted"]
+    assert heard[0]["checkpoints"] == current(Store(), "org/model", "fp8").checkpoints
+    assert heard[1]["text"] == "org/model (fp8) failed: &lt;Why&gt;"
+
+
+@pytest.mark.slow
+def test_a_tick_over_a_thousand_models_fits_dagsters_limit(daemon, hub, watch):
+    """A tick ends by its own deadline, so this holds on a slow machine and a slow hub alike."""
+    names = [f"org/model-{number}" for number in range(1000)]
+    for name in names:
+        hub.commit(name, model_files())
+    watch(json.dumps({"defaults": {"formats": "all"}, "checks_per_tick": 1000, "models": names}))
+    for _ in range(20):
+        started = time.monotonic()
+        daemon.tick()
+        print(f"A tick took {(seconds := time.monotonic() - started):.1f} s")
+        assert seconds < 60
+        if sum(bool(seen.content) for seen in load_survey(Store()).sightings.values()) == 1000:
+            break
+    else:
+        pytest.fail("Some models were never looked at.")
+    assert len(daemon.active) == 10

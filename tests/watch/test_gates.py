@@ -1,0 +1,68 @@
+import json
+import sys
+
+import pytest
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.request import Request
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.watch.gates import check_gates
+from tests.store.helpers import facts, release, writes
+
+TEXT = "org/text"
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(str(tmp_path / "a store; {format}"))
+
+
+@pytest.fixture
+def gates(watch, store):
+    def check(settings, content="new", **measured):
+        entry = {"model": "org/model", "formats": "fp8", "evaluation": TEXT, **settings}
+        watch(json.dumps({"models": [entry]}))
+        request = Request(model="org/model", revision="r", format="fp8", evaluation=TEXT)
+        checkpoint = store.build("release", {}, writes())
+        found = check_gates(store, request, content, checkpoint, facts(**measured))
+        return [(finding.rule, finding.severity) for finding in found]
+
+    return check
+
+
+def test_contract_passes_only_where_it_is_accepted(gates):
+    assert gates({}, verdict="contract") == [("gate-engine-ran", "error")]
+    assert gates({"accept_contract": True}, verdict="contract") == gates({}) == []
+
+
+@pytest.mark.parametrize("limit", ["max_kl_increase", "max_perplexity_increase"])
+def test_a_release_may_be_only_so_much_worse(gates, store, limit):
+    assert gates({limit: "10%"}, kl=9) == []
+    release(store, "first")
+    assert gates({limit: "10%"}, kl=9) == [("gate-regression", "unchecked")]
+    release(store, "second", kl=0.1, evaluation=TEXT)
+    assert gates({limit: "10%"}, kl=0.109) == []
+    assert gates({limit: "10%"}, kl=0.111) == [("gate-regression", "error")]
+    assert gates({limit: "10%"}, content="first", kl=9) == []
+
+
+def python(code):
+    return [sys.executable, "-c", f"import sys, time; {code}", "{checkpoint}/weights"]
+
+
+def test_the_teams_command_decides_and_passes_once(gates, tmp_path):
+    command = python("open('log', 'a').write('ran '); open(sys.argv[1]); open('mended')")
+    assert gates({"command": command}) == [("gate-command", "error")]
+    (tmp_path / "mended").touch()
+    assert gates({"command": command}) == gates({"command": command}) == []
+    assert (tmp_path / "log").read_text() == "ran ran "
+
+
+def test_a_command_that_hangs_or_is_missing_fails(gates):
+    hangs = {"command": python("time.sleep(600)"), "command_hours": 0.0001}
+    assert gates(hangs) == gates({"command": "./absent --flag"}) == [("gate-command", "error")]
+
+
+def test_a_command_cannot_alter_what_is_published(gates):
+    with pytest.raises(Refusal, match="damaged"):
+        gates({"command": python("open(sys.argv[1], 'a').write('x')")})

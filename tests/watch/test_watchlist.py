@@ -1,0 +1,125 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.request import Request
+from quant_pipeline.watch.recipes import may_publish, with_watched_options
+from quant_pipeline.watch.watchlist import load_watchlist, read_watchlist
+
+CLEAN = """\
+defaults:
+  formats: [fp8, int4_awq]
+  engines: [vllm]
+  calibration: ./café.jsonl
+  trust_remote_code: true
+models:
+  - org/plain
+  - model: Qwen/Qwen3*
+    max_parameters: 1.5B
+  - model: org/mixed@v2
+    formats: [nvfp4]
+    bits: 5.5
+    accept_contract: true
+  - model: org/mixed@v2
+    calibration:
+"""
+
+
+def test_entries_override_defaults(watch, tmp_path):
+    watch(CLEAN)
+    entry_for = load_watchlist().entry_for
+    assert entry_for("ORG/Plain", "fp8").options == {
+        "engine": ["vllm"],
+        "calibration": [str(tmp_path / "café.jsonl")],
+        "trust_remote_code": True,
+    }
+    mixed, uniform = entry_for("org/mixed", "nvfp4"), entry_for("org/mixed", "fp8")
+    assert (mixed.revision, mixed.options["bits"], mixed.rules.accept_contract) == ("v2", 5.5, True)
+    assert uniform.options.keys() == {"engine", "trust_remote_code"}
+    assert entry_for("Qwen/Qwen2-7B", "fp8") is None
+
+
+def test_a_pattern_never_inherits_trust(watch):
+    watch(CLEAN)
+    found = load_watchlist().entry_for("Qwen/Qwen3-0.6B", "fp8")
+    assert (found.rules.max_parameters, found.options.get("trust_remote_code")) == (1.5e9, None)
+
+
+SAVED_AS = {
+    "mark": CLEAN.encode("utf-8-sig"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "blank lines": "---\n\n" + CLEAN.replace("\n", " \t\n\n"),
+    "no-break spaces": CLEAN.replace(" ", "\u00a0"),
+    "curly quotes": CLEAN.replace("org/plain", "\u201corg/plain\u201d"),
+    "letter case": CLEAN.replace("formats", "Format").replace("int4_awq", "INT4-AWQ"),
+    "hyphens": CLEAN.replace("max_parameters: 1.5B", "max-parameters:\t1500 m"),
+    "commas": CLEAN.replace("[fp8, int4_awq]", "fp8, int4_awq").replace("true", "Yes"),
+    "addresses": re.sub("(org/plain|Qwen/)", r"https://huggingface.co/\1", CLEAN),
+    "anchors": CLEAN.replace("defaults:", "defaults: &all").replace(
+        "- org/plain", "- {<<: *all, model: org/plain}"
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_a_file_as_people_save_it(watch, way):
+    watch(CLEAN)
+    expected = load_watchlist()
+    watch(SAVED_AS[way])
+    assert load_watchlist() == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("int4_awq]", "int3]", "line 2: .*int3"),
+        ("[vllm]", "[vlm]", "line 3: .*vlm"),
+        ("  bits: 5.5", "  bitz: 5.5", "line 12: .*Did you mean bits"),
+        ("5.5", "5,5", "line 12: bits can't be '5,5'"),
+        ("5.5", "3", "line 12: "),
+        ("1.5B", "1,500M", "line 9: max_parameters"),
+        ("    bits", "\tbits", "line 12: .*spaces, not tabs"),
+        ("    accept_contract: true", "    Bits: 6", "line 13: bits is given twice"),
+        ("    calibration:\n", "    formats: nvfp4\n", "line 14: .*on line 10 already"),
+        ("    calibration:\n", "    max_kl_increase: 5%\n", "line 15: .*evaluation"),
+        ("    calibration:\n", "    max_kl_increase: 5\n", "line 15: .*such as 10%"),
+        ("max_parameters: 1.5B", "trust_remote_code: true", "line 9: a pattern can't trust"),
+        ("Qwen/Qwen3*", "Qw*/Qwen3", "line 8: .*one organisation"),
+        ("org/plain", "org/plain\n    org/other", "line 7: .*nor a hub id"),
+        ("models:", "bits: 5\nmodels:", "line 6: .*Indent it"),
+        ("  formats: [fp8, int4_awq]\n", "\n", "line 7: .*no formats"),
+        pytest.param("  - org/plain", "  " + "- " * 5000, "nested", id="nesting"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_line(watch, old, new, message):
+    watch(CLEAN.replace(old, new))
+    with pytest.raises(Refusal, match=message):
+        load_watchlist()
+
+
+def test_the_example_in_deploy_is_valid():
+    assert read_watchlist(Path(__file__).parents[2] / "deploy" / "watch.yaml").patterns
+
+
+def test_a_run_takes_what_it_was_not_given_from_the_list(watch):
+    watch(CLEAN)
+    assert with_watched_options("org/other", "fp8", {"tp": 2}) == {"tp": 2}
+    assert with_watched_options("org/plain", "fp8", {})["require_ran"]
+    trial = with_watched_options("org/mixed", "nvfp4", {"max_kl": 0.1})
+    assert (trial["engine"], trial["bits"], trial["max_kl"]) == (["vllm"], None, 0.1)
+
+
+def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
+    def may(model, **options):
+        partition = {"model": model, "revision": "a", "format": "fp8"}
+        return may_publish(Request(**partition, **options), Request(**partition))
+
+    watch(CLEAN)
+    assert may("org/plain", device="cpu")
+    assert not may("org/plain", method="rtn")
+    assert may("org/plain", method="rtn", promote=True)
+    assert may("org/other", method="rtn")
