@@ -1,0 +1,67 @@
+import math
+
+import pytest
+import torch
+from scipy.stats import spearmanr
+
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checks.search import check_loss
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.search.scores import group_gains, load_scores
+from quant_pipeline.search.space import Space
+from quant_pipeline.search.streamed import Sensitivity, fisher_direction, streamed_sensitivity
+from quant_pipeline.search.trials import Judge, reference_states
+
+
+def test_directions_have_the_fisher_matrix_as_their_covariance():
+    p = torch.tensor([0.7, 0.2, 0.09, 0.01])
+    directions = fisher_direction(p.repeat(50_000, 1), torch.Generator().manual_seed(0))
+    torch.testing.assert_close(directions.T.cov(), p.diag() - p.outer(p), atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {},
+        {"architecture": "qwen2", "format": "int4_awq", "method": "best"},
+        {"architecture": "qwen3", "format": "mxfp4", "rotate": 32},
+        {"architecture": "qwen3_moe"},
+        {"architecture": "qwen3_5"},
+    ],
+    ids=["plain", "folds-and-biases", "rotation", "experts", "linear-attention"],
+)
+def test_damage_predicts_the_kl_of_quantizing_one_group(case, setting):
+    tiny = case(**setting)
+    model, codes, tokens = (
+        StreamedModel(tiny.source, "cpu"),
+        Codes(tiny.codes),
+        tiny.tokens["search"],
+    )
+    damage = streamed_sensitivity(model, codes, tokens).damage[tiny.recipe.format]
+    judge = Judge(model, tokens, reference_states(model, tokens))
+
+    predicted, measured = [], []
+    for group in Space(model.inventory, tiny.recipe).groups:
+        alone = {linear.name: tiny.recipe.format for linear in group.members}
+        predicted.append(sum(damage.get(name, 0) for name in alone))
+        plan = dict.fromkeys(tiny.recipe.linears, SOURCE) | alone
+        measured.append(judge.measure(codes.with_plan(plan)).kl)
+
+    assert spearmanr(predicted, measured).statistic > 0.7
+    assert 0.5 < sum(predicted) / sum(measured) < 2
+
+
+def test_an_fp8_cache_does_not_hide_keys_and_values_from_the_gradient(case):
+    plain, cached = (load_scores(tiny.score()).gains for tiny in (case(), case(kv_cache=True)))
+    assert cached == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("broken", ["nvfp4", "fp8"])
+def test_a_score_that_is_not_finite_is_named(case, broken):
+    space = Space(StreamedModel(case().source, "cpu").inventory, case().recipe)
+    damage = {broken: {"model.layers.1.mlp.down_proj": math.nan}}
+
+    (finding,) = check_loss(3.0, group_gains(space, Sensitivity(3.0, damage)))
+
+    assert (finding.severity, finding.subject) == ("error", "model.layers.1.mlp.down_proj")
