@@ -11,7 +11,6 @@ from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contracts import layout_for, parse_engine
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
-from quant_pipeline.models.files import read_config
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 
@@ -31,7 +30,8 @@ _CONTRACT = "files_meet_contract"
 def check_export(
     request: Request, source: Path, codes: Codes, folders: dict[str, Path], device: str
 ) -> dict[str, list[Finding]]:
-    config, formats = read_config(source), set(codes.plan.values())
+    original = StoredCheckpoint(source)
+    config, formats = original.config, set(codes.plan.values())
     engines = [parse_engine(text) for text in request.engine]
     findings: list[Finding] = []
     decodable = []
@@ -39,7 +39,7 @@ def check_export(
         checkpoint = StoredCheckpoint(folder)
         readers = [e for e in engines if layout_for(e, formats, config, request.gpu) == layout]
         findings += check_files(checkpoint, readers, request.tp, request.gpu)
-        findings += compare_files(checkpoint, source)
+        findings += compare_files(checkpoint, original)
         findings += (departures := list(_check_formats(checkpoint, codes)))
         if is_decodable(checkpoint) and not departures:
             decodable.append(checkpoint)

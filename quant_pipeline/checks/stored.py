@@ -12,8 +12,7 @@ from quant_pipeline.checks.layouts import compressed_tensors, modelopt
 from quant_pipeline.checks.layouts.scheme import FLOATS, Declaration, Expected, Scheme
 from quant_pipeline.engines.contracts import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.engines.contracts.architectures import experts_name, fused_name, text_config
-from quant_pipeline.models.files import TensorInfo, read_config, read_headers
-from quant_pipeline.models.files import _read_object as read_object
+from quant_pipeline.models.files import TensorInfo, read_config, read_headers, read_object
 
 LAYOUTS: dict[str, ModuleType] = {COMPRESSED_TENSORS: compressed_tensors, MODELOPT: modelopt}
 
@@ -62,11 +61,11 @@ class StoredLinear:
 
 
 class StoredCheckpoint:
-    def __init__(self, folder: Path, preferred_config: str = "config.json") -> None:
+    def __init__(self, folder: Path, headers: dict[str, TensorInfo] | None = None) -> None:
+        """`folder` holds the small files. `headers` are for weights that lie elsewhere."""
         self.folder = folder
         self.config = read_config(folder)
-        self.headers = read_headers(folder)
-        self._preferred_config = preferred_config
+        self.headers = headers or read_headers(folder)
 
     @cached_property
     def inline_config(self) -> Any:
@@ -91,12 +90,9 @@ class StoredCheckpoint:
     @cached_property
     def declared(self) -> Declaration:
         """Only for a checkpoint whose `method` is one of LAYOUTS."""
-        configs = [self.inline_config, self.modelopt_config]
-        if self._preferred_config == modelopt.CONFIG_FILE:
-            configs.reverse()
         try:
             if self.method == MODELOPT:
-                return modelopt.declare(*filter(None, configs))
+                return modelopt.declare(*filter(None, (self.modelopt_config, self.inline_config)))
             return compressed_tensors.declare(self.inline_config)
         except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
             raise UnreadableConfig(f"{type(error).__name__}: {error}") from error

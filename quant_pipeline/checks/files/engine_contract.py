@@ -106,7 +106,7 @@ def check_rotations(
                 if biased and with_bias is not None and scheme.format not in with_bias:
                     yield rules.ENGINE_ARCHITECTURE.error(
                         name,
-                        f"{engine} rotates a layer that has a bias only in {' or '.join(with_bias)}.",
+                        f"{engine} rotates a biased layer only in {' or '.join(with_bias)}.",
                         "Quantize it without a rotation, or in that format.",
                     )
 
@@ -115,10 +115,10 @@ def check_dtype(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Findin
     """A loader's default dtype is the config's."""
     parts = (checkpoint.config, text_config(checkpoint.config))
     dtype = next((p[key] for p in parts for key in ("dtype", "torch_dtype") if p.get(key)), None)
-    for scheme in checkpoint.declared.schemes:
-        runs_in = engine.contract.dtypes.get(scheme.name)
-        if dtype and runs_in and dtype not in runs_in:
+    declared = checkpoint.declared
+    for scheme in declared.schemes:
+        if dtype in engine.contract.failing_dtypes.get((declared.layout, scheme.name), ()):
             yield rules.FIRST_FORWARD.error(
                 "config.json: dtype",
-                f"It is {dtype}, but {engine} runs {scheme.name} only in {' or '.join(runs_in)}.",
+                f"It is {dtype}, in which {engine} fails on {scheme.name} at the first forward.",
             )

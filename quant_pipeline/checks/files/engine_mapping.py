@@ -61,12 +61,13 @@ def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[
             continue
         for name, (linear, scheme) in checkpoint.known.items():
             if scheme.name in exclusion.formats and fnmatchcase(name, exclusion.glob):
+                outputs = checkpoint.dimensions(name)[0]
                 yield RULE.finding(
                     "warning" if exclusion.inferred else "error",
                     name,
-                    f"{engine} {exclusion.reason}. This layer has {checkpoint.dimensions(name)[0]} "
-                    f"outputs, stored as {linear.codes and linear.codes.shape} ({exclusion.source}).",
-                    f"Leave {exclusion.glob} unquantized, as `quant-pipeline run` does for {engine}.",
+                    f"{engine} {exclusion.reason}. This layer has {outputs} outputs, stored as "
+                    f"{linear.codes and linear.codes.shape} ({exclusion.source}).",
+                    f"Leave {exclusion.glob} unquantized, as `quant-pipeline run` does.",
                 )
 
 

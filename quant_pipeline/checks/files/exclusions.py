@@ -29,7 +29,7 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
     matchers = engine.contract.excludes if engine else _OWN_MATCHING
     if (matches := matchers.get(declared.layout)) is None:
         return
-    loader = str(engine or "A loader")
+    loader = str(engine or "a loader")
 
     def is_excluded(names: list[str]) -> bool:
         return any(matches(name, declared.excluded) for name in names)
@@ -41,7 +41,7 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
         if is_excluded(names if engine and engine.contract.fuses else [name]):
             pattern = next(p for p in declared.excluded if any(matches(n, [p]) for n in names))
             yield RULE.error(
-                name, f"It is stored quantized. {loader} takes {pattern!r} to exclude it."
+                name, f"It is stored quantized, but {loader} takes {pattern!r} to exclude it."
             )
         elif linear.scheme is None:
             yield RULE.error(name, "It is stored quantized, but the config gives it no scheme.")
@@ -52,7 +52,7 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
     for name, scheme in _unquantized(checkpoint):
         if scheme is None or scheme.format is None or is_excluded(other_names(name)):
             continue
-        message = f"It is stored unquantized. {loader} finds it in no exclusion, and expects {scheme.label}."
+        message = f"It is stored unquantized but not excluded, so {loader} expects {scheme.name}."
         if ".experts." in name:
             yield rules.LAYERS_QUANTIZED.error(name, message)
         else:

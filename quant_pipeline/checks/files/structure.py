@@ -21,6 +21,8 @@ _DRIFT = re.compile(
     r"(^|\.)(\w*[a-z]\w*)\.\2\.|language_model\.(model\.)?language_model\."
     r"|(^|\.)(_orig_mod|_fsdp_wrapped_module|orig_layer|base_layer)\.|^module\."
 )
+# Mixtral's experts under their names in memory, inside a module that has its name on disk.
+_HALF_RENAMED = re.compile(r"\.block_sparse_moe\.experts\.\d+\.(gate|up|down)_proj$")
 # A module that has one of these linears has all of the others too.
 _COMPANIONS = {
     "gate_proj": ("up_proj", "down_proj"),
@@ -40,6 +42,8 @@ def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
                 yield rules.TENSOR_NAMES.error(
                     name, f"No architecture has {match[0].strip('.')!r} in its names."
                 )
+        elif _HALF_RENAMED.search(name):
+            yield rules.TENSOR_NAMES.error(name, "Loaders know these experts as w1, w2 and w3.")
 
 
 def check_config(checkpoint: StoredCheckpoint) -> Iterator[Finding]:

@@ -1,7 +1,6 @@
 """The rules of this package, applied together."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from quant_pipeline.checks.files.against_source import compare_configs, compare_tensors
 from quant_pipeline.checks.files.cache import check_cache
@@ -21,7 +20,7 @@ from quant_pipeline.checks.files.structure import check_completeness, check_conf
 from quant_pipeline.checks.files.tensors import check_tensors, is_well_formed
 from quant_pipeline.checks.files.tokenizer import check_tokenizer, compare_tokenizers
 from quant_pipeline.checks.layouts.scheme import FLOATS
-from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint
+from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contracts import Engine
 from quant_pipeline.findings import Finding
 
@@ -59,12 +58,14 @@ def check_files(
     yield from check_tokenizer(checkpoint.folder)
 
 
-def compare_files(checkpoint: StoredCheckpoint, source: Path) -> Iterator[Finding]:
-    original = StoredCheckpoint(source)
-    if checkpoint.method in LAYOUTS:
-        yield from compare_tensors(checkpoint, original)
-    yield from compare_configs(checkpoint, original)
-    yield from compare_tokenizers(checkpoint.folder, source)
+def compare_files(
+    checkpoint: StoredCheckpoint, source: StoredCheckpoint, tensors: bool = True
+) -> Iterator[Finding]:
+    """`tensors` is off for a layout whose tensors the rules don't understand."""
+    if tensors:
+        yield from compare_tensors(checkpoint, source)
+    yield from compare_configs(checkpoint, source)
+    yield from compare_tokenizers(checkpoint.folder, source.folder)
 
 
 def is_decodable(checkpoint: StoredCheckpoint) -> bool:

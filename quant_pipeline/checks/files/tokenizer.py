@@ -6,7 +6,7 @@ from typing import Any
 
 from quant_pipeline.checks import rules
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.files import _read_object as read_object
+from quant_pipeline.models.files import read_object
 
 RULE = rules.TOKENIZER_KEPT
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")

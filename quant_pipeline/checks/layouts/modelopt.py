@@ -32,9 +32,9 @@ _ALGORITHMS = {
 }
 
 
-def declare(preferred: Config, other: Config | None = None) -> Declaration:
-    """Read the config that an engine prefers, and note where the other one differs."""
-    facts = _facts(preferred)
+def declare(config: Config, other: Config | None = None) -> Declaration:
+    """TensorRT-LLM prefers hf_quant_config.json and vLLM config.json, so the two must agree."""
+    facts = _facts(config)
     if facts["quant_algo"] == "MIXED_PRECISION":
         layers, default = facts["quantized_layers"], None
     else:

@@ -89,7 +89,7 @@ def _run_files(
 def _whole_overlay(
     checkpoint: StoredCheckpoint, layer: Layer, linears: dict[str, DecodedLinear]
 ) -> Overlay:
-    """Takes every tensor of the layer from the files, so that none of the source's shows through."""
+    """Every tensor of the layer comes from the files, so none of the source's shows through."""
     overlay = layer_overlay(checkpoint, layer.index, linears)
     plain = {
         name: read_tensor(checkpoint.headers[name])

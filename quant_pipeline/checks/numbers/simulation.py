@@ -17,7 +17,7 @@ from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.formats import FORMATS, get_format
 from quant_pipeline.formats.rounding import round_activations, round_blocks, tensor_scale
 from quant_pipeline.models.files import read_tensor
-from quant_pipeline.models.layer import Overlay, Stream
+from quant_pipeline.models.layer import Layer, Overlay, Stream
 from quant_pipeline.models.streaming import StreamedModel
 
 PROBE_SEQUENCES = 2
@@ -115,12 +115,22 @@ def round_input(scheme: Scheme, scale: Tensor | None, x: Tensor) -> Tensor:
     return round_activations(x, format, scale)
 
 
-def nearest_weight(scheme: Scheme, weight: Tensor) -> Tensor:
-    """Plain nearest rounding: the yardstick for how far a healthy checkpoint may stray."""
-    format = get_format(str(scheme.format), math.gcd(scheme.block[1] or 0, weight.shape[1]))
-    weight = weight.float()
-    scale = tensor_scale(weight.abs().amax(), format) if format.has_tensor_scale else 1.0
-    return round_blocks(weight / scale, format) * scale
+def nearest_overlay(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) -> Overlay:
+    """The source's layer in the checkpoint's formats, by plain nearest rounding."""
+    overlay = Overlay()
+    for linear in (one for one in layer.linears if one.name in checkpoint.known):
+        scheme, weight = checkpoint.known[linear.name][1], layer.tensor(linear.weight).float()
+        format = get_format(str(scheme.format), math.gcd(scheme.block[1] or 0, linear.columns))
+        scale = tensor_scale(weight.abs().amax(), format) if format.has_tensor_scale else 1.0
+        overlay.tensors[linear.weight] = round_blocks(weight / scale, format) * scale
+        if activations:
+            overlay.inputs[linear.name] = partial(round_input, scheme, None)
+    if activations and checkpoint.declared.cache == "fp8":
+        one = torch.ones(())
+        overlay.cache_scales.update(
+            dict.fromkeys(attention_modules(checkpoint, layer.index), (one, one))
+        )
+    return overlay
 
 
 def token_error(expected: Tensor, got: Tensor) -> float:

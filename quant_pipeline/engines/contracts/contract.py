@@ -92,16 +92,14 @@ class Contract:
     excludes_source: str
     rotation: Serves | Rejects
     cache: Serves | Rejects
-    # Where ModelOpt's two configs are both there, the file that wins.
-    preferred_config: str = "config.json"
     # Whether projections that share an input are loaded as one matrix.
     fuses: bool = True
     asserts_one_input_scale: bool = False
     shards: bool = True
     # By layout: "head" and "router", if they are built unquantized even when not excluded.
     never_quantizes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # By format: the only model dtypes that it runs in.
-    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By layout and format: the config's dtypes that it fails in.
+    failing_dtypes: Mapping[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)
     # The formats in which a rotated linear may have a bias; None is all.
     rotates_with_bias: tuple[str, ...] | None = None
     # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.

@@ -40,7 +40,11 @@ CONTRACT = Contract(
     shards=False,
     # Routers are modules of their own, and not nn.Linear.
     never_quantizes={COMPRESSED_TENSORS: ("router",)},
-    dtypes={"nvfp4": ("bfloat16", "float16"), "mxfp4": ("bfloat16",), "mxfp8": ("bfloat16",)},
+    # These are decompressed to bfloat16, whatever the rest of the model is in.
+    failing_dtypes={
+        (COMPRESSED_TENSORS, format): ("float16", "float32")
+        for format in ("nvfp4", "mxfp4", "mxfp8")
+    },
     int4_groups=(),
     limits=(
         ModelLimit(

@@ -66,7 +66,6 @@ _CURRENT = Contract(
     rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
     # The cache is FP8 as declared, but appears to use a scale of 1 in place of the checkpoint's.
     cache=Serves(LINEAR, lowest_gpu=8.9, inferred=True),
-    preferred_config="hf_quant_config.json",
     int4_groups=(64, 128),
     asserts_one_input_scale=True,
     never_quantizes={MODELOPT: ("router",), COMPRESSED_TENSORS: ("router",)},

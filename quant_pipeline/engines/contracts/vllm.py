@@ -49,5 +49,5 @@ CONTRACT = Contract(
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     rotates_with_bias=("nvfp4",),
-    dtypes={"mxfp8": ("bfloat16",)},
+    failing_dtypes={(MODELOPT, "mxfp8"): ("float16",)},
 )

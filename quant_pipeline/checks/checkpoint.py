@@ -1,0 +1,97 @@
+"""`quant-pipeline check`: the rules, applied to anyone's checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+from quant_pipeline.checks import rules
+from quant_pipeline.checks.files.together import check_files, compare_files, is_decodable
+from quant_pipeline.checks.layouts.scheme import FLOATS
+from quant_pipeline.checks.locate import open_checkpoint
+from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig
+from quant_pipeline.engines.contracts import parse_engine, parse_gpu
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding, passed
+
+_ORDER = ("error", "warning", "unchecked", "info")
+
+
+def check_checkpoint(
+    checkpoint: str,
+    engines: Sequence[str] = (),
+    source: str | None = None,
+    tp: int = 1,
+    gpu: str | None = None,
+    deep: bool = False,
+    device: str = "cpu",
+) -> list[Finding]:
+    """The findings, worst first. Without `source` or `deep`, no weights are read."""
+    targets = [parse_engine(part) for text in engines for part in text.split(",") if part.strip()]
+    if tp < 1:
+        raise Refusal(f"--tp {tp} is not a parallel size.", "Give 1 or more.")
+    if gpu:
+        parse_gpu(gpu)
+        if not targets:
+            raise Refusal("What a GPU can serve depends on the engine.", "Add --engine.")
+    with ExitStack() as stack:
+        stored = stack.enter_context(open_checkpoint(checkpoint, weights=deep or bool(source)))
+        original = stack.enter_context(open_checkpoint(source, weights=True)) if source else None
+        if original and original.method:
+            raise Refusal(f"{source} is itself quantized.", "Give --source the original model.")
+        findings = list(_check_layout(stored))
+        understood = not findings
+        if understood:
+            findings += check_files(stored, targets, tp, gpu)
+        if original:
+            findings += compare_files(stored, original, tensors=understood)
+        if understood and (deep or original):
+            findings += _compute(stored, original, deep, device)
+    return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
+
+
+def status(findings: Sequence[Finding]) -> str:
+    """`passed` only if nothing failed and nothing was left unchecked."""
+    if not passed(findings):
+        return "failed"
+    return "unchecked" if any(f.severity == "unchecked" for f in findings) else "passed"
+
+
+def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
+    """Nothing, if the config declares a layout that the rules understand."""
+    rule = rules.TENSORS_MATCH_SCHEME
+    if stored.method in LAYOUTS:
+        try:
+            if not stored.declared.schemes and not stored.declared.cache:
+                yield rule.unchecked("quantization_config", "It gives no weights a scheme.")
+        except UnreadableConfig as error:
+            yield rule.error(
+                "quantization_config",
+                f"It does not follow the schema of the {stored.method} layout ({error}).",
+            )
+    elif stored.method:
+        yield rule.unchecked(
+            "quantization_config",
+            f"Its method is {stored.method!r}. The rules know {' and '.join(LAYOUTS)}.",
+        )
+    elif packed := [
+        name
+        for name, info in stored.headers.items()
+        if name.endswith((".weight", ".weight_packed")) and info.dtype not in (*FLOATS, "F64")
+    ]:
+        yield rule.error(packed[0], "It is quantized, but there is no quantization config.")
+    else:
+        yield rule.unchecked("config.json", "This model is not quantized.")
+
+
+def _compute(
+    stored: StoredCheckpoint, original: StoredCheckpoint | None, deep: bool, device: str
+) -> list[Finding]:
+    if not is_decodable(stored):
+        reason = "Some of its weights can't be decoded."
+    else:
+        from quant_pipeline.checks.numbers.deep import check_numbers
+
+        try:
+            return check_numbers(stored, original and original.folder, deep, device)
+        except Refusal as refusal:
+            reason = refusal.cause
+    return [rules.FUNCTION_KEPT.unchecked("weights", f"The model was not run. {reason}")]

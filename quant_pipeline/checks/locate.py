@@ -1,0 +1,60 @@
+"""Opening a checkpoint that is in a folder, on the hub or on S3."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from upath import UPath
+
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.errors import Refusal
+from quant_pipeline.models.files import read_headers
+from quant_pipeline.models.names import is_on_hub, parse_model
+from quant_pipeline.models.source_files import is_weights, model_files, refuse_unusable_files
+from quant_pipeline.store import files
+from quant_pipeline.store.errors import explain_storage_faults
+
+
+@contextmanager
+def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
+    """Remote small files are downloaded. Without `weights`, tensors are read in place."""
+    name, revision = parse_model(text)
+    if name.startswith("/"):
+        if not Path(name).is_dir():
+            raise Refusal(f"There is no folder {name}.", "Give the folder that holds config.json.")
+        yield StoredCheckpoint(Path(name))
+        return
+    opener = _open_on_hub(name, revision) if is_on_hub(name) else _open_on_s3(name)
+    with TemporaryDirectory() as scratch, opener as (remote, names, download):
+        refuse_unusable_files(name, names)
+        for file in model_files(names):
+            if weights or not is_weights(file):
+                Path(scratch, file).parent.mkdir(exist_ok=True)
+                download(file, Path(scratch, file))
+        yield StoredCheckpoint(Path(scratch), None if weights else read_headers(remote))
+
+
+@contextmanager
+def _open_on_hub(name: str, revision: str | None) -> Iterator[tuple[Any, list[str], Any]]:
+    from quant_pipeline.models import hub_api
+
+    name, commit = hub_api.find_commit(name, revision)
+
+    def download(file: str, target: Path) -> None:
+        target.symlink_to(hub_api.download(name, commit, file).resolve())
+
+    with hub_api.explain_hub_errors(name):
+        yield UPath(f"hf://{name}@{commit}"), list(hub_api.list_commit(name, commit)), download
+
+
+@contextmanager
+def _open_on_s3(url: str) -> Iterator[tuple[Any, list[str], Any]]:
+    remote = files.locate(url)
+
+    def download(file: str, target: Path) -> None:
+        files.download(remote / file, target)
+
+    with explain_storage_faults(url):
+        yield remote, list(files.list_files(remote)), download

@@ -1,0 +1,63 @@
+"""`quant-pipeline check`."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from quant_pipeline.checks.checkpoint import check_checkpoint, status
+from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.findings import Finding, passed
+
+VERDICTS = {
+    "passed": ("Passed", "bold green"),
+    "failed": ("Failed", "bold red"),
+    "unchecked": ("Not fully checked", "bold cyan"),
+}
+
+
+@click.command("check")
+@click.argument("checkpoint")
+@click.option(
+    "--engine",
+    "engines",
+    multiple=True,
+    metavar="NAME[@VERSION][,...]",
+    help="Apply these engines' rules: transformers, trtllm, vllm, sglang.",
+)
+@click.option("--source", metavar="MODEL", help="Compare files and layers with the original's.")
+@click.option("--tp", default=1, show_default=True, help="Tensor-parallel size to be valid for.")
+@click.option("--gpu", help="Target GPU: a name such as h100, or a compute capability.")
+@click.option("--deep", is_flag=True, help="Compute logits from the files, one layer at a time.")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+@click.pass_context
+def command(context: click.Context, as_json: bool, **options: Any) -> None:
+    """Find the faults in a quantized CHECKPOINT: a folder, a hub id or an s3:// URL.
+
+    Without --source or --deep, only headers, small files and scales are read.
+    """
+    if as_json:
+        with json_lines() as emit:
+            findings = check_checkpoint(**options)
+            listed = [asdict(finding) for finding in findings]
+            emit({"ok": passed(findings), "status": status(findings), "findings": listed})
+    else:
+        findings = check_checkpoint(**options)
+        print_findings(findings)
+        _print_verdict(findings, options)
+    context.exit(0 if passed(findings) else 1)
+
+
+def _print_verdict(findings: list[Finding], options: dict[str, Any]) -> None:
+    verdict, style = VERDICTS[status(findings)]
+    counts = Counter(finding.severity for finding in findings)
+    tally = [f"{counts[s]} {s}{'s' * (counts[s] != 1)}" for s in ("error", "warning")]
+    console.print(f"{verdict}: {', '.join(tally)}.", style=style)
+    further = {
+        "engines": "--engine for an engine's own rules",
+        "source": "--source to compare with the original",
+        "deep": "--deep to compute logits",
+    }
+    if hints := [hint for option, hint in further.items() if not options[option]]:
+        console.print(f"Add {'; '.join(hints)}.", style="dim", soft_wrap=True)
