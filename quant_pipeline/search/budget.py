@@ -19,15 +19,23 @@ SHAPE_BITS = 128
 
 
 def stored_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
-    """All that the files hold for one linear layer, in the layout that holds the most."""
+    """One linear layer's codes and scales."""
     bits = _matrix_bits(inventory, recipe, linear, format_name)
     if format_name == SOURCE:
         return bits
     format = FORMATS[format_name]
-    if format.activations is None:
-        # compressed-tensors records the shape. ModelOpt's unfused layers scale each input.
-        return bits + max(SHAPE_BITS, 16 * linear.columns * ("+" not in linear.fused))
     return bits + SCALAR_BITS * (format.has_tensor_scale + format.has_input_scale)
+
+
+def layout_extras(inventory: Inventory, recipe: Recipe) -> int:
+    """The most that either layout adds to a plan's codes and scales. A budget reserves it."""
+    format = FORMATS[recipe.format]
+    if format.activations is not None:
+        # ModelOpt's mxfp4 has an input scale.
+        return len(recipe.linears) * SCALAR_BITS * (not format.has_input_scale)
+    # compressed-tensors records each int4 shape. ModelOpt's unfused layers scale their inputs.
+    linears = map(inventory.linears.__getitem__, recipe.linears)
+    return sum(SHAPE_BITS if "+" in one.fused else 16 * one.columns for one in linears)
 
 
 def _matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:

@@ -60,6 +60,7 @@ class Space:
     def room(self, bits: float) -> int:
         """What a budget leaves to spend on widening."""
         spent = budget.total_bits(self.inventory, self.recipe, self.uniform)
+        spent += budget.layout_extras(self.inventory, self.recipe)
         # An engine needs at least one quantized layer in a quantized checkpoint.
         most = sum(group.cost for group in self.groups) - (self.wide == SOURCE)
         return max(0, math.floor(min(bits * self.weights - spent, most)))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quant_pipeline.calibration.calibrate import refit
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.evaluation import measure_tokens, run_model
 from quant_pipeline.models.layer import Batch
 from quant_pipeline.models.streaming import Stream, StreamedModel
 from quant_pipeline.search.space import Plan
@@ -41,7 +41,7 @@ class Judge:
         quantized = run_model(self.model, self.tokens, codes.overlay)
         predictions = map(self.model.log_probabilities, (original, quantized))
         kls = [
-            compare([want], [got], ids[None]).kl
+            measure_tokens(want, got, ids)[0].mean().item()
             for ids, want, got in zip(self.tokens, *predictions, strict=True)
         ]
         return Trial(codes, kls, refitted)
