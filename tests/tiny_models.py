@@ -8,11 +8,23 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
-from quant_pipeline.rehearsal.architectures import ARCHITECTURES as EXAMPLES
-from quant_pipeline.rehearsal.architectures import example_config
+from quant_pipeline.rehearsal.shrink import shrink_config
 from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
 
+# A label, then the model type and the features to turn on.
+EXAMPLES = {
+    "llama": ("llama", {"num_key_value_heads": 8}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 8, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"num_key_value_heads": 8, "use_sliding_window": True}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_5": ("qwen3_5_text", {}),
+    "qwen3_5_multimodal": ("qwen3_5", {}),
+    "mixtral": ("mixtral", {}),
+    "gemma3": ("gemma3_text", {}),
+    "gemma3_multimodal": ("gemma3", {}),
+}
 ARCHITECTURES = tuple(EXAMPLES)
 MIXTURES_OF_EXPERTS = ("qwen3_moe", "mixtral")
 
@@ -45,6 +57,21 @@ def build_tiny_model(
         _add_prediction_head(folder, model)
         (folder / "preprocessor_config.json").write_text('{"patch_size": 16}\n')
     return folder
+
+
+def example_config(architecture, dtype="bfloat16", **changes):
+    """A small config for a label above, or for any model type. `changes` go to its text part."""
+    model_type, features = EXAMPLES.get(architecture, (architecture, {}))
+    config = shrink_config(AutoConfig.for_model(model_type, **features))
+    values = config.to_dict() | {"dtype": dtype}
+    text = values.get("text_config", values)
+    text |= {"dtype": dtype} | changes
+    if "tie_word_embeddings" in changes:
+        values["tie_word_embeddings"] = changes["tie_word_embeddings"]
+    for key in ("layer_types", "mlp_layer_types"):
+        if kinds := text.get(key):
+            text[key] = [kinds[i % len(kinds)] for i in range(text["num_hidden_layers"])]
+    return type(config).from_dict(values)
 
 
 def _add_prediction_head(folder, model):

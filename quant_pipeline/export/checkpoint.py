@@ -89,7 +89,7 @@ def write_checkpoint(
         for name, info in sorted(remaining.items())
         if name.endswith(".weight") and len(info.shape) == 2
     ]
-    contents = Contents(take_inventory(source), codes.recipe, formats, matrices, engines)
+    contents = Contents(config, take_inventory(source), codes.recipe, formats, matrices, engines)
     placeholders = [name for engine in engines for name in required_placeholders(engine, config)]
 
     # An interrupted export's shards must not be taken for this one's.

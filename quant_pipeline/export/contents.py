@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from quant_pipeline.engines.contracts import Engine
+from quant_pipeline.engines.contracts.contract import Config
 from quant_pipeline.formats import Format
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.recipe import Recipe
@@ -12,6 +13,7 @@ from quant_pipeline.recipe import Recipe
 
 @dataclass(frozen=True)
 class Contents:
+    config: Config
     inventory: Inventory
     recipe: Recipe
     # The quantized linears.

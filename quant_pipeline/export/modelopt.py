@@ -9,6 +9,7 @@ from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_form
 from modelopt.torch.export.quant_utils import process_layer_quant_config, to_quantized_weight
 from torch import Tensor
 
+from quant_pipeline.engines.contracts import engine_aliases
 from quant_pipeline.engines.contracts.architectures import experts_name, fused_name
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.scales import stored_block_scales
@@ -68,9 +69,10 @@ def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:
 def write_config(contents: Contents, folder: Path) -> None:
     """TensorRT-LLM prefers hf_quant_config.json and vLLM config.json, so write both."""
     layers: dict[str, Any] = {}
-    for name, format in contents.formats.items():
-        layers[f"{name}.quantization"] = LABELS[format.name]
-        layers[f"{name}.awq_block_size"] = format.block or 0
+    for linear, format in contents.formats.items():
+        for name in _names(contents, linear):
+            layers[f"{name}.quantization"] = LABELS[format.name]
+            layers[f"{name}.awq_block_size"] = format.block or 0
     quantization = process_layer_quant_config(layers) | {
         "kv_cache_quant_algo": "FP8" if contents.recipe.kv_cache else None,
         "exclude_modules": _exclusions(contents),
@@ -85,6 +87,12 @@ def write_config(contents: Contents, folder: Path) -> None:
 def _exclusions(contents: Contents) -> list[str]:
     """Whole names within the decoder: engines agree on what those match, and on little else."""
     towers = [f"{tower}*" if tower != "lm_head" else tower for tower in contents.towers]
-    names = contents.unquantized
+    names = [name for linear in contents.unquantized for name in _names(contents, linear)]
     # Engines hold a layer's experts as one module, and ask about it by that module's name.
     return list(dict.fromkeys([*towers, *filter(None, map(experts_name, names)), *names]))
+
+
+def _names(contents: Contents, linear: str) -> list[str]:
+    """Some engines look a linear up under a name of their own."""
+    aliases = (engine_aliases(engine, contents.config, linear) for engine in contents.engines)
+    return [linear, *(alias for own in aliases for alias in own)]

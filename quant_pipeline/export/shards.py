@@ -47,7 +47,10 @@ class ShardWriter:
 
     def _flush(self) -> None:
         if self._pending:
-            save_file(self._pending, self._unnamed(len(self._shards)), metadata={"format": "pt"})
+            file = self._unnamed(len(self._shards))
+            save_file(self._pending, file, metadata={"format": "pt"})
+            # safetensors makes its files private, and servers often run as another user.
+            file.chmod(self.folder.stat().st_mode & 0o666)
             self._shards.append(list(self._pending))
             self.total_bytes += self._pending_bytes
             self._pending, self._pending_bytes = {}, 0
