@@ -21,8 +21,8 @@ from quant_pipeline.watch.watchlist import load_watchlist
 
 INTERVAL_SECONDS = int(os.environ.get("QUANT_PIPELINE_SENSOR_SECONDS", 60))
 # Of the 60 seconds that Dagster allows a tick.
-SURVEY_SECONDS = 25
-TICK_SECONDS = 35
+SURVEY_SECONDS = 20
+TICK_SECONDS = 30
 
 
 @dg.sensor(

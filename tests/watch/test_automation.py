@@ -30,21 +30,21 @@ class Daemon:
     def __init__(self, instance):
         self.instance, self.cursors, self.active = instance, {}, []
         self.shared = {
-            "instance": instance,
             "repository_def": defs.get_repository_def(),
             "resources": {"store": StoreResource()},
         }
 
     def tick(self, sensor=new_releases):
+        cursor, reference = self.cursors.get(sensor.name), self.instance.get_ref()
         with dg.build_sensor_context(
-            cursor=self.cursors.get(sensor.name), **self.shared
+            cursor=cursor, instance_ref=reference, **self.shared
         ) as context:
             result = sensor.evaluate_tick(context)
         self.cursors[sensor.name] = result.cursor
         return self._launch(result.run_requests)
 
     def night(self):
-        with dg.build_schedule_context(**self.shared) as context:
+        with dg.build_schedule_context(self.instance, **self.shared) as context:
             return self._launch(nightly.evaluate_tick(context).run_requests)
 
     def _launch(self, requests):
@@ -126,7 +126,7 @@ def test_a_folder_is_taken_once_it_is_whole(daemon, watch, tmp_path):
 def test_a_pattern_takes_what_can_be_quantized_and_trouble_stops_nothing(daemon, hub, watch):
     hub.commit("org/m-good", model_files())
     hub.commit("org/other", model_files())
-    hub.commit("org/m-large", model_files(), parameters=9e9)
+    hub.commit("org/m-large", model_files(), parameters=9 * 10**9)
     hub.commit("org/m-embedding", model_files(), task="feature-extraction")
     hub.commit("org/m-awq", model_files(quantization_config={"quant_method": "awq"}))
     hub.commit("org/m-modelopt", model_files() | {"hf_quant_config.json": b"{}"})
