@@ -20,7 +20,7 @@ from quant_pipeline.calibration.independent import fit_independently
 from quant_pipeline.calibration.observed import fold_error, fold_layer
 from quant_pipeline.calibration.sequential import fit_sequentially
 from quant_pipeline.calibration.statistics import CacheRanges, Observer
-from quant_pipeline.calibration.tracing import Wiring, trace
+from quant_pipeline.calibration.tracing import Tracer, Wiring
 from quant_pipeline.calibration.tuning import Tuning, tuning_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome
@@ -86,11 +86,13 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     model, count = job.model, job.model.inventory.layer_count
     job.out.mkdir(parents=True, exist_ok=True)
     probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
+    tracer = Tracer(model, probe)
     first, streams = resume.load(job.out, [model.embed(tokens)] * (1 + job.tuning.sequential))
     for index in track(range(first, count), "Calibrating"):
         hidden = streams[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
         with model.layer(index) as layer:
-            streams = _calibrate_layer(job, layer, streams, replace(probe, hidden=hidden))
+            wiring = tracer.wiring(layer)
+            streams = _calibrate_layer(job, layer, wiring, streams, replace(probe, hidden=hidden))
         resume.save(job.out, index + 1, streams)
     write_description(job.out, job.recipe, job.plans[0], count)
     resume.forget(job.out)
@@ -104,11 +106,11 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     return Outcome(facts, check_calibration(codes, facts))
 
 
-def _calibrate_layer(job: Job, layer: Layer, streams: list[Stream], probe: Batch) -> list[Stream]:
+def _calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: list[Stream], probe: Batch) -> list[Stream]:
     """Write one layer's file. Streams are the original's and, if fitted to, the quantized one's."""
     recipe, tuning = job.recipe, job.tuning
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
-    wiring = _trace(job, layer, probe, planned)
+    _refuse_unreached(layer, wiring, planned)
     experts = {linear.name for linear in layer.linears if linear.expert is not None}
     # The two streams route tokens to different experts, so experts can't be fitted across them.
     in_order = planned - experts if tuning.sequential else set()
@@ -164,21 +166,13 @@ def _calibrate_layer(job: Job, layer: Layer, streams: list[Stream], probe: Batch
     return following
 
 
-def _trace(job: Job, layer: Layer, probe: Batch, planned: set[str]) -> Wiring:
-    config = job.model.skeleton.config.get_text_config()
-    head_size = getattr(config, "head_dim", None) or (
-        config.hidden_size // getattr(config, "num_attention_heads", 1)
-    )
-    # Noise excites every path alike, which a real token with a few huge channels does not.
-    noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
-    wiring = trace(layer, replace(probe, hidden=noise.to(layer.device)), head_size)
+def _refuse_unreached(layer: Layer, wiring: Wiring, planned: set[str]) -> None:
     if unreached := sorted(planned.intersection(wiring.unreached)):
         raise Refusal(
             f"{layer.name} never multiplies text by {unreached[0]} as a linear layer, so it "
             "can't be calibrated.",
             "Leave it alone with --exclude.",
         )
-    return wiring
 
 
 def _as_stored(model: StreamedModel, name: str, tensor: Tensor) -> Tensor:

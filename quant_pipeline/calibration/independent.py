@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.observed import ObservedLayer
+from quant_pipeline.calibration.solver import damped
 from quant_pipeline.calibration.statistics import Inputs
 from quant_pipeline.calibration.tuning import Tuning
 from quant_pipeline.formats import Format
@@ -17,9 +18,6 @@ from quant_pipeline.models.inventory import Linear
 
 # The most weights and Hessian entries that one batch of experts may hold.
 BATCH_ELEMENTS = 1 << 27
-# Each expert's Hessian starts from this many imaginary tokens with uncorrelated channels, so an
-# expert that saw few tokens isn't overfitted to them, and one that saw none is rounded to nearest.
-PRIOR_TOKENS = 32
 
 
 def fit_independently(
@@ -35,7 +33,7 @@ def fit_independently(
         for first in range(0, len(groups), size):
             batch = slice(first, first + size)
             weight = torch.stack([layer.weight(group) for group in groups[batch]])
-            hessian = torch.stack([*map(_hessian, inputs[batch])]) if tuning.compensate else None
+            hessian = torch.stack([_hessian(one, tuning) for one in inputs[batch]]) if tuning.compensate else None
             fitted |= fit(groups[batch], weight, hessian, peak, format, tuning)
     return fitted
 
@@ -68,7 +66,7 @@ def _folded_inputs(layer: ObservedLayer, leader: Linear) -> Inputs:
     )
 
 
-def _hessian(inputs: Inputs) -> Tensor:
+def _hessian(inputs: Inputs, tuning: Tuning) -> Tensor:
     if inputs.hessian is None:
         return torch.eye(len(inputs.peaks), device=inputs.peaks.device)
-    return inputs.hessian + torch.diag(inputs.hessian.diagonal()) * (PRIOR_TOKENS / inputs.tokens)
+    return damped(inputs.hessian, tuning.damping * len(inputs.hessian) / inputs.tokens)

@@ -92,7 +92,7 @@ def fit_sequentially(
         for earlier in writers[: writers.index(writer)]:
             want = want + written[earlier]
             have = have + tapes[index].results[earlier].to(layer.device)
-        return (want - have).flatten(0, -2), (want + written[writer]).flatten(0, -2)
+        return (want - have).flatten(0, -2), want + written[writer]
 
     for group in observed.groups():
         if not (split := split_by_format(group, formats)):
@@ -127,13 +127,14 @@ def _regress(
     narrow = len(weight) < weight.shape[1] or drift is not None
     upper = weight.new_zeros(leader.columns, leader.columns)
     cross = torch.zeros_like(weight if narrow else upper)
-    for index, (x, wanted) in enumerate(zip(inputs, observed.inputs(leader).batches, strict=True)):
-        wanted = wanted.to(device)
+    for index, (x, wanted) in enumerate(zip(inputs, observed.observer.batches[leader.name], strict=True)):
+        wanted = wanted.to(device, torch.float32)
+        weights = token_weights(wanted)
+        wanted = wanted.flatten(0, -2)
         got = linear_input(x.to(device), format, scale, rotation)
         error = rotate(observed.fold_input(leader, wanted), rotation).sub(got).bfloat16()
         if narrow:
             error = product(error, coarse)
-        weights = token_weights(wanted)
         if drift is not None:
             strayed, residual = drift(index, linears[0].name)
             error, weights = error + strayed, torch.minimum(weights, token_weights(residual))
@@ -143,5 +144,5 @@ def _regress(
         cross += product(error.bfloat16().T, got.bfloat16().T)
     hessian = symmetric(upper)
     pull = cross if narrow else product(weight, cross.T)
-    factor = torch.linalg.cholesky_ex(damped(hessian, tuning.ridge)).L
-    return weight + torch.cholesky_solve(pull.T, factor).T, hessian, peak
+    factor = torch.linalg.cholesky_ex(damped(hessian, tuning.ridge * len(hessian) / observed.inputs(leader).tokens)).L
+    return weight + torch.cholesky_solve(pull.T, factor).T, damped(hessian, tuning.damping * len(hessian) / observed.inputs(leader).tokens), peak

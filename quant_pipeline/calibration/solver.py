@@ -16,6 +16,7 @@ from quant_pipeline.formats.rounding import round_to_grid
 from quant_pipeline.models.arithmetic import product
 
 
+MIX=[.5,.5]
 def solve(
     weight: Tensor, hessian: Tensor | None, format: Format, tuning: Tuning
 ) -> tuple[Tensor, Tensor | None]:
@@ -28,7 +29,7 @@ def solve(
     # stay where they are, so the order is never exported.
     order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
     restore = order.argsort()
-    hessian = _take(_take(damped(hessian, tuning.damping), order).mT, order)
+    hessian = _take(_take(hessian, order).mT, order)
     factor = torch.linalg.cholesky_ex(hessian.flip(1, 2)).L.flip(1, 2)
     pivots = factor.diagonal(dim1=1, dim2=2)
 
@@ -52,7 +53,7 @@ def damped(hessian: Tensor, share: float) -> Tensor:
     """Trust correlations a little less than the sample does, and make the matrix invertible."""
     hessian = hessian.clone()
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
-    diagonal += share * (diagonal + diagonal.median(-1, keepdim=True).values) / 2
+    diagonal += max(share, 0.003) * (MIX[0]*diagonal + MIX[1]*diagonal.median(-1, keepdim=True).values)
     diagonal += 1e-6 * diagonal.mean(-1, keepdim=True)
     # An input that was always zero: any weight will do, so the nearest is kept.
     diagonal += diagonal == 0

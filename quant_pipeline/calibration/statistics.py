@@ -14,6 +14,7 @@ from quant_pipeline.models.memory import keep
 # A token whose input is this many times the median's size counts as if it were no larger.
 # Attention sinks are thousands of times larger, and would otherwise be all that gets fitted.
 LOUDEST_TOKEN = 4.0
+FIRST_TOKEN_SHARE = 0.25
 SAMPLE_ROWS = 1024
 PANEL = 384
 
@@ -28,8 +29,6 @@ class Inputs:
     tokens: int = 0
     # Evenly spaced tokens, weighted as in the Hessian.
     sample: list[Tensor] = field(default_factory=list)
-    # Every batch whole, for a sequential fit.
-    batches: list[Tensor] = field(default_factory=list)
 
     def transformed(self, transform: Transform) -> "Inputs":
         """The peaks and Hessian after a linear change of basis."""
@@ -41,8 +40,13 @@ class Inputs:
 
 
 def token_weights(x: Tensor) -> Tensor:
-    sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
+    """What to multiply each token by before fitting to it, as a column."""
+    sizes = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
+    weights = (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
+    if x.ndim == 3:
+        # Every later token attends to the first, so an error in its key or value reaches them all.
+        weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5 or 1
+    return weights.view(-1, 1)
 
 
 def gram(x: Tensor) -> Tensor:
@@ -72,28 +76,33 @@ class Observer(Tap):
         self.hessians, self.whole, self.weigh = hessians, whole, weigh
         # By the first linear of each group that shares an input.
         self.inputs: dict[str, Inputs] = {}
+        # For a sequential fit: each batch's inputs, and what it added to the residual stream.
+        self.batches: dict[str, list[Tensor]] = {}
         self.written: dict[str, list[Tensor]] = {}
 
     def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
         name = site[0].name
         if name in self.leaders:
-            self._observe(name, x.flatten(0, -2))
+            self._observe(name, x)
         y = multiply(x)
         if name in self.writers:
             self.written.setdefault(name, []).append(keep(y.clone()))
         return y
 
     def _observe(self, name: str, x: Tensor) -> None:
-        peaks = x.abs().amax(0).float()
+        if name in self.whole:
+            self.batches.setdefault(name, []).append(keep(x.clone()))
+        x = x.float()
+        weights = token_weights(x) if self.weigh else 1.0
+        x = x.flatten(0, -2)
+        peaks = x.abs().amax(0)
         seen = self.inputs.setdefault(name, Inputs(peaks))
         seen.peaks = torch.maximum(seen.peaks, peaks)
+        x = x * weights
+        seen.sample.append(x[-seen.tokens % self.stride :: self.stride].clone())
         seen.tokens += len(x)
-        weights = token_weights(x) if self.weigh else x.new_ones(len(x), 1, dtype=torch.float32)
-        seen.sample.append(x[:: self.stride] * weights[:: self.stride])
-        if name in self.whole:
-            seen.batches.append(keep(x.clone()))
         if name in self.hessians:
-            upper = gram(x * weights)
+            upper = gram(x)
             seen.hessian = upper if seen.hessian is None else seen.hessian.add_(upper)
 
     def finish(self) -> None:

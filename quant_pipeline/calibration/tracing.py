@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from quant_pipeline.calibration.folds import Fold, Link, folded_tensors
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Layer, Overlay, Site, Tap, Transform
+from quant_pipeline.models.streaming import StreamedModel
 
 # Far above float32's noise, and far below what a wrong fold does.
 TOLERANCE = 2e-3
@@ -24,6 +26,20 @@ class Wiring:
     links: list[Link]
     # Linears outside the experts that the layer never multiplied by.
     unreached: list[str]
+
+    def renumbered(self, old: int, new: int) -> "Wiring":
+        """The same wiring, for another layer of the same kind."""
+
+        def rename(value: Any) -> Any:
+            if isinstance(value, str):
+                return value.replace(f".{old}.", f".{new}.", 1)
+            if isinstance(value, list | tuple):
+                return type(value)(map(rename, value))
+            if isinstance(value, Link | Wiring):
+                return type(value)(**{key: rename(one) for key, one in vars(value).items()})
+            return value
+
+        return rename(self)
 
 
 class Recorder(Tap):
@@ -40,6 +56,31 @@ class Recorder(Tap):
         y = multiply(self.baseline.inputs.get(site, x) if self.baseline else x)
         self.outputs[site] = y.clone()
         return y
+
+
+class Tracer:
+    """Traces the first layer of each kind, and renumbers its wiring for the others."""
+
+    def __init__(self, model: StreamedModel, probe: Batch) -> None:
+        config = model.skeleton.config.get_text_config()
+        self.head_size = getattr(config, "head_dim", None) or (
+            config.hidden_size // getattr(config, "num_attention_heads", 1)
+        )
+        # Noise excites every path alike, which a real token with a few huge channels does not.
+        noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
+        self.model, self.probe = model, replace(probe, hidden=noise.to(model.device))
+        self.kinds = [
+            [(name, tensor.shape) for name, tensor in layer.state_dict().items()]
+            for layer in model.layers
+        ]
+        self.traced: dict[int, Wiring] = {}
+
+    def wiring(self, layer: Layer) -> Wiring:
+        first = self.kinds.index(self.kinds[layer.index])
+        if first not in self.traced:
+            example = layer if first == layer.index else self.model.layer(first)
+            self.traced[first] = trace(example, self.probe, self.head_size)
+        return self.traced[first].renumbered(first, layer.index)
 
 
 def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:

@@ -14,17 +14,17 @@ class Tuning:
     compensate: bool = False
     search_scales: bool = False
     descent_sweeps: int = 0
-    damping: float = 0.01
+    damping: float = 2.0
     # Fit each linear to the original's output, from the inputs that it will really get.
     sequential: bool = False
-    ridge: float = 0.1
+    ridge: float = 8.0
     cancel_drift: bool = True
     weigh_tokens: bool = True
 
 
 RTN = Tuning()
 GPTQ = Tuning(compensate=True, search_scales=True)
-BEST = replace(GPTQ, smoothing="balance", rotate_heads=True, descent_sweeps=2, sequential=True)
+BEST = replace(GPTQ, smoothing="balance", descent_sweeps=1, sequential=True)
 
 METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST}
 BY_FORMAT = {

@@ -50,7 +50,7 @@ class TensorInfo:
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise Refusal(f"{folder} has no config.json.", "Name the folder that holds the model.")
-    return _read_object(folder / "config.json")
+    return read_object(folder / "config.json")
 
 
 def read_headers(folder: Path) -> dict[str, TensorInfo]:
@@ -140,7 +140,7 @@ def _check_extents(file: Path, tensors: dict[str, TensorInfo], position: int, si
 def _read_index(folder: Path) -> dict[str, str] | None:
     if not (folder / INDEX).is_file():
         return None
-    index = _read_object(folder / INDEX).get("weight_map")
+    index = read_object(folder / INDEX).get("weight_map")
     if not isinstance(index, dict):
         raise Refusal(f"{folder / INDEX} has no weight_map.", REFETCH)
     for shard in index.values():
@@ -154,7 +154,7 @@ def _read_index(folder: Path) -> dict[str, str] | None:
     return index
 
 
-def _read_object(file: Path) -> dict[str, Any]:
+def read_object(file: Path) -> dict[str, Any]:
     try:
         value = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -62,10 +62,10 @@ class Inventory:
     slots: dict[str, Slot]
 
 
-def take_inventory(folder: Path, skeleton: Any = None) -> Inventory:
+def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None = None) -> Inventory:
     model = build_skeleton(folder) if skeleton is None else skeleton
     stack, layers = decoder_layers(model)
-    slots = find_slots(model, tensor_names(folder))
+    slots = find_slots(model, names or tensor_names(folder))
     state = model.state_dict()
     linears = {}
     for source, slot in list(slots.items()):

@@ -1,6 +1,6 @@
 """A model that is read from its files one decoder layer at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -27,13 +27,18 @@ class Stop(Exception):
 
 
 class StreamedModel:
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(
+        self, folder: Path, device: str, tensors: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`tensors`, by checkpoint name, stands in for the folder's own if given."""
         self.folder = folder
         self.device = torch.device(device)
         self.skeleton = build_skeleton(folder)
-        self.inventory = take_inventory(folder, self.skeleton)
         self.headers = read_headers(folder)
-        self._stack, self._layers = decoder_layers(self.skeleton)
+        self._tensors = tensors
+        self._names = set(self.headers if tensors is None else tensors)
+        self.inventory = take_inventory(folder, self.skeleton, sorted(self._names))
+        self._stack, self.layers = decoder_layers(self.skeleton)
         self._state = self.skeleton.state_dict()
         self._reader = ThreadPoolExecutor(1)
         self._prefetched: dict[int, Future[dict[str, Tensor]]] = {}
@@ -47,13 +52,13 @@ class StreamedModel:
         ready = self._prefetched.pop(index, None)
         parameters = ready.result() if ready else self._read(f"{name}.")
         self._prefetched.clear()
-        if index + 1 < len(self._layers):
+        if index + 1 < len(self.layers):
             upcoming = self._reader.submit(self._read, f"{self._stack}.{index + 1}.")
             self._prefetched[index + 1] = upcoming
         layer = Layer(
             index,
             name,
-            self._layers[index],
+            self.layers[index],
             self.device,
             [linear for linear in self.inventory.linears.values() if linear.layer == index],
             {n: slot for n, slot in self.inventory.slots.items() if slot.parameter in parameters},
@@ -90,7 +95,7 @@ class StreamedModel:
         def record(index: int, *args: Any, **kwargs: Any) -> Tensor:
             inputs.append(args[0] if args else kwargs.pop("hidden_states"))
             arguments.append((args[1:], kwargs))
-            if index == len(self._layers) - 1:
+            if index == len(self.layers) - 1:
                 raise Stop
             return inputs[0]
 
@@ -108,12 +113,12 @@ class StreamedModel:
     @contextmanager
     def _bypassing_layers(self, forward: Callable[..., Tensor]) -> Iterator[None]:
         """The layers stay in place, so that the model still finds their attributes."""
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self.layers):
             layer.forward = partial(forward, index)
         try:
             yield
         finally:
-            for layer in self._layers:
+            for layer in self.layers:
                 del layer.forward
 
     @cached_property
@@ -125,7 +130,7 @@ class StreamedModel:
             f"{names[part]}." for part in (model.get_decoder(), model.get_output_embeddings())
         )
         ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-        stored = {s.parameter for n, s in self.inventory.slots.items() if n in self.headers}
+        stored = {s.parameter for n, s in self.inventory.slots.items() if n in self._names}
         origins = {
             name: name if name in stored else ties.get(name, name)
             for name in self._state
@@ -143,15 +148,16 @@ class StreamedModel:
         }
         unfilled = {name: tensor.numel() for name, tensor in parameters.items()}
         for name, slot in self.inventory.slots.items():
-            if slot.parameter in parameters and name in self.headers:
-                place, info = slot.view(parameters[slot.parameter]), self.headers[name]
-                if place.shape != info.shape:
+            if slot.parameter in parameters and name in self._names:
+                place = slot.view(parameters[slot.parameter])
+                stored = self._tensors[name] if self._tensors else read_tensor(self.headers[name])
+                if place.shape != stored.shape:
                     raise Refusal(
-                        f"{name} has shape {info.shape}, but config.json implies "
+                        f"{name} has shape {tuple(stored.shape)}, but config.json implies "
                         f"{tuple(place.shape)}.",
                         REFETCH,
                     )
-                place.copy_(read_tensor(info))
+                place.copy_(stored)
                 unfilled[slot.parameter] -= place.numel()
         if missing := [name for name, count in unfilled.items() if count > 0]:
             raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
