@@ -2,9 +2,13 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from quant_pipeline.data.limits import is_too_deep
+from quant_pipeline.data.rows import fold
 
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text")
@@ -23,6 +27,7 @@ ROLES = {
     "observation": "tool",
 }
 KNOWN_ROLES = {*ROLES, *ROLES.values()}
+STRUCTURE = re.compile(r"""\s*[\[{][\s\[{]*(?P<quote>["'}\]])""")
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def parse_chat(messages: Any, tools: Any = None, system: Any = None) -> Chat | N
     messages, tools = unpack(messages), unpack(tools)
     if not isinstance(messages, list):
         return None
-    turns = [_parse_turn(turn, index) for index, turn in enumerate(messages)]
+    turns = [_parse_turn(unpack(turn)) for turn in messages]
     parsed = [turn for turn in turns if turn]
     if len(parsed) < len(turns) or not Chat(parsed).as_plain_text().strip():
         return None
@@ -60,16 +65,16 @@ def parse_chat(messages: Any, tools: Any = None, system: Any = None) -> Chat | N
 
 def unpack(cell: Any) -> Any:
     """A table holds a list or a record as JSON, or as Python prints it when pandas wrote it."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(cell.strip())
+    if not isinstance(cell, str) or not (start := STRUCTURE.match(cell)):
+        return cell
+    parse = ast.literal_eval if start["quote"] == "'" else json.loads
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if not is_too_deep(value := parse(cell.strip())):
+            return value
     return cell
 
 
-def _parse_turn(turn: Any, index: int) -> dict[str, Any] | None:
-    if isinstance(turn, str) and not is_message(turn := _message_or_text(turn)):
-        return {"role": ("user", "assistant")[index % 2], "content": turn}
+def _parse_turn(turn: Any) -> dict[str, Any] | None:
     if not isinstance(turn, dict) or not (role := _role(fields := _lower_keys(turn))):
         return None
     content = next((fields[key] for key in CONTENT_KEYS if key in fields), "")
@@ -83,11 +88,6 @@ def _parse_turn(turn: Any, index: int) -> dict[str, Any] | None:
     if isinstance(calls, list) and calls:
         message["tool_calls"] = [_parse_call(unpack(call)) for call in calls]
     return message
-
-
-def _message_or_text(text: str) -> Any:
-    value = unpack(text)
-    return value if is_message(value) else text
 
 
 def _parse_call(call: Any) -> Any:
@@ -111,8 +111,8 @@ def _text_of(content: Any) -> str:
 
 def _lower_keys(turn: dict[Any, Any]) -> dict[str, Any]:
     # Arrow gives every message every key, with null where it had none.
-    return {str(key).lower(): value for key, value in turn.items() if value is not None}
+    return {fold(key): value for key, value in turn.items() if value is not None}
 
 
 def _role(fields: dict[str, Any]) -> str:
-    return next((str(fields[key]).strip().lower() for key in ROLE_KEYS if key in fields), "")
+    return next((fold(fields[key]) for key in ROLE_KEYS if key in fields), "")

@@ -1,11 +1,10 @@
 """Finds the text in a row: a chat, a text column, or a prompt and its response."""
 
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 from quant_pipeline.data.chats import Chat, is_message, parse_chat, unpack
-from quant_pipeline.data.rows import Row
+from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.errors import Refusal
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "chosen")
@@ -18,10 +17,6 @@ KNOWN_COLUMNS = frozenset(
 )
 
 Content = str | Chat
-
-
-def fold(name: Any) -> str:
-    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
@@ -108,8 +103,11 @@ def _cell(row: Row, column: str) -> Any:
 
 def _content(cell: Any, tools: Any = None, system: Any = None) -> Content | None:
     value = unpack(cell)
-    if isinstance(value, list) and value and (value is cell or is_message(value[0])):
+    if isinstance(value, list) and any(is_message(unpack(turn)) for turn in value[:2]):
         return parse_chat(value, tools, system)
+    if isinstance(cell, list):
+        # Paragraphs, or the turns of a dialogue that names no roles.
+        cell = "\n".join(filter(_has_text, cell))
     return cell if _has_text(cell) else None
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+from quant_pipeline.data.chats import unpack
+from quant_pipeline.data.columns import KNOWN_COLUMNS
 from quant_pipeline.data.decoding import read_chunks, read_lines
 from quant_pipeline.data.json_files import read_json
-from quant_pipeline.data.rows import Row
+from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.data.tables import read_table
 from quant_pipeline.errors import Refusal
 from quant_pipeline.store.files import Location
@@ -16,8 +18,16 @@ MAX_DOCUMENT_FILE_BYTES = 1_000_000
 
 
 def read_text(path: Location, column: str | None) -> Iterator[Row]:
-    for number, line in enumerate(read_lines(path), 1):
-        yield Row(path.name, f"line {number}", line.rstrip())
+    """A row a line, unless the first line shows that the file is something else."""
+    first = next(read_lines(path), "")
+    # Excel saves a table as "Unicode Text" with tabs, under the name .txt.
+    if "\t" in first and KNOWN_COLUMNS.intersection(map(fold, first.split("\t"))):
+        yield from read_table(path, column)
+    elif first.startswith('{"') and isinstance(unpack(first), dict):
+        yield from read_json(path, column)
+    else:
+        for number, line in enumerate(read_lines(path), 1):
+            yield Row(path.name, f"line {number}", line.rstrip())
 
 
 def read_parquet(path: Location, column: str | None) -> Iterator[Row]:

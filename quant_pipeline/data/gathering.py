@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from quant_pipeline.data.columns import fold
 from quant_pipeline.data.documents import Tally, read_documents
 from quant_pipeline.data.packing import Bundle, bundle_documents, unseen
 from quant_pipeline.data.parts import Part, fill_parts, interleave
+from quant_pipeline.data.rows import fold
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.errors import Refusal

@@ -101,8 +101,9 @@ class _Cursor:
         value, end = self._next_value()
         if end - self.position > limits.MAX_ROW_CHARACTERS:
             raise limits.row_too_long(self.place)
+        if limits.is_too_deep(value):
+            raise limits.nested_too_deeply(self.place)
         row = self.row(value)
-        limits.refuse_deep_nesting(value, row.place)
         self.advance(end)
         return row
 

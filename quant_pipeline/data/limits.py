@@ -32,15 +32,15 @@ def nested_too_deeply(place: str) -> Refusal:
     )
 
 
-def refuse_deep_nesting(value: Any, place: str) -> None:
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
-            return
+            return False
         level = [
             child
             for item in containers
             for child in (item.values() if isinstance(item, dict) else item)
         ]
-    raise nested_too_deeply(place)
+    return True

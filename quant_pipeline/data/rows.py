@@ -1,5 +1,6 @@
-"""What every reader yields."""
+"""What every reader yields, and how the names in it are compared."""
 
+import unicodedata
 from typing import Any, NamedTuple
 
 
@@ -13,3 +14,8 @@ class Row(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.file}, {self.position}"
+
+
+def fold(name: Any) -> str:
+    """A column's or a role's name, however it was typed."""
+    return unicodedata.normalize("NFKC", str(name)).strip().rstrip(".:").casefold()

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from quant_pipeline.data.columns import KNOWN_COLUMNS, fold
+from quant_pipeline.data.columns import KNOWN_COLUMNS
 from quant_pipeline.data.decoding import read_lines
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
-from quant_pipeline.data.rows import Row
+from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.errors import Refusal
 from quant_pipeline.store.files import Location
 

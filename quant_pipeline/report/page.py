@@ -1,4 +1,7 @@
-"""The report: one HTML file that needs nothing else, for a run that passed or one that didn't."""
+"""The report: one HTML file that needs nothing else, for a run that passed or one that didn't.
+
+Reports get shared, so the calibration text is named in them but never quoted.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from quant_pipeline.report import figures
 from quant_pipeline.report.plots import draw_plots
 from quant_pipeline.report.rendering import render
 from quant_pipeline.request import Request
+from quant_pipeline.watch import gates
 
 CHECKS_BY_STEP = {
     "Rehearsal": rehearsal.CHECKS,
@@ -31,11 +35,14 @@ class Check:
 
 def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) -> None:
     facts = {stage: outcome.facts for stage, outcome in outcomes.items()}
-    findings = {name: found for each in outcomes.values() for name, found in each.checks.items()}
-    steps = {
-        step: [_check(name, text, findings.get(name)) for name, text in checks.items()]
-        for step, checks in CHECKS_BY_STEP.items()
-    }
+    findings: dict[str, list[Finding]] = {}
+    for outcome in outcomes.values():
+        for name, found in outcome.checks.items():
+            findings.setdefault(name, []).extend(found)
+    steps = {step: _checks(checks, findings) for step, checks in CHECKS_BY_STEP.items()}
+    # The gates come after the report of a release, so only a run that they stopped shows them.
+    if findings.keys() & gates.CHECKS.keys():
+        steps["Publishing"] = _checks(gates.CHECKS, findings)
     page = render(
         "report.html",
         request=request,
@@ -48,14 +55,21 @@ def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) 
         verdicts=figures.VERDICTS,
         steps=steps,
         recipe=figures.recipe_texts(request, facts),
-        dataset=facts.get("dataset", {}),
     )
     file.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _check(name: str, description: str, findings: list[Finding] | None) -> Check:
+def _checks(descriptions: dict[str, str], findings: dict[str, list[Finding]]) -> list[Check]:
+    return [
+        Check(name, description, _verdict(findings.get(name)), findings.get(name, []))
+        for name, description in descriptions.items()
+    ]
+
+
+def _verdict(findings: list[Finding] | None) -> str:
     if findings is None:
-        return Check(name, description, "not reached", [])
+        return "not reached"
+    if not passed(findings):
+        return "failed"
     severities = {finding.severity for finding in findings}
-    doubt = next((each for each in ("warning", "unchecked") if each in severities), None)
-    return Check(name, description, doubt or "passed" if passed(findings) else "failed", findings)
+    return next((doubt for doubt in ("warning", "unchecked") if doubt in severities), "passed")

@@ -17,7 +17,7 @@ SAME_CHAT = {
     "messages": {"id": 1, "messages": TURNS, "prompt": "Why?"},
     "bare list": TURNS,
     "sharegpt": {
-        "Conversations": [{"from": "human", "value": "Why?"}, {"from": "GPT", "value": "Because."}]
+        "Conversations": [{"from": "human", "value": "Why?"}, {"from": "GPT:", "value": "Because."}]
     },
     "content parts": {
         "messages": [
@@ -30,7 +30,7 @@ SAME_CHAT = {
     "question": {"Question": "Why?", "Answer": "Because."},
     "preference": {"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": []},
     "whole preference": {"prompt": "Why?", "chosen": TURNS},
-    "alternating strings": {"dialog": ["Why?", "Because."]},
+    "turns as json": {"messages": [json.dumps(turn) for turn in TURNS]},
     "unknown name": {"id": "a1", "exchange": TURNS},
 }
 
@@ -51,6 +51,15 @@ def test_a_chat_in_a_table_cell(tmp_path, spell):
     with (path := tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["id", "messages"], [1, spell(TURNS)]])
     assert chats(path) == [Chat(TURNS)]
+
+
+def test_a_cell_that_only_starts_like_a_chat_is_text(tmp_path):
+    texts = [
+        '["Quoted"] words',
+        "[1] A footnote",
+        '[{"role": "user", "content": ' + "[" * 500 + "]" * 500 + "}]",
+    ]
+    assert read(write_jsonl(tmp_path / "a.jsonl", texts))[0] == texts
 
 
 def test_tool_calls_are_the_same_from_json_and_parquet(tmp_path):
@@ -77,6 +86,11 @@ def test_a_pair_keeps_its_system_prompt_and_input(tmp_path):
 def test_rows_of_several_shapes_share_a_file(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ["Plain", {"messages": TURNS}, "More"])
     assert read(path)[0] == ["Plain", "Why?\n\nBecause.", "More"]
+
+
+def test_a_list_of_strings_is_one_text(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"dialog": ["Why?", "Because."], "tags": ["a"]}])
+    assert read(path)[0] == ["Why?\nBecause."]
 
 
 def test_a_known_name_that_holds_ids_loses_to_prose(tmp_path):

@@ -49,7 +49,7 @@ def facts():
     }
     quality = {"kl": 0.1234, "kl_p99": 1.5, "top1_agreement": 0.825}
     return {
-        "dataset": {"sequences": {"held_out": 8}, "digest": "d" * 64, "examples": [MARKUP]},
+        "dataset": {"sequences": {"held_out": 8}, "digest": "d" * 64, "examples": ["Private"]},
         "search": {
             "formats": {"nvfp4": 0.7, "fp8": 0.3},
             "groups": [

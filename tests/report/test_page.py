@@ -29,6 +29,7 @@ def verdict(page, check):
 def test_the_page_is_escaped_whole_and_repeatable(report, outcomes):
     page = report(outcomes)
     assert "<script" not in page
+    assert "Private" not in page
     assert "<img src=x" not in page
     assert len(re.findall('src="data:image/svg', page)) == len(re.findall('src="', page)) == 3
     assert all(figure in page for figure in ("0.1234", "1.500", "21.50", "82.5%", "130.0 MB"))
