@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from quant_pipeline.checks import rules
-from quant_pipeline.engines.agreement import Agreement
+from quant_pipeline.engines.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement
 from quant_pipeline.engines.load_client import LoadFigures
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import FORMATS
@@ -44,7 +44,9 @@ def check_loading(
         for name in sorted({*unexpected} - {*weight_only})
     ]
     findings += [
-        rules.SCALES_CONSUMED.error("transformers", f'The loader warned: "{line}"')
+        rules.SCALES_CONSUMED.error(
+            "transformers", f'The loader warned: "{line}"', "Remove the cause that it names."
+        )
         for line in warnings
     ]
     return rules.summarized(findings)
@@ -69,6 +71,16 @@ def check_agreement(engine: str, agreement: Agreement) -> list[Finding]:
         f"({agreement.measure}, in nats) it is {agreement.distance:.3g} from the plan, with a "
         f"limit of {agreement.distance_limit:.3g}, and {agreement.engine_error:.3g} from the "
         f"original, with a limit of {agreement.engine_error_limit:.3g}."
+    )
+    return [rules.ANSWERS_AGREE.error(engine, message)]
+
+
+def check_weights(engine: str, distance: float) -> list[Finding]:
+    if distance <= WEIGHTS_DISTANCE_LIMIT:
+        return []
+    message = (
+        f"{engine} reads other weights than were measured: with activations unrounded, its median "
+        f"KL from the plan is {distance:.3g}, and the limit is {WEIGHTS_DISTANCE_LIMIT}."
     )
     return [rules.ANSWERS_AGREE.error(engine, message)]
 

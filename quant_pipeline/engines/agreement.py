@@ -23,6 +23,8 @@ ERROR_RATIO = 1.25
 # What bfloat16 arithmetic alone does, in nats.
 FLOORS = {"kl": 0.002, "log_probability": 0.03, "regret": 0.03}
 STANDARD_ERRORS = 3
+# For the median KL with activations left unrounded on both sides.
+WEIGHTS_DISTANCE_LIMIT = 0.01
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 
@@ -15,6 +16,7 @@ class Bench:
     request: Request
     # The original.
     model: StreamedModel
+    codes: Codes
     tokenizer: Any
     held_out: Tensor
     # The leased devices. A server gets all of them, and everything else runs on the first.

@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.nearest import nearest_overlays
 from quant_pipeline.checks import rules
@@ -32,14 +30,12 @@ from quant_pipeline.engines.launch import (
     launcher_for,
     serve_command,
 )
-from quant_pipeline.engines.reference import Overlays, Reference, score
+from quant_pipeline.engines.reference import Overlays, Reference, score, with_fp8_activations
 from quant_pipeline.engines.server_trial import try_server
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.formats import FORMATS
-from quant_pipeline.formats.rounding import round_activations
 from quant_pipeline.models.evaluation import run_model
 from quant_pipeline.models.files import read_config
-from quant_pipeline.models.streaming import Overlay, StreamedModel
+from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 
 
@@ -72,7 +68,7 @@ def load_test(
     out.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(source, request.trust_remote_code).inner
     held_out, devices = load_tokens(dataset, "held_out"), tuple(server_devices) or (device,)
-    bench = Bench(request, model, tokenizer, held_out, devices, out, rehearsal)
+    bench = Bench(request, model, plan, tokenizer, held_out, devices, out, rehearsal)
 
     reference = Reference.run(model, plan.overlay, held_out)
     nearest = None if rehearsal else run_model(model, held_out, nearest_overlays(model, plan))
@@ -80,7 +76,7 @@ def load_test(
     scores = None
     if embedded:
         checkpoint = checkpoints[layouts[embedded]]
-        trial, scores = try_embedded(bench, checkpoint, partial(score, reference, nearest))
+        trial, scores = try_embedded(bench, checkpoint, reference, nearest)
         trials[embedded].append(trial)
     scores = scores or score(reference, nearest)
     quality = scores.engine or scores.planned
@@ -89,6 +85,7 @@ def load_test(
         "quality_from": "transformers" if scores.engine else "simulation",
         "simulated_kl": scores.planned.kl,
         "nearest_kl": scores.nearest.kl if scores.nearest else None,
+        "layer_error": reference.layer_error,
         "engines": {},
     }
     checks: dict[str, list[Finding]] = {name: [] for name in CHECKS}
@@ -99,7 +96,7 @@ def load_test(
         own: dict[str, Any] = {"layout": layout}
         overlays: Overlays = plan.overlay
         if layout == MODELOPT and "mxfp4" in plan.plan.values() and not rehearsal:
-            overlays = partial(_with_fp8_activations, plan)
+            overlays = partial(with_fp8_activations, plan)
             served = replace(reference, planned=run_model(model, held_out, overlays))
             own |= {"activations": "fp8", "quality": asdict(score(served).planned)}
         launcher = launcher_for(engine.name, request, launchers)
@@ -112,19 +109,6 @@ def load_test(
         for name, findings in verdict.checks.items():
             checks[name] += findings
     return Outcome(facts, checks)
-
-
-def _with_fp8_activations(plan: Codes, index: int) -> Overlay:
-    """ModelOpt's mxfp4 is W4A8: the engine scales each input as a whole, and rounds it to FP8."""
-    fp8 = FORMATS["fp8"]
-
-    def to_fp8(x: Tensor) -> Tensor:
-        peak = x.abs().amax().float().clamp(min=1e-12)
-        return round_activations(x, fp8, peak / fp8.element.highest)
-
-    overlay = plan.overlay(index)
-    changed = {name: to_fp8 for name in overlay.inputs if plan.plan.get(name) == "mxfp4"}
-    return replace(overlay, inputs=overlay.inputs | changed)
 
 
 def _verdict(engine: Engine, bench: Bench, trials: list[Outcome]) -> Outcome:

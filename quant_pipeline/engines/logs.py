@@ -34,7 +34,8 @@ MISREADINGS = {
     r"encountered negative scales": rules.SCALES_FINITE,
 }
 WEIGHT_ONLY = r"(?i)weight-only (FP[48] compression|via)|served weight-only|MoE weight-only"
-EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)"
+# Python's last line of a traceback, or the reason inside a pydantic error.
+EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), .*"
 # A server that only reports its worker's death has the real cause further up.
 RELAYED = r"See root cause|see stack trace|[Ee]xecutor worker|Engine core initialization failed"
 

@@ -2,14 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.engines.agreement import Agreement
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.rounding import round_activations
 from quant_pipeline.models.evaluation import Quality, measure_tokens, run_model, summarize
 from quant_pipeline.models.streaming import Overlay, Stream, StreamedModel
+from quant_pipeline.progress import track
 
 Overlays = Callable[[int], Overlay]
 
@@ -19,19 +25,37 @@ class Reference:
     """Keeps the last hidden states. Logits exist for one sequence at a time."""
 
     model: StreamedModel
-    plan: Overlays
     tokens: Tensor
     original: Stream
     planned: Stream
+    # After each layer: the relative error of the plan's hidden states, as a mean over tokens.
+    layer_error: list[float]
 
     @classmethod
+    @torch.no_grad()
     def run(cls, model: StreamedModel, plan: Overlays, tokens: Tensor) -> "Reference":
-        return cls(model, plan, tokens, run_model(model, tokens), run_model(model, tokens, plan))
+        original = planned = model.embed(tokens)
+        errors = []
+        for index in track(range(model.inventory.layer_count), "Scoring"):
+            with model.layer(index) as layer, layer.with_overlay(plan(index)) as quantized:
+                original, planned = layer.run(original), quantized.run(planned)
+            errors.append(_relative_error(original, planned))
+        return cls(model, tokens, original, planned, errors)
 
     def sequences(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each sequence's tokens, and its log probabilities by the original and by the plan."""
         streams = map(self.model.log_probabilities, (self.original, self.planned))
         return zip(self.tokens, *streams, strict=True)
+
+
+def _relative_error(original: Stream, planned: Stream) -> float:
+    """Token by token, or else the huge activations of a few attention sinks would decide it."""
+    ratios = []
+    for want, have in zip(original, planned, strict=True):
+        exact = want.hidden.float()
+        error = (have.hidden.to(exact) - exact).norm(dim=-1)
+        ratios.append((error / exact.norm(dim=-1).clamp(min=1e-12)).flatten().cpu())
+    return torch.cat(ratios).mean().item()
 
 
 @dataclass(frozen=True)
@@ -69,3 +93,35 @@ def score(
     return Scores(
         qualities["planned"], qualities.get("nearest"), qualities.get("engine"), agreement
     )
+
+
+@torch.no_grad()
+def weights_distance(model: StreamedModel, codes: Codes, tokens: Tensor, logits: Tensor) -> float:
+    """Median KL from the plan to an engine's logits, neither rounding its activations.
+
+    Without that rounding nothing is chaotic, so a single misread layer shows. The median
+    ignores the few tokens at which a last-bit difference picks another expert.
+    """
+    stream = run_model(model, tokens[None], partial(weight_only, codes))
+    planned = next(model.log_probabilities(stream))
+    served = logits.to(planned.device).float().log_softmax(-1)
+    return measure_tokens(planned, served, tokens)[0].median().item()
+
+
+def weight_only(codes: Codes, index: int) -> Overlay:
+    overlay = codes.overlay(index)
+    rotation = partial(rotate, size=codes.recipe.rotate)
+    return Overlay(overlay.tensors, dict.fromkeys(overlay.inputs, rotation))
+
+
+def with_fp8_activations(codes: Codes, index: int) -> Overlay:
+    """ModelOpt's mxfp4 is W4A8: TensorRT-LLM scales each input by its peak, and rounds to FP8."""
+    fp8 = FORMATS["fp8"]
+
+    def to_fp8(x: Tensor) -> Tensor:
+        peak = x.abs().amax().float().clamp(min=1e-12)
+        return round_activations(x, fp8, peak / fp8.element.highest)
+
+    overlay = codes.overlay(index)
+    changed = {name: to_fp8 for name in overlay.inputs if codes.plan[name] == "mxfp4"}
+    return replace(overlay, inputs=overlay.inputs | changed)

@@ -1,21 +1,25 @@
 """Open an export as a user would, and see whether it loads, generates and agrees with the plan."""
 
 import re
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import Tensor
 
 from quant_pipeline.checks import rules
-from quant_pipeline.checks.engine import check_agreement, check_answers, check_loading
+from quant_pipeline.checks.engine import (
+    check_agreement,
+    check_answers,
+    check_loading,
+    check_weights,
+)
 from quant_pipeline.engines.bench import Bench
 from quant_pipeline.engines.embedded.fresh_process import FreshProcess, fresh_process
 from quant_pipeline.engines.logs import EngineFailure, explain_failure, read_log
-from quant_pipeline.engines.reference import Scores
+from quant_pipeline.engines.reference import Reference, Scores, score, weights_distance
 from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.models.layer import Stream
 
 ENGINE = "transformers"
 DTYPES = ("bfloat16", "float16", "float32")
@@ -27,6 +31,7 @@ PROMPTS = (
 # On a CPU, compressed-tensors takes a large part of a second over each step.
 ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
 REHEARSAL_ANSWER_TOKENS = 4
+WEIGHTS_TOKENS = 256
 # Progress bars, and the table that repeats the missing and unexpected weights.
 NOT_WARNINGS = r"(?m)^.*(it/s|s/it)\]\s*$|^.*LOAD REPORT(?s:.*)"
 
@@ -43,9 +48,9 @@ class Loading:
 
 
 def try_embedded(
-    bench: Bench, checkpoint: Path, score: Callable[[Callable[[Tensor], Tensor]], Scores]
+    bench: Bench, checkpoint: Path, reference: Reference, nearest: Stream | None
 ) -> tuple[Outcome, Scores | None]:
-    """`score` compares a function from tokens to logits with the references."""
+    """The scores are None if the engine failed before it had given them."""
     prompts = [_encode(bench.tokenizer, prompt) for prompt in PROMPTS]
     length = REHEARSAL_ANSWER_TOKENS if bench.rehearsal else ANSWER_TOKENS[bench.device_kind]
     facts: dict[str, Any] = {"version": transformers.__version__}
@@ -64,7 +69,10 @@ def try_embedded(
                 [line for line in loading.warnings if line not in usual.warnings],
             )
             answers = process.call("generate", prompts=prompts, length=length)
-            scores = score(process.logits)
+            scores = score(reference, nearest, process.logits)
+            process.call("stop_rounding")
+            tokens = bench.held_out[0, :WEIGHTS_TOKENS]
+            distance = weights_distance(bench.model, bench.codes, tokens, process.logits(tokens))
             checks["loads_every_tensor"] += _try_declared_class(process, bench, checkpoint, loading)
             failing = (
                 {} if bench.rehearsal else _failing_dtypes(process, bench, checkpoint, loading)
@@ -81,6 +89,7 @@ def try_embedded(
     ]
     checks["agrees_with_reference"] = [
         *check_agreement(ENGINE, scores.agreement),
+        *check_weights(ENGINE, distance),
         *check_answers(ENGINE, answers, originals),
     ]
     decode = bench.tokenizer.decode
@@ -88,6 +97,7 @@ def try_embedded(
         "dtype": loading.dtype,
         "failing_dtypes": failing,
         "agreement": asdict(scores.agreement),
+        "weights_distance": distance,
         "samples": [
             {"prompt": prompt, "original": decode(original), "quantized": decode(answer)}
             for prompt, original, answer in zip(PROMPTS, originals, answers, strict=True)

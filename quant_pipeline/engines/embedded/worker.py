@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 import transformers.modeling_utils
+from compressed_tensors.quantization import disable_quantization
 from compressed_tensors.transform import TransformConfig, apply_transform_config
 from transformers import GenerationConfig
 
@@ -51,6 +52,10 @@ class Worker:
 
     def forward(self, tokens: list[int]) -> torch.Tensor:
         return self.model(torch.tensor([tokens], device=self.model.device)).logits[0]
+
+    def stop_rounding(self) -> None:
+        """From now on, activations and the cache keep their precision."""
+        self.model.apply(disable_quantization)
 
     def generate(self, prompts: list[list[int]], length: int) -> list[list[int]]:
         """Greedy answers, each cut at the end of its turn."""
