@@ -12,6 +12,7 @@ from quant_pipeline.data.dataset import save_tokens
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.recipe import Recipe
+from quant_pipeline.rehearsal.feasibility import make_recipe
 from quant_pipeline.request import Request
 from quant_pipeline.search.scores import score
 from quant_pipeline.search.search import search
@@ -33,6 +34,19 @@ class Case:
 
     def request(self, **options):
         return Request(model="tiny", revision="0", format=self.recipe.format, **options)
+
+    def under(self, format, **options):
+        """The same model and text, with the recipe that these options get under a budget."""
+        root = self.root / f"recipe-{next(_folders)}"
+        root.mkdir()
+        for shared in (self.source, self.dataset):
+            (root / shared.name).symlink_to(shared)
+        request = self.request(method="rtn", max_kl=1, **options).model_copy(
+            update={"format": format}
+        )
+        recipe = make_recipe(request, self.source)
+        calibrate(self.source, self.tokens["calibration"], recipe, root / "codes", "cpu")
+        return Case(root, recipe, self.tokens)
 
     def score(self, scorer="streamed"):
         out = self.root / scorer

@@ -1,0 +1,100 @@
+import json
+import random
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import table
+from benchmarks.__main__ import main
+from benchmarks.process import measure
+from benchmarks.protocol import Protocol
+from benchmarks.rows import OURS, Row, all_rows
+from benchmarks.work import Work
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS
+from tests.tiny_models import build_tiny_model
+
+PROTOCOL = Protocol("org/model", "calibration.jsonl", "evaluation.jsonl")
+
+
+def result(kl, seconds):
+    costs = {"quantize_cpu_seconds": seconds, "cpu_seconds": seconds + 9, "peak_gigabytes": 1}
+    return {"score": {"kl": kl}} | costs
+
+
+def test_each_method_is_held_against_its_own_peer():
+    lines = table.render(
+        PROTOCOL,
+        {
+            Row("llm-compressor", "gptq", "nvfp4"): result(0.4, 100),
+            Row("llm-compressor", "autoround", "nvfp4"): result(0.25, 500),
+            Row(OURS, "gptq", "nvfp4"): result(0.3, 40),
+            Row(OURS, "best", "nvfp4"): result(0.2, 100),
+            Row("llm-compressor", "gptq", "fp8"): {"error": "RuntimeError: no kernel"},
+        },
+    ).splitlines()
+
+    assert lines[-4].endswith("| llm-compressor GPTQ | 0.75 | 0.40 |")
+    assert lines[-3].endswith("| AutoRound | 0.80 | 0.20 |")
+    assert lines[-1] == "`llm-compressor-gptq-fp8` stopped: RuntimeError: no kernel"
+
+
+def test_only_the_results_of_the_page_are_replaced(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("a\n<!-- results -->\nold\n<!-- end of results -->\nb\n")
+    table.write_into(page, "new \\1\n")
+    assert page.read_text() == "a\n<!-- results -->\nnew \\1\n<!-- end of results -->\nb\n"
+
+
+def test_no_two_rows_share_a_folder():
+    names = [row.name for format in FORMATS for row in all_rows(format)]
+    assert len(set(names)) == len(names)
+
+
+def test_a_work_folder_holds_one_protocol(tmp_path):
+    Work(tmp_path, PROTOCOL)
+    with pytest.raises(Refusal, match="other settings"):
+        Work(tmp_path, Protocol("org/other", "calibration.jsonl", "evaluation.jsonl"))
+
+
+def test_a_command_is_measured_with_its_children(tmp_path):
+    child = "import sys; held = b'x' * 2 * 10**9; sys.exit(3)"
+    parent = f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {child!r}]))"
+    measured = measure([sys.executable, "-c", parent], PROTOCOL, tmp_path)
+    assert measured["exit_status"] == 3 and measured["peak_gigabytes"] >= 2
+
+
+@pytest.mark.slow
+def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
+    letters = random.Random(0)
+    for name in ("calibration", "evaluation"):
+        rows = [{"text": "".join(letters.choices("etaoin shrdlu", k=200))} for _ in range(32)]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = {
+        "model": build_tiny_model("llama", tmp_path / "model"),
+        "calibration": tmp_path / "calibration.jsonl",
+        "evaluation": tmp_path / "evaluation.jsonl",
+        "work": tmp_path / "work",
+        "length": 64,
+        "samples": 8,
+    }
+
+    def bench(only):
+        flags = [f"--{name}={value}" for name, value in (options | {"only": only}).items()]
+        done = CliRunner().invoke(main, flags, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return {
+            f.parent.name: json.loads(f.read_text()) for f in tmp_path.glob("work/rows/*/run.json")
+        }
+
+    (ours,) = bench(f"{OURS}-gptq-nvfp4-5.5bits").values()
+    assert 5 < ours["bits"] <= 5.5
+    assert ours["score"]["kl"] == pytest.approx(ours["reported_kl"], rel=0.3)
+
+    assert bench("modelopt-*")["modelopt-auto_quantize-nvfp4-5.5bits"]["bits"] < 5.51
+    rows = bench("[mp]*")
+    assert rows[f"{OURS}-gptq-nvfp4-5.5bits"] == ours
+    plans = rows["plans-gptq-nvfp4-5.5bits"]["plans"]
+    assert plans["ours"]["kl"] == pytest.approx(ours["score"]["kl"], rel=0.15)
+    assert len(plans) == 8 and all(plan["bits"] < 5.51 for plan in plans.values())

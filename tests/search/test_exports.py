@@ -1,0 +1,57 @@
+"""Mixed plans, through the export and its checks."""
+
+import pytest
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.export.checkpoint import export
+from quant_pipeline.models.files import read_headers
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.rehearsal.feasibility import make_recipe
+from quant_pipeline.search.budget import bit_range, counted_linears, counted_weights
+
+
+def bits_in_files(folder, inventory):
+    names = {linear.name for linear in counted_linears(inventory)}
+    size = sum(
+        info.end - info.start
+        for name, info in read_headers(folder).items()
+        if name.rpartition(".")[0] in names and not name.endswith(".bias")
+    )
+    return 8 * size / counted_weights(inventory)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "engine"),
+    [
+        ("qwen3_moe", "nvfp4", "trtllm"),
+        ("qwen3_moe", "nvfp4", "vllm"),
+        ("qwen3_moe", "fp8", "vllm"),
+        ("qwen3_5", "nvfp4", "transformers"),
+        ("qwen3_5", "nvfp4", "trtllm"),
+        ("qwen3_5", "nvfp4", "vllm"),
+        ("llama", "int4_awq", "transformers"),
+        ("llama", "int4_awq", "trtllm"),
+        ("llama", "mxfp4", "transformers"),
+        ("llama", "mxfp4", "trtllm"),
+    ],
+)
+def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, format, engine):
+    tiny = case(architecture=architecture).under(format=format, engine=[engine])
+    inventory = take_inventory(tiny.source)
+    budget = sum(bit_range(inventory, tiny.recipe)) / 2
+
+    searched, codes = tiny.search(bits=budget)
+    request, out = tiny.request(engine=[engine], bits=budget), codes.folder / "export"
+    exported = export(request, tiny.source, codes.folder, out, "cpu")
+
+    assert set(codes.plan.values()) == {format, tiny.recipe.wider}
+    assert searched.passed and exported.passed, exported.findings
+    in_files = bits_in_files(out / exported.facts["layouts"][engine], inventory)
+    assert in_files <= budget
+    assert in_files == pytest.approx(searched.facts["bits"], abs=0.06)
+
+
+def test_mixed_experts_are_refused_for_the_loader_that_misreads_them(case):
+    tiny = case(architecture="qwen3_moe")
+    with pytest.raises(Refusal, match="experts"):
+        make_recipe(tiny.request(engine=["transformers"], bits=6), tiny.source)
