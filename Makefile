@@ -31,7 +31,7 @@ ui: install ## Open the Dagster UI
 test: install ## Run the fast tests
 	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
 
-test-slow: install ## Run the browser, server and every-architecture tests
+test-slow: install .venv-peers/requirements.txt ## Run the browser, server and every-architecture tests
 	$(PYTEST) -m 'slow and not gpu' $(ARGS)
 
 test-all: test test-slow ## Run both
@@ -47,6 +47,29 @@ lint: install ## Check style, types and the direction of imports
 
 bench: install ## Compare with llm-compressor and AutoRound
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# llm-compressor and AutoRound pin other versions of our libraries. `make bench` makes this too.
+.venv-peers/requirements.txt: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	cp $< $@
+
+conformance: install .venv-vllm/.installed ## Feed exports and planted faults to vLLM's own loader
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/conformance $(ARGS)
+
+# A .pth file lends this environment the packages in .venv, so that torch isn't installed twice.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+.venv-vllm/.installed: deploy/engines/vllm-loader.txt | install
+	$(BIN)/python -m venv .venv-vllm
+	$(BIN)/python $(SITE) > "$$(.venv-vllm/bin/python $(SITE))/project.pth"
+	.venv-vllm/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	touch $@
+
+engine-%: deploy/engines/%.txt ## Install trtllm, vllm or sglang in an environment of its own
+	$(PYTHON) -m venv .venv-engine-$*
+	.venv-engine-$*/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+	.venv-engine-$*/bin/python -m pip install --requirement $< $(if $(filter trtllm,$*),--group tensorrt_llm)
+	@echo "export QUANT_PIPELINE_ENGINE_$$(echo $* | tr a-z A-Z)=$(CURDIR)/.venv-engine-$*"
 
 # Build suffixes (+cpu) and CUDA's libraries are left out, so that the pins suit every machine.
 constraints: ## Pin constraints.txt to the versions in .venv

@@ -16,8 +16,10 @@ REVISION_TAG = "quant-pipeline/revision"
 MAX_MESSAGE = 500
 
 
-def record_outcome(context: dg.AssetExecutionContext, status: Status, message: str) -> None:
-    tags = {STATUS_TAG: status, MESSAGE_TAG: " ".join(message.split())[:MAX_MESSAGE]}
-    if status != "published":
+def record_outcome(context: dg.AssetExecutionContext, status: Status | None, message: str) -> None:
+    tags = {MESSAGE_TAG: " ".join(message.split())[:MAX_MESSAGE]}
+    if status:
+        tags[STATUS_TAG] = status
+        # Also stops an instance that retries failed runs by itself.
         tags["dagster/retry_on_asset_or_op_failure"] = "false"
     context.instance.add_run_tags(context.run.run_id, tags)

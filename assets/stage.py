@@ -72,10 +72,9 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
         artifacts = stage(services, chain)
     except Refusal as refusal:
         passing = isinstance(refusal, Unavailable)
-        if not passing:
-            record_outcome(context, "refused", str(refusal))
-            if FEASIBLE in checks:
-                yield check_result(FEASIBLE, [refusal_finding(context.partition_key, refusal)])
+        record_outcome(context, None if passing else "refused", str(refusal))
+        if not passing and FEASIBLE in checks:
+            yield check_result(FEASIBLE, [refusal_finding(context.partition_key, refusal)])
         metadata = {"cause": refusal.cause, "fix": refusal.fix}
         raise dg.Failure(str(refusal), metadata, allow_retries=passing) from refusal
     seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started

@@ -7,7 +7,7 @@ from quant_pipeline.assets.outcomes import REVISION_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.errors import Refusal
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.freeze import refuse_conflicts, start_chain
+from quant_pipeline.stages.freeze import pin_model, refuse_conflicts, start_chain
 from quant_pipeline.stages.services import Services
 
 
@@ -17,9 +17,9 @@ def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain
     upstream = next(iter(context.assets_def.asset_deps[context.asset_key]), None)
     if upstream is None:
         model, format = parse_partition(context.partition_key)
-        chain = start_chain(services.hub, model, options.revision, format, options.given())
-        context.instance.add_run_tags(context.run.run_id, {REVISION_TAG: chain.request.revision})
-        return chain
+        pinned = pin_model(services.hub, model, options.revision, format)
+        context.instance.add_run_tags(context.run.run_id, {REVISION_TAG: pinned.revision})
+        return start_chain(services.hub, model, pinned.revision, format, options.given())
 
     materialization = _in_this_run(context, upstream)
     made_earlier = materialization is None

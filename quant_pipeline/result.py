@@ -1,7 +1,7 @@
 """How one model and format came out."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
@@ -32,6 +32,8 @@ class Result:
     source_bytes: int | None = None
     # For each engine, a command that serves the checkpoint.
     serve: dict[str, str] = field(default_factory=dict)
+    # For each engine that served it, the figures at each level of concurrency.
+    load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     report: str | None = None
     cpu_seconds: dict[str, float] = field(default_factory=dict)
     # The assets that found their work already done.

@@ -1,5 +1,6 @@
 """Keeps every test away from the user's history and store, and off the network's side channels."""
 
+import gc
 import os
 
 import pytest
@@ -18,6 +19,7 @@ for name in [name for name in os.environ if name.startswith("QUANT_PIPELINE_")]:
     if not name.startswith("QUANT_PIPELINE_ENGINE"):
         del os.environ[name]
 os.environ.pop("DAGSTER_HOME", None)
+gc.set_threshold(100_000)  # As the command line does, for quicker imports.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """The `quant-pipeline` command. Each subcommand is imported only when it is called."""
 
+import gc
 import importlib
 import os
 import sys
@@ -49,6 +50,8 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         for name, value in QUIET_LIBRARIES.items():
             os.environ.setdefault(name, value)
+        # By default, collecting garbage is a fifth of the time that importing torch takes.
+        gc.set_threshold(100_000)
         try:
             return super().invoke(ctx)
         except Refusal as refusal:

@@ -1,6 +1,7 @@
 """The closing table of `run`."""
 
 from collections import defaultdict
+from typing import Any
 
 import click
 from rich import box
@@ -13,6 +14,11 @@ from quant_pipeline.findings import Finding
 from quant_pipeline.result import REFUSAL_RULE, Result
 
 STATUS_STYLES = {"published": "bold green", "failed": "bold red", "refused": "yellow"}
+LOAD_COLUMNS = {
+    "first_token_p99_ms": "first token, p99 ms",
+    "token_p99_ms": "each token, p99 ms",
+    "tokens_per_second": "tokens a second",
+}
 MAX_ERRORS = 10
 
 
@@ -51,8 +57,18 @@ def _print_details(result: Result) -> None:
         console.print(result.format, style="bold")
         for label, text in lines.items():
             console.print(Text(f"  {label}:", "dim"), text, soft_wrap=True)
+        for engine, levels in result.load.items():
+            console.print(_load_table(engine, levels))
         print_findings(notes)
         console.print()
+
+
+def _load_table(engine: str, levels: list[dict[str, Any]]) -> Table:
+    table = Table(f"{engine}, requests at once", *LOAD_COLUMNS.values(), box=box.SIMPLE_HEAD)
+    for level in levels:
+        figures = (level[name] for name in ("concurrency", *LOAD_COLUMNS))
+        table.add_row(*("" if figure is None else f"{figure:g}" for figure in figures))
+    return table
 
 
 def _print_errors(results: list[Result]) -> None:

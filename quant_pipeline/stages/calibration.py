@@ -5,7 +5,7 @@ from pathlib import Path
 from quant_pipeline import calibration
 from quant_pipeline.findings import Outcome
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.rehearsal.estimates import refuse_if_too_large
+from quant_pipeline.rehearsal.estimates import estimate, refuse_if_too_large
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
@@ -25,8 +25,9 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         recipe = Recipe(**fields | {"linears": tuple(fields["linears"])})
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
+        memory = estimate(chain.request, assessment).memory_bytes
         return services.on_device(
-            chain, lambda device: calibrate(source, tokens, recipe, out, device)
+            chain, lambda device: calibrate(source, tokens, recipe, out, device), memory
         )
 
     # The recipe holds the candidates and not the budget, so another budget reuses this.

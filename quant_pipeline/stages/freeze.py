@@ -23,14 +23,17 @@ COMMIT_OR_DIGEST = re.compile(r"[0-9a-f]{24,}")
 def start_chain(
     hub: Hub, model: str, revision: str | None, format: str, given: Mapping[str, Any]
 ) -> Chain:
-    """Pin the revision, unless whoever launched the run has, and freeze the request."""
+    ref = pin_model(hub, model, revision, format)
+    return Chain(freeze_request(ref, format, given), hub.content_digest(ref))
+
+
+def pin_model(hub: Hub, model: str, revision: str | None, format: str) -> ModelRef:
+    """The revision given, or else the watched one, or else the newest."""
     if revision is None and (entry := load_watchlist().entry_for(model_name(model), format)):
         revision = entry.revision
     if revision and COMMIT_OR_DIGEST.fullmatch(revision):
-        ref = ModelRef(model_name(model), revision)
-    else:
-        ref = hub.resolve(f"{model}@{revision}" if revision else model)
-    return Chain(freeze_request(ref, format, given), hub.content_digest(ref))
+        return ModelRef(model_name(model), revision)
+    return hub.resolve(f"{model}@{revision}" if revision else model)
 
 
 def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Request:

@@ -51,9 +51,9 @@ class Services:
 
         return self.store.build(stage, identity, make_as_requested, resume)
 
-    def on_device(self, chain: Chain, work: Callable[[str], Outcome]) -> Outcome:
+    def on_device(self, chain: Chain, work: Callable[[str], Outcome], memory: int = 0) -> Outcome:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""
-        return self.gpus.run(lambda devices: work(devices[0]), chain.request.device)
+        return self.gpus.run(lambda devices: work(devices[0]), chain.request.device, memory=memory)
 
     def inputs(self, chain: Chain, *stages: str) -> list[Path]:
         """The local folders of the source model, and then of these stages' artifacts."""

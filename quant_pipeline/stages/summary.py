@@ -31,6 +31,7 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
     """What the store says of a chain. With `copy`, paths point into that copy of the release."""
     request, outcomes = chain.request, chain.outcomes(store)
     facts = headline_facts(outcomes)
+    trials = chain.facts(store, "load_test").get("engines", {})
     # A rehearsal that passed has only findings about the twin.
     findings = [
         finding
@@ -53,16 +54,17 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
         status="published" if checkpoints else "failed",
         revision=request.revision,
         checkpoints=checkpoints,
+        load={name: trial["load"] for name, trial in trials.items() if trial.get("load")},
         serve={engine: command for engine, command in serve.items() if command},
-        findings=list(dict.fromkeys(findings + _how_to_run(outcomes))),
+        findings=list(dict.fromkeys(findings + _how_to_run(trials))),
         **{name: facts[name] for name in ("bits", "kl", "engines", "bytes", "source_bytes")},
     )
 
 
-def _how_to_run(outcomes: Mapping[str, Outcome]) -> list[Finding]:
+def _how_to_run(trials: Mapping[str, Any]) -> list[Finding]:
     message = "The files meet its known rules, but the engine itself did not run."
     return [
         Finding("engine-not-run", "info", name, message, facts.get("how_to_run", ""))
-        for name, facts in outcomes.get("load_test", Outcome()).facts.get("engines", {}).items()
+        for name, facts in trials.items()
         if facts["verdict"] == "contract"
     ]
