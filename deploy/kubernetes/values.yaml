@@ -58,7 +58,6 @@ dagsterDaemon:
     enabled: true
     # A new GPU node has to boot and pull the image.
     startTimeoutSeconds: 3600
-    freeSlotsAfterRunEndSeconds: 60
 
 postgresql:
   # SQLAlchemy 2.1 would otherwise look for another driver than the one that Dagster installs.

@@ -86,8 +86,7 @@ def read_document(path: Location) -> Value | None:
         text += chunk.translate(TYPOGRAPHY)
         if len(text) > MAX_CHARACTERS:
             raise Refusal(f"{path} is longer than {MAX_CHARACTERS:,} characters.", "Use patterns.")
-    # A tab is refused only as indentation, where its width would have to be guessed.
-    text = "\n".join(map(_without_inner_tabs, text.split("\n")))
+    text = "\n".join(map(_tidy, text.split("\n")))
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -105,6 +104,9 @@ def read_document(path: Location) -> Value | None:
     return node and Value(str(path), node)
 
 
-def _without_inner_tabs(line: str) -> str:
+def _tidy(line: str) -> str:
     content = line.lstrip()
-    return line[: len(line) - len(content)] + content.replace("\t", " ") if content else ""
+    if not content or line.startswith("```"):  # A fence comes along when text is pasted.
+        return ""
+    # A tab is refused only as indentation, where its width would have to be guessed.
+    return line[: len(line) - len(content)] + content.replace("\t", " ")

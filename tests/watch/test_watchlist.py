@@ -53,6 +53,7 @@ SAVED_AS = {
     "utf-16": CLEAN.encode("utf-16"),
     "windows-1252": CLEAN.encode("cp1252"),
     "blank lines": "---\n\n" + CLEAN.replace("\n", " \t\n\n"),
+    "pasted": f"```yaml\n{CLEAN}```\n",
     "no-break spaces": CLEAN.replace(" ", "\u00a0"),
     "curly quotes": CLEAN.replace("org/plain", "\u201corg/plain\u201d"),
     "letter case": CLEAN.replace("formats", "Format").replace("int4_awq", "INT4-AWQ"),
