@@ -106,7 +106,9 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     return Outcome(facts, check_calibration(codes, facts))
 
 
-def _calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: list[Stream], probe: Batch) -> list[Stream]:
+def _calibrate_layer(
+    job: Job, layer: Layer, wiring: Wiring, streams: list[Stream], probe: Batch
+) -> list[Stream]:
     """Write one layer's file. Streams are the original's and, if fitted to, the quantized one's."""
     recipe, tuning = job.recipe, job.tuning
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()

@@ -33,7 +33,11 @@ def fit_independently(
         for first in range(0, len(groups), size):
             batch = slice(first, first + size)
             weight = torch.stack([layer.weight(group) for group in groups[batch]])
-            hessian = torch.stack([_hessian(one, tuning) for one in inputs[batch]]) if tuning.compensate else None
+            hessian = (
+                torch.stack([_hessian(one, tuning) for one in inputs[batch]])
+                if tuning.compensate
+                else None
+            )
             fitted |= fit(groups[batch], weight, hessian, peak, format, tuning)
     return fitted
 

@@ -127,7 +127,9 @@ def _regress(
     narrow = len(weight) < weight.shape[1] or drift is not None
     upper = weight.new_zeros(leader.columns, leader.columns)
     cross = torch.zeros_like(weight if narrow else upper)
-    for index, (x, wanted) in enumerate(zip(inputs, observed.observer.batches[leader.name], strict=True)):
+    for index, (x, wanted) in enumerate(
+        zip(inputs, observed.observer.batches[leader.name], strict=True)
+    ):
         wanted = wanted.to(device, torch.float32)
         weights = token_weights(wanted)
         wanted = wanted.flatten(0, -2)
@@ -144,5 +146,11 @@ def _regress(
         cross += product(error.bfloat16().T, got.bfloat16().T)
     hessian = symmetric(upper)
     pull = cross if narrow else product(weight, cross.T)
-    factor = torch.linalg.cholesky_ex(damped(hessian, tuning.ridge * len(hessian) / observed.inputs(leader).tokens)).L
-    return weight + torch.cholesky_solve(pull.T, factor).T, damped(hessian, tuning.damping * len(hessian) / observed.inputs(leader).tokens), peak
+    factor = torch.linalg.cholesky_ex(
+        damped(hessian, tuning.ridge * len(hessian) / observed.inputs(leader).tokens)
+    ).L
+    return (
+        weight + torch.cholesky_solve(pull.T, factor).T,
+        damped(hessian, tuning.damping * len(hessian) / observed.inputs(leader).tokens),
+        peak,
+    )

@@ -16,7 +16,6 @@ from quant_pipeline.formats.rounding import round_to_grid
 from quant_pipeline.models.arithmetic import product
 
 
-MIX=[.5,.5]
 def solve(
     weight: Tensor, hessian: Tensor | None, format: Format, tuning: Tuning
 ) -> tuple[Tensor, Tensor | None]:
@@ -53,7 +52,7 @@ def damped(hessian: Tensor, share: float) -> Tensor:
     """Trust correlations a little less than the sample does, and make the matrix invertible."""
     hessian = hessian.clone()
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
-    diagonal += max(share, 0.003) * (MIX[0]*diagonal + MIX[1]*diagonal.median(-1, keepdim=True).values)
+    diagonal += max(share, 0.003) * (diagonal + diagonal.median(-1, keepdim=True).values) / 2
     diagonal += 1e-6 * diagonal.mean(-1, keepdim=True)
     # An input that was always zero: any weight will do, so the nearest is kept.
     diagonal += diagonal == 0

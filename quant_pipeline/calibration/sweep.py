@@ -7,6 +7,11 @@ For each column j in turn, and every row at once:
 Tensors are [batch, column, row]. Columns go in blocks, so most of the sum is one matrix product.
 """
 
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from shutil import which
+
 import numba
 import numpy as np
 import torch
@@ -23,12 +28,12 @@ def sweep(
     start: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
 ) -> Tensor:
     values, errors = torch.empty_like(start), torch.empty_like(start)
-    round_columns = round_columns_compiled if start.is_cpu else round_columns_with_torch
+    round_columns = _column_loop(start.device.type)
     for first in range(0, start.shape[1], BLOCK):
         block = slice(first, first + BLOCK)
         carried = product(feedback[:, block, :first], errors[:, :first].mT)
         values[:, block] = round_columns(
-            start[:, block] + carried,
+            (start[:, block] + carried).contiguous(),
             anchor[:, block].contiguous(),
             scales[:, block].contiguous(),
             feedback[:, block, block].contiguous(),
@@ -36,6 +41,18 @@ def sweep(
         )
         errors[:, block] = anchor[:, block] - values[:, block]
     return values
+
+
+@cache
+def _column_loop(device: str) -> Callable[[Tensor, Tensor, Tensor, Tensor, Element], Tensor]:
+    if device == "cpu":
+        return round_columns_compiled
+    # Triton builds its launcher with a C compiler, which a slim image may lack.
+    if device == "cuda" and find_spec("triton") and (which("gcc") or which("clang")):
+        from quant_pipeline.calibration.sweep_triton import round_columns_with_triton
+
+        return round_columns_with_triton
+    return round_columns_with_torch
 
 
 def round_columns_with_torch(

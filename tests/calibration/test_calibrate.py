@@ -1,0 +1,170 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from quant_pipeline.calibration import calibrate as calibration
+from quant_pipeline.calibration import observed, sequential
+from quant_pipeline.calibration.calibrate import calibrate, refit
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.nearest import nearest_overlays
+from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.models import memory
+from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.recipe import Recipe
+from tests.tiny_models import ARCHITECTURES, build_tiny_model
+
+TOKENS, HELD_OUT = torch.randint(
+    3, 300, (40, 64), generator=torch.Generator().manual_seed(0)
+).split(24)
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda:0",
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return StreamedModel(build_tiny_model("llama", tmp_path_factory.mktemp("llama")), "cpu")
+
+
+def recipe_for(model, format="nvfp4", method="best", **options):
+    linears = tuple(name for name, one in model.inventory.linears.items() if not one.kept)
+    return Recipe(format, method, linears, int4_group=32, **options)
+
+
+def calibrated(model, out, *args, device="cpu", **options):
+    outcome = calibrate(model.folder, TOKENS, recipe_for(model, *args, **options), out, device)
+    assert outcome.passed, outcome.findings
+    return Codes(out)
+
+
+def kl(model, overlays):
+    runs = (model.log_probabilities(run_model(model, HELD_OUT, one)) for one in (None, overlays))
+    return compare(*runs, HELD_OUT).kl
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_best_beats_gptq_which_beats_nearest_rounding(llama, tmp_path, format, device):
+    gptq, best = (
+        calibrated(llama, tmp_path / m, format, m, device=device) for m in ("gptq", "best")
+    )
+    assert (
+        kl(llama, best.overlay) < kl(llama, gptq.overlay) < kl(llama, nearest_overlays(llama, gptq))
+    )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_folds_alone_leave_the_model_as_it_was(tmp_path, architecture):
+    folder = build_tiny_model(architecture, tmp_path / "model", dtype=torch.float32)
+    model = StreamedModel(folder, "cpu")
+    codes = calibrated(model, tmp_path / "codes", "mxfp4", wider="mxfp8")
+    unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
+    assert any("norm" in name for name in unquantized.layer(0).tensors)
+    assert kl(model, unquantized.overlay) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda link: replace(link, readers=link.readers[1:]),
+        lambda link: replace(link, gain_offset=0.0),
+    ],
+    ids=["a reader is left out", "the norm's offset is ignored"],
+)
+def test_a_wrong_fold_fails_its_check(tmp_path, monkeypatch, spoil):
+    model = StreamedModel(build_tiny_model("qwen3_5", tmp_path / "model"), "cpu")
+    fold = observed.folded_tensors
+    monkeypatch.setattr(
+        observed,
+        "folded_tensors",
+        lambda layer, folds: fold(layer, [replace(one, link=spoil(one.link)) for one in folds]),
+    )
+    outcome = calibrate(
+        model.folder, TOKENS, recipe_for(model, "int4_awq", "rtn"), tmp_path / "out", "cpu"
+    )
+    assert outcome.checks["folding_kept_function"][0].severity == "error"
+
+
+def test_fused_projections_share_their_scales(llama, tmp_path):
+    weights = calibrated(llama, tmp_path, "nvfp4", "gptq").layer(0).weights
+    fused = [weights[f"model.layers.0.self_attn.{name}_proj"] for name in "qkv"]
+    assert len({(one.tensor_scale.item(), one.input_scale.item()) for one in fused}) == 1
+
+
+def test_experts_that_saw_no_token_are_still_quantized(tmp_path):
+    model = StreamedModel(build_tiny_model("mixtral", tmp_path / "model"), "cpu")
+    outcome = calibrate(model.folder, TOKENS[:1, :1], recipe_for(model), tmp_path / "out", "cpu")
+    unseen = next(name for name, count in outcome.facts["tokens"].items() if count == 0)
+    layer = model.inventory.linears[unseen].layer
+    assert Codes(tmp_path / "out").layer(layer).weights[unseen].dequantize().any()
+    assert {one.severity for one in outcome.checks["every_layer_covered"]} <= {"warning", "info"}
+
+
+def test_a_rotation_helps_mxfp4(llama, tmp_path):
+    plain, rotated = (
+        calibrated(llama, tmp_path / f"{n}", "mxfp4", "gptq", rotate=n) for n in (None, 32)
+    )
+    assert kl(llama, rotated.overlay) < 0.9 * kl(llama, plain.overlay)
+
+
+def test_an_fp8_cache_counts_in_the_measured_quality(llama, tmp_path):
+    codes = calibrated(llama, tmp_path, "mxfp8", "gptq", kv_cache=True)
+    assert list(codes.layer(1).cache_scales) == ["model.layers.1.self_attn"]
+    without = kl(llama, lambda index: replace(codes.overlay(index), cache_scales={}))
+    assert without < kl(llama, codes.overlay) < 3 * without
+
+
+def test_a_refit_follows_a_mixed_plan(llama, tmp_path):
+    recipe = recipe_for(llama, wider="fp8")
+    plan = {name: "fp8" if "self_attn" in name else "nvfp4" for name in recipe.linears}
+    plan["model.layers.0.mlp.down_proj"] = SOURCE
+    assert refit(llama.folder, TOKENS, recipe, plan, tmp_path / "mixed", "cpu").passed
+    mixed = Codes(tmp_path / "mixed")
+    assert {
+        name: one.format.name for name, one in mixed.layer(1).weights.items()
+    }.items() <= plan.items()
+    assert "model.layers.0.mlp.down_proj.weight" in mixed.layer(0).tensors
+    assert kl(llama, mixed.overlay) < 0.7 * kl(
+        llama, calibrated(llama, tmp_path / "narrow").overlay
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["gptq", "best"])
+def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
+    llama, tmp_path, monkeypatch, method, device
+):
+    calibrated(llama, tmp_path / "undisturbed", "nvfp4", method, device=device)
+    write, written = calibration.write_layer, []
+
+    def crash_once(file, *args):
+        written.append(file.name)
+        if len(written) == 2:
+            raise KeyboardInterrupt
+        write(file, *args)
+
+    monkeypatch.setattr(calibration, "write_layer", crash_once)
+    with pytest.raises(KeyboardInterrupt):
+        calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
+    calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
+    assert written.count("layer-00000.safetensors") == 1
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "undisturbed")
+
+
+def test_spilling_to_disk_changes_nothing(llama, tmp_path, monkeypatch):
+    calibrated(llama, tmp_path / "in-memory")
+    for module in (memory, sequential):
+        monkeypatch.setattr(module, "has_room", lambda size, device: False)
+    assert memory.keep(TOKENS).data_ptr() != TOKENS.data_ptr()
+    calibrated(llama, tmp_path / "spilled")
+    assert contents(tmp_path / "spilled") == contents(tmp_path / "in-memory")

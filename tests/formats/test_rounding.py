@@ -1,0 +1,71 @@
+import pytest
+import scipy.linalg
+import torch
+from compressed_tensors.quantization import QuantizationStatus, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS, get_format, parse_format
+from quant_pipeline.formats.format import E2M1, E4M3, INT4
+from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.rounding import (
+    round_activations,
+    round_to_grid,
+    storable_scales,
+    tensor_scale,
+)
+
+
+def wide_ranging(*shape):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator) * torch.randn(shape, generator=generator).exp()
+
+
+def test_bits_count_the_scales():
+    assert [format.bits for format in FORMATS.values()] == [8, 4.5, 4.125, 4.25, 8.25]
+    assert get_format("int4_awq", 64).bits == 4.25
+
+
+def test_names_are_read_as_people_type_them():
+    assert [parse_format(text) for text in ("NVFP4", " int4-awq")] == ["nvfp4", "int4_awq"]
+    with pytest.raises(Refusal, match=r"'fp4'.*mxfp4"):
+        parse_format("fp4")
+
+
+def test_e4m3_rounds_as_torch_casts():
+    x = torch.cat([wide_ranging(9000) * 30, wide_ranging(9000) / 300]).clamp(-448, 448)
+    assert torch.equal(round_to_grid(x, E4M3), x.to(torch.float8_e4m3fn).float())
+
+
+def test_four_bit_grids_tie_to_even_and_saturate():
+    x = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 5.1, 99.0, -99.0])
+    assert round_to_grid(x, E2M1).tolist() == [0, 1, 1, 2, 2, 4, 4, 6, 6, -6]
+    assert round_to_grid(x, INT4).tolist() == [0, 1, 1, 2, 2, 4, 5, 5, 7, -8]
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "mxfp4", "mxfp8"])
+def test_activations_round_as_the_loader_rounds_them(name):
+    x = wide_ranging(1, 50, 128)
+    format = FORMATS[name]
+    scale = tensor_scale(x.abs().max(), format) if format.has_input_scale else None
+    module = torch.nn.Module()
+    module.quantization_status = QuantizationStatus.COMPRESSED
+    if name == "fp8":
+        module.input_scale = scale.view(1)
+    if name == "nvfp4":
+        module.input_global_scale = 1 / scale.view(1)
+    arguments = preset_name_to_scheme(name.upper(), ["Linear"]).input_activations
+    expected = forward_quantize(module, x, "input", arguments)
+    assert torch.equal(round_activations(x, format, scale), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_int4_scales_are_exact_in_either_half_type(dtype):
+    scales = storable_scales(torch.logspace(-12, 3, 500), FORMATS["int4_awq"])
+    assert scales.min() > 0
+    assert torch.equal(scales.to(dtype).float(), scales)
+
+
+def test_rotation_is_sylvesters_matrix_on_each_block():
+    block = torch.tensor(scipy.linalg.hadamard(32)).float() / 32**0.5
+    torch.testing.assert_close(rotate(torch.eye(64), 32), torch.block_diag(block, block))
