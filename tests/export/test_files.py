@@ -1,0 +1,120 @@
+"""What the two layouts' files hold."""
+
+import json
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+
+from quant_pipeline.checks.numbers.reader import read_linear
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.export import CHECKS, shards
+from quant_pipeline.export.checkpoint import export
+from quant_pipeline.export.scales import stored_block_scales
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.files import read_headers
+
+ATTENTION = "model.layers.1.self_attn"
+
+
+@pytest.mark.parametrize("widen", [None, ".self_attn."])
+@pytest.mark.parametrize("format", FORMATS)
+def test_both_layouts_hold_exactly_the_calibrated_weights(calibrated, format, widen):
+    run = calibrated("llama", format, widen=widen, method="gptq")
+    checkpoints = [StoredCheckpoint(run.write(engine)) for engine in ("vllm", "trtllm")]
+    weights = run.codes.layer(0).weights | run.codes.layer(1).weights
+    for checkpoint in checkpoints:
+        assert checkpoint.known.keys() == weights.keys()
+        for name, weight in weights.items():
+            assert torch.equal(read_linear(checkpoint, name).weight, weight.dequantize())
+
+
+def test_export_reports_its_facts_and_passes_its_checks(calibrated, tmp_path):
+    run = calibrated("llama", "int4_awq", engine=["transformers", "vllm", "trtllm"])
+    outcome = export(run.request, run.source, run.codes.folder, tmp_path / "out", "cpu")
+    assert outcome.passed, outcome.findings
+    assert outcome.checks.keys() == CHECKS.keys()
+    assert outcome.facts["layouts"]["trtllm"] == "modelopt"
+    assert outcome.facts["bits"] == 4.125
+    for folder in (tmp_path / "out").iterdir():
+        codes_and_scales = sum(
+            info.end - info.start
+            for name, info in read_headers(folder).items()
+            if name.endswith(("proj.weight", ".weight_packed", ".weight_scale"))
+        )
+        assert codes_and_scales * 8 == 4.125 * 2 * 147_456
+
+
+@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+def test_bytes_are_the_same_every_time(calibrated, engine):
+    run = calibrated("qwen3_5_multimodal", "nvfp4", widen=".mlp.")
+    first, second = (
+        {file.name: file.read_bytes() for file in run.write(engine, name).iterdir()}
+        for name in ("first", "second")
+    )
+    assert first == second
+
+
+def test_small_files_are_carried_over_and_other_weights_are_not(calibrated):
+    run = calibrated("qwen3_5_multimodal", "fp8", model={"sharded": True})
+    (run.source / "LICENSE").write_text("terms")
+    (run.source / "pytorch_model.bin").write_bytes(b"another copy")
+    folder = run.write()
+    for name in ("LICENSE", "tokenizer.json", "chat_template.jinja", "preprocessor_config.json"):
+        assert (folder / name).read_bytes() == (run.source / name).read_bytes()
+    assert [file.name for file in folder.glob("*model*")] == ["model.safetensors"]
+    assert (folder / "model.safetensors").stat().st_mode == (folder / "LICENSE").stat().st_mode
+
+
+def test_cache_scales_go_under_each_layouts_names(calibrated):
+    run = calibrated("llama", "fp8", kv_cache="fp8")
+    key, value = run.codes.layer(1).cache_scales[ATTENTION]
+    compressed, modelopt = run.tensors("vllm"), run.tensors("trtllm")
+    assert compressed[f"{ATTENTION}.k_scale"] == modelopt[f"{ATTENTION}.k_proj.k_scale"] == key
+    assert compressed[f"{ATTENTION}.v_scale"] == modelopt[f"{ATTENTION}.v_proj.v_scale"] == value
+    config = json.loads((run.write("trtllm") / "hf_quant_config.json").read_text())
+    assert config["quantization"]["kv_cache_quant_algo"] == "FP8"
+
+
+def test_unfused_int4_linears_get_a_neutral_pre_quant_scale(calibrated):
+    tensors = calibrated("llama", "int4_awq").tensors("trtllm")
+    scales = {name: scale for name, scale in tensors.items() if name.endswith("pre_quant_scale")}
+    assert {name.split(".")[-2] for name in scales} == {"o_proj", "down_proj"}
+    assert all((scale == 1).all() for scale in scales.values())
+
+
+def test_only_the_old_trtllm_gets_the_qwen3_5_workaround(calibrated):
+    run = calibrated("qwen3_5", "int4_awq", engine=["trtllm@1.3.0rc15"])
+    old, new = run.tensors("trtllm@1.3.0rc15"), run.tensors("trtllm")
+    assert old.keys() - new.keys() == {f"{name}.weight_scale_2" for name in run.codes.plan}
+    assert new["model.layers.0.linear_attn.in_proj_qkv.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4_awq", "mxfp4"])
+def test_a_scale_is_never_rounded(format):
+    weight = QuantizedWeight(FORMATS[format], torch.zeros(1, 1), torch.tensor([[0.3]]), None, None)
+    with pytest.raises(ValueError, match="would round"):
+        stored_block_scales(weight, torch.bfloat16)
+
+
+def test_a_written_shard_is_let_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 128)
+    writer, alive = shards.ShardWriter(tmp_path), weakref.WeakSet()
+    for number in range(21):
+        alive.add(tensor := torch.full((4, 4), float(number)))
+        writer.add({f"layer{number}": tensor})
+        assert len(alive) <= 2
+    writer.close()
+    headers = read_headers(tmp_path)
+    assert len(headers) == 21
+    assert headers["layer20"].file.name == "model-00011-of-00011.safetensors"
+
+
+@pytest.mark.slow
+def test_modelopt_is_imported_only_for_its_layout():
+    modules = "quant_pipeline.export.compressed, quant_pipeline.rehearsal.rehearse"
+    script = f"import sys, {modules}; sys.exit('modelopt' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
