@@ -2,12 +2,12 @@
 
 import sys
 import tempfile
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.padding import Padding
 
 from quant_pipeline.cli.output import console, json_lines, print_findings
 from quant_pipeline.findings import Outcome
@@ -78,7 +78,7 @@ def _print_facts(facts: dict[str, Any]) -> None:
     _print_line("digest", facts["digest"])
     for number, example in enumerate(facts["examples"], 1):
         console.print(f"\nSample {number} begins:", style="bold")
-        console.print(Padding(_printable(example.strip()), (0, 0, 0, 2), expand=False))
+        console.print(textwrap.indent(_printable(example.strip()), "  "), soft_wrap=True)
 
 
 def _print_line(label: str, text: str) -> None:
@@ -87,4 +87,4 @@ def _print_line(label: str, text: str) -> None:
 
 def _printable(text: str) -> str:
     """Escape codes in a user's data must not reach the terminal as commands."""
-    return "".join(c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -9,6 +9,8 @@ from typing import Any
 
 import psutil
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.data.chats import Chat
 from quant_pipeline.data.documents import Unrenderable
@@ -16,7 +18,7 @@ from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.devices import batch_size
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.arithmetic import is_emulated
+from quant_pipeline.models.arithmetic import is_emulated, product
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.progress import track
 
@@ -91,7 +93,8 @@ def _write(
     cache = None
     for _ in track(range(length - 1), label):
         last = torch.tensor([row[-1:] for row in written], device=model.device)
-        output = model(input_ids=last, past_key_values=cache, use_cache=True)
+        with _QuickLinears():
+            output = model(input_ids=last, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         # An output head may be wider than the vocabulary.
         logits = output.logits[:, -1, : len(tokenizer.inner)]
@@ -104,6 +107,15 @@ def _write(
             if token in stops:
                 prompt.extend(tokenizer.join([], next(prompts)))
     return written
+
+
+class _QuickLinears(TorchFunctionMode):
+    """Sends linear layers through `product`, which a CPU needs most when it works in float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear or kwargs or len(args) < 3 or args[2] is not None:
+            return func(*args, **(kwargs or {}))
+        return product(args[0], args[1])
 
 
 def _sample(logits: torch.Tensor, chance: torch.Generator) -> list[int]:

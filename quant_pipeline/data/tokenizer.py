@@ -44,7 +44,7 @@ class Tokenizer:
             return str(
                 self.inner.apply_chat_template(
                     chat.messages,
-                    tools=chat.tools or None,
+                    tools=[*chat.tools] if chat.tools else None,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,
                     strftime_now=FIXED_DATE.strftime,

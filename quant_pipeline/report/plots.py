@@ -62,7 +62,7 @@ def draw_plots(facts: Facts, kind: str) -> dict[str, str]:
 
 def _layers(figure: "Figure", facts: Facts) -> bool:
     """The error after each decoder layer, above the formats of its weights."""
-    panels = [
+    panels: list[tuple[Callable[[Any, Any], None], Any, int]] = [
         (_layer_errors, facts.get("load_test", {}).get("layer_error"), 3),
         (_layer_formats, facts.get("search", {}).get("groups"), 1),
     ]
