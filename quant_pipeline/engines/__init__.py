@@ -1,5 +1,7 @@
 """The load test: open the export in the engines that will serve it, and measure what they say."""
 
+from quant_pipeline.findings import Outcome, passed
+
 VERSION = 1
 
 CHECKS = {
@@ -15,3 +17,9 @@ CHECKS = {
     "serves_under_load": "Concurrent requests succeed, within any limits on latency and speed.",
     "required_engines_ran": "With require_ran, every engine really ran.",
 }
+
+
+def may_pass_again(outcome: Outcome) -> bool:
+    """Whether a load test failed only by a crash or by speed, which the machine may have caused."""
+    failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
+    return bool(failed) and failed <= {"generates_with_default_options", "serves_under_load"}

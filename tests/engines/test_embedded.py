@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from quant_pipeline.engines import CHECKS
+from quant_pipeline.engines import CHECKS, may_pass_again
 from quant_pipeline.engines.embedded import capacity
 from quant_pipeline.engines.embedded.fresh_process import fresh_process
 from quant_pipeline.engines.logs import EngineFailure
@@ -126,6 +126,7 @@ def test_experts_that_run_weight_only_are_noted(exported, tmp_path):
 def test_max_kl_is_enforced_on_the_export(exported, tmp_path):
     outcome = exported("fp8").load_test(tmp_path, max_kl=1e-4)
     assert errors(outcome) == {("within_quality_limit", "quality-limit")}
+    assert not may_pass_again(outcome)
 
 
 def test_a_model_too_large_gets_contract(exported, tmp_path, monkeypatch):

@@ -29,6 +29,10 @@ from tests.engines.exports import make_export, scale_weights
 LAYER = "model.layers.15"
 
 
+def _next_of(sequences, _tokens):
+    return next(sequences)
+
+
 @pytest.fixture(scope="module")
 def source():
     return fetch_model(resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
@@ -95,7 +99,7 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
     for name, (linear, factor, overlays, healthy) in cases.items():
         stream = run_model(model, held_out, partial(engine, linear, factor, overlays))
         rows = list(model.log_probabilities(stream))
-        kl = score(reference, None, partial(next, iter(rows))).agreement
+        kl = score(reference, None, partial(_next_of, iter(rows))).agreement
         chosen = [
             row[:-1].gather(1, ids[1:, None])[:, 0] for row, ids in zip(rows, held_out, strict=True)
         ]

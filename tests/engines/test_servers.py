@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from quant_pipeline.engines import may_pass_again
 from quant_pipeline.engines.launch import Launcher
 from quant_pipeline.engines.servers import SERVERS
 from tests.engines.exports import scale_weights
@@ -82,6 +83,7 @@ def test_a_failing_server_becomes_a_finding(exported, engine, fault, rule, tmp_p
     outcome = export.load_test(tmp_path, {engine: HERE}, engine=[engine])
     assert outcome.facts["engines"][engine]["verdict"] == "failed"
     assert [f.rule for f in outcome.findings if f.severity == "error"] == [rule]
+    assert may_pass_again(outcome)
     assert (tmp_path / f"{engine}-server.log").is_file()
     assert not leftovers(tmp_path)
 

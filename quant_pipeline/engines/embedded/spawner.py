@@ -6,16 +6,21 @@ multiprocessing's own fork server would import the caller's main module again.
 """
 
 import faulthandler
+import gc
 import os
 import signal
 import socket
 import sys
 from multiprocessing.connection import Connection
 
-from quant_pipeline.engines.embedded.worker import answer_calls
-
 
 def main() -> None:
+    # Collecting garbage while importing costs a fifth of the time, and again in every fork.
+    gc.disable()
+    from quant_pipeline.engines.embedded.worker import answer_calls
+
+    gc.freeze()
+    gc.enable()
     requests = socket.socket(fileno=sys.stdin.fileno())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
     while descriptors := socket.recv_fds(requests, 1, 2)[1]:

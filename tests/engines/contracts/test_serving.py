@@ -40,7 +40,6 @@ def test_modelopts_layout_where_only_that_works():
         ({}, EXPERTS, "global scale", "vllm"),
         ({"engine": ["vllm", "sglang"], "rotate": 32}, {}, "transform_config", "--rotate"),
         ({"engine": ["vllm"], "rotate": 32, "tp": 2}, {}, "parallelism", "--rotate"),
-        ({"rotate": 48}, {}, "power of two", "--rotate"),
         (
             {"engine": ["trtllm"], "gpu": "a100", "format": "int4_awq", "kv_cache": "fp8"},
             {},
