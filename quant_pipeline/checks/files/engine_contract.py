@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from quant_pipeline.checks import rules
 from quant_pipeline.checks.layouts import modelopt
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.contracts import MODELOPT, Engine, Rejects, is_weight_only
+from quant_pipeline.engines.contracts import MODELOPT, Engine, Rejects, Serves, is_weight_only
 from quant_pipeline.engines.contracts.architectures import experts_name, fused_name, text_config
 from quant_pipeline.engines.contracts.serving import format_obstacle, rotation_obstacle
 from quant_pipeline.findings import Finding
@@ -35,6 +35,7 @@ def check_formats(
             yield RULE.error(scheme.label, f"{engine} {obstacle} ({support.source}).")
         else:
             served.add(name)
+            yield from _doubts(RULE, scheme.label, engine, support)
             if gpu and scheme.activations and is_weight_only(engine, layout, name, gpu):
                 yield RULE.info(scheme.label, f"On {gpu}, {engine} leaves its inputs unquantized.")
     if obstacle := format_obstacle(engine, layout, frozenset(served)):
@@ -45,6 +46,8 @@ def check_formats(
             yield RULE.error(
                 scheme.label, f"{engine} takes int4 groups of {contract.int4_groups}, not {group}."
             )
+    if checkpoint.declared.cache:
+        yield from _doubts(rules.SCALES_CONSUMED, "kv_cache_scheme", engine, contract.cache)
     if not reads_layout(checkpoint, engine):
         for name, (linear, _) in checkpoint.known.items():
             if linear.codes and linear.codes.dtype == "F8_E4M3":
@@ -53,6 +56,14 @@ def check_formats(
                 )
     elif layout == MODELOPT:
         yield from _check_modelopt(checkpoint, engine, served)
+
+
+def _doubts(
+    rule: rules.Rule, subject: str, engine: Engine, support: Serves | Rejects
+) -> Iterator[Finding]:
+    if isinstance(support, Serves) and support.doubt:
+        message = f"{engine} {support.doubt} ({support.source})."
+        yield rule.warning(subject, message, "Load-test it on your release before you rely on it.")
 
 
 def _check_modelopt(
@@ -98,7 +109,7 @@ def check_rotations(
         elif isinstance(support := engine.contract.rotation, Rejects):
             yield rule.error("transform_config", f"{engine} {support.reason} ({support.source}).")
         elif rotation.known:
-            if reason := rotation_obstacle(engine, declared.layout, rotation.size or 2, tp):
+            if reason := rotation_obstacle(engine, declared.layout, tp):
                 yield RULE.error("transform_config", f"{engine} {reason}.")
             with_bias = engine.contract.rotates_with_bias
             for name, (linear, scheme) in checkpoint.known.items():

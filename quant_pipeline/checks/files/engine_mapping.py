@@ -7,29 +7,32 @@ from fnmatch import fnmatchcase
 from quant_pipeline.checks import rules
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.engines.contracts import Engine, engine_aliases
+from quant_pipeline.engines.contracts.architectures import experts_name
 from quant_pipeline.findings import Finding
+from quant_pipeline.formats import SOURCE
 
 RULE = rules.ENGINE_ARCHITECTURE
 FP8_BLOCK = 128
 
 
 def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    yield from _check_limits(checkpoint, engine)
+    yield from _check_experts(checkpoint, engine)
     yield from _check_placeholders(checkpoint, engine)
     yield from _check_exclusions(checkpoint, engine)
     yield from _check_aliases(checkpoint, engine)
 
 
-def _check_limits(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    for limit in engine.contract.limits:
-        formats = {n: s.name for n, (_, s) in checkpoint.known.items() if limit.within in n}
-        if (
-            formats
-            and limit.model(checkpoint.config)
-            and limit.formats(frozenset(formats.values()))
-        ):
+def _check_experts(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    whole = frozenset(scheme.name for scheme in checkpoint.declared.schemes)
+    experts = {
+        name: linear.scheme.name if linear.is_quantized and linear.scheme else SOURCE
+        for name, linear in checkpoint.linears.items()
+        if experts_name(name) and decoder_layer(name)
+    }
+    for limit in engine.contract.expert_limits:
+        if experts and limit.applies(frozenset(experts.values()), whole):
             yield RULE.error(
-                next(iter(formats)),
+                str(experts_name(next(iter(experts)))),
                 f"{engine} {limit.reason} ({limit.source}).",
                 "Serve it on another engine, or choose another format.",
             )

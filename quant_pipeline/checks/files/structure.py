@@ -30,6 +30,8 @@ _COMPANIONS = {
     "k_proj": ("q_proj",),
     "v_proj": ("q_proj", "k_proj"),
 }
+# Where a model has these norms, each layer that has the reader has its norm.
+_NORMS = {".input_layernorm": ".self_attn.q_proj", ".post_attention_layernorm": ".mlp."}
 _PROJECTIONS = {*ROW_PARALLEL, *(member for members in FUSED.values() for member in members)}
 
 
@@ -60,6 +62,11 @@ def check_completeness(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     missing = dict(_missing_from_layers(checkpoint))
     if not any(re.search(r"embed|wte", name) for name in names):
         missing["embed_tokens"] = "The files hold no embeddings."
+    outer = [name for name in names if not decoder_layer(name) and "mtp" not in name]
+    if any(name.endswith(".input_layernorm") for name in names) and not any(
+        re.search("norm|ln_", name) for name in outer
+    ):
+        missing["norm"] = "The layers have norms, and the files hold no final one."
     untied = "tie_word_embeddings" in {*checkpoint.config, *text} and not is_tied(checkpoint.config)
     if untied and not any(re.search(r"(head|embed_out|output(_layer)?)$", name) for name in names):
         missing["lm_head"] = "The embeddings are not tied, and the files hold no output head."
@@ -93,6 +100,9 @@ def _missing_from_layers(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, st
         absent = _absent_companions(modules, expert_count(checkpoint.config))
         if not shares_keys:
             absent |= _absent_siblings(modules, everything)
+        for norm, reader in _NORMS.items():
+            if norm in everything - modules and any(m.startswith(reader) for m in modules):
+                absent.add(norm)
         for module in sorted(absent):
             yield (
                 f"{stack}.{index}{module}",

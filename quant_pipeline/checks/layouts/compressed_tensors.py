@@ -14,6 +14,7 @@ from quant_pipeline.checks.layouts.scheme import (
     Expected,
     Rotation,
     Scheme,
+    patterns,
 )
 from quant_pipeline.engines.contracts import COMPRESSED_TENSORS
 from quant_pipeline.engines.contracts.contract import Config
@@ -39,17 +40,14 @@ def declare(config: Config) -> Declaration:
     contradictions = {}
     for name, group in (config.get("config_groups") or {}).items():
         if isinstance(group, list):  # The name of a preset, and its targets.
-            targets |= dict.fromkeys(group, Scheme(name))
+            targets |= dict.fromkeys(patterns(group), Scheme(name))
         elif group.get("weights"):
             packing = group.get("format") or config.get("format")
             scheme = _scheme(group, packing)
-            targets |= dict.fromkeys(group["targets"], scheme)
+            targets |= dict.fromkeys(patterns(group["targets"]), scheme)
             if contradiction := _contradiction(scheme, group["weights"], packing):
                 contradictions[f"config_groups.{name}"] = contradiction
-    excluded = tuple(config.get("ignore") or ())
-    for pattern in (*targets, *excluded):
-        if pattern.startswith("re:"):
-            re.compile(pattern[3:])
+    excluded = patterns(config.get("ignore"))
     cache = config.get("kv_cache_scheme")
     return Declaration(
         COMPRESSED_TENSORS,
@@ -159,7 +157,7 @@ def _contradiction(scheme: Scheme, weights: Config, packing: str | None) -> str 
 def _rotations(config: Config) -> tuple[Rotation, ...]:
     return tuple(
         Rotation(
-            partial(_is_target, step["targets"], step.get("ignore") or []),
+            partial(_is_target, patterns(step["targets"]), patterns(step.get("ignore"))),
             scheme.get("head_dim"),
             known=(scheme["type"], step["location"]) == ("hadamard", "input")
             and not (scheme.get("randomize") or scheme.get("requires_grad")),
@@ -171,7 +169,7 @@ def _rotations(config: Config) -> tuple[Rotation, ...]:
     )
 
 
-def _is_target(targets: list[str], ignored: list[str], name: str) -> bool:
+def _is_target(targets: Sequence[str], ignored: Sequence[str], name: str) -> bool:
     targeted = "Linear" in targets or exact_or_regex(name, targets)
     return targeted and not exact_or_regex(name, ignored)
 

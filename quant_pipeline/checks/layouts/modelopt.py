@@ -5,7 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from quant_pipeline.checks.layouts.scheme import FLOATS, SCALAR, Declaration, Expected, Scheme
+from quant_pipeline.checks.layouts.scheme import (
+    FLOATS,
+    SCALAR,
+    Declaration,
+    Expected,
+    Scheme,
+    patterns,
+)
 from quant_pipeline.engines.contracts import MODELOPT
 from quant_pipeline.engines.contracts.contract import Config
 
@@ -97,7 +104,7 @@ def _facts(config: Config) -> dict[str, Any]:
         "quant_algo": body.get("quant_algo") and body["quant_algo"].upper(),
         "group_size": body.get("group_size"),
         "has_zero_point": bool(body.get("has_zero_point")),
-        "exclude_modules": {*map(str, body.get("exclude_modules") or body.get("ignore") or ())},
+        "exclude_modules": set(patterns(body.get("exclude_modules") or body.get("ignore"))),
         "kv_cache_quant_algo": cache and cache.lower(),
         "quantized_layers": {name: _scheme(entry) for name, entry in layers.items()},
     }

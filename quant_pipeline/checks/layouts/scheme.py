@@ -1,9 +1,10 @@
 """How a linear layer is stored, in terms that both layouts share."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FLOATS = ("BF16", "F16", "F32")
 # A scale for a whole tensor comes in any of these shapes.
@@ -85,3 +86,13 @@ class Declaration:
     rotations: tuple[Rotation, ...] = ()
     # Where the config contradicts itself, by subject.
     contradictions: dict[str, str] = field(default_factory=dict)
+
+
+def patterns(listed: Any) -> tuple[str, ...]:
+    """A config's list of module names and patterns, or an error that says what else it is."""
+    if not isinstance(listed or [], list) or not all(isinstance(p, str) for p in listed or []):
+        raise TypeError(f"{str(listed)[:80]} is not a list of names")
+    for pattern in listed or []:
+        if pattern.startswith("re:"):
+            re.compile(pattern[3:])
+    return tuple(listed or [])

@@ -6,31 +6,20 @@ nearest rounding as the yardstick. Weights settle only what no such change can e
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from quant_pipeline.checks import rules
+from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.simulation import DecodedTensors, nearest_overlay, token_error
+from quant_pipeline.checks.numbers.watch import Watch
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.files import read_tensor
-from quant_pipeline.models.layer import Layer, Site, Stream, Tap, Transform
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
-
-# An output may be this many times as far from the source's as nearest rounding's, plus the margin.
-OUTPUT_FACTOR, OUTPUT_MARGIN = 2.0, 0.05
-# A cast to another 16-bit type moves a tensor by less than this.
-CAST = 0.01
-# No format's rounding, however compensated, moves a matrix this far.
-FAR = 0.6
-# Rounding and rescaling keep nearly every sign. Unrelated values agree by chance alone, at 0.
-SIGNS_KEPT, SIGNS_LOST = 0.6, 0.2
 
 
 @dataclass(frozen=True)
@@ -61,7 +50,9 @@ def compare_outside_layers(
         if before.shape != after.shape or torch.equal(before.to(after.dtype), after):
             continue
         distance = Change.between(before, after).distance
-        if distance <= (FAR if name.removesuffix(".weight") in checkpoint.known else CAST):
+        if distance <= (
+            limits.FAR if name.removesuffix(".weight") in checkpoint.known else limits.CAST
+        ):
             continue
         if name.endswith(("embed_tokens.weight", "model.norm.weight", "lm_head.weight")):
             changed.append(name)
@@ -77,8 +68,8 @@ def compare_layers(
 ) -> list[Finding]:
     """Findings in the order of the layers, so the first names where things go wrong."""
     findings: list[Finding] = []
-    stream = original.embed(tokens)
-    stream = Stream([replace(batch, hidden=batch.hidden.float()) for batch in stream])
+    (batch,) = original.embed(tokens.view(1, -1))
+    batch = replace(batch, hidden=batch.hidden.float())
     for index in track(range(original.inventory.layer_count), "Comparing layers"):
         before, after = original.layer(index).in_float32(), model.layer(index).in_float32()
         changes = {
@@ -87,14 +78,13 @@ def compare_layers(
             if before.tensor(name).ndim < 3
             and before.tensor(name).shape == after.tensor(name).shape
         }
-        untouched = {name for name, change in changes.items() if change.distance <= CAST}
-        expected, following = _watch(before, stream, untouched)
+        untouched = {name for name, change in changes.items() if change.distance <= limits.CAST}
         rounded = before.with_overlay(nearest_overlay(checkpoint, before, activations=False))
-        nearest, got = (_watch(layer, stream, untouched)[0] for layer in (rounded, after))
+        expected, nearest, got = (Watch(one, batch, untouched) for one in (before, rounded, after))
         findings += list(_lone_changes(checkpoint, changes)) or _first_wrong_output(
-            checkpoint, changes, expected, nearest, got
+            checkpoint, changes, expected.outputs, nearest.outputs, got.outputs
         )
-        stream = following
+        batch = replace(batch, hidden=expected.hidden)
     return findings
 
 
@@ -102,14 +92,18 @@ def _lone_changes(checkpoint: StoredCheckpoint, changes: dict[str, Change]) -> I
     """A change that keeps the function takes two tensors: one makes it, and another undoes it."""
     quantized = {name for name in changes if name.removesuffix(".weight") in checkpoint.known}
     moved = [
-        n for n, one in changes.items() if one.distance > (FAR / 2 if n in quantized else CAST)
+        n
+        for n, one in changes.items()
+        if one.distance > (limits.FAR / 2 if n in quantized else limits.CAST)
     ]
     for name in (name for name in moved if name in quantized):
         change, parent = changes[name], name.rsplit(".", 2)[0]
         siblings = [changes[n] for n in moved if n != name and n.startswith(f"{parent}.")]
-        if change.signs < SIGNS_LOST and all(other.signs > SIGNS_KEPT for other in siblings):
+        if change.signs < limits.SIGNS_LOST and all(
+            other.signs > limits.SIGNS_KEPT for other in siblings
+        ):
             yield rules.PACKED_VALUES.error(name, "It decodes to values unrelated to the source's.")
-        elif change.distance > FAR and moved == [name]:
+        elif change.distance > limits.FAR and moved == [name]:
             yield rules.PACKED_VALUES.error(
                 name, f"It decodes to values {change.distance:.0%} away from the source's."
             )
@@ -125,55 +119,19 @@ def _first_wrong_output(
     refolded = [
         name
         for name, change in changes.items()
-        if change.distance > CAST and name.removesuffix(".weight") not in checkpoint.known
+        if change.distance > limits.CAST and name.removesuffix(".weight") not in checkpoint.known
     ]
     for part, output in expected.items():
         error, usual = token_error(output, got[part]), token_error(output, nearest[part])
-        if error <= OUTPUT_FACTOR * usual + OUTPUT_MARGIN:
+        if error <= limits.OUTPUT_FACTOR * usual + limits.OUTPUT_MARGIN:
             continue
         message = (
             f"Its output is {error:.0%} off the source's, where nearest rounding's is "
             f"{usual:.0%} off."
         )
         if refolded:
-            cause = f"The layer's {refolded[0]} was changed, and what reads it does not undo that."
+            cause = f"What was folded into {' or '.join(refolded[:3])} is not undone."
             return [rules.FUNCTION_KEPT.error(part, f"{message} {cause}")]
         worst = max(changes, key=lambda name: (name.startswith(part), changes[name].distance))
         return [rules.PACKED_VALUES.error(part, f"{message} {worst} has moved the furthest.")]
     return []
-
-
-def _watch(layer: Layer, stream: Stream, untouched: set[str]) -> tuple[dict[str, Tensor], Stream]:
-    """Run a layer, and keep the outputs that no fold may change, in the order of their making.
-
-    They are those of its attention and MLP, and of each linear whose weight was left alone.
-    """
-    recorder = _Recorder(untouched)
-    with ExitStack() as hooks:
-        for name, child in layer.module.named_children():
-            if any(one.module.startswith(f"{layer.name}.{name}.") for one in layer.linears):
-                record = partial(recorder.module, f"{layer.name}.{name}")
-                hooks.enter_context(child.register_forward_hook(record))
-        following = layer.run(stream, recorder)
-    outputs = {name: torch.cat(parts) for name, parts in recorder.outputs.items()}
-    updates = [
-        after.hidden - before.hidden for before, after in zip(stream, following, strict=True)
-    ]
-    return outputs | {layer.name: torch.cat(updates)}, following
-
-
-class _Recorder(Tap):
-    def __init__(self, untouched: set[str]) -> None:
-        self.untouched = untouched
-        self.outputs: dict[str, list[Tensor]] = {}
-
-    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
-        output = multiply(x)
-        # Which tokens an expert gets depends on the router, so its outputs don't line up.
-        if site[0].expert is None and site[0].weight in self.untouched:
-            self.outputs.setdefault(site[0].name, []).append(output.clone())
-        return output
-
-    def module(self, name: str, _module: Any, _inputs: Any, output: Any) -> None:
-        tensor = output if isinstance(output, Tensor) else output[0]
-        self.outputs.setdefault(name, []).append(tensor.clone())

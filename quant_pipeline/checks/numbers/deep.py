@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.checks import rules
+from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.against_source import compare_layers, compare_outside_layers
 from quant_pipeline.checks.numbers.reader import DecodedLinear
 from quant_pipeline.checks.numbers.simulation import (
@@ -33,14 +34,6 @@ from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
 
 PROBE_LENGTH = 96
-# Rounding to 4 bits moves an input by up to a quarter. A wrong scale clips or zeroes it.
-INPUT_TOLERANCE = 0.5
-# KL from the source may be this many times nearest rounding's, plus the margin.
-KL_FACTOR, KL_MARGIN = 3.0, 0.05
-# A weight this many times larger or smaller than its peers in other layers stands out.
-ODD_SIZE = 8.0
-# On the probe text, even a small trained model stays far below this.
-WRECKED_PERPLEXITY = 300.0
 
 
 @torch.no_grad()
@@ -79,7 +72,7 @@ def _compare_logits(
         f"On {tokens.numel()} probe tokens, their KL from the source's is {kl:.3g}. "
         f"Nearest rounding in the same formats gives {nearest:.3g}."
     )
-    if kl <= KL_FACTOR * nearest + KL_MARGIN:
+    if kl <= limits.KL_FACTOR * nearest + limits.KL_MARGIN:
         return [*run.findings, rules.ANSWERS_AGREE.info("logits", message)]
     return [*run.findings, rules.ANSWERS_AGREE.error("logits", message, "Quantize again.")]
 
@@ -93,7 +86,7 @@ def _run_alone(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[F
         return
     got = list(model.log_probabilities(run.stream))
     perplexity = compare(got, got, tokens).perplexity
-    wrecked = not perplexity <= WRECKED_PERPLEXITY
+    wrecked = not perplexity <= limits.WRECKED_PERPLEXITY
     for name, ratio in _odd_sizes(run.sizes):
         yield rules.PACKED_VALUES.finding(
             "error" if wrecked else "warning",
@@ -139,7 +132,7 @@ class _Run:
         rounded = round_input(linear.scheme, linear.input_scale, prepared)
         if (
             prepared.isfinite().all()
-            and (error := token_error(prepared, rounded)) > INPUT_TOLERANCE
+            and (error := token_error(prepared, rounded)) > limits.INPUT_TOLERANCE
         ):
             self.findings.append(
                 rules.PACKED_VALUES.error(
@@ -158,5 +151,8 @@ def _odd_sizes(sizes: dict[str, float]) -> Iterator[tuple[str, float]]:
         peers[roles[name]].append(size)
     usual = {role: statistics.median(found) for role, found in peers.items() if len(found) > 2}
     for name, size in sizes.items():
-        if usual.get(roles[name]) and not 1 / ODD_SIZE < size / usual[roles[name]] < ODD_SIZE:
+        if (
+            usual.get(roles[name])
+            and not 1 / limits.ODD_SIZE < size / usual[roles[name]] < limits.ODD_SIZE
+        ):
             yield name, size / usual[roles[name]]

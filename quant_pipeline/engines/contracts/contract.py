@@ -21,7 +21,12 @@ class Serves:
     highest_gpu: float | None = None
     # Below this capability the weights are served, but activations are left unquantized.
     activations_from: float | None = None
-    inferred: bool = False
+    # What the source left open, if anything. It follows the engine's name.
+    doubt: str = ""
+
+    @property
+    def inferred(self) -> bool:
+        return bool(self.doubt)
 
 
 @dataclass(frozen=True)
@@ -33,16 +38,13 @@ class Rejects:
 
 
 @dataclass(frozen=True)
-class ModelLimit:
-    """Formats that the engine reads in general, but not in one kind of model."""
+class ExpertLimit:
+    """Formats that the engine reads in general, but not in a mixture of experts."""
 
-    model: Callable[[Config], bool]
-    # Takes the set of formats in the checkpoint.
-    formats: Callable[[frozenset[str]], bool]
+    # Takes the formats of the routed experts ("source" included), and those of the whole model.
+    applies: Callable[[frozenset[str], frozenset[str]], bool]
     reason: str
     source: str
-    # The limit concerns only the formats of the modules whose names contain this.
-    within: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Contract:
     # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
     reads_pre_quant_scale: bool = False
     int4_groups: tuple[int, ...] = (32, 64, 128)
-    limits: tuple[ModelLimit, ...] = ()
+    expert_limits: tuple[ExpertLimit, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     placeholders: tuple[Placeholder, ...] = ()
     aliases: tuple[Alias, ...] = ()

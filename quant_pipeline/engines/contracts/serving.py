@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from quant_pipeline.engines.contracts.architectures import has_experts
 from quant_pipeline.engines.contracts.contract import (
     COMPRESSED_TENSORS,
     Config,
@@ -45,8 +46,8 @@ def _obstacles(
 ) -> dict[str, str | None]:
     """For each layout, why the engine cannot serve the formats in it, or None if it can."""
     contract = engine.contract
-    for limit in contract.limits:
-        if limit.model(config) and limit.formats(formats):
+    for limit in contract.expert_limits:
+        if has_experts(config) and limit.applies(formats, formats):
             return dict.fromkeys(contract.formats, limit.reason)
     return {layout: format_obstacle(engine, layout, formats, gpu) for layout in contract.formats}
 
@@ -130,26 +131,22 @@ def refuse_unservable(request: Request, config: Config | None = None) -> None:
     """Refuse a format, GPU, rotation or cache that one of the request's engines cannot serve."""
     if request.gpu:
         parse_gpu(request.gpu)
-    if request.tp < 1:
-        raise Refusal(f"--tp {request.tp} is not a parallel size.", "Give 1 or more.")
     for engine in map(parse_engine, request.engine):
         layout = layout_for(engine, {request.format}, config or {}, request.gpu)
         if request.rotate is not None:
-            reason = rotation_obstacle(engine, layout, request.rotate, request.tp)
+            reason = rotation_obstacle(engine, layout, request.tp)
             if reason:
                 raise Refusal(f"{engine} {reason}.", "Change or drop --rotate, or drop the engine.")
         if request.kv_cache and (reason := _cache_obstacle(engine, request.gpu)):
             raise Refusal(f"{engine} {reason}.", "Drop --kv-cache, or target another GPU.")
 
 
-def rotation_obstacle(engine: Engine, layout: str, size: int, tp: int) -> str | None:
+def rotation_obstacle(engine: Engine, layout: str, tp: int) -> str | None:
     support = engine.contract.rotation
     if isinstance(support, Rejects):
         return support.reason
     if layout != COMPRESSED_TENSORS:
         return f"needs the {layout} layout here, which cannot describe a rotation"
-    if size < 2 or size & (size - 1):
-        return f"rotates blocks whose size is a power of two, and {size} is not"
     if tp > 1 and engine.contract.shards:
         return "refuses tensor parallelism for a rotated layer"
     return None

@@ -1,15 +1,15 @@
 """transformers with compressed-tensors: the embedded engine."""
 
 from quant_pipeline.engines.contracts import matching
-from quant_pipeline.engines.contracts.architectures import has_experts
 from quant_pipeline.engines.contracts.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
     Contract,
-    ModelLimit,
+    ExpertLimit,
     Rejects,
     Serves,
 )
+from quant_pipeline.formats import SOURCE
 
 QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
 EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
@@ -46,27 +46,26 @@ CONTRACT = Contract(
         for format in ("nvfp4", "mxfp4", "mxfp8")
     },
     int4_groups=(),
-    limits=(
-        ModelLimit(
-            has_experts,
-            lambda formats: "nvfp4" in formats,
+    expert_limits=(
+        ExpertLimit(
+            lambda experts, _: "nvfp4" in experts,
             "drops the global scale of nvfp4 experts, and runs them without a warning",
             EXPERTS,
-            within=".experts.",
         ),
-        ModelLimit(
-            has_experts,
-            lambda formats: "mxfp8" in formats,
+        ExpertLimit(
+            lambda experts, _: "mxfp8" in experts,
             "takes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
             EXPERTS,
-            within=".experts.",
         ),
-        ModelLimit(
-            has_experts,
-            lambda formats: len(formats) > 1,
+        ExpertLimit(
+            lambda experts, _: len(experts - {SOURCE}) > 1,
             "decodes the experts of every layer with one scheme, so it cannot mix their formats",
             EXPERTS,
-            within=".experts.",
+        ),
+        ExpertLimit(
+            lambda experts, whole: SOURCE in experts and whole <= {"nvfp4", "int4_awq", "mxfp4"},
+            "fails to load unquantized experts beside a packed format",
+            EXPERTS,
         ),
     ),
 )

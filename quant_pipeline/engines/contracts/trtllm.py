@@ -10,6 +10,7 @@ from quant_pipeline.engines.contracts.contract import (
     Alias,
     Contract,
     Exclusion,
+    ExpertLimit,
     Placeholder,
     Rejects,
     Serves,
@@ -46,7 +47,11 @@ _CURRENT = Contract(
             "nvfp4_awq": Serves(LINEAR, lowest_gpu=10.0),
             "int4_awq": Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
             "mxfp4": Serves(SUPPORT, lowest_gpu=10.0),
-            "mxfp8": Serves(CONFIG, lowest_gpu=10.0, inferred=True),
+            "mxfp8": Serves(
+                CONFIG,
+                lowest_gpu=10.0,
+                doubt="parses mxfp8, but older revisions have no kernel for it",
+            ),
         },
         COMPRESSED_TENSORS: {
             "fp8": Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
@@ -64,12 +69,20 @@ _CURRENT = Contract(
     },
     excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
     rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
-    # The cache is FP8 as declared, but appears to use a scale of 1 in place of the checkpoint's.
-    cache=Serves(LINEAR, lowest_gpu=8.9, inferred=True),
+    cache=Serves(
+        LINEAR, lowest_gpu=8.9, doubt="appears to use 1 in place of an FP8 cache's scales"
+    ),
     int4_groups=(64, 128),
     asserts_one_input_scale=True,
     never_quantizes={MODELOPT: ("router",), COMPRESSED_TENSORS: ("router",)},
     reads_pre_quant_scale=True,
+    expert_limits=(
+        ExpertLimit(
+            lambda experts, _: "int4_awq" in experts,
+            "has no weight-only int4 kernel for experts, and takes them for W4A8",
+            "TensorRT-LLM (nine undated revisions), _torch/modules/fused_moe/fused_moe_cutlass.py",
+        ),
+    ),
     exclusions=(_AWQ_ROWS,),
     aliases=(Alias(is_dense_qwen3_5, ".mlp.", ".mlp.mlp.", MODEL),),
 )

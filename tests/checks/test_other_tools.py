@@ -1,0 +1,180 @@
+"""Checkpoints that other tools really made: no false alarms, and no missed ones."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from quant_pipeline.checks.checkpoint import status
+from quant_pipeline.checks.numbers.reader import read_linear
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.formats import FORMATS
+from tests.checks.helpers import caught, errors, flatten, run_peer
+from tests.tiny_models import ARCHITECTURES, build_tiny_model
+
+PEERS_PYTHON = Path(__file__).parents[2] / ".venv-peers/bin/python"
+FIVE = [f"llama:{format}" for format in FORMATS]
+RC15 = "trtllm@1.3.0rc15"
+
+MODELOPT = [*FIVE, "llama:fp8_cache", "gemma3:int4_awq", "qwen2:int4_awq", "qwen3_5:fp8"]
+MODELOPT += ["mixtral:fp8", "qwen3_moe:nvfp4", "qwen3_5_multimodal:nvfp4"]
+CORRUPT = ["qwen3_5:int4_awq", "qwen3_5_multimodal:int4_awq_cache"]
+VARIANTS = ["fp8_dynamic", "fp8_block", "w4a16_asym", "nvfp4a16", "fp8_cache"]
+LLM_COMPRESSOR = [*FIVE, *(f"llama:{name}" for name in VARIANTS)]
+LLM_COMPRESSOR += ["qwen2:fp8", "gemma3:fp8", "qwen3_moe:fp8", "qwen3_moe:mxfp4"]
+FAULTY = ["float32:mxfp8", "qwen3_moe:nvfp4", "mixtral:fp8", "qwen3_5_multimodal:fp8"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for architecture in ARCHITECTURES:
+        build_tiny_model(architecture, folder / architecture)
+    build_tiny_model("llama", folder / "float32", "float32")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def modelopt(models, tmp_path_factory):
+    out = tmp_path_factory.mktemp("modelopt")
+    return run_peer(sys.executable, "modelopt", models, out, MODELOPT + CORRUPT)
+
+
+def in_peers_environment(tool, models, tmp_path_factory, cases):
+    if not PEERS_PYTHON.exists():
+        pytest.skip("The other tools are not installed; `make test-all` installs them.")
+    return run_peer(PEERS_PYTHON, tool, models, tmp_path_factory.mktemp(tool), cases)
+
+
+@pytest.fixture(scope="module")
+def llm_compressor(models, tmp_path_factory):
+    cases = [*LLM_COMPRESSOR, *FAULTY, "llama:rotated", "llama:w8a8"]
+    return in_peers_environment("llm_compressor", models, tmp_path_factory, cases)
+
+
+@pytest.fixture(scope="module")
+def autoround(models, tmp_path_factory):
+    return in_peers_environment("autoround", models, tmp_path_factory, [*FIVE, "llama:own_layout"])
+
+
+def stock_loader_kl(made):
+    """What a bare `from_pretrained` really makes of a checkpoint."""
+    tokens = torch.arange(3, 67)[None]
+    with torch.no_grad():
+        expected, got = (
+            AutoModelForCausalLM.from_pretrained(folder)(tokens).logits.float().log_softmax(-1)
+            for folder in (made.source, made.folder)
+        )
+    return (expected.exp() * (expected - got)).sum(-1).mean().item()
+
+
+@pytest.mark.parametrize("case", MODELOPT)
+def test_modelopt_raises_no_false_alarm(modelopt, case):
+    engines = ["trtllm"] if "int4" in case or "mxfp4" in case else ["trtllm", "vllm", "sglang"]
+    findings = modelopt[case].check(*engines, source=True, deep=True)
+    assert status(findings) == "passed", findings
+    assert status(modelopt[case].check()) == "passed"
+
+
+@pytest.mark.plants("engine-architecture")
+@pytest.mark.parametrize("case", CORRUPT)
+def test_rc15s_rejection_of_modelopts_qwen3_5_is_explained(modelopt, case):
+    """TensorRT-LLM#14561. There, 8192 outputs gave scales of (8192, 20) in place of 64 rows."""
+    findings = modelopt[case].check(RC15)
+    renamed = caught(findings, "engine-architecture", "in_proj_qkv.weight_scale").message
+    assert "weight_scale_inv" in renamed and "expects 2 rows" in renamed and "(256, 1)" in renamed
+    later = modelopt[case].check("trtllm@1.4.0")
+    assert "(128, 128)" in caught(later, "engine-architecture", "in_proj_qkv").message
+    assert not any("weight_scale_inv" in finding.message for finding in later)
+
+
+@pytest.mark.plants("function-kept")
+@pytest.mark.parametrize("case", CORRUPT)
+def test_modelopts_silent_corruption_of_qwen3_5_is_caught(modelopt, case):
+    caught(modelopt[case].check(), "function-kept", "layers.0.input_layernorm")
+    measured = caught(modelopt[case].check(source=True), "function-kept", "layers.0.linear_attn")
+    assert "input_layernorm" in measured.message
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_our_qwen3_5_avoids_those_faults(healthy, format):
+    made = healthy(format, RC15, "qwen3_5_multimodal", method="gptq", kv_cache="fp8")
+    assert not errors(flatten(made.asset_checks()))
+    findings = made.check(RC15, source=True, deep=True)
+    assert status(findings) == "passed", findings
+    assert not [finding for finding in findings if finding.rule == "engine-architecture"]
+
+
+@pytest.mark.plants("engine-architecture")
+def test_the_asset_check_stops_an_export_that_rc15_would_reject(checkpoint):
+    made = checkpoint("int4_awq", "trtllm", "qwen3_5")
+    made.request = made.request.model_copy(update={"engine": [RC15]})
+    caught(made.asset_checks()["engine_maps_every_tensor"], "engine-architecture", "weight_scale")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LLM_COMPRESSOR)
+def test_llm_compressor_raises_no_false_alarm(llm_compressor, case):
+    made = llm_compressor[case]
+    findings = made.check("transformers", "vllm", "sglang", source=True, deep=True)
+    assert status(findings) == "passed", findings
+    assert status(made.check()) == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in LLM_COMPRESSOR if case.startswith("llama")])
+def test_the_reader_agrees_with_the_stock_loader(llm_compressor, case):
+    model = AutoModelForCausalLM.from_pretrained(llm_compressor[case].folder)
+    model(torch.arange(3, 9)[None])  # The first forward pass decompresses the weights.
+    stored = StoredCheckpoint(llm_compressor[case].folder)
+    assert len(stored.known) == 14
+    for name in stored.known:
+        loaded = model.get_submodule(name).weight.float()
+        torch.testing.assert_close(read_linear(stored, name).weight, loaded, rtol=0.01, atol=0)
+
+
+@pytest.mark.slow
+def test_llm_compressors_rotation_is_applied(llm_compressor):
+    findings = llm_compressor["llama:rotated"].check("vllm", source=True, deep=True)
+    assert status(findings) == "passed", findings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", FIVE)
+def test_autoround_raises_no_false_alarm(autoround, case):
+    engines = ["vllm", "sglang"] if case == "llama:fp8" else ["transformers", "vllm", "sglang"]
+    findings = autoround[case].check(*engines, source=True, deep=True)
+    assert status(findings) == "passed", findings
+
+
+@pytest.mark.slow
+def test_unknown_schemes_are_unchecked(autoround, llm_compressor):
+    for made in (autoround["llama:own_layout"], llm_compressor["llama:w8a8"]):
+        assert status(made.check("vllm", source=True, deep=True)) == "unchecked"
+
+
+@pytest.mark.slow
+def test_alarms_on_other_tools_output_are_true(autoround, llm_compressor):
+    unlisted_head = autoround["llama:fp8"]
+    caught(unlisted_head.check("transformers"), "exclusions-match", "lm_head")
+    experts = llm_compressor["qwen3_moe:nvfp4"]
+    caught(experts.check("transformers"), "engine-architecture", "experts")
+    renamed = llm_compressor["mixtral:fp8"]
+    caught(renamed.check(), "tensor-names", "block_sparse_moe.experts")
+    assert stock_loader_kl(llm_compressor["qwen3_moe:fp8"]) < 0.1
+    for made in (unlisted_head, experts, renamed):
+        assert not stock_loader_kl(made) < 0.2
+
+    caught(llm_compressor["qwen3_5_multimodal:fp8"].check(source=True), "weights-kept", "mtp")
+
+
+@pytest.mark.slow
+@pytest.mark.plants("first-forward")
+def test_an_mx_export_that_fails_at_the_first_forward_pass(llm_compressor):
+    """auto-round#1657."""
+    made = llm_compressor["float32:mxfp8"]
+    caught(made.check("transformers"), "first-forward", "dtype")
+    with pytest.raises(RuntimeError, match="same dtype"):
+        stock_loader_kl(made)
