@@ -52,6 +52,14 @@ def test_a_contract_is_not_passed_off_as_a_run(card):
     assert "**Unverified on trtllm.**" in text
 
 
+def test_an_engine_that_computes_otherwise_is_named(card, facts):
+    served = {"weight_only": True, "activations": "fp8", "quality": {"kl": 0.0567}}
+    facts["load_test"]["engines"]["trtllm"] |= served
+    text = card("modelopt")
+    assert "weight-only kernels" in text
+    assert "activations to fp8. Simulated that way, the mean KL is 0.0567" in text
+
+
 def test_a_rotation_is_warned_of(card):
     assert "a bare `from_pretrained` ignores this checkpoint's rotation" in card(rotate=32)
 
