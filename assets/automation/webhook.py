@@ -60,8 +60,8 @@ def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[s
     revision = run.tags.get(REVISION_TAG)
     event = {"model": model, "format": format, "revision": revision, "run_id": run_id}
     if not run.is_success:
-        message = run.tags.get(MESSAGE_TAG, "It was cut short, by an outage or a crash.")
-        return {"event": run.tags.get(STATUS_TAG, "interrupted"), "message": message, **event}
+        message = run.tags.get(MESSAGE_TAG) or "It was cut short by a crash."
+        return {"event": run.tags.get(STATUS_TAG) or "interrupted", "message": message, **event}
     for release in reversed(history(store, model, format)):
         moved = datetime.fromisoformat(release.time).timestamp()
         if int(record.start_time or 0) <= moved <= (record.end_time or 0):

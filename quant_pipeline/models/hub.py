@@ -2,6 +2,7 @@
 
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from quant_pipeline.models.source_files import (
 from quant_pipeline.store import files
 from quant_pipeline.store.digests import file_digest, value_digest
 from quant_pipeline.store.errors import Unavailable, explain_storage_faults
+
+HASHING_THREADS = 8
 
 logger = logging.getLogger(__name__)
 
@@ -133,13 +136,13 @@ def _folder_listing(name: str) -> dict[str, files.FileState]:
 def _digest_of_folder(name: str) -> str:
     listing = _folder_listing(name)
     refuse_unusable_files(name, listing)
-    # S3 hashes what it stores, so nothing is downloaded to learn that nothing changed.
-    return value_digest(
-        {
-            file: file_digest(Path(name, file)) if name.startswith("/") else listing[file].stamp
-            for file in _content_files(list(listing))
-        }
-    )
+    content = _content_files(list(listing))
+    if not name.startswith("/"):
+        # S3 hashes what it stores, so nothing is downloaded to learn that nothing changed.
+        return value_digest({file: listing[file].stamp for file in content})
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        digests = pool.map(file_digest, [Path(name, file) for file in content])
+        return value_digest(dict(zip(content, digests, strict=True)))
 
 
 def _gather(ref: ModelRef, names: list[str], folder: Path) -> None:

@@ -4,8 +4,6 @@ Files are stored under their digests, and `snapshot.json` names a consistent set
 workers on one artifact therefore never mix their layers.
 """
 
-import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +12,10 @@ from quant_pipeline.store import files
 from quant_pipeline.store.digests import file_digest
 from quant_pipeline.store.files import Location
 from quant_pipeline.store.manifest import stays_inside
+from quant_pipeline.store.periodic import repeating
 
 SNAPSHOT = "snapshot.json"
 INTERVAL_SECONDS = 30.0
-
-logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -26,23 +23,14 @@ def shared_progress(folder: Path, shared: Location) -> Iterator[None]:
     """Start an empty `folder` from what `shared` holds, and keep `shared` up to date with it."""
     if not files.list_files(folder):
         _take_over(folder, shared)
-    stop = threading.Event()
+    saved: dict[str, str] = {}
 
-    def keep_saving() -> None:
-        saved: dict[str, str] = {}
-        while not stop.wait(INTERVAL_SECONDS):
-            try:
-                saved = _save(folder, shared, saved)
-            except Exception as error:  # The work itself needs no S3 until it is done.
-                logger.warning("Progress was not copied to %s: %s", shared, error)
+    def save() -> None:
+        nonlocal saved
+        saved = _save(folder, shared, saved)
 
-    thread = threading.Thread(target=keep_saving, daemon=True)
-    thread.start()
-    try:
+    with repeating(save, INTERVAL_SECONDS, "Copying progress to S3"):
         yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def _take_over(folder: Path, shared: Location) -> None:

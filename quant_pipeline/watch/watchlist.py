@@ -16,7 +16,7 @@ from quant_pipeline.home import home
 from quant_pipeline.models.names import HUB_URL, parse_model
 from quant_pipeline.request import Options, parse_formats
 from quant_pipeline.search.budget import refuse_impossible_budget
-from quant_pipeline.store.errors import explain_storage_faults
+from quant_pipeline.store.errors import Unavailable, explain_storage_faults
 from quant_pipeline.store.files import Location, locate
 from quant_pipeline.watch.document import Value, read_document
 from quant_pipeline.watch.entries import Entry, Rules, Watchlist, comparable, is_pattern
@@ -37,12 +37,17 @@ def load_watchlist() -> Watchlist:
     usual = [path for name in ("watch.yaml", "watch.yml") if (path := home() / name).exists()]
     if not named and not usual:
         return Watchlist()
-    return read_watchlist(locate(named) if named else usual[0])
+    try:
+        return read_watchlist(locate(named) if named else usual[0])
+    except Refusal as mistake:
+        # No verdict on the run that met it, which should be retried once the file is mended.
+        raise Unavailable(mistake.cause, mistake.fix) from None
 
 
 def read_watchlist(path: Location) -> Watchlist:
     with explain_storage_faults(path):
-        if not path.is_file():
+        # On S3, `is_file` alone would take an outage for a missing file.
+        if not (path.exists() and path.is_file()):
             raise Refusal(f"There is no watch list {path}.", "Check QUANT_PIPELINE_WATCHLIST.")
         document = read_document(path)
         top = _known_fields(document, ["defaults", "models", *LIMITS]) if document else {}

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Request
+from quant_pipeline.store.errors import Unavailable
 from quant_pipeline.watch.recipes import may_publish, with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist, read_watchlist
 
@@ -98,7 +98,7 @@ def test_a_file_as_people_save_it(watch, way):
 )
 def test_a_mistake_is_reported_with_its_line(watch, old, new, message):
     watch(CLEAN.replace(old, new))
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(Unavailable, match=message):
         load_watchlist()
 
 
