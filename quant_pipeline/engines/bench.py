@@ -36,3 +36,7 @@ class Bench:
     @property
     def device_kind(self) -> str:
         return self.model.device.type
+
+
+def source_bytes(model: StreamedModel) -> int:
+    return sum(info.end - info.start for info in model.headers.values())

@@ -1,35 +1,17 @@
 """However a server fails, the failure is named and no process or port is left."""
 
-import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import psutil
 import pytest
 
 from quant_pipeline.engines.load_client import measure_load
 from quant_pipeline.engines.logs import EngineFailure, explain_failure
-from quant_pipeline.engines.runner import HOST, run_probe, run_server
-
-FAULTY = Path(__file__).with_name("faulty_server.py")
-
-
-def faulty(fault, folder):
-    return [sys.executable, str(FAULTY), fault, str(folder / "started.json")]
-
-
-def leftovers(folder):
-    started = json.loads((folder / "started.json").read_text())
-    left = [pid for pid in started["pids"] if psutil.pid_exists(pid)]
-    with socket.socket() as client:
-        if client.connect_ex((HOST, started["port"])) == 0:
-            left.append(f"port {started['port']}")
-    return left
+from quant_pipeline.engines.runner import run_probe, run_server
+from tests.engines.faults import faulty, leftovers
 
 
 def test_a_crash_at_the_start_is_quoted_under_its_rule(tmp_path):

@@ -12,7 +12,7 @@ from quant_pipeline.engines import may_pass_again
 from quant_pipeline.engines.launch import Launcher
 from quant_pipeline.engines.servers import SERVERS
 from tests.engines.exports import scale_weights
-from tests.engines.test_runner import faulty, leftovers
+from tests.engines.faults import faulty, leftovers
 
 HERE = Launcher(environment=Path(sys.prefix))
 # Scores prompts with the bare loader, in the place of an engine that needs a GPU.

@@ -14,7 +14,8 @@ from quant_pipeline.checks.engine import (
     check_loading,
     check_weights,
 )
-from quant_pipeline.engines.bench import Bench
+from quant_pipeline.engines.bench import Bench, source_bytes
+from quant_pipeline.engines.embedded.capacity import embedded_engine_holds
 from quant_pipeline.engines.embedded.fresh_process import FreshProcess, fresh_process
 from quant_pipeline.engines.logs import EngineFailure, explain_failure, read_log
 from quant_pipeline.engines.reference import Reference, Scores, score, weights_distance
@@ -22,7 +23,7 @@ from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.models.layer import Stream
 
 ENGINE = "transformers"
-DTYPES = ("bfloat16", "float16", "float32")
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 PROMPTS = (
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -74,9 +75,8 @@ def try_embedded(
             tokens = bench.held_out[0, :WEIGHTS_TOKENS]
             distance = weights_distance(bench.model, bench.codes, tokens, process.logits(tokens))
             checks["loads_every_tensor"] += _try_declared_class(process, bench, checkpoint, loading)
-            failing = (
-                {} if bench.rehearsal else _failing_dtypes(process, bench, checkpoint, loading)
-            )
+            others = _other_dtypes(bench, loading.dtype)
+            failing = _failing_dtypes(process, bench, checkpoint, others)
     except EngineFailure as failure:
         checks["generates_with_default_options"] = [explain_failure(ENGINE, failure)]
         return Outcome(facts, checks), scores
@@ -95,6 +95,7 @@ def try_embedded(
     decode = bench.tokenizer.decode
     facts |= {
         "dtype": loading.dtype,
+        "tried_dtypes": [loading.dtype, *others],
         "failing_dtypes": failing,
         "agreement": asdict(scores.agreement),
         "weights_distance": distance,
@@ -154,13 +155,23 @@ def _try_declared_class(
     return check_loading(whole.missing, unexpected, [])
 
 
+def _other_dtypes(bench: Bench, default: str) -> list[str]:
+    """Those worth a try: running out of memory in float32 would say nothing of the loader."""
+    parameters = source_bytes(bench.model) // bench.model.inventory.dtype.itemsize
+    return [
+        dtype
+        for dtype, size in DTYPE_BYTES.items()
+        if dtype != default
+        and not bench.rehearsal
+        and embedded_engine_holds(parameters * size, bench.device)
+    ]
+
+
 def _failing_dtypes(
-    process: FreshProcess, bench: Bench, checkpoint: Path, loading: Loading
+    process: FreshProcess, bench: Bench, checkpoint: Path, dtypes: list[str]
 ) -> dict[str, str]:
     failing = {}
-    for dtype in DTYPES:
-        if dtype == loading.dtype:
-            continue
+    for dtype in dtypes:
         try:
             _load(process, bench, checkpoint, _loader(bench), dtype=dtype)
             if not process.logits(bench.held_out[0, :8]).isfinite().all():

@@ -1,0 +1,45 @@
+"""An engine's verdict says how it was reached: `ran`, `contract` or `failed`."""
+
+from typing import Any
+
+from quant_pipeline.checks import rules
+from quant_pipeline.engines import CHECKS
+from quant_pipeline.engines.bench import Bench
+from quant_pipeline.engines.contracts import Engine, required_placeholders
+from quant_pipeline.engines.launch import how_to_run, serve_command
+from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.models.files import read_config
+
+
+def join(outcomes: list[Outcome]) -> Outcome:
+    """All of their facts, and their findings under every one of the stage's checks."""
+    return Outcome(
+        {name: fact for outcome in outcomes for name, fact in outcome.facts.items()},
+        {name: [f for one in outcomes for f in one.checks.get(name, [])] for name in CHECKS},
+    )
+
+
+def give_verdict(engine: Engine, bench: Bench, trials: list[Outcome]) -> Outcome:
+    command = serve_command(engine.name, "CHECKPOINT", bench.request)
+    common = Outcome({"version": None, "serve_command": command})
+    if not trials:
+        return join([common, _by_contract(engine, bench)])
+    # Too slow is not wrong. A broken load limit blocks publishing by its own check.
+    ran = passed(finding for finding in join(trials).findings if finding.rule != "load-limit")
+    return join([common, *trials, Outcome({"verdict": "ran" if ran else "failed"})])
+
+
+def _by_contract(engine: Engine, bench: Bench) -> Outcome:
+    fix = how_to_run(engine.name)
+    facts: dict[str, Any] = {"verdict": "contract", "how_to_run": fix}
+    checks = {}
+    if bench.request.require_ran and not bench.rehearsal:
+        message = f"{engine} did not run, and --require-ran is set."
+        checks["required_engines_ran"] = [Finding("engine-ran", "error", str(engine), message, fix)]
+    if placeholders := ", ".join(required_placeholders(engine, read_config(bench.source))):
+        message = f"The files carry a workaround ({placeholders}) that has not run on {engine}."
+        facts["unverified"] = message
+        checks["loads_every_tensor"] = [
+            rules.ENGINE_ARCHITECTURE.unchecked(str(engine), message, fix)
+        ]
+    return Outcome(facts, checks)
