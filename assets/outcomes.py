@@ -23,3 +23,9 @@ def record_outcome(context: dg.AssetExecutionContext, status: Status | None, mes
         # Also stops an instance that retries failed runs by itself.
         tags["dagster/retry_on_asset_or_op_failure"] = "false"
     context.instance.add_run_tags(context.run.run_id, tags)
+
+
+def forget_copied_outcome(context: dg.AssetExecutionContext) -> None:
+    """A re-executed run starts with its parent's tags, and a tag can't be removed."""
+    if copied := context.run.tags.keys() & {STATUS_TAG, MESSAGE_TAG}:
+        context.instance.add_run_tags(context.run.run_id, dict.fromkeys(copied, ""))

@@ -1,6 +1,5 @@
 """What the five assets share: how they are declared, and how a stage's result is reported."""
 
-import logging
 import os
 import time
 import warnings
@@ -11,11 +10,12 @@ import dagster as dg
 
 from quant_pipeline.assets.jobs import GROUP
 from quant_pipeline.assets.metadata import check_result, provenance
-from quant_pipeline.assets.outcomes import record_outcome
+from quant_pipeline.assets.outcomes import forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.upstream import chain_so_far
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
+from quant_pipeline.progress import announce
 from quant_pipeline.resources.gpu import POOL
 from quant_pipeline.result import Status, refusal_finding
 from quant_pipeline.stages.chain import Chain
@@ -28,8 +28,6 @@ Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
 Stage = Callable[[Services, Chain], list[Artifact]]
 # An asset's metadata, from the chain as its stage left it.
 Describe = Callable[[Store, Chain], dict[str, Any]]
-
-logger = logging.getLogger(__name__)
 
 
 def stage_asset(
@@ -65,33 +63,33 @@ def stage_asset(
 def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describe) -> Events:
     """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
     checks = [spec.name for spec in context.assets_def.check_specs]
+    forget_copied_outcome(context)
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
         services = _services(context)
         chain = chain_so_far(context, services)
         artifacts = stage(services, chain)
+        seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
+        chain = chain.extended(artifacts)
+        metadata = describe(services.store, chain)
     except Refusal as refusal:
         passing = isinstance(refusal, Unavailable)
         record_outcome(context, None if passing else "refused", str(refusal))
         if not passing and FEASIBLE in checks:
             yield check_result(FEASIBLE, [refusal_finding(context.partition_key, refusal)])
-        metadata = {"cause": refusal.cause, "fix": refusal.fix}
-        raise dg.Failure(str(refusal), metadata, allow_retries=passing) from refusal
-    seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
+        reason = {"cause": refusal.cause, "fix": refusal.fix}
+        raise dg.Failure(str(refusal), reason, allow_retries=passing) from refusal
 
-    chain, last = chain.extended(artifacts), artifacts[-1]
-    # The gates' verdict has no files to show.
-    shown = next(each for each in reversed(artifacts) if each.stage != "gates")
-    reused = all(each.reused for each in artifacts if each.stage != "gates")
-    ending = "failed" if not last.outcome.passed else "reused" if reused else f"{seconds:.0f} s"
-    logger.info("%-9s %-23s %s", chain.request.format, context.asset_key.path[-1], ending)
+    last = artifacts[-1]
     _record_ending(context, last)
+    # The gates are only a verdict, and are judged anew each time.
+    made = [each for each in artifacts if each.stage != "gates"]
+    reused = all(each.reused for each in made)
+    ending = "failed" if not last.outcome.passed else "reused" if reused else f"{seconds:.0f} s"
+    announce(chain.request.format, context.asset_key.to_user_string(), ending)
     yield dg.MaterializeResult(
-        metadata={
-            **describe(services.store, chain),
-            **provenance(chain, shown, reused, seconds, cpu_seconds),
-        },
-        data_version=dg.DataVersion(shown.key),
+        metadata=metadata | provenance(chain, made[-1], reused, seconds, cpu_seconds),
+        data_version=dg.DataVersion(made[-1].key),
         check_results=[check_result(check, _findings(artifacts, check)) for check in checks],
     )
 

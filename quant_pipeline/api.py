@@ -10,6 +10,7 @@ from quant_pipeline.formats import parse_format
 from quant_pipeline.models.hub import resolve_model
 from quant_pipeline.request import Options
 from quant_pipeline.result import Result
+from quant_pipeline.stages.freeze import with_watched_revision
 from quant_pipeline.store.artifacts import Store
 
 __all__ = ["Finding", "Options", "Refusal", "Result", "check", "passed", "quantize"]
@@ -32,9 +33,10 @@ def quantize(
     """
     from quant_pipeline.launch import run_partition
 
+    format = parse_format(format)
     result = run_partition(
-        format=parse_format(format),
-        model=resolve_model(os.fspath(model)),
+        model=resolve_model(with_watched_revision(os.fspath(model), format)),
+        format=format,
         options=options or Options(),
         store=Store(os.fspath(store) if store else None),
         output=Path(output) if output else None,

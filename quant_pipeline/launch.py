@@ -16,6 +16,7 @@ from quant_pipeline.findings import Finding
 from quant_pipeline.home import home
 from quant_pipeline.instance import open_instance
 from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.progress import announce
 from quant_pipeline.request import Options
 from quant_pipeline.resources.liveness import free_dead_runs
 from quant_pipeline.result import REFUSAL_RULE, Result
@@ -41,6 +42,8 @@ def run_partition(
     config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
     with open_instance() as instance:
         free_dead_runs(instance)
+        if instance.event_log_storage.get_concurrency_run_ids():
+            announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)
         run = defs.resolve_job_def(quantize_job.name).execute_in_process(
             config, instance, partition_key=key, raise_on_error=False

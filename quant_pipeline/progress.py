@@ -18,6 +18,11 @@ def track(steps: Iterable[T], description: str, total: int | None = None) -> Ite
     yield from tqdm(steps, description, total, leave=False, disable=None, bar_format=BAR)
 
 
+def announce(format: str, step: str, state: str) -> None:
+    """One line of a run's progress."""
+    logging.getLogger(__name__).info("%-9s %-23s %s", format, step, state)
+
+
 @contextmanager
 def transient_library_bars() -> Iterator[None]:
     """Make transformers' bars behave as ours do. Imports transformers."""

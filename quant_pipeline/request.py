@@ -117,12 +117,12 @@ class Options(BaseModel):
     @field_validator("calibration")
     @classmethod
     def _expand_sources(cls, sources: list[str]) -> list[str]:
-        return [_expand_home(source) for source in sources]
+        return [_clean_source(source) for source in sources]
 
     @field_validator("evaluation")
     @classmethod
     def _expand_source(cls, source: str | None) -> str | None:
-        return None if source is None else _expand_home(source)
+        return None if source is None else _clean_source(source)
 
     @field_validator("device")
     @classmethod
@@ -181,7 +181,7 @@ def parse_formats(values: Sequence[str]) -> list[str]:
     names = split_commas(values)
     if not names:
         raise Refusal("No format was given.", f"Choose from {', '.join(FORMATS)}, or all.")
-    if names == ["all"]:
+    if "all" in names:
         return list(FORMATS)
     return list(dict.fromkeys(parse_format(name) for name in names))
 
@@ -197,10 +197,13 @@ def split_commas(values: Sequence[Any]) -> list[str]:
     return list(dict.fromkeys(item for item in items if item))
 
 
-def _expand_home(source: str) -> str:
+def _clean_source(source: str) -> str:
     source = source.strip()
     if not source:
         raise ValueError("should name a source")
+    if re.match(r"\w+://[^/]*:.*@", source):
+        # Not a ValueError, whose message would quote it. Options are kept in the run history.
+        raise Refusal("A source's URL holds a password.", "Put credentials in the environment.")
     if source.lower() == "self":
         return "self"
     return str(Path(source).expanduser()) if source.startswith("~/") else source

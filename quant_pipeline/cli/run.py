@@ -39,13 +39,14 @@ def command(invocation: Invocation) -> None:
 def _run(invocation: Invocation) -> Iterator[Result]:
     """One result for each format. A format that is refused or fails doesn't stop the others."""
     from quant_pipeline.models.hub import fetch_config, resolve_model
+    from quant_pipeline.stages.freeze import with_watched_revision
     from quant_pipeline.store.artifacts import Store
 
     formats = list(invocation.format)
     try:
         formats = invocation.formats
         options, store = parse_options(invocation.options), Store(invocation.store)
-        model = resolve_model(invocation.model)
+        model = resolve_model(with_watched_revision(invocation.model, formats[0]))
         # Refuses a gated or unusable model before it is added to the UI's partitions.
         fetch_config(model)
     except Refusal as refusal:

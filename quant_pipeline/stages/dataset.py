@@ -13,6 +13,7 @@ from quant_pipeline.data.dataset import (
 from quant_pipeline.devices import device_kind
 from quant_pipeline.engines.launch import engine_identity
 from quant_pipeline.findings import Outcome
+from quant_pipeline.progress import announce
 from quant_pipeline.rehearsal.estimates import refuse_if_too_large
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
@@ -61,6 +62,7 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
     def rehearse(out: Path) -> Outcome:
         from quant_pipeline.rehearsal.rehearse import rehearse
 
+        announce(chain.request.format, "rehearsal", "on a small twin of the model")
         return services.on_device(
             chain, lambda device: rehearse(chain.request, config, out, device)
         )

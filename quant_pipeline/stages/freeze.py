@@ -8,6 +8,7 @@ from quant_pipeline.devices import device_kind
 from quant_pipeline.engines.contracts import parse_engine, refuse_unservable
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.hub import ModelRef, model_name
+from quant_pipeline.models.names import parse_model
 from quant_pipeline.request import Request, flag, parse_options
 from quant_pipeline.search.budget import refuse_impossible_budget
 from quant_pipeline.stages.chain import Chain
@@ -28,12 +29,17 @@ def start_chain(
 
 
 def pin_model(hub: Hub, model: str, revision: str | None, format: str) -> ModelRef:
-    """The revision given, or else the watched one, or else the newest."""
-    if revision is None and (entry := load_watchlist().entry_for(model_name(model), format)):
-        revision = entry.revision
+    """Asks the hub nothing if whoever launched the run has pinned the revision."""
     if revision and COMMIT_OR_DIGEST.fullmatch(revision):
         return ModelRef(model_name(model), revision)
-    return hub.resolve(f"{model}@{revision}" if revision else model)
+    return hub.resolve(f"{model}@{revision}" if revision else with_watched_revision(model, format))
+
+
+def with_watched_revision(model: str, format: str) -> str:
+    """Unless a revision was typed, a watched model follows the one in its entry."""
+    name, typed = parse_model(model)
+    entry = None if typed else load_watchlist().entry_for(name, format)
+    return f"{name}@{entry.revision}" if entry and entry.revision else model
 
 
 def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Request:

@@ -1,5 +1,6 @@
 """The fifth stage: try the export on its engines, and publish it if it holds up."""
 
+from itertools import count
 from pathlib import Path
 
 from quant_pipeline import engines
@@ -42,4 +43,12 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         "gpu": gpu_name(request.device),
         **chain.inputs("export"),
     }
-    return services.build(chain, "load_test", identity, make)
+    # A stored failure stands, unless it may have been the machine's: a crash, or a slow moment.
+    attempts = (
+        services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()
+    )
+    return next(
+        tested
+        for tested in attempts
+        if not (tested.reused and engines.may_pass_again(tested.outcome))
+    )

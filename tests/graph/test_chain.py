@@ -5,6 +5,7 @@ from pathlib import Path
 
 import dagster as dg
 import pytest
+import yaml
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline.api import Options, check, passed, quantize
@@ -146,6 +147,27 @@ def test_a_downstream_run_continues_the_frozen_request(model, quick, published):
     assert "calibrated_model has not been made" in never_made[MESSAGE_TAG]
 
 
+def test_a_watched_pointer_moves_only_through_the_gates(
+    new_model, quick, published, tmp_path, monkeypatch
+):
+    def watch(**settings):
+        entry = {"model": str(new_model), "format": "fp8", **quick, **settings}
+        (tmp_path / "watch.yaml").write_text(yaml.safe_dump({"models": [entry]}))
+        monkeypatch.setenv("QUANT_PIPELINE_WATCHLIST", str(tmp_path / "watch.yaml"))
+
+    watch(command=["false"], tp=2)
+    trial = quantize(new_model, "fp8", Options(tp=1))
+    assert trial.checkpoints and "trial" in [finding.rule for finding in trial.findings]
+    stopped = quantize(new_model, "fp8", Options(tp=1, promote=True))
+    assert (stopped.status, stopped.checkpoints) == ("failed", {})
+    assert current(Store(), str(new_model), "fp8") is None
+
+    watch(command=["true"])
+    assert quantize(new_model, "fp8").checkpoints == trial.checkpoints
+    assert current(Store(), str(new_model), "fp8").checkpoints == trial.checkpoints
+
+
+@pytest.mark.slow
 def test_a_budget_refuses_only_the_formats_that_it_cannot_fit(model, quick):
     refused = materialize(model, "fp8", options=quick | {"bits": 6})
     assert refused.dagster_run.tags[STATUS_TAG] == "refused"

@@ -6,7 +6,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.hub import ModelRef
 from quant_pipeline.request import parse_formats, parse_options
-from quant_pipeline.stages.freeze import freeze_request, refuse_conflicts
+from quant_pipeline.stages.freeze import freeze_request, refuse_conflicts, with_watched_revision
 
 MODEL = ModelRef("org/model", "0" * 40)
 
@@ -56,6 +56,21 @@ def test_a_bad_option_is_refused_by_name(given, said):
     with pytest.raises(Refusal) as refusal:
         parse_options(given)
     assert said in str(refusal.value)
+
+
+def test_a_password_in_a_url_is_refused_without_being_repeated():
+    with pytest.raises(Refusal) as refusal:
+        parse_options({"calibration": "s3://key:hunter/2@bucket/text.jsonl"})
+    assert "hunter" not in str(refusal.value)
+
+
+def test_a_watched_model_takes_its_options_and_revision_from_the_list(tmp_path, monkeypatch):
+    (tmp_path / "watch.yaml").write_text("models:\n- {model: org/model@v2, method: rtn, tp: 2}")
+    monkeypatch.setenv("QUANT_PIPELINE_WATCHLIST", str(tmp_path / "watch.yaml"))
+    request = freeze_request(MODEL, "fp8", {"tp": 4})
+    assert (request.tp, request.method, request.scorer) == (4, "rtn", "streamed")
+    assert with_watched_revision("org/model", "fp8") == "org/model@v2"
+    assert with_watched_revision("org/model@v3", "fp8") == "org/model@v3"
 
 
 def test_formats_in_any_spelling():
