@@ -13,6 +13,7 @@ WIDTH = 128  # The least that every format's block, and int4's largest group, di
 HEADS = 4
 VOCABULARY = 320
 SPECIAL_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+MOST_KINDS = 4
 MOST_LAYERS = 12
 
 # Config keys by what they measure. A key that a config lacks, or leaves unset, stays that way.
@@ -59,7 +60,9 @@ def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _first_layer_of_each_kind(text: PreTrainedConfig) -> set[int]:
-    columns = _per_layer_lists(text.to_dict(), text.num_hidden_layers).values()
+    lists = _per_layer_lists(text.to_dict(), text.num_hidden_layers).values()
+    # A list with a value of its own for each layer holds indices or sizes, not kinds.
+    columns = [column for column in lists if len(set(map(repr, column))) <= MOST_KINDS]
     kinds = [repr([column[i] for column in columns]) for i in range(text.num_hidden_layers)]
     return {kinds.index(kind) for kind in kinds}
 
