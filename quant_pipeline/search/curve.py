@@ -21,9 +21,10 @@ class Curve:
     ) -> None:
         self.space = space
         self.uniform_kl, self.drop = uniform_kl, max(uniform_kl - widest_kl, 0.0)
-        total = sum(gains.values()) or 1.0
+        useful = [group for group in space.groups if gains[group.name] > 0]
+        total = sum(gains[group.name] for group in useful) or 1.0
         self.shares = {name: gain / total for name, gain in gains.items()}
-        order = sorted(space.groups, key=lambda group: -gains[group.name] / group.cost)
+        order = sorted(useful, key=lambda group: -gains[group.name] / group.cost)
         added = np.cumsum([0, *(group.cost for group in order)])
         self._bits = space.bits(space.uniform) + added / space.weights
         progress = np.cumsum([0, *(self.shares[group.name] for group in order)])

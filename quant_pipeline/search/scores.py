@@ -19,17 +19,15 @@ from quant_pipeline.search.streamed import Sensitivity, streamed_sensitivity
 from quant_pipeline.search.trials import Judge, reference_states
 
 SCORES, REFERENCE = "scores.json", "reference.safetensors"
-# A wider format is never really worse. Where noise says so, keep a sliver of the narrow one's
-# damage as the gain, so that the group still takes up bits that nothing else wants.
-LEAST_GAIN = 1e-3
 
 
 @dataclass(frozen=True)
 class Scores:
     loss: float | None
-    # By group: the damage that widening it takes away, in the scorer's own unit.
+    # By group: the damage that widening it takes away, in the scorer's own unit. It can be
+    # negative: beside one huge activation, FP8's single scale rounds worse than FP4's blocks.
     gains: dict[str, float]
-    # Measured KL of each search sequence, with no group widened and with all that can be.
+    # Measured KL of each search sequence, with no group widened and with all that gain by it.
     uniform_kls: list[float]
     widest_kls: list[float]
 
@@ -70,8 +68,7 @@ def group_gains(space: Space, sensitivity: Sensitivity) -> dict[str, float]:
         }
         for damage in (sensitivity.damage.get(name, {}) for name in (space.narrow, space.wide))
     )
-    # The difference comes first, as `max` then passes a NaN on to the check.
-    return {name: max(narrow[name] - wide[name], LEAST_GAIN * narrow[name]) for name in narrow}
+    return {name: narrow[name] - wide[name] for name in narrow}
 
 
 def load_scores(folder: Path) -> Scores:

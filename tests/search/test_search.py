@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import pytest
@@ -9,9 +10,12 @@ from quant_pipeline.checks.search import check_groups
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.search import CHECKS
+from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.limit import margin
+from quant_pipeline.search.scores import group_gains
 from quant_pipeline.search.search import search
 from quant_pipeline.search.space import Space
+from quant_pipeline.search.streamed import Sensitivity
 
 
 def measured(outcome):
@@ -52,6 +56,19 @@ def test_every_plan_is_within_its_budget_and_wastes_less_than_a_group(case):
         assert check_groups(space.inventory, plan) == []
 
     holds()
+
+
+def test_a_group_that_widening_harms_stays_narrow_whatever_the_budget(case):
+    space = Space(take_inventory(case().source), case().recipe)
+    harmed = "model.layers.1.mlp.down_proj"
+    damage = {"nvfp4": dict.fromkeys(space.uniform, 2.0), "fp8": {harmed: 3.0}}
+    gains = group_gains(space, Sensitivity(3.0, damage))
+
+    plan = space.best_within(math.inf, gains)
+
+    assert [name for name, format in plan.items() if format == "nvfp4"] == [harmed]
+    end = Curve(space, gains, 0.3, 0.1).points()[-1]
+    assert end == pytest.approx({"bits": space.bits(plan), "kl": 0.1})
 
 
 def test_widening_to_the_source_leaves_something_quantized(case):
