@@ -19,19 +19,16 @@ class Link:
     head: int
     # For a norm: its gain is `weight + gain_offset`.
     gain_offset: float | None = None
-    # If channels can be reordered: the other linears whose rows must move with them.
-    partners: tuple[str, ...] | None = None
     # Whether any invertible matrix within a head keeps the function.
     mixable: bool = False
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Activations are divided by `scale`, put in `order`, then each head's multiplied by `mix`."""
+    """Activations are divided by `scale`, then each head's multiplied by `mix`."""
 
     link: Link
     scale: Tensor
-    order: Tensor | None = None
     mix: Tensor | None = None
 
     def activations(self, x: Tensor) -> Tensor:
@@ -46,7 +43,7 @@ class Fold:
         heads = x.unflatten(-1, (len(scale), -1, self.link.head)) * scale
         if mix is not None:
             heads = torch.einsum("...grd,gde->...gre", heads, mix)
-        return heads.flatten(-3) if self.order is None else heads.flatten(-3)[..., self.order]
+        return heads.flatten(-3)
 
 
 def storable(fold: Fold, layer: Layer) -> Fold:
@@ -77,9 +74,6 @@ def folded_tensors(layer: Layer, folds: list[Fold]) -> dict[str, Tensor]:
             offset = link.gain_offset if link.gain_offset and name.endswith(".weight") else 0.0
             channels_last = current(name).movedim(0, -1) + offset
             changed[name] = (fold.activations(channels_last) - offset).movedim(-1, 0)
-        if fold.order is not None:
-            for name in (name for partner in link.partners or () for name in tensors_of(partner)):
-                changed[name] = current(name)[fold.order]
         for reader in link.readers:
             changed[f"{reader}.weight"] = fold.weights(current(f"{reader}.weight"))
     return changed

@@ -60,11 +60,7 @@ def fold_layer(
 ) -> ObservedLayer:
     folds = []
     for link in wiring.links:
-        wanted = (
-            tuning.smoothing
-            or (tuning.permute and link.partners is not None)
-            or (tuning.rotate_heads and link.mixable)
-        )
+        wanted = tuning.smoothing or (tuning.rotate_heads and link.mixable)
         seen = [observer.inputs[name] for name in link.readers if name in observer.inputs]
         weights = [layer.tensor(f"{name}.weight") for name in link.readers if name in quantized]
         if not (wanted and seen and weights):

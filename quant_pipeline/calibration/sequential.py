@@ -131,7 +131,7 @@ def _regress(
         zip(inputs, observed.observer.batches[leader.name], strict=True)
     ):
         wanted = wanted.to(device, torch.float32)
-        weights = token_weights(wanted)
+        weights = token_weights(wanted, leader.name == observed.wiring.attention_input)
         wanted = wanted.flatten(0, -2)
         got = linear_input(x.to(device), format, scale, rotation)
         error = rotate(observed.fold_input(leader, wanted), rotation).sub(got).bfloat16()

@@ -23,8 +23,6 @@ def choose_fold(link: Link, x: Tensor, weight: Tensor, format: Format, tuning: T
         return replace(fold, mix=_balanced_rotation(link, x, weight))
     if tuning.smoothing == "awq":
         fold = _awq(fold, x, weight, format)
-    if tuning.permute and link.partners is not None:
-        fold = replace(fold, order=_by_size(x, weight))
     if tuning.smoothing == "balance":
         fold = _balance(fold, x, weight, format)
     return fold
@@ -60,8 +58,6 @@ def _balance(fold: Fold, x: Tensor, weight: Tensor, format: Format) -> Fold:
         if format.activations:
             more_falling, more_rising = _noise(inputs, weights, format.block)
             rising, falling = rising + more_rising, falling + more_falling
-        if fold.order is not None:
-            rising, falling = rising[fold.order.argsort()], falling[fold.order.argsort()]
         ratio = _per_channel(falling, link) / _per_channel(rising, link)
         fold = replace(fold, scale=_bounded(fold.scale * ratio**0.125))
     return fold
@@ -77,11 +73,6 @@ def _noise(rounded: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:
     energy = other.sum(0).view(-1, block)
     setting = (fourth / peaks).sum(0) * energy.sum(-1, keepdim=True)
     return setting.flatten(), (peaks.sum(0) * energy).flatten()
-
-
-def _by_size(x: Tensor, weight: Tensor) -> Tensor:
-    """Put channels of like importance in one block, so that loud ones don't drown quiet ones."""
-    return (x.square().mean(0) * weight.square().mean(0)).argsort(descending=True, stable=True)
 
 
 def _balanced_rotation(link: Link, x: Tensor, weight: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from quant_pipeline.models.arithmetic import product
 def solve(
     weight: Tensor, hessian: Tensor | None, format: Format, tuning: Tuning
 ) -> tuple[Tensor, Tensor | None]:
-    """Codes and block scales for [batch, row, column] weights, already within the format's reach."""
+    """Codes and block scales for [batch, row, column] weights within the format's reach."""
     if hessian is None or not tuning.compensate:
         scales = block_scales(weight, format) if format.block else None
         return round_to_grid(weight / _each_weight(scales, weight), format.element), scales

@@ -39,13 +39,13 @@ class Inputs:
         return replace(self, peaks=peaks, hessian=hessian)
 
 
-def token_weights(x: Tensor) -> Tensor:
+def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
     """What to multiply each token by before fitting to it, as a column."""
     sizes = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
     weights = (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
-    if x.ndim == 3:
+    if feeds_attention:
         # Every later token attends to the first, so an error in its key or value reaches them all.
-        weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5 or 1
+        weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5
     return weights.view(-1, 1)
 
 
@@ -71,6 +71,7 @@ class Observer(Tap):
         self, wiring: Wiring, tokens: int, hessians: set[str], whole: set[str], weigh: bool
     ) -> None:
         self.leaders = {group[0] for group in wiring.inputs}
+        self.attention_input = wiring.attention_input
         self.writers = set(wiring.writers) if whole else set()
         self.stride = max(1, tokens // SAMPLE_ROWS) | 1
         self.hessians, self.whole, self.weigh = hessians, whole, weigh
@@ -93,7 +94,7 @@ class Observer(Tap):
         if name in self.whole:
             self.batches.setdefault(name, []).append(keep(x.clone()))
         x = x.float()
-        weights = token_weights(x) if self.weigh else 1.0
+        weights = token_weights(x, name == self.attention_input) if self.weigh else 1.0
         x = x.flatten(0, -2)
         peaks = x.abs().amax(0)
         seen = self.inputs.setdefault(name, Inputs(peaks))

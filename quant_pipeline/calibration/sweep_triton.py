@@ -1,4 +1,4 @@
-"""The column loop of `sweep` as one GPU kernel. Rows are independent, so each program takes some."""
+"""The column loop of `sweep` as one GPU kernel. Each program takes a few rows."""
 
 import torch
 import triton

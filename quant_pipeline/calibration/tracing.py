@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, Link, folded_tensors
-from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Layer, Overlay, Site, Tap, Transform
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -26,6 +25,11 @@ class Wiring:
     links: list[Link]
     # Linears outside the experts that the layer never multiplied by.
     unreached: list[str]
+
+    @property
+    def attention_input(self) -> str:
+        """A layer mixes its tokens first, so its first input becomes keys and values."""
+        return self.inputs[0][0]
 
     def renumbered(self, old: int, new: int) -> "Wiring":
         """The same wiring, for another layer of the same kind."""
@@ -127,7 +131,10 @@ def _shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
             key = (x.data_ptr(), x.numel())
             groups[key] = (*groups.get(key, ()), site[0].name)
     experts = [site for site in layer.sites().values() if site[0].expert is not None]
-    return [*groups.values(), *(tuple(linear.name for linear in site) for site in experts)]
+    # A router never leads: some cast their weight first, and then only float32 runs show them.
+    routers = {linear.name for linear in layer.linears if linear.kept}
+    shared = [tuple(sorted(group, key=routers.__contains__)) for group in groups.values()]
+    return [*shared, *(tuple(linear.name for linear in site) for site in experts)]
 
 
 def _residual_writers(baseline: Recorder, residual: Tensor, later: list[Tensor]) -> list[str]:
@@ -180,15 +187,7 @@ def _find_links(
         if width % head == 0
     )
     links = next((g for g in guesses if keeps_function([Fold(one, scale) for one in g])), [])
-    if not links or producers[0] not in linears:
-        return links
-
-    order = torch.randperm(width, generator=generator).to(layer.device)
-    movable = [replace(one, partners=_partners(linears[one.producer], layer)) for one in links]
-    same_width = all(linear.columns == width for linear in readers)
-    if same_width and keeps_function([Fold(one, scale, order) for one in movable]):
-        return movable
-    if links[0].head != head_size:
+    if not links or producers[0] not in linears or links[0].head != head_size:
         return links
     noise = torch.randn(width // head_size, head_size, head_size, generator=generator)
     mix = torch.linalg.qr(noise).Q.to(layer.device)
@@ -206,11 +205,6 @@ def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: lis
         if site in baseline.inputs and not _close(x, baseline.inputs[site])
         for linear in site
     }
-
-
-def _partners(linear: Linear, layer: Layer) -> tuple[str, ...]:
-    siblings = (one for one in layer.linears if one.fused == linear.fused and one != linear)
-    return tuple(one.name for one in siblings if one.rows == linear.rows)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -8,7 +8,6 @@ from typing import Literal
 class Tuning:
     # Folds. "awq" searches one exponent, and "balance" fits every channel's scale.
     smoothing: Literal["awq", "balance"] | None = None
-    permute: bool = False
     rotate_heads: bool = False
     # Rounding.
     compensate: bool = False
@@ -30,6 +29,9 @@ METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST}
 BY_FORMAT = {
     ("rtn", "int4_awq"): replace(RTN, smoothing="awq"),
     ("gptq", "int4_awq"): replace(GPTQ, smoothing="awq"),
+    ("best", "int4_awq"): replace(BEST, smoothing="awq"),
+    ("best", "fp8"): replace(BEST, rotate_heads=True),
+    ("best", "mxfp8"): replace(BEST, rotate_heads=True),
 }
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import nn
 
 from quant_pipeline.errors import Refusal
@@ -73,11 +72,16 @@ def build_skeleton(folder: Path) -> Any:
     """Parameters are on the meta device. Computed buffers, such as rotary tables, are real."""
     config = load_config(folder)
     dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
-    with init_empty_weights(include_buffers=False):
+    with torch.device("meta"):
         # Eager experts make one linear call an expert, which is what gets intercepted.
         model = model_class(config)._from_config(
             config, dtype=dtype, experts_implementation="eager"
         )
+    # Buffers that no file holds are computed by the model's own initializer, as on loading.
+    for name, buffer in model.named_non_persistent_buffers():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, torch.empty_like(buffer, device="cpu"))
+    model.initialize_weights()
     return model.eval().requires_grad_(False)
 
 

@@ -44,7 +44,8 @@ class StreamedModel:
         self._prefetched: dict[int, Future[dict[str, Tensor]]] = {}
         for module in self.skeleton.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self.device))
+                if not buffer.is_meta:
+                    setattr(module, name, buffer.to(self.device))
 
     def layer(self, index: int, overlay: Overlay | None = None) -> Layer:
         """Load one layer, and start reading the next one while this one is in use."""

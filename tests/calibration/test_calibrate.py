@@ -63,6 +63,14 @@ def test_best_beats_gptq_which_beats_nearest_rounding(llama, tmp_path, format, d
     )
 
 
+def test_a_router_that_casts_its_weight_does_not_hide_the_shared_expert(tmp_path):
+    model = StreamedModel(build_tiny_model("deepseek_v3", tmp_path / "model"), "cpu")
+    tokens = calibrated(model, tmp_path / "codes", "fp8").facts(model.inventory.layer_count - 1)[
+        "tokens"
+    ]
+    assert {count for name, count in tokens.items() if "shared_experts" in name} == {TOKENS.numel()}
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_folds_alone_leave_the_model_as_it_was(tmp_path, architecture):
     folder = build_tiny_model(architecture, tmp_path / "model", dtype=torch.float32)

@@ -90,5 +90,5 @@ def test_panels_add_up_to_the_whole_hessian():
 def test_a_huge_token_is_turned_down_and_the_first_is_turned_up():
     x = torch.ones(1, 64, 8)
     x[0, 5] *= 1000
-    weights = token_weights(x)[:, 0]
+    weights = token_weights(x, feeds_attention=True)[:, 0]
     assert weights[[0, 1, 5]].tolist() == pytest.approx([4, 1, 0.004])

@@ -1,0 +1,78 @@
+"""What each idea in calibration is worth, on development text. Prints rows for the docs' table.
+
+python -m benchmarks.ablation TEXT.jsonl nvfp4:gptq nvfp4:best "nvfp4:best without descent"
+
+The first 16 documents calibrate and the next 8 score, so the benchmark's text is never seen.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.tuning import tuning_for
+from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.hub import fetch_model, resolve_model
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.recipe import Recipe
+
+LENGTH = 512
+# A method, and what to change in it.
+VARIANTS = {
+    "rtn": ("rtn", {}),
+    "gptq": ("gptq", {}),
+    "gptq without token weights": ("gptq", {"weigh_tokens": False}),
+    "gptq without scale search": ("gptq", {"search_scales": False}),
+    "best": ("best", {}),
+    "best without sequential fit": ("best", {"sequential": False}),
+    "best without sequential fit, descent": ("best", {"sequential": False, "descent_sweeps": 0}),
+    "best without descent": ("best", {"descent_sweeps": 0}),
+    "best without smoothing": ("best", {"smoothing": None}),
+    "best without head rotation": ("best", {"rotate_heads": False}),
+    "best with head rotation": ("best", {"rotate_heads": True}),
+}
+
+
+def documents(source: Path, text: Path, count: int) -> torch.Tensor:
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    lines = text.read_text(encoding="utf-8").splitlines()
+    encoded = (tokenizer(json.loads(line)["text"][: 16 * LENGTH]).input_ids for line in lines)
+    return torch.tensor([ids[:LENGTH] for ids in encoded if len(ids) >= LENGTH][:count])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="; ".join(VARIANTS))
+    parser.add_argument("text", type=Path)
+    parser.add_argument("rows", nargs="+", metavar="FORMAT:VARIANT")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+
+    source = fetch_model(resolve_model(args.model))
+    calibration, development = documents(source, args.text, 24).split(16)
+    model = StreamedModel(source, args.device)
+    expected = list(model.log_probabilities(run_model(model, development)))
+    linears = tuple(name for name, one in model.inventory.linears.items() if not one.kept)
+    for row in args.rows:
+        format, _, variant = row.partition(":")
+        method, changes = VARIANTS[variant]
+        recipe = Recipe(format, method, linears, int4_group=64)
+        tuning = replace(tuning_for(method, format), **changes)
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.process_time()
+            calibrate(source, calibration, recipe, Path(folder), args.device, tuning)
+            seconds = time.process_time() - started
+            hidden = run_model(model, development, Codes(Path(folder)).overlay)
+        kl = compare(expected, model.log_probabilities(hidden), development).kl
+        print(f"| `{format}` | {variant} | {kl:.4f} | {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
