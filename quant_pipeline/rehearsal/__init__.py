@@ -1,6 +1,6 @@
 """Find out in seconds, before any weights are fetched, whether a request can work."""
 
-VERSION = 1
+VERSION = 2
 
 CHECKS = {
     "request_is_feasible": "The model's real dimensions suit the format, the parallel size, the "

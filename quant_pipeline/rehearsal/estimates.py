@@ -15,12 +15,12 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import get_format
 from quant_pipeline.request import Request
 
-LIBRARY_BYTES = 600 * 10**6
-# Float32 copies of a layer's weights and Hessians that the solver holds at its peak.
-WEIGHT_COPIES = {"rtn": 2, "gptq": 3, "best": 4}
-HESSIAN_COPIES = {"rtn": 0, "gptq": 2, "best": 3}
+# The libraries, and one batch's temporaries.
+BASE_BYTES = 800 * 10**6
+# Float32 copies of one matrix and its Hessian that the solver holds at its peak.
+SOLVER_COPIES = {"rtn": 1, "gptq": 6, "best": 9}
 # The work of each method, in passes over the calibration text and in solves of every layer.
-PASSES = {"rtn": 2, "gptq": 2, "best": 6}
+PASSES = {"rtn": 2, "gptq": 2, "best": 5}
 SOLVES = {"rtn": 0, "gptq": 1, "best": 4}
 
 
@@ -42,6 +42,8 @@ class Dimensions:
     # Entries of the Hessians: those of the largest layer, and those that one token adds to.
     largest_hessians: int
     active_hessians: int
+    # Entries of the largest matrix and its Hessian.
+    largest_solve: int
     # Multiplications in one solve of every layer.
     solver_products: int
 
@@ -80,10 +82,11 @@ def _memory(request: Request, model: Dimensions) -> int:
     """The peak of calibration. Activations are not in it, as they spill to disk."""
     ends = min(model.weights - model.decoder_weights, 2 * model.vocabulary * model.hidden)
     loaded = (ends + 2 * model.largest_layer) * model.weight_bytes
-    solver = 4 * WEIGHT_COPIES[request.method] * model.largest_layer
-    solver += 4 * HESSIAN_COPIES[request.method] * model.largest_hessians
+    hessians = 0 if request.method == "rtn" else model.largest_hessians
+    copies = SOLVER_COPIES[request.method] * model.largest_solve
+    solver = 4 * (2 * model.largest_layer + hessians + copies)
     logits = 4 * 4 * (request.length or 0) * model.vocabulary
-    return LIBRARY_BYTES + loaded + max(solver, logits)
+    return BASE_BYTES + loaded + max(solver, logits)
 
 
 def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: int) -> int:

@@ -9,7 +9,7 @@ from quant_pipeline.models.arithmetic import product
 SIZE = {"cpu": 1024, "cuda": 8192}
 # The share of a run that goes to matrix products at full speed. The rest is rounding, solving
 # column by column and reading files.
-EFFICIENCY = 0.3
+EFFICIENCY = 0.4
 START_SECONDS = 30
 
 

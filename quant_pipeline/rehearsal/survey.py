@@ -68,6 +68,7 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
         active=round(sum(one.rows * one.columns * share(one) for one in chosen)),
         largest_hessians=max(hessians.values()),
         active_hessians=round(sum(one.columns**2 * share(one) for one in inputs)),
+        largest_solve=max((one.rows + one.columns) * one.columns for one in chosen),
         solver_products=sum(one.rows * one.columns**2 for one in chosen)
         + sum(one.columns**3 for one in inputs),
     )
