@@ -118,7 +118,7 @@ def write_description(folder: Path, recipe: Recipe, plan: dict[str, str], layers
 
 def write_layer(
     file: Path,
-    candidates: list[tuple[str, QuantizedWeight]],
+    candidates: list[dict[str, QuantizedWeight]],
     unquantized: dict[str, Tensor],
     changed: dict[str, Tensor],
     cache_scales: dict[str, tuple[Tensor, Tensor]],
@@ -126,7 +126,8 @@ def write_layer(
 ) -> None:
     tensors = {
         f"{weight.format.name}/{name}/{part}": getattr(weight, part)
-        for name, weight in candidates
+        for weights in candidates
+        for name, weight in weights.items()
         for part in FIELDS
         if getattr(weight, part) is not None
     }

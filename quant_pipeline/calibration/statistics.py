@@ -70,11 +70,13 @@ class Observer(Tap):
     def __init__(
         self, wiring: Wiring, tokens: int, hessians: set[str], whole: set[str], weigh: bool
     ) -> None:
+        """`hessians` and `whole` name the linears that need a Hessian, and every input kept."""
         self.leaders = {group[0] for group in wiring.inputs}
         self.attention_input = wiring.attention_input
         self.writers = set(wiring.writers) if whole else set()
         self.stride = max(1, tokens // SAMPLE_ROWS) | 1
-        self.hessians, self.whole, self.weigh = hessians, whole, weigh
+        self.hessians, self.whole = wiring.leaders(hessians), wiring.leaders(whole)
+        self.weigh = weigh
         # By the first linear of each group that shares an input.
         self.inputs: dict[str, Inputs] = {}
         # For a sequential fit: each batch's inputs, and what it added to the residual stream.

@@ -31,6 +31,10 @@ class Wiring:
         """A layer mixes its tokens first, so its first input becomes keys and values."""
         return self.inputs[0][0]
 
+    def leaders(self, linears: set[str]) -> set[str]:
+        """The first linear of each group that has one of these."""
+        return {group[0] for group in self.inputs if linears.intersection(group)}
+
     def renumbered(self, old: int, new: int) -> "Wiring":
         """The same wiring, for another layer of the same kind."""
 

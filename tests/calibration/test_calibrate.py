@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration import calibrate as calibration
-from quant_pipeline.calibration import observed, sequential
+from quant_pipeline.calibration import observed, one_layer, sequential
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.nearest import nearest_overlays
@@ -153,7 +152,7 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     llama, tmp_path, monkeypatch, method, device
 ):
     calibrated(llama, tmp_path / "undisturbed", "nvfp4", method, device=device)
-    write, written = calibration.write_layer, []
+    write, written = one_layer.write_layer, []
 
     def crash_once(file, *args):
         written.append(file.name)
@@ -161,7 +160,7 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
             raise KeyboardInterrupt
         write(file, *args)
 
-    monkeypatch.setattr(calibration, "write_layer", crash_once)
+    monkeypatch.setattr(one_layer, "write_layer", crash_once)
     with pytest.raises(KeyboardInterrupt):
         calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
     calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)

@@ -1,0 +1,27 @@
+"""One calibration: what it reads, what it is asked for, and where it writes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.formats import SOURCE, Format, get_format
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Job:
+    model: StreamedModel
+    recipe: Recipe
+    tuning: Tuning
+    # The plan to fit, then any others whose codes are wanted on the same folds.
+    plans: list[dict[str, str]]
+    out: Path
+
+    def formats(self, plan: dict[str, str], names: set[str]) -> dict[str, Format]:
+        """The format of each of these linears that the plan quantizes."""
+        return {
+            name: get_format(plan[name], self.recipe.int4_group)
+            for name in names
+            if plan[name] != SOURCE
+        }

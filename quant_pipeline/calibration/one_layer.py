@@ -1,0 +1,104 @@
+"""Calibrating one decoder layer: observe, fold, fit, write."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import LayerCodes, layer_file, write_layer
+from quant_pipeline.calibration.fitting import input_scale
+from quant_pipeline.calibration.independent import fit_independently
+from quant_pipeline.calibration.job import Job
+from quant_pipeline.calibration.observed import ObservedLayer, fold_error, fold_layer
+from quant_pipeline.calibration.sequential import fit_sequentially
+from quant_pipeline.calibration.statistics import CacheRanges, Observer
+from quant_pipeline.calibration.tracing import Wiring
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS, SOURCE, get_format
+from quant_pipeline.models.files import DTYPES
+from quant_pipeline.models.layer import Batch, Layer, Overlay, Stream
+from quant_pipeline.models.streaming import StreamedModel
+
+
+def calibrate_layer(
+    job: Job, layer: Layer, wiring: Wiring, streams: list[Stream], probe: Batch
+) -> list[Stream]:
+    """Write the layer's file, and advance the original's stream and any quantized one."""
+    recipe, tuning = job.recipe, job.tuning
+    planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
+    _refuse_unreached(layer, wiring, planned)
+    # The two streams route tokens to different experts, so experts can't be fitted across them.
+    experts = {linear.name for linear in layer.linears if linear.expert is not None}
+    in_order = planned - experts if tuning.sequential else set()
+    alone = planned - in_order
+
+    tokens = sum(batch.tokens.numel() for batch in streams[0])
+    hessians = alone if tuning.compensate else set()
+    observer = Observer(wiring, tokens, hessians, in_order, tuning.weigh_tokens)
+    following = [layer.run(streams[0], observer)]
+    observer.finish()
+
+    format = get_format(recipe.format, recipe.int4_group)
+    observed = fold_layer(layer, wiring, observer, planned, format, tuning, recipe.rotate)
+    stored = {name: _as_stored(job.model, name, t) for name, t in observed.folded.items()}
+    folded = layer.with_overlay(Overlay(stored))
+    cache_scales = _cache_scales(folded, streams[0]) if recipe.kv_cache else {}
+
+    candidates = [
+        fit_independently(observed, job.formats(plan, alone), tuning) for plan in job.plans
+    ]
+    if tuning.sequential:
+        so_far = LayerCodes(candidates[0], {}, cache_scales).overlay(recipe.rotate)
+        formats = job.formats(job.plans[0], in_order)
+        original, quantized = streams
+        fitted, quantized = fit_sequentially(
+            observed, folded.with_overlay(so_far), original, quantized, formats, tuning
+        )
+        candidates.append(fitted)
+        following.append(quantized)
+
+    weights = {f"{name}.weight" for name in planned}
+    changed = {name: tensor for name, tensor in stored.items() if name not in weights}
+    may_stay = recipe.wider is not None or SOURCE in job.plans[0].values()
+    unquantized = {name: stored[name] for name in weights & stored.keys() if may_stay}
+    facts = _input_facts(observed, planned)
+    facts["fold_error"] = {layer.name: fold_error(layer, observed.folded | changed, probe)}
+    file = layer_file(job.out, layer.index)
+    write_layer(file, candidates, unquantized, changed, cache_scales, facts)
+    return following
+
+
+def _refuse_unreached(layer: Layer, wiring: Wiring, planned: set[str]) -> None:
+    if unreached := sorted(planned.intersection(wiring.unreached)):
+        raise Refusal(
+            f"{layer.name} never multiplies text by {unreached[0]} as a linear layer, so it "
+            "can't be calibrated.",
+            "Leave it alone with --exclude.",
+        )
+
+
+def _as_stored(model: StreamedModel, name: str, tensor: Tensor) -> Tensor:
+    linear = model.inventory.linears.get(name.removesuffix(".weight"))
+    dtype = model.headers[linear.source if linear else name].dtype
+    return tensor.to(getattr(torch, DTYPES[dtype][1]))
+
+
+def _cache_scales(layer: Layer, stream: Stream) -> dict[str, tuple[Tensor, Tensor]]:
+    """Measured on the folded layer, since a fold may have changed the values' basis."""
+    attention = next((name for name in layer.slots if ".self_attn." in name), None)
+    if attention is None:
+        return {}
+    ranges = CacheRanges()
+    for batch in stream:
+        layer.call(batch, ranges)
+    scales = None if ranges.peaks is None else input_scale(ranges.peaks, FORMATS["fp8"])
+    module = attention.partition(".self_attn.")[0] + ".self_attn"
+    return {} if scales is None else {module: (scales[0], scales[1])}
+
+
+def _input_facts(observed: ObservedLayer, planned: set[str]) -> dict[str, Any]:
+    inputs = {one.name: observed.inputs(group[0]) for group in observed.groups() for one in group}
+    return {
+        "tokens": {name: inputs[name].tokens for name in sorted(planned)},
+        "input_peak": {name: inputs[name].peaks.max().item() for name in sorted(planned)},
+    }
