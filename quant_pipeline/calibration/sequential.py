@@ -1,28 +1,21 @@
-"""Fitting each linear to the original's output, from the inputs that it will really get.
-
-Those inputs carry the errors of every quantized linear before it, and of its own activation
-rounding. A ridge regression first moves the weights to undo the part of that error which is
-predictable. A linear that writes to the residual stream also undoes the stream's drift.
-"""
+"""Fitting a layer's linears in order, each to the inputs that it will really be given."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import LayerCodes, linear_input
-from quant_pipeline.calibration.fitting import fit, input_scale
+from quant_pipeline.calibration.codes import LayerCodes
+from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.independent import split_by_format
 from quant_pipeline.calibration.observed import ObservedLayer
-from quant_pipeline.calibration.solver import damped
-from quant_pipeline.calibration.statistics import gram, symmetric, token_weights
+from quant_pipeline.calibration.regression import regress
 from quant_pipeline.calibration.tuning import Tuning
 from quant_pipeline.formats import Format
-from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.arithmetic import product
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Layer, Site, Stream, Tap, Transform
 from quant_pipeline.models.memory import has_room, keep
@@ -82,7 +75,7 @@ def fit_sequentially(
     tapes = [Tape(batch, writers, layer.device) for batch in quantized]
     fitted: dict[str, QuantizedWeight] = {}
 
-    def drift(index: int, writer: str) -> tuple[Tensor, Tensor]:
+    def drift(writer: str, index: int) -> tuple[Tensor, Tensor]:
         """How far the residual stream has strayed by this writer, and the original's after it."""
         want = original.batches[index].hidden.to(layer.device, torch.float32)
         have = quantized.batches[index].hidden.to(layer.device, torch.float32)
@@ -99,58 +92,12 @@ def fit_sequentially(
             continue
         inputs = [tape.input_of(layer, group[0]) for tape in tapes]
         for format, linears in split.items():
-            writes = len(linears) == 1 and linears[0].name in writers and tuning.cancel_drift
-            weight, hessian, peak = _regress(
-                observed, group[0], linears, inputs, drift if writes else None, format, tuning
+            writes = len(linears) == 1 and linears[0].name in writers
+            strayed = partial(drift, linears[0].name) if writes else None
+            weight, hessian, peak = regress(
+                observed, group[0], linears, inputs, strayed, format, tuning
             )
             weights = fit([linears], weight[None], hessian[None], peak, format, tuning)
             layer = layer.with_overlay(LayerCodes(weights).overlay(observed.rotation))
             fitted |= weights
     return fitted, Stream([tape.finish(layer) for tape in tapes])
-
-
-def _regress(
-    observed: ObservedLayer,
-    leader: Linear,
-    linears: list[Linear],
-    inputs: list[Tensor],
-    drift: Callable[[int, str], tuple[Tensor, Tensor]] | None,
-    format: Format,
-    tuning: Tuning,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The unrounded weights that best give the original's output, their Hessian and input peak."""
-    weight, device, rotation = observed.weight(linears), observed.original.device, observed.rotation
-    peak = torch.stack([rotate(x.to(device), rotation).abs().amax() for x in inputs]).max()
-    scale = input_scale(peak, format)
-    # Errors are small corrections, so their products can afford bfloat16. The Hessian can't.
-    coarse = weight.bfloat16()
-    narrow = len(weight) < weight.shape[1] or drift is not None
-    upper = weight.new_zeros(leader.columns, leader.columns)
-    cross = torch.zeros_like(weight if narrow else upper)
-    for index, (x, wanted) in enumerate(
-        zip(inputs, observed.observer.batches[leader.name], strict=True)
-    ):
-        wanted = wanted.to(device, torch.float32)
-        weights = token_weights(wanted, leader.name == observed.wiring.attention_input)
-        wanted = wanted.flatten(0, -2)
-        got = linear_input(x.to(device), format, scale, rotation)
-        error = rotate(observed.fold_input(leader, wanted), rotation).sub(got).bfloat16()
-        if narrow:
-            error = product(error, coarse)
-        if drift is not None:
-            strayed, residual = drift(index, linears[0].name)
-            error, weights = error + strayed, torch.minimum(weights, token_weights(residual))
-        got = got * (weights if tuning.weigh_tokens else torch.ones_like(weights))
-        error = error * (weights if tuning.weigh_tokens else 1)
-        upper += gram(got)
-        cross += product(error.bfloat16().T, got.bfloat16().T)
-    hessian = symmetric(upper)
-    pull = cross if narrow else product(weight, cross.T)
-    factor = torch.linalg.cholesky_ex(
-        damped(hessian, tuning.ridge * len(hessian) / observed.inputs(leader).tokens)
-    ).L
-    return (
-        weight + torch.cholesky_solve(pull.T, factor).T,
-        damped(hessian, tuning.damping * len(hessian) / observed.inputs(leader).tokens),
-        peak,
-    )

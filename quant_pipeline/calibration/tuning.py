@@ -16,8 +16,7 @@ class Tuning:
     damping: float = 2.0
     # Fit each linear to the original's output, from the inputs that it will really get.
     sequential: bool = False
-    ridge: float = 8.0
-    cancel_drift: bool = True
+    ridge: float = 16.0
     weigh_tokens: bool = True
 
 
