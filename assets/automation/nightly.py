@@ -42,7 +42,7 @@ def nightly(
     listed = launchable(list_targets(watchlist, survey), context.log)
     idle = [target for target in listed if key_of(target) not in busy]
 
-    latest = instance.get_run_partition_data(dg.RunsFilter(job_name=quantize_job.name))
+    latest = instance.get_run_partition_data(dg.RunsFilter())
     broken = {run.partition for run in latest if run.status != dg.DagsterRunStatus.SUCCESS}
     # A very long list doesn't fit in one night: failures go first, and the rest take turns.
     idle.sort(key=lambda target: (key_of(target) not in broken, random.random()))

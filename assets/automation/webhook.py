@@ -7,7 +7,6 @@ import dagster as dg
 
 from quant_pipeline.assets.automation.launching import PARTITION_TAG
 from quant_pipeline.assets.automation.new_releases import INTERVAL_SECONDS, TICK_SECONDS
-from quant_pipeline.assets.jobs import quantize_job
 from quant_pipeline.assets.outcomes import MESSAGE_TAG, REVISION_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.resources.store import StoreResource
@@ -52,13 +51,12 @@ def _from_now(instance: dg.DagsterInstance) -> str:
 def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[str, Any] | None:
     """None for other jobs' runs, and for runs that succeeded and moved no pointer."""
     record = instance.get_run_record_by_id(run_id)
-    if record is None or PARTITION_TAG not in (run := record.dagster_run).tags:
-        return None
-    if run.job_name != quantize_job.name and REVISION_TAG not in run.tags:
+    # Not told by the job's name, since a backfill runs the assets under a name of Dagster's own.
+    if record is None or f"{PARTITION_TAG}/format" not in (run := record.dagster_run).tags:
         return None
     model, format = parse_partition(run.tags[PARTITION_TAG])
-    revision = run.tags.get(REVISION_TAG)
-    event = {"model": model, "format": format, "revision": revision, "run_id": run_id}
+    event = {"model": model, "format": format, "revision": run.tags.get(REVISION_TAG)}
+    event["run_id"] = run_id
     if not run.is_success:
         message = run.tags.get(MESSAGE_TAG) or "It was cut short by a crash."
         return {"event": run.tags.get(STATUS_TAG) or "interrupted", "message": message, **event}
@@ -67,6 +65,6 @@ def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[s
         if int(record.start_time or 0) <= moved <= (record.end_time or 0):
             facts = {name: release.facts[name] for name in ("bits", "kl", "engines")}
             message = ", ".join(release.checkpoints.values())
-            event |= {"checkpoints": release.checkpoints, **facts}  # type: ignore[arg-type]
-            return {"event": "published", "message": message, **event}
+            facts["checkpoints"] = release.checkpoints
+            return {"event": "published", "message": message, **event, **facts}
     return None

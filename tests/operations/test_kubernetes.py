@@ -34,7 +34,7 @@ def job_for(text):
 def test_each_run_asks_for_a_gpu():
     pod = job_for(VALUES.read_text()).spec.template.spec
     (container,) = pod.containers
-    assert container.resources.limits["nvidia.com/gpu"] == 1
+    assert container.resources.limits["nvidia.com/gpu"] == "1"
     assert [toleration.key for toleration in pod.tolerations] == ["nvidia.com/gpu"]
     assert {m.name for m in container.volume_mounts} == {volume.name for volume in pod.volumes}
 
