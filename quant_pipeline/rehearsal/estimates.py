@@ -14,6 +14,7 @@ from quant_pipeline.engines.embedded.capacity import host_memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import get_format
 from quant_pipeline.request import Request
+from quant_pipeline.store.errors import Unavailable
 
 # The libraries, and one batch's temporaries.
 BASE_BYTES = 800 * 10**6
@@ -114,20 +115,25 @@ def _operations(request: Request, model: Dimensions) -> float:
     return calibration + testing + searching + writing
 
 
-def shortages(request: Request, needs: Estimate, folder: Path | None) -> list[str]:
+def shortages(request: Request, needs: Estimate, folder: Path) -> list[Refusal]:
     """What this machine lacks for the run. `folder` is on the disk that it would write to."""
     on_gpu = device_kind(request.device) == "cuda"
     memory = max(gpu.total_bytes for gpu in visible_gpus()) if on_gpu else host_memory()
-    limits = {"GPU memory" if on_gpu else "memory": (needs.memory_bytes, memory)}
-    if folder is not None:
-        limits["free disk"] = (needs.disk_bytes, shutil.disk_usage(folder).free)
+    limits = (
+        (Refusal, "GPU memory" if on_gpu else "memory", needs.memory_bytes, memory),
+        # A full disk passes, so the nightly run may try again.
+        (Unavailable, "free disk", needs.disk_bytes, shutil.disk_usage(folder).free),
+    )
     return [
-        f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}."
-        for what, (needed, there) in limits.items()
+        refusal(
+            f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}.",
+            rules.RESOURCES.fix,
+        )
+        for refusal, what, needed, there in limits
         if needed > there
     ]
 
 
 def refuse_if_too_large(request: Request, facts: dict[str, Any], folder: Path) -> None:
-    if lacking := shortages(request, estimate(request, facts), folder):
-        raise Refusal(f"[{rules.RESOURCES.id}] {' '.join(lacking)}", rules.RESOURCES.fix)
+    for refusal in shortages(request, estimate(request, facts), folder):
+        raise refusal

@@ -20,9 +20,10 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.formats import get_format
 from quant_pipeline.models.files import read_config
-from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
+from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.rehearsal.survey import describe_layers, measure, outline, unreachable_weights
+from quant_pipeline.rehearsal.survey import describe_layers, measure, unreachable_weights
 from quant_pipeline.request import Request
 from quant_pipeline.search.budget import refuse_budget_out_of_range
 
@@ -38,13 +39,14 @@ class Selection:
 
 
 def make_recipe(request: Request, config_folder: Path) -> Recipe:
-    _, inventory = outline(config_folder)
-    return select(request, read_config(config_folder), inventory).recipe
+    return select(request, read_config(config_folder), take_inventory(config_folder)).recipe
 
 
 def assess(request: Request, config_folder: Path) -> Outcome:
     """The recipe, with what `plan` and the estimates need to know of the model."""
-    skeleton, inventory = outline(config_folder)
+    skeleton = build_skeleton(config_folder)
+    skeleton.tie_weights()
+    inventory = take_inventory(config_folder, skeleton)
     config = read_config(config_folder)
     selection = select(request, config, inventory)
     formats = {request.format, selection.recipe.wider or request.format}

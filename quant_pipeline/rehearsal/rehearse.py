@@ -25,7 +25,6 @@ from quant_pipeline.recipe import Recipe
 from quant_pipeline.rehearsal.feasibility import select
 from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
 from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH
-from quant_pipeline.rehearsal.survey import outline
 from quant_pipeline.rehearsal.twin import build_twin
 from quant_pipeline.request import Request
 from quant_pipeline.search.budget import bit_range
@@ -45,7 +44,7 @@ def rehearse(request: Request, config_folder: Path, out: Path, device: str) -> O
     """Stops at the first stage that raises or fails a check, and reports it with its reason."""
     if any(parse_engine(engine).name == "transformers" for engine in request.engine):
         warm_up()
-    _, inventory = outline(config_folder)
+    inventory = take_inventory(config_folder)
     recipe = select(request, read_config(config_folder), inventory).recipe
     checks: dict[str, list[Finding]] = {LAYER_INPUTS: [], "rehearsal_passes": []}
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,30 +2,19 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from quant_pipeline.checks import rules
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
-from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.skeleton import decoder_layers
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.rehearsal.estimates import Dimensions
 
 # Shares of the decoder's weights. Convolution kernels and the like are well below the first.
 NOTABLE_SHARE = 0.02
 MOST_UNREACHABLE = 0.25
-
-
-def outline(config_folder: Path) -> tuple[Any, Inventory]:
-    """The real model's skeleton and inventory. Not even its buffers are allocated."""
-    with torch.device("meta"):
-        skeleton = build_skeleton(config_folder)
-    skeleton.tie_weights()
-    return skeleton, take_inventory(config_folder, skeleton)
 
 
 def describe_layers(inventory: Inventory, left: dict[str, str]) -> list[dict[str, Any]]:

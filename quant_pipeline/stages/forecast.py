@@ -139,9 +139,8 @@ def _verdict(engine: str, request: Request, services: Services, needs: Estimate)
 def _warnings(request: Request, needs: Estimate, config: Path) -> list[Finding]:
     """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
     lacking = shortages(request, needs, cache_folder("models"))
-    warnings = [rules.RESOURCES.warning("this machine", message) for message in lacking]
     try:
         refuse_unaffordable(request, config, device_kind(request.device))
     except Refusal as refusal:
-        warnings.append(rules.RESOURCES.warning("this machine", refusal.cause, refusal.fix))
-    return warnings
+        lacking.append(refusal)
+    return [rules.RESOURCES.warning("this machine", each.cause, each.fix) for each in lacking]
