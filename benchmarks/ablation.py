@@ -35,6 +35,7 @@ VARIANTS = {
     "best without sequential fit, descent": ("best", {"sequential": False, "descent_sweeps": 0}),
     "best without descent": ("best", {"descent_sweeps": 0}),
     "best without smoothing": ("best", {"smoothing": None}),
+    "best with smoothing": ("best", {"smoothing": "balance"}),
     "best without head rotation": ("best", {"rotate_heads": False}),
     "best with head rotation": ("best", {"rotate_heads": True}),
 }
