@@ -91,7 +91,9 @@ def _compute(
         from quant_pipeline.checks.numbers.deep import check_numbers
 
         try:
-            return check_numbers(stored, original and original.folder, deep, device)
+            return check_numbers(stored, original.folder if original else None, deep, device)
         except Refusal as refusal:
             reason = refusal.cause
+        except Exception as error:  # A model's classes can raise anything for a stranger's config.
+            reason = f"{type(error).__name__}: {str(error)[:300]}"
     return [rules.FUNCTION_KEPT.unchecked("weights", f"The model was not run. {reason}")]

@@ -40,7 +40,8 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
 def _open_on_hub(name: str, revision: str | None) -> Iterator[tuple[Any, list[str], Any]]:
     from quant_pipeline.models import hub_api
 
-    name, commit = hub_api.find_commit(name, revision)
+    found = hub_api.describe(name, revision)
+    name, commit = found.id, str(found.sha)
 
     def download(file: str, target: Path) -> None:
         target.symlink_to(hub_api.download(name, commit, file).resolve())

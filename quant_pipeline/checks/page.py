@@ -67,6 +67,8 @@ rotations of inputs. The engines' rules were read in their source code, at the r
 Good quantizers rescale, permute and rotate weights in ways that cancel out, so `--source` compares
 what the layers compute. Each layer gets the source's own inputs, so the first finding is the
 first layer that goes wrong. The yardstick is nearest rounding of the source in the same formats.
+In a mix, a wide layer gets some of the narrow ones' allowance, as it may be fitted to cancel their
+error.
 
 | Measure | An error when |
 |---|---|

@@ -103,18 +103,40 @@ class StoredCheckpoint:
 
     @cached_property
     def modules(self) -> dict[str, dict[str, TensorInfo]]:
-        return group_by_module(self.headers)
+        modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        for name in sorted(self.headers, key=natural_order):
+            module, _, leaf = name.rpartition(".")
+            modules[module][leaf] = self.headers[name]
+        return dict(modules)
 
     @cached_property
     def linears(self) -> dict[str, StoredLinear]:
         """Every module that holds a matrix, or the scales of one."""
-        return {
-            name: StoredLinear(name, tensors, self.declared.scheme_for(other_names(name)))
-            for name, tensors in self.modules.items()
-            if {"weight_packed", "weight_scale"} & tensors.keys()
-            or ("weight" in tensors and len(tensors["weight"].shape) == 2)
-            if not _NOT_LINEAR.search(name)
+        linears = {}
+        for name, tensors in self.modules.items():
+            has_scales = {"weight_packed", "weight_scale"} & tensors.keys()
+            has_matrix = "weight" in tensors and len(tensors["weight"].shape) == 2
+            if not _NOT_LINEAR.search(name) and (has_scales or has_matrix):
+                scheme = self.declared.scheme_for(other_names(name))
+                linears[name] = StoredLinear(name, tensors, scheme)
+            elif has_scales:
+                linears[name] = StoredLinear(name, tensors, Scheme("a quantized embedding"))
+        return linears
+
+    @cached_property
+    def unreadable(self) -> dict[str, str]:
+        """What is quantized in a way that the rules don't know, each with a description."""
+        found = {
+            name: linear.scheme.label if linear.scheme.format is None else "codes of that shape"
+            for name, linear in self.linears.items()
+            if linear.is_quantized and linear.scheme and not linear.is_known
+            # In a known scheme, absent codes are a fault.
+            if linear.codes or linear.scheme.format is None
         }
+        for name, info in self.headers.items():
+            if ".experts." in name and len(info.shape) > 2 and info.dtype not in FLOATS:
+                found[name] = "experts quantized as one stacked tensor"
+        return found
 
     @cached_property
     def known(self) -> dict[str, tuple[StoredLinear, Scheme]]:
@@ -140,14 +162,6 @@ class StoredCheckpoint:
 
     def expected(self, name: str) -> dict[str, Expected]:
         return self.layout.tensors(self.known[name][1], *self.dimensions(name))
-
-
-def group_by_module(headers: dict[str, TensorInfo]) -> dict[str, dict[str, TensorInfo]]:
-    modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
-    for name in sorted(headers, key=natural_order):
-        module, _, leaf = name.rpartition(".")
-        modules[module][leaf] = headers[name]
-    return dict(modules)
 
 
 def other_names(linear: str) -> list[str]:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from quant_pipeline import engines, export, rehearsal, search
@@ -49,6 +50,24 @@ def test_an_unknown_method_is_neither_passed_nor_broken(checkpoint):
     assert (code, answer["status"]) == (0, "unchecked")
     output = check(made.folder).stdout
     assert "[bold]hqq" in output and "Passed" not in output
+
+
+def test_unknown_parts_of_a_known_layout_are_unchecked(checkpoint):
+    made = checkpoint("fp8", "trtllm", "qwen3_moe")
+    with made.tensors() as tensors:
+        tensors["model.embed_tokens.weight_scale"] = torch.ones(1)
+        for name in [name for name in tensors if "layers.1.mlp.experts." in name]:
+            del tensors[name]
+        stacked = torch.ones(4, 128, 256).to(torch.float8_e4m3fn)
+        tensors["model.layers.1.mlp.experts.gate_up_proj"] = stacked
+    made.exclude(lambda names: [name for name in names if "embed" not in name])
+    code, answer = report(made.folder, "--source", made.source, "--deep")
+    assert (code, answer["status"]) == (0, "unchecked"), answer
+
+
+def test_another_models_source_is_an_error_and_no_crash(healthy):
+    other = healthy("fp8", architecture="qwen3_5_multimodal").source
+    assert report(healthy("fp8").folder, "--source", other, "--deep")[0] == 1
 
 
 @pytest.mark.parametrize(

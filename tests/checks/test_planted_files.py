@@ -161,6 +161,19 @@ def test_a_prefix_that_only_the_source_shows_to_be_wrong(checkpoint):
     assert "model.norm" in caught(made.check(source=True), "tensor-names", "decoder.norm").message
 
 
+@plants("tensor-names")
+@pytest.mark.parametrize(
+    ("old", "new"), [("model.", "model.language_model."), ("model.layers", "decoder.layers")]
+)
+def test_a_prefix_that_the_architecture_does_not_have(checkpoint, old, new):
+    made = checkpoint("fp8")
+    with made.tensors() as tensors:
+        for name in list(tensors):
+            tensors[name.replace(old, new)] = tensors.pop(name)
+    caught(made.check("vllm", source=True), "tensor-names", new)
+    caught(made.check("vllm"), "tensor-names", new)
+
+
 @plants("weights-kept")
 def test_prediction_weights_dropped(checkpoint):
     made = checkpoint("fp8", architecture="qwen3_5_multimodal")
@@ -273,6 +286,7 @@ def test_a_default_dtype_that_the_loader_cannot_run(checkpoint):
     with made.json() as config:
         config["dtype"] = "float32"
     caught(made.check("transformers"), "first-forward", "dtype")
+    caught(made.check(), "first-forward", "dtype", "warning")
 
 
 @plants("scales-consumed")

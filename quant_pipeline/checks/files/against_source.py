@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from quant_pipeline.checks import rules
 from quant_pipeline.checks.stored import StoredCheckpoint, natural_order
 from quant_pipeline.engines.contracts.architectures import is_tied
 from quant_pipeline.engines.contracts.contract import Config
-from quant_pipeline.findings import Finding
+from quant_pipeline.findings import Finding, Severity
 
 # Keys that a quantizer sets, or that describe the saving and not the model.
 _MAY_CHANGE = {
@@ -31,36 +31,36 @@ _ABSENT = "absent"
 def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> Iterator[Finding]:
     before = {name: info.shape for name, info in source.headers.items()}
     after = logical_shapes(checkpoint)
-    for name in before.keys() & after.keys():
-        if after[name] not in (None, before[name]):
+    for name, shape in before.items():
+        if after.get(name) not in (None, shape):
             yield rules.TENSORS_MATCH_SCHEME.error(
-                name, f"It holds {after[name]} values, and the source's holds {before[name]}."
+                name, f"It holds {after[name]} values, and the source's holds {shape}."
             )
-    lost = {name: before[name] for name in before.keys() - after.keys()}
-    new = {name: after[name] for name in after.keys() - before.keys()}
-    restacked = _restacked_experts(lost, new)
+    lost = {name: shape for name, shape in before.items() if name not in after}
+    new = {name: shape for name, shape in after.items() if name not in before}
+    unknown = {_experts(name) for name in checkpoint.unreadable} - {None}
+    settled = _restacked_experts(lost, new) | unknown
     # A tied head may be stored or left out, and rotary tables are recomputed.
     optional = ("inv_freq", "lm_head.weight") if _ties(source) else ("inv_freq",)
-    lost_names, new_names = (
-        sorted(
-            (n for n in names if not n.endswith(optional) and _experts(n) not in restacked),
-            key=natural_order,
-        )
-        for names in (lost, new)
-    )
-    by_ending = {_ending(name): name for name in new_names}
-    for name in lost_names:
+
+    def unexplained(names: Iterable[str]) -> list[str]:
+        left = (n for n in names if not n.endswith(optional) and _experts(n) not in settled)
+        return sorted(left, key=natural_order)
+
+    strangers = dict.fromkeys(unexplained(new))
+    by_ending = {_ending(name): name for name in strangers}
+    for name in unexplained(lost):
         if renamed := by_ending.pop(_ending(name), None):
-            new_names.remove(renamed)
+            del strangers[renamed]
             yield rules.TENSOR_NAMES.error(renamed, f"The source calls it {name}.")
         else:
             yield rules.WEIGHTS_KEPT.error(name, "The source has it, and the checkpoint does not.")
-    for name in new_names:
+    for name in strangers:
         # A transform may store its matrix beside the layer that it rotates.
         rotates = checkpoint.declared.rotations and name.rsplit(".", 2)[0] in checkpoint.linears
-        if not rotates and not name.endswith(("k_scale", "v_scale")):
+        if not rotates and not name.endswith(("q_scale", "k_scale", "v_scale")):
             # Some tools add biases of zero.
-            severity = "warning" if name.endswith("bias") else "error"
+            severity: Severity = "warning" if name.endswith("bias") else "error"
             yield rules.TENSOR_NAMES.finding(severity, name, "The source has no such tensor.")
 
 

@@ -11,6 +11,7 @@ from quant_pipeline.engines.contracts.architectures import (
     ROW_PARALLEL,
     expert_count,
     experts_name,
+    is_qwen3_5,
     is_tied,
     text_config,
 )
@@ -36,16 +37,31 @@ _PROJECTIONS = {*ROW_PARALLEL, *(member for members in FUSED.values() for member
 
 
 def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    config = checkpoint.config
+    embedded_under = [
+        name.removesuffix("embed_tokens")
+        for name in checkpoint.modules
+        if name.endswith("embed_tokens") and not re.search(r"\.\d+\.|mtp|vis|audio", name)
+    ]
+    # Qwen3.5's text-only class is loaded from its multimodal class's names.
+    has_parts = is_qwen3_5(config) or any(
+        key.endswith("_config") and isinstance(part, dict) and "hidden_size" in part
+        for key, part in config.items()
+    )
     for name in checkpoint.modules:
-        if match := _DRIFT.search(f"{name}."):
-            # A few architectures do nest a module in a namesake, but never above the layers.
-            is_prefix = not re.search(r"\.\d+\.", name[: match.start() + 1])
-            if is_prefix or not match[2]:
-                yield rules.TENSOR_NAMES.error(
-                    name, f"No architecture has {match[0].strip('.')!r} in its names."
-                )
+        layer, drift = decoder_layer(name), _DRIFT.search(f"{name}.")
+        # A few architectures do nest a module in a namesake, but never above the layers.
+        if drift and not (drift[2] and re.search(r"\.\d+\.", name[: drift.start() + 1])):
+            fault = f"No architecture has {drift[0].strip('.')!r} in its names."
         elif _HALF_RENAMED.search(name):
-            yield rules.TENSOR_NAMES.error(name, "Loaders know these experts as w1, w2 and w3.")
+            fault = "Loaders know these experts as w1, w2 and w3."
+        elif "language_model." in name and not has_parts:
+            fault = "The config describes a plain decoder, which has no language_model level."
+        elif layer and len(embedded_under) == 1 and not name.startswith(embedded_under[0]):
+            fault = f"The embeddings lie under {embedded_under[0]!r}, and this layer does not."
+        else:
+            continue
+        yield rules.TENSOR_NAMES.error(name, fault)
 
 
 def check_config(checkpoint: StoredCheckpoint) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quant_pipeline.checks import rules
-from quant_pipeline.checks.layouts.scheme import FLOATS, Expected
+from quant_pipeline.checks.layouts.scheme import Expected
 from quant_pipeline.checks.stored import StoredCheckpoint, StoredLinear
 from quant_pipeline.engines.contracts.architectures import experts_name
 from quant_pipeline.findings import Finding
@@ -19,28 +19,23 @@ _OF_AN_OBSERVER = ("observer", "quantizer", "amax", "min_vals", "max_vals", "act
 def check_tensors(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     for subject, message in checkpoint.declared.contradictions.items():
         yield RULE.error(subject, message, "Correct the quantization config, in both its files.")
-    for scheme in checkpoint.declared.schemes:
-        if scheme.format is None:
-            yield RULE.unchecked(scheme.label, "This scheme is not one that the rules know.")
+    unknown = {s.label: "config.json" for s in checkpoint.declared.schemes if s.format is None}
+    unknown |= {description: name for name, description in checkpoint.unreadable.items()}
+    for description, subject in unknown.items():
+        yield RULE.unchecked(subject, f"The rules don't know how to read {description}.")
     for name, linear in checkpoint.linears.items():
-        if linear.codes is None:
-            yield rules.WEIGHTS_KEPT.error(
-                f"{name}.weight", "It is missing, though its scales are there."
-            )
-        elif name in checkpoint.known:
+        if name in checkpoint.known:
             yield from _check_quantized(checkpoint, linear)
+        elif linear.codes is None and name not in checkpoint.unreadable:
+            message = "It is missing, though its scales are there."
+            yield rules.WEIGHTS_KEPT.error(f"{name}.weight", message)
         elif not linear.is_quantized:
-            for leaf in linear.tensors.keys() & _OF_A_QUANTIZED_LINEAR:
+            for leaf in sorted(linear.tensors.keys() & _OF_A_QUANTIZED_LINEAR):
                 yield RULE.warning(f"{name}.{leaf}", "It is a scale of an unquantized layer.")
-        elif linear.scheme and linear.scheme.format:
-            yield RULE.unchecked(name, f"Its codes have the shape {linear.codes.shape}.")
-    for name, info in checkpoint.headers.items():
-        if name.rpartition(".")[0] in checkpoint.linears:
-            continue
-        if any(part.endswith(_OF_AN_OBSERVER) for part in name.split(".")):
+    for name in checkpoint.headers:
+        in_a_linear = name.rpartition(".")[0] in checkpoint.linears
+        if not in_a_linear and any(part.endswith(_OF_AN_OBSERVER) for part in name.split(".")):
             yield _stray(name)
-        elif len(info.shape) == 3 and ".experts." in name and info.dtype not in FLOATS:
-            yield RULE.unchecked(name, "Experts quantized as one stacked tensor are not read.")
 
 
 def _check_quantized(checkpoint: StoredCheckpoint, linear: StoredLinear) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """The rules of this package, applied together."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from quant_pipeline.checks.files.against_source import compare_configs, compare_tensors
 from quant_pipeline.checks.files.cache import check_cache
@@ -19,7 +20,6 @@ from quant_pipeline.checks.files.shards import check_shards
 from quant_pipeline.checks.files.structure import check_completeness, check_config, check_names
 from quant_pipeline.checks.files.tensors import check_tensors, is_well_formed
 from quant_pipeline.checks.files.tokenizer import check_tokenizer, compare_tokenizers
-from quant_pipeline.checks.layouts.scheme import FLOATS
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contracts import Engine
 from quant_pipeline.findings import Finding
@@ -45,6 +45,9 @@ def check_files(
     for engine in readers:
         yield from check_mapping(checkpoint, engine)
         yield from check_dtype(checkpoint, engine)
+    if not engines:
+        stock = check_dtype(checkpoint, Engine("transformers"))
+        yield from (replace(finding, severity="warning") for finding in stock)
     for check in FOR_ANY_ENGINE:
         yield from check(checkpoint)
     scales = Scales(checkpoint)
@@ -71,9 +74,8 @@ def compare_files(
 def is_decodable(checkpoint: StoredCheckpoint) -> bool:
     """Whether the reader knows every quantized tensor, and every transform."""
     quantized = (name for name, linear in checkpoint.linears.items() if linear.is_quantized)
-    stacked = (info for name, info in checkpoint.headers.items() if ".experts." in name)
     return (
-        all(name in checkpoint.known and is_well_formed(checkpoint, name) for name in quantized)
-        and all(info.dtype in FLOATS for info in stacked if len(info.shape) > 2)
+        not checkpoint.unreadable
+        and all(name in checkpoint.known and is_well_formed(checkpoint, name) for name in quantized)
         and all(rotation.known for rotation in checkpoint.declared.rotations)
     )

@@ -68,6 +68,7 @@ def compare_layers(
 ) -> list[Finding]:
     """Findings in the order of the layers, so the first names where things go wrong."""
     findings: list[Finding] = []
+    coarsest = 0.0
     (batch,) = original.embed(tokens.view(1, -1))
     batch = replace(batch, hidden=batch.hidden.float())
     for index in track(range(original.inventory.layer_count), "Comparing layers"):
@@ -81,8 +82,14 @@ def compare_layers(
         untouched = {name for name, change in changes.items() if change.distance <= limits.CAST}
         rounded = before.with_overlay(nearest_overlay(checkpoint, before, activations=False))
         expected, nearest, got = (Watch(one, batch, untouched) for one in (before, rounded, after))
+        usual = {p: token_error(want, nearest.outputs[p]) for p, want in expected.outputs.items()}
+        # A wide layer in a mix may be fitted to cancel the error of the narrow ones before it.
+        coarsest = max(coarsest, usual[before.name])
+        for part in usual:
+            if f"{part}.weight" not in untouched:
+                usual[part] = max(usual[part], limits.INHERITED * coarsest)
         findings += list(_lone_changes(checkpoint, changes)) or _first_wrong_output(
-            checkpoint, changes, expected.outputs, nearest.outputs, got.outputs
+            checkpoint, changes, expected.outputs, usual, got.outputs
         )
         batch = replace(batch, hidden=expected.hidden)
     return findings
@@ -113,7 +120,7 @@ def _first_wrong_output(
     checkpoint: StoredCheckpoint,
     changes: dict[str, Change],
     expected: dict[str, Tensor],
-    nearest: dict[str, Tensor],
+    usual: dict[str, float],
     got: dict[str, Tensor],
 ) -> list[Finding]:
     refolded = [
@@ -122,12 +129,11 @@ def _first_wrong_output(
         if change.distance > limits.CAST and name.removesuffix(".weight") not in checkpoint.known
     ]
     for part, output in expected.items():
-        error, usual = token_error(output, got[part]), token_error(output, nearest[part])
-        if error <= limits.OUTPUT_FACTOR * usual + limits.OUTPUT_MARGIN:
+        error = token_error(output, got[part])
+        if error <= limits.OUTPUT_FACTOR * usual[part] + limits.OUTPUT_MARGIN:
             continue
         message = (
-            f"Its output is {error:.0%} off the source's, where nearest rounding's is "
-            f"{usual:.0%} off."
+            f"Its output is {error:.0%} off the source's; rounding explains {usual[part]:.0%}."
         )
         if refolded:
             cause = f"What was folded into {' or '.join(refolded[:3])} is not undone."

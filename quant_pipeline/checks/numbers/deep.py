@@ -27,6 +27,7 @@ from quant_pipeline.checks.numbers.simulation import (
     token_error,
 )
 from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.evaluation import compare, run_model
 from quant_pipeline.models.layer import Stream
@@ -44,6 +45,8 @@ def check_numbers(
     if source is None:
         return list(_run_alone(checkpoint, model))
     original = StreamedModel(source, device)
+    if _outline(model) != _outline(original):
+        raise Refusal("Its layers are not those of the source.", "")
     tokens = probe_tokens(original, PROBE_LENGTH)
     findings, rebased = compare_outside_layers(checkpoint, original)
     if rebased:
@@ -54,6 +57,11 @@ def check_numbers(
     if deep or rebased:
         findings += _compare_logits(checkpoint, model, original, tokens)
     return findings
+
+
+def _outline(model: StreamedModel) -> set[tuple[str, str, int, int]]:
+    linears = model.inventory.linears.values()
+    return {(linear.name, linear.module, linear.rows, linear.columns) for linear in linears}
 
 
 def _compare_logits(

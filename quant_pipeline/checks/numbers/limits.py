@@ -3,6 +3,8 @@
 # An output may be this many times as far from the source's as nearest rounding's, plus the margin.
 # Sound checkpoints of a trained model have reached 2.2 times, in single layers.
 OUTPUT_FACTOR, OUTPUT_MARGIN = 3.0, 0.05
+# Nearest rounding's error counts as at least this share of the coarsest layer's so far.
+INHERITED = 0.7
 # A cast to another 16-bit type moves a tensor by less than this.
 CAST = 0.01
 # No format's rounding, however compensated, moves a matrix this far.
