@@ -124,9 +124,9 @@ def _curve(figure: "Figure", facts: Facts) -> bool:
             axes.plot([p["bits"] for p in points], [p["kl"] for p in points], label=label, **style)
     if not curve:
         axes.set_xlim(numbers["bits"] - 1, numbers["bits"] + 2)
-    axes.margins(y=0.12)
-    axes.set(xlabel="Bits a weight", ylabel="KL (nats a token)", ylim=(0, None))
-    axes.legend()
+    axes.set(xlabel="Bits a weight", ylabel="KL (nats a token)", ylim=(0, 1.1 * axes.get_ylim()[1]))
+    # Framed, so that its markers aren't taken for measurements.
+    axes.legend(frameon=True, framealpha=1)
     return True
 
 

@@ -46,7 +46,14 @@ def test_a_run_that_stopped_early_says_why(report):
     page = report({"dataset": Outcome({}, {"no_overlap": [error]})})
     assert "Nothing was published" in page
     assert "They overlap." in page
-    assert (verdict(page, "no_overlap"), verdict(page, "budget_holds")) == ("failed", "not reached")
+    assert (verdict(page, "no_overlap"), verdict(page, "budget_holds")) == ("failed", "not run")
+
+
+def test_a_load_test_without_a_server_is_not_shown_as_passed(report, facts):
+    outcomes = {"load_test": Outcome(facts["load_test"], {"serves_under_load": []})}
+    assert verdict(report(outcomes), "serves_under_load") == "passed"
+    del facts["load_test"]["engines"]["transformers"]["load"]
+    assert verdict(report(outcomes), "serves_under_load") == "not run"
 
 
 def test_a_wrecked_model_still_gets_a_report(report, outcomes, facts):
