@@ -21,7 +21,7 @@ def check_calibration(codes: Codes, facts: dict[str, Any]) -> dict[str, list[Fin
     scales: list[Finding] = []
     coverage = list(_check_tokens(codes, facts["tokens"]))
     for plan in _candidate_plans(codes):
-        fitted = set()
+        fitted: set[str] = set()
         for index in range(codes.layer_count):
             layer = codes.with_plan(plan).layer(index)
             fitted |= layer.weights.keys()

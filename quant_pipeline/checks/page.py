@@ -94,7 +94,7 @@ running the model:
 |---|---|---|
 | ModelOpt | Qwen3.5, `int4_awq` | The AWQ fold changes the function, on every engine. |
 | AutoRound | `FP8_STATIC`, saved as compressed-tensors | `lm_head` is not excluded, and transformers gives nonsense. |
-| llm-compressor | Mixtral | The experts are saved under names that no loader maps. |
+| llm-compressor | Mixtral | The experts are saved under names that transformers does not map. |
 | llm-compressor | Experts in `nvfp4` | transformers drops their global scales. |
 | llm-compressor | `mxfp8` from a float32 model | transformers fails at the first forward pass. |
 

@@ -159,4 +159,6 @@ def test_each_founding_report_has_a_named_asset_check():
 
 
 def test_the_page_of_rules_is_current():
-    assert (ROOT / "docs/checks.md").read_text() == render(), "Run `make docs`."
+    assert (ROOT / "docs/checks.md").read_text() == render(), (
+        "Run `python -m quant_pipeline.checks.page > docs/checks.md`."
+    )

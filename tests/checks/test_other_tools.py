@@ -1,5 +1,6 @@
 """Checkpoints that other tools really made: no false alarms, and no missed ones."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.checks.numbers.reader import read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.formats import FORMATS
-from tests.checks.helpers import caught, errors, flatten, run_peer
+from tests.checks.helpers import Checkpoint, caught, errors, flatten, run_peer
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 
 PEERS_PYTHON = Path(__file__).parents[2] / ".venv-peers/bin/python"
@@ -81,13 +82,24 @@ def test_modelopt_raises_no_false_alarm(modelopt, case):
 @pytest.mark.plants("engine-architecture")
 @pytest.mark.parametrize("case", CORRUPT)
 def test_rc15s_rejection_of_modelopts_qwen3_5_is_explained(modelopt, case):
-    """TensorRT-LLM#14561. There, 8192 outputs gave scales of (8192, 20) in place of 64 rows."""
+    """TensorRT-LLM#14561."""
     findings = modelopt[case].check(RC15)
     renamed = caught(findings, "engine-architecture", "in_proj_qkv.weight_scale").message
     assert "weight_scale_inv" in renamed and "expects 2 rows" in renamed and "(256, 1)" in renamed
     later = modelopt[case].check("trtllm@1.4.0")
     assert "(128, 128)" in caught(later, "engine-architecture", "in_proj_qkv").message
     assert not any("weight_scale_inv" in finding.message for finding in later)
+
+
+def test_the_explanation_has_the_reports_own_numbers(modelopt, tmp_path):
+    made = modelopt["qwen3_5:int4_awq"]
+    made = Checkpoint(shutil.copytree(made.folder, tmp_path / "4b"), made.source)
+    with made.tensors() as tensors:
+        name = "model.layers.0.linear_attn.in_proj_qkv"
+        tensors[f"{name}.weight"] = torch.zeros(8192 // 2, 2560, dtype=torch.uint8)
+        tensors[f"{name}.weight_scale"] = torch.ones(8192, 20)
+    message = caught(made.check(RC15), "engine-architecture", f"{name}.weight_scale").message
+    assert "expects 64 rows" in message and "(8192, 20)" in message
 
 
 @pytest.mark.plants("function-kept")

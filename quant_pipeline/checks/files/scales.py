@@ -65,6 +65,7 @@ class Scales:
         is_weight_scale = leaf == "weight_scale"
         # An integer grid is lopsided, and AutoRound flips it with a negative scale.
         signed = is_weight_scale and checkpoint.known[module][1].format == "int4_awq"
+        count: int | np.intp
         if count := np.count_nonzero(~np.isfinite(values)):
             fault = "NaN or infinite"
         elif not signed and (count := np.count_nonzero(values < 0)):
@@ -81,7 +82,7 @@ class Scales:
 
     def _fallbacks(self) -> Iterator[Finding]:
         """An input scale of exactly 1, unlike the other experts', was never calibrated."""
-        siblings = defaultdict(dict)
+        siblings: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
         for name, value in self.scalars.items():
             if (experts := experts_name(name)) and ".input_" in name:
                 siblings[experts, *name.split(".")[-2:]][name] = value

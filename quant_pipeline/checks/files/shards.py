@@ -19,5 +19,5 @@ def check_shards(checkpoint: StoredCheckpoint, tp: int) -> Iterator[Finding]:
         # On one rank, block FP8 may end in a partial block.
         if not decoder_layer(name) or (tp == 1 and scheme.name == "fp8_blocks"):
             continue
-        if reason := shard_obstacle(name, *checkpoint.dimensions(name), scheme.block[1], tp):
-            yield RULE.error(name, f"{reason.capitalize()}.")
+        if obstacle := shard_obstacle(name, *checkpoint.dimensions(name), scheme.block[1], tp):
+            yield RULE.error(name, f"{obstacle.capitalize()}.")

@@ -52,7 +52,8 @@ def check_files(
         yield from check(checkpoint)
     scales = Scales(checkpoint)
     yield from scales.findings
-    for reader in readers or [None]:
+    loaders: list[Engine | None] = [*readers] or [None]
+    for reader in loaders:
         yield from check_exclusions(checkpoint, reader)
         yield from check_fusion(checkpoint, scales.scalars, reader)
         yield from check_rotations(checkpoint, reader, tp)

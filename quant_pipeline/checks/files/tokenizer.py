@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.checks import rules
-from quant_pipeline.findings import Finding
+from quant_pipeline.findings import Finding, Severity
 from quant_pipeline.models.files import read_object
 
 RULE = rules.TOKENIZER_KEPT
@@ -63,7 +63,7 @@ def _compare_settings(folder: Path, source: Path, name: str) -> Iterator[Finding
     if not (folder / name).is_file():
         # transformers 5 saves the parts of a processor inside one file.
         merged = name in PROCESSOR_FILES and (folder / "processor_config.json").is_file()
-        severity = "error" if is_processor and not merged else "warning"
+        severity: Severity = "error" if is_processor and not merged else "warning"
         yield RULE.finding(severity, name, "The source has it, and the checkpoint does not.")
         return
     before, after = read_object(source / name), read_object(folder / name)

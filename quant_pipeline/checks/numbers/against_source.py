@@ -16,7 +16,7 @@ from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.simulation import DecodedTensors, nearest_overlay, token_error
 from quant_pipeline.checks.numbers.watch import Watch
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
-from quant_pipeline.findings import Finding
+from quant_pipeline.findings import Finding, Severity
 from quant_pipeline.models.files import read_tensor
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
@@ -58,7 +58,7 @@ def compare_outside_layers(
             changed.append(name)
         else:
             message = f"It is {distance:.0%} away from the source's."
-            severity = "warning" if has_folds else "error"
+            severity: Severity = "warning" if has_folds else "error"
             findings.append(rules.PACKED_VALUES.finding(severity, name, message))
     return findings, changed
 

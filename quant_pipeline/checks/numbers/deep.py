@@ -5,7 +5,6 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -125,8 +124,8 @@ class _Run:
             self.sizes |= {
                 n: one.weight.square().mean().sqrt().item() for n, one in linears.items()
             }
-            inputs = {name: partial(self._input, name, one) for name, one in linears.items()}
-            overlay = replace(layer_overlay(checkpoint, index, linears), inputs=inputs)
+            overlay = layer_overlay(checkpoint, index, linears)
+            overlay.inputs.update({n: partial(self._input, n, one) for n, one in linears.items()})
             with model.layer(index, overlay) as layer:
                 stream = layer.run(stream)
             if not hidden_states(stream).isfinite().all():
