@@ -102,9 +102,9 @@ def test_parallel_sizes(vllm, export_for_vllm):
     assert "shard-groups" in our_errors(straddling, tp=2)
 
 
-def drop(*endings):
+def drop(pattern):
     def edit(tensors):
-        for name in [name for name in tensors if name.endswith(endings)]:
+        for name in [name for name in tensors if re.fullmatch(pattern, name)]:
             del tensors[name]
 
     return {"tensors": edit}
@@ -150,7 +150,12 @@ FAULTS = {
     "quantized but excluded": (exclude(DOWN), "exclusions-match", REJECTS, REJECTS),
     "one fused member excluded": (exclude(KEY), "exclusions-match", REJECTS, REJECTS),
     "global scales differ": ({"tensors": part_global_scales}, "fused-agree", WARNS, WARNS),
-    "cache scales lost": (drop(".k_scale", ".v_scale"), "scales-consumed", SILENT, WARNS),
+    "one layer's cache scales lost": (
+        drop(r".*\.0\..*[kv]_scale"),
+        "scales-consumed",
+        SILENT,
+        WARNS,
+    ),
 }
 
 

@@ -11,7 +11,15 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from multiprocessing.connection import Connection
+
+
+def reap(*_: object) -> None:
+    """Unlike ignoring SIGCHLD, waiting counts the forks' time and memory as the run's."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def main() -> None:
@@ -22,7 +30,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     requests = socket.socket(fileno=sys.stdin.fileno())
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
+    signal.signal(signal.SIGCHLD, reap)
     while descriptors := socket.recv_fds(requests, 1, 2)[1]:
         channel, log = descriptors
         if os.fork() == 0:

@@ -20,6 +20,15 @@ from transformers import GenerationConfig
 from quant_pipeline.models.arithmetic import NativeArithmetic, is_emulated
 
 
+class StrictArithmetic(NativeArithmetic):
+    """Widening both sides would hide the very clash of dtypes that users would meet."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and len(args) > 1 and args[0].dtype != args[1].dtype:
+            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 class Worker:
     """Tensors that a method returns are sent as raw rows, after their dtype and shape."""
 
@@ -81,7 +90,7 @@ class Worker:
         """Intercepting every torch call has a cost, so do it only where the dtype is emulated."""
         running = method in ("forward", "generate")
         slow = running and is_emulated(self.model.get_input_embeddings().weight)
-        with NativeArithmetic() if slow else nullcontext():
+        with StrictArithmetic() if slow else nullcontext():
             return getattr(self, method)(**arguments)
 
 
