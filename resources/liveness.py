@@ -51,7 +51,7 @@ def free_dead_runs(instance: dg.DagsterInstance) -> list[str]:
             instance.report_run_failed(run, "The run's process has died.")
     events = instance.event_log_storage
     holders = events.get_concurrency_run_ids() if events.supports_global_concurrency_limits else []
-    ended = [id for id in holders if (run := instance.get_run_by_id(id)) and run.is_finished]
+    ended = [run.run_id for run in map(instance.get_run_by_id, holders) if run and run.is_finished]
     for run_id in ended:
         events.free_concurrency_slots_for_run(run_id)
     return ended

@@ -1,7 +1,7 @@
 import json
 import time
 from datetime import datetime
-from typing import Any
+from typing import Any, Final
 
 import dagster as dg
 
@@ -15,7 +15,7 @@ from quant_pipeline.store.errors import Unavailable
 from quant_pipeline.store.releases import history
 from quant_pipeline.watch.webhook import is_configured, post
 
-ENDINGS = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILURE)
+ENDINGS: Final = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILURE)
 
 
 @dg.sensor(default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=INTERVAL_SECONDS)

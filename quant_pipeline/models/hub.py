@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models import hub_api
@@ -47,7 +48,7 @@ def resolve_model(text: str) -> ModelRef:
     last_seen = files.cache_folder("revisions") / value_digest([name, revision])
     try:
         info = hub_api.describe(name, revision)
-        found = [info.id, info.sha]
+        found = [info.id, str(info.sha)]
         files.write_note(last_seen, found)
     except Unavailable as error:
         if not (found := files.read_json(last_seen)):
@@ -166,7 +167,7 @@ def _write_index(ref: ModelRef, folder: Path) -> None:
         places = hub_api.locate_tensors(ref.name, ref.revision, names)
     else:
         with explain_storage_faults(ref.name):
-            headers = read_headers(files.locate(ref.name))
+            headers = read_headers(cast(Path, files.locate(ref.name)))
         places = {tensor: info.file.name for tensor, info in headers.items()}
     files.write_json(folder / INDEX, {"metadata": {}, "weight_map": places})
 

@@ -111,7 +111,7 @@ def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
 
 def locate_tensors(model: str, commit: str, files: list[str]) -> dict[str, str]:
     """The file that holds each tensor. Only the headers are read."""
-    places = {}
+    places: dict[str, str] = {}
     for file in files:
         try:
             with explain_hub_errors(model):

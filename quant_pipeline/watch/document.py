@@ -101,7 +101,7 @@ def read_document(path: Location) -> Value | None:
         raise Refusal(
             f"{path} is nested hundreds deep.", "A watch list needs four levels."
         ) from None
-    return node and Value(str(path), node)
+    return Value(str(path), node) if node else None
 
 
 def _tidy(line: str) -> str:

@@ -1,6 +1,8 @@
 """One look at one watched model."""
 
 import time
+from pathlib import Path
+from typing import cast
 
 from pydantic import BaseModel
 
@@ -60,7 +62,7 @@ def _look_on_hub(seen: Sighting, last: Sighting, branch: str | None) -> None:
 def _look_in_folder(seen: Sighting, last: Sighting) -> None:
     seen.revision = hub.resolve_model(last.name).revision
     if seen.revision != last.content:
-        folder = locate(last.name)
+        folder = cast(Path, locate(last.name))
         with explain_storage_faults(folder):
             names = [path.name for path in folder.iterdir()]
             refuse_quantized(last.name, read_config(folder), names)

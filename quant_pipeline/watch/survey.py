@@ -50,8 +50,8 @@ class Survey(BaseModel):
         return found
 
     def problems(self) -> dict[str, str]:
-        places = [*self.organisations.items(), *((s.name, s) for s in self.sightings.values())]
-        return {name: place.problem for name, place in places if place.problem}
+        listings = {name: each.problem for name, each in self.organisations.items() if each.problem}
+        return listings | {s.name: s.problem for s in self.sightings.values() if s.problem}
 
 
 def load_survey(store: Store) -> Survey:
