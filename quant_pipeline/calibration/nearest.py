@@ -9,6 +9,7 @@ from quant_pipeline.calibration.codes import Codes, LayerCodes
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.tuning import RTN
 from quant_pipeline.formats import SOURCE, get_format
+from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.streaming import Overlay, StreamedModel
 
@@ -24,7 +25,7 @@ def nearest_overlays(model: StreamedModel, codes: Codes) -> Callable[[int], Over
             if codes.plan.get(linear.name, SOURCE) != SOURCE:
                 fused[linear.fused].append(linear)
                 role_peaks[linear.role] = max(role_peaks[linear.role], peaks[linear.name])
-        weights = {}
+        weights: dict[str, QuantizedWeight] = {}
         for linears in fused.values():
             format = get_format(codes.plan[linears[0].name], codes.recipe.int4_group)
             weight = torch.cat([layer.tensor(linear.weight) for linear in linears]).float()

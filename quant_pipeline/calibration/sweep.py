@@ -70,8 +70,9 @@ def round_columns_compiled(
     targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
 ) -> Tensor:
     """The same loop as machine code, for the CPU."""
-    grid = np.float32([element.lowest, element.highest, element.min_normal, 2.0**-element.mantissa])
-    _round_columns(targets.numpy(), anchor.numpy(), scales.numpy(), feedback.numpy(), *grid)
+    grid = (element.lowest, element.highest, element.min_normal, 2.0**-element.mantissa)
+    arrays = (tensor.numpy() for tensor in (targets, anchor, scales, feedback))
+    _round_columns(*arrays, *map(np.float32, grid))
     return targets
 
 

@@ -54,7 +54,7 @@ def model_class(config: Any) -> Any:
             reference, config.name_or_path
         )
     declared = getattr(transformers, (config.architectures or ["?"])[0], None)
-    found = (
+    found: Any = (
         declared
         or transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
