@@ -10,6 +10,8 @@ concurrency:
 
 run_monitoring:
   enabled: true
+  # Runs start slowly while a calibration takes every core.
+  start_timeout_seconds: 900
   free_slots_after_run_end_seconds: 60
 
 telemetry:

@@ -27,7 +27,12 @@ def command(port: int) -> None:
     # A shell's background jobs inherit an ignored SIGINT, which is how Dagster stops its children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     arguments = ["dev", "--workspace", str(WORKSPACE), "--host", HOST, "--port", str(port)]
-    environment = {**os.environ, "DAGSTER_HOME": str(instance_folder())}
+    environment = {
+        # While a calibration takes every core, a launch can outlast Dagster's usual minute.
+        "DAGSTER_GRPC_TIMEOUT_SECONDS": "600",
+        **os.environ,
+        "DAGSTER_HOME": str(instance_folder()),
+    }
     python = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster"]
     os.execve(sys.executable, [*python, *arguments, "--log-level", "error"], environment)
 

@@ -65,7 +65,8 @@ def test_a_password_in_a_url_is_refused_without_being_repeated():
 
 
 def test_a_watched_model_takes_its_options_and_revision_from_the_list(tmp_path, monkeypatch):
-    (tmp_path / "watch.yaml").write_text("models:\n- {model: org/model@v2, method: rtn, tp: 2}")
+    entry = "{model: org/model@v2, format: fp8, method: rtn, tp: 2}"
+    (tmp_path / "watch.yaml").write_text(f"models: [{entry}]")
     monkeypatch.setenv("QUANT_PIPELINE_WATCHLIST", str(tmp_path / "watch.yaml"))
     request = freeze_request(MODEL, "fp8", {"tp": 4})
     assert (request.tp, request.method, request.scorer) == (4, "rtn", "streamed")
