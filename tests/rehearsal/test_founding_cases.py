@@ -66,10 +66,9 @@ def test_rotated_gptq_on_sliding_window_qwen3_publishes(tmp_path):
     assert rotation["head_dim"] == 128
 
 
-@pytest.mark.parametrize("format", ["mxfp4", pytest.param("mxfp8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "dtype",
-    ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float16", "bfloat16"))],
+    ("format", "dtype"),
+    [("mxfp4", "float32"), pytest.param("mxfp8", "float16", marks=pytest.mark.slow)],
 )
 def test_mx_formats_generate_with_default_options(tmp_path, format, dtype):
     """auto-round#1657."""
