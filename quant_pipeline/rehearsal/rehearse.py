@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -93,7 +94,7 @@ def _stages(
     yield "the search", partial(search, request, twin, text, codes, scores, final, device)
     yield "the export", partial(export, request, twin, final, files, device)
     layouts = {layout.name: layout for layout in files.iterdir()}
-    arguments = (request, twin, text, final, layouts, {}, folder("loaded"), device)
+    arguments: tuple[Any, ...] = (request, twin, text, final, layouts, {}, folder("loaded"), device)
     yield "the load test", partial(load_test, *arguments, rehearsal=True)
 
 
@@ -129,7 +130,13 @@ def _twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
 def _twin_request(request: Request, recipe: Recipe, twin: Inventory) -> Request:
     """The twin has neither the model's proportions nor its quality, so budgets don't carry over."""
     bits = sum(bit_range(twin, recipe)) / 2 if request.has_budget else None
-    changes = {"bits": bits, "max_kl": None, "tp": 1, "rotate": recipe.rotate, "exclude": []}
+    changes: dict[str, Any] = {
+        "bits": bits,
+        "max_kl": None,
+        "tp": 1,
+        "rotate": recipe.rotate,
+        "exclude": [],
+    }
     return request.model_copy(
         update=changes | {"samples": SEQUENCES["calibration"], "length": LENGTH}
     )
