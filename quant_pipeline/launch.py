@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 
@@ -19,7 +19,7 @@ from quant_pipeline.models.hub import ModelRef
 from quant_pipeline.progress import announce
 from quant_pipeline.request import Options
 from quant_pipeline.resources.liveness import free_dead_runs
-from quant_pipeline.result import REFUSAL_RULE, Result
+from quant_pipeline.result import REFUSAL_RULE, Result, Status
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
 from quant_pipeline.stages.summary import summarize
@@ -49,26 +49,27 @@ def run_partition(
             config, instance, partition_key=key, raise_on_error=False
         )
 
-    steps = {
-        event.asset_key.to_user_string(): event.step_materialization_data.materialization.metadata
-        for event in run.get_asset_materialization_events()
-        if event.asset_key
+    made = [event.step_materialization_data for event in run.get_asset_materialization_events()]
+    steps: dict[str, dict[str, Any]] = {
+        each.asset_key.to_user_string(): {key: entry.value for key, entry in each.metadata.items()}
+        for each in (data.materialization for data in made)
     }
     result = Result(model.name, format, "failed", revision=model.revision)
     if steps:
-        chain = Chain.from_json([*steps.values()][-1][CHAIN].value)  # type: ignore[arg-type]
+        chain = Chain.from_json([*steps.values()][-1][CHAIN])
         if copy and run.success:
             copy_release(chain.folder(store, "release"), copy)
         result = summarize(store, chain, copy)
     stopped = _why_stopped(run, model.name)
     passing_refusal = stopped is not None and stopped.rule == REFUSAL_RULE
+    status = run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed")
     return replace(
         result,
-        status=run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed"),
+        status=cast(Status, status),
         findings=[*result.findings, stopped] if stopped else result.findings,
-        seconds={name: step["seconds"].value for name, step in steps.items()},
-        cpu_seconds={name: step["cpu_seconds"].value for name, step in steps.items()},
-        reused=[name for name, step in steps.items() if step["reused"].value],
+        seconds={name: step["seconds"] for name, step in steps.items()},
+        cpu_seconds={name: step["cpu_seconds"] for name, step in steps.items()},
+        reused=[name for name, step in steps.items() if step["reused"]],
         run_id=run.run_id,
     )
 

@@ -51,9 +51,8 @@ def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Re
         "length": options.length or length,
         "engine": _engine_names(options.engine),
     }
-    request = Request(
-        **options.model_dump() | settled, model=model.name, revision=model.revision, format=format
-    )
+    partition = {"model": model.name, "revision": model.revision, "format": format}
+    request = Request.model_validate(options.model_dump() | settled | partition)
     refuse_impossible_budget(format, request.bits)
     refuse_unservable(request)
     return request
