@@ -29,6 +29,7 @@ BY_FORMAT = {
     ("rtn", "int4_awq"): replace(RTN, smoothing="awq"),
     ("gptq", "int4_awq"): replace(GPTQ, smoothing="awq"),
     ("best", "int4_awq"): replace(BEST, smoothing="awq"),
+    ("best", "nvfp4"): replace(BEST, descent_sweeps=0),
     ("best", "fp8"): replace(BEST, smoothing=None, rotate_heads=True),
     ("best", "mxfp8"): replace(BEST, smoothing=None, rotate_heads=True),
 }
