@@ -16,6 +16,7 @@ from typing import Any
 import dagster as dg
 import psutil
 
+from quant_pipeline.resources.slot_waiting import sleep_between_claims
 from quant_pipeline.store.periodic import repeating
 
 BEAT_SECONDS = 5
@@ -27,6 +28,7 @@ RUNNING = [dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
 @contextmanager
 def showing_life(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     """Keep this run's note fresh, and clear away dead runs that it may be waiting for."""
+    sleep_between_claims()
     process = psutil.Process()
     note = {"machine": _machine(), "pid": process.pid, "born": _birth(process)}
 

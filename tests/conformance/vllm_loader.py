@@ -59,7 +59,7 @@ def replace_kernels():
 def load(flags):
     """Load rank 0 of what `vllm serve FLAGS` would, and return the quantized modules' names."""
     from vllm import distributed
-    from vllm.config import set_current_vllm_config
+    from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
@@ -73,11 +73,10 @@ def load(flags):
     config = EngineArgs.from_cli_args(parser.parse_args([*flags, *extra])).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         if not torch.distributed.is_initialized():
-            with tempfile.TemporaryDirectory() as folder:
-                ranks, config.parallel_config.world_size = config.parallel_config.world_size, 1
+            # Without a model, the groups include the experts' one, which a later job may need.
+            with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
                 distributed.init_distributed_environment(1, 0, f"file://{folder}/s", 0, "gloo")
                 distributed.ensure_model_parallel_initialized(1, 1)
-                config.parallel_config.world_size = ranks
         # Loading is local to a rank, so the others need not exist.
         distributed.get_tp_group().world_size = config.parallel_config.tensor_parallel_size
         model = initialize_model(config)

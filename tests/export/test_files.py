@@ -1,6 +1,8 @@
 """What the two layouts' files hold."""
 
 import json
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -109,3 +111,10 @@ def test_a_written_shard_is_let_go(tmp_path, monkeypatch):
     headers = read_headers(tmp_path)
     assert len(headers) == 21
     assert headers["layer20"].file.name == "model-00011-of-00011.safetensors"
+
+
+@pytest.mark.slow
+def test_modelopt_is_imported_only_for_its_layout():
+    modules = "quant_pipeline.export.compressed, quant_pipeline.rehearsal.rehearse"
+    script = f"import sys, {modules}; sys.exit('modelopt' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

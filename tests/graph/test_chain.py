@@ -163,8 +163,10 @@ def test_a_watched_pointer_moves_only_through_the_gates(
     assert current(Store(), str(new_model), "fp8") is None
 
     watch(command=["true"])
-    assert quantize(new_model, "fp8").checkpoints == trial.checkpoints
-    assert current(Store(), str(new_model), "fp8").checkpoints == trial.checkpoints
+    watched = quantize(new_model, "fp8")
+    # The files are the trial's. Its load test isn't, since a watched model requires `ran`.
+    assert watched.status == "published" and "exported_checkpoint" in watched.reused
+    assert current(Store(), str(new_model), "fp8").checkpoints == watched.checkpoints
 
 
 @pytest.mark.slow

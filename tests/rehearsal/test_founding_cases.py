@@ -20,7 +20,9 @@ def publish(model, format, **options):
     return result
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_multimodal"])
+@pytest.mark.parametrize(
+    "architecture", [pytest.param("qwen3_5", marks=pytest.mark.slow), "qwen3_5_multimodal"]
+)
 def test_a_search_on_qwen3_5_publishes(tmp_path, architecture):
     """Model-Optimizer#957."""
     model = build_tiny_model(architecture, tmp_path)
@@ -48,6 +50,12 @@ def test_int4_qwen3_5_meets_the_old_trtllm_contract(tmp_path):
     assert scales and all(f"{name}_2" in headers for name in scales)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "mxfp4", "mxfp8"])
+def test_the_other_formats_meet_it_too(tmp_path, format):
+    publish(build_tiny_model("qwen3_5", tmp_path), format, engine=["trtllm@1.3.0rc15"])
+
+
 def test_rotated_gptq_on_sliding_window_qwen3_publishes(tmp_path):
     """FP-Quant#20."""
     result = publish(build_tiny_model("qwen3", tmp_path), "nvfp4", method="gptq", rotate=128)
@@ -60,7 +68,7 @@ def test_rotated_gptq_on_sliding_window_qwen3_publishes(tmp_path):
 
 @pytest.mark.parametrize(
     ("format", "dtype"),
-    [("mxfp4", "float32")],
+    [("mxfp4", "float32"), pytest.param("mxfp8", "float16", marks=pytest.mark.slow)],
 )
 def test_mx_formats_generate_with_default_options(tmp_path, format, dtype):
     """auto-round#1657."""

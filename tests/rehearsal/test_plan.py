@@ -7,7 +7,7 @@ from quant_pipeline.cli.main import main
 from quant_pipeline.errors import Refusal
 from quant_pipeline.rehearsal import estimates
 from quant_pipeline.rehearsal.feasibility import assess
-from tests.rehearsal.helpers import LLAMA_8B, LLAMA_70B, config_only, request, text_file
+from tests.rehearsal.helpers import LLAMA_8B, LLAMA_70B, QWEN3_235B, config_only, request, text_file
 from tests.tiny_models import build_tiny_model
 
 
@@ -23,6 +23,19 @@ def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path):
     printed = " ".join(result.output.split())
     for part in ("groups of 128", "left: --exclude o_proj", "16.1 GB -> 6.5 GB", "vllm", "time"):
         assert part in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "weights"),
+    [(LLAMA_8B, 8_030_261_248), (LLAMA_70B, 70_553_706_496), (QWEN3_235B, 235_093_634_560)],
+)
+def test_plan_takes_real_dimensions(tmp_path, monkeypatch, config, weights):
+    monkeypatch.setattr("quant_pipeline.engines.embedded.capacity.host_memory", lambda: 64 * 2**30)
+    result = invoke("plan", config_only(tmp_path, config), "--format", "fp8", "--json")
+    plan = json.loads(result.stdout)
+    assert (plan["status"], plan["source_bytes"]) == ("feasible", 2 * weights)
+    assert plan["engines"]["transformers"]["verdict"] == ("ran" if weights < 1e10 else "contract")
 
 
 def test_planned_size_is_within_two_percent(tmp_path):

@@ -8,6 +8,7 @@ from quant_pipeline.rehearsal import CHECKS
 from quant_pipeline.rehearsal.feasibility import assess
 from quant_pipeline.rehearsal.rehearse import rehearse
 from tests.rehearsal.helpers import LLAMA_70B, config_only, request
+from tests.tiny_models import build_tiny_model
 
 SLIDING_QWEN3 = {"model_type": "qwen3", "use_sliding_window": True, "dtype": "bfloat16"}
 
@@ -80,3 +81,16 @@ def test_a_stage_that_raises_is_reported_with_its_reason(tmp_path, monkeypatch):
     wanted = request(method="rtn", engine=["vllm"])
     (error,) = rehearse(wanted, config_only(tmp_path, LLAMA_70B), tmp_path, "cpu").findings
     assert "failed the export. KeyError: 'weight_packed'" in error.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type",
+    ["phi3", "olmo2", "granite", "gemma2", "gpt_neox", "qwen2_moe", "deepseek_v3", "qwen3_5_moe"],
+)
+def test_unlisted_decoders_need_no_new_code(tmp_path, model_type):
+    folder = build_tiny_model(model_type, tmp_path)
+    outcome = rehearse(
+        request("int4_awq", engine=["transformers", "vllm"]), folder, tmp_path, "cpu"
+    )
+    assert outcome.passed, outcome.findings
