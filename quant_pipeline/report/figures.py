@@ -57,7 +57,7 @@ def engines_of(facts: Facts) -> Mapping[str, Mapping[str, Any]]:
 def how_measured(request: Request, facts: Facts) -> str:
     dataset, test = facts.get("dataset", {}), facts.get("load_test", {})
     count = dataset.get("sequences", {}).get("held_out")
-    text = "the evaluation text" if request.evaluation else "held-out calibration text"
+    text = "the evaluation text" if request.evaluation else "text held out from calibration"
     amount = f"{count} sequences of {request.length} tokens of " if count else ""
     if test.get("quality_from") == "transformers":
         by = "on the exported files, loaded by transformers"

@@ -74,9 +74,9 @@ def logical_shapes(checkpoint: StoredCheckpoint) -> dict[str, tuple[int, ...] | 
     for name, info in checkpoint.headers.items():
         module, _, leaf = name.rpartition(".")
         linear = checkpoint.linears.get(module)
-        if linear is None or leaf == "bias" or (leaf == "weight" and not linear.is_quantized):
+        if linear is None or leaf == "bias" or not linear.is_quantized:
             shapes[name] = info.shape
-        elif linear.is_quantized:
+        else:
             known = module in checkpoint.known
             shapes[f"{module}.weight"] = checkpoint.dimensions(module) if known else None
     return shapes
