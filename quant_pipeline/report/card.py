@@ -1,11 +1,13 @@
 """The model card that every checkpoint carries, as its README.md."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from quant_pipeline.findings import Finding
 from quant_pipeline.models.names import is_on_hub
 from quant_pipeline.report import Facts, figures
 from quant_pipeline.report.rendering import render
@@ -16,7 +18,9 @@ FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
-def write_card(folder: Path, request: Request, facts: Facts) -> None:
+def write_card(
+    folder: Path, request: Request, facts: Facts, findings: Sequence[Finding] = ()
+) -> None:
     """`folder` is one layout's checkpoint. The source's card there gives the licence."""
     inherited = _inherited_metadata(folder)
     metadata = inherited | {"tags": ["quant-pipeline", request.format, folder.name]}
@@ -40,6 +44,7 @@ def write_card(folder: Path, request: Request, facts: Facts) -> None:
         engines={name: own for name, own in engines.items() if own["layout"] == folder.name},
         other_engines={name: own for name, own in engines.items() if own["layout"] != folder.name},
         verdicts=figures.VERDICTS,
+        warnings=[finding for finding in findings if finding.severity == "warning"],
     )
     # The old file may be a hard link into another artifact, so it is replaced, not overwritten.
     with replacing(folder / "README.md") as draft:

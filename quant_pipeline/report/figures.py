@@ -60,7 +60,7 @@ def how_measured(request: Request, facts: Facts) -> str:
     text = "the evaluation text" if request.evaluation else "text held out from calibration"
     amount = f"{count} sequences of {request.length} tokens of " if count else ""
     if test.get("quality_from") == "transformers":
-        by = "on the exported files, loaded by transformers"
+        by = "on the compressed-tensors export, loaded by transformers"
     else:
         by = "by simulating the exported codes a layer at a time"
     return f"Measured against the original on {amount}{text}, {by}. KL is in nats a token."

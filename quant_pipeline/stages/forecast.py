@@ -132,7 +132,7 @@ def _verdict(engine: str, request: Request, services: Services, needs: Estimate)
     if name != "transformers":
         return {"verdict": "contract", "why": f"it is not configured. {how_to_run(name)}"}
     if embedded_engine_holds(needs.source_bytes, request.device):
-        return {"verdict": "ran", "why": "the embedded engine can hold the model."}
+        return {"verdict": "ran", "why": "the model fits this machine's total memory."}
     return {"verdict": "contract", "why": "the embedded engine cannot hold the model here."}
 
 

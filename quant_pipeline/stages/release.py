@@ -8,7 +8,7 @@ from quant_pipeline.findings import Finding, Outcome, passed
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.reports import build_report, paperwork_identity
-from quant_pipeline.stages.summary import headline_facts
+from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.files import link_tree
 from quant_pipeline.store.releases import publish
@@ -45,7 +45,7 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
         link_tree(chain.folder(store, "export"), out)
         facts = {stage: chain.facts(store, stage) for stage in chain.keys}
         for layout in out.iterdir():
-            write_card(layout, chain.request, facts)
+            write_card(layout, chain.request, facts, findings_of(chain.outcomes(store)))
         link_tree(build_report(store, chain).folder, out)
         return Outcome()
 

@@ -27,18 +27,21 @@ def headline_facts(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     }
 
 
-def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
-    """What the store says of a chain. With `copy`, paths point into that copy of the release."""
-    request, outcomes = chain.request, chain.outcomes(store)
-    facts = headline_facts(outcomes)
-    trials = chain.facts(store, "load_test").get("engines", {})
-    # A rehearsal that passed has only findings about the twin.
-    findings = [
+def findings_of(outcomes: Mapping[str, Outcome]) -> list[Finding]:
+    """A rehearsal that passed is left out, as it has only findings about the twin."""
+    return [
         finding
         for stage, outcome in outcomes.items()
         if stage != "rehearsal" or not outcome.passed
         for finding in outcome.findings
     ]
+
+
+def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
+    """What the store says of a chain. With `copy`, paths point into that copy of the release."""
+    request, outcomes = chain.request, chain.outcomes(store)
+    facts = headline_facts(outcomes)
+    trials = chain.facts(store, "load_test").get("engines", {})
     checkpoints, serve = {}, {}
     if chain.is_published(store):
         place = copy or store.open("release", chain.keys["release"]).url
@@ -56,7 +59,7 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
         checkpoints=checkpoints,
         load={name: trial["load"] for name, trial in trials.items() if trial.get("load")},
         serve={engine: command for engine, command in serve.items() if command},
-        findings=list(dict.fromkeys(findings + _how_to_run(trials))),
+        findings=list(dict.fromkeys(findings_of(outcomes) + _how_to_run(trials))),
         **{name: facts[name] for name in ("bits", "kl", "engines", "bytes", "source_bytes")},
     )
 

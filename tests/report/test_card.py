@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from quant_pipeline.findings import Finding
 from quant_pipeline.report.card import write_card
 
 SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [onnx]\n---\n# The original\n"
@@ -11,12 +12,12 @@ SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage: [en, no]\ntags: [onnx]\n---\n
 
 @pytest.fixture
 def card(tmp_path, request_, facts):
-    def card(layout="compressed-tensors", source=SOURCE_CARD, **changes):
+    def card(layout="compressed-tensors", source=SOURCE_CARD, findings=(), **changes):
         (folder := tmp_path / layout).mkdir(exist_ok=True)
         (tmp_path / "original.md").write_text(source)
         (folder / "README.md").unlink(missing_ok=True)
         os.link(tmp_path / "original.md", folder / "README.md")
-        write_card(folder, request_.model_copy(update=changes), facts)
+        write_card(folder, request_.model_copy(update=changes), facts, findings)
         return (folder / "README.md").read_text()
 
     return card
@@ -27,6 +28,12 @@ def test_the_hub_reads_its_source_and_licence(card, tmp_path):
     assert (metadata.base_model, metadata.license) == ("org/model", "apache-2.0")
     assert metadata.language == ["en", "no"]
     assert (tmp_path / "original.md").read_text() == SOURCE_CARD
+
+
+def test_it_repeats_the_runs_warnings(card):
+    warning = Finding("scales-consumed", "warning", "cache", "The engine ignores its scales")
+    text = card(findings=[warning, Finding("trial", "info", "model", "Only a note")])
+    assert "The engine ignores its scales" in text and "Only a note" not in text
 
 
 def test_it_states_the_recipe_quality_and_verdicts(card):
