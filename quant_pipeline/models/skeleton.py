@@ -54,11 +54,9 @@ def model_class(config: Any) -> Any:
             reference, config.name_or_path
         )
     declared = getattr(transformers, (config.architectures or ["?"])[0], None)
-    found: Any = (
-        declared
-        or transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-        or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    )
+    multimodal: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    text_only: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    found = declared or multimodal.get(type(config), None) or text_only.get(type(config), None)
     if found is None or config.is_encoder_decoder or not found.can_generate():
         raise Refusal(
             f"{(config.architectures or [config.model_type])[0]} is not a decoder-only "
