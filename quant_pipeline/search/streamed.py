@@ -125,11 +125,14 @@ class _ErrorTap(Tap):
                 format: self._product(layer, site, x) - exact
                 for format, layer in self.candidates.items()
             }
+        # The tap's cache holds the graph, so a hook that held the tap would close a cycle through
+        # autograd, which the garbage collector can't see. Every layer would stay in memory.
+        squares = self.squares
 
         def weigh(gradient: Tensor) -> None:
             for format, error in errors.items():
                 effects = (gradient.float() * error).sum(-1)
-                self.squares[format, site[0].name] += effects.square().sum()
+                squares[format, site[0].name] += effects.square().sum()
 
         y.register_hook(weigh)
         return y

@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from scipy.stats import spearmanr
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checks.search import check_loss
 from quant_pipeline.formats import SOURCE
+from quant_pipeline.models.layer import Layer
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.scores import group_gains, load_scores
 from quant_pipeline.search.space import Space
@@ -50,6 +52,22 @@ def test_damage_predicts_the_kl_of_quantizing_one_group(case, setting):
 
     assert spearmanr(predicted, measured).statistic > 0.7
     assert 0.5 < sum(predicted) / sum(measured) < 2
+
+
+def test_scoring_keeps_no_layer_that_it_has_finished(case, monkeypatch):
+    made, with_overlay = [], Layer.with_overlay
+
+    def watched(layer, overlay):
+        made.append(weakref.ref(candidate := with_overlay(layer, overlay)))
+        return candidate
+
+    monkeypatch.setattr(Layer, "with_overlay", watched)
+    tiny = case()
+    streamed_sensitivity(
+        StreamedModel(tiny.source, "cpu"), Codes(tiny.codes), tiny.tokens["search"]
+    )
+
+    assert made and [layer().name for layer in made if layer() and layer().parameters] == []
 
 
 def test_an_fp8_cache_does_not_hide_keys_and_values_from_the_gradient(case):
