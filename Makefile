@@ -8,7 +8,7 @@ WORKERS ?= 2
 # One thread a worker: tiny models gain nothing from more, and the workers would fight for cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench conformance
+.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench peers conformance
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -31,7 +31,7 @@ ui: install ## Open the Dagster UI
 test: install ## Run the fast tests
 	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
 
-test-slow: install .venv-peers/requirements.txt ## Run the browser, server and every-architecture tests
+test-slow: install peers ## Run the browser, server and every-architecture tests
 	$(PYTEST) -m 'slow and not gpu' $(ARGS)
 
 test-all: test test-slow ## Run both
@@ -48,7 +48,8 @@ lint: install ## Check style, types and the direction of imports
 bench: install ## Compare with llm-compressor and AutoRound
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# llm-compressor and AutoRound pin other versions of our libraries. `make bench` makes this too.
+# llm-compressor and AutoRound pin other versions of our libraries.
+peers: .venv-peers/requirements.txt
 .venv-peers/requirements.txt: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<

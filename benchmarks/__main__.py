@@ -9,10 +9,11 @@ import click
 from benchmarks import table
 from benchmarks.process import ROOT
 from benchmarks.protocol import Protocol
-from benchmarks.rows import all_rows
+from benchmarks.rows import SUITES
 from benchmarks.work import Work
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, parse_format
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.request import parse_formats
 
 TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 
@@ -28,23 +29,32 @@ TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 @click.option("--int4-group", default=Protocol.int4_group, help="The peers' int4 group size.")
 @click.option("--device", default=Protocol.device, help="cpu or cuda:N.")
 @click.option("--threads", default=Protocol.threads, help="CPU threads for every tool.")
+@click.option("--suite", "suites", type=click.Choice(SUITES), multiple=True, default=list(SUITES))
 @click.option("--work", type=Path, default=ROOT / "build/bench", help="Keeps the finished rows.")
 @click.option("--only", multiple=True, default=["*"], help="Run only rows named like this glob.")
 @click.option("--redo", is_flag=True, help="Run the chosen rows again, finished or not.")
-@click.option("--write-docs", is_flag=True, help="Put the tables in docs/benchmarks.md.")
+@click.option("--write-docs", is_flag=True, help="Put the suites' tables in docs/benchmarks.md.")
 def main(
-    formats: str, work: Path, only: list[str], redo: bool, write_docs: bool, **protocol: Any
+    formats: str,
+    suites: list[str],
+    work: Path,
+    only: list[str],
+    redo: bool,
+    write_docs: bool,
+    **protocol: Any,
 ) -> None:
     """Quantize one model with us and with the peers, and score every export in the same way."""
     if Path(protocol["model"]).is_dir():
         protocol["model"] = str(Path(protocol["model"]).resolve())
     try:
-        rows = [row for name in formats.split(",") for row in all_rows(parse_format(name))]
+        names = parse_formats([formats])
         run = Work(work.resolve(), Protocol(**protocol))
     except Refusal as refusal:
         raise click.UsageError(str(refusal)) from None
 
-    chosen = [row for row in rows if any(fnmatch(row.name, glob) for glob in only)]
+    rows = {suite: [row for name in names for row in SUITES[suite](name)] for suite in suites}
+    distinct = dict.fromkeys(row for suite in suites for row in rows[suite])
+    chosen = [row for row in distinct if any(fnmatch(row.name, glob) for glob in only)]
     for row in chosen if redo else ():
         run.forget(row)
     for row in chosen:
@@ -53,11 +63,13 @@ def main(
             run.run(row)
         run.score(row)
 
-    results = {row: result for row in rows if (result := run.result(row))}
-    tables = table.render(run.protocol, results)
-    click.echo(tables)
-    if write_docs:
-        table.write_into(ROOT / "docs/benchmarks.md", tables)
+    results = {row: result for row in distinct if (result := run.result(row))}
+    for suite in suites:
+        own = {row: results[row] for row in rows[suite] if row in results}
+        tables = table.render(suite, run.protocol, own)
+        click.echo(tables)
+        if write_docs:
+            table.write_into(ROOT / "docs/benchmarks.md", suite, tables)
     if any("error" in results[row] for row in chosen):
         raise SystemExit(1)
 

@@ -6,15 +6,14 @@ The first 16 documents calibrate and the next 8 score, so the benchmark's text i
 """
 
 import argparse
-import json
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
 
+from benchmarks.protocol import Protocol
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.tuning import tuning_for
@@ -23,7 +22,6 @@ from quant_pipeline.models.hub import fetch_model, resolve_model
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
-LENGTH = 512
 # A method, and what to change in it.
 VARIANTS = {
     "rtn": ("rtn", {}),
@@ -42,13 +40,6 @@ VARIANTS = {
 }
 
 
-def documents(source: Path, text: Path, count: int) -> torch.Tensor:
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    lines = text.read_text(encoding="utf-8").splitlines()
-    encoded = (tokenizer(json.loads(line)["text"][: 16 * LENGTH]).input_ids for line in lines)
-    return torch.tensor([ids[:LENGTH] for ids in encoded if len(ids) >= LENGTH][:count])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="; ".join(VARIANTS))
     parser.add_argument("text", type=Path)
@@ -58,7 +49,9 @@ def main() -> None:
     args = parser.parse_args()
 
     source = fetch_model(resolve_model(args.model))
-    calibration, development = documents(source, args.text, 24).split(16)
+    protocol = Protocol(args.model, str(args.text), evaluation="")
+    calibration = torch.tensor(protocol.calibration_tokens())
+    development = torch.tensor(protocol.development_tokens())
     model = StreamedModel(source, args.device)
     expected = list(model.log_probabilities(run_model(model, development)))
     linears = tuple(name for name, one in model.inventory.linears.items() if not one.kept)

@@ -25,6 +25,10 @@ class Protocol:
     def evaluation_tokens(self) -> list[list[int]]:
         return self._openings(Path(self.evaluation), self.windows)
 
+    def development_tokens(self) -> list[list[int]]:
+        """From the calibration file's later documents, so that tuning never sees the evaluation."""
+        return self._openings(Path(self.calibration), self.samples + self.windows)[self.samples :]
+
     def _openings(self, file: Path, count: int) -> list[list[int]]:
         """The first `length` tokens of the first `count` documents that have as many."""
         from transformers import AutoTokenizer

@@ -34,8 +34,7 @@ class Row:
         return self.recipe + bits + limit
 
 
-def all_rows(format: str) -> Iterator[Row]:
-    """In an order in which each row follows those that it needs."""
+def uniform_rows(format: str) -> Iterator[Row]:
     yield Row("llm-compressor", "gptq", format)
     if format in FOUR_BIT_FORMATS:
         yield Row("llm-compressor", "autoround", format)
@@ -43,11 +42,21 @@ def all_rows(format: str) -> Iterator[Row]:
     if format == "mxfp4":
         yield Row("llm-compressor", "gptq", format, rotate=32)
         yield from (Row(OURS, method, format, rotate=32) for method in ("gptq", "best"))
+
+
+def mixed_rows(format: str) -> Iterator[Row]:
+    """In an order in which each row follows those that it needs."""
+    if format not in BUDGETS:
+        return
     for method in ("gptq", "best"):
-        yield from (Row(OURS, method, format, bits=bits) for bits in BUDGETS.get(format, ()))
+        yield from (Row(OURS, method, format, bits=bits) for bits in (None, *BUDGETS[format]))
     if format == "nvfp4":
         yield from (Row(OURS, method, format, max_kl=0.1) for method in ("gptq", "best"))
         yield Row("modelopt", "auto_quantize", format, bits=5.5)
         yield Row("plans", "gptq", format, bits=5.5)
     if format == "mxfp4":
         yield Row("auto-round", "autoscheme", format, bits=5)
+
+
+# Each suite has a section of docs/benchmarks.md, and can be run without the other.
+SUITES = {"uniform": uniform_rows, "mixed": mixed_rows}

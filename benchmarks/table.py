@@ -18,26 +18,25 @@ NAMES = {
 }
 # The peer that each of our methods is held against. GPTQ stands in where AutoRound has no row.
 RIVALS = {"gptq": ("gptq",), "best": ("autoround", "gptq")}
-SECTION = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 
-def render(protocol: Protocol, results: Results) -> str:
+def render(suite: str, protocol: Protocol, results: Results) -> str:
     scored = {row: result for row, result in results.items() if "score" in result}
     parts = [
         f"{protocol.model}, calibrated on {protocol.samples} x {protocol.length} tokens of "
         f"`{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
         f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
         f"({_processor()}). Threads: {protocol.threads}.",
-        _uniform_table(scored),
-        _mixed_table(scored),
+        _mixed_table(scored) if suite == "mixed" else _uniform_table(scored),
         *(_plans_table(row, result) for row, result in results.items() if "plans" in result),
         *(f"`{row.name}` stopped: {r['error']}" for row, r in results.items() if "error" in r),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def write_into(page: Path, tables: str) -> None:
-    page.write_text(SECTION.sub(lambda _: tables, page.read_text()))
+def write_into(page: Path, suite: str, tables: str) -> None:
+    section = rf"(?s)(?<=<!-- {suite} -->\n).*(?=<!-- end of {suite} -->)"
+    page.write_text(re.sub(section, lambda _: tables, page.read_text()))
 
 
 def _uniform_table(results: Results) -> str:
@@ -57,14 +56,13 @@ def _uniform_table(results: Results) -> str:
         return [_format(row), _name(row), _kl(result["score"]), *_costs(result), *ratios]
 
     columns = ["Format", "Method", "KL", "Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
-    rows = [cells(row) for row in results if not row.mixed]
-    return _table("One format", [*columns, "Against", "KL ratio", "Time ratio"], rows)
+    return _table([*columns, "Against", "KL ratio", "Time ratio"], list(map(cells, results)))
 
 
 def _mixed_table(results: Results) -> str:
     def cells(row: Row) -> list[str]:
         result, uniform = results[row], results.get(Row(OURS, row.method, row.format))
-        budget = f"{row.bits:g} bits" if row.bits else f"KL {row.max_kl:g}"
+        budget = f"{row.bits:g} bits" if row.bits else f"KL {row.max_kl:g}" if row.max_kl else ""
         return [
             _format(row),
             budget,
@@ -79,20 +77,20 @@ def _mixed_table(results: Results) -> str:
 
     columns = ["Format", "Budget", "Method", "Bits", "KL", "Of uniform", "Reported KL"]
     costs = ["Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
-    return _table("Mixed precision", columns + costs, [cells(row) for row in results if row.mixed])
+    return _table(columns + costs, list(map(cells, results)))
 
 
 def _plans_table(row: Row, result: dict[str, Any]) -> str:
     rows = [[name, f"{plan['bits']:.3f}", _kl(plan)] for name, plan in result["plans"].items()]
     title = f"Plans for {_format(row)} at {row.bits:g} bits, all on our `{row.method}` codes"
-    return _table(title, ["Plan", "Bits", "KL"], rows)
+    return f"{title}:\n\n{_table(['Plan', 'Bits', 'KL'], rows)}"
 
 
-def _table(title: str, columns: list[str], rows: list[list[str]]) -> str:
+def _table(columns: list[str], rows: list[list[str]]) -> str:
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    lines = [f"### {title}", "", line(columns), line("---" for _ in columns), *map(line, rows)]
+    lines = [line(columns), line("---" for _ in columns), *map(line, rows)]
     return "\n".join(lines) if rows else ""
 
 

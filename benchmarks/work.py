@@ -15,8 +15,6 @@ from benchmarks.protocol import Protocol
 from benchmarks.rows import OURS, Row
 from quant_pipeline.errors import Refusal
 
-PEERS_ENVIRONMENT = ROOT / ".venv-peers"
-REQUIREMENTS = ROOT / "benchmarks/peers/requirements.txt"
 # Each tool's script, and whether it needs the peers' environment.
 SCRIPTS = {
     "llm-compressor": ("llm_compressor", True),
@@ -145,9 +143,5 @@ class Work:
 
 
 def _peers_python() -> str:
-    python, installed = PEERS_ENVIRONMENT / "bin/python", PEERS_ENVIRONMENT / REQUIREMENTS.name
-    if not installed.exists() or installed.read_text() != REQUIREMENTS.read_text():
-        subprocess.run([sys.executable, "-m", "venv", PEERS_ENVIRONMENT], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-r", REQUIREMENTS], check=True)
-        shutil.copy(REQUIREMENTS, installed)
-    return str(python)
+    subprocess.run(["make", "--silent", "peers"], cwd=ROOT, stdout=sys.stderr, check=True)
+    return str(ROOT / ".venv-peers/bin/python")

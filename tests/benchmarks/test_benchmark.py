@@ -9,7 +9,7 @@ from benchmarks import table
 from benchmarks.__main__ import main
 from benchmarks.process import measure
 from benchmarks.protocol import Protocol
-from benchmarks.rows import OURS, Row, all_rows
+from benchmarks.rows import OURS, SUITES, Row
 from benchmarks.work import Work
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
@@ -25,6 +25,7 @@ def result(kl, seconds):
 
 def test_each_method_is_held_against_its_own_peer():
     lines = table.render(
+        "uniform",
         PROTOCOL,
         {
             Row("llm-compressor", "gptq", "nvfp4"): result(0.4, 100),
@@ -40,16 +41,17 @@ def test_each_method_is_held_against_its_own_peer():
     assert lines[-1] == "`llm-compressor-gptq-fp8` stopped: RuntimeError: no kernel"
 
 
-def test_only_the_results_of_the_page_are_replaced(tmp_path):
+def test_a_suite_replaces_only_its_own_section_of_the_page(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("a\n<!-- results -->\nold\n<!-- end of results -->\nb\n")
-    table.write_into(page, "new \\1\n")
-    assert page.read_text() == "a\n<!-- results -->\nnew \\1\n<!-- end of results -->\nb\n"
+    text = "<!-- uniform -->\nold\n<!-- end of uniform -->\n<!-- mixed -->\n{}<!-- end of mixed -->"
+    page.write_text(text.format("old\n"))
+    table.write_into(page, "mixed", "new \\1\n")
+    assert page.read_text() == text.format("new \\1\n")
 
 
 def test_no_two_rows_share_a_folder():
-    names = [row.name for format in FORMATS for row in all_rows(format)]
-    assert len(set(names)) == len(names)
+    rows = {row for format in FORMATS for suite in SUITES.values() for row in suite(format)}
+    assert len({row.name for row in rows}) == len(rows)
 
 
 def test_a_work_folder_holds_one_protocol(tmp_path):
