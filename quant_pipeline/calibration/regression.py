@@ -55,7 +55,8 @@ def regress(
         if drift is not None:
             strayed, residual = drift(index)
             error, weights = error + strayed, torch.minimum(weights, token_weights(residual))
-        got, error = got * weights, error * weights
+        if tuning.weigh_tokens:
+            got, error = got * weights, error * weights
         upper += gram(got)
         parts = (tensor.bfloat16().tensor_split(2) for tensor in (error, got))
         for half, errors, rows in zip(halves, *parts, strict=True):

@@ -10,7 +10,7 @@ from quant_pipeline.checks.numbers.against_plan import compare_with_plan
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contracts import layout_for, parse_engine
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 
@@ -60,5 +60,5 @@ def _check_formats(checkpoint: StoredCheckpoint, codes: Codes) -> Iterator[Findi
     stored = {name: scheme.format for name, (_, scheme) in checkpoint.known.items()}
     for name in codes.plan | stored:
         planned, found = codes.plan.get(name, SOURCE), stored.get(name, SOURCE)
-        if planned != found:
+        if (planned if planned == SOURCE else FORMATS[planned].served_as) != found:
             yield rules.LAYERS_QUANTIZED.error(name, f"The plan has {planned}, the files {found}.")

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from quant_pipeline.checks.files import known_writers
+from quant_pipeline.checks.files import known_writers, together  # noqa: F401 (declares rules)
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.rules import RULES
 

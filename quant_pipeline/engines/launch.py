@@ -13,9 +13,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from quant_pipeline.engines.contracts import Engine, parse_engine
+from quant_pipeline.engines.contracts import SERVERS, Engine, parse_engine
 from quant_pipeline.engines.embedded.capacity import host_memory
-from quant_pipeline.engines.servers import SERVERS
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
 

@@ -13,6 +13,8 @@ from quant_pipeline.checks import rules
 from quant_pipeline.checks.engine import check_agreement, check_load
 from quant_pipeline.engines import correctness
 from quant_pipeline.engines.bench import Bench
+from quant_pipeline.engines.contracts import SERVERS
+from quant_pipeline.engines.contracts.server import Launch
 from quant_pipeline.engines.launch import Launcher, installed_version
 from quant_pipeline.engines.load_client import LoadFigures, measure_load
 from quant_pipeline.engines.logs import (
@@ -24,8 +26,6 @@ from quant_pipeline.engines.logs import (
 )
 from quant_pipeline.engines.reference import Overlays
 from quant_pipeline.engines.runner import RunningServer, run_probe, run_server
-from quant_pipeline.engines.servers import SERVERS
-from quant_pipeline.engines.servers.server import Launch
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.progress import track
 

@@ -24,34 +24,27 @@ from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
 
-PRESETS = {
-    "fp8": ("FP8", CompressionFormat.float_quantized),
-    "nvfp4": ("NVFP4", CompressionFormat.nvfp4_pack_quantized),
-    "int4_awq": ("W4A16", CompressionFormat.pack_quantized),
-    "mxfp4": ("MXFP4", CompressionFormat.mxfp4_pack_quantized),
-    "mxfp8": ("MXFP8", CompressionFormat.mxfp8_quantized),
-}
-# The loader unpacks these to bfloat16 whatever the model's dtype, and any other then fails at
-# the first forward pass (auto-round#1657).
-BFLOAT16_ONLY = {"nvfp4", "mxfp4", "mxfp8"}
 ROTATION = "v"
 
 
 def default_dtype(contents: Contents) -> torch.dtype:
-    names = {format.name for format in contents.formats.values()}
-    return torch.bfloat16 if names & BFLOAT16_ONLY else contents.inventory.dtype
+    # The loader unpacks blocks with 8-bit scales to bfloat16 whatever the model's dtype, and any
+    # other then fails at the first forward pass (auto-round#1657).
+    scales = {format.block_scale for format in contents.formats.values()}
+    return torch.bfloat16 if scales & {"e4m3", "e8m0"} else contents.inventory.dtype
 
 
 def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     tensors = _packed(weight)
     if weight.block_scales is not None:
         tensors["weight_scale"] = stored_block_scales(weight, contents.inventory.dtype)
-    if weight.tensor_scale is not None and weight.input_scale is not None:
-        for subject, scale in (("weight", weight.tensor_scale), ("input", weight.input_scale)):
-            if weight.block_scales is None:
-                tensors[f"{subject}_scale"] = scale.reshape(1)
-            else:
-                tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
+    for subject, scale in (("weight", weight.tensor_scale), ("input", weight.input_scale)):
+        if scale is None or not weight.format.has_tensor_scale:
+            continue
+        if weight.block_scales is None:
+            tensors[f"{subject}_scale"] = scale.reshape(1)
+        else:
+            tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
     # vLLM computes the rotation itself, yet with weight tracking on it demands the matrix.
     size = contents.recipe.rotate
     if size and any(engine.name == "vllm" for engine in contents.engines):
@@ -63,7 +56,7 @@ def _packed(weight: QuantizedWeight) -> dict[str, Tensor]:
     if weight.format.element.bits == 8:
         return {"weight": weight.codes}
     values = weight.codes.to(torch.bfloat16)
-    if weight.format.name != "int4_awq":
+    if not weight.format.is_integer:
         return {"weight_packed": pack_fp4_to_uint8(values)}
     return {
         "weight_packed": pack_to_int32(values.to(torch.int8), num_bits=4),
@@ -106,9 +99,8 @@ def _schemes(contents: Contents) -> list[QuantizationScheme]:
 
 
 def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:
-    preset, compression = PRESETS[format.name]
-    scheme = preset_name_to_scheme(preset, targets)
-    scheme.format = compression.value
+    scheme = preset_name_to_scheme(format.names.preset, targets)
+    scheme.format = format.names.packing
     scheme.weights.group_size = format.block
     return scheme
 

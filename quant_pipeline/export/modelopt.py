@@ -17,15 +17,6 @@ from quant_pipeline.export.small_files import write_json
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.files import read_config
 
-# TensorRT-LLM has no dense kernel for MXFP4 activations, so this layout's mxfp4 is W4A8.
-LABELS = {
-    "fp8": "fp8",
-    "nvfp4": "nvfp4",
-    "int4_awq": "int4_awq",
-    "mxfp4": "w4a8_mxfp4_fp8",
-    "mxfp8": "mxfp8",
-}
-
 
 def default_dtype(contents: Contents) -> torch.dtype:
     """The servers' kernels work in half precision, and those for mxfp8 in bfloat16 alone."""
@@ -44,7 +35,7 @@ def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> di
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.reshape(())
     # The AWQ scales are folded away, but TensorRT-LLM demands one on every unfused linear.
-    if weight.format.name == "int4_awq" and fused_name(name) is None:
+    if weight.format.is_integer and fused_name(name) is None:
         columns = weight.codes.shape[1]
         tensors["pre_quant_scale"] = torch.ones(columns, dtype=default_dtype(contents))
     return tensors
@@ -58,7 +49,7 @@ def _packed(weight: QuantizedWeight) -> Tensor:
     assert weight.block_scales is not None
     ones = torch.ones_like(weight.block_scales)
     # Its MXFP4 packer would choose scales of its own, and the NVFP4 one gives the same nibbles.
-    packer = "int4_awq" if format.name == "int4_awq" else "nvfp4"
+    packer = "int4_awq" if format.is_integer else "nvfp4"
     return to_quantized_weight(weight.codes.float(), ones, packer, ones.new_ones(()), format.block)
 
 
@@ -71,7 +62,7 @@ def write_config(contents: Contents, folder: Path) -> None:
     layers: dict[str, Any] = {}
     for linear, format in contents.formats.items():
         for name in _names(contents, linear):
-            layers[f"{name}.quantization"] = LABELS[format.name]
+            layers[f"{name}.quantization"] = format.names.modelopt
             layers[f"{name}.awq_block_size"] = format.block or 0
     quantization = process_layer_quant_config(layers) | {
         "kv_cache_quant_algo": "FP8" if contents.recipe.kv_cache else None,

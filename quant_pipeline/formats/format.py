@@ -24,6 +24,18 @@ INT4 = Element(bits=4, mantissa=3, min_normal=8.0, lowest=-8.0, highest=7.0)
 
 
 @dataclass(frozen=True)
+class Names:
+    """What others call a format."""
+
+    # compressed-tensors' preset, and its way of packing.
+    preset: str
+    packing: str
+    modelopt: str
+    # The format that it is stored as, and whose rules the engines apply to it.
+    variant_of: str | None = None
+
+
+@dataclass(frozen=True)
 class Format:
     name: str
     element: Element
@@ -33,6 +45,7 @@ class Format:
     has_tensor_scale: bool
     activations: Literal["static", "blocks"] | None
     wider: str
+    names: Names
 
     @property
     def bits(self) -> float:
@@ -40,6 +53,14 @@ class Format:
         if self.block is None:
             return self.element.bits
         return self.element.bits + (16 if self.block_scale == "half" else 8) / self.block
+
+    @property
+    def served_as(self) -> str:
+        return self.names.variant_of or self.name
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element is INT4
 
     @property
     def has_input_scale(self) -> bool:

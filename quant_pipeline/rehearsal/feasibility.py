@@ -18,7 +18,7 @@ from quant_pipeline.engines.contracts import (
 from quant_pipeline.engines.contracts.contract import Config
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.formats import get_format
+from quant_pipeline.formats import FORMATS, get_format
 from quant_pipeline.models.files import read_config
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.skeleton import build_skeleton
@@ -124,7 +124,7 @@ def _with_their_groups(left: dict[str, str], linears: list[Linear]) -> dict[str,
 
 def _int4_group(request: Request, linears: list[Linear]) -> int:
     """The largest of the groups that fit the most weights, on every engine and every rank."""
-    if request.format != "int4_awq":
+    if not FORMATS[request.format].is_integer:
         return INT4_GROUPS[0]
     accepted = [parse_engine(engine).contract.int4_groups for engine in request.engine]
     groups = [size for size in INT4_GROUPS if all(size in own or not own for own in accepted)]
@@ -141,7 +141,7 @@ def _misfits(format: str, block: int | None, linears: list[Linear]) -> dict[str,
     for linear in linears:
         if reason := _obstacle(linear, block, tp=1):
             misfits[linear.name] = reason
-        elif format == "int4_awq" and linear.rows % 2:
+        elif FORMATS[format].is_integer and linear.rows % 2:
             misfits[linear.name] = f"its {linear.rows} outputs cannot be packed in pairs"
     return misfits
 

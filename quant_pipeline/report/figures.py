@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from quant_pipeline.formats import FORMATS
 from quant_pipeline.report import Facts
 from quant_pipeline.request import Request
 
@@ -73,7 +74,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     texts = {
         "Format": request.format,
         "Method": request.method,
-        "Group size": request.format == "int4_awq" and recipe.get("int4_group"),
+        "Group size": FORMATS[request.format].is_integer and recipe.get("int4_group"),
         "Budget": request.bits and f"{request.bits:g} bits a weight",
         "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
         "Share of weights": len(shares) > 1

@@ -30,7 +30,7 @@ def stored_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_nam
 def layout_extras(inventory: Inventory, recipe: Recipe) -> int:
     """The most that either layout adds to a plan's codes and scales. A budget reserves it."""
     format = FORMATS[recipe.format]
-    if format.activations is not None:
+    if not format.is_integer:
         # ModelOpt's mxfp4 has an input scale.
         return len(recipe.linears) * SCALAR_BITS * (not format.has_input_scale)
     # compressed-tensors records each int4 shape. ModelOpt's unfused layers scale their inputs.

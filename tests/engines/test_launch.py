@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from quant_pipeline.engines.contracts import CONTRACTS
+from quant_pipeline.engines.contracts import SERVERS
+from quant_pipeline.engines.contracts.server import Launch
 from quant_pipeline.engines.launch import (
     Launcher,
     engine_identity,
@@ -12,8 +13,6 @@ from quant_pipeline.engines.launch import (
     parse_launcher,
     serve_command,
 )
-from quant_pipeline.engines.servers import SERVERS
-from quant_pipeline.engines.servers.server import Launch
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
 from quant_pipeline.resources.engines import EnginesResource
@@ -26,10 +25,6 @@ def with_package(folder, name, version):
     metadata.write_text(f"Name: {name}\nVersion: {version}\n")
     prefix = ["env", f"PYTHONPATH={folder / version}", f"PATH={sys.prefix}/bin:/usr/bin:/bin"]
     return parse_launcher(name, shlex.join([*prefix, "TOKEN=secret"]))
-
-
-def test_every_engine_with_a_contract_can_be_served():
-    assert SERVERS.keys() == CONTRACTS.keys()
 
 
 @pytest.mark.parametrize("text", [sys.prefix, f"{sys.prefix}/bin/python", f" {sys.prefix}/ "])

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from quant_pipeline.engines import may_pass_again
+from quant_pipeline.engines.contracts import SERVERS
 from quant_pipeline.engines.launch import Launcher
-from quant_pipeline.engines.servers import SERVERS
 from tests.engines.exports import scale_weights
 from tests.engines.faults import faulty, leftovers
 

@@ -1,7 +1,7 @@
-"""What each serving engine expects of a checkpoint, as data. Nothing here imports torch."""
+"""What each engine expects of a checkpoint, and how it is served. Nothing here imports torch."""
 
 from quant_pipeline.engines.contracts.contract import COMPRESSED_TENSORS, MODELOPT, Rejects, Serves
-from quant_pipeline.engines.contracts.engine import CONTRACTS, Engine, parse_engine
+from quant_pipeline.engines.contracts.engine import CONTRACTS, SERVERS, Engine, parse_engine
 from quant_pipeline.engines.contracts.gpus import parse_gpu
 from quant_pipeline.engines.contracts.serving import (
     engine_aliases,
@@ -18,6 +18,7 @@ __all__ = [
     "COMPRESSED_TENSORS",
     "CONTRACTS",
     "MODELOPT",
+    "SERVERS",
     "Engine",
     "Rejects",
     "Serves",

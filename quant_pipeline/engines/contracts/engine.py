@@ -1,4 +1,4 @@
-"""An engine as users name it, and the table of contracts."""
+"""An engine as users name it, and the table of engines."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,13 @@ from packaging.version import InvalidVersion, Version
 
 from quant_pipeline.engines.contracts import sglang, transformers, trtllm, vllm
 from quant_pipeline.engines.contracts.contract import Contract
+from quant_pipeline.engines.contracts.server import Server
 from quant_pipeline.errors import Refusal
 
-CONTRACTS = {
-    "transformers": transformers.CONTRACT,
-    "trtllm": trtllm.CONTRACT,
-    "vllm": vllm.CONTRACT,
-    "sglang": sglang.CONTRACT,
-}
+# A new engine is a file with a CONTRACT and a SERVER, and its name here.
+_ENGINES = (transformers, trtllm, vllm, sglang)
+CONTRACTS: dict[str, Contract] = {engine.CONTRACT.name: engine.CONTRACT for engine in _ENGINES}
+SERVERS: dict[str, Server] = {engine.CONTRACT.name: engine.SERVER for engine in _ENGINES}
 _ALIASES = {"tensorrtllm": "trtllm", "tensorrt": "trtllm", "hf": "transformers"}
 
 

@@ -46,6 +46,7 @@ def _obstacles(
 ) -> dict[str, str | None]:
     """For each layout, why the engine cannot serve the formats in it, or None if it can."""
     contract = engine.contract
+    formats = frozenset(FORMATS[name].served_as for name in formats)
     for limit in contract.expert_limits:
         if has_experts(config) and limit.applies(formats, formats):
             return dict.fromkeys(contract.formats, limit.reason)
@@ -104,7 +105,7 @@ def required_exclusions(engine: Engine | str, format: str, config: Config) -> di
     return {
         exclusion.glob: f"{engine} {exclusion.reason}"
         for exclusion in engine.contract.exclusions
-        if exclusion.model(config) and format in exclusion.formats
+        if exclusion.model(config) and FORMATS[format].served_as in exclusion.formats
     }
 
 

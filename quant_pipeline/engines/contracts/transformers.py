@@ -1,4 +1,4 @@
-"""transformers with compressed-tensors: the embedded engine."""
+"""transformers with compressed-tensors: the embedded engine, and `transformers serve`."""
 
 from quant_pipeline.engines.contracts import matching
 from quant_pipeline.engines.contracts.contract import (
@@ -9,7 +9,9 @@ from quant_pipeline.engines.contracts.contract import (
     Rejects,
     Serves,
 )
+from quant_pipeline.engines.contracts.server import Launch, Server
 from quant_pipeline.formats import SOURCE
+from quant_pipeline.request import Options
 
 QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
 EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
@@ -68,4 +70,24 @@ CONTRACT = Contract(
             EXPERTS,
         ),
     ),
+)
+
+
+def serve(checkpoint: str, options: Options) -> list[str]:
+    trust = ["--trust-remote-code"] if options.trust_remote_code else []
+    return ["transformers", "serve", checkpoint, *trust]
+
+
+def test_flags(launch: Launch) -> list[str]:
+    # The runner leaves only the leased GPUs visible, so "auto" means those.
+    return ["--device", "cpu" if launch.device == "cpu" else "auto"]
+
+
+# It takes text only, and returns no log probabilities.
+SERVER = Server(
+    package="transformers",
+    serve=serve,
+    test_flags=test_flags,
+    variables={"HF_HUB_DISABLE_UPDATE_CHECK": "1", "TQDM_DISABLE": "1"},
+    stream_fields={},
 )

@@ -1,6 +1,12 @@
-"""TensorRT-LLM's PyTorch backend. The revisions are commits, as no release's source was at hand."""
+"""TensorRT-LLM's PyTorch backend: what it reads, and how it is served.
 
+The revisions are commits, as no release's source was at hand. The flags are spelled as both 1.2
+and 1.3 accept them.
+"""
+
+import json
 from dataclasses import replace
+from pathlib import Path
 
 from quant_pipeline.engines.contracts import matching
 from quant_pipeline.engines.contracts.architectures import is_dense_qwen3_5, is_qwen3_5
@@ -15,6 +21,8 @@ from quant_pipeline.engines.contracts.contract import (
     Rejects,
     Serves,
 )
+from quant_pipeline.engines.contracts.server import Launch, Server
+from quant_pipeline.request import Options
 
 CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
 LINEAR = "TensorRT-LLM 00bbf71e, _torch/modules/linear.py"
@@ -115,3 +123,50 @@ _RC15 = replace(
 )
 
 CONTRACT = replace(_CURRENT, before={"1.3.0rc22": _RC15})
+
+
+# The share of free GPU memory that the cache takes. The default leaves none for prompts' logits.
+CACHE_SHARE = 0.5
+
+
+def serve(checkpoint: str, options: Options) -> list[str]:
+    """An FP8 cache needs no flag: the engine reads it from hf_quant_config.json."""
+    words = ["trtllm-serve", "serve", checkpoint, "--backend", "pytorch"]
+    if options.tp > 1:
+        words += ["--tp_size", str(options.tp)]
+    if options.trust_remote_code:
+        words += ["--trust_remote_code"]
+    return words
+
+
+def test_flags(launch: Launch) -> list[str]:
+    return [
+        *("--max_seq_len", str(launch.context)),
+        *("--max_batch_size", str(max(launch.options.concurrency))),
+        *("--kv_cache_free_gpu_memory_fraction", str(CACHE_SHARE)),
+    ]
+
+
+def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
+    """The server has no prompt log probabilities, so a script asks the engine's `LLM` class.
+
+    The script travels on the command line, so a container needs no further mount.
+    """
+    settings = {
+        "model": launch.checkpoint,
+        "tensor_parallel_size": launch.options.tp,
+        "trust_remote_code": launch.options.trust_remote_code,
+        "max_seq_len": launch.context,
+    }
+    job = {"settings": settings, "cache_share": CACHE_SHARE, "prompts": prompts}
+    script = Path(__file__).with_name("trtllm_probe.py").read_text()
+    return ["python3", "-c", script, json.dumps(job)]
+
+
+SERVER = Server(
+    package="tensorrt_llm",
+    serve=serve,
+    test_flags=test_flags,
+    variables={"TRTLLM_NO_USAGE_STATS": "1", "TLLM_LOG_LEVEL": "WARNING"},
+    probe=probe,
+)
