@@ -28,8 +28,13 @@ def check_result(name: str, findings: list[Finding] | None) -> dg.AssetCheckResu
         [dg.TableRecord(asdict(finding)) for finding in errors_first[:MAX_ROWS]],
         dg.TableSchema(columns),
     )
+    # Dagster knows only passed and failed, so what was not tried is said in words.
+    unchecked = any(finding.severity == "unchecked" for finding in findings)
     return dg.AssetCheckResult(
-        check_name=name, passed=passed(findings), metadata={"findings": table} if findings else {}
+        check_name=name,
+        passed=passed(findings),
+        description="Not fully checked: see the findings." if unchecked else None,
+        metadata={"findings": table} if findings else {},
     )
 
 

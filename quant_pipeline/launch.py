@@ -11,7 +11,6 @@ from quant_pipeline.assets.jobs import quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
 from quant_pipeline.assets.outcomes import STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
-from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.definitions import defs
 from quant_pipeline.findings import Finding
 from quant_pipeline.home import home
@@ -19,10 +18,12 @@ from quant_pipeline.instance import open_instance
 from quant_pipeline.models.hub import ModelRef, fetch_config
 from quant_pipeline.progress import announce
 from quant_pipeline.request import Options
+from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.liveness import free_dead_runs
 from quant_pipeline.result import REFUSAL_RULE, Result, Status
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
+from quant_pipeline.stages.dataset import refuse_mistakes
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.summary import summarize
 from quant_pipeline.store.artifacts import Store
@@ -47,7 +48,8 @@ def run_partition(
         free_dead_runs(instance)
         if instance.event_log_storage.get_concurrency_run_ids():
             # The first step would refuse these mistakes too, but only after waiting for its slot.
-            dataset_identity(freeze_request(model, format, given), fetch_config(model))
+            request = freeze_request(model, format, given)
+            refuse_mistakes(request, fetch_config(model), EnginesResource().launchers())
             announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)
         run = defs.resolve_job_def(quantize_job.name).execute_in_process(

@@ -93,6 +93,9 @@ class Options(BaseModel):
         default=None, description="Lower limit on peak throughput."
     )
     compare_original: bool = Field(default=False, description="Load-test the original model too.")
+    ignore_estimates: bool = Field(
+        default=False, description="Start even if memory or disk is estimated to be too small."
+    )
     trust_remote_code: bool = Field(default=False, description="Let the model's own code run.")
     promote: bool = Field(
         default=False, description="Move a watched model's published pointer to this result."

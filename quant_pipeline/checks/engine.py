@@ -17,6 +17,13 @@ NEAREST_RATIO = 1.2
 # A plan that leaves nearly everything unquantized has no error to take a ratio of.
 NEGLIGIBLE_KL = 1e-4
 EXPERT_INPUT_SCALE = r"\.experts\..*input_scale$"
+NO_SERVER = Finding(
+    "load-not-tested",
+    "unchecked",
+    "speed",
+    "No server was started, so latency and throughput were not measured.",
+    "Configure an engine, or add --compare-original to start `transformers serve`.",
+)
 
 
 def check_loading(

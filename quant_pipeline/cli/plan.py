@@ -65,7 +65,8 @@ def _print_forecast(forecast: "Forecast") -> None:
     lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source")
     lines.add_row("time", f"roughly {_duration(forecast.seconds)}, besides the download")
     for engine, verdict in forecast.engines.items():
-        lines.add_row(engine, f"{verdict['layout']} layout, {verdict['verdict']}: {verdict['why']}")
+        outlook = f"at best `{verdict['verdict']}`, as {verdict['why']}"
+        lines.add_row(engine, f"{verdict['layout']} layout; {outlook}")
     console.print(lines)
     print_findings(forecast.findings)
     console.print()

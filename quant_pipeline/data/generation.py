@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 import torch.nn.functional as F
+from rich.filesize import decimal
 from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.data.chats import Chat
@@ -21,6 +22,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.models.arithmetic import is_emulated, product
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.progress import track
+from quant_pipeline.store.errors import Unavailable
 
 SEED = 0
 TOP_K = 50
@@ -38,13 +40,14 @@ def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
     weights = skeleton.num_parameters() * _working_dtype(skeleton, target).itemsize
     needed = weights + CACHE_BYTES[target.type]
     if target.type == "cuda":
-        free = torch.cuda.mem_get_info(target)[0]
+        free, total = torch.cuda.mem_get_info(target)
     else:
-        free = psutil.virtual_memory().available
+        free, total = psutil.virtual_memory().available, psutil.virtual_memory().total
     if needed > free:
-        raise Refusal(
+        # Memory that others hold comes free, so the nightly run may try again.
+        raise (Refusal if needed > total else Unavailable)(
             f"To write its own calibration text the whole model must be loaded, which takes "
-            f"{needed / 2**30:,.1f} GiB, and {device} has {free / 2**30:,.1f} GiB free.",
+            f"{decimal(needed)}, and {device} has {decimal(free)} free.",
             "Give --calibration a file or a hub data set: the rest works a layer at a time.",
         )
 

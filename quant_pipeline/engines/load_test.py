@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.nearest import nearest_overlays
-from quant_pipeline.checks.engine import check_quality
+from quant_pipeline.checks.engine import NO_SERVER, check_quality
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.bench import Bench, source_bytes
@@ -87,7 +87,9 @@ def load_test(
             trials[engine].append(trial)
         verdicts[engine.name] = join([served, give_verdict(engine, bench, trials[engine])])
     facts = quality.facts | {"engines": {name: one.facts for name, one in verdicts.items()}}
-    return Outcome(facts, join([quality, *verdicts.values()]).checks)
+    served = any(launcher_for(engine.name, request, launchers) for engine in layouts)
+    unserved = Outcome({}, {"serves_under_load": [] if served or rehearsal else [NO_SERVER]})
+    return Outcome(facts, join([quality, *verdicts.values(), unserved]).checks)
 
 
 def _judge_quality(request: Request, reference: Reference, scores: Scores) -> Outcome:

@@ -127,7 +127,7 @@ def shortages(request: Request, needs: Estimate, folder: Path) -> list[Refusal]:
     return [
         refusal(
             f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}.",
-            rules.RESOURCES.fix,
+            f"{rules.RESOURCES.fix} --ignore-estimates tries anyway.",
         )
         for refusal, what, needed, there in limits
         if needed > there
@@ -135,5 +135,6 @@ def shortages(request: Request, needs: Estimate, folder: Path) -> list[Refusal]:
 
 
 def refuse_if_too_large(request: Request, facts: dict[str, Any], folder: Path) -> None:
-    for refusal in shortages(request, estimate(request, facts), folder):
-        raise refusal
+    lacking = shortages(request, estimate(request, facts), folder)
+    if lacking and not request.ignore_estimates:
+        raise lacking[0]

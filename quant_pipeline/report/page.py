@@ -39,9 +39,6 @@ def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) 
     for outcome in outcomes.values():
         for name, found in outcome.checks.items():
             findings.setdefault(name, []).extend(found)
-    load_was_tested = any(own.get("load") for own in figures.engines_of(facts).values())
-    if findings.get("serves_under_load") == [] and not load_was_tested:
-        del findings["serves_under_load"]  # It blocks nothing, but it proved nothing either.
     steps = {step: _checks(checks, findings) for step, checks in CHECKS_BY_STEP.items()}
     # The gates come after the report of a release, so only a run that they stopped shows them.
     if findings.keys() & gates.CHECKS.keys():

@@ -11,10 +11,11 @@ from quant_pipeline.data.dataset import (
     writes_own_text,
 )
 from quant_pipeline.devices import device_kind
-from quant_pipeline.engines.launch import engine_identity
+from quant_pipeline.engines.launch import Launchers, engine_identity
 from quant_pipeline.findings import Outcome
 from quant_pipeline.progress import announce
 from quant_pipeline.rehearsal.estimates import refuse_if_too_large
+from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
@@ -28,10 +29,7 @@ RECIPE_OPTIONS = ("format", "method", "engine", "kv_cache", "rotate", "tp", "gpu
 def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     """No weights are fetched until the rehearsal has passed."""
     request, config = chain.request, services.hub.fetch_config(chain.model)
-    # Both of these refuse a mistake at once, so they go before anything slow.
-    engine_identity(request, services.launchers)
-    text = dataset_identity(request, config)
-
+    refuse_mistakes(request, config, services.launchers)
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:
         return rehearsed
@@ -46,8 +44,14 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
 
     # The format is not in the key, so the formats share one set of tokens.
     model = chain.content if writes_own_text(request) else file_digest(config / "config.json")
-    identity = {"version": data.VERSION, "model": model, "text": text}
+    identity = {"version": data.VERSION, "model": model, "text": dataset_identity(request, config)}
     return [*rehearsed, services.build(chain, "dataset", identity, make)]
+
+
+def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:
+    """An engine that isn't where it should be, or text that isn't, before anything slow."""
+    engine_identity(request, launchers)
+    dataset_identity(request, config)
 
 
 def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:

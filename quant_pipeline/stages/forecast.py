@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quant_pipeline.checks import rules
-from quant_pipeline.data.dataset import dataset_identity, refuse_unaffordable
+from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.devices import device_kind
 from quant_pipeline.engines.contracts import parse_engine
 from quant_pipeline.engines.embedded.capacity import embedded_engine_holds
-from quant_pipeline.engines.launch import engine_identity, how_to_run, launcher_for
+from quant_pipeline.engines.launch import how_to_run, launcher_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, passed
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.models.files import read_config
 from quant_pipeline.models.hub import ModelRef, model_name, weights_bytes
 from quant_pipeline.models.source_files import refuse_quantized
 from quant_pipeline.rehearsal.estimates import Estimate, estimate, shortages
 from quant_pipeline.request import Request
 from quant_pipeline.result import refused
-from quant_pipeline.stages.dataset import rehearse_request
+from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
 from quant_pipeline.stages.freeze import start_chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.digests import file_digest
@@ -78,8 +78,7 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
     chain = start_chain(services.hub, model, None, format, options)
     request = chain.request
     config = services.hub.fetch_config(chain.model)
-    engine_identity(request, services.launchers)
-    dataset_identity(request, config)
+    refuse_mistakes(request, config, services.launchers)
     outcomes = [artifact.outcome for artifact in rehearse_request(services, chain)]
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     if not passed(findings):
@@ -118,7 +117,7 @@ def _holds_only_a_config(name: str) -> bool:
 
 def _scheme(recipe: dict[str, Any]) -> str:
     scheme = recipe["format"]
-    if scheme == "int4_awq":
+    if FORMATS[scheme].is_integer:
         scheme += f" in groups of {recipe['int4_group']}"
     if recipe["wider"]:
         scheme += " or left" if recipe["wider"] == SOURCE else f" or {recipe['wider']}"

@@ -45,6 +45,6 @@ def paperwork_identity(chain: Chain) -> dict[str, Any]:
     """Cards and reports quote the request and every measurement."""
     return {
         "version": report.VERSION,
-        "request": chain.request.model_dump(exclude={"device", "promote"}),
+        "request": chain.request.model_dump(exclude={"device", "promote", "ignore_estimates"}),
         "inputs": chain.keys,
     }

@@ -7,7 +7,7 @@ from quant_pipeline.request import Options, Request
 from quant_pipeline.watch.watchlist import load_watchlist
 
 # A run that differs only in these still follows the recipe.
-INCIDENTAL = {"device", "promote", "require_ran", "compare_original"}
+INCIDENTAL = {"device", "promote", "require_ran", "compare_original", "ignore_estimates"}
 RECIPE = [name for name in Options.model_fields if name not in INCIDENTAL]
 
 

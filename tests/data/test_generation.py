@@ -9,6 +9,7 @@ from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.data.generation import TOP_K
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
+from quant_pipeline.store.errors import Unavailable
 from tests.data.helpers import stories, write_jsonl
 from tests.tiny_models import build_tiny_model
 
@@ -48,9 +49,14 @@ def test_it_mixes_with_a_file(build, tokenizer, tmp_path):
     assert ["#0." in tokenizer.decode(ids) for ids in parts["calibration"]] == [True, False] * 2
 
 
-def test_a_model_that_does_not_fit_is_refused_from_its_config(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("total", "error"), [(2**21, Refusal), (2**40, Unavailable)])
+def test_a_model_that_does_not_fit_is_refused_from_its_config(
+    model, tmp_path, monkeypatch, total, error
+):
     shutil.copy(model / "config.json", tmp_path)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**20))
+    memory = SimpleNamespace(available=2**20, total=total)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     refuse_unaffordable(Options(calibration=["a.jsonl"]), tmp_path, "cpu")
-    with pytest.raises(Refusal, match="Give --calibration a file"):
+    with pytest.raises(Refusal, match="Give --calibration a file") as refused:
         refuse_unaffordable(Options(), tmp_path, "cpu")
+    assert refused.type is error

@@ -21,7 +21,12 @@ def busy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"bits": 4}, r"4\.5"), ({"calibration": ["nope.jsonl"]}, "nope")]
+    ("options", "cause"),
+    [
+        ({"bits": 4}, r"4\.5"),
+        ({"calibration": ["nope.jsonl"]}, "nope"),
+        ({"engine": ["sglang"], "require_ran": True}, "not configured"),
+    ],
 )
 def test_a_mistake_is_refused_without_waiting_for_the_slot(busy, model, options, cause):
     with pytest.raises(Refusal, match=cause):

@@ -63,13 +63,14 @@ def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, me
     facts = assess(request(), config_only(tmp_path, LLAMA_70B)).facts
     usage = estimates.shutil.disk_usage(tmp_path)
 
-    def with_gigabytes(memory, disk):
+    def with_gigabytes(memory, disk, **options):
         monkeypatch.setattr(estimates, "host_memory", lambda: memory * 10**9)
         monkeypatch.setattr(
             estimates.shutil, "disk_usage", lambda _: usage._replace(free=disk * 10**9)
         )
-        estimates.refuse_if_too_large(request(), facts, tmp_path)
+        estimates.refuse_if_too_large(request(**options), facts, tmp_path)
 
     with_gigabytes(999, 999)
+    with_gigabytes(memory, disk, ignore_estimates=True)
     with pytest.raises(Refusal, match=said):
         with_gigabytes(memory, disk)

@@ -6,6 +6,7 @@ import re
 import pytest
 from PIL import Image
 
+from quant_pipeline.checks.engine import NO_SERVER
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.report.page import CHECKS_BY_STEP, write_report
 from quant_pipeline.report.plots import plots_as_markdown
@@ -52,8 +53,8 @@ def test_a_run_that_stopped_early_says_why(report):
 def test_a_load_test_without_a_server_is_not_shown_as_passed(report, facts):
     outcomes = {"load_test": Outcome(facts["load_test"], {"serves_under_load": []})}
     assert verdict(report(outcomes), "serves_under_load") == "passed"
-    del facts["load_test"]["engines"]["transformers"]["load"]
-    assert verdict(report(outcomes), "serves_under_load") == "not run"
+    outcomes = {"load_test": Outcome(facts["load_test"], {"serves_under_load": [NO_SERVER]})}
+    assert verdict(report(outcomes), "serves_under_load") == "unchecked"
 
 
 def test_a_wrecked_model_still_gets_a_report(report, outcomes, facts):

@@ -48,7 +48,7 @@ def test_the_report_in_a_browser(result):
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True, True]
         assert page.locator("#engines .badge").all_inner_texts() == ["ran", "contract"]
         assert page.locator("#answers tr").count() > 1
-        not_run = page.locator("#checks tr:has(.not-run)").evaluate_all(
+        not_run = page.locator("#checks tr:has(.not-run, .unchecked)").evaluate_all(
             "rows => rows.map(r => r.id)"
         )
         assert not_run == ["serves_under_load"]
