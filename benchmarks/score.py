@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.protocol import Protocol
+from quant_pipeline.models.arithmetic import NativeArithmetic
 
 EXPECTED = "expected.safetensors"
 
@@ -20,7 +21,10 @@ EXPECTED = "expected.safetensors"
 @torch.no_grad()
 def predict(model: Any, ids: torch.Tensor, device: str) -> torch.Tensor:
     """Log probabilities of each next token."""
-    return model(ids[None].to(device)).logits[0, :-1].float().log_softmax(-1).cpu()
+    # Where the CPU has no bfloat16, this gives the same sums several times sooner.
+    with NativeArithmetic():
+        logits = model(ids[None].to(device)).logits
+    return logits[0, :-1].float().log_softmax(-1).cpu()
 
 
 def prepare(work: Path, protocol: Protocol) -> None:

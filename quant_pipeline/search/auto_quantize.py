@@ -14,7 +14,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE, Format, get_format
 from quant_pipeline.formats.format import E4M3
 from quant_pipeline.formats.rounding import round_blocks
-from quant_pipeline.models.arithmetic import NativeArithmetic
+from quant_pipeline.models.arithmetic import is_emulated
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.memory import has_room
 from quant_pipeline.models.streaming import StreamedModel
@@ -26,7 +26,11 @@ BACKEND = "quant_pipeline"
 
 def load_whole_model(streamed: StreamedModel) -> Any:
     """The class that the checkpoint was saved from, output head and all."""
+    dtype = streamed.inventory.dtype
     size = sum(info.end - info.start for info in streamed.headers.values())
+    # The backward pass can't be intercepted, and in an emulated dtype it would take hours.
+    if is_emulated(torch.empty(0, dtype=dtype, device=streamed.device)):
+        size, dtype = size * 4 // dtype.itemsize, torch.float32
     if not has_room(size, streamed.device):
         raise Refusal(
             f"auto_quantize needs the whole model, {size / 1e9:.1f} GB, and as much again free "
@@ -34,7 +38,7 @@ def load_whole_model(streamed: StreamedModel) -> Any:
             "Use --scorer streamed, which holds one layer at a time.",
         )
     model = type(streamed.skeleton).from_pretrained(
-        streamed.folder, dtype=streamed.inventory.dtype, experts_implementation="eager"
+        streamed.folder, dtype=dtype, experts_implementation="eager"
     )
     return model.to(streamed.device)
 
@@ -43,7 +47,7 @@ def auto_quantize_sensitivity(
     model: Any, inventory: Inventory, recipe: Recipe, tokens: Tensor
 ) -> Sensitivity:
     # ModelOpt asks for the loss only after it has calibrated every format, so ask first.
-    with torch.no_grad(), NativeArithmetic():
+    with torch.no_grad():
         loss = getattr(_forward(model, tokens[:1]), "loss", None)
     if loss is None or not math.isfinite(loss):
         return Sensitivity(None if loss is None else loss.item(), {})
@@ -64,7 +68,7 @@ def run_auto_quantize(
     """Insert quantizers, calibrate their ranges, score and solve. `model` is changed in place."""
     searched = linears_by_module(inventory, recipe)
     formats = [name for name in (recipe.format, recipe.wider) if name and name != SOURCE]
-    with warnings.catch_warnings(), NativeArithmetic(), torch.enable_grad():
+    with warnings.catch_warnings(), torch.enable_grad():
         warnings.filterwarnings("ignore", "AutoQuantize: Huggingface model detected")
         _, state = mtq.auto_quantize(
             model,
