@@ -21,6 +21,7 @@ from quant_pipeline.engines.embedded.capacity import embedded_engine_holds
 from quant_pipeline.engines.embedded.fresh_process import warm_up
 from quant_pipeline.engines.embedded.trial import try_embedded
 from quant_pipeline.engines.launch import Launchers, launcher_for
+from quant_pipeline.engines.original import Original
 from quant_pipeline.engines.reference import (
     Overlays,
     Reference,
@@ -48,6 +49,7 @@ def load_test(
     device: str,
     *,
     server_devices: Sequence[str] = (),
+    original: Original | None = None,
     rehearsal: bool = False,
 ) -> Outcome:
     """`server_devices` are all the GPUs leased for --tp.
@@ -69,7 +71,7 @@ def load_test(
     held_out, devices = load_tokens(dataset, "held_out"), tuple(server_devices) or (device,)
     bench = Bench(request, model, plan, tokenizer, held_out, devices, out, rehearsal)
 
-    reference = Reference.run(model, plan.overlay, held_out)
+    reference = Reference.run(model, plan.overlay, held_out, original)
     nearest = None if rehearsal else run_model(model, held_out, nearest_overlays(model, plan))
     trials: dict[Engine, list[Outcome]] = {engine: [] for engine in layouts}
     scores = None

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.engines.agreement import Agreement
+from quant_pipeline.engines.original import Original
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.rounding import round_activations
 from quant_pipeline.models.evaluation import Quality, measure_tokens, run_model, summarize
+from quant_pipeline.models.layer import Batch
 from quant_pipeline.models.streaming import Overlay, Stream, StreamedModel
 from quant_pipeline.progress import track
 
@@ -33,29 +35,21 @@ class Reference:
 
     @classmethod
     @torch.no_grad()
-    def run(cls, model: StreamedModel, plan: Overlays, tokens: Tensor) -> "Reference":
-        original = planned = model.embed(tokens)
-        errors = []
+    def run(
+        cls, model: StreamedModel, plan: Overlays, tokens: Tensor, original: Original | None = None
+    ) -> "Reference":
+        original = original or Original.run(model, tokens)
+        planned, errors = model.embed(tokens), []
         for index in track(range(model.inventory.layer_count), "Scoring"):
-            with model.layer(index) as layer, layer.with_overlay(plan(index)) as quantized:
-                original, planned = layer.run(original), quantized.run(planned)
-            errors.append(_relative_error(original, planned))
-        return cls(model, tokens, original, planned, errors)
+            with model.layer(index, plan(index)) as layer:
+                planned = layer.run(planned)
+            errors.append(original.error_after(index, planned))
+        return cls(model, tokens, Stream([Batch(tokens, original.last, [])]), planned, errors)
 
     def sequences(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each sequence's tokens, and its log probabilities by the original and by the plan."""
         streams = map(self.model.log_probabilities, (self.original, self.planned))
         return zip(self.tokens, *streams, strict=True)
-
-
-def _relative_error(original: Stream, planned: Stream) -> float:
-    """Token by token, or else the huge activations of a few attention sinks would decide it."""
-    ratios = []
-    for want, have in zip(original, planned, strict=True):
-        exact = want.hidden.float()
-        error = (have.hidden.to(exact) - exact).norm(dim=-1)
-        ratios.append((error / exact.norm(dim=-1).clamp(min=1e-12)).flatten().cpu())
-    return torch.cat(ratios).mean().item()
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,16 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.engines.load_test import load_test
+        from quant_pipeline.engines.original import Original
 
+        original = Original.load(_run_original(services, chain, setup["embedded"]).folder)
         source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
         layouts = {path.name: path for path in sorted(export.iterdir()) if path.is_dir()}
         inputs = (request, source, dataset, codes, layouts, launchers, out)
         return services.gpus.run(
-            lambda devices: load_test(*inputs, devices[0], server_devices=devices),
+            lambda devices: load_test(
+                *inputs, devices[0], server_devices=devices, original=original
+            ),
             request.device,
             # Only a server spreads the model over several GPUs.
             count=request.tp if setup["servers"] else 1,
@@ -52,3 +56,28 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         for tested in attempts
         if not (tested.reused and engines.may_pass_again(tested.outcome))
     )
+
+
+def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -> Artifact:
+    def make(out: Path) -> Outcome:
+        from quant_pipeline.data.dataset import load_tokens
+        from quant_pipeline.engines.original import Original
+        from quant_pipeline.models.streaming import StreamedModel
+
+        source, dataset = services.inputs(chain, "dataset")
+
+        def run(device: str) -> Outcome:
+            Original.run(StreamedModel(source, device), load_tokens(dataset, "held_out")).save(out)
+            return Outcome()
+
+        return services.on_device(chain, run)
+
+    # Neither the format nor the budget is in the key.
+    identity = {
+        "version": engines.VERSION,
+        "libraries": libraries,
+        "gpu": gpu_name(chain.request.device),
+        "model": chain.content,
+        **chain.inputs("dataset"),
+    }
+    return services.build(chain, "original", identity, make)

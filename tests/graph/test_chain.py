@@ -178,12 +178,12 @@ def test_a_budget_refuses_only_the_formats_that_it_cannot_fit(model, quick):
 
     first = quantize(model, "nvfp4", Options(**quick, bits=6))
     assert first.status == "published" and 4.5 < first.bits <= 6
-    scores = Store().root / "artifacts/scores"
-    scored = set(scores.iterdir())
+    shared = [Store().root / "artifacts" / stage for stage in ("scores", "original")]
+    before = [set(folder.iterdir()) for folder in shared]
     second = quantize(model, "nvfp4", Options(**quick, bits=7))
     assert first.bits < second.bits <= 7
     assert "calibrated_model" in second.reused
-    assert scored and set(scores.iterdir()) == scored
+    assert all(before) and [set(folder.iterdir()) for folder in shared] == before
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,19 @@ from transformers import GenerationConfig
 
 from quant_pipeline.models.arithmetic import NativeArithmetic, is_emulated
 
+# For so few, widening a matrix takes longer than multiplying by it in an emulated dtype.
+FEW_TOKENS = 4
+
 
 class StrictArithmetic(NativeArithmetic):
     """Widening both sides would hide the very clash of dtypes that users would meet."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and len(args) > 1 and args[0].dtype != args[1].dtype:
-            return func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.linear and len(args) > 1:
+            x, weight = args[:2]
+            decoding = x.dtype == torch.bfloat16 and x.shape[:-1].numel() <= FEW_TOKENS
+            if decoding or x.dtype != weight.dtype:
+                return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
 
