@@ -97,6 +97,11 @@ def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Findin
     format = FORMATS[request.format]
     limit = KL_LIMITS[format.element.bits] if request.max_kl is None else request.max_kl
     widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
+    if request.max_kl is not None:
+        widen = (
+            "The plan met the limit on the search's own text. Give --bits a little above this "
+            "plan's, which reuses the calibration and the scores."
+        )
     findings = []
     if not kl <= limit:
         whose = f"the limit for {format.name}" if request.max_kl is None else "--max-kl"

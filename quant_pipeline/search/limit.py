@@ -10,7 +10,8 @@ from quant_pipeline.search.trials import Trial
 
 # One-sided 95% of a normal distribution.
 STANDARD_ERRORS = 1.645
-LEAST_MARGIN, MOST_MARGIN = 0.03, 0.25
+# On little text, that much caution would buy a plan a fifth better than was asked for.
+LEAST_MARGIN, MOST_MARGIN = 0.03, 0.08
 # A plan this close below the target is not worth another measurement.
 CLOSE_ENOUGH = 0.06
 MOST_TRIALS = 6

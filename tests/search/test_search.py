@@ -117,7 +117,7 @@ def test_an_unreachable_limit_fails_and_names_the_best_kl(case):
 
 
 def test_the_margin_grows_with_the_spread_and_shrinks_with_more_text():
-    steady, varied = [1.0, 1.1] * 4, [0.8, 1.2] * 4
+    steady, varied = [1.0, 1.1] * 4, [0.9, 1.1] * 4
     assert margin(steady, 8) < margin(varied, 8)
     assert margin(varied * 4, 32) < margin(varied, 8)
 
