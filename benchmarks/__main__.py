@@ -66,6 +66,8 @@ def main(
     results = {row: result for row in distinct if (result := run.result(row))}
     for suite in suites:
         own = {row: results[row] for row in rows[suite] if row in results}
+        if not own:
+            continue
         tables = table.render(suite, run.protocol, own)
         click.echo(tables)
         if write_docs:
