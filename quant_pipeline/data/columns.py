@@ -26,6 +26,11 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
         return ()
     names = list(dict.fromkeys(str(name) for row in records for name in row.value if name))
     listed = ", ".join(name[:40] for name in names[:20])
+    if not any(_content(cell) for row in records for cell in row.value.values()) and (
+        ids := next((name for name in names if fold(name) == fold("input_ids")), None)
+    ):
+        cause = f"{records[0].place}: {ids} holds token ids, and no column holds text."
+        raise Refusal(cause, "Give the text. The model's own tokenizer is applied to it.")
     if column:
         if has_column(rows, column):
             return (column,)
@@ -103,6 +108,9 @@ def _cell(row: Row, column: str) -> Any:
 
 def _content(cell: Any, tools: Any = None, system: Any = None) -> Content | None:
     value = unpack(cell)
+    if isinstance(value, dict) and "messages" in value:
+        # A request to a chat API, as its batch files and logs hold them.
+        return _content(value["messages"], value.get("tools", tools), value.get("system", system))
     if isinstance(value, list) and any(is_message(unpack(turn)) for turn in value[:2]):
         return parse_chat(value, tools, system)
     if isinstance(cell, list):

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.errors import Refusal
+from quant_pipeline.lfs import refuse_lfs_pointer
 from quant_pipeline.store.files import Location
 
 CHUNK = 1 << 16
@@ -81,8 +82,9 @@ def read_lines(path: Location) -> Iterator[str]:
 @contextmanager
 def _open_bytes(path: Location) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:
-        head = file.read(8)
+        head = file.read(64)
         file.seek(0)
+        refuse_lfs_pointer(path.name, head)
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"\x28\xb5\x2f\xfd")):
             raise Refusal(
                 f"{path.name} is an archive, a workbook or a PDF, not text.",

@@ -9,6 +9,7 @@ from quant_pipeline.data.json_files import read_json
 from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.data.tables import read_table
 from quant_pipeline.errors import Refusal
+from quant_pipeline.lfs import refuse_lfs_pointer
 from quant_pipeline.store.files import Location
 
 COMPRESSED = (".gz", ".bz2", ".xz")
@@ -37,6 +38,7 @@ def read_parquet(path: Location, column: str | None) -> Iterator[Row]:
 
     try:
         with path.open("rb") as file:
+            refuse_lfs_pointer(path.name, file.read(64))
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             batches = table.iter_batches(batch_size=8, use_threads=False)
             records = (record for batch in batches for record in batch.to_pylist())

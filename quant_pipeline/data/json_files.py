@@ -63,7 +63,29 @@ def _unwrap(row: Row) -> list[Row]:
     for key, rows in row.value.items() if isinstance(row.value, dict) else ():
         if key.lower() in WRAPPER_KEYS and isinstance(rows, list):
             return [Row(row.file, f"{key}[{index}]", value) for index, value in enumerate(rows)]
-    return [row]
+    return _transpose(row) or [row]
+
+
+def _transpose(table: Row) -> list[Row]:
+    """Rows from a table saved by column, as pandas and `datasets`' `to_dict` save theirs."""
+    if not isinstance(table.value, dict):
+        return []
+    columns = {
+        name: dict(enumerate(cells)) if isinstance(cells, list) else cells
+        for name, cells in table.value.items()
+    }
+    first = next(iter(columns.values()), None)
+    aligned = isinstance(first, dict) and all(
+        isinstance(cells, dict) and cells.keys() == first.keys() for cells in columns.values()
+    )
+    if not aligned or any(
+        is_message(cell) for cells in columns.values() for cell in cells.values()
+    ):
+        return []
+    return [
+        Row(table.file, f"row {index}", {name: cells[index] for name, cells in columns.items()})
+        for index in first or ()
+    ]
 
 
 class _Cursor:

@@ -66,7 +66,7 @@ def open_source(text: str) -> Source:
         if path.is_file():
             if not kind_of(path.name):
                 cause = f"The name of {text} doesn't tell what kind of file it is."
-                raise Refusal(cause, f"Use one of {KINDS}, compressed or not.")
+                raise Refusal(cause, f"Use one of {KINDS}, plain or as .gz, .bz2 or .xz.")
             return Files(path.name, path.parent, {path.name: file_state(path)})
     if dataset and not kind_of(text):
         return dataset

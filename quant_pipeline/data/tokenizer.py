@@ -25,9 +25,12 @@ class Tokenizer:
             self.inner = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
             probe = self.inner("a", add_special_tokens=False).input_ids
         except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                cause = "The model's tokenizer needs its own code."
+                raise Refusal(cause, "Read that code, then pass --trust-remote-code.") from error
             raise Refusal(
                 f"The model's tokenizer can't be loaded: {' '.join(str(error).split())[:300]}",
-                "Save it beside the weights. If it has its own code, give --trust-remote-code.",
+                "Save it beside the weights.",
             ) from error
         if not probe:
             raise Refusal("The model has no tokenizer files.", "Save its tokenizer beside it.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.errors import Refusal
+from quant_pipeline.lfs import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,8 +88,10 @@ def read_header(file: Path) -> dict[str, TensorInfo]:
         raise Refusal(f"The shard {file} is missing.", REFETCH)
     size = file.stat().st_size
     with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
+        start = stream.read(8)
+        length = int.from_bytes(start, "little")
         if length > MAX_HEADER_BYTES:
+            refuse_lfs_pointer(file, start + stream.read(64))
             raise Refusal(
                 f"{file} is not a safetensors file: it declares a header of {length:,} bytes, "
                 f"and the limit is {MAX_HEADER_BYTES:,}.",
@@ -155,8 +158,15 @@ def _read_index(folder: Path) -> dict[str, str] | None:
 
 
 def read_object(file: Path) -> dict[str, Any]:
+    content = file.read_bytes()
+    refuse_lfs_pointer(file, content)
+    if json.detect_encoding(content) != "utf-8":
+        raise Refusal(
+            f"{file} has a byte-order mark or is not UTF-8, so transformers can't read it.",
+            "Save it as plain UTF-8.",
+        )
     try:
-        value = json.loads(file.read_bytes())
+        value = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{file} is not valid JSON: {error}.", REFETCH) from error
     if not isinstance(value, dict):

@@ -109,3 +109,16 @@ def test_two_columns_of_prose_are_not_guessed_between(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"english": PROSE, "french": PROSE}])
     with pytest.raises(Refusal, match=r"line 1: english and french could each.*--column"):
         read(path)
+
+
+def test_a_lone_chat_and_a_batch_request_give_the_same_text(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}
+    (tmp_path / "chat.json").write_text(json.dumps(chat))
+    batch = write_jsonl(tmp_path / "batch.jsonl", [{"custom_id": "1", "body": chat}])
+    (text,) = read(batch)[0]
+    assert "Hi" in text and "Ho" in text and read(tmp_path / "chat.json")[0] == [text]
+
+
+def test_token_ids_are_refused_as_such(tmp_path):
+    with pytest.raises(Refusal, match="holds token ids"):
+        read(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3]}]))

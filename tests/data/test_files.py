@@ -198,3 +198,19 @@ def test_each_file_of_a_collection_is_one_document(tmp_path):
 def test_a_link_is_read_by_its_own_name(tmp_path):
     (tmp_path / "a.jsonl").symlink_to(write_jsonl(tmp_path / "blob", ["Linked"]))
     assert read(tmp_path / "a.jsonl")[0] == ["Linked"]
+
+
+@pytest.mark.parametrize(
+    "cells", [list, lambda values: dict(enumerate(values))], ids=["lists", "pandas"]
+)
+def test_a_table_saved_by_column_gives_its_rows(tmp_path, cells):
+    columns = {name: cells([row[name] for row in ROWS]) for name in ("id", "text")}
+    (tmp_path / "a.json").write_text(json.dumps(columns))
+    assert read(tmp_path / "a.json")[0] == TEXTS
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt", "a.parquet"])
+def test_a_git_lfs_pointer_is_named(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n")
+    with pytest.raises(Refusal, match="git lfs pull"):
+        read(tmp_path / name)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.files import INDEX, read_headers, read_tensor
+from quant_pipeline.models.files import INDEX, read_config, read_headers, read_tensor
 
 TENSORS = {
     "matrix": torch.arange(12.0).view(3, 4).bfloat16(),
@@ -30,7 +30,7 @@ def test_reads_what_safetensors_wrote(file):
     [
         (lambda data: data[:-2], "truncated: it ends before"),
         (lambda data: data[:20], "truncated: it ends inside its header"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1", "not a safetensors file"),
+        (lambda data: b"<!doctype html><title>Sign in</title>", "not a safetensors file"),
         (lambda data: data.replace(b"[3,4]", b"[4,4]"), "inconsistent: matrix"),
         (lambda data: data.replace(b"dtype", b"dtypo"), "damaged safetensors header"),
     ],
@@ -61,3 +61,16 @@ def test_pickled_weights_are_never_read(tmp_path):
     torch.save(TENSORS, tmp_path / "pytorch_model.bin")
     with pytest.raises(Refusal, match="no safetensors weights"):
         read_headers(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(Refusal, match="git lfs pull"):
+        read_headers(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_transformers_cannot_read_is_refused(tmp_path, encoding):
+    (tmp_path / "config.json").write_text("{}", encoding)
+    with pytest.raises(Refusal, match="plain UTF-8"):
+        read_config(tmp_path)
