@@ -5,6 +5,7 @@ being lost, and flat logits look the same whatever the layers compute.
 """
 
 import math
+import shutil
 import string
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from quant_pipeline.models.skeleton import load_config, model_class
+from quant_pipeline.models.skeleton import load_config, model_class, remote_code_is_trusted
 from quant_pipeline.rehearsal.shrink import VOCABULARY, shrink_config
 
 LOGIT_SPREAD = 1.8
@@ -32,6 +33,8 @@ def build_twin(config_folder: Path, out: Path, stacked_experts: bool = False) ->
     config = shrink_config(load_config(config_folder))
     random_model(config).save_pretrained(out, save_original_format=not stacked_experts)
     byte_tokenizer().save_pretrained(out)
+    for module in config_folder.glob("*.py") if remote_code_is_trusted() else ():
+        shutil.copyfile(module, out / module.name)
     return out
 
 
