@@ -21,3 +21,8 @@ def run_config(options: Mapping[str, Any], revision: str | None = None) -> dict[
     values = {**options, "revision": revision}
     given = {name: value for name, value in values.items() if value is not None}
     return {"resources": {"options": {"config": given}}}
+
+
+def console_level(level: str) -> dict[str, Any]:
+    """Run config that keeps lesser events off the terminal. The history has them all."""
+    return {"loggers": {"console": {"config": {"log_level": level}}}}

@@ -2,6 +2,7 @@
 
 defaults:
   formats: [fp8, nvfp4]
+  # Each worker needs QUANT_PIPELINE_ENGINE_VLLM.
   engines: [vllm]
   evaluation: s3://my-bucket/text/evaluation.jsonl
   max_kl_increase: 10%
@@ -18,4 +19,4 @@ models:
     formats: [nvfp4]
     bits: 5.5
     calibration: s3://my-bucket/text/support-chats.jsonl
-    command: python evaluate.py {checkpoint} --device {device}
+    command: python /opt/evaluate.py {checkpoint} --device {device}

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import dagster as dg
 
-from quant_pipeline.assets.jobs import quantize_job, run_config
+from quant_pipeline.assets.jobs import console_level, quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
 from quant_pipeline.assets.outcomes import STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
@@ -40,10 +40,9 @@ def run_partition(
         refuse_foreign_files(copy)
     key = partition_key(model.name, format)
     given = _portable(options)
-    config = run_config(given, model.revision)
+    # The terminal gets progress bars and the result.
+    config = run_config(given, model.revision) | console_level("CRITICAL")
     config["resources"]["store"] = {"config": {"url": store.url}}
-    # The events are in the history. The terminal gets progress bars and the result.
-    config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
     with open_instance() as instance:
         free_dead_runs(instance)
         if instance.event_log_storage.get_concurrency_run_ids():

@@ -105,7 +105,14 @@ class Options(BaseModel):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         # A path or a glob may hold a comma, so these are never split.
-        return [value] if isinstance(value, str) else value
+        items = [value] if isinstance(value, str | Path) else value
+        return list(map(cls._path_as_text, items)) if isinstance(items, list | tuple) else items
+
+    @field_validator("evaluation", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        # Absolute, or a file named `self` would stand for the model's own text.
+        return str(value.expanduser().absolute()) if isinstance(value, Path) else value
 
     @field_validator("engine", "concurrency", mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from quant_pipeline.findings import Finding
 Status = Literal["published", "failed", "refused"]
 
 REFUSAL_RULE = "request"
+TRIAL_RULE = "trial"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Result:
     serve: dict[str, str] = field(default_factory=dict)
     # For each engine that served it, the figures at each level of concurrency.
     load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    original_load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    # It passed every check, but isn't the watched recipe, so the pointer didn't move to it.
+    trial: bool = False
     report: str | None = None
     cpu_seconds: dict[str, float] = field(default_factory=dict)
     # The assets that found their work already done.

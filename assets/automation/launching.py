@@ -5,7 +5,7 @@ from logging import Logger
 
 import dagster as dg
 
-from quant_pipeline.assets.jobs import run_config
+from quant_pipeline.assets.jobs import console_level, run_config
 from quant_pipeline.assets.outcomes import STATUS_TAG
 from quant_pipeline.assets.partitions import MODELS, partition_key
 from quant_pipeline.errors import Refusal
@@ -44,18 +44,25 @@ def needs_run(instance: dg.DagsterInstance, store: Store, target: Target) -> boo
     """Unless it is published, or these very inputs were refused or failed a check."""
     if is_settled(store, target):
         return False
-    same = dg.RunsFilter(tags={INPUTS_TAG: target.inputs, PARTITION_TAG: key_of(target)})
-    last = instance.get_runs(same, limit=1)
-    return not last or last[0].tags.get(STATUS_TAG) not in ("refused", "failed")
+    for run in instance.get_runs(dg.RunsFilter(tags={PARTITION_TAG: key_of(target)})):
+        status = run.tags.get(STATUS_TAG)
+        # A publication by hand shows that whatever stopped the runs before it has been mended.
+        if status == "published" or run.tags.get(INPUTS_TAG) == target.inputs:
+            return status not in ("refused", "failed")
+    return True
 
 
-def request_runs(instance: dg.DagsterInstance, targets: list[Target]) -> list[dg.RunRequest]:
+def request_runs(
+    instance: dg.DagsterInstance, targets: list[Target], keyed: bool = False
+) -> list[dg.RunRequest]:
+    """A schedule's requests need keys, which hold for one tick. A sensor's would hold for ever."""
     # Added at once, because a schedule can't ask for partitions as a sensor can.
     instance.add_dynamic_partitions(MODELS, sorted({target.model for target in targets}))
     return [
         dg.RunRequest(
             partition_key=partition_key(target.model, target.format),
-            run_config=run_config({}, target.revision),
+            run_key=key_of(target) if keyed else None,
+            run_config=run_config({}, target.revision) | console_level("WARNING"),
             tags={INPUTS_TAG: target.inputs},
         )
         for target in targets

@@ -53,4 +53,4 @@ def nightly(
     retries = [target for target in due if key_of(target) in broken]
     room = max(0, watchlist.max_active_runs - len(busy) - len(retries))
     chosen = retries + [target for target in due if key_of(target) not in broken][:room]
-    return request_runs(instance, chosen) or dg.SkipReason("Nothing to launch.")
+    return request_runs(instance, chosen, keyed=True) or dg.SkipReason("Nothing to launch.")

@@ -11,9 +11,13 @@ from quant_pipeline.assets.outcomes import MESSAGE_TAG, REVISION_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.digests import value_digest
 from quant_pipeline.store.errors import Unavailable
 from quant_pipeline.store.releases import history
-from quant_pipeline.watch.webhook import is_configured, post
+from quant_pipeline.watch.entries import comparable
+from quant_pipeline.watch.survey import load_survey
+from quant_pipeline.watch.watchlist import load_watchlist
+from quant_pipeline.watch.webhook import is_configured, post, release_event
 
 ENDINGS: Final = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILURE)
 
@@ -25,9 +29,16 @@ def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.Sen
     deadline, instance = time.monotonic() + TICK_SECONDS, context.instance
     if not (context.cursor and is_configured()):
         return dg.SensorResult(skip_reason="Nothing to report.", cursor=_from_now(instance))
-    reported: dict[str, int] = json.loads(context.cursor)
+    reported: dict[str, Any] = json.loads(context.cursor)
     status = "Up to date."
     try:
+        # Each is posted once, and again only if it goes away and comes back.
+        problems = {value_digest(event)[:12]: event for event in _problems(store.open())}
+        told = reported["problems"] = [p for p in reported.get("problems", ()) if p in problems]
+        for key, problem in problems.items():
+            if key not in told and time.monotonic() < deadline:
+                post(problem)
+                told.append(key)
         for ending in ENDINGS:
             unseen = dg.RunStatusChangeRecordsFilter(
                 ending, after_storage_id=reported[ending.value]
@@ -41,6 +52,22 @@ def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.Sen
     except Unavailable as error:
         context.log.warning(status := str(error))
     return dg.SensorResult(skip_reason=status, cursor=json.dumps(reported))
+
+
+def _problems(store: Store) -> list[dict[str, Any]]:
+    """What keeps runs from being launched at all."""
+    try:
+        watchlist = load_watchlist()
+        # A pattern is expected to match some models that can't be quantized.
+        named = {comparable(e.organisation if e.is_pattern else e.model) for e in watchlist.entries}
+        skipped = load_survey(store).problems() if named else {}
+    except Unavailable as error:
+        return [{"event": "stalled", "model": None, "message": str(error)}]
+    return [
+        {"event": "skipped", "model": model, "message": problem}
+        for model, problem in skipped.items()
+        if comparable(model) in named
+    ]
 
 
 def _from_now(instance: dg.DagsterInstance) -> str:
@@ -63,8 +90,5 @@ def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[s
     for release in reversed(history(store, model, format)):
         moved = datetime.fromisoformat(release.time).timestamp()
         if int(record.start_time or 0) <= moved <= (record.end_time or 0):
-            facts = {name: release.facts[name] for name in ("bits", "kl", "engines")}
-            message = ", ".join(release.checkpoints.values())
-            facts["checkpoints"] = release.checkpoints
-            return {"event": "published", "message": message, **event, **facts}
+            return release_event("published", release) | {"run_id": run_id}
     return None

@@ -10,10 +10,9 @@ from rich.table import Table
 from quant_pipeline.cli.output import console
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome
-from quant_pipeline.models.hub import model_name
 from quant_pipeline.report.figures import MEASURES, engines_of, headline_numbers
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import Release, all_current
+from quant_pipeline.store.releases import Release, all_current, published_name
 
 
 @click.command("compare")
@@ -22,7 +21,8 @@ from quant_pipeline.store.releases import Release, all_current
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a format.")
 def command(model: str, store: str | None, as_json: bool) -> None:
     """Set a model's published formats side by side, the smallest first."""
-    name, artifacts = model_name(model), Store(store)
+    artifacts = Store(store)
+    name = published_name(artifacts, model)
     entries = [_describe(artifacts, release) for release in all_current(artifacts, name)]
     if not entries:
         raise Refusal(

@@ -28,15 +28,16 @@ def command(
     found = releases.all_current(artifacts, model and releases.published_name(artifacts, model))
     if history:
         found = [old for new in found for old in releases.history(artifacts, new.model, new.format)]
-    print_releases(found, as_json)
+    print_releases(artifacts, found, as_json)
     if not found and not as_json:
         console.print(f"Nothing is published in {artifacts.url}.", soft_wrap=True)
 
 
-def print_releases(found: list[Release], as_json: bool) -> None:
+def print_releases(store: Store, found: list[Release], as_json: bool) -> None:
     for release in found:
+        stored = store.holds(release.stage, release.key)
         if as_json:
-            click.echo(json.dumps(asdict(release)))
+            click.echo(json.dumps(asdict(release) | {"stored": stored}))
             continue
         facts = release.facts
         verdicts = ", ".join(f"{name} {verdict}" for name, verdict in facts["engines"].items())
@@ -46,11 +47,12 @@ def print_releases(found: list[Release], as_json: bool) -> None:
         click.echo(f"  revision {release.revision[:12]}, published {release.time}")
         click.echo(f"  {facts['bits']:.2f} bits, KL {facts['kl']:.4f}, {verdicts}")
         for layout, url in release.checkpoints.items():
-            click.echo(f"  {layout}: {url}")
+            click.echo(f"  {layout}: {url if stored else 'its files are gone'}")
 
 
 def _print_watched(store: Store, model: str | None, as_json: bool) -> None:
     from quant_pipeline.models.hub import model_name
+    from quant_pipeline.watch.readiness import missing_here
     from quant_pipeline.watch.survey import load_survey
     from quant_pipeline.watch.watchlist import load_watchlist
 
@@ -67,5 +69,7 @@ def _print_watched(store: Store, model: str | None, as_json: bool) -> None:
             click.echo(f"  {setting}: {json.dumps(value, ensure_ascii=False)}")
     if not entries:
         click.echo("No models are watched.", err=True)
+    for lack in dict.fromkeys(lack for entry in entries for lack in missing_here(entry)):
+        click.echo(f"Warning, on this machine: {lack}", err=True)
     for name, problem in load_survey(store).problems().items():
         click.echo(f"Skipped {name}: {problem}", err=True)

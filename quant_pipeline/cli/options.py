@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.request import Options, flag, parse_formats
 
+DEFAULT_FORMAT = "nvfp4"
 METAVARS = {
     "engine": "E[,E...]",
     "calibration": "SOURCE",
@@ -40,7 +41,12 @@ class Invocation:
 
     @property
     def formats(self) -> list[str]:
-        return parse_formats(self.format)
+        if self.format:
+            return parse_formats(self.format)
+        from quant_pipeline.models.names import parse_model
+        from quant_pipeline.watch.recipes import watched_formats
+
+        return watched_formats(parse_model(self.model)[0]) or [DEFAULT_FORMAT]
 
 
 def run_options(function: Callable[[Invocation], None]) -> Callable[..., None]:
@@ -63,9 +69,8 @@ def run_options(function: Callable[[Invocation], None]) -> Callable[..., None]:
         click.option(
             "--format",
             multiple=True,
-            default=["nvfp4"],
             metavar="F[,F...]",
-            help=f"{', '.join(FORMATS)}, or all.  [default: nvfp4]",
+            help=f"{', '.join(FORMATS)}, or all.  [default: the watched ones, or {DEFAULT_FORMAT}]",
         ),
         *(_option(name, field) for name, field in Options.model_fields.items()),
         click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),

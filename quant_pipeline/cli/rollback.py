@@ -5,7 +5,9 @@ import click
 from quant_pipeline.cli.list import print_releases
 from quant_pipeline.formats import parse_format
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.errors import Unavailable
 from quant_pipeline.store.releases import published_name, roll_back
+from quant_pipeline.watch import webhook
 
 
 @click.command("rollback")
@@ -18,4 +20,9 @@ def command(model: str, format: str, number: int | None, store: str | None, as_j
     """Point MODEL at its previous checkpoint. A watched model stays there until its next change."""
     artifacts = Store(store)
     release = roll_back(artifacts, published_name(artifacts, model), parse_format(format), number)
-    print_releases([release], as_json)
+    print_releases(artifacts, [release], as_json)
+    if webhook.is_configured():
+        try:
+            webhook.post(webhook.release_event("rolled_back", release))
+        except Unavailable as error:
+            click.echo(f"The pointer has moved. {error}", err=True)

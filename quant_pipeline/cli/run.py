@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import click
 
-from quant_pipeline.cli.options import Invocation, run_options
+from quant_pipeline.cli.options import DEFAULT_FORMAT, Invocation, run_options
 from quant_pipeline.cli.output import json_lines
 from quant_pipeline.cli.summary import print_summary
 from quant_pipeline.errors import Refusal
@@ -42,7 +42,7 @@ def _run(invocation: Invocation) -> Iterator[Result]:
     from quant_pipeline.stages.freeze import with_watched_revision
     from quant_pipeline.store.artifacts import Store
 
-    formats = list(invocation.format)
+    formats = list(invocation.format) or [DEFAULT_FORMAT]
     try:
         formats = invocation.formats
         options, store = parse_options(invocation.options), Store(invocation.store)

@@ -36,7 +36,7 @@ def _table(results: list[Result]) -> Table:
     for result in results:
         table.add_row(
             result.format,
-            Text(result.status, STATUS_STYLES[result.status]),
+            Text("trial" if result.trial else result.status, STATUS_STYLES[result.status]),
             *(decimal(size) if size else "" for size in (result.source_bytes, result.bytes)),
             "" if result.bits is None else f"{result.bits:.2f}",
             "" if result.kl is None else f"{result.kl:.4f}",
@@ -59,6 +59,8 @@ def _print_details(result: Result) -> None:
             console.print(Text(f"  {label}:", "dim"), text, soft_wrap=True)
         for engine, levels in result.load.items():
             console.print(_load_table(engine, levels))
+            if original := result.original_load.get(engine):
+                console.print(_load_table("the original", original))
         print_findings(notes)
         console.print()
 

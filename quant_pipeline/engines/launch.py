@@ -17,6 +17,7 @@ from quant_pipeline.engines.contracts import SERVERS, Engine, parse_engine
 from quant_pipeline.engines.embedded.capacity import host_memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
+from quant_pipeline.store.digests import value_digest
 
 PRINT_VERSION = "import importlib.metadata as m, sys; print('version:', m.version(sys.argv[1]))"
 # Long enough for a container runtime to pull an engine's image.
@@ -125,8 +126,11 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
             servers[engine.name] = installed_version(engine.name, launcher)
             _refuse_other_version(engine, servers[engine.name])
         elif options.require_ran and engine.name != "transformers":
-            cause = f"--require-ran is set, and {engine.name} is not configured."
-            raise Refusal(cause, how_to_run(engine.name))
+            raise Refusal(
+                f"{engine.name} has to run, and is not configured.",
+                f"{how_to_run(engine.name)} Or settle for its rules: drop --require-ran, or give "
+                "a watched model `accept_contract: true`.",
+            )
     if wants_load_figures(options) and not servers:
         # `transformers serve` would have done, were it not blind to rotations.
         name = "vllm" if options.rotate else parse_engine(options.engine[0]).name
@@ -164,4 +168,9 @@ def serve_command(engine: str, checkpoint: str, options: Options) -> str:
     server = SERVERS[engine]
     if options.rotate and not server.applies_rotations:
         return ""
-    return shlex.join(server.serve(checkpoint, options))
+    if not checkpoint.startswith("s3://"):
+        return shlex.join(server.serve(checkpoint, options))
+    # The servers read only local folders.
+    copy = f"./checkpoint-{value_digest(checkpoint)[:8]}"
+    fetch = ["aws", "s3", "sync", checkpoint, copy]
+    return f"{shlex.join(fetch)} && {shlex.join(server.serve(copy, options))}"

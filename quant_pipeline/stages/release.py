@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.result import TRIAL_RULE
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.reports import build_report, paperwork_identity
@@ -16,8 +17,8 @@ from quant_pipeline.watch import gates
 from quant_pipeline.watch.recipes import may_publish
 
 TRIAL = (
-    "The model is watched with other options, so this checkpoint is a trial and the published "
-    "pointer stays where it was."
+    "The model is watched with other options or formats, so this checkpoint is a trial and the "
+    "published pointer stays where it was."
 )
 
 
@@ -30,7 +31,7 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
         if passed(findings):
             publish(store, request, chain.content, release, chain.keys, facts)
     else:
-        findings = [Finding("trial", "info", request.model, TRIAL, "Add --promote to move it.")]
+        findings = [Finding(TRIAL_RULE, "info", request.model, TRIAL, "Add --promote to move it.")]
 
     # The gates compare with whatever is published now, so they are recorded but never reused.
     identity = {"release": release.key, "findings": [asdict(finding) for finding in findings]}

@@ -6,9 +6,9 @@ from typing import Any
 
 from quant_pipeline.engines.launch import serve_command
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.result import Result
+from quant_pipeline.result import TRIAL_RULE, Result
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.reports import report_url
+from quant_pipeline.stages.reports import REPORT_FILE, report_url
 from quant_pipeline.store.artifacts import Store
 
 
@@ -22,6 +22,7 @@ def headline_facts(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
         "source_bytes": export.get("source_bytes"),
         "kl": (test.get("quality") or {}).get("kl"),
         "quality": test.get("quality"),
+        "scored_on": outcomes.get("dataset", Outcome()).facts.get("held_out_digest"),
         "engines": {name: facts["verdict"] for name, facts in test.get("engines", {}).items()},
         "layouts": export.get("layouts", {}),
     }
@@ -50,18 +51,26 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
             engine: serve_command(engine.partition("@")[0], checkpoints[layout], request)
             for engine, layout in facts["layouts"].items()
         }
+    report = report_url(store, chain) if "calibration" in chain.keys else None
+    findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(trials)))
     return Result(
-        report=report_url(store, chain) if "calibration" in chain.keys else None,
+        report=str(copy / REPORT_FILE) if copy and checkpoints else report,
+        trial=any(finding.rule == TRIAL_RULE for finding in findings),
         model=request.model,
         format=request.format,
         status="published" if checkpoints else "failed",
         revision=request.revision,
         checkpoints=checkpoints,
-        load={name: trial["load"] for name, trial in trials.items() if trial.get("load")},
+        load=_of_each(trials, "load"),
+        original_load=_of_each(trials, "original_load"),
         serve={engine: command for engine, command in serve.items() if command},
-        findings=list(dict.fromkeys(findings_of(outcomes) + _how_to_run(trials))),
+        findings=findings,
         **{name: facts[name] for name in ("bits", "kl", "engines", "bytes", "source_bytes")},
     )
+
+
+def _of_each(trials: Mapping[str, Any], fact: str) -> dict[str, Any]:
+    return {engine: facts[fact] for engine, facts in trials.items() if facts.get(fact)}
 
 
 def _how_to_run(trials: Mapping[str, Any]) -> list[Finding]:

@@ -107,6 +107,15 @@ class Store:
             manifest = read_manifest(self._place(stage, key) / MANIFEST)
         return manifest.outcome if manifest else None
 
+    def holds(self, stage: str, key: str) -> bool:
+        """Whether all of an artifact's files are there. It reads none of them, so it is quick."""
+        with explain_storage_faults(self.url):
+            manifest = read_manifest(self._place(stage, key) / MANIFEST)
+            if manifest is None:
+                return False
+            stored, _ = self._folders(stage, key, manifest)
+            return manifest.files.keys() <= files.list_files(stored).keys()
+
     def lock(self, stage: str, key: str) -> FileLock:
         """Keeps this machine's other processes off an artifact. It dies with its holder."""
         folder = self.local / "locks"

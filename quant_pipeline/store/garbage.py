@@ -11,7 +11,7 @@ from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.errors import explain_storage_faults
 from quant_pipeline.store.files import FileState, Location
 from quant_pipeline.store.manifest import MANIFEST
-from quant_pipeline.store.releases import all_current, history
+from quant_pipeline.store.releases import all_current, history, rollback_order
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,11 @@ def _needed(store: Store, keep: int) -> set[tuple[str, str]]:
     needed: set[tuple[str, str]] = set()
     for latest in all_current(store):
         needed |= latest.artifacts.items()
-        newest_first = reversed(history(store, latest.model, latest.format))
-        checkpoints = dict.fromkeys((release.stage, release.key) for release in newest_first)
-        needed.update(list(checkpoints)[: 1 + keep])
+        releases = history(store, latest.model, latest.format)
+        # After a rollback these differ: the way further back, and the way to undo it.
+        for order in (rollback_order(releases), reversed(releases)):
+            checkpoints = dict.fromkeys((release.stage, release.key) for release in order)
+            needed.update(list(checkpoints)[: 1 + keep])
     return needed
 
 

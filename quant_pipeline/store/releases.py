@@ -5,7 +5,7 @@ Creating one file moves it, so a move is atomic on S3 too, and the history comes
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.names import is_on_hub, parse_model
 from quant_pipeline.request import Request
-from quant_pipeline.store.artifacts import Artifact, FailedArtifact, Store
+from quant_pipeline.store.artifacts import Artifact, FailedArtifact, MissingArtifact, Store
 from quant_pipeline.store.digests import value_digest
 from quant_pipeline.store.errors import explain_storage_faults
 from quant_pipeline.store.files import Location, create_json, list_files, read_json
@@ -78,7 +78,7 @@ def roll_back(store: Store, model: str, format: str, number: int | None = None) 
     def choose(releases: list[Release]) -> Release:
         if not releases:
             raise Refusal(f"{model} is not published in {format}.", "See `quant-pipeline list`.")
-        wanted = _number_before(releases) if number is None else number
+        wanted = _number_before(releases[-1]) if number is None else number
         target = next((release for release in releases if release.number == wanted), None)
         if target is None:
             raise Refusal(
@@ -86,15 +86,30 @@ def roll_back(store: Store, model: str, format: str, number: int | None = None) 
                 + ("earlier release." if number is None else f"release {number}."),
                 "See `quant-pipeline list --history`.",
             )
-        store.open(target.stage, target.key)  # Never point at what is gone or damaged.
+        try:
+            store.open(target.stage, target.key)
+        except MissingArtifact:
+            raise Refusal(
+                f"The files of release {wanted} are missing or damaged, perhaps removed by `gc`.",
+                "Choose another with --to. `quant-pipeline list --history` shows which remain.",
+            ) from None
         return replace(target, restores=target.restores or target.number)
 
     return _move(store, model, format, choose)
 
 
-def _number_before(releases: list[Release]) -> int:
+def rollback_order(releases: list[Release]) -> Iterator[Release]:
+    """The current release, and those that one rollback after another would return to."""
+    by_number = {release.number: release for release in releases}
+    release = releases[-1] if releases else None
+    while release:
+        yield release
+        release = by_number.get(_number_before(release))
+
+
+def _number_before(release: Release) -> int:
     # Counted from the restored release, so that rolling back twice goes back twice.
-    return (releases[-1].restores or releases[-1].number) - 1
+    return (release.restores or release.number) - 1
 
 
 def _move(

@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,8 @@ from quant_pipeline.models.names import is_on_hub
 from quant_pipeline.request import Positive
 
 MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+PLACEHOLDERS = ("checkpoint", "model", "revision", "format", "device")
+SHELL_OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>&1"}
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -24,7 +27,7 @@ class Rules(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     # Which models a pattern takes.
-    max_parameters: Positive | None = None
+    max_parameters: int | None = None
     # The gates that a checkpoint passes before the pointer moves.
     accept_contract: bool = False
     max_kl_increase: Fraction | None = None
@@ -34,12 +37,12 @@ class Rules(BaseModel):
 
     @field_validator("max_parameters", mode="before")
     @classmethod
-    def _count(cls, text: Any) -> float:
+    def _count(cls, text: Any) -> int:
         # "1,500M" is 1.5B to some readers and 1.5M to others, so commas are refused.
         match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?) ?([kmbt]?)", str(text).lower())
         if not match or (count := float(match[1]) * MULTIPLIERS[match[2]]) < 1000:
             raise ValueError("should be a count of parameters, such as 500M or 1.5B")
-        return count
+        return round(count)
 
     @field_validator("max_kl_increase", "max_perplexity_increase", mode="before")
     @classmethod
@@ -52,7 +55,16 @@ class Rules(BaseModel):
     @field_validator("command", mode="before")
     @classmethod
     def _words(cls, command: Any) -> Any:
-        return shlex.split(command) if isinstance(command, str) else command
+        words = shlex.split(command) if isinstance(command, str) else command
+        if operators := SHELL_OPERATORS.intersection(words):
+            raise ValueError(f"runs without a shell, so {min(operators)} belongs in a script")
+        for name in re.findall(r"\{(\w+)\}", " ".join(words)):
+            # Other braces may be the program's own, so only a near miss is a mistake.
+            if name not in PLACEHOLDERS and (
+                close := get_close_matches(name, PLACEHOLDERS, 1, 0.8)
+            ):
+                raise ValueError(f"has {{{name}}}, which should probably be {{{close[0]}}}")
+        return words
 
 
 @dataclass(frozen=True)

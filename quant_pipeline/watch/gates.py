@@ -30,7 +30,7 @@ def check_gates(
     # When a publisher withdraws a revision, the one before it returns, worse or not.
     returns = content in {release.content for release in releases}
     if releases and (releases[-1].content == content or not returns):
-        findings += _regressions(entry.rules, request, facts, releases[-1])
+        findings += _regressions(entry.rules, request, content, facts, releases[-1])
     if entry.rules.command and passed(findings):
         layout = facts["layouts"][parse_engine(request.engine[0]).name]
         findings += run_command_gate(store, request, checkpoint, layout, entry)
@@ -50,18 +50,23 @@ def _engines_that_did_not_run(rules: Rules, facts: dict[str, Any]) -> Iterator[F
 
 
 def _regressions(
-    rules: Rules, request: Request, facts: dict[str, Any], published: Release
+    rules: Rules, request: Request, content: str, facts: dict[str, Any], published: Release
 ) -> Iterator[Finding]:
     limits = {"kl": rules.max_kl_increase, "perplexity": rules.max_perplexity_increase}
-    same_text = all(
-        published.request.get(name) == getattr(request, name) for name in ("evaluation", "length")
-    )
+    # By the tokens and not the file's name, or editing the file would open the gate.
+    same_text = published.facts.get("scored_on") == facts["scored_on"]
     for measure, limit in limits.items():
         if limit is None:
             continue
         if not same_text:
-            message = f"Release {published.number} was scored on other text, so can't be compared."
-            yield Finding("gate-regression", "unchecked", measure, message)
+            message = (
+                f"Release {published.number} was scored on other tokens, so can't be compared."
+            )
+            if request.promote or published.content == content:
+                yield Finding("gate-regression", "unchecked", measure, message)
+            else:
+                fix = "Restore the text, or judge this one yourself and run it with --promote."
+                yield Finding("gate-regression", "error", measure, message, fix)
             continue
         new, old = facts["quality"][measure], published.facts["quality"][measure]
         if not new <= old * (1 + limit):

@@ -19,7 +19,7 @@ def with_watched_options(model: str, format: str, given: Mapping[str, Any]) -> d
     watched = dict(entry.options)
     if given.keys() & {"bits", "max_kl"}:
         watched |= {"bits": None, "max_kl": None}
-    if given.get("promote") or not given.keys() & set(RECIPE):
+    if given.get("promote") or (format in entry.formats and not given.keys() & set(RECIPE)):
         # The gates would stop it at the end. This refuses a missing engine before any work.
         watched["require_ran"] = not entry.rules.accept_contract
     return watched | dict(given)
@@ -27,6 +27,14 @@ def with_watched_options(model: str, format: str, given: Mapping[str, Any]) -> d
 
 def may_publish(request: Request, watched: Request) -> bool:
     """Whether `request` may move the pointer. `watched` is what a run with no options freezes."""
-    if request.promote or load_watchlist().entry_for(request.model, request.format) is None:
+    entry = load_watchlist().entry_for(request.model, request.format)
+    if request.promote or entry is None:
         return True
-    return all(getattr(request, name) == getattr(watched, name) for name in RECIPE)
+    same_recipe = all(getattr(request, name) == getattr(watched, name) for name in RECIPE)
+    # Nothing would keep the pointer of an unlisted format up to date.
+    return same_recipe and request.format in entry.formats
+
+
+def watched_formats(model: str) -> list[str]:
+    entries = load_watchlist().entries_for(model)
+    return list(dict.fromkeys(format for entry in entries for format in entry.formats))

@@ -64,7 +64,7 @@ def _state_of(source: str) -> Any:
 def is_settled(store: Store, target: Target) -> bool:
     """Whether it is published, or a person has chosen what is published in its place."""
     release = current(store, target.model, target.format)
-    if release is None or store.outcome(release.stage, release.key) is None:
+    if release is None or not store.holds(release.stage, release.key):
         return False
     if release.restores:
         releases = history(store, target.model, target.format)

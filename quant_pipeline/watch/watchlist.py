@@ -111,6 +111,8 @@ def _entry(item: Value, defaults: Fields, folder: Location) -> Entry:
 
 def _model(value: Value, folder: Location) -> tuple[str, str | None]:
     text = value.text()
+    if "*" in text and text.startswith(("/", ".", "~", "s3://")):
+        raise value.mistake("patterns work only on the hub.", "List each folder by name.")
     with _at(value):
         if not is_pattern(pattern := HUB_URL.sub("", text)):
             return parse_model(_beside(folder, text))
@@ -150,7 +152,12 @@ def _validated(model: type[Options] | type[Rules], fields: Fields, item: Value) 
         if not mistake["loc"]:
             raise item.mistake(f"{reason}.", SEE_DOCS) from None
         name = str(mistake["loc"][0])
-        cause = f"{name} can't be {values[name]!r}: it {reason}."
+        # A command may hold a token.
+        cause = (
+            f"{name} {reason}."
+            if name == "command"
+            else f"{name} can't be {values[name]!r}: it {reason}."
+        )
         raise fields[name].mistake(cause, SEE_DOCS) from None
 
 

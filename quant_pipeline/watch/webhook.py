@@ -8,6 +8,7 @@ from typing import Any
 from urllib.request import Request, urlopen
 
 from quant_pipeline.store.errors import Unavailable
+from quant_pipeline.store.releases import Release
 
 # Such a URL is itself a secret. It stays in the environment, and out of messages and of HTTP
 # clients that log what they request.
@@ -20,9 +21,21 @@ def is_configured() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
+def release_event(event: str, release: Release) -> dict[str, Any]:
+    return {
+        "event": event,
+        "message": ", ".join(release.checkpoints.values()),
+        **{name: getattr(release, name) for name in ("model", "format", "revision", "checkpoints")},
+        **{name: release.facts[name] for name in ("bits", "kl", "engines")},
+    }
+
+
 def post(event: dict[str, Any]) -> None:
     """Send `event`, with a `text` field for the chat services that show only that."""
-    summary = f"{event['model']} ({event['format']}) {event['event']}: {event['message']}"
+    subject = event["model"] or "quant-pipeline"
+    if format := event.get("format"):
+        subject += f" ({format})"
+    summary = f"{subject} {event['event']}: {event['message']}"
     # Unescaped, Slack would read <!channel> as a call to everyone.
     body = json.dumps({"text": html.escape(summary, quote=False), **event}).encode()
     try:

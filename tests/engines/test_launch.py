@@ -118,3 +118,9 @@ def test_the_trtllm_probe_travels_whole_on_the_command_line():
     assert "quant_pipeline" not in script
     assert '"tensor_parallel_size": 2' in job
     assert len(job) < 128 * 1024  # Linux's limit on one argument.
+
+
+def test_a_checkpoint_on_s3_is_fetched_before_it_is_served():
+    fetch, serve = map(shlex.split, serve_command("vllm", "s3://b/a b", Options()).split(" && "))
+    assert fetch[:-1] == ["aws", "s3", "sync", "s3://b/a b"]
+    assert serve == ["vllm", "serve", fetch[-1]]

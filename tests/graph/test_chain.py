@@ -157,7 +157,7 @@ def test_a_watched_pointer_moves_only_through_the_gates(
 
     watch(command=["false"], tp=2)
     trial = quantize(new_model, "fp8", Options(tp=1))
-    assert trial.checkpoints and "trial" in [finding.rule for finding in trial.findings]
+    assert trial.checkpoints and trial.trial
     stopped = quantize(new_model, "fp8", Options(tp=1, promote=True))
     assert (stopped.status, stopped.checkpoints) == ("failed", {})
     assert current(Store(), str(new_model), "fp8") is None
@@ -165,7 +165,11 @@ def test_a_watched_pointer_moves_only_through_the_gates(
     watch(command=["true"])
     watched = quantize(new_model, "fp8")
     # The files are the trial's. Its load test isn't, since a watched model requires `ran`.
-    assert watched.status == "published" and "exported_checkpoint" in watched.reused
+    assert (
+        watched.status == "published"
+        and not watched.trial
+        and "exported_checkpoint" in watched.reused
+    )
     assert current(Store(), str(new_model), "fp8").checkpoints == watched.checkpoints
 
 

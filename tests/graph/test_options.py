@@ -5,7 +5,7 @@ import pytest
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.hub import ModelRef
-from quant_pipeline.request import parse_formats, parse_options
+from quant_pipeline.request import Options, parse_formats, parse_options
 from quant_pipeline.stages.freeze import freeze_request, refuse_conflicts, with_watched_revision
 
 MODEL = ModelRef("org/model", "0" * 40)
@@ -91,3 +91,8 @@ def test_a_later_run_may_repeat_the_request_but_not_change_it():
         refuse_conflicts(request, {"bits": 6}, None)
     with pytest.raises(Refusal, match="revision"):
         refuse_conflicts(request, {}, "1" * 40)
+
+
+def test_sources_may_be_paths(tmp_path):
+    options = Options(calibration=[tmp_path / "a", "self"], evaluation=tmp_path / "b")
+    assert (options.calibration, options.evaluation) == ([f"{tmp_path}/a", "self"], f"{tmp_path}/b")

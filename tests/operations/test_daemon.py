@@ -44,7 +44,8 @@ def test_a_new_revision_is_published_once_in_every_format(hub, home, quick, tmp_
     (home / "watch.yaml").write_text(json.dumps(watched))
     heard, first = [], commit(0)
     assert invoke("run", "org/tiny", "--format", ",".join(FORMATS)).exit_code == 0
-    assert "trial" in invoke("run", "org/tiny", "--format", "fp8", "--samples", 4, "--json").stdout
+    done = invoke("run", "org/tiny", "--format", "fp8", "--samples", 4, "--json")
+    assert json.loads(done.stdout)["trial"]
 
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))

@@ -20,10 +20,11 @@ def never(folder):
     raise AssertionError("Finished work was done again.")
 
 
-def facts(kl=0.1, verdict="ran"):
+def facts(kl=0.1, verdict="ran", scored_on="text"):
     return {
         "bits": 8.0,
         "kl": kl,
+        "scored_on": scored_on,
         "quality": {"kl": kl, "perplexity": 100 * kl},
         "engines": {"transformers": verdict},
         "layouts": {"transformers": "layout"},

@@ -35,6 +35,18 @@ def test_only_what_nothing_needs_is_removed(store):
         roll_back(store, "org/model", "fp8", oldest.number)
 
 
+def test_the_next_rollback_survives_an_earlier_one(store):
+    for revision in "abcd":
+        release(store, revision)
+    roll_back(store, "org/model", "fp8")
+    collect_garbage(store, time.time() + 60, keep=1, dry_run=False)
+
+    listed = CliRunner().invoke(main, ["list", "--history", "--json", "--store", store.url])
+    kept = {one["revision"]: one["stored"] for one in map(json.loads, listed.stdout.splitlines())}
+    assert kept == {"a": False, "b": True, "c": True, "d": True}
+    assert roll_back(store, "org/model", "fp8").revision == "b"
+
+
 def test_using_an_artifact_keeps_it(store):
     used, _ = (store.build("trial", {"n": n}, writes()) for n in range(2))
     time.sleep(1.5)

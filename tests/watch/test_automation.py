@@ -3,13 +3,17 @@
 import json
 import time
 import uuid
+from pathlib import Path
 
 import dagster as dg
 import pytest
+from click.testing import CliRunner
 
 from quant_pipeline.assets.automation import new_releases, nightly, webhook
+from quant_pipeline.assets.jobs import run_config
 from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import parse_partition
+from quant_pipeline.cli.main import main
 from quant_pipeline.definitions import defs
 from quant_pipeline.models.hub import ModelRef, content_digest
 from quant_pipeline.resources.store import StoreResource
@@ -41,13 +45,13 @@ class Daemon:
         ) as context:
             result = sensor.evaluate_tick(context)
         self.cursors[sensor.name] = result.cursor
-        return self._launch(result.run_requests)
+        return self.launch(result.run_requests)
 
     def night(self):
         with dg.build_schedule_context(self.instance, **self.shared) as context:
-            return self._launch(nightly.evaluate_tick(context).run_requests)
+            return self.launch(nightly.evaluate_tick(context).run_requests)
 
-    def _launch(self, requests):
+    def launch(self, requests):
         for request in requests:
             run = dg.DagsterRun(
                 job_name="quantize",
@@ -58,7 +62,7 @@ class Daemon:
             )
             self.active.append(self.instance.add_run(run))
             self._report(run, "PIPELINE_START")
-        return sorted(request.partition_key for request in requests)
+        return sorted(request.tags["dagster/partition"] for request in requests)
 
     def _report(self, run, event):
         self.instance.report_dagster_event(dg.DagsterEvent(event, run.job_name), run.run_id)
@@ -183,6 +187,28 @@ def test_the_night_retries_a_crash_and_a_verdict_only_on_new_inputs(
     assert daemon.night() == ["fp8|org/model"]
 
 
+def test_the_night_retries_every_run_that_an_outage_ended(daemon, hub, watch):
+    hub.commit("org/model", model_files())
+    watch("models: [{model: org/model, formats: [fp8, nvfp4]}]")
+    both = daemon.tick()
+    daemon.finish(None)
+    assert daemon.night() == both and len(both) == 2
+
+
+def test_a_publication_by_hand_clears_a_failure(daemon, hub, watch):
+    revision = hub.commit("org/model", model_files())
+    watch(DEFAULTS + "models: [org/model]")
+    daemon.tick()
+    daemon.finish("failed")
+    tags = {"dagster/partition": "fp8|org/model"}
+    daemon.launch([dg.RunRequest(run_config=run_config({}, revision), tags=tags)])
+    daemon.finish()
+    assert daemon.night() == []
+
+    (Path(current(Store(), "org/model", "fp8").checkpoints["layout"]) / "weights").unlink()
+    assert daemon.night() == ["fp8|org/model"]
+
+
 def test_the_night_restores_a_lost_checkpoint_and_respects_a_rollback(daemon, hub, watch):
     watch(DEFAULTS + "models: [org/model]")
     for seed in range(2):
@@ -219,6 +245,31 @@ def test_the_webhook_hears_of_each_ending_once_despite_an_outage(daemon, hub, wa
     assert [event["event"] for event in heard] == ["published", "failed", "interrupted"]
     assert heard[0]["checkpoints"] == current(Store(), "org/model", "fp8").checkpoints
     assert heard[1]["text"] == "org/model (fp8) failed: &lt;Why&gt;"
+
+
+def test_the_webhook_hears_of_what_launches_no_run(daemon, hub, watch, monkeypatch):
+    heard = []
+
+    def receive(method, path, body):
+        heard.append(json.loads(body))
+        return 200, {}, b""
+
+    hub.commit("org/m-awq", model_files(quantization_config={"quant_method": "awq"}))
+    with serve(receive) as url:
+        monkeypatch.setenv("QUANT_PIPELINE_WEBHOOK", url)
+        watch(DEFAULTS + "models: [solo/typo, org/m-*]")
+        daemon.tick()
+        for _ in range(3):
+            daemon.tick(webhook)
+        watch(DEFAULTS + "modles: []")
+        for _ in range(2):
+            daemon.tick(webhook)
+        for revision in "ab":
+            release(Store(), revision)
+        CliRunner().invoke(main, ["rollback", "org/model", "--format", "fp8"])
+    events = [(event["event"], event["model"]) for event in heard]
+    assert events == [("skipped", "solo/typo"), ("stalled", None), ("rolled_back", "org/model")]
+    assert "line 2" in heard[1]["text"] and heard[2]["revision"] == "a"
 
 
 @pytest.mark.slow

@@ -19,10 +19,10 @@ def store(tmp_path):
 
 @pytest.fixture
 def gates(watch, store):
-    def check(settings, content="new", **measured):
+    def check(settings, content="new", promote=False, **measured):
         entry = {"model": "org/model", "formats": "fp8", "evaluation": TEXT, **settings}
         watch(json.dumps({"models": [entry]}))
-        request = Request(model="org/model", revision="r", format="fp8", evaluation=TEXT)
+        request = Request(model="org/model", revision="r", format="fp8", promote=promote)
         checkpoint = store.build("release", {}, writes())
         found = check_gates(store, request, content, checkpoint, facts(**measured))
         return [(finding.rule, finding.severity) for finding in found]
@@ -39,11 +39,18 @@ def test_contract_passes_only_where_it_is_accepted(gates):
 def test_a_release_may_be_only_so_much_worse(gates, store, limit):
     assert gates({limit: "10%"}, kl=9) == []
     release(store, "first")
-    assert gates({limit: "10%"}, kl=9) == [("gate-regression", "unchecked")]
-    release(store, "second", kl=0.1, evaluation=TEXT)
+    release(store, "second", kl=0.1)
     assert gates({limit: "10%"}, kl=0.109) == []
     assert gates({limit: "10%"}, kl=0.111) == [("gate-regression", "error")]
     assert gates({limit: "10%"}, content="first", kl=9) == []
+
+
+def test_other_text_opens_the_gate_only_to_the_same_model_or_a_promotion(gates, store):
+    release(store, "first")
+    limit, edited = {"max_kl_increase": "10%"}, {"kl": 0.01, "scored_on": "easier text"}
+    assert gates(limit, **edited) == [("gate-regression", "error")]
+    assert gates(limit, promote=True, **edited) == [("gate-regression", "unchecked")]
+    assert gates(limit, content="first", **edited) == [("gate-regression", "unchecked")]
 
 
 def python(code):

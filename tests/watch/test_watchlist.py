@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from quant_pipeline.cli.options import Invocation
 from quant_pipeline.request import Request
 from quant_pipeline.store.errors import Unavailable
+from quant_pipeline.watch.readiness import missing_here
 from quant_pipeline.watch.recipes import may_publish, with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist, read_watchlist
 
@@ -89,6 +91,9 @@ def test_a_file_as_people_save_it(watch, way):
         ("    calibration:\n", "    max_kl_increase: 5%\n", "line 15: .*evaluation"),
         ("    calibration:\n", "    max_kl_increase: 5\n", "line 15: .*such as 10%"),
         ("max_parameters: 1.5B", "trust_remote_code: true", "line 9: a pattern can't trust"),
+        ("Qwen/Qwen3*", "s3://bucket/*", "line 8: patterns work only on the hub"),
+        ("    calibration:\n", "    command: a | b\n", "line 15: command runs without a shell"),
+        ("    calibration:\n", "    command: a {chekpoint}\n", "line 15: .*be {checkpoint}"),
         ("Qwen/Qwen3*", "Qw*/Qwen3", "line 8: .*one organisation"),
         ("org/plain", "org/plain\n    org/other", "line 7: .*nor a hub id"),
         ("models:", "bits: 5\nmodels:", "line 6: .*Indent it"),
@@ -114,13 +119,36 @@ def test_a_run_takes_what_it_was_not_given_from_the_list(watch):
     assert (trial["engine"], trial["bits"], trial["max_kl"]) == (["vllm"], None, 0.1)
 
 
+def test_the_command_line_takes_the_watched_formats(watch):
+    def formats(model, *typed):
+        return Invocation(model, typed, {}, None, None, False).formats
+
+    watch(CLEAN)
+    assert formats("ORG/plain") == ["fp8", "int4_awq"]
+    assert formats("org/plain", "mxfp4") == ["mxfp4"]
+    assert formats("org/other") == ["nvfp4"]
+
+
+def test_what_this_machine_lacks_is_named(watch, tmp_path, monkeypatch):
+    watch("models: [{model: a/b, format: fp8, engine: vllm, calibration: t.csv, command: ./gate}]")
+    monkeypatch.delenv("QUANT_PIPELINE_ENGINE_VLLM", raising=False)
+    text, engine, program = missing_here(load_watchlist().entries[0])
+    assert "t.csv" in text and "accept_contract" in engine and "./gate" in program
+
+    monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", "somewhere")
+    (tmp_path / "t.csv").touch()
+    (tmp_path / "gate").touch(0o755)
+    assert list(missing_here(load_watchlist().entries[0])) == []
+
+
 def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
-    def may(model, **options):
-        partition = {"model": model, "revision": "a", "format": "fp8"}
+    def may(model, format="fp8", **options):
+        partition = {"model": model, "revision": "a", "format": format}
         return may_publish(Request(**partition, **options), Request(**partition))
 
     watch(CLEAN)
     assert may("org/plain", device="cpu")
     assert not may("org/plain", method="rtn")
+    assert not may("org/plain", "mxfp8")
     assert may("org/plain", method="rtn", promote=True)
     assert may("org/other", method="rtn")
