@@ -46,6 +46,7 @@ def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) 
     page = render(
         "report.html",
         request=request,
+        model=figures.short_name(request.model),
         passed="load_test" in outcomes and all(each.passed for each in outcomes.values()),
         errors=[f for each in outcomes.values() for f in each.findings if f.severity == "error"],
         shown=figures.headline_texts(facts),

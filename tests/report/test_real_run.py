@@ -42,7 +42,7 @@ def test_the_report_in_a_browser(result):
         page.goto(Path(result["report"]).as_uri())
 
         assert [url for url in requested if not url.startswith("data:")] == [page.url]
-        assert NAME in page.inner_text("h1")
+        assert page.inner_text("h1").startswith(NAME)
         assert f"{result['kl']:.4f}" in page.inner_text("#figures")
         assert page.locator(".tile").count() == 6
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True, True]
