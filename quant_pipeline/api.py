@@ -1,4 +1,4 @@
-"""The public Python API. Beside this, only `quant_pipeline.definitions.defs` is public."""
+"""The public Python API. Beside this, only `quant_pipeline.definitions` is public."""
 
 import os
 from collections.abc import Sequence

@@ -16,24 +16,30 @@ from quant_pipeline.resources.hub import HubResource
 from quant_pipeline.resources.options import OptionsResource
 from quant_pipeline.resources.store import StoreResource
 
-defs = dg.Definitions(
-    assets=[
-        calibration_dataset,
-        calibrated_model,
-        mixed_precision_search,
-        exported_checkpoint,
-        engine_load_test,
-    ],
-    jobs=[quantize_job],
-    sensors=[demo_model, *SENSORS],
-    schedules=SCHEDULES,
-    resources={
-        "options": OptionsResource.configure_at_launch(),
-        "store": StoreResource(),
-        "hub": HubResource(),
-        "gpu": GpuResource(),
-        "engines": EnginesResource(),
-    },
-    # For assets that are launched from the graph, outside our job.
-    executor=dg.in_process_executor,
-)
+
+def build_definitions(executor: dg.ExecutorDefinition | None = None) -> dg.Definitions:
+    """Merge these into another project's. An executor would apply to its jobs too."""
+    return dg.Definitions(
+        assets=[
+            calibration_dataset,
+            calibrated_model,
+            mixed_precision_search,
+            exported_checkpoint,
+            engine_load_test,
+        ],
+        jobs=[quantize_job],
+        sensors=[demo_model, *SENSORS],
+        schedules=SCHEDULES,
+        resources={
+            "options": OptionsResource.configure_at_launch(),
+            "store": StoreResource(),
+            "hub": HubResource(),
+            "gpu": GpuResource(),
+            "engines": EnginesResource(),
+        },
+        executor=executor,
+    )
+
+
+# The executor is for assets that are launched from the graph, outside our job.
+defs = build_definitions(dg.in_process_executor)

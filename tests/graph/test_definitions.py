@@ -6,7 +6,7 @@ import pytest
 
 from quant_pipeline.assets.jobs import quantize_job, run_config
 from quant_pipeline.assets.partitions import DEMO_MODEL, demo_model, partition_key, partitions
-from quant_pipeline.definitions import defs
+from quant_pipeline.definitions import build_definitions, defs
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
 from tests.graph.helpers import ASSETS
@@ -43,6 +43,13 @@ def test_every_option_is_run_config_and_none_is_required():
     assert config["resources"]["options"]["config"]["concurrency"] == [1, 4, 16]
     with pytest.raises(dg.DagsterInvalidConfigError, match="bitz"):
         dg.validate_run_config(job, run_config({"bitz": 4}))
+
+
+def test_merging_leaves_the_other_projects_executor_alone():
+    theirs = dg.Definitions(executor=dg.multiprocess_executor)
+    merged = dg.Definitions.merge(build_definitions(), theirs)
+    assert merged.executor is dg.multiprocess_executor
+    assert merged.resolve_job_def(quantize_job.name).executor_def.name == "in_process"
 
 
 def test_a_model_that_dagster_would_drop_is_refused():
