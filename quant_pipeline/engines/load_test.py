@@ -89,8 +89,8 @@ def load_test(
             trials[engine].append(trial)
         verdicts[engine.name] = join([served, give_verdict(engine, bench, trials[engine])])
     facts = quality.facts | {"engines": {name: one.facts for name, one in verdicts.items()}}
-    served = any(launcher_for(engine.name, request, launchers) for engine in layouts)
-    unserved = Outcome({}, {"serves_under_load": [] if served or rehearsal else [NO_SERVER]})
+    has_server = any(launcher_for(engine.name, request, launchers) for engine in layouts)
+    unserved = Outcome({}, {"serves_under_load": [] if has_server or rehearsal else [NO_SERVER]})
     return Outcome(facts, join([quality, *verdicts.values(), unserved]).checks)
 
 
