@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from benchmarks import table
 from benchmarks.__main__ import main
-from benchmarks.process import measure
+from benchmarks.process import ROOT, measure
 from benchmarks.protocol import Protocol
 from benchmarks.rows import OURS, SUITES, Row
 from benchmarks.work import Work
@@ -100,3 +100,11 @@ def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
     plans = rows["plans-gptq-nvfp4-5.5bits"]["plans"]
     assert plans["ours"]["kl"] == pytest.approx(ours["score"]["kl"], rel=0.15)
     assert len(plans) == 8 and all(plan["bits"] < 5.51 for plan in plans.values())
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_docs_have_a_place_for_each_suite(suite, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text((ROOT / "docs/benchmarks.md").read_text())
+    table.write_into(page, suite, "the new tables\n")
+    assert "the new tables" in page.read_text()
