@@ -4,7 +4,7 @@ import dagster as dg
 
 from quant_pipeline import engines
 from quant_pipeline.assets.exported_checkpoint import exported_checkpoint
-from quant_pipeline.assets.metadata import figures, plots
+from quant_pipeline.assets.metadata import plots, table
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
 from quant_pipeline.report.figures import headline_numbers
 from quant_pipeline.stages.chain import Chain
@@ -30,7 +30,6 @@ def _describe(store: Store, chain: Chain) -> dict[str, Any]:
     for name, engine in facts["load_test"]["engines"].items():
         metadata[f"verdict/{name}"] = engine["verdict"]
         if levels := engine.get("load"):
-            rows = [dg.TableRecord(figures(level)) for level in levels]
-            metadata[f"load/{name}"] = dg.MetadataValue.table(rows)
+            metadata[f"load/{name}"] = table(levels)
     report = dg.MetadataValue.path(report_url(store, chain))
     return metadata | {"report": report} | plots(store, chain)

@@ -1,7 +1,7 @@
 """Findings and facts, as Dagster shows them. Users' text is never passed as Markdown."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import dagster as dg
@@ -23,19 +23,21 @@ def check_result(name: str, findings: list[Finding] | None) -> dg.AssetCheckResu
             check_name=name, passed=False, description="Not reached: another check failed first."
         )
     errors_first = sorted(findings, key=lambda finding: finding.severity != "error")
-    columns = [dg.TableColumn(column.name) for column in fields(Finding)]
-    table = dg.MetadataValue.table(
-        [dg.TableRecord(asdict(finding)) for finding in errors_first[:MAX_ROWS]],
-        dg.TableSchema(columns),
-    )
+    rows = [asdict(finding) for finding in errors_first]
     # Dagster knows only passed and failed, so what was not tried is said in words.
     unchecked = any(finding.severity == "unchecked" for finding in findings)
     return dg.AssetCheckResult(
         check_name=name,
         passed=passed(findings),
         description="Not fully checked: see the findings." if unchecked else None,
-        metadata={"findings": table} if findings else {},
+        metadata={"findings": table(rows)} if findings else {},
     )
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue:
+    """The rows have the same keys, and may hold None."""
+    records = [dg.TableRecord(row) for row in rows[:MAX_ROWS]]
+    return dg.MetadataValue.table(records, dg.TableSchema(list(map(dg.TableColumn, rows[0]))))
 
 
 def provenance(

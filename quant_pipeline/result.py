@@ -36,6 +36,10 @@ class Result:
     # For each engine that served it, the figures at each level of concurrency.
     load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     original_load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    # For each engine, its peak throughput over the original's.
+    speed_up: dict[str, float] = field(default_factory=dict)
+    # The folder of the engines' logs.
+    logs: str | None = None
     # It passed every check, but isn't the watched recipe, so the pointer didn't move to it.
     trial: bool = False
     report: str | None = None

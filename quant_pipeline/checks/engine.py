@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from quant_pipeline.checks import rules
 from quant_pipeline.engines.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement
 from quant_pipeline.engines.load_client import LoadFigures
+from quant_pipeline.engines.logs import READ_THE_LOG
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.request import Request
@@ -22,7 +23,7 @@ NO_SERVER = Finding(
     "unchecked",
     "speed",
     "No server was started, so latency and throughput were not measured.",
-    "Configure an engine, or add --compare-original to start `transformers serve`.",
+    "Configure an engine. If `transformers` is the only one, --compare-original starts its server.",
 )
 
 
@@ -131,8 +132,7 @@ def check_load(engine: str, request: Request, levels: Sequence[LoadFigures]) -> 
         at = f"at {level.concurrency} concurrent requests"
         if level.errors:
             message = f"{level.errors} of {level.requests} failed {at}: {level.first_error}"
-            fix = "Read the engine's log, among this step's files."
-            findings.append(Finding("load-errors", "error", engine, message, fix))
+            findings.append(Finding("load-errors", "error", engine, message, READ_THE_LOG))
             continue
         for name, measured, limit in (
             ("time to first token", level.first_token_p99_ms, request.max_first_token_ms),

@@ -60,6 +60,9 @@ class Commands(click.Group):
         except Refusal as refusal:
             click.echo(f"Refused: {refusal.cause}\n{refusal.fix}", err=True)
             sys.exit(2)
+        except KeyboardInterrupt:
+            click.echo("\nAborted. Finished work is kept.", err=True)
+            sys.exit(130)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -67,5 +70,5 @@ class Commands(click.Group):
 def main() -> None:
     """Quantize open language models, and publish only what is proven to load.
 
-    Exit status: 0 success, 1 a check failed, 2 the request was refused.
+    Exit status: 0 success, 1 a check failed, 2 the request was refused, 130 interrupted.
     """

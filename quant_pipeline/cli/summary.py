@@ -18,6 +18,7 @@ LOAD_COLUMNS = {
     "first_token_p99_ms": "first token, p99 ms",
     "token_p99_ms": "each token, p99 ms",
     "tokens_per_second": "tokens a second",
+    "errors": "errors",
 }
 MAX_ERRORS = 10
 
@@ -51,6 +52,7 @@ def _print_details(result: Result) -> None:
         **result.checkpoints,
         **{f"serve on {engine}": command for engine, command in result.serve.items()},
         **({"report": result.report} if result.report else {}),
+        **({"logs": result.logs} if result.logs and result.status == "failed" else {}),
     }
     notes = [finding for finding in result.findings if finding.severity != "error"]
     if lines or notes:
@@ -61,6 +63,8 @@ def _print_details(result: Result) -> None:
             console.print(_load_table(engine, levels))
             if original := result.original_load.get(engine):
                 console.print(_load_table("the original", original))
+            if ratio := result.speed_up.get(engine):
+                console.print(f"  Peak throughput on {engine} is {ratio:g} times the original's.")
         print_findings(notes)
         console.print()
 

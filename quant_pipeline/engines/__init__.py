@@ -20,6 +20,9 @@ CHECKS = {
 
 
 def may_pass_again(outcome: Outcome) -> bool:
-    """Whether a load test failed only by a crash or by speed, which the machine may have caused."""
+    """Whether the machine, or a server's environment, may have caused all of a test's failures."""
+    passing = {"generates_with_default_options", "serves_under_load"}
+    if any("load" in engine for engine in outcome.facts.get("engines", {}).values()):
+        passing |= {"loads_every_tensor", "agrees_with_reference"}
     failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
-    return bool(failed) and failed <= {"generates_with_default_options", "serves_under_load"}
+    return bool(failed) and failed <= passing

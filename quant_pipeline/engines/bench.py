@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
@@ -36,6 +37,12 @@ class Bench:
     @property
     def device_kind(self) -> str:
         return self.model.device.type
+
+    @property
+    def compute_capability(self) -> str | None:
+        if self.device_kind != "cuda":
+            return None
+        return "{}.{}".format(*torch.cuda.get_device_capability(self.device))
 
 
 def source_bytes(model: StreamedModel) -> int:

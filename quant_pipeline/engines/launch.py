@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from quant_pipeline.engines.contracts import SERVERS, Engine, parse_engine
 from quant_pipeline.engines.embedded.capacity import host_memory
+from quant_pipeline.engines.runner import start_timeout
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
 from quant_pipeline.store.digests import value_digest
@@ -70,25 +71,37 @@ def parse_launcher(engine: str, text: str) -> Launcher:
 
 
 def launcher_for(engine: str, options: Options, launchers: Launchers) -> Launcher | None:
-    """`transformers serve` needs no set-up, so it starts whenever load figures are asked for."""
+    """`transformers serve` needs no set-up, so it gives load figures where it is the only engine.
+
+    Beside another, its one request at a time would be held to limits that are meant for that one.
+    """
     if options.rotate and not SERVERS[engine].applies_rotations:
         return None
-    if engine == "transformers" and engine not in launchers and wants_load_figures(options):
-        return Launcher(environment=Path(sys.prefix))
+    alone = len(options.engine) == 1
+    if engine == "transformers" and alone and wants_load_figures(options):
+        return launchers.get(engine, Launcher(environment=Path(sys.prefix)))
     return launchers.get(engine)
 
 
 def wants_load_figures(options: Options) -> bool:
+    return options.compare_original or _has_load_limits(options)
+
+
+def _has_load_limits(options: Options) -> bool:
     limits = (options.max_first_token_ms, options.max_token_ms, options.min_tokens_per_second)
-    return options.compare_original or any(limit is not None for limit in limits)
+    return any(limit is not None for limit in limits)
 
 
-def how_to_run(engine: str) -> str:
-    if engine == "transformers":
+def how_to_run(engine: Engine | str) -> str:
+    name, version = parse_engine(engine).name, parse_engine(engine).version
+    if name == "transformers":
         return "Use a device with the memory to hold the whole model, or name another engine."
+    needed = f"{name} (`make engine-{name}` makes one)"
+    if version:
+        needed = f"{SERVERS[name].package}=={version}"
     return (
-        f"Set {launcher_variable(engine)} to an environment that has {engine} "
-        f"(`make engine-{engine}` makes one), or to a `docker run` prefix, and run again."
+        f"Set {launcher_variable(name)} to an environment that has {needed}, "
+        "or to a `docker run` prefix, and run again."
     )
 
 
@@ -128,18 +141,24 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
         elif options.require_ran and engine.name != "transformers":
             raise Refusal(
                 f"{engine.name} has to run, and is not configured.",
-                f"{how_to_run(engine.name)} Or settle for its rules: drop --require-ran, or give "
+                f"{how_to_run(engine)} Or settle for its rules: drop --require-ran, or give "
                 "a watched model `accept_contract: true`.",
+            )
+        elif _has_load_limits(options) and engine.name != "transformers":
+            raise Refusal(
+                f"{engine.name} is not configured, so the limits on speed can't be checked on it.",
+                f"{how_to_run(engine)} Or drop the limits, or the engine.",
             )
     if wants_load_figures(options) and not servers:
         # `transformers serve` would have done, were it not blind to rotations.
-        name = "vllm" if options.rotate else parse_engine(options.engine[0]).name
+        others = (one for one in map(parse_engine, options.engine) if one.name != "transformers")
         cause = "Load figures or limits are asked for, and no server is configured to give them."
-        raise Refusal(cause, how_to_run(name))
+        raise Refusal(cause, how_to_run(next(others, "vllm")))
     if servers and (not options.concurrency or min(options.concurrency) < 1):
         raise Refusal("--concurrency needs levels of 1 or more.", "Give them as in 1,4,16.")
     settings = {"engine", "max_kl", "require_ran", "tp", "gpu"}
     if servers:
+        start_timeout()  # Refuses a mistyped one.
         settings |= {"concurrency", "compare_original", "min_tokens_per_second"}
         settings |= {"max_first_token_ms", "max_token_ms"}
     loaders = ("torch", "transformers", "compressed-tensors")

@@ -85,7 +85,7 @@ def load_test(
         overlays, served = _as_served(bench, reference, layout)
         launcher = launcher_for(engine.name, request, launchers)
         if launcher and not rehearsal:
-            trial = try_server(engine.name, launcher, bench, checkpoints[layout], overlays)
+            trial = try_server(engine.name, launcher, bench, layout, checkpoints[layout], overlays)
             trials[engine].append(trial)
         verdicts[engine.name] = join([served, give_verdict(engine, bench, trials[engine])])
     facts = quality.facts | {"engines": {name: one.facts for name, one in verdicts.items()}}

@@ -38,6 +38,9 @@ WEIGHT_ONLY = r"(?i)weight-only (FP[48] compression|via)|served weight-only|MoE 
 EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), .*"
 # A server that only reports its worker's death has the real cause further up.
 RELAYED = r"See root cause|see stack trace|[Ee]xecutor worker|Engine core initialization failed"
+READ_THE_LOG = (
+    "Read the engine's log. `run` prints its folder, and Dagster shows it as the step's artifact."
+)
 
 
 class EngineFailure(Exception):
@@ -53,13 +56,17 @@ def read_log(path: Path) -> str:
     return re.sub(r"\x1b\[[0-9;]*m", "", path.read_text(errors="replace"))
 
 
-def explain_failure(engine: str, failure: EngineFailure) -> Finding:
-    """Quote the cause, under the rule that it breaks."""
-    errors = [
+def logged_errors(log: str) -> list[str]:
+    return [
         match[0].strip()[:500]
-        for line in (*failure.log.splitlines(), failure.what)
+        for line in log.splitlines()
         if (match := re.search(EXCEPTION, line)) and not re.search(RELAYED, line)
     ]
+
+
+def explain_failure(engine: str, failure: EngineFailure) -> Finding:
+    """Quote the cause, under the rule that it breaks."""
+    errors = logged_errors(f"{failure.log}\n{failure.what}")
     last_line = failure.log.strip().rpartition("\n")[2][:500]
     matches = (
         (error, rule)
@@ -72,7 +79,7 @@ def explain_failure(engine: str, failure: EngineFailure) -> Finding:
     if cause not in failure.what:
         message += f' Its log says: "{cause}"'
     if rule is rules.FIRST_FORWARD and not re.search(r"(?i)dtype|bfloat16", cause):
-        return rule.error(engine, message, "Read the engine's log, among this step's files.")
+        return rule.error(engine, message, READ_THE_LOG)
     return rule.error(engine, message)
 
 

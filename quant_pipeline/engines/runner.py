@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.engines.logs import EngineFailure, read_log
+from quant_pipeline.errors import Refusal
 
 HOST = "127.0.0.1"
 # Large models load, compile kernels and capture CUDA graphs before they answer.
 START_TIMEOUT_SECONDS = 1800
+START_TIMEOUT_VARIABLE = "QUANT_PIPELINE_START_TIMEOUT"
 REQUEST_TIMEOUT_SECONDS = 600
 PROBE_RESULT = "probe result:"
 
@@ -40,11 +43,21 @@ class RunningServer:
         return EngineFailure(what, read_log(self.log))
 
 
+def start_timeout() -> float:
+    text = os.environ.get(START_TIMEOUT_VARIABLE, "").strip() or str(START_TIMEOUT_SECONDS)
+    if not text.isdecimal() or not int(text):
+        raise Refusal(
+            f"{START_TIMEOUT_VARIABLE} is {text!r}.", "Give it whole seconds, as in 3600."
+        )
+    return int(text)
+
+
 @contextlib.contextmanager
 def run_server(
-    command: Sequence[str], log: Path, timeout: float = START_TIMEOUT_SECONDS
+    command: Sequence[str], log: Path, timeout: float | None = None
 ) -> Iterator[RunningServer]:
     """Start `command --host H --port P` on a free loopback port, and wait for /health."""
+    timeout = timeout or start_timeout()
     with socket.create_server((HOST, 0)) as free:
         server = RunningServer(free.getsockname()[1], log)
     with _watched([*command, "--host", HOST, "--port", str(server.port)], log) as process:
@@ -58,8 +71,9 @@ def run_server(
         yield server
 
 
-def run_probe(command: Sequence[str], log: Path, timeout: float = START_TIMEOUT_SECONDS) -> Any:
+def run_probe(command: Sequence[str], log: Path, timeout: float | None = None) -> Any:
     """Run a command to its end, and return the JSON that it prints after PROBE_RESULT."""
+    timeout = timeout or start_timeout()
     with _watched(command, log) as process:
         try:
             status = process.wait(timeout)

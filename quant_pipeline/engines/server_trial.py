@@ -1,5 +1,6 @@
 """Serve an export with a real engine: is it right, and how fast is it?"""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from quant_pipeline.checks import rules
 from quant_pipeline.checks.engine import check_agreement, check_load
 from quant_pipeline.engines import correctness
 from quant_pipeline.engines.bench import Bench
-from quant_pipeline.engines.contracts import SERVERS
+from quant_pipeline.engines.contracts import SERVERS, is_weight_only
 from quant_pipeline.engines.contracts.server import Launch
 from quant_pipeline.engines.launch import Launcher, installed_version
 from quant_pipeline.engines.load_client import LoadFigures, measure_load
@@ -21,13 +22,17 @@ from quant_pipeline.engines.logs import (
     EngineFailure,
     explain_failure,
     find_misreadings,
+    logged_errors,
     read_log,
     weight_only_notice,
 )
 from quant_pipeline.engines.reference import Overlays
 from quant_pipeline.engines.runner import RunningServer, run_probe, run_server
 from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.progress import track
+
+logger = logging.getLogger(__name__)
 
 CONTEXT = 1024
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
@@ -46,7 +51,7 @@ WORKLOADS = {"cpu": Workload(32, 8, rounds=1, least=4), "cuda": Workload(256, 12
 
 
 def try_server(
-    engine: str, launcher: Launcher, bench: Bench, checkpoint: Path, plan: Overlays
+    engine: str, launcher: Launcher, bench: Bench, layout: str, checkpoint: Path, plan: Overlays
 ) -> Outcome:
     facts: dict[str, Any] = {"version": installed_version(engine, launcher)}
     log = bench.out / f"{engine}-server.log"
@@ -69,20 +74,35 @@ def try_server(
         crash = [explain_failure(engine, failure)]
         return Outcome(facts, {"generates_with_default_options": crash})
     facts |= {"server_agreement": asdict(agreement), "load": [asdict(level) for level in levels]}
+    said = read_log(log)
     checks = {
-        "loads_every_tensor": find_misreadings(engine, read_log(log)),
+        "loads_every_tensor": find_misreadings(engine, said),
         "agrees_with_reference": check_agreement(engine, agreement),
         "serves_under_load": check_load(engine, bench.request, levels),
     }
-    if notice := weight_only_notice(read_log(log)):
+    if levels[-1].errors and logged_errors(said):
+        what = f"it broke at {levels[-1].concurrency} concurrent requests"
+        checks["serves_under_load"].append(explain_failure(engine, EngineFailure(what, said)))
+    if evidence := _weight_only_evidence(engine, bench, layout, said):
         facts["weight_only"] = True
-        message = f'This GPU ran a weight-only kernel, so activations are untested: "{notice}"'
+        message = f"This GPU ran a weight-only kernel, so activations are untested: {evidence}"
         checks["agrees_with_reference"].append(rules.ENGINE_FORMAT.info(engine, message))
     if bench.request.compare_original:
         comparison = _compare_original(engine, launcher, bench, levels)
         facts |= comparison.facts
         checks["serves_under_load"] += comparison.findings
     return Outcome(facts, checks)
+
+
+def _weight_only_evidence(engine: str, bench: Bench, layout: str, log: str) -> str | None:
+    """Some fallbacks are silent, such as vLLM's for mxfp4, so the contract is asked too."""
+    if notice := weight_only_notice(log):
+        return f'"{notice}"'
+    if gpu := bench.compute_capability:
+        for name in sorted(set(bench.codes.plan.values()) - {SOURCE}):
+            if is_weight_only(engine, layout, FORMATS[name].served_as, gpu):
+                return f"{engine} has no other for {name} on compute capability {gpu}."
+    return None
 
 
 @contextmanager
@@ -93,6 +113,7 @@ def _serving(
     words = [*server.serve(launch.checkpoint, launch.options), *server.test_flags(launch)]
     if bench.device_kind == "cuda":
         torch.cuda.empty_cache()
+    logger.info("Starting %s. Its log is %s", engine, log)
     with run_server(launcher.command(words, _variables(engine, bench)), log) as running:
         yield running
 

@@ -30,7 +30,7 @@ def give_verdict(engine: Engine, bench: Bench, trials: list[Outcome]) -> Outcome
 
 
 def _by_contract(engine: Engine, bench: Bench) -> Outcome:
-    fix = how_to_run(engine.name)
+    fix = how_to_run(engine)
     facts: dict[str, Any] = {"verdict": "contract", "how_to_run": fix}
     checks = {}
     if bench.request.require_ran and not bench.rehearsal:

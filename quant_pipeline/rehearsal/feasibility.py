@@ -147,9 +147,13 @@ def _misfits(format: str, block: int | None, linears: list[Linear]) -> dict[str,
 
 
 def _refuse_uneven_ranks(tp: int, config: Config, inventory: Inventory) -> None:
-    obstacles = head_obstacles(config, tp) | _obstacles(inventory.linears.values(), None, tp)
-    for subject, reason in obstacles.items():
-        raise Refusal(f"--tp {tp} does not suit {subject}: {reason}.", "Give another --tp.")
+    def obstacles(ranks: int) -> dict[str, str]:
+        return head_obstacles(config, ranks) | _obstacles(inventory.linears.values(), None, ranks)
+
+    for subject, reason in obstacles(tp).items():
+        sizes = ", ".join(str(ranks) for ranks in range(1, 17) if not obstacles(ranks))
+        fix = f"Give --tp a size that divides the model: {sizes}."
+        raise Refusal(f"--tp {tp} does not suit {subject}: {reason}.", fix)
 
 
 def _refuse_split_blocks(request: Request, block: int | None, linears: list[Linear]) -> None:

@@ -129,7 +129,7 @@ def _verdict(engine: str, request: Request, services: Services, needs: Estimate)
     if launcher_for(name, request, services.launchers):
         return {"verdict": "ran", "why": "its server will be started and tested."}
     if name != "transformers":
-        return {"verdict": "contract", "why": f"it is not configured. {how_to_run(name)}"}
+        return {"verdict": "contract", "why": f"it is not configured. {how_to_run(engine)}"}
     if embedded_engine_holds(needs.source_bytes, request.device):
         return {"verdict": "ran", "why": "the model fits this machine's total memory."}
     return {"verdict": "contract", "why": "the embedded engine cannot hold the model here."}

@@ -47,7 +47,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         "gpu": gpu_name(request.device),
         **chain.inputs("export"),
     }
-    # A stored failure stands, unless it may have been the machine's: a crash, or a slow moment.
+    # A stored failure stands, unless it may have been the machine's or a server's.
     attempts = (
         services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()
     )

@@ -63,6 +63,8 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
         checkpoints=checkpoints,
         load=_of_each(trials, "load"),
         original_load=_of_each(trials, "original_load"),
+        speed_up=_of_each(trials, "speed_up"),
+        logs=store.url_of("load_test", chain.keys["load_test"]) if trials else None,
         serve={engine: command for engine, command in serve.items() if command},
         findings=findings,
         **{name: facts[name] for name in ("bits", "kl", "engines", "bytes", "source_bytes")},

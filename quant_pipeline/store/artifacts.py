@@ -107,6 +107,12 @@ class Store:
             manifest = read_manifest(self._place(stage, key) / MANIFEST)
         return manifest.outcome if manifest else None
 
+    def url_of(self, stage: str, key: str) -> str | None:
+        """Where an artifact's files are, whatever its verdict."""
+        with explain_storage_faults(self.url):
+            manifest = read_manifest(self._place(stage, key) / MANIFEST)
+        return str(self._folders(stage, key, manifest)[0]) if manifest else None
+
     def holds(self, stage: str, key: str) -> bool:
         """Whether all of an artifact's files are there. It reads none of them, so it is quick."""
         with explain_storage_faults(self.url):

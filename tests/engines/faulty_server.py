@@ -3,6 +3,7 @@
 It first starts a worker that leaves its session, as engines' workers do, and records both ids.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -14,6 +15,10 @@ from pathlib import Path
 
 FAULT, PID_FILE, _, HOST, _, PORT = sys.argv[1:]
 TEXT = {"choices": [{"text": "a", "finish_reason": None}]}
+LAST = {"choices": [{"text": "b", "finish_reason": "length"}]}
+WHOLE_STREAM = f"data: {json.dumps(TEXT)}\n\ndata: {json.dumps(LAST)}\n\ndata: [DONE]\n\n".encode()
+# The warm-up and the first level of concurrency take five.
+STREAMS = itertools.count()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -22,8 +27,13 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        if FAULT == "crash-on-request":
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if FAULT == "crash-under-load" and (not body.get("stream") or next(STREAMS) < 5):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(WHOLE_STREAM if body.get("stream") else json.dumps(TEXT).encode())
+            return
+        if FAULT in ("crash-on-request", "crash-under-load"):
             print("RuntimeError: CUDA out of memory. Tried to allocate 2 GiB", flush=True)
             os._exit(1)
         if FAULT == "hang":

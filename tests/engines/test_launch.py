@@ -9,6 +9,7 @@ from quant_pipeline.engines.contracts.server import Launch
 from quant_pipeline.engines.launch import (
     Launcher,
     engine_identity,
+    how_to_run,
     launcher_for,
     parse_launcher,
     serve_command,
@@ -79,6 +80,8 @@ def test_a_release_with_other_rules_is_refused(tmp_path):
     [
         Options(engine=["vllm"], require_ran=True),
         Options(engine=["vllm"], min_tokens_per_second=10),
+        Options(engine=["transformers", "vllm"], max_token_ms=10),
+        Options(engine=["transformers", "vllm"], compare_original=True),
         Options(rotate=32, max_token_ms=10),
     ],
 )
@@ -95,6 +98,24 @@ def test_an_environment_without_the_engine_is_refused():
 def test_transformers_serves_only_when_figures_are_wanted():
     assert launcher_for("transformers", Options(), {}) is None
     assert launcher_for("transformers", Options(compare_original=True), {}) is not None
+
+
+def test_limits_meant_for_another_engine_do_not_start_transformers(tmp_path):
+    options = Options(engine=["transformers", "vllm"], min_tokens_per_second=300)
+    launchers = {"vllm": with_package(tmp_path, "vllm", "0.35.0")}
+    assert list(engine_identity(options, launchers)["servers"]) == ["vllm"]
+
+
+def test_the_advice_for_a_named_release_names_that_release():
+    assert "make engine-trtllm" in how_to_run("trtllm")
+    advice = how_to_run("trtllm@1.3.0rc15")
+    assert "==1.3.0rc15" in advice and "make" not in advice
+
+
+def test_a_mistyped_start_timeout_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setenv("QUANT_PIPELINE_START_TIMEOUT", "1h")
+    with pytest.raises(Refusal, match="whole seconds"):
+        engine_identity(Options(compare_original=True), {})
 
 
 @pytest.mark.parametrize(

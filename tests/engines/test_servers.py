@@ -8,7 +8,10 @@ import psutil
 import pytest
 import torch
 
+from quant_pipeline.assets.metadata import table
+from quant_pipeline.checks import rules
 from quant_pipeline.engines import may_pass_again
+from quant_pipeline.engines.bench import Bench
 from quant_pipeline.engines.contracts import SERVERS
 from quant_pipeline.engines.launch import Launcher
 from tests.engines.exports import scale_weights
@@ -86,6 +89,33 @@ def test_a_failing_server_becomes_a_finding(exported, engine, fault, rule, tmp_p
     assert may_pass_again(outcome)
     assert (tmp_path / f"{engine}-server.log").is_file()
     assert not leftovers(tmp_path)
+
+
+@pytest.fixture
+def dies_under_load(tmp_path, monkeypatch):
+    server = replace(SERVERS["transformers"], serve=lambda *_: faulty("crash-under-load", tmp_path))
+    monkeypatch.setitem(SERVERS, "vllm", replace(server, test_flags=lambda _: []))
+
+
+def test_a_death_under_load_is_explained(exported, dies_under_load, tmp_path):
+    outcome = exported("fp8").load_test(tmp_path, {"vllm": HERE}, engine=["vllm"])
+    found = {finding.rule: finding.message for finding in outcome.checks["serves_under_load"]}
+    assert "at 4 concurrent" in found["load-errors"]
+    assert "CUDA out of memory" in found[rules.RESOURCES.id]
+    # The fake's answers disagree too. A repaired server gets another try.
+    assert outcome.checks["agrees_with_reference"] and may_pass_again(outcome)
+    levels = outcome.facts["engines"]["vllm"]["load"]
+    assert [record.data["errors"] for record in table(levels).records] == [0, 4]
+    assert not leftovers(tmp_path)
+
+
+@pytest.mark.parametrize(("capability", "weight_only"), [("9.0", True), ("10.0", False)])
+def test_a_silent_weight_only_fallback_is_noted(
+    exported, dies_under_load, capability, weight_only, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Bench, "compute_capability", capability)
+    outcome = exported("mxfp4").load_test(tmp_path, {"vllm": HERE}, engine=["vllm"])
+    assert outcome.facts["engines"]["vllm"].get("weight_only", False) == weight_only
 
 
 @pytest.mark.gpu

@@ -226,5 +226,5 @@ def test_an_interrupt_ends_the_command(new_model, quick, published, monkeypatch)
 
     monkeypatch.setattr(hub, "fetch_model", fetch_model)
     done = invoke("run", new_model, "--format", "fp8,nvfp4", *as_flags(quick), "--json")
-    assert done.exit_code != 0 and "Aborted" in done.stderr
+    assert done.exit_code == 130 and "Aborted" in done.stderr
     assert done.stdout == ""

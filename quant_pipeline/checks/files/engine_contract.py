@@ -37,7 +37,7 @@ def check_formats(
             served.add(name)
             yield from _doubts(RULE, scheme.label, engine, support)
             if gpu and scheme.activations and is_weight_only(engine, layout, name, gpu):
-                yield RULE.info(scheme.label, f"On {gpu}, {engine} leaves its inputs unquantized.")
+                yield RULE.info(name, f"With --gpu {gpu}, {engine} leaves its inputs unquantized.")
     if obstacle := format_obstacle(engine, layout, frozenset(served)):
         yield RULE.error("config.json", f"{engine} {obstacle} ({contract.mixes_source}).")
     for scheme in checkpoint.declared.schemes:
