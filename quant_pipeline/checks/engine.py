@@ -100,8 +100,8 @@ def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Findin
     widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
     if request.max_kl is not None:
         widen = (
-            "The plan met the limit on the search's own text. Give --bits a little above this "
-            "plan's, which reuses the calibration and the scores."
+            "The plan met the limit on the search's own text. Raise --max-kl, or give --bits above "
+            "this plan's if it isn't the widest. Both reuse the calibration and the scores."
         )
     findings = []
     if not kl <= limit:

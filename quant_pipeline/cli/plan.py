@@ -59,7 +59,8 @@ def _print_forecast(forecast: "Forecast") -> None:
     console.print(layers)
 
     lines = Table.grid(padding=(0, 2))
-    sizes = f"{decimal(forecast.source_bytes)} -> {decimal(forecast.bytes)}"
+    least = "at least " if forecast.size_is_minimum else ""
+    sizes = f"{decimal(forecast.source_bytes)} -> {least}{decimal(forecast.bytes)}"
     lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits a weight")
     lines.add_row("memory", f"about {decimal(forecast.memory_bytes)} on {forecast.device}")
     lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source")

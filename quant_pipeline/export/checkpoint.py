@@ -31,7 +31,7 @@ from quant_pipeline.models.files import TensorInfo, read_config, read_headers, r
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.progress import track
 from quant_pipeline.request import Request
-from quant_pipeline.search.budget import plan_bits
+from quant_pipeline.search.budget import modelopt_extra_bits, plan_bits
 
 # A layout's module is imported only when an engine needs it.
 LAYOUTS = {
@@ -65,8 +65,10 @@ def export(request: Request, source: Path, codes: Path, out: Path, device: str) 
     for layout, folder in folders.items():
         readers = [engine for engine in layouts if layouts[engine] == layout]
         write_checkpoint(source, fitted, layout, readers, folder)
+    inventory = take_inventory(source)
+    extra = modelopt_extra_bits(inventory, fitted.plan) if MODELOPT in folders else 0
     facts = {
-        "bits": plan_bits(take_inventory(source), fitted.recipe, fitted.plan),
+        "bits": plan_bits(inventory, fitted.recipe, fitted.plan) + extra,
         "bytes": max(map(_weight_bytes, folders.values())),
         "source_bytes": _weight_bytes(source),
         "layouts": {str(engine): layout for engine, layout in layouts.items()},

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quant_pipeline.checks import rules
 from quant_pipeline.engines.contracts import (
+    engines_serving,
     head_obstacles,
     layout_for,
     parse_engine,
@@ -80,7 +81,7 @@ def select(request: Request, config: Config, inventory: Inventory) -> Selection:
         raise Refusal(f"No layer is left to quantize: {reasons}.", "Change --exclude or --format.")
     _refuse_split_blocks(request, block, chosen)
     _refuse_impossible_rotation(request, chosen)
-    _refuse_unquantized_experts(request, linears, left)
+    _refuse_unquantized_experts(request, config, linears, left)
 
     wider = wider_candidate(request.engine, request.format, config, request.gpu)
     recipe = Recipe(
@@ -183,7 +184,7 @@ def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None
 
 
 def _refuse_unquantized_experts(
-    request: Request, linears: list[Linear], left: dict[str, str]
+    request: Request, config: Config, linears: list[Linear], left: dict[str, str]
 ) -> None:
     """transformers unpacks every expert that has a tensor of its own, quantized or not."""
     if request.format == "fp8" or all(
@@ -193,10 +194,13 @@ def _refuse_unquantized_experts(
     separate = [one for one in linears if one.expert is not None and one.source == one.weight]
     stays = next((left[one.name] for one in separate if one.name in left), None)
     if stays or (separate and request.has_budget):
+        serving = engines_serving([request.format], config, request.gpu)
+        others = " or ".join(name for name in serving if name != "transformers")
+        fix = "Quantize every expert, with no budget, or use --format fp8"
         raise Refusal(
             f"transformers decodes the experts of every layer as {request.format}, and fails on "
             f"any that stay unquantized ({stays or 'a budget may leave some so'}).",
-            "Use --engine vllm or trtllm, or --format fp8.",
+            f"{fix}, or --engine {others} in place of transformers." if others else f"{fix}.",
         )
 
 

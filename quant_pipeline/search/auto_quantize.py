@@ -1,8 +1,12 @@
 """ModelOpt's sensitivity scores. They need the whole model, and describe nearest rounding."""
 
+import io
 import math
+import sys
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import modelopt.torch.quantization as mtq
@@ -68,8 +72,7 @@ def run_auto_quantize(
     """Insert quantizers, calibrate their ranges, score and solve. `model` is changed in place."""
     searched = linears_by_module(inventory, recipe)
     formats = [name for name in (recipe.format, recipe.wider) if name and name != SOURCE]
-    with warnings.catch_warnings(), torch.enable_grad():
-        warnings.filterwarnings("ignore", "AutoQuantize: Huggingface model detected")
+    with _quietly(), torch.enable_grad():
         _, state = mtq.auto_quantize(
             model,
             constraints={"effective_bits": effective_bits},
@@ -84,6 +87,16 @@ def run_auto_quantize(
             num_score_steps=len(tokens),
         )
     return state
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """ModelOpt narrates every step. Keep only its progress bars, and those only on a terminal."""
+    bars = sys.stderr if sys.stderr.isatty() else io.StringIO()
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(bars):
+        warnings.filterwarnings("ignore", "AutoQuantize: Huggingface model detected")
+        warnings.simplefilter("ignore", FutureWarning)
+        yield
 
 
 def linears_by_module(inventory: Inventory, recipe: Recipe) -> dict[str, list[Linear]]:

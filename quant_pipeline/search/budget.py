@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from quant_pipeline.models.inventory import Inventory, Linear
 
 HALF_PRECISION_BITS = 16
+WIDEST_SOURCE_BITS = 32
 SCALAR_BITS = 32
 SHAPE_BITS = 128
 
@@ -35,7 +36,18 @@ def layout_extras(inventory: Inventory, recipe: Recipe) -> int:
         return len(recipe.linears) * SCALAR_BITS * (not format.has_input_scale)
     # compressed-tensors records each int4 shape. ModelOpt's unfused layers scale their inputs.
     linears = map(inventory.linears.__getitem__, recipe.linears)
-    return sum(SHAPE_BITS if "+" in one.fused else 16 * one.columns for one in linears)
+    return sum(_input_scale_bits(linear) or SHAPE_BITS for linear in linears)
+
+
+def modelopt_extra_bits(inventory: Inventory, plan: Mapping[str, str]) -> float:
+    """What ModelOpt's layout adds to the mean: a scale for each input of an unfused int4 layer."""
+    integers = (name for name in plan if plan[name] != SOURCE and FORMATS[plan[name]].is_integer)
+    extra = sum(_input_scale_bits(inventory.linears[name]) for name in integers)
+    return extra / counted_weights(inventory)
+
+
+def _input_scale_bits(linear: Linear) -> int:
+    return 0 if "+" in linear.fused else HALF_PRECISION_BITS * linear.columns
 
 
 def _matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
@@ -70,7 +82,8 @@ def plan_bits(inventory: Inventory, recipe: Recipe, plan: Mapping[str, str]) -> 
 def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
     """Mean bits with no group widened, and with all of them.
 
-    A tensor's few extra bytes are left out here, so that 4.5 bits can be asked of nvfp4.
+    A tensor's scalars are left out here, so that 4.5 bits can be asked of nvfp4. int4's extras
+    are whole vectors, and count.
     """
 
     def mean(format: str) -> float:
@@ -80,20 +93,25 @@ def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
             for linear in counted_linears(inventory)
         ) / counted_weights(inventory)
 
-    return mean(recipe.format), mean(recipe.wider or recipe.format)
+    extras = layout_extras(inventory, recipe) if FORMATS[recipe.format].is_integer else 0
+    low = mean(recipe.format) + extras / counted_weights(inventory)
+    return low, max(low, mean(recipe.wider or recipe.format))
 
 
 def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
-    """Refuse what no model and no engine could give."""
+    """Refuse what no model could give, naming the usual range.
+
+    Exclusions, and engines that widen to the source's dtype, raise the maximum. So a budget above
+    the usual one is left to the model's own range.
+    """
     format = FORMATS[format_name]
-    # Engines that can't mix weight-only layers with FP8 ones widen to the source's dtype.
-    to_source = format.wider == SOURCE or format.activations is None
-    high = HALF_PRECISION_BITS if to_source else FORMATS[format.wider].bits
-    _refuse_outside(bits, format.bits, high, format_name)
+    if bits is not None and not format.bits <= bits <= WIDEST_SOURCE_BITS:
+        high = HALF_PRECISION_BITS if format.wider == SOURCE else FORMATS[format.wider].bits
+        _refuse_outside(bits, format.bits, high, format_name)
 
 
 def refuse_budget_out_of_range(inventory: Inventory, recipe: Recipe, bits: float | None) -> None:
-    """The same for one model, whose exclusions, group size and engines narrow the range."""
+    """The same for one model, whose exclusions, group size and engines move the range."""
     low, high = bit_range(inventory, recipe)
     _refuse_outside(bits, low, high, f"{recipe.format} on this model")
 
@@ -104,7 +122,7 @@ def _refuse_outside(bits: float | None, low: float, high: float, subject: str) -
     # Rounded inwards, so that both ends can be asked for as they are printed.
     low, high = math.ceil(low * 1000) / 1000, math.floor(high * 1000) / 1000
     raise Refusal(
-        f"--bits {bits:g} is impossible for {subject}: with its scales it takes a minimum of "
+        f"--bits {bits:.12g} is impossible for {subject}: with its scales it takes a minimum of "
         f"{low:g} bits a weight, and a maximum of {high:g}.",
         f"Choose a budget from {low:g} to {high:g}, or leave --bits out for a uniform plan.",
     )

@@ -39,6 +39,8 @@ class Forecast:
     engines: dict[str, dict[str, str]] = field(default_factory=dict)
     device: str = ""
     bits: float = 0
+    # With --max-kl, only the search can tell how much wider the checkpoint will be.
+    size_is_minimum: bool = False
     source_bytes: int = 0
     bytes: int = 0
     memory_bytes: int = 0
@@ -101,6 +103,7 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
         },
         device=device,
         bits=needs.bits,
+        size_is_minimum=request.max_kl is not None,
         source_bytes=needs.source_bytes,
         bytes=needs.bytes,
         memory_bytes=needs.memory_bytes,

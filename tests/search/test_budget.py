@@ -17,11 +17,12 @@ from quant_pipeline.search.budget import (
     ("format", "bits", "named"),
     [
         ("nvfp4", 4, "from 4.5 to 8,"),
-        ("nvfp4", 8.5, "from 4.5 to 8,"),
+        ("nvfp4", 55, "from 4.5 to 8,"),
+        ("nvfp4", 4.4999999, "4.4999999 is impossible"),
         ("nvfp4", float("nan"), "from 4.5 to 8,"),
         ("mxfp4", 4.2, "from 4.25 to 8.25,"),
         ("fp8", 5.5, "from 8 to 16,"),
-        ("int4_awq", 4, "from 4.125 to 16,"),
+        ("int4_awq", 4, "from 4.125 to 8,"),
     ],
 )
 def test_an_impossible_budget_is_refused_with_the_range(format, bits, named):
@@ -37,7 +38,12 @@ def test_the_ends_of_the_range_can_be_asked_for(case, bits):
     assert tiny.search(bits=bits)[0].passed
 
 
-def test_excluded_layers_raise_the_minimum(case):
+def test_the_model_sets_the_maximum(case):
+    with pytest.raises(Refusal, match=r"from 4\.5 to 8,"):
+        refuse_budget_out_of_range(take_inventory(case().source), case().recipe, 8.5)
+
+
+def test_excluded_layers_raise_both_ends(case):
     inventory, recipe = take_inventory(case().source), case().recipe
     first_layer = tuple(name for name in recipe.linears if ".0." in name)
     half = replace(recipe, linears=first_layer)
@@ -45,6 +51,8 @@ def test_excluded_layers_raise_the_minimum(case):
     assert bit_range(inventory, half) == (10.25, 12)
     with pytest.raises(Refusal, match=r"minimum of 10\.25"):
         refuse_budget_out_of_range(inventory, half, 6)
+    refuse_impossible_budget("nvfp4", 11)
+    refuse_budget_out_of_range(inventory, half, 11)
 
 
 def test_refusing_imports_no_torch():

@@ -48,7 +48,19 @@ def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, form
     assert searched.passed and exported.passed, exported.findings
     in_files = bits_in_files(out / exported.facts["layouts"][engine], inventory)
     assert in_files <= budget
-    assert in_files == pytest.approx(searched.facts["bits"], abs=0.06)
+    assert in_files == pytest.approx(exported.facts["bits"], abs=0.007)
+
+
+def test_int4s_least_budget_covers_modelopts_input_scales(case):
+    tiny = case().under(format="int4_awq", engine=["trtllm"])
+    inventory = take_inventory(tiny.source)
+    least = bit_range(inventory, tiny.recipe)[0]
+    searched, codes = tiny.search(bits=least)
+    request, out = tiny.request(engine=["trtllm"], bits=least), codes.folder / "export"
+    export(request, tiny.source, codes.folder, out, "cpu")
+
+    assert searched.passed
+    assert least - 0.01 < bits_in_files(out / "modelopt", inventory) <= least
 
 
 def test_mixed_experts_are_refused_for_the_loader_that_misreads_them(case):

@@ -5,6 +5,7 @@ from quant_pipeline.engines.contracts.engine import CONTRACTS, SERVERS, Engine, 
 from quant_pipeline.engines.contracts.gpus import parse_gpu
 from quant_pipeline.engines.contracts.serving import (
     engine_aliases,
+    engines_serving,
     is_weight_only,
     layout_for,
     refuse_unservable,
@@ -23,6 +24,7 @@ __all__ = [
     "Rejects",
     "Serves",
     "engine_aliases",
+    "engines_serving",
     "head_obstacles",
     "is_weight_only",
     "layout_for",

@@ -25,20 +25,25 @@ def layout_for(
     for layout, reason in obstacles.items():
         if reason is None:
             return layout
-    others = [
-        name for name in CONTRACTS if None in _obstacles(Engine(name), wanted, config, gpu).values()
-    ]
+    others = engines_serving(wanted, config, gpu)
     served = [
         name
         for name in FORMATS
         if None in _obstacles(engine, frozenset({name}), config, gpu).values()
     ]
-    choices = [f"--engine {' or '.join(others)}"] if others else []
-    choices += [f"--format {' or '.join(served)}"] if served else []
+    choices = [f"--engine {' or '.join(others)} in its place"] if others else []
+    choices += [f"a --format that it serves ({', '.join(served)})"] if served else []
     raise Refusal(
         f"{engine} {next(iter(obstacles.values()))}.",
         f"Use {', or '.join(choices)}." if choices else "Target another GPU.",
     )
+
+
+def engines_serving(formats: Iterable[str], config: Config, gpu: str | None) -> list[str]:
+    wanted = frozenset(formats)
+    return [
+        name for name in CONTRACTS if None in _obstacles(Engine(name), wanted, config, gpu).values()
+    ]
 
 
 def _obstacles(

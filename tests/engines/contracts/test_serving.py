@@ -35,7 +35,7 @@ def test_modelopts_layout_where_only_that_works():
 @pytest.mark.parametrize(
     ("options", "config", "cause", "fix"),
     [
-        ({"engine": ["trtllm"], "gpu": "h100"}, {}, "10.0 and up", "fp8 or int4_awq"),
+        ({"engine": ["trtllm"], "gpu": "h100"}, {}, "10.0 and up", "fp8, int4_awq"),
         ({"engine": ["trtllm"], "gpu": "b200", "format": "int4_awq"}, {}, "8.0 to 9.0", "vllm"),
         ({}, EXPERTS, "global scale", "vllm"),
         ({"engine": ["vllm", "sglang"], "rotate": 32}, {}, "transform_config", "--rotate"),
