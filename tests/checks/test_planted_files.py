@@ -22,7 +22,7 @@ def test_the_gpu_decides_too(healthy):
     made = healthy("nvfp4", "trtllm")
     assert "10.0" in caught(made.check("trtllm", gpu="h100"), "engine-format", "NVFP4").message
     assert not errors(made.check("trtllm", gpu="b200"))
-    caught(made.check("vllm", gpu="h100"), "engine-format", "NVFP4", "info")
+    caught(made.check("vllm", gpu="h100"), "engine-format", "nvfp4", "info")
 
 
 @plants("engine-architecture")

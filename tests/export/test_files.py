@@ -38,7 +38,8 @@ def test_export_reports_its_facts_and_passes_its_checks(calibrated, tmp_path):
     assert outcome.passed, outcome.findings
     assert outcome.checks.keys() == CHECKS.keys()
     assert outcome.facts["layouts"]["trtllm"] == "modelopt"
-    assert outcome.facts["bits"] == 4.125
+    # ModelOpt's layout, the larger, has a 16-bit scale for each input of o_proj and down_proj.
+    assert outcome.facts["bits"] == pytest.approx(4.125 + 16 * (128 + 256) / 147_456)
     for folder in (tmp_path / "out").iterdir():
         codes_and_scales = sum(
             info.end - info.start

@@ -38,7 +38,7 @@ def test_every_command_shown_exists_with_those_options(page):
             continue
         typed = main.get_command(click.Context(main), name).make_context(name, words).params
         if name in ("run", "plan"):
-            parse_formats(typed["format"])
+            parse_formats(typed["format"] or ["all"])
             parse_options({key: typed[key] for key in Options.model_fields if typed[key]})
 
 
