@@ -53,7 +53,7 @@ def mixed_rows(format: str) -> Iterator[Row]:
     if format == "nvfp4":
         yield from (Row(OURS, method, format, max_kl=0.1) for method in ("gptq", "best"))
         yield Row("modelopt", "auto_quantize", format, bits=5.5)
-        yield Row("plans", "gptq", format, bits=5.5)
+        yield from (Row("plans", method, format, bits=5.5) for method in ("gptq", "best"))
     if format == "mxfp4":
         yield Row("auto-round", "autoscheme", format, bits=5)
 

@@ -44,7 +44,10 @@ def compare_plans(job: Job) -> dict[str, Any]:
         return json.loads((Path(job.folder).parent / row.name / "run.json").read_text())
 
     assert job.bits is not None
-    ours = Codes(Path(finished(OURS, job.method)["codes"]))
+    searched = Path(finished(OURS, job.method)["codes"])
+    # The search may have refitted its codes to its own plan, which would be unfair to the others.
+    (calibrated,) = searched.parents[2].glob("calibration/*/*/codes.json")
+    ours = Codes(calibrated.parent).with_plan(Codes(searched).plan)
     model = StreamedModel(fetch_model(resolve_model(job.model)), job.device)
     space = Space(model.inventory, ours.recipe)
     plans = {"ours": ours.plan, "`auto_quantize`'s": finished("modelopt", "auto_quantize")["plan"]}

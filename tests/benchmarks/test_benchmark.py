@@ -95,7 +95,7 @@ def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
     assert ours["score"]["kl"] == pytest.approx(ours["reported_kl"], rel=0.3)
 
     assert bench("modelopt-*")["modelopt-auto_quantize-nvfp4-5.5bits"]["bits"] < 5.51
-    rows = bench("[mp]*")
+    rows = bench("plans-gptq-*")
     assert rows[f"{OURS}-gptq-nvfp4-5.5bits"] == ours
     plans = rows["plans-gptq-nvfp4-5.5bits"]["plans"]
     assert plans["ours"]["kl"] == pytest.approx(ours["score"]["kl"], rel=0.15)

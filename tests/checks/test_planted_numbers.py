@@ -72,7 +72,9 @@ def test_a_fold_that_forgets_the_router(checkpoint):
     with made.tensors() as tensors:
         name = f"{LAYER}.mlp.gate.weight"
         tensors[name] = load_file(made.source / "model.safetensors")[name]
-    caught(made.asset_checks()["logits_match_plan"], "function-kept", LAYER)
+    findings = made.asset_checks()["logits_match_plan"]
+    caught(findings, "packed-values", name)
+    caught(findings, "function-kept", "logits")
 
 
 def test_a_lost_rotation(checkpoint):
