@@ -34,7 +34,10 @@ def replace_kernels():
 
     from vllm import _custom_ops, logger
     from vllm.model_executor.models import registry
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
+    # Its kernels for an fp8 cache need AVX-512, but none is run.
+    CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda cls, dtype: True)
     registry._run_in_subprocess = lambda inspect: inspect()
     _custom_ops.scaled_fp8_quant = lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale)
     # Every checkpoint must get its own warnings.
