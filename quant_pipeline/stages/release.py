@@ -8,7 +8,7 @@ from quant_pipeline.findings import Finding, Outcome, passed
 from quant_pipeline.result import TRIAL_RULE
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
-from quant_pipeline.stages.reports import build_report, paperwork_identity
+from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
 from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.files import link_tree
@@ -26,17 +26,20 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     """The release, and the verdict of the gates between it and the pointer."""
     request, facts = chain.request, headline_facts(chain.outcomes(store))
     release = _assemble(store, chain)
-    if _moves_pointer(chain):
+    if moves := _moves_pointer(chain):
         findings = gates.check_gates(store, request, chain.content, release, facts)
-        if passed(findings):
-            publish(store, request, chain.content, release, chain.keys, facts)
     else:
         findings = [Finding(TRIAL_RULE, "info", request.model, TRIAL, "Add --promote to move it.")]
 
     # The gates compare with whatever is published now, so they are recorded but never reused.
     identity = {"release": release.key, "findings": [asdict(finding) for finding in findings]}
     verdict = Outcome({}, dict.fromkeys(gates.CHECKS, findings))
-    return [release, store.build("gates", identity, lambda out: verdict)]
+    made = [release, store.build("gates", identity, lambda out: verdict)]
+    if moves and passed(findings):
+        # The pointer is the last thing written, so that a full disk can't fail a published run.
+        build_plots(store, chain.extended(made))
+        publish(store, request, chain.content, release, chain.keys, facts)
+    return made
 
 
 def _assemble(store: Store, chain: Chain) -> Artifact:
