@@ -93,7 +93,8 @@ def _has_load_limits(options: Options) -> bool:
 
 
 def how_to_run(engine: Engine | str) -> str:
-    name, version = parse_engine(engine).name, parse_engine(engine).version
+    engine = parse_engine(engine)
+    name, version = engine.name, engine.version
     if name == "transformers":
         return "Use a device with the memory to hold the whole model, or name another engine."
     needed = f"{name} (`make engine-{name}` makes one)"
@@ -150,7 +151,7 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
                 f"{how_to_run(engine)} Or drop the limits, or the engine.",
             )
     if wants_load_figures(options) and not servers:
-        # `transformers serve` would have done, were it not blind to rotations.
+        # With no other engine, it was a rotation that ruled `transformers serve` out.
         others = (one for one in map(parse_engine, options.engine) if one.name != "transformers")
         cause = "Load figures or limits are asked for, and no server is configured to give them."
         raise Refusal(cause, how_to_run(next(others, "vllm")))
