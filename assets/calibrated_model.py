@@ -2,7 +2,6 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline import calibration
 from quant_pipeline.assets.calibration_dataset import calibration_dataset
 from quant_pipeline.assets.metadata import figures
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
@@ -11,7 +10,7 @@ from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Store
 
 
-@stage_asset(checks=calibration.CHECKS, after=calibration_dataset)
+@stage_asset(after=calibration_dataset)
 def calibrated_model(context: dg.AssetExecutionContext) -> Events:
     """Codes and scales for each linear layer, fitted one decoder layer at a time.
 

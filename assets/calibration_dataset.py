@@ -2,7 +2,6 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline import data, rehearsal
 from quant_pipeline.assets.metadata import figures
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
 from quant_pipeline.stages.chain import Chain
@@ -10,7 +9,7 @@ from quant_pipeline.stages.dataset import prepare_dataset
 from quant_pipeline.store.artifacts import Store
 
 
-@stage_asset(checks=rehearsal.CHECKS | data.CHECKS)
+@stage_asset()
 def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
     """Calibration and held-out tokens, once the request has been rehearsed.
 

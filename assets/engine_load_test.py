@@ -2,7 +2,6 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline import engines
 from quant_pipeline.assets.exported_checkpoint import exported_checkpoint
 from quant_pipeline.assets.metadata import plots, table
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
@@ -11,10 +10,9 @@ from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.load_test import load_test_and_publish
 from quant_pipeline.stages.reports import report_url
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.watch import gates
 
 
-@stage_asset(checks=engines.CHECKS | gates.CHECKS, after=exported_checkpoint)
+@stage_asset(after=exported_checkpoint)
 def engine_load_test(context: dg.AssetExecutionContext) -> Events:
     """Each engine's verdict on the export. If every check passes, the checkpoint is published.
 

@@ -2,7 +2,6 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline import export
 from quant_pipeline.assets.metadata import figures
 from quant_pipeline.assets.mixed_precision_search import mixed_precision_search
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
@@ -11,7 +10,7 @@ from quant_pipeline.stages.export import export_checkpoint
 from quant_pipeline.store.artifacts import Store
 
 
-@stage_asset(checks=export.CHECKS, after=mixed_precision_search)
+@stage_asset(after=mixed_precision_search)
 def exported_checkpoint(context: dg.AssetExecutionContext) -> Events:
     """The packed files, in each layout that the chosen engines read. Not yet published.
 

@@ -2,7 +2,6 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline import search
 from quant_pipeline.assets.calibrated_model import calibrated_model
 from quant_pipeline.assets.metadata import figures, plots
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
@@ -11,7 +10,7 @@ from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
 
 
-@stage_asset(checks=search.CHECKS, after=calibrated_model)
+@stage_asset(after=calibrated_model)
 def mixed_precision_search(context: dg.AssetExecutionContext) -> Events:
     """A format for each group of fused layers, within the budget, and the final codes.
 

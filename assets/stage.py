@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dagster as dg
@@ -13,7 +13,7 @@ from quant_pipeline.assets.metadata import check_result, provenance
 from quant_pipeline.assets.outcomes import forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.upstream import chain_so_far
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Finding
 from quant_pipeline.progress import announce
 from quant_pipeline.resources.gpu import POOL
@@ -21,8 +21,8 @@ from quant_pipeline.result import Status, refusal_finding
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.dataset import FEASIBLE
 from quant_pipeline.stages.services import Services
+from quant_pipeline.steps import STEPS
 from quant_pipeline.store.artifacts import Artifact, Store
-from quant_pipeline.store.errors import Unavailable
 
 Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
 Stage = Callable[[Services, Chain], list[Artifact]]
@@ -31,9 +31,9 @@ Describe = Callable[[Store, Chain], dict[str, Any]]
 
 
 def stage_asset(
-    checks: Mapping[str, str], after: dg.AssetsDefinition | None = None
+    after: dg.AssetsDefinition | None = None,
 ) -> Callable[[Callable[..., Events]], dg.AssetsDefinition]:
-    """Declare a partitioned asset with a blocking check for each name and description."""
+    """Declare a partitioned asset with a blocking check for each of its steps' checks."""
 
     def declare(body: Callable[..., Events]) -> dg.AssetsDefinition:
         with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
@@ -46,7 +46,9 @@ def stage_asset(
                     blocking=True,
                     partitions_def=partitions,
                 )
-                for name, description in checks.items()
+                for step in STEPS
+                if step.asset == body.__name__
+                for name, description in step.checks.items()
             ]
             return dg.asset(
                 deps=[after] if after else None,

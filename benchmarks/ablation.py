@@ -16,9 +16,9 @@ import torch
 from benchmarks.protocol import Protocol
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.tuning import tuning_for
+from quant_pipeline.calibration.methods import method_for
+from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.models.evaluation import compare, run_model
-from quant_pipeline.models.hub import fetch_model, resolve_model
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
@@ -59,10 +59,10 @@ def main() -> None:
         format, _, variant = row.partition(":")
         method, changes = VARIANTS[variant]
         recipe = Recipe(format, method, linears, int4_group=64)
-        tuning = replace(tuning_for(method, format), **changes)
+        chosen = replace(method_for(method, format), **changes)
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()
-            calibrate(source, calibration, recipe, Path(folder), args.device, tuning)
+            calibrate(source, calibration, recipe, Path(folder), args.device, chosen)
             seconds = time.process_time() - started
             hidden = run_model(model, development, Codes(Path(folder)).overlay)
         kl = compare(expected, model.log_probabilities(hidden), development).kl

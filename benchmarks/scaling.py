@@ -38,7 +38,7 @@ def quantize(source: Path, samples: int, device: str) -> None:
 
     from quant_pipeline.calibration.calibrate import calibrate
     from quant_pipeline.export.checkpoint import export
-    from quant_pipeline.rehearsal.feasibility import make_recipe
+    from quant_pipeline.planning.feasibility import make_recipe
     from quant_pipeline.request import Request
 
     request = Request(model=str(source), revision="", format="nvfp4")

@@ -7,7 +7,7 @@ from pathlib import Path
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import parse_format
-from quant_pipeline.models.hub import resolve_model
+from quant_pipeline.hub.fetch import resolve_model
 from quant_pipeline.request import Options
 from quant_pipeline.result import Result
 from quant_pipeline.stages.freeze import with_watched_revision

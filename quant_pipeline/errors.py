@@ -1,4 +1,4 @@
-"""The error that users see as a message instead of a traceback."""
+"""The errors that users see as a message instead of a traceback."""
 
 
 class Refusal(Exception):
@@ -11,3 +11,7 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause} {self.fix}"
+
+
+class Unavailable(Refusal):
+    """A service, disk or GPU can't be used right now. The nightly run tries again."""

@@ -13,7 +13,7 @@ from dagster._core.storage.event_log import SqliteEventLogStorage
 from filelock import FileLock
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.home import home
+from quant_pipeline.fs.home import home
 
 DEFAULT_SETTINGS = Path(__file__).with_name("dagster.yaml")
 WORKSPACE = Path(__file__).with_name("workspace.yaml")

@@ -13,9 +13,9 @@ from quant_pipeline.assets.outcomes import STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
 from quant_pipeline.findings import Finding
-from quant_pipeline.home import home
+from quant_pipeline.fs.home import home
+from quant_pipeline.hub.fetch import ModelRef, fetch_config
 from quant_pipeline.instance import open_instance
-from quant_pipeline.models.hub import ModelRef, fetch_config
 from quant_pipeline.progress import announce
 from quant_pipeline.request import Options
 from quant_pipeline.resources.engines import EnginesResource

@@ -5,8 +5,8 @@ import os
 from dagster import ConfigurableResource
 from pydantic import Field
 
-from quant_pipeline.engines.contracts import SERVERS
-from quant_pipeline.engines.launch import Launcher, launcher_variable, parse_launcher
+from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.loadtest.launch import Launcher, launcher_variable, parse_launcher
 
 
 class EnginesResource(ConfigurableResource):  # type: ignore[type-arg]

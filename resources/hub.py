@@ -4,8 +4,8 @@ from pathlib import Path
 
 import dagster as dg
 
-from quant_pipeline.models import hub
-from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.hub import fetch
+from quant_pipeline.hub.fetch import ModelRef
 
 
 class HubResource(dg.ConfigurableResource):
@@ -16,13 +16,13 @@ class HubResource(dg.ConfigurableResource):
     """
 
     def resolve(self, text: str) -> ModelRef:
-        return hub.resolve_model(text)
+        return fetch.resolve_model(text)
 
     def content_digest(self, ref: ModelRef) -> str:
-        return hub.content_digest(ref)
+        return fetch.content_digest(ref)
 
     def fetch_config(self, ref: ModelRef) -> Path:
-        return hub.fetch_config(ref)
+        return fetch.fetch_config(ref)
 
     def fetch_model(self, ref: ModelRef) -> Path:
-        return hub.fetch_model(ref)
+        return fetch.fetch_model(ref)

@@ -16,8 +16,8 @@ from typing import Any
 import dagster as dg
 import psutil
 
+from quant_pipeline.process.periodic import repeating
 from quant_pipeline.resources.slot_waiting import sleep_between_claims
-from quant_pipeline.store.periodic import repeating
 
 BEAT_SECONDS = 5
 # Of another machine's run, silence is all that can be seen.

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from quant_pipeline.checks import rules
-from quant_pipeline.checks.files import together
-from quant_pipeline.engines.contracts import CONTRACTS, SERVERS, vllm
+from quant_pipeline import rules
+from quant_pipeline.checks.files import all_rules
+from quant_pipeline.engines import vllm
+from quant_pipeline.engines.engine import CONTRACTS, SERVERS
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.format import E2M1, Format, Names
 from quant_pipeline.rehearsal.rehearse import rehearse
@@ -45,5 +46,5 @@ def test_a_new_rule_stops_an_export_for_a_new_engine(model, tmp_path, monkeypatc
         if not (checkpoint.folder / "NOTICE").exists():
             yield rule.error("NOTICE", "It is missing.")
 
-    monkeypatch.setattr(together, "FOR_ANY_ENGINE", (*together.FOR_ANY_ENGINE, check_notice))
+    monkeypatch.setattr(all_rules, "FOR_ANY_ENGINE", (*all_rules.FOR_ANY_ENGINE, check_notice))
     assert [each.rule for each in errors(rehearse(wanted, model, tmp_path, "cpu"))] == [rule.id]

@@ -13,8 +13,8 @@ from quant_pipeline.assets.automation.launching import (
     request_runs,
 )
 from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.resources.store import StoreResource
-from quant_pipeline.store.digests import value_digest
 from quant_pipeline.watch.reconcile import Target, list_targets
 from quant_pipeline.watch.survey import update_survey
 from quant_pipeline.watch.watchlist import load_watchlist

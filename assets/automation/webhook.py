@@ -9,10 +9,10 @@ from quant_pipeline.assets.automation.launching import PARTITION_TAG
 from quant_pipeline.assets.automation.new_releases import INTERVAL_SECONDS, TICK_SECONDS
 from quant_pipeline.assets.outcomes import MESSAGE_TAG, REVISION_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import parse_partition
+from quant_pipeline.errors import Unavailable
+from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.digests import value_digest
-from quant_pipeline.store.errors import Unavailable
 from quant_pipeline.store.releases import history
 from quant_pipeline.watch.entries import comparable
 from quant_pipeline.watch.survey import load_survey

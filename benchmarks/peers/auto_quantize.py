@@ -10,11 +10,11 @@ import torch
 from benchmarks.peers.job import Job, cpu_seconds, serve
 from benchmarks.score import EXPECTED, score_model
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.models.hub import fetch_model, resolve_model
+from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.planning.bits import counted_linears, counted_weights, plan_bits
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.search import auto_quantize as modelopt
-from quant_pipeline.search.budget import counted_linears, counted_weights, plan_bits
 
 
 def quantize(job: Job) -> dict[str, Any]:

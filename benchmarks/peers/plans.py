@@ -11,7 +11,7 @@ from benchmarks.peers.job import Job, serve
 from benchmarks.rows import OURS, Row
 from benchmarks.score import EXPECTED
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.models.hub import fetch_model, resolve_model
+from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.space import Group, Plan, Space
 from quant_pipeline.search.trials import Judge, reference_states

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration import resume
+from quant_pipeline.calibration.checks import check_calibration
 from quant_pipeline.calibration.codes import Codes, write_description
 from quant_pipeline.calibration.job import Job
+from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.tracing import Tracer
-from quant_pipeline.calibration.tuning import Tuning, tuning_for
-from quant_pipeline.checks.calibration import check_calibration
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
@@ -27,24 +27,24 @@ def calibrate(
     recipe: Recipe,
     out: Path,
     device: str,
-    tuning: Tuning | None = None,
+    method: Method | None = None,
 ) -> Outcome:
     """Codes for every linear in the recipe's format, and in the wider one if it has one."""
-    tuning = tuning or tuning_for(recipe.method, recipe.format)
+    method = method or method_for(recipe.method, recipe.format)
     plans = [dict.fromkeys(recipe.linears, recipe.format)]
     if recipe.wider is not None:
         plans.append(dict.fromkeys(recipe.linears, recipe.wider))
         # A candidate can't be fitted to neighbours that the search hasn't chosen yet.
-        tuning = replace(tuning, sequential=False)
-    return _run(Job(StreamedModel(source, device), recipe, tuning, plans, out), tokens)
+        method = replace(method, sequential=False)
+    return _run(Job(StreamedModel(source, device), recipe, method, plans, out), tokens)
 
 
 def refit(
     source: Path, tokens: Tensor, recipe: Recipe, plan: dict[str, str], out: Path, device: str
 ) -> Outcome:
     """Codes for one mixed plan, each linear fitted to the neighbours that it really has."""
-    tuning = tuning_for(recipe.method, recipe.format)
-    return _run(Job(StreamedModel(source, device), recipe, tuning, [plan], out), tokens)
+    method = method_for(recipe.method, recipe.format)
+    return _run(Job(StreamedModel(source, device), recipe, method, [plan], out), tokens)
 
 
 @torch.no_grad()
@@ -55,13 +55,13 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     job.out.mkdir(parents=True, exist_ok=True)
     probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
     tracer = Tracer(model, probe)
-    first, streams = resume.load(job.out, [model.embed(tokens)] * (1 + job.tuning.sequential))
+    first, paths = resume.load(job.out, [model.embed(tokens)] * (1 + job.method.sequential))
     for index in track(range(first, count), "Calibrating"):
-        hidden = streams[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
+        hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
         with model.layer(index) as layer:
             wiring = tracer.wiring(layer)
-            streams = calibrate_layer(job, layer, wiring, streams, replace(probe, hidden=hidden))
-        resume.save(job.out, index + 1, streams)
+            paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
+        resume.save(job.out, index + 1, paths)
     write_description(job.out, job.recipe, job.plans[0], count)
     resume.forget(job.out)
 

@@ -17,14 +17,14 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quant_pipeline.checkpoint.files import read_header, read_tensor
 from quant_pipeline.formats import SOURCE, Format, get_format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.rounding import round_activations
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.files import read_header, read_tensor
+from quant_pipeline.fs.files import link_file
 from quant_pipeline.models.layer import Overlay
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.store.files import link_file
 
 FORMAT_VERSION = 1
 DESCRIPTION = "codes.json"

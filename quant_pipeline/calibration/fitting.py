@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.solver import solve
-from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.calibration.gptq import solve
+from quant_pipeline.calibration.methods import Method
 from quant_pipeline.formats import FORMATS, Format
 from quant_pipeline.formats.rounding import tensor_scale
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -29,12 +29,12 @@ def fit(
     hessian: Tensor | None,
     input_peak: Tensor,
     format: Format,
-    tuning: Tuning,
+    method: Method,
 ) -> dict[str, QuantizedWeight]:
     """`weight[i]` holds the rows of all of `groups[i]`, whose inputs have `hessian[i]`."""
     rows = [linear.rows for linear in groups[0]]
     row_scales = _tensor_scales(groups[0], weight, format)
-    codes, scales = solve(weight / row_scales, hessian, format, tuning)
+    codes, scales = solve(weight / row_scales, hessian, format, method)
     codes = codes.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
     return {
         linear.name: QuantizedWeight(

@@ -66,7 +66,7 @@ def folded_tensors(layer: Layer, folds: list[Fold]) -> dict[str, Tensor]:
         return changed[name] if name in changed else layer.tensor(name).float()
 
     def tensors_of(module: str) -> list[str]:
-        return [name for name in (f"{module}.weight", f"{module}.bias") if name in layer.slots]
+        return [name for name in (f"{module}.weight", f"{module}.bias") if name in layer.views]
 
     for fold in folds:
         link = fold.link

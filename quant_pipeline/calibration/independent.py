@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.fitting import fit
+from quant_pipeline.calibration.gptq import damped
+from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.observed import ObservedLayer
-from quant_pipeline.calibration.solver import damped
-from quant_pipeline.calibration.statistics import Inputs
-from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.calibration.observer import Inputs
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -21,24 +21,24 @@ BATCH_ELEMENTS = 1 << 27
 
 
 def fit_independently(
-    layer: ObservedLayer, formats: dict[str, Format], tuning: Tuning
+    layer: ObservedLayer, formats: dict[str, Format], method: Method
 ) -> dict[str, QuantizedWeight]:
     fitted: dict[str, QuantizedWeight] = {}
     for format, leaders, groups in _alike(layer, formats):
         inputs = [_folded_inputs(layer, leader) for leader in leaders]
         # Engines keep one input scale for all of a layer's experts.
-        peak = torch.stack([one.peaks.max() for one in inputs]).max()
+        amax = torch.stack([one.amax.max() for one in inputs]).max()
         rows, columns = sum(one.rows for one in groups[0]), groups[0][0].columns
         size = max(1, BATCH_ELEMENTS // (columns * (rows + columns)))
         for first in range(0, len(groups), size):
             batch = slice(first, first + size)
             weight = torch.stack([layer.weight(group) for group in groups[batch]])
             hessian = (
-                torch.stack([_hessian(one, tuning) for one in inputs[batch]])
-                if tuning.compensate
+                torch.stack([_hessian(one, method) for one in inputs[batch]])
+                if method.compensate
                 else None
             )
-            fitted |= fit(groups[batch], weight, hessian, peak, format, tuning)
+            fitted |= fit(groups[batch], weight, hessian, amax, format, method)
     return fitted
 
 
@@ -70,7 +70,7 @@ def _folded_inputs(layer: ObservedLayer, leader: Linear) -> Inputs:
     )
 
 
-def _hessian(inputs: Inputs, tuning: Tuning) -> Tensor:
+def _hessian(inputs: Inputs, method: Method) -> Tensor:
     if inputs.hessian is None:
-        return torch.eye(len(inputs.peaks), device=inputs.peaks.device)
-    return damped(inputs.hessian, tuning.damping * len(inputs.hessian) / inputs.tokens)
+        return torch.eye(len(inputs.amax), device=inputs.amax.device)
+    return damped(inputs.hessian, method.damping * len(inputs.hessian) / inputs.tokens)

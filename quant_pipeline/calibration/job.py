@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.calibration.methods import Method
 from quant_pipeline.formats import SOURCE, Format, get_format
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
@@ -13,7 +13,7 @@ from quant_pipeline.recipe import Recipe
 class Job:
     model: StreamedModel
     recipe: Recipe
-    tuning: Tuning
+    method: Method
     # The plan to fit, then any others whose codes are wanted on the same folds.
     plans: list[dict[str, str]]
     out: Path

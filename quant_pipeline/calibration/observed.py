@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, folded_tensors, storable
+from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.observer import Inputs, Observer
 from quant_pipeline.calibration.smoothing import choose_fold
-from quant_pipeline.calibration.statistics import Inputs, Observer
 from quant_pipeline.calibration.tracing import Wiring
-from quant_pipeline.calibration.tuning import Tuning
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.models.inventory import Linear
@@ -55,12 +55,12 @@ def fold_layer(
     observer: Observer,
     quantized: set[str],
     format: Format,
-    tuning: Tuning,
+    method: Method,
     rotation: int | None,
 ) -> ObservedLayer:
     folds = []
     for link in wiring.links:
-        wanted = tuning.smoothing or (tuning.rotate_heads and link.mixable)
+        wanted = method.smoothing or (method.rotate_heads and link.mixable)
         seen = [observer.inputs[name] for name in link.readers if name in observer.inputs]
         weights = [layer.tensor(f"{name}.weight") for name in link.readers if name in quantized]
         if not (wanted and seen and weights):
@@ -69,7 +69,7 @@ def fold_layer(
         if len(x) >= FEWEST_SAMPLED_TOKENS:
             stride = max(1, sum(map(len, weights)) // SAMPLE_WEIGHT_ROWS) | 1
             sample = torch.cat([weight[::stride] for weight in weights]).float()
-            folds.append(storable(choose_fold(link, x, sample, format, tuning), layer))
+            folds.append(storable(choose_fold(link, x, sample, format, method), layer))
     by_reader = {reader: fold for fold in folds for reader in fold.link.readers}
     return ObservedLayer(layer, wiring, observer, by_reader, folded_tensors(layer, folds), rotation)
 

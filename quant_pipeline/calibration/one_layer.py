@@ -10,49 +10,49 @@ from quant_pipeline.calibration.fitting import input_scale
 from quant_pipeline.calibration.independent import fit_independently
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.observed import ObservedLayer, fold_error, fold_layer
+from quant_pipeline.calibration.observer import CacheRanges, Observer
 from quant_pipeline.calibration.sequential import fit_sequentially
-from quant_pipeline.calibration.statistics import CacheRanges, Observer
 from quant_pipeline.calibration.tracing import Wiring
+from quant_pipeline.checkpoint.files import DTYPES
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE, get_format
-from quant_pipeline.models.files import DTYPES
-from quant_pipeline.models.layer import Batch, Layer, Overlay, Stream
+from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.models.streaming import StreamedModel
 
 
 def calibrate_layer(
-    job: Job, layer: Layer, wiring: Wiring, streams: list[Stream], probe: Batch
-) -> list[Stream]:
+    job: Job, layer: Layer, wiring: Wiring, paths: list[HiddenStates], probe: Batch
+) -> list[HiddenStates]:
     """Write the layer's file, and advance the original's stream and any quantized one."""
-    recipe, tuning = job.recipe, job.tuning
+    recipe, method = job.recipe, job.method
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
     _refuse_unreached(layer, wiring, planned)
     # The two streams route tokens to different experts, so experts can't be fitted across them.
     experts = {linear.name for linear in layer.linears if linear.expert is not None}
-    in_order = planned - experts if tuning.sequential else set()
+    in_order = planned - experts if method.sequential else set()
     alone = planned - in_order
 
-    tokens = sum(batch.tokens.numel() for batch in streams[0])
-    hessians = alone if tuning.compensate else set()
-    observer = Observer(wiring, tokens, hessians, in_order, tuning.weigh_tokens)
-    following = [layer.run(streams[0], observer)]
+    tokens = sum(batch.tokens.numel() for batch in paths[0])
+    hessians = alone if method.compensate else set()
+    observer = Observer(wiring, tokens, hessians, in_order, method.weigh_tokens)
+    following = [layer.run(paths[0], observer)]
     observer.finish()
 
     format = get_format(recipe.format, recipe.int4_group)
-    observed = fold_layer(layer, wiring, observer, planned, format, tuning, recipe.rotate)
+    observed = fold_layer(layer, wiring, observer, planned, format, method, recipe.rotate)
     stored = {name: _as_stored(job.model, name, t) for name, t in observed.folded.items()}
     folded = layer.with_overlay(Overlay(stored))
-    cache_scales = _cache_scales(folded, streams[0]) if recipe.kv_cache else {}
+    cache_scales = _cache_scales(folded, paths[0]) if recipe.kv_cache else {}
 
     candidates = [
-        fit_independently(observed, job.formats(plan, alone), tuning) for plan in job.plans
+        fit_independently(observed, job.formats(plan, alone), method) for plan in job.plans
     ]
-    if tuning.sequential:
+    if method.sequential:
         so_far = LayerCodes(candidates[0], {}, cache_scales).overlay(recipe.rotate)
         formats = job.formats(job.plans[0], in_order)
-        original, quantized = streams
+        original, quantized = paths
         fitted, quantized = fit_sequentially(
-            observed, folded.with_overlay(so_far), original, quantized, formats, tuning
+            observed, folded.with_overlay(so_far), original, quantized, formats, method
         )
         candidates.append(fitted)
         following.append(quantized)
@@ -83,15 +83,15 @@ def _as_stored(model: StreamedModel, name: str, tensor: Tensor) -> Tensor:
     return tensor.to(getattr(torch, DTYPES[dtype][1]))
 
 
-def _cache_scales(layer: Layer, stream: Stream) -> dict[str, tuple[Tensor, Tensor]]:
+def _cache_scales(layer: Layer, states: HiddenStates) -> dict[str, tuple[Tensor, Tensor]]:
     """Measured on the folded layer, since a fold may have changed the values' basis."""
-    attention = next((name for name in layer.slots if ".self_attn." in name), None)
+    attention = next((name for name in layer.views if ".self_attn." in name), None)
     if attention is None:
         return {}
     ranges = CacheRanges()
-    for batch in stream:
+    for batch in states:
         layer.call(batch, ranges)
-    scales = None if ranges.peaks is None else input_scale(ranges.peaks, FORMATS["fp8"])
+    scales = None if ranges.amax is None else input_scale(ranges.amax, FORMATS["fp8"])
     module = attention.partition(".self_attn.")[0] + ".self_attn"
     return {} if scales is None else {module: (scales[0], scales[1])}
 
@@ -100,5 +100,5 @@ def _input_facts(observed: ObservedLayer, planned: set[str]) -> dict[str, Any]:
     inputs = {one.name: observed.inputs(group[0]) for group in observed.groups() for one in group}
     return {
         "tokens": {name: inputs[name].tokens for name in sorted(planned)},
-        "input_peak": {name: inputs[name].peaks.max().item() for name in sorted(planned)},
+        "input_peak": {name: inputs[name].amax.max().item() for name in sorted(planned)},
     }

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from quant_pipeline.calibration.codes import linear_input
 from quant_pipeline.calibration.fitting import input_scale
+from quant_pipeline.calibration.gptq import damped
+from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.observed import ObservedLayer
-from quant_pipeline.calibration.solver import damped
-from quant_pipeline.calibration.statistics import gram, symmetric, token_weights
-from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.calibration.observer import gram, symmetric, token_weights
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
-from quant_pipeline.models.arithmetic import product
+from quant_pipeline.models.arithmetic import linear
 from quant_pipeline.models.inventory import Linear
 
 # For a batch's number: the residual stream's drift before a linear, and the original's after it.
@@ -32,12 +32,12 @@ def regress(
     inputs: list[Tensor],
     drift: Drift | None,
     format: Format,
-    tuning: Tuning,
+    method: Method,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The unrounded weights that best give the original's output, their Hessian and input peak."""
     weight, device, rotation = observed.weight(linears), observed.original.device, observed.rotation
-    peak = torch.stack([rotate(x.to(device), rotation).abs().amax() for x in inputs]).max()
-    scale = input_scale(peak, format)
+    amax = torch.stack([rotate(x.to(device), rotation).abs().amax() for x in inputs]).max()
+    scale = input_scale(amax, format)
     # Errors are small corrections, so their products can afford bfloat16. The Hessian can't.
     coarse = weight.bfloat16()
     # Take errors to the output first if it is the narrower side, or the drift is measured there.
@@ -51,22 +51,22 @@ def regress(
         weights = token_weights(wanted, leader.name == observed.wiring.attention_input)
         wanted = rotate(observed.fold_input(leader, wanted.flatten(0, -2)), rotation)
         got = linear_input(x.to(device), format, scale, rotation)
-        error = product((wanted - got).bfloat16(), coarse) if at_output else wanted - got
+        error = linear((wanted - got).bfloat16(), coarse) if at_output else wanted - got
         if drift is not None:
             strayed, residual = drift(index)
             error, weights = error + strayed, torch.minimum(weights, token_weights(residual))
-        if tuning.weigh_tokens:
+        if method.weigh_tokens:
             got, error = got * weights, error * weights
         upper += gram(got)
         parts = (tensor.bfloat16().tensor_split(2) for tensor in (error, got))
         for half, errors, rows in zip(halves, *parts, strict=True):
-            half += product(errors.T, rows.T)
+            half += linear(errors.T, rows.T)
 
     hessian = symmetric(upper)
     scarcity = leader.columns / observed.inputs(leader).tokens
-    first, second = (half if at_output else product(weight, half.T) for half in halves)
-    step = _trusted_step(first, second, hessian, tuning.ridge * scarcity)
-    return weight + step, damped(hessian, tuning.damping * scarcity), peak
+    first, second = (half if at_output else linear(weight, half.T) for half in halves)
+    step = _trusted_step(first, second, hessian, method.ridge * scarcity)
+    return weight + step, damped(hessian, method.damping * scarcity), amax
 
 
 def _trusted_step(first: Tensor, second: Tensor, hessian: Tensor, ridge: float) -> Tensor:
@@ -75,8 +75,8 @@ def _trusted_step(first: Tensor, second: Tensor, hessian: Tensor, ridge: float) 
     Most of the error is noise, and a full step would write that noise into the weights.
     """
     inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(damped(hessian, ridge)).L)
-    from_first = product(first, inverse)
-    step = from_first + product(second, inverse)
+    from_first = linear(first, inverse)
+    step = from_first + linear(second, inverse)
     confirmed = 4 * (from_first * second).sum()
-    cost = (product(step, hessian) * step).sum()
+    cost = (linear(step, hessian) * step).sum()
     return step * (confirmed / cost).nan_to_num(0.0).clamp(0, 1.5)

@@ -11,18 +11,25 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import LayerCodes
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.independent import split_by_format
+from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.observed import ObservedLayer
 from quant_pipeline.calibration.regression import regress
-from quant_pipeline.calibration.tuning import Tuning
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.models.layer import Batch, Layer, Site, Stream, Tap, Transform
+from quant_pipeline.models.layer import (
+    Batch,
+    FusedLinears,
+    HiddenStates,
+    Layer,
+    LayerHook,
+    Transform,
+)
 from quant_pipeline.models.memory import has_room, keep
 from quant_pipeline.models.streaming import Stop
 
 
-class Tape(Tap):
+class PartialForward(LayerHook):
     """Runs one batch as far as a given linear, without repeating the products of earlier runs."""
 
     def __init__(self, batch: Batch, writers: list[str], device: torch.device) -> None:
@@ -41,8 +48,8 @@ class Tape(Tap):
         self.stop_at, self.attentions = None, 0
         return replace(self.batch, hidden=keep(layer.call(self.batch, self)))
 
-    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
-        name = site[0].name
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        name = fused[0].name
         if name == self.stop_at:
             self.results[Stop] = keep(x.flatten(0, -2))
             raise Stop
@@ -65,14 +72,14 @@ class Tape(Tap):
 def fit_sequentially(
     observed: ObservedLayer,
     layer: Layer,
-    original: Stream,
-    quantized: Stream,
+    original: HiddenStates,
+    quantized: HiddenStates,
     formats: dict[str, Format],
-    tuning: Tuning,
-) -> tuple[dict[str, QuantizedWeight], Stream]:
+    method: Method,
+) -> tuple[dict[str, QuantizedWeight], HiddenStates]:
     """Fit the linears in `formats`, in order. `layer` is folded, and its experts are done."""
     writers = observed.wiring.writers
-    tapes = [Tape(batch, writers, layer.device) for batch in quantized]
+    forwards = [PartialForward(batch, writers, layer.device) for batch in quantized]
     fitted: dict[str, QuantizedWeight] = {}
 
     def drift(writer: str, index: int) -> tuple[Tensor, Tensor]:
@@ -84,20 +91,20 @@ def fit_sequentially(
         }
         for earlier in writers[: writers.index(writer)]:
             want = want + written[earlier]
-            have = have + tapes[index].results[earlier].to(layer.device)
+            have = have + forwards[index].results[earlier].to(layer.device)
         return (want - have).flatten(0, -2), want + written[writer]
 
     for group in observed.groups():
         if not (split := split_by_format(group, formats)):
             continue
-        inputs = [tape.input_of(layer, group[0]) for tape in tapes]
+        inputs = [forward.input_of(layer, group[0]) for forward in forwards]
         for format, linears in split.items():
             writes = len(linears) == 1 and linears[0].name in writers
             strayed = partial(drift, linears[0].name) if writes else None
             weight, hessian, peak = regress(
-                observed, group[0], linears, inputs, strayed, format, tuning
+                observed, group[0], linears, inputs, strayed, format, method
             )
-            weights = fit([linears], weight[None], hessian[None], peak, format, tuning)
+            weights = fit([linears], weight[None], hessian[None], peak, format, method)
             layer = layer.with_overlay(LayerCodes(weights).overlay(observed.rotation))
             fitted |= weights
-    return fitted, Stream([tape.finish(layer) for tape in tapes])
+    return fitted, HiddenStates([forward.finish(layer) for forward in forwards])

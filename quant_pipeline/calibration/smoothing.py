@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, Link
-from quant_pipeline.calibration.tuning import Tuning
+from quant_pipeline.calibration.methods import Method
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import hadamard
 from quant_pipeline.formats.rounding import round_blocks
@@ -17,13 +17,13 @@ AWQ_EXPONENTS = [step / 10 for step in range(10)]
 BALANCE_STEPS = 8
 
 
-def choose_fold(link: Link, x: Tensor, weight: Tensor, format: Format, tuning: Tuning) -> Fold:
+def choose_fold(link: Link, x: Tensor, weight: Tensor, format: Format, method: Method) -> Fold:
     fold = Fold(link, x.new_ones(link.width))
-    if tuning.rotate_heads and link.mixable:
+    if method.rotate_heads and link.mixable:
         return replace(fold, mix=_balanced_rotation(link, x, weight))
-    if tuning.smoothing == "awq":
+    if method.smoothing == "awq":
         fold = _awq(fold, x, weight, format)
-    if tuning.smoothing == "balance":
+    if method.smoothing == "balance":
         fold = _balance(fold, x, weight, format)
     return fold
 

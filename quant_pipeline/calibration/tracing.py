@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, Link, folded_tensors
-from quant_pipeline.models.layer import Batch, Layer, Overlay, Site, Tap, Transform
+from quant_pipeline.models.layer import Batch, FusedLinears, Layer, LayerHook, Overlay, Transform
 from quant_pipeline.models.streaming import StreamedModel
 
 # Far above float32's noise, and far below what a wrong fold does.
@@ -50,19 +50,19 @@ class Wiring:
         return rename(self)
 
 
-class Recorder(Tap):
+class Recorder(LayerHook):
     """Keeps each product's input and output. Given a baseline, it multiplies by the baseline's
     inputs instead, so that a change shows only where it is first read."""
 
     def __init__(self, baseline: "Recorder | None" = None) -> None:
         self.baseline = baseline
-        self.inputs: dict[Site, Tensor] = {}
-        self.outputs: dict[Site, Tensor] = {}
+        self.inputs: dict[FusedLinears, Tensor] = {}
+        self.outputs: dict[FusedLinears, Tensor] = {}
 
-    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
-        self.inputs[site] = x
-        y = multiply(self.baseline.inputs.get(site, x) if self.baseline else x)
-        self.outputs[site] = y.clone()
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        self.inputs[fused] = x
+        y = multiply(self.baseline.inputs.get(fused, x) if self.baseline else x)
+        self.outputs[fused] = y.clone()
         return y
 
 
@@ -109,9 +109,9 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
         result = layer.with_overlay(Overlay(folded_tensors(layer, folds))).call(probe, folded)
         readers = {reader for fold in folds for reader in fold.link.readers}
         return _close(result - probe.hidden, output - probe.hidden) and all(
-            site in folded.outputs and _close(folded.outputs[site], y)
-            for site, y in baseline.outputs.items()
-            if site[0].name in readers
+            fused in folded.outputs and _close(folded.outputs[fused], y)
+            for fused, y in baseline.outputs.items()
+            if fused[0].name in readers
         )
 
     links = [
@@ -119,7 +119,7 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
         for producers in _producers(layer)
         for link in _find_links(layer, probe, baseline, producers, head_size, keeps_function)
     ]
-    reached = {linear.role for site in baseline.inputs for linear in site}
+    reached = {linear.role for fused in baseline.inputs for linear in fused}
     return Wiring(
         _shared_inputs(layer, baseline),
         _residual_writers(baseline, probe.hidden, [*between, output]),
@@ -130,31 +130,31 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
 
 def _shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
     groups: dict[tuple[int, int], tuple[str, ...]] = {}
-    for site, x in baseline.inputs.items():
-        if site[0].expert is None:
+    for fused, x in baseline.inputs.items():
+        if fused[0].expert is None:
             key = (x.data_ptr(), x.numel())
-            groups[key] = (*groups.get(key, ()), site[0].name)
-    experts = [site for site in layer.sites().values() if site[0].expert is not None]
+            groups[key] = (*groups.get(key, ()), fused[0].name)
+    experts = [fused for fused in layer.fused_by_address().values() if fused[0].expert is not None]
     # A router never leads: some cast their weight first, and then only float32 runs show them.
     routers = {linear.name for linear in layer.linears if linear.kept}
     shared = [tuple(sorted(group, key=routers.__contains__)) for group in groups.values()]
-    return [*shared, *(tuple(linear.name for linear in site) for site in experts)]
+    return [*shared, *(tuple(linear.name for linear in fused) for fused in experts)]
 
 
 def _residual_writers(baseline: Recorder, residual: Tensor, later: list[Tensor]) -> list[str]:
     writers = []
-    for site, y in baseline.outputs.items():
+    for fused, y in baseline.outputs.items():
         if y.shape == residual.shape and any(
             seen.shape == y.shape and _close(seen - residual, y) for seen in later
         ):
-            writers.append(site[0].name)
+            writers.append(fused[0].name)
             residual = residual + y
     return writers
 
 
 def _producers(layer: Layer) -> Iterator[list[str]]:
     """Each module that might absorb a scale. One matrix of all the experts is tried together."""
-    for name in layer.slots:
+    for name in layer.views:
         if name.endswith(".weight") and layer.tensor(name).ndim == 1:
             yield [name.removesuffix(".weight")]
     by_role = sorted((one for one in layer.linears if not one.kept), key=lambda one: one.role)
@@ -205,9 +205,9 @@ def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: lis
     layer.with_overlay(Overlay(doubled)).call(probe, disturbed)
     return {
         linear.role
-        for site, x in disturbed.inputs.items()
-        if site in baseline.inputs and not _close(x, baseline.inputs[site])
-        for linear in site
+        for fused, x in disturbed.inputs.items()
+        if fused in baseline.inputs and not _close(x, baseline.inputs[fused])
+        for linear in fused
     }
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from quant_pipeline.checks import rules
-from quant_pipeline.checks.files.together import check_files, compare_files, is_decodable
+from quant_pipeline import rules
+from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.layouts.scheme import FLOATS
 from quant_pipeline.checks.locate import open_checkpoint
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig
-from quant_pipeline.engines.contracts import parse_engine, parse_gpu
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, passed
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from upath import UPath
 
+from quant_pipeline.checkpoint.files import read_headers
+from quant_pipeline.checkpoint.source_files import is_weights, model_files, refuse_unusable_files
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.files import read_headers
-from quant_pipeline.models.names import is_on_hub, parse_model
-from quant_pipeline.models.source_files import is_weights, model_files, refuse_unusable_files
-from quant_pipeline.store import files
-from quant_pipeline.store.errors import explain_storage_faults
+from quant_pipeline.fs import files
+from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.hub.names import is_on_hub, parse_model
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
 
 @contextmanager
 def _open_on_hub(name: str, revision: str | None) -> Iterator[tuple[Any, list[str], Any]]:
-    from quant_pipeline.models import hub_api
+    from quant_pipeline.hub import hub_api
 
     found = hub_api.describe(name, revision)
     name, commit = found.id, str(found.sha)

@@ -8,11 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from quant_pipeline.checkpoint.config import text_config
+from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_object
+from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.checks.layouts import compressed_tensors, modelopt
 from quant_pipeline.checks.layouts.scheme import FLOATS, Declaration, Expected, Scheme
-from quant_pipeline.engines.contracts import COMPRESSED_TENSORS, MODELOPT
-from quant_pipeline.engines.contracts.architectures import experts_name, fused_name, text_config
-from quant_pipeline.models.files import TensorInfo, read_config, read_headers, read_object
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 
 LAYOUTS: dict[str, ModuleType] = {COMPRESSED_TENSORS: compressed_tensors, MODELOPT: modelopt}
 

@@ -43,9 +43,9 @@ def command(sources: tuple[str, ...], model: str, as_json: bool, **options: Any)
 
 def _gather(model: str, given: dict[str, Any]) -> Outcome:
     from quant_pipeline.data import dataset
-    from quant_pipeline.devices import lease_devices
+    from quant_pipeline.devices.gpus import lease_devices
     from quant_pipeline.formats import FORMATS
-    from quant_pipeline.models.hub import fetch_config, fetch_model, resolve_model
+    from quant_pipeline.hub.fetch import fetch_config, fetch_model, resolve_model
     from quant_pipeline.stages.freeze import freeze_request
 
     reference = resolve_model(model)

@@ -51,7 +51,7 @@ def print_releases(store: Store, found: list[Release], as_json: bool) -> None:
 
 
 def _print_watched(store: Store, model: str | None, as_json: bool) -> None:
-    from quant_pipeline.models.hub import model_name
+    from quant_pipeline.hub.fetch import model_name
     from quant_pipeline.watch.readiness import missing_here
     from quant_pipeline.watch.survey import load_survey
     from quant_pipeline.watch.watchlist import load_watchlist

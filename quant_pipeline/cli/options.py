@@ -43,7 +43,7 @@ class Invocation:
     def formats(self) -> list[str]:
         if self.format:
             return parse_formats(self.format)
-        from quant_pipeline.models.names import parse_model
+        from quant_pipeline.hub.names import parse_model
         from quant_pipeline.watch.recipes import watched_formats
 
         return watched_formats(parse_model(self.model)[0]) or [DEFAULT_FORMAT]

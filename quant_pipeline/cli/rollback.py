@@ -3,9 +3,9 @@
 import click
 
 from quant_pipeline.cli.list import print_releases
+from quant_pipeline.errors import Unavailable
 from quant_pipeline.formats import parse_format
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.errors import Unavailable
 from quant_pipeline.store.releases import published_name, roll_back
 from quant_pipeline.watch import webhook
 

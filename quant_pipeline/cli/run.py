@@ -38,7 +38,7 @@ def command(invocation: Invocation) -> None:
 
 def _run(invocation: Invocation) -> Iterator[Result]:
     """One result for each format. A format that is refused or fails doesn't stop the others."""
-    from quant_pipeline.models.hub import fetch_config, resolve_model
+    from quant_pipeline.hub.fetch import fetch_config, resolve_model
     from quant_pipeline.stages.freeze import with_watched_revision
     from quant_pipeline.store.artifacts import Store
 

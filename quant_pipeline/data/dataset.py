@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from quant_pipeline.data.limits import refuse_too_many_tokens
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.findings import Outcome
+from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.request import Options
-from quant_pipeline.store.digests import file_digest, value_digest
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -51,11 +51,11 @@ def build_dataset(request: Options, source: Path, out: Path, device: str) -> Out
     import numpy as np
     import torch
 
-    from quant_pipeline.checks.data import check_dataset
+    from quant_pipeline.checkpoint.files import read_config
+    from quant_pipeline.data.checks import check_dataset
     from quant_pipeline.data.gathering import gather_parts
     from quant_pipeline.data.parts import part_sizes
     from quant_pipeline.data.tokenizer import Tokenizer
-    from quant_pipeline.models.files import read_config
 
     samples, length = _size(request)
     sizes = part_sizes(samples)

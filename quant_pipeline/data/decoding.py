@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.errors import Refusal
-from quant_pipeline.lfs import refuse_lfs_pointer
-from quant_pipeline.store.files import Location
+from quant_pipeline.fs.files import Location
+from quant_pipeline.fs.lfs import refuse_lfs_pointer
 
 CHUNK = 1 << 16
 DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {

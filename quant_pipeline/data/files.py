@@ -9,8 +9,8 @@ from quant_pipeline.data.json_files import read_json
 from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.data.tables import read_table
 from quant_pipeline.errors import Refusal
-from quant_pipeline.lfs import refuse_lfs_pointer
-from quant_pipeline.store.files import Location
+from quant_pipeline.fs.files import Location
+from quant_pipeline.fs.lfs import refuse_lfs_pointer
 
 COMPRESSED = (".gz", ".bz2", ".xz")
 # A folder with this many text files is a collection of documents, not shards of one corpus.

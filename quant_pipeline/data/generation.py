@@ -7,7 +7,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.nn.functional as F
 from rich.filesize import decimal
@@ -17,12 +16,11 @@ from quant_pipeline.data.chats import Chat
 from quant_pipeline.data.documents import Unrenderable
 from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
 from quant_pipeline.data.tokenizer import Tokenizer
-from quant_pipeline.devices import batch_size
-from quant_pipeline.errors import Refusal
-from quant_pipeline.models.arithmetic import is_emulated, product
+from quant_pipeline.devices.memory import batch_size, device_memory
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.models.arithmetic import is_emulated, linear
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.progress import track
-from quant_pipeline.store.errors import Unavailable
 
 SEED = 0
 TOP_K = 50
@@ -39,10 +37,7 @@ def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
     skeleton.tie_weights()
     weights = skeleton.num_parameters() * _working_dtype(skeleton, target).itemsize
     needed = weights + CACHE_BYTES[target.type]
-    if target.type == "cuda":
-        free, total = torch.cuda.mem_get_info(target)
-    else:
-        free, total = psutil.virtual_memory().available, psutil.virtual_memory().total
+    total, free = device_memory(device)
     if needed > free:
         # Memory that others hold comes free, so the nightly run may try again.
         raise (Refusal if needed > total else Unavailable)(
@@ -118,7 +113,7 @@ class _QuickLinears(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or len(args) < 3 or args[2] is not None:
             return func(*args, **(kwargs or {}))
-        return product(args[0], args[1])
+        return linear(args[0], args[1])
 
 
 def _sample(logits: torch.Tensor, chance: torch.Generator) -> list[int]:

@@ -11,8 +11,8 @@ from huggingface_hub import HfApi, errors
 
 from quant_pipeline.data.rows import Row
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.hub_api import TIMEOUT_SECONDS, explain_hub_errors
-from quant_pipeline.store.files import Location
+from quant_pipeline.fs.files import Location
+from quant_pipeline.hub.hub_api import TIMEOUT_SECONDS, explain_hub_errors
 
 PREFIX = re.compile(r"(hf://|(https?://)?(www\.)?(huggingface\.co|hf\.co)/)datasets/")
 NAME = r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)"

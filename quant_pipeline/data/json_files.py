@@ -14,7 +14,7 @@ from quant_pipeline.data.chats import is_message
 from quant_pipeline.data.decoding import read_chunks
 from quant_pipeline.data.rows import Row
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store.files import Location
+from quant_pipeline.fs.files import Location
 
 # Joined files leave byte-order marks between values.
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")

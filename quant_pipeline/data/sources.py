@@ -11,9 +11,9 @@ from quant_pipeline.data import hub
 from quant_pipeline.data.files import READERS, kind_of, read_files
 from quant_pipeline.data.rows import Row
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store.digests import file_digest, value_digest
-from quant_pipeline.store.errors import explain_storage_faults
-from quant_pipeline.store.files import FileState, Location, file_state, list_files, locate
+from quant_pipeline.fs.digests import file_digest, value_digest
+from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.files import FileState, Location, file_state, list_files, locate
 
 SELF = "self"
 # Past this many bytes, files are known by their size and time, or by S3's ETag. A run needs the

@@ -12,7 +12,7 @@ from quant_pipeline.data.decoding import read_lines
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store.files import Location
+from quant_pipeline.fs.files import Location
 
 SEPARATORS = (",", ";", "\t", "|")
 # A table of one column has no separator, so its commas are text whether or not they are quoted.

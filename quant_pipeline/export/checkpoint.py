@@ -12,26 +12,21 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes, LayerCodes
-from quant_pipeline.checks.export import check_export
-from quant_pipeline.engines.contracts import (
-    COMPRESSED_TENSORS,
-    MODELOPT,
-    Engine,
-    layout_for,
-    parse_engine,
-    required_placeholders,
-)
+from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_tensor
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.engines.engine import Engine, parse_engine
+from quant_pipeline.engines.serving import layout_for, required_placeholders
+from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.shards import ShardWriter
 from quant_pipeline.export.small_files import copy_small_files, with_dtype, write_json
 from quant_pipeline.findings import Outcome
 from quant_pipeline.formats import SOURCE, get_format
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.files import TensorInfo, read_config, read_headers, read_tensor
 from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
 from quant_pipeline.progress import track
 from quant_pipeline.request import Request
-from quant_pipeline.search.budget import modelopt_extra_bits, plan_bits
 
 # A layout's module is imported only when an engine needs it.
 LAYOUTS = {
@@ -127,7 +122,7 @@ def _as_in_source(
         stacked = inventory.linears[name.removesuffix(".weight")].source
         if stacked not in tensors:
             tensors[stacked] = read_tensor(headers[stacked])
-        inventory.slots[name].view(tensors[stacked]).copy_(tensor)
+        inventory.views[name].view(tensors[stacked]).copy_(tensor)
     return tensors
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from quant_pipeline.engines.contracts import Engine
-from quant_pipeline.engines.contracts.contract import Config
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.engines.engine import Engine
 from quant_pipeline.formats import Format
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.recipe import Recipe

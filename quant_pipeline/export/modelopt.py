@@ -9,13 +9,13 @@ from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_form
 from modelopt.torch.export.quant_utils import process_layer_quant_config, to_quantized_weight
 from torch import Tensor
 
-from quant_pipeline.engines.contracts import engine_aliases
-from quant_pipeline.engines.contracts.architectures import experts_name, fused_name
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checkpoint.names import experts_name, fused_name
+from quant_pipeline.engines.serving import engine_aliases
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.export.small_files import write_json
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.files import read_config
 
 
 def default_dtype(contents: Contents) -> torch.dtype:

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from quant_pipeline.engines.contracts.architectures import experts_name
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.export.contents import Contents
 
 

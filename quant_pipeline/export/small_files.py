@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline.models.source_files import INDEX, TEMPLATES, is_weights, model_files
+from quant_pipeline.checkpoint.source_files import INDEX, TEMPLATES, is_weights, model_files
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 

@@ -40,20 +40,20 @@ def storable_scales(scales: Tensor, format: Format) -> Tensor:
     return scales.to(torch.bfloat16).float()
 
 
-def range_scales(peaks: Tensor, format: Format) -> Tensor:
+def range_scales(amax: Tensor, format: Format) -> Tensor:
     """Block scales for blocks with these largest magnitudes, as compressed-tensors picks them."""
     if format.block_scale == "e8m0":
         # The exponent goes up once the peak passes 1.75 times a power of two.
         top_octave = 2.0 ** (int(format.element.highest).bit_length() - 1)
-        rounded = (peaks.view(torch.int32) + (1 << 21)).view(torch.float32)
+        rounded = (amax.view(torch.int32) + (1 << 21)).view(torch.float32)
         return storable_scales(floor_power_of_two(rounded) / top_octave, format)
-    return storable_scales(peaks / ((format.element.highest - format.element.lowest) / 2), format)
+    return storable_scales(amax / ((format.element.highest - format.element.lowest) / 2), format)
 
 
-def tensor_scale(peak: Tensor, format: Format) -> Tensor:
+def tensor_scale(amax: Tensor, format: Format) -> Tensor:
     """The power of two that brings a whole tensor within the format's reach."""
     reach = format.element.highest * (E4M3.highest if format.block else 1)
-    return ceil_power_of_two(torch.where(peak > 0, peak.float() / reach, 1.0))
+    return ceil_power_of_two(torch.where(amax > 0, amax.float() / reach, 1.0))
 
 
 def round_blocks(x: Tensor, format: Format) -> Tensor:

@@ -50,10 +50,10 @@ class NativeArithmetic(TorchFunctionMode):
         return call_natively(func, *args, **(kwargs or {}))
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def linear(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.mT. On AMD CPUs oneDNN is twice as fast in float32 as torch's default, MKL."""
     if is_emulated(a):
-        return product(a.float(), b.float()).to(a.dtype)
+        return linear(a.float(), b.float()).to(a.dtype)
     single = b.numel() == b.shape[-2] * b.shape[-1]
     large = a.numel() * b.shape[-2] >= LARGE_PRODUCT
     if a.is_cpu and a.dtype == torch.float32 and single and large and torch._C._has_mkldnn:

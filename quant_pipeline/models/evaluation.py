@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quant_pipeline.models.streaming import Overlay, Stream, StreamedModel
+from quant_pipeline.models.layer import HiddenStates, Overlay
+from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
 
 
@@ -24,13 +25,13 @@ class Quality:
 @torch.no_grad()
 def run_model(
     model: StreamedModel, tokens: Tensor, overlays: Callable[[int], Overlay] | None = None
-) -> Stream:
+) -> HiddenStates:
     """The last layer's hidden states, which are far smaller than the logits that they give."""
-    stream = model.embed(tokens)
+    states = model.embed(tokens)
     for index in track(range(model.inventory.layer_count), "Scoring"):
         with model.layer(index, overlays(index) if overlays else None) as layer:
-            stream = layer.run(stream)
-    return stream
+            states = layer.run(states)
+    return states
 
 
 @torch.no_grad()

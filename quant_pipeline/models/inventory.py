@@ -8,20 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from quant_pipeline.checkpoint.files import tensor_names
+from quant_pipeline.checkpoint.names import fused_members
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.files import tensor_names
+from quant_pipeline.models.parameter_views import ParameterView, find_views
 from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
-from quant_pipeline.models.slots import Slot, find_slots
 
-# Siblings that engines join into one matrix. They do it by name, so this can't be traced.
-FUSED_BY_ENGINES = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 # What each expert's matrices are called once a 3-D tensor has been split.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -59,23 +51,23 @@ class Inventory:
     layer_count: int
     dtype: torch.dtype
     # Checkpoint tensors by name, and the per-expert names of those that are 3-D.
-    slots: dict[str, Slot]
+    views: dict[str, ParameterView]
 
 
 def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None = None) -> Inventory:
     model = build_skeleton(folder) if skeleton is None else skeleton
     stack, layers = decoder_layers(model)
-    slots = find_slots(model, names or tensor_names(folder))
+    views = find_views(model, names or tensor_names(folder))
     state = model.state_dict()
     linears = {}
-    for source, slot in list(slots.items()):
-        if not slot.parameter.startswith(f"{stack}."):
+    for source, view in list(views.items()):
+        if not view.parameter.startswith(f"{stack}."):
             continue
-        layer = int(slot.parameter.removeprefix(f"{stack}.").partition(".")[0])
-        for name, part in _matrices(model, source, slot, state[slot.parameter]).items():
-            slots[f"{name}.weight"] = part
+        layer = int(view.parameter.removeprefix(f"{stack}.").partition(".")[0])
+        for name, part in _matrices(model, source, view, state[view.parameter]).items():
+            views[f"{name}.weight"] = part
             rows, columns = part.view(state[part.parameter]).shape
-            module, fused = part.parameter.rpartition(".")[0], _fused_name(name)
+            module, fused = part.parameter.rpartition(".")[0], fused_members(name)
             kept = "router" if _is_router(model, module) else None
             group = fused
             if part.expert is not None:
@@ -91,15 +83,17 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
             "is not. Choose another model.",
         )
     ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
-    return Inventory({one.name: one for one in ordered}, len(layers), model.dtype, slots)
+    return Inventory({one.name: one for one in ordered}, len(layers), model.dtype, views)
 
 
-def _matrices(model: Any, source: str, slot: Slot, parameter: torch.Tensor) -> dict[str, Slot]:
+def _matrices(
+    model: Any, source: str, view: ParameterView, parameter: torch.Tensor
+) -> dict[str, ParameterView]:
     """The linear layers that one checkpoint tensor holds."""
-    path, _, leaf = slot.parameter.rpartition(".")
+    path, _, leaf = view.parameter.rpartition(".")
     module = model.get_submodule(path)
-    if slot.expert is not None:
-        return {source.removesuffix(".weight"): slot}
+    if view.expert is not None:
+        return {source.removesuffix(".weight"): view}
     if parameter.ndim == 3 and _holds_experts(module):
         if getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True):
             raise Refusal(
@@ -108,15 +102,15 @@ def _matrices(model: Any, source: str, slot: Slot, parameter: torch.Tensor) -> d
             )
         parts = EXPERT_PARTS.get(leaf, (leaf,))
         return {
-            f"{source.rpartition('.')[0]}.{expert}.{name}": Slot(
-                slot.parameter, expert, part, len(parts)
+            f"{source.rpartition('.')[0]}.{expert}.{name}": ParameterView(
+                view.parameter, expert, part, len(parts)
             )
             for expert in range(len(parameter))
             for part, name in enumerate(parts)
         }
     is_matrix = leaf == "weight" and parameter.ndim == 2
     if is_matrix and (isinstance(module, nn.Linear) or _is_router(model, path)):
-        return {source.removesuffix(".weight"): slot}
+        return {source.removesuffix(".weight"): view}
     return {}
 
 
@@ -133,9 +127,3 @@ def _is_router(model: Any, path: str) -> bool:
         _holds_experts(child) or name == "experts" for name, child in parent.named_children()
     )
     return beside_experts and not is_layer and not _holds_experts(model.get_submodule(path))
-
-
-def _fused_name(name: str) -> str:
-    parent, _, leaf = name.rpartition(".")
-    members = next((group for group in FUSED_BY_ENGINES if leaf in group), (leaf,))
-    return f"{parent}.{'+'.join(members)}"

@@ -18,10 +18,10 @@ from quant_pipeline.formats.rounding import round_activations
 from quant_pipeline.models.arithmetic import call_natively
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.memory import keep
-from quant_pipeline.models.slots import Slot
+from quant_pipeline.models.parameter_views import ParameterView
 
 # The linears that one product computes: a single one, or an expert's gate and up together.
-Site = tuple[Linear, ...]
+FusedLinears = tuple[Linear, ...]
 Transform = Callable[[Tensor], Tensor]
 
 
@@ -46,7 +46,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Stream:
+class HiddenStates:
     """The hidden states of some sequences, between two layers."""
 
     batches: list[Batch]
@@ -55,10 +55,10 @@ class Stream:
         return iter(self.batches)
 
 
-class Tap:
+class LayerHook:
     """Sees each product of a layer, and decides its result. By default it changes nothing."""
 
-    def linear(self, site: Site, x: Tensor, multiply: Transform) -> Tensor:
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         return multiply(x)
 
     def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
@@ -72,7 +72,7 @@ class Layer:
     module: nn.Module
     device: torch.device
     linears: list[Linear]
-    slots: dict[str, Slot]
+    views: dict[str, ParameterView]
     # By name in the whole model.
     parameters: dict[str, Tensor]
     overlay: Overlay = field(default_factory=Overlay)
@@ -84,8 +84,8 @@ class Layer:
         self.parameters.clear()
 
     def tensor(self, name: str) -> Tensor:
-        slot = self.slots[name]
-        return slot.view(self.parameters[slot.parameter])
+        view = self.views[name]
+        return view.view(self.parameters[view.parameter])
 
     def in_float32(self) -> "Layer":
         wide = {n: p.float() if p.is_floating_point() else p for n, p in self.parameters.items()}
@@ -94,7 +94,7 @@ class Layer:
     def with_overlay(self, overlay: Overlay) -> "Layer":
         """A second layer. It shares the parameters that the overlay leaves alone."""
         parameters = dict(self.parameters)
-        for name in {self.slots[tensor].parameter for tensor in overlay.tensors}:
+        for name in {self.views[tensor].parameter for tensor in overlay.tensors}:
             parameters[name] = parameters[name].clone()
         both = Overlay(
             {},
@@ -106,52 +106,62 @@ class Layer:
             layer.tensor(name).copy_(tensor)
         return layer
 
-    def sites(self) -> dict[int, Site]:
+    def fused_by_address(self) -> dict[int, FusedLinears]:
         """Each site, by the address of the matrix that it multiplies by."""
-        found: dict[int, Site] = {}
-        for linear in sorted(self.linears, key=lambda one: self.slots[one.weight].part):
-            whole = replace(self.slots[linear.weight], part=0, parts=1)
+        found: dict[int, FusedLinears] = {}
+        for linear in sorted(self.linears, key=lambda one: self.views[one.weight].part):
+            whole = replace(self.views[linear.weight], part=0, parts=1)
             address = whole.view(self.parameters[whole.parameter]).data_ptr()
             found[address] = (*found.get(address, ()), linear)
         return found
 
-    def call(self, batch: Batch, tap: Tap | None = None) -> Tensor:
+    def call(self, batch: Batch, hook: LayerHook | None = None) -> Tensor:
         args, kwargs = batch.arguments[self.index]
         state = {name.removeprefix(f"{self.name}."): p for name, p in self.parameters.items()}
         hidden = batch.hidden.to(self.device)
-        with _Interception(self, tap or Tap()):
+        with _Interception(self, hook or LayerHook()):
             output = torch.func.functional_call(self.module, state, (hidden, *args), kwargs)
         return output if isinstance(output, Tensor) else output[0]
 
-    def run(self, stream: Stream, tap: Tap | None = None) -> Stream:
-        return Stream([replace(batch, hidden=keep(self.call(batch, tap))) for batch in stream])
+    def run(self, states: HiddenStates, hook: LayerHook | None = None) -> HiddenStates:
+        return HiddenStates(
+            [replace(batch, hidden=keep(self.call(batch, hook))) for batch in states]
+        )
 
 
 class _Interception(TorchFunctionMode):
-    def __init__(self, layer: Layer, tap: Tap) -> None:
+    def __init__(self, layer: Layer, hook: LayerHook) -> None:
         super().__init__()
-        self.sites, self.overlay, self.tap = layer.sites(), layer.overlay, tap
+        self.fused_by_address, self.overlay, self.hook = (
+            layer.fused_by_address(),
+            layer.overlay,
+            hook,
+        )
         self.last: tuple[Tensor, Transform, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and len(args) > 1 and (site := self.sites.get(args[1].data_ptr())):
+        if (
+            func is F.linear
+            and len(args) > 1
+            and (fused := self.fused_by_address.get(args[1].data_ptr()))
+        ):
 
             def multiply(x: Tensor) -> Tensor:
-                return call_natively(func, self.transformed(site, x), *args[1:], **kwargs)
+                return call_natively(func, self.transformed(fused, x), *args[1:], **kwargs)
 
-            return self.tap.linear(site, args[0], multiply)
+            return self.hook.linear(fused, args[0], multiply)
         if func is F.scaled_dot_product_attention:
             query, keys, values, *rest = args
 
             def attend() -> Tensor:
                 return call_natively(func, query, *self.cached(keys, values), *rest, **kwargs)
 
-            return self.tap.attention(keys, values, attend)
+            return self.hook.attention(keys, values, attend)
         return call_natively(func, *args, **kwargs)
 
-    def transformed(self, site: Site, x: Tensor) -> Tensor:
-        transform = self.overlay.inputs.get(site[0].name)
+    def transformed(self, fused: FusedLinears, x: Tensor) -> Tensor:
+        transform = self.overlay.inputs.get(fused[0].name)
         if transform is None:
             return x
         # Query, key and value round the same input in the same way: do it once.

@@ -3,11 +3,10 @@
 import tempfile
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
-from quant_pipeline import devices
+from quant_pipeline.devices import memory
 
 # A CPU is quickest on batches that stay in its caches, and a GPU on ones that fill it.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -17,15 +16,16 @@ RESERVE = 0.5
 
 def batch_size(length: int, device: torch.device) -> int:
     """Sequences in a batch. It ignores free memory, so that a rerun gives the same bytes."""
-    return devices.batch_size(max(1, BATCH_TOKENS[device.type] // length))
+    return memory.batch_size(max(1, BATCH_TOKENS[device.type] // length))
 
 
 def has_room(size: int, device: torch.device) -> bool:
     if device.type == "cuda":
+        # By what this process holds: the driver counts torch's cache of freed blocks as used.
         total = torch.cuda.get_device_properties(device).total_memory
         return torch.cuda.memory_allocated(device) + size < (1 - RESERVE) * total
-    memory = psutil.virtual_memory()
-    return memory.available - size > RESERVE * memory.total
+    total, free = memory.device_memory("cpu")
+    return free - size > RESERVE * total
 
 
 def keep(tensor: Tensor) -> Tensor:

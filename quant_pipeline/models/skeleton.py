@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import nn
 
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.files import read_config
 
 _trusted = ContextVar("trust_remote_code", default=False)
 

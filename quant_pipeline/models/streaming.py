@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from quant_pipeline.checkpoint.files import REFETCH, read_headers, read_tensor
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.files import REFETCH, read_headers, read_tensor
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.models.layer import Batch, Layer, Overlay, Stream
+from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.models.memory import batch_size, keep
 from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
-
-__all__ = ["Overlay", "Stream", "StreamedModel"]
 
 
 class Stop(Exception):
@@ -62,12 +60,12 @@ class StreamedModel:
             self.layers[index],
             self.device,
             [linear for linear in self.inventory.linears.values() if linear.layer == index],
-            {n: slot for n, slot in self.inventory.slots.items() if slot.parameter in parameters},
+            {n: view for n, view in self.inventory.views.items() if view.parameter in parameters},
             {key: tensor.to(self.device) for key, tensor in parameters.items()},
         )
         return layer if overlay is None else layer.with_overlay(overlay)
 
-    def embed(self, tokens: Tensor) -> Stream:
+    def embed(self, tokens: Tensor) -> HiddenStates:
         """The first layer's input, with the mask and positions that each layer is given."""
         batches: list[Batch] = []
         for chunk in tokens.split(batch_size(tokens.shape[1], self.device)):
@@ -76,7 +74,7 @@ class StreamedModel:
             if batches and _equal(arguments, batches[-1].arguments):
                 arguments = batches[-1].arguments
             batches.append(Batch(chunk, keep(hidden), arguments))
-        return Stream(batches)
+        return HiddenStates(batches)
 
     def logits(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """The model's own ending, after the last layer: norm, head and any scaling or capping."""
@@ -84,9 +82,9 @@ class StreamedModel:
         with self._bypassing_layers(lambda *_, **__: final):
             return self._forward(tokens).logits
 
-    def log_probabilities(self, stream: Stream) -> Iterator[Tensor]:
+    def log_probabilities(self, states: HiddenStates) -> Iterator[Tensor]:
         """One [length, vocabulary] tensor for each sequence."""
-        for batch in stream:
+        for batch in states:
             for tokens, hidden in zip(batch.tokens, batch.hidden, strict=True):
                 yield self.logits(tokens[None], hidden[None])[0].float().log_softmax(-1)
 
@@ -131,7 +129,7 @@ class StreamedModel:
             f"{names[part]}." for part in (model.get_decoder(), model.get_output_embeddings())
         )
         ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-        stored = {s.parameter for n, s in self.inventory.slots.items() if n in self._names}
+        stored = {s.parameter for n, s in self.inventory.views.items() if n in self._names}
         origins = {
             name: name if name in stored else ties.get(name, name)
             for name in self._state
@@ -148,9 +146,9 @@ class StreamedModel:
             if name.startswith(prefix)
         }
         unfilled = {name: tensor.numel() for name, tensor in parameters.items()}
-        for name, slot in self.inventory.slots.items():
-            if slot.parameter in parameters and name in self._names:
-                place = slot.view(parameters[slot.parameter])
+        for name, view in self.inventory.views.items():
+            if view.parameter in parameters and name in self._names:
+                place = view.view(parameters[view.parameter])
                 stored = self._tensors[name] if self._tensors else read_tensor(self.headers[name])
                 if place.shape != stored.shape:
                     raise Refusal(
@@ -159,7 +157,7 @@ class StreamedModel:
                         REFETCH,
                     )
                 place.copy_(stored)
-                unfilled[slot.parameter] -= place.numel()
+                unfilled[view.parameter] -= place.numel()
         if missing := [name for name, count in unfilled.items() if count > 0]:
             raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
         return parameters

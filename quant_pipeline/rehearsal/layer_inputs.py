@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.arithmetic import NativeArithmetic
 from quant_pipeline.models.evaluation import compare, run_model

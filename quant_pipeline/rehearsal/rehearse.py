@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
+from quant_pipeline import rules
 from quant_pipeline.calibration.calibrate import calibrate
-from quant_pipeline.checks import rules
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import save_tokens
-from quant_pipeline.engines.contracts import parse_engine
-from quant_pipeline.engines.embedded.fresh_process import warm_up
-from quant_pipeline.engines.load_test import load_test
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.models.files import read_config
+from quant_pipeline.loadtest.embedded.fresh_process import warm_up
+from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.planning.bits import bit_range
+from quant_pipeline.planning.feasibility import select
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.rehearsal.feasibility import select
 from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
 from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH
 from quant_pipeline.rehearsal.twin import build_twin
 from quant_pipeline.request import Request
-from quant_pipeline.search.budget import bit_range
 from quant_pipeline.search.scores import score
 from quant_pipeline.search.search import search
 

@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.names import is_on_hub
+from quant_pipeline.fs.files import replacing
+from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.report import Facts, figures
 from quant_pipeline.report.rendering import render
 from quant_pipeline.request import Request
-from quant_pipeline.store.files import replacing
 
 FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")

@@ -7,22 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_pipeline import calibration, data, engines, export, rehearsal, search
 from quant_pipeline.findings import Finding, Outcome, passed
 from quant_pipeline.report import figures
 from quant_pipeline.report.plots import draw_plots
 from quant_pipeline.report.rendering import render
 from quant_pipeline.request import Request
-from quant_pipeline.watch import gates
-
-CHECKS_BY_STEP = {
-    "Rehearsal": rehearsal.CHECKS,
-    "Calibration data": data.CHECKS,
-    "Calibration": calibration.CHECKS,
-    "Search": search.CHECKS,
-    "Export": export.CHECKS,
-    "Load test": engines.CHECKS,
-}
+from quant_pipeline.steps import PUBLISHING, STEPS
 
 
 @dataclass(frozen=True)
@@ -39,10 +29,12 @@ def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) 
     for outcome in outcomes.values():
         for name, found in outcome.checks.items():
             findings.setdefault(name, []).extend(found)
-    steps = {step: _checks(checks, findings) for step, checks in CHECKS_BY_STEP.items()}
     # The gates come after the report of a release, so only a run that they stopped shows them.
-    if findings.keys() & gates.CHECKS.keys():
-        steps["Publishing"] = _checks(gates.CHECKS, findings)
+    steps = {
+        step.title: _checks(step.checks, findings)
+        for step in STEPS
+        if step is not PUBLISHING or findings.keys() & step.checks.keys()
+    }
     page = render(
         "report.html",
         request=request,

@@ -23,7 +23,7 @@ from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.memory import has_room
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.search.streamed import Sensitivity
+from quant_pipeline.search.fisher import Sensitivity
 
 BACKEND = "quant_pipeline"
 

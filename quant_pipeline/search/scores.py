@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.checks.search import check_loss, search_checks
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
+from quant_pipeline.search.checks import check_loss, search_checks
+from quant_pipeline.search.fisher import Sensitivity, streamed_sensitivity
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.streamed import Sensitivity, streamed_sensitivity
 from quant_pipeline.search.trials import Judge, reference_states
 
 SCORES, REFERENCE = "scores.json", "reference.safetensors"

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.checks.search import (
+from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.findings import Outcome
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.request import Request
+from quant_pipeline.search import max_kl
+from quant_pipeline.search.checks import (
     check_bits,
     check_groups,
     check_kl,
     check_loss,
     search_checks,
 )
-from quant_pipeline.data.dataset import load_tokens
-from quant_pipeline.findings import Outcome
-from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.request import Request
-from quant_pipeline.search import limit
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.scores import load_reference, load_scores
 from quant_pipeline.search.space import Plan, Space
@@ -82,9 +82,9 @@ def _search_mixed(
         chosen = attempt(space.best_within(request.bits, scored.gains))
     else:
         assert request.max_kl is not None
-        facts["margin"] = limit.margin(scored.uniform_kls, len(load_tokens(dataset, "held_out")))
+        facts["margin"] = max_kl.margin(scored.uniform_kls, len(load_tokens(dataset, "held_out")))
         target = request.max_kl * (1 - facts["margin"])
-        chosen = limit.smallest_within(target, curve, uniform, widest, attempt)
+        chosen = max_kl.smallest_within(target, curve, uniform, widest, attempt)
     chosen.codes.save(out)
     shutil.rmtree(scratch, ignore_errors=True)
 

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.planning.bits import (
+    bit_range,
+    counted_weights,
+    layout_extras,
+    plan_bits,
+    stored_bits,
+    total_bits,
+)
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.search import budget
-from quant_pipeline.search.solver import choose
+from quant_pipeline.search.knapsack import choose
 
 # The format of each linear layer, by its name.
 Plan = dict[str, str]
@@ -38,16 +45,16 @@ class Space:
         self.groups = [
             Group(name, linears, sum(map(self._cost, linears))) for name, linears in members.items()
         ]
-        self.weights = budget.counted_weights(inventory)
+        self.weights = counted_weights(inventory)
         self.uniform = self.widening(())
 
     def bits(self, plan: Plan) -> float:
-        return budget.plan_bits(self.inventory, self.recipe, plan)
+        return plan_bits(self.inventory, self.recipe, plan)
 
     def charged_bits(self, plan: Plan) -> float:
         """What is held against a budget: the true bits, or the range's minimum if uniform."""
         if plan == self.uniform:
-            return budget.bit_range(self.inventory, self.recipe)[0]
+            return bit_range(self.inventory, self.recipe)[0]
         return self.bits(plan)
 
     def widening(self, groups: Collection[str]) -> Plan:
@@ -59,8 +66,8 @@ class Space:
 
     def room(self, bits: float) -> int:
         """What a budget leaves to spend on widening."""
-        spent = budget.total_bits(self.inventory, self.recipe, self.uniform)
-        spent += budget.layout_extras(self.inventory, self.recipe)
+        spent = total_bits(self.inventory, self.recipe, self.uniform)
+        spent += layout_extras(self.inventory, self.recipe)
         # An engine needs at least one quantized layer in a quantized checkpoint.
         most = sum(group.cost for group in self.groups) - (self.wide == SOURCE)
         return max(0, math.floor(min(bits * self.weights - spent, most)))
@@ -72,7 +79,7 @@ class Space:
 
     def _cost(self, linear: Linear) -> int:
         narrow, wide = (
-            budget.stored_bits(self.inventory, self.recipe, linear, format)
+            stored_bits(self.inventory, self.recipe, linear, format)
             for format in (self.narrow, self.wide)
         )
         return wide - narrow

@@ -12,8 +12,8 @@ from torch import Tensor
 from quant_pipeline.calibration.calibrate import refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.models.evaluation import measure_tokens, run_model
-from quant_pipeline.models.layer import Batch
-from quant_pipeline.models.streaming import Stream, StreamedModel
+from quant_pipeline.models.layer import Batch, HiddenStates
+from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.space import Plan
 
 
@@ -37,7 +37,7 @@ class Judge:
 
     @torch.no_grad()
     def measure(self, codes: Codes, refitted: bool = False) -> Trial:
-        original = Stream([Batch(self.tokens, self.reference, [])])
+        original = HiddenStates([Batch(self.tokens, self.reference, [])])
         quantized = run_model(self.model, self.tokens, codes.overlay)
         predictions = map(self.model.log_probabilities, (original, quantized))
         kls = [

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from quant_pipeline import calibration
+from quant_pipeline import steps
 from quant_pipeline.findings import Outcome
+from quant_pipeline.planning.estimates import estimate, refuse_if_too_large
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.rehearsal.estimates import estimate, refuse_if_too_large
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
@@ -32,7 +32,7 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
 
     # The recipe holds the candidates and not the budget, so another budget reuses this.
     identity = {
-        "version": calibration.VERSION,
+        "version": steps.CALIBRATION.version,
         "model": chain.content,
         "recipe": fields,
         **chain.inputs("dataset"),

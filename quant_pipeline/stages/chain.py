@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from quant_pipeline.findings import Outcome
-from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, FailedArtifact, MissingArtifact, Store
 

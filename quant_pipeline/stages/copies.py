@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store import files
-from quant_pipeline.store.errors import explain_storage_faults
+from quant_pipeline.fs import files
+from quant_pipeline.fs.faults import explain_storage_faults
 
 # Lists what we copied, so that a later copy replaces nothing else.
 RECORD = ".quant-pipeline.json"

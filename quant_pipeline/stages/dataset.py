@@ -3,23 +3,23 @@
 from importlib.metadata import version
 from pathlib import Path
 
-from quant_pipeline import calibration, data, engines, export, rehearsal, search
+from quant_pipeline import steps
 from quant_pipeline.data.dataset import (
     build_dataset,
     dataset_identity,
     refuse_unaffordable,
     writes_own_text,
 )
-from quant_pipeline.devices import device_kind
-from quant_pipeline.engines.launch import Launchers, engine_identity
+from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.findings import Outcome
+from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.loadtest.launch import Launchers, engine_identity
+from quant_pipeline.planning.estimates import refuse_if_too_large
 from quant_pipeline.progress import announce
-from quant_pipeline.rehearsal.estimates import refuse_if_too_large
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
-from quant_pipeline.store.digests import file_digest
 
 FEASIBLE = "request_is_feasible"
 LIBRARIES = ("torch", "transformers", "compressed-tensors", "nvidia-modelopt")
@@ -44,7 +44,11 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
 
     # The format is not in the key, so the formats share one set of tokens.
     model = chain.content if writes_own_text(request) else file_digest(config / "config.json")
-    identity = {"version": data.VERSION, "model": model, "text": dataset_identity(request, config)}
+    identity = {
+        "version": steps.DATA.version,
+        "model": model,
+        "text": dataset_identity(request, config),
+    }
     return [*rehearsed, services.build(chain, "dataset", identity, make)]
 
 
@@ -59,7 +63,7 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
     config = services.hub.fetch_config(chain.model)
 
     def assess(out: Path) -> Outcome:
-        from quant_pipeline.rehearsal.feasibility import assess
+        from quant_pipeline.planning.feasibility import assess
 
         return assess(chain.request, config)
 
@@ -72,14 +76,14 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
         )
 
     identity = {
-        "version": rehearsal.VERSION,
+        "version": steps.REHEARSAL.version,
         "model": chain.content,
         **chain.options(*RECIPE_OPTIONS, "bits", "max_kl", "scorer", "trust_remote_code"),
     }
     recipe = services.build(chain, "recipe", identity, assess)
     # Neither the weights nor the size of the budget is in the key, so neither rehearses again.
     identity = {
-        "versions": [stage.VERSION for stage in (rehearsal, calibration, search, export, engines)],
+        "versions": [step.version for step in steps.REHEARSED],
         "libraries": {library: version(library) for library in LIBRARIES},
         "config": file_digest(config / "config.json"),
         "recipe": recipe.outcome.facts["recipe"],

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quant_pipeline import export
+from quant_pipeline import steps
 from quant_pipeline.findings import Outcome
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
@@ -19,7 +19,7 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
         )
 
     identity = {
-        "version": export.VERSION,
+        "version": steps.EXPORT.version,
         **chain.inputs("search"),
         **chain.options("engine", "gpu", "tp"),
     }

@@ -5,26 +5,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checkpoint.source_files import refuse_quantized
 from quant_pipeline.data.dataset import refuse_unaffordable
-from quant_pipeline.devices import device_kind
-from quant_pipeline.engines.contracts import parse_engine
-from quant_pipeline.engines.embedded.capacity import embedded_engine_holds
-from quant_pipeline.engines.launch import how_to_run, launcher_for
+from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import FORMATS, SOURCE
-from quant_pipeline.models.files import read_config
-from quant_pipeline.models.hub import ModelRef, model_name, weights_bytes
-from quant_pipeline.models.source_files import refuse_quantized
-from quant_pipeline.rehearsal.estimates import Estimate, estimate, shortages
+from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.fs.files import cache_folder
+from quant_pipeline.hub.fetch import ModelRef, model_name, weights_bytes
+from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
+from quant_pipeline.loadtest.launch import how_to_run, launcher_for
+from quant_pipeline.planning.estimates import Estimate, estimate, shortages
 from quant_pipeline.request import Request
 from quant_pipeline.result import refused
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
 from quant_pipeline.stages.freeze import start_chain
 from quant_pipeline.stages.services import Services
-from quant_pipeline.store.digests import file_digest
-from quant_pipeline.store.files import cache_folder
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
     if not passed(findings):
         return Forecast(request.model, format, "refused", findings)
 
-    from quant_pipeline.rehearsal.speed import run_seconds
+    from quant_pipeline.planning.speed import run_seconds
 
     facts, device = outcomes[0].facts, device_kind(request.device)
     needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))

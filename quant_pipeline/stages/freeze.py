@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from quant_pipeline.devices import device_kind
-from quant_pipeline.engines.contracts import parse_engine, refuse_unservable
+from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import refuse_unservable
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.hub import ModelRef, model_name
-from quant_pipeline.models.names import parse_model
+from quant_pipeline.hub.fetch import ModelRef, model_name
+from quant_pipeline.hub.names import parse_model
+from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.request import Request, flag, parse_options
-from quant_pipeline.search.budget import refuse_impossible_budget
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Hub
 from quant_pipeline.watch.recipes import with_watched_options

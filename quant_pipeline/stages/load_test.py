@@ -3,10 +3,11 @@
 from itertools import count
 from pathlib import Path
 
-from quant_pipeline import engines
-from quant_pipeline.devices import gpu_name
-from quant_pipeline.engines.launch import engine_identity
+from quant_pipeline import steps
+from quant_pipeline.devices.gpus import gpu_name
 from quant_pipeline.findings import Outcome
+from quant_pipeline.loadtest.launch import engine_identity
+from quant_pipeline.loadtest.verdict import may_pass_again
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.release import release_checkpoint
 from quant_pipeline.stages.services import Services
@@ -25,8 +26,8 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
     setup = engine_identity(request, launchers)
 
     def make(out: Path) -> Outcome:
-        from quant_pipeline.engines.load_test import load_test
-        from quant_pipeline.engines.original import Original
+        from quant_pipeline.loadtest.load_test import load_test
+        from quant_pipeline.loadtest.original import Original
 
         original = Original.load(_run_original(services, chain, setup["embedded"]).folder)
         source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
@@ -42,7 +43,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         )
 
     identity = {
-        "version": engines.VERSION,
+        "version": steps.LOAD_TEST.version,
         "engines": setup,
         "gpu": gpu_name(request.device),
         **chain.inputs("export"),
@@ -52,16 +53,14 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()
     )
     return next(
-        tested
-        for tested in attempts
-        if not (tested.reused and engines.may_pass_again(tested.outcome))
+        tested for tested in attempts if not (tested.reused and may_pass_again(tested.outcome))
     )
 
 
 def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.data.dataset import load_tokens
-        from quant_pipeline.engines.original import Original
+        from quant_pipeline.loadtest.original import Original
         from quant_pipeline.models.streaming import StreamedModel
 
         source, dataset = services.inputs(chain, "dataset")
@@ -74,7 +73,7 @@ def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -
 
     # Neither the format nor the budget is in the key.
     identity = {
-        "version": engines.VERSION,
+        "version": steps.LOAD_TEST.version,
         "libraries": libraries,
         "gpu": gpu_name(chain.request.device),
         "model": chain.content,

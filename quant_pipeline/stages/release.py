@@ -3,15 +3,16 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from quant_pipeline import steps
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.fs.files import link_tree
 from quant_pipeline.result import TRIAL_RULE
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
 from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
-from quant_pipeline.store.files import link_tree
 from quant_pipeline.store.releases import publish
 from quant_pipeline.watch import gates
 from quant_pipeline.watch.recipes import may_publish
@@ -33,7 +34,7 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
 
     # The gates compare with whatever is published now, so they are recorded but never reused.
     identity = {"release": release.key, "findings": [asdict(finding) for finding in findings]}
-    verdict = Outcome({}, dict.fromkeys(gates.CHECKS, findings))
+    verdict = Outcome({}, dict.fromkeys(steps.PUBLISHING.checks, findings))
     made = [release, store.build("gates", identity, lambda out: verdict)]
     if moves and passed(findings):
         # The pointer is the last thing written, so that a full disk can't fail a published run.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quant_pipeline import search
+from quant_pipeline import steps
 from quant_pipeline.findings import Outcome
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
@@ -28,7 +28,11 @@ def _score(services: Services, chain: Chain) -> Artifact:
             chain, lambda device: score(chain.request, source, dataset, codes, out, device)
         )
 
-    identity = {"version": search.VERSION, **chain.inputs("calibration"), **chain.options("scorer")}
+    identity = {
+        "version": steps.SEARCH.version,
+        **chain.inputs("calibration"),
+        **chain.options("scorer"),
+    }
     return services.build(chain, "scores", identity, make, resume=True)
 
 
@@ -43,7 +47,7 @@ def _choose(services: Services, chain: Chain, scores: Artifact | None) -> Artifa
         )
 
     identity = {
-        "version": search.VERSION,
+        "version": steps.SEARCH.version,
         "scores": scores.key if scores else None,
         **chain.inputs("calibration"),
         **chain.options("bits", "max_kl"),

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from quant_pipeline.engines.launch import Launchers
 from quant_pipeline.findings import Outcome
-from quant_pipeline.models.hub import ModelRef
+from quant_pipeline.hub.fetch import ModelRef
+from quant_pipeline.loadtest.launch import Launchers
 from quant_pipeline.progress import transient_library_bars
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Artifact, Store

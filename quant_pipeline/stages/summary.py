@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline.engines.launch import serve_command
 from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.loadtest.launch import serve_command
 from quant_pipeline.result import TRIAL_RULE, Result
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.reports import REPORT_FILE, report_url

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from quant_pipeline.store import files
+from quant_pipeline.fs import files
+from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.files import FileState, Location
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.errors import explain_storage_faults
-from quant_pipeline.store.files import FileState, Location
 from quant_pipeline.store.manifest import MANIFEST
 from quant_pipeline.store.releases import all_current, history, rollback_order
 

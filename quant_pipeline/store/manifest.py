@@ -5,8 +5,8 @@ from typing import Any
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.store.digests import value_digest
-from quant_pipeline.store.files import Location, read_json
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.fs.files import Location, read_json
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1

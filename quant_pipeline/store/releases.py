@@ -13,12 +13,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.names import is_on_hub, parse_model
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.files import Location, create_json, list_files, read_json
+from quant_pipeline.hub.names import is_on_hub, parse_model
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, FailedArtifact, MissingArtifact, Store
-from quant_pipeline.store.digests import value_digest
-from quant_pipeline.store.errors import explain_storage_faults
-from quant_pipeline.store.files import Location, create_json, list_files, read_json
 
 
 @dataclass(frozen=True)

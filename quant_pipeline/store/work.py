@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.findings import Outcome
-from quant_pipeline.store import files
-from quant_pipeline.store.digests import file_digest
-from quant_pipeline.store.files import Location
-from quant_pipeline.store.handover import shared_progress
+from quant_pipeline.fs import files
+from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.fs.files import Location
 from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
+from quant_pipeline.store.shared_progress import shared_progress
 
 
 def do_work(

@@ -5,12 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from quant_pipeline.devices import lease_devices
-from quant_pipeline.engines import watchdog
+from quant_pipeline.devices.gpus import lease_devices
 from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.process import watchdog
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
-from quant_pipeline.store.digests import value_digest
 from quant_pipeline.watch.entries import Entry
 
 

@@ -12,7 +12,7 @@ from upath import UPath
 
 from quant_pipeline.data.decoding import read_chunks
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store.files import Location
+from quant_pipeline.fs.files import Location
 
 MAX_CHARACTERS = 4 << 20
 # What word processors and web pages put in place of plain characters.

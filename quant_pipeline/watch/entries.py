@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from quant_pipeline.models.names import is_on_hub
+from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.request import Positive
 
 MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}

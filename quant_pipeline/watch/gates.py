@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from quant_pipeline.engines.contracts import parse_engine
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
@@ -11,11 +11,6 @@ from quant_pipeline.store.releases import Release, history
 from quant_pipeline.watch.command import run_command_gate
 from quant_pipeline.watch.entries import Rules
 from quant_pipeline.watch.watchlist import load_watchlist
-
-CHECKS = {
-    "passes_the_watch_lists_gates": "A watched model's engines all ran, it is not much worse "
-    "than the published release, and the team's own command passes."
-}
 
 
 def check_gates(

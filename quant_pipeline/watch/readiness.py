@@ -4,8 +4,8 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from quant_pipeline.engines.contracts import parse_engine
-from quant_pipeline.engines.launch import launcher_variable
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.loadtest.launch import launcher_variable
 from quant_pipeline.watch.entries import Entry
 
 TEXT_ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz")

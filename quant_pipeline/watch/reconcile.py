@@ -7,12 +7,12 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from quant_pipeline import calibration, data, engines, export, rehearsal, search
-from quant_pipeline.models.names import is_on_hub
+from quant_pipeline.fs import files
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.request import Options
-from quant_pipeline.store import files
+from quant_pipeline.steps import DATA, REHEARSED
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.digests import value_digest
 from quant_pipeline.store.releases import Release, current, history
 from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.recipes import RECIPE
@@ -34,8 +34,7 @@ class Target:
 
 def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
     state_of = cache(_state_of)
-    stages = (data, rehearsal, calibration, search, export, engines)
-    code = [version("quant-pipeline"), *(stage.VERSION for stage in stages)]
+    code = [version("quant-pipeline"), *(step.version for step in (DATA, *REHEARSED))]
     for key, entries in survey.watched(watchlist).items():
         seen = survey.sightings.get(key)
         if seen is None or not seen.content:

@@ -5,14 +5,14 @@ import time
 from pydantic import BaseModel, ValidationError
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models import hub_api
-from quant_pipeline.models.names import is_on_hub
+from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.files import read_json, write_json
+from quant_pipeline.hub import hub_api
+from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.errors import explain_storage_faults
-from quant_pipeline.store.files import read_json, write_json
 from quant_pipeline.watch.deadlines import within
 from quant_pipeline.watch.entries import Entry, Watchlist, comparable
-from quant_pipeline.watch.sightings import Sighting, look_again
+from quant_pipeline.watch.latest_revision import Sighting, look_again
 
 GENERATES_TEXT = (None, "text-generation", "image-text-to-text")
 # A pattern's models are looked at when the listing changes, and this often if they had a problem.

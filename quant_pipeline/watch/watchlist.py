@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from quant_pipeline.engines.contracts import parse_engine
-from quant_pipeline.errors import Refusal
-from quant_pipeline.home import home
-from quant_pipeline.models.names import HUB_URL, parse_model
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.files import Location, locate
+from quant_pipeline.fs.home import home
+from quant_pipeline.hub.names import HUB_URL, parse_model
+from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.request import Options, parse_formats
-from quant_pipeline.search.budget import refuse_impossible_budget
-from quant_pipeline.store.errors import Unavailable, explain_storage_faults
-from quant_pipeline.store.files import Location, locate
 from quant_pipeline.watch.document import Value, read_document
 from quant_pipeline.watch.entries import Entry, Rules, Watchlist, comparable, is_pattern
 

@@ -7,7 +7,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.request import Request, urlopen
 
-from quant_pipeline.store.errors import Unavailable
+from quant_pipeline.errors import Unavailable
 from quant_pipeline.store.releases import Release
 
 # Such a URL is itself a secret. It stays in the environment, and out of messages and of HTTP

@@ -6,7 +6,7 @@ import torch
 from quant_pipeline.calibration import observed, one_layer, sequential
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.nearest import nearest_overlays
+from quant_pipeline.calibration.rtn import nearest_overlays
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.models import memory
 from quant_pipeline.models.evaluation import compare, run_model

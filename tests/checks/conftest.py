@@ -6,10 +6,11 @@ import torch
 
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.engines.contracts import layout_for, parse_engine
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import layout_for
 from quant_pipeline.export.checkpoint import write_checkpoint
-from quant_pipeline.models.files import read_config
-from quant_pipeline.rehearsal.feasibility import make_recipe
+from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.request import Request
 from tests.checks.helpers import Checkpoint
 from tests.tiny_models import build_tiny_model

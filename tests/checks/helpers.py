@@ -9,7 +9,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline.checks.checkpoint import check_checkpoint
-from quant_pipeline.checks.export import check_export
+from quant_pipeline.export.checks import check_export
 
 
 @dataclass

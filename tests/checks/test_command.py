@@ -1,21 +1,14 @@
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
 
-from quant_pipeline import engines, export, rehearsal, search
-from quant_pipeline.checks.page import render
-from quant_pipeline.checks.rules import RULES
 from quant_pipeline.cli.main import main
-from quant_pipeline.store import files
+from quant_pipeline.fs import files
 from tests.servers import minio as minio
-
-ROOT = Path(__file__).parents[2]
 
 
 def check(*arguments):
@@ -142,23 +135,3 @@ def test_on_s3(checkpoint, minio, monkeypatch):
     assert (code, answer["findings"][0]["rule"]) == (1, "fused-agree")
     assert "config.json" in downloads and "model.safetensors" not in downloads
     assert check(f"{bucket}/absent").exit_code == 2
-
-
-def test_each_of_the_twenty_kinds_is_planted_by_a_test():
-    text = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
-    assert len(RULES) == 20
-    assert set(re.findall(r'plants\("([a-z-]+)"\)', text)) == RULES.keys()
-
-
-def test_each_founding_report_has_a_named_asset_check():
-    described = " ".join(
-        text for stage in (rehearsal, search, export, engines) for text in stage.CHECKS.values()
-    )
-    for case in ("Model-Optimizer#957", "TensorRT-LLM#14561", "FP-Quant#20", "auto-round#1657"):
-        assert case in described
-
-
-def test_the_page_of_rules_is_current():
-    assert (ROOT / "docs/checks.md").read_text() == render(), (
-        "Run `python -m quant_pipeline.checks.page > docs/checks.md`."
-    )

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quant_pipeline import calibration, export
+from quant_pipeline import steps
+from quant_pipeline.calibration.checks import check_calibration
 from quant_pipeline.calibration.codes import Codes, layer_file
-from quant_pipeline.checks.calibration import check_calibration
 from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.formats import FORMATS
 from tests.checks.helpers import caught, errors, flatten
@@ -26,7 +26,7 @@ def test_our_exports_pass_everything(healthy, format, engine):
     """`best` rescales, permutes and rotates, so its weights are nothing like the source's."""
     made = healthy(format, engine, method="best")
     checks = made.asset_checks()
-    assert checks.keys() == export.CHECKS.keys()
+    assert checks.keys() == steps.EXPORT.checks.keys()
     findings = [*made.check(engine, source=True, deep=True), *flatten(checks)]
     assert status(findings) == "passed", findings
 
@@ -187,7 +187,7 @@ def calibrated(healthy, tmp_path):
 
 def test_healthy_calibration(calibrated):
     checks = calibrated()
-    assert checks.keys() == calibration.CHECKS.keys()
+    assert checks.keys() == steps.CALIBRATION.checks.keys()
     assert not errors(flatten(checks))
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from quant_pipeline.engines.contracts import SERVERS
-from quant_pipeline.engines.contracts.server import Launch
-from quant_pipeline.engines.logs import read_log
+from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.engines.server import Launch
+from quant_pipeline.loadtest.logs import read_log
 
 PYTHON = Path(__file__).parents[2] / ".venv-vllm" / "bin" / "python"
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from quant_pipeline.checks.checkpoint import check_checkpoint
-from quant_pipeline.engines.contracts import COMPRESSED_TENSORS, CONTRACTS, MODELOPT, Serves
-from quant_pipeline.engines.logs import EngineFailure, explain_failure, find_misreadings
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Serves
+from quant_pipeline.engines.engine import CONTRACTS
 from quant_pipeline.formats import FORMATS
-from tests.engines.conftest import exported  # noqa: F401
+from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, find_misreadings
+from tests.loadtest.conftest import exported  # noqa: F401
 
 pytestmark = pytest.mark.slow
 LAYOUTS = (COMPRESSED_TENSORS, MODELOPT)

@@ -3,10 +3,11 @@ import shutil
 
 import pytest
 
-from quant_pipeline.data import CHECKS, sources
+from quant_pipeline.data import sources
 from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
+from quant_pipeline.steps import DATA
 from tests.data.helpers import errors, stories, write_jsonl
 
 
@@ -22,7 +23,7 @@ def test_long_documents_give_their_first_tokens(build, tokenizer, tmp_path):
     assert sorted(parts["search"] + parts["held_out"]) == sorted(openings[16:32])
     assert outcome.facts["sequences"] == {"calibration": 16, "search": 8, "held_out": 8}
     assert outcome.facts["rows_read"] == 32
-    assert outcome.checks == {name: [] for name in CHECKS}
+    assert outcome.checks == {name: [] for name in DATA.checks}
 
 
 @pytest.mark.parametrize(("documents", "words"), [(200, 1), (8, 60), (3, 200), (2, 200)])

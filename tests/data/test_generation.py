@@ -7,9 +7,8 @@ import torch
 
 from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.data.generation import TOP_K
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.request import Options
-from quant_pipeline.store.errors import Unavailable
 from tests.data.helpers import stories, write_jsonl
 from tests.tiny_models import build_tiny_model
 

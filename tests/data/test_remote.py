@@ -12,7 +12,7 @@ from huggingface_hub import HfFileSystem, constants
 from quant_pipeline.data.hub import HubDataset, parse_hub_dataset
 from quant_pipeline.data.sources import open_source
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store.files import locate
+from quant_pipeline.fs.files import locate
 from tests.data.helpers import read, stories, write_jsonl
 from tests.mock_hub import serve
 from tests.servers import minio  # noqa: F401

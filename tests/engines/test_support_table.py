@@ -1,7 +1,8 @@
 import re
 from pathlib import Path
 
-from quant_pipeline.engines.contracts import CONTRACTS, Serves
+from quant_pipeline.engines.contract import Serves
+from quant_pipeline.engines.engine import CONTRACTS
 from quant_pipeline.formats import FORMATS
 
 

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM
 
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.engines.contracts import parse_engine
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.models.arithmetic import NativeArithmetic
 from quant_pipeline.models.evaluation import compare, run_model
 from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.rehearsal.feasibility import make_recipe
+from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.request import Request
 from tests.tiny_models import build_tiny_model
 
@@ -46,12 +46,12 @@ class Calibrated:
     def kl(self, model, planned=True):
         """From the calibrated model, or else from the original, to a loaded one."""
         streamed = StreamedModel(self.source, "cpu")
-        stream = run_model(streamed, TOKENS[4:], self.codes.overlay if planned else None)
+        states = run_model(streamed, TOKENS[4:], self.codes.overlay if planned else None)
         # Where the CPU emulates bfloat16, its kernels differ from ours in the last bit, which
         # rounded activations would blow up.
         with NativeArithmetic():
             got = model(TOKENS[4:]).logits.float().log_softmax(-1)
-        return compare(streamed.log_probabilities(stream), got, TOKENS[4:]).kl
+        return compare(streamed.log_probabilities(states), got, TOKENS[4:]).kl
 
 
 @pytest.fixture

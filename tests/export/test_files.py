@@ -8,14 +8,15 @@ import weakref
 import pytest
 import torch
 
+from quant_pipeline.checkpoint.files import read_headers
 from quant_pipeline.checks.numbers.reader import read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.export import CHECKS, shards
+from quant_pipeline.export import shards
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.files import read_headers
+from quant_pipeline.steps import EXPORT
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -36,7 +37,7 @@ def test_export_reports_its_facts_and_passes_its_checks(calibrated, tmp_path):
     run = calibrated("llama", "int4_awq", engine=["transformers", "vllm", "trtllm"])
     outcome = export(run.request, run.source, run.codes.folder, tmp_path / "out", "cpu")
     assert outcome.passed, outcome.findings
-    assert outcome.checks.keys() == CHECKS.keys()
+    assert outcome.checks.keys() == EXPORT.checks.keys()
     assert outcome.facts["layouts"]["trtllm"] == "modelopt"
     # ModelOpt's layout, the larger, has a 16-bit scale for each input of o_proj and down_proj.
     assert outcome.facts["bits"] == pytest.approx(4.125 + 16 * (128 + 256) / 147_456)

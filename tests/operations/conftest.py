@@ -1,8 +1,8 @@
 import pytest
 
-from tests.graph.conftest import model as model
-from tests.graph.conftest import quick as quick
-from tests.graph.conftest import text as text
+from tests.assets.conftest import model as model
+from tests.assets.conftest import quick as quick
+from tests.assets.conftest import text as text
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,11 @@ import pytest
 
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.fs import files
 from quant_pipeline.instance import open_instance
-from quant_pipeline.store import files
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import all_current
-from tests.graph.helpers import ASSETS, graphql, running_ui
+from tests.assets.helpers import ASSETS, graphql, running_ui
 from tests.servers import minio as minio
 from tests.servers import postgres, redis, running, wait_for
 from tests.tiny_models import build_tiny_model

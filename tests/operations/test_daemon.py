@@ -9,7 +9,7 @@ from dagster._core.scheduler.instigation import TickStatus
 from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import history
-from tests.graph.helpers import invoke, running_ui
+from tests.assets.helpers import invoke, running_ui
 from tests.mock_hub import hub as hub
 from tests.mock_hub import serve
 from tests.servers import wait_for

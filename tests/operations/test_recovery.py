@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from quant_pipeline.assets.outcomes import STATUS_TAG
+from quant_pipeline.fs import files
 from quant_pipeline.instance import open_instance
-from quant_pipeline.store import files
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import all_current
-from tests.graph.helpers import as_flags, invoke
+from tests.assets.helpers import as_flags, invoke
 from tests.servers import minio_client
 
 pytestmark = pytest.mark.slow

@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 
 from quant_pipeline.api import Options, Refusal, quantize
-from quant_pipeline.engines.contracts import CONTRACTS, layout_for
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.engines.engine import CONTRACTS
+from quant_pipeline.engines.serving import layout_for
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.models.files import read_config
 from tests.rehearsal.helpers import text_file
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from quant_pipeline.api import Options, Refusal, check, passed, quantize
-from quant_pipeline.models.files import read_config, read_headers
+from quant_pipeline.checkpoint.files import read_config, read_headers
 from tests.rehearsal.helpers import text_file
 from tests.tiny_models import build_tiny_model
 

@@ -4,9 +4,9 @@ import pytest
 from torch import nn
 
 from quant_pipeline.models import streaming
-from quant_pipeline.rehearsal import CHECKS
-from quant_pipeline.rehearsal.feasibility import assess
+from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.rehearsal.rehearse import rehearse
+from quant_pipeline.steps import REHEARSAL
 from tests.rehearsal.helpers import LLAMA_70B, config_only, request
 from tests.tiny_models import build_tiny_model
 
@@ -19,7 +19,7 @@ def test_a_large_model_is_rehearsed_from_its_config_alone(tmp_path):
     outcome = rehearse(wanted, folder, tmp_path, "cpu")
     assert outcome.passed, outcome.findings
     assert len(outcome.facts["recipe"]["linears"]) == 79 * 7
-    assert outcome.checks.keys() | assess(wanted, folder).checks.keys() == CHECKS.keys()
+    assert outcome.checks.keys() | assess(wanted, folder).checks.keys() == REHEARSAL.checks.keys()
 
 
 @pytest.mark.plants("calibration-path")
@@ -63,7 +63,7 @@ def test_giving_every_layer_the_first_ones_mask_is_caught(tmp_path, monkeypatch)
 
     def embed_with_one_mask(self, tokens):
         batches = embed(self, tokens).batches
-        return streaming.Stream([replace(b, arguments=b.arguments[:1] * 2) for b in batches])
+        return streaming.HiddenStates([replace(b, arguments=b.arguments[:1] * 2) for b in batches])
 
     monkeypatch.setattr(streaming.StreamedModel, "embed", embed_with_one_mask)
     outcome = rehearse(

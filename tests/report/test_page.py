@@ -6,10 +6,11 @@ import re
 import pytest
 from PIL import Image
 
-from quant_pipeline.checks.engine import NO_SERVER
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.report.page import CHECKS_BY_STEP, write_report
+from quant_pipeline.loadtest.checks import NO_SERVER
+from quant_pipeline.report.page import write_report
 from quant_pipeline.report.plots import plots_as_markdown
+from quant_pipeline.steps import STEPS
 from tests.report.conftest import MARKUP
 
 
@@ -34,7 +35,7 @@ def test_the_page_is_escaped_whole_and_repeatable(report, outcomes):
     assert "<img src=x" not in page
     assert len(re.findall('src="data:image/svg', page)) == len(re.findall('src="', page)) == 3
     assert all(figure in page for figure in ("0.1234", "1.500", "21.50", "82.5%", "130.0 MB"))
-    assert all(f'id="{name}"' in page for checks in CHECKS_BY_STEP.values() for name in checks)
+    assert all(f'id="{name}"' in page for step in STEPS[:-1] for name in step.checks)
     assert (verdict(page, "no_overlap"), verdict(page, "enough_real_tokens")) == (
         "passed",
         "warning",

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.assets.helpers import invoke
 from tests.data.helpers import stories, write_jsonl
-from tests.graph.helpers import invoke
 from tests.tiny_models import build_tiny_model
 
 pytestmark = pytest.mark.slow

@@ -11,8 +11,8 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import save_tokens
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.rehearsal.feasibility import make_recipe
 from quant_pipeline.request import Request
 from quant_pipeline.search.scores import score
 from quant_pipeline.search.search import search

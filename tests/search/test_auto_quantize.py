@@ -1,13 +1,13 @@
 import pytest
 from scipy.stats import spearmanr
 
-from quant_pipeline.checks.search import check_loss
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.auto_quantize import (
     auto_quantize_sensitivity,
     load_whole_model,
     run_auto_quantize,
 )
+from quant_pipeline.search.checks import check_loss
 from quant_pipeline.search.scores import load_scores
 
 

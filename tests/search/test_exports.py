@@ -2,12 +2,12 @@
 
 import pytest
 
+from quant_pipeline.checkpoint.files import read_headers
 from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import export
-from quant_pipeline.models.files import read_headers
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.rehearsal.feasibility import make_recipe
-from quant_pipeline.search.budget import bit_range, counted_linears, counted_weights
+from quant_pipeline.planning.bits import bit_range, counted_linears, counted_weights
+from quant_pipeline.planning.feasibility import make_recipe
 
 
 def bits_in_files(folder, inventory):

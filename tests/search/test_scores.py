@@ -6,13 +6,13 @@ import torch
 from scipy.stats import spearmanr
 
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.checks.search import check_loss
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.layer import Layer
 from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.search.checks import check_loss
+from quant_pipeline.search.fisher import Sensitivity, fisher_direction, streamed_sensitivity
 from quant_pipeline.search.scores import group_gains, load_scores
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.streamed import Sensitivity, fisher_direction, streamed_sensitivity
 from quant_pipeline.search.trials import Judge, reference_states
 
 

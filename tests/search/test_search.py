@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quant_pipeline.checks.search import check_groups
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.search import CHECKS
+from quant_pipeline.search.checks import check_groups
 from quant_pipeline.search.curve import Curve
-from quant_pipeline.search.limit import margin
+from quant_pipeline.search.fisher import Sensitivity
+from quant_pipeline.search.max_kl import margin
 from quant_pipeline.search.scores import group_gains
 from quant_pipeline.search.search import search
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.streamed import Sensitivity
+from quant_pipeline.steps import SEARCH
 
 
 def measured(outcome):
@@ -25,7 +25,7 @@ def measured(outcome):
 def test_without_a_budget_the_plan_is_uniform(case):
     outcome, codes = case().search()
 
-    assert outcome.passed and outcome.checks.keys() == CHECKS.keys()
+    assert outcome.passed and outcome.checks.keys() == SEARCH.checks.keys()
     assert set(codes.plan.values()) == {"nvfp4"}
     assert outcome.facts["bits"] == pytest.approx(4.5, abs=0.01)
 

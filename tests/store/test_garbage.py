@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from quant_pipeline.cli.main import main
 from quant_pipeline.errors import Refusal
-from quant_pipeline.store import files
+from quant_pipeline.fs import files
 from quant_pipeline.store.garbage import collect_garbage
 from quant_pipeline.store.releases import roll_back
 from tests.store.helpers import never, release, writes

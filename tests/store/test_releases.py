@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from quant_pipeline.errors import Refusal
+from quant_pipeline.fs import files
 from quant_pipeline.request import Request
-from quant_pipeline.store import files
 from quant_pipeline.store.releases import all_current, current, history, publish, roll_back
 from tests.store.helpers import FAILED, release, writes
 

@@ -15,9 +15,9 @@ from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.cli.main import main
 from quant_pipeline.definitions import defs
-from quant_pipeline.models.hub import ModelRef, content_digest
+from quant_pipeline.fs import files
+from quant_pipeline.hub.fetch import ModelRef, content_digest
 from quant_pipeline.resources.store import StoreResource
-from quant_pipeline.store import files
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import current, roll_back
 from quant_pipeline.watch.survey import load_survey

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import Config, is_tied
 from quant_pipeline.checks.stored import StoredCheckpoint, natural_order
-from quant_pipeline.engines.contracts.architectures import is_tied
-from quant_pipeline.engines.contracts.contract import Config
 from quant_pipeline.findings import Finding, Severity
 
 # Keys that a quantizer sets, or that describe the saving and not the model.

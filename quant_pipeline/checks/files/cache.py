@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.findings import Finding
 

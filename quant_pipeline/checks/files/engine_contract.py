@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import text_config
+from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.checks.layouts import modelopt
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.contracts import MODELOPT, Engine, Rejects, Serves, is_weight_only
-from quant_pipeline.engines.contracts.architectures import experts_name, fused_name, text_config
-from quant_pipeline.engines.contracts.serving import format_obstacle, rotation_obstacle
+from quant_pipeline.engines.contract import MODELOPT, Rejects, Serves
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.serving import format_obstacle, is_weight_only, rotation_obstacle
 from quant_pipeline.findings import Finding
 
 RULE = rules.ENGINE_FORMAT

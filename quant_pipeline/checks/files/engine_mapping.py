@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
-from quant_pipeline.engines.contracts import Engine, engine_aliases
-from quant_pipeline.engines.contracts.architectures import experts_name
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.serving import engine_aliases
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
 

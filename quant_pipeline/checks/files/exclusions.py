@@ -2,18 +2,14 @@
 
 from collections.abc import Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import is_tied, text_config
+from quant_pipeline.checkpoint.names import experts_name, fused_name, is_router
 from quant_pipeline.checks.layouts.scheme import FLOATS, Scheme
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, other_names
-from quant_pipeline.engines.contracts import COMPRESSED_TENSORS, MODELOPT, Engine, matching
-from quant_pipeline.engines.contracts.architectures import (
-    experts_name,
-    fused_name,
-    is_router,
-    is_tied,
-    text_config,
-)
-from quant_pipeline.engines.contracts.contract import Matcher
+from quant_pipeline.engines import matching
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Matcher
+from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding, Severity
 
 RULE = rules.EXCLUSIONS_MATCH

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.checks.stored import StoredCheckpoint, StoredLinear
-from quant_pipeline.engines.contracts import Engine
-from quant_pipeline.engines.contracts.architectures import experts_name, fused_name
+from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding, Severity
 
 RULE = rules.FUSED_AGREE

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from packaging.version import InvalidVersion, Version
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import is_qwen3_5
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.contracts import MODELOPT
-from quant_pipeline.engines.contracts.architectures import is_qwen3_5
+from quant_pipeline.engines.contract import MODELOPT
 from quant_pipeline.findings import Finding
 
 # The newest release in which the fault has been reproduced.

@@ -10,12 +10,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.files import TensorInfo
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.checks.files.tensors import is_well_formed
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.contracts.architectures import experts_name
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.files import TensorInfo
 
 RULE = rules.SCALES_FINITE
 # A remote checkpoint costs a request for each scale.

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
-from quant_pipeline.engines.contracts import head_obstacles, shard_obstacle
+from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
 from quant_pipeline.findings import Finding
 
 RULE = rules.SHARD_GROUPS

@@ -4,17 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import expert_count, is_qwen3_5, is_tied, text_config
+from quant_pipeline.checkpoint.names import COLUMN_PARALLEL, ROW_PARALLEL, experts_name
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
-from quant_pipeline.engines.contracts.architectures import (
-    FUSED,
-    ROW_PARALLEL,
-    expert_count,
-    experts_name,
-    is_qwen3_5,
-    is_tied,
-    text_config,
-)
 from quant_pipeline.findings import Finding
 
 # A level repeated by saving a wrapped model, or left in by the wrapper.
@@ -33,7 +26,7 @@ _COMPANIONS = {
 }
 # Where a model has these norms, each layer that has the reader has its norm.
 _NORMS = {".input_layernorm": ".self_attn.q_proj", ".post_attention_layernorm": ".mlp."}
-_PROJECTIONS = {*ROW_PARALLEL, *(member for members in FUSED.values() for member in members)}
+_PROJECTIONS = {*ROW_PARALLEL, *COLUMN_PARALLEL}
 
 
 def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:

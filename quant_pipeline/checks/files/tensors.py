@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.files import TensorInfo
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.checks.layouts.scheme import Expected
 from quant_pipeline.checks.stored import StoredCheckpoint, StoredLinear
-from quant_pipeline.engines.contracts.architectures import experts_name
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.files import TensorInfo
 
 RULE = rules.TENSORS_MATCH_SCHEME
 # Any linear may have these. The last four belong to the cache, which has a rule of its own.

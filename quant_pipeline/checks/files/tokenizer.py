@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.files import read_object
 from quant_pipeline.findings import Finding, Severity
-from quant_pipeline.models.files import read_object
 
 RULE = rules.TOKENIZER_KEPT
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checks.layouts.scheme import (
     FLOATS,
     SCALAR,
@@ -16,9 +17,8 @@ from quant_pipeline.checks.layouts.scheme import (
     Scheme,
     patterns,
 )
-from quant_pipeline.engines.contracts import COMPRESSED_TENSORS
-from quant_pipeline.engines.contracts.contract import Config
-from quant_pipeline.engines.contracts.matching import exact_or_regex
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+from quant_pipeline.engines.matching import exact_or_regex
 
 # Relative to an attention module.
 CACHE_SCALES = ("k_scale", "v_scale")

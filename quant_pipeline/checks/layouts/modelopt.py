@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checks.layouts.scheme import (
     FLOATS,
     SCALAR,
@@ -13,8 +14,7 @@ from quant_pipeline.checks.layouts.scheme import (
     Scheme,
     patterns,
 )
-from quant_pipeline.engines.contracts import MODELOPT
-from quant_pipeline.engines.contracts.contract import Config
+from quant_pipeline.engines.contract import MODELOPT
 
 CONFIG_FILE = "hf_quant_config.json"
 # Relative to an attention module.

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.numbers import limits
+from quant_pipeline.checks.numbers.layer_outputs import LayerOutputs
 from quant_pipeline.checks.numbers.simulation import DecodedTensors, nearest_overlay, token_error
-from quant_pipeline.checks.numbers.watch import Watch
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
 from quant_pipeline.findings import Finding, Severity
-from quant_pipeline.models.files import read_tensor
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
 
@@ -44,7 +44,7 @@ def compare_outside_layers(
     # A tower that is quantized may have been smoothed, and there is no input to run it on.
     has_folds = any(not decoder_layer(name) and "lm_head" not in name for name in checkpoint.known)
     for name, info in original.headers.items():
-        if name not in tensors or (decoder_layer(name) and name in original.inventory.slots):
+        if name not in tensors or (decoder_layer(name) and name in original.inventory.views):
             continue
         before, after = read_tensor(info), tensors[name]
         if before.shape != after.shape or torch.equal(before.to(after.dtype), after):
@@ -75,13 +75,15 @@ def compare_layers(
         before, after = original.layer(index).in_float32(), model.layer(index).in_float32()
         changes = {
             name: Change.between(before.tensor(name), after.tensor(name))
-            for name in sorted(before.slots.keys() & after.slots.keys(), key=natural_order)
+            for name in sorted(before.views.keys() & after.views.keys(), key=natural_order)
             if before.tensor(name).ndim < 3
             and before.tensor(name).shape == after.tensor(name).shape
         }
         untouched = {name for name, change in changes.items() if change.distance <= limits.CAST}
         rounded = before.with_overlay(nearest_overlay(checkpoint, before, activations=False))
-        expected, nearest, got = (Watch(one, batch, untouched) for one in (before, rounded, after))
+        expected, nearest, got = (
+            LayerOutputs(one, batch, untouched) for one in (before, rounded, after)
+        )
         usual = {p: token_error(want, nearest.outputs[p]) for p, want in expected.outputs.items()}
         # A wide layer in a mix may be fitted to cancel the error of the narrow ones before it.
         coarsest = max(coarsest, usual[before.name])

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline.checks import rules
+from quant_pipeline import rules
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.against_source import compare_layers, compare_outside_layers
 from quant_pipeline.checks.numbers.reader import DecodedLinear
@@ -29,7 +29,7 @@ from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.evaluation import compare, run_model
-from quant_pipeline.models.layer import Stream
+from quant_pipeline.models.layer import HiddenStates
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
 
@@ -67,13 +67,13 @@ def _compare_logits(
     checkpoint: StoredCheckpoint, model: StreamedModel, original: StreamedModel, tokens: Tensor
 ) -> list[Finding]:
     run = _Run(checkpoint, model, tokens)
-    if run.stream is None:
+    if run.states is None:
         return run.findings
     expected = list(original.log_probabilities(run_model(original, tokens)))
     rounded = run_model(
         original, tokens, lambda index: nearest_overlay(checkpoint, original.layer(index), True)
     )
-    kl = compare(expected, model.log_probabilities(run.stream), tokens).kl
+    kl = compare(expected, model.log_probabilities(run.states), tokens).kl
     nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
     message = (
         f"On {tokens.numel()} probe tokens, their KL from the source's is {kl:.3g}. "
@@ -89,9 +89,9 @@ def _run_alone(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[F
     tokens = probe_tokens(model, PROBE_LENGTH)
     run = _Run(checkpoint, model, tokens)
     yield from run.findings
-    if run.stream is None:
+    if run.states is None:
         return
-    got = list(model.log_probabilities(run.stream))
+    got = list(model.log_probabilities(run.states))
     perplexity = compare(got, got, tokens).perplexity
     wrecked = not perplexity <= limits.WRECKED_PERPLEXITY
     for name, ratio in _odd_sizes(run.sizes):
@@ -117,8 +117,8 @@ class _Run:
         # The root mean square of each quantized weight.
         self.sizes: dict[str, float] = {}
         # The last layer's output, or None if some layer's was not finite.
-        self.stream: Stream | None = None
-        stream = model.embed(tokens)
+        self.states: HiddenStates | None = None
+        states = model.embed(tokens)
         for index in track(range(model.inventory.layer_count), "Running the files"):
             linears = read_layer(checkpoint, index, str(model.device))
             self.sizes |= {
@@ -127,12 +127,12 @@ class _Run:
             overlay = layer_overlay(checkpoint, index, linears)
             overlay.inputs.update({n: partial(self._input, n, one) for n, one in linears.items()})
             with model.layer(index, overlay) as layer:
-                stream = layer.run(stream)
-            if not hidden_states(stream).isfinite().all():
+                states = layer.run(states)
+            if not hidden_states(states).isfinite().all():
                 message = "It is the first layer whose output is NaN or infinite."
                 self.findings.append(rules.FUNCTION_KEPT.error(layer.name, message))
                 return
-        self.stream = stream
+        self.states = states
 
     def _input(self, name: str, linear: DecodedLinear, x: Tensor) -> Tensor:
         prepared = linear.prepare(x)

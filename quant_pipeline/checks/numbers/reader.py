@@ -11,10 +11,10 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.layouts.scheme import Scheme
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.contracts import COMPRESSED_TENSORS
-from quant_pipeline.models.files import read_tensor
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 
 # The value of each nibble: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)

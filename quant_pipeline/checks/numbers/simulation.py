@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.files.against_source import logical_shapes
 from quant_pipeline.checks.files.cache import attention_modules
 from quant_pipeline.checks.layouts.scheme import Scheme
@@ -16,8 +17,7 @@ from quant_pipeline.checks.numbers.reader import DecodedLinear, read_cache_scale
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.formats import FORMATS, get_format
 from quant_pipeline.formats.rounding import round_activations, round_blocks, tensor_scale
-from quant_pipeline.models.files import read_tensor
-from quant_pipeline.models.layer import Layer, Overlay, Stream
+from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
 from quant_pipeline.models.streaming import StreamedModel
 
 PROBE_SEQUENCES = 2
@@ -142,5 +142,5 @@ def token_error(expected: Tensor, got: Tensor) -> float:
     return errors.median().item() if errors.numel() else 0.0
 
 
-def hidden_states(stream: Stream) -> Tensor:
-    return torch.cat([batch.hidden for batch in stream])
+def hidden_states(states: HiddenStates) -> Tensor:
+    return torch.cat([batch.hidden for batch in states])

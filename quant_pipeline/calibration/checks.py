@@ -1,0 +1,98 @@
+"""The blocking checks of `calibrated_model`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from quant_pipeline import rules
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checkpoint.names import experts_name
+from quant_pipeline.findings import Finding
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats.weights import QuantizedWeight
+
+# A fold is exact but for rounding the folded tensors back to 16 bits, which moves a layer's
+# output by a few parts in a thousand. A reader left uncompensated moves it by tenths.
+FOLD_TOLERANCE = 0.03
+FEW_TOKENS = 32
+
+
+def check_calibration(codes: Codes, facts: dict[str, Any]) -> dict[str, list[Finding]]:
+    """`facts` has each layer's `fold_error`, and the `tokens` that each linear saw."""
+    scales: list[Finding] = []
+    coverage = list(_check_tokens(codes, facts["tokens"]))
+    for plan in _candidate_plans(codes):
+        fitted: set[str] = set()
+        for index in range(codes.layer_count):
+            layer = codes.with_plan(plan).layer(index)
+            fitted |= layer.weights.keys()
+            for name, weight in layer.weights.items():
+                scales += _check_scales(name, weight)
+                coverage += _check_parts(name, weight)
+            for name, pair in layer.cache_scales.items():
+                if not all(scale.isfinite() and scale > 0 for scale in pair):
+                    scales.append(rules.SCALES_FINITE.error(name, "A cache scale is not usable."))
+        coverage += [
+            rules.LAYERS_QUANTIZED.error(name, f"It is planned as {format}, but has no codes.")
+            for name, format in plan.items()
+            if format != SOURCE and name not in fitted
+        ]
+    folds = [
+        rules.FUNCTION_KEPT.error(
+            layer,
+            f"Folding changed its output by {error:.1%}.",
+            "Use --method rtn, and report the architecture.",
+        )
+        for layer, error in facts["fold_error"].items()
+        if not error <= FOLD_TOLERANCE
+    ]
+    return {
+        "folding_kept_function": rules.summarized(folds),
+        "scales_are_finite": rules.summarized(scales),
+        "every_layer_covered": rules.summarized(coverage),
+    }
+
+
+def _candidate_plans(codes: Codes) -> list[dict[str, str]]:
+    """The plan, and the wider candidate if the search has yet to choose."""
+    plan = dict.fromkeys(codes.recipe.linears, codes.recipe.format) | codes.plan
+    wider = codes.recipe.wider
+    if wider in (None, SOURCE) or set(plan.values()) != {codes.recipe.format}:
+        return [plan]
+    candidate = dict.fromkeys(plan, str(wider))
+    # A refit that kept every layer narrow holds no wider codes.
+    return [plan, candidate] if codes.with_plan(candidate).layer(0).weights else [plan]
+
+
+def _check_tokens(codes: Codes, tokens: dict[str, int]) -> Iterator[Finding]:
+    for name in codes.recipe.linears:
+        count = tokens.get(name, 0)
+        if experts_name(name) and count < FEW_TOKENS:
+            yield rules.EXPERT_COVERAGE.warning(
+                name.rpartition(".")[0],
+                f"It saw {count} calibration tokens, so its rounding and its input scales rest on "
+                "fallback values.",
+            )
+        elif count == 0 and codes.plan.get(name) != SOURCE:
+            yield rules.LAYERS_QUANTIZED.error(
+                name, "No calibration token reached it.", "Leave it alone with --exclude."
+            )
+
+
+def _check_scales(name: str, weight: QuantizedWeight) -> Iterator[Finding]:
+    for part in ("block_scales", "tensor_scale", "input_scale"):
+        scale = getattr(weight, part)
+        if scale is not None and not (scale.isfinite().all() and (scale > 0).all()):
+            yield rules.SCALES_FINITE.error(f"{name}: {part}", "It is zero, NaN or infinite.")
+    if weight.codes.isnan().any():
+        yield rules.SCALES_FINITE.error(name, "Some of its codes are NaN.")
+
+
+def _check_parts(name: str, weight: QuantizedWeight) -> Iterator[Finding]:
+    needed = {
+        "block_scales": weight.format.block is not None,
+        "tensor_scale": weight.format.has_tensor_scale,
+        "input_scale": weight.format.has_input_scale,
+    }
+    rule = rules.EXPERT_COVERAGE if experts_name(name) else rules.LAYERS_QUANTIZED
+    for part in (part for part in needed if needed[part] and getattr(weight, part) is None):
+        yield rule.error(f"{name}: {part}", f"It is missing, and {weight.format.name} needs it.")

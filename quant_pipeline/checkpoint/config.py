@@ -1,0 +1,35 @@
+"""What config.json says of a model, wherever its family puts it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def text_config(config: Config) -> Config:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def is_qwen3_5(config: Config) -> bool:
+    return str(config.get("model_type", "")).startswith("qwen3_5")
+
+
+def expert_count(config: Config) -> int:
+    counts = (text_config(config).get(key) for key in _EXPERT_COUNTS)
+    return next((count for count in counts if count and isinstance(count, int)), 0)
+
+
+def has_experts(config: Config) -> bool:
+    return expert_count(config) > 0
+
+
+def is_dense_qwen3_5(config: Config) -> bool:
+    return is_qwen3_5(config) and not has_experts(config)
+
+
+def is_tied(config: Config) -> bool:
+    return any(part.get("tie_word_embeddings") for part in (config, text_config(config)))

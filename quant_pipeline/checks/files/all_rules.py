@@ -1,0 +1,82 @@
+"""The rules of this package, applied together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from quant_pipeline.checks.files.against_source import compare_configs, compare_tensors
+from quant_pipeline.checks.files.cache import check_cache
+from quant_pipeline.checks.files.engine_contract import (
+    check_dtype,
+    check_formats,
+    check_rotations,
+    reads_layout,
+)
+from quant_pipeline.checks.files.engine_mapping import check_mapping
+from quant_pipeline.checks.files.exclusions import check_exclusions
+from quant_pipeline.checks.files.fusion import check_fusion
+from quant_pipeline.checks.files.known_writers import check_awq_fold
+from quant_pipeline.checks.files.scales import Scales
+from quant_pipeline.checks.files.shards import check_shards
+from quant_pipeline.checks.files.structure import check_completeness, check_config, check_names
+from quant_pipeline.checks.files.tensors import check_tensors, is_well_formed
+from quant_pipeline.checks.files.tokenizer import check_tokenizer, compare_tokenizers
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.findings import Finding
+
+# Rules that hold for any engine. A new one is a file with its Rule and function, and a line here.
+FOR_ANY_ENGINE = (
+    check_tensors,
+    check_cache,
+    check_names,
+    check_completeness,
+    check_config,
+    check_awq_fold,
+)
+
+
+def check_files(
+    checkpoint: StoredCheckpoint, engines: Sequence[Engine], tp: int = 1, gpu: str | None = None
+) -> Iterator[Finding]:
+    """With no engine, the layout's own library decides what the config means."""
+    for engine in engines:
+        yield from check_formats(checkpoint, engine, gpu)
+    readers = [engine for engine in engines if reads_layout(checkpoint, engine)]
+    for engine in readers:
+        yield from check_mapping(checkpoint, engine)
+        yield from check_dtype(checkpoint, engine)
+    if not engines:
+        stock = check_dtype(checkpoint, Engine("transformers"))
+        yield from (replace(finding, severity="warning") for finding in stock)
+    for check in FOR_ANY_ENGINE:
+        yield from check(checkpoint)
+    scales = Scales(checkpoint)
+    yield from scales.findings
+    loaders: list[Engine | None] = [*readers] or [None]
+    for reader in loaders:
+        yield from check_exclusions(checkpoint, reader)
+        yield from check_fusion(checkpoint, scales.scalars, reader)
+        yield from check_rotations(checkpoint, reader, tp)
+    if tp > 1 or any(engine.contract.shards for engine in readers):
+        yield from check_shards(checkpoint, tp)
+    yield from check_tokenizer(checkpoint.folder)
+
+
+def compare_files(
+    checkpoint: StoredCheckpoint, source: StoredCheckpoint, tensors: bool = True
+) -> Iterator[Finding]:
+    """`tensors` is off for a layout whose tensors the rules don't understand."""
+    if tensors:
+        yield from compare_tensors(checkpoint, source)
+    yield from compare_configs(checkpoint, source)
+    yield from compare_tokenizers(checkpoint.folder, source.folder)
+
+
+def is_decodable(checkpoint: StoredCheckpoint) -> bool:
+    """Whether the reader knows every quantized tensor, and every transform."""
+    quantized = (name for name, linear in checkpoint.linears.items() if linear.is_quantized)
+    return (
+        not checkpoint.unreadable
+        and all(name in checkpoint.known and is_well_formed(checkpoint, name) for name in quantized)
+        and all(rotation.known for rotation in checkpoint.declared.rotations)
+    )

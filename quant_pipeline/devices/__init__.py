@@ -1,0 +1,1 @@
+"""The GPUs and the memory that a step may use."""

@@ -1,0 +1,148 @@
+"""Which GPUs there are, and who may use them."""
+
+import gc
+import logging
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import pynvml
+from filelock import FileLock, Timeout
+
+from quant_pipeline.errors import Refusal, Unavailable
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: str
+    uuid: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that torch will see, read from the driver without starting CUDA."""
+    if version("torch").endswith("+cpu"):
+        return []
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    # By default CUDA numbers the fastest GPU first, and the driver goes by the bus.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    return [_describe(index, handle) for index, handle in enumerate(_visible_handles())]
+
+
+def _visible_handles() -> list[Any]:
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return handles
+    named = (_named_handle(name.strip(), handles) for name in visible.split(","))
+    # As CUDA does, stop at the first entry that names no GPU.
+    return list(takewhile(lambda handle: handle is not None, named))
+
+
+def _named_handle(name: str, handles: list[Any]) -> Any:
+    if name.isdecimal():
+        return handles[int(name)] if int(name) < len(handles) else None
+    if name.startswith("GPU-"):
+        return next((h for h in handles if pynvml.nvmlDeviceGetUUID(h).startswith(name)), None)
+    with suppress(pynvml.NVMLError):
+        return pynvml.nvmlDeviceGetHandleByUUID(name) if name.startswith("MIG-") else None
+    return None
+
+
+def _describe(index: int, handle: Any) -> Gpu:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Gpu(f"cuda:{index}", uuid, name, memory.total, memory.free)
+
+
+def allowed_gpus(device: str) -> list[Gpu]:
+    """The GPUs that `device` allows, a named one first. None of them means the CPU."""
+    device = device.strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise Refusal(f"There is no device {device!r}.", "Use --device auto, cpu or cuda:N.")
+    gpus = [] if device == "cpu" else visible_gpus()
+    first = int(device.partition(":")[2] or 0)
+    if device.startswith("cuda") and first >= len(gpus):
+        raise Refusal(
+            f"--device {device} was asked for, but {len(gpus)} GPUs are visible to torch.",
+            "Check CUDA_VISIBLE_DEVICES and torch's build, or use --device auto.",
+        )
+    return gpus[first:]
+
+
+def device_kind(device: str) -> str:
+    return "cuda" if allowed_gpus(device) else "cpu"
+
+
+def gpu_name(device: str) -> str | None:
+    return next((gpu.name for gpu in allowed_gpus(device)), None)
+
+
+@contextmanager
+def lease_devices(
+    device: str = "auto", count: int = 1, memory: int = 0, wait_seconds: float = 6 * 3600
+) -> Iterator[list[str]]:
+    """Hold `count` GPUs that each have `memory` bytes free, or yield ["cpu"] if there are none.
+
+    A lease is a file lock, which the kernel frees however its holder ends.
+    """
+    deadline = time.monotonic() + wait_seconds
+    announced = False
+    while gpus := allowed_gpus(device):
+        if ":" in device:
+            gpus = gpus[:count]
+        wanted = f"{count} GPU(s) with {memory / 2**30:.1f} GiB free"
+        if sum(gpu.total_bytes >= memory for gpu in gpus) < count:
+            sizes = ", ".join(f"{gpu.total_bytes / 2**30:.0f} GiB" for gpu in gpus)
+            raise Refusal(
+                f"This step needs {wanted}, and may use GPUs of {sizes}.",
+                "Check --tp, --device and CUDA_VISIBLE_DEVICES, or use a larger machine.",
+            )
+        # All or none: two steps that each kept a part would wait on each other for ever.
+        with ExitStack() as locks:
+            leased = _lock_some([gpu for gpu in gpus if gpu.free_bytes >= memory], count, locks)
+            if len(leased) == count:
+                locks.callback(release_cached_memory)
+                yield leased
+                return
+        if time.monotonic() >= deadline:
+            raise Unavailable(f"Gave up waiting for {wanted}.", "See `nvidia-smi`, and run again.")
+        if not announced:
+            logger.warning("Waiting for %s.", wanted)
+            announced = True
+        time.sleep(1)
+    yield ["cpu"]
+
+
+def _lock_some(gpus: list[Gpu], count: int, locks: ExitStack) -> list[str]:
+    leased: list[str] = []
+    for gpu in gpus:
+        # Outside the home folder: every instance on the machine shares its GPUs.
+        path = Path(tempfile.gettempdir(), f"quant-pipeline-{gpu.uuid.replace('/', '-')}.lock")
+        if len(leased) < count:
+            with suppress(Timeout):
+                locks.enter_context(FileLock(path, mode=0o666, blocking=False))
+                leased.append(gpu.device)
+    return leased
+
+
+def release_cached_memory() -> None:
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

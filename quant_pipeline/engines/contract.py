@@ -1,0 +1,115 @@
+"""The shape of an engine's contract. Every entry names the source that it was read in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from quant_pipeline.checkpoint.config import Config
+
+COMPRESSED_TENSORS = "compressed-tensors"
+MODELOPT = "modelopt"
+
+# Whether a list of patterns from a quantization config covers a module's name.
+Matcher = Callable[[str, Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class Serves:
+    """The engine reads a format. GPUs are compute capabilities; None sets no limit."""
+
+    source: str
+    lowest_gpu: float | None = None
+    highest_gpu: float | None = None
+    # Below this capability the weights are served, but activations are left unquantized.
+    activations_from: float | None = None
+    # What the source left open, if anything. It follows the engine's name.
+    doubt: str = ""
+
+    @property
+    def inferred(self) -> bool:
+        return bool(self.doubt)
+
+
+@dataclass(frozen=True)
+class Rejects:
+    """The engine refuses something, or misreads it. `reason` follows the engine's name."""
+
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
+class ExpertLimit:
+    """Formats that the engine reads in general, but not in a mixture of experts."""
+
+    # Takes the formats of the routed experts ("source" included), and those of the whole model.
+    applies: Callable[[frozenset[str], frozenset[str]], bool]
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """Linears that the engine's weight mapper can take only in the source dtype."""
+
+    model: Callable[[Config], bool]
+    formats: frozenset[str]
+    glob: str
+    reason: str
+    source: str
+    inferred: bool = False
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """A float32 scalar that the loader ignores, but whose presence steers the weight mapper."""
+
+    model: Callable[[Config], bool]
+    tensor: str
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Modules that the engine renames, without translating the config's names for them."""
+
+    model: Callable[[Config], bool]
+    old: str
+    new: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    # The version whose source was read.
+    version: str
+    # Layouts in order of preference, each with what is known of each format in it. A format
+    # that is absent is unknown: it is never chosen, and `check` reports it as unchecked.
+    formats: Mapping[str, Mapping[str, Serves | Rejects]]
+    # For each layout, whether a set of two or more formats can share a checkpoint.
+    mixes: Mapping[str, Callable[[frozenset[str]], bool]]
+    mixes_source: str
+    excludes: Mapping[str, Matcher]
+    excludes_source: str
+    rotation: Serves | Rejects
+    cache: Serves | Rejects
+    # Whether projections that share an input are loaded as one matrix.
+    fuses: bool = True
+    asserts_one_input_scale: bool = False
+    shards: bool = True
+    # By layout: "head" and "router", if they are built unquantized even when not excluded.
+    never_quantizes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # By layout and format: the config's dtypes that it fails in.
+    failing_dtypes: Mapping[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)
+    # The formats in which a rotated linear may have a bias; None is all.
+    rotates_with_bias: tuple[str, ...] | None = None
+    # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
+    reads_pre_quant_scale: bool = False
+    int4_groups: tuple[int, ...] = (32, 64, 128)
+    expert_limits: tuple[ExpertLimit, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+    placeholders: tuple[Placeholder, ...] = ()
+    aliases: tuple[Alias, ...] = ()
+    # Contracts for the releases before a version, oldest first.
+    before: Mapping[str, "Contract"] = field(default_factory=dict)

@@ -1,0 +1,52 @@
+"""An engine as users name it, and the table of engines."""
+
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from quant_pipeline.engines import sglang, transformers, trtllm, vllm
+from quant_pipeline.engines.contract import Contract
+from quant_pipeline.engines.server import Server
+from quant_pipeline.errors import Refusal
+
+# A new engine is a file with a CONTRACT and a SERVER, and its name here.
+_ENGINES = (transformers, trtllm, vllm, sglang)
+CONTRACTS: dict[str, Contract] = {engine.CONTRACT.name: engine.CONTRACT for engine in _ENGINES}
+SERVERS: dict[str, Server] = {engine.CONTRACT.name: engine.SERVER for engine in _ENGINES}
+_ALIASES = {"tensorrtllm": "trtllm", "tensorrt": "trtllm", "hf": "transformers"}
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    # None stands for the version whose source was read.
+    version: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}" if self.version else self.name
+
+    @property
+    def contract(self) -> Contract:
+        current = CONTRACTS[self.name]
+        for limit, older in current.before.items():
+            if self.version and Version(self.version) < Version(limit):
+                return older
+        return current
+
+
+def parse_engine(text: str | Engine) -> Engine:
+    """`vllm`, `TensorRT-LLM` or `trtllm@1.3.0rc15`."""
+    if isinstance(text, Engine):
+        return text
+    typed, _, version = text.partition("@")
+    name = typed.strip().lower().replace("-", "").replace("_", "")
+    name = _ALIASES.get(name, name)
+    if name not in CONTRACTS:
+        raise Refusal(f"Unknown engine {typed!r}.", f"Choose from {', '.join(CONTRACTS)}.")
+    try:
+        return Engine(name, str(Version(version)) if version.strip() else None)
+    except InvalidVersion:
+        raise Refusal(
+            f"{version!r} is not a version of {name}.",
+            f"Write it like {name}@{CONTRACTS[name].version}.",
+        ) from None

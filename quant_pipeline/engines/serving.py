@@ -1,0 +1,161 @@
+"""What the contracts imply for a request: layouts, mixes, exclusions and refusals."""
+
+from collections.abc import Iterable
+
+from quant_pipeline.checkpoint.config import Config, has_experts
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, Rejects, Serves
+from quant_pipeline.engines.engine import CONTRACTS, Engine, parse_engine
+from quant_pipeline.engines.gpus import parse_gpu
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.request import Request
+
+
+def layout_for(
+    engine: Engine | str, formats: Iterable[str], config: Config, gpu: str | None = None
+) -> str:
+    """The layout in which the engine gets a checkpoint that holds these formats."""
+    engine, wanted = parse_engine(engine), frozenset(formats) - {SOURCE}
+    obstacles = _obstacles(engine, wanted, config, gpu)
+    for layout, reason in obstacles.items():
+        if reason is None:
+            return layout
+    others = engines_serving(wanted, config, gpu)
+    served = [
+        name
+        for name in FORMATS
+        if None in _obstacles(engine, frozenset({name}), config, gpu).values()
+    ]
+    choices = [f"--engine {' or '.join(others)} in its place"] if others else []
+    choices += [f"a --format that it serves ({', '.join(served)})"] if served else []
+    raise Refusal(
+        f"{engine} {next(iter(obstacles.values()))}.",
+        f"Use {', or '.join(choices)}." if choices else "Target another GPU.",
+    )
+
+
+def engines_serving(formats: Iterable[str], config: Config, gpu: str | None) -> list[str]:
+    wanted = frozenset(formats)
+    return [
+        name for name in CONTRACTS if None in _obstacles(Engine(name), wanted, config, gpu).values()
+    ]
+
+
+def _obstacles(
+    engine: Engine, formats: frozenset[str], config: Config, gpu: str | None
+) -> dict[str, str | None]:
+    """For each layout, why the engine cannot serve the formats in it, or None if it can."""
+    contract = engine.contract
+    formats = frozenset(FORMATS[name].served_as for name in formats)
+    for limit in contract.expert_limits:
+        if has_experts(config) and limit.applies(formats, formats):
+            return dict.fromkeys(contract.formats, limit.reason)
+    return {layout: format_obstacle(engine, layout, formats, gpu) for layout in contract.formats}
+
+
+def format_obstacle(
+    engine: Engine, layout: str, formats: frozenset[str], gpu: str | None = None
+) -> str | None:
+    """Why the engine cannot serve these formats in this layout, whatever the model."""
+    contract = engine.contract
+    for name in sorted(formats):
+        support = contract.formats[layout].get(name)
+        if support is None:
+            return f"is not known to read {name} in the {layout} layout"
+        if isinstance(support, Rejects):
+            return f"cannot read {name}: it {support.reason}"
+        if needed := _gpu_needed(support, gpu):
+            return f"serves {name} on {needed}"
+    if len(formats) > 1 and not (layout in contract.mixes and contract.mixes[layout](formats)):
+        return f"cannot mix {' and '.join(sorted(formats))} in the {layout} layout"
+    return None
+
+
+def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
+    if gpu is None:
+        return None
+    capability, lowest, highest = parse_gpu(gpu), support.lowest_gpu, support.highest_gpu
+    if (lowest or 0) <= capability <= (highest or capability):
+        return None
+    span = f"{lowest} to {highest}" if highest else f"{lowest} and up"
+    return f"compute capability {span}, and {gpu} has {capability}"
+
+
+def is_weight_only(engine: Engine | str, layout: str, format: str, gpu: str) -> bool:
+    """Whether, on this GPU, the engine leaves the format's activations unquantized."""
+    support = parse_engine(engine).contract.formats[layout].get(format)
+    return isinstance(support, Serves) and parse_gpu(gpu) < (support.activations_from or 0)
+
+
+def wider_candidate(
+    engines: Iterable[Engine | str], format: str, config: Config, gpu: str | None = None
+) -> str:
+    """The format's wider candidate if every engine serves the mix, else the source dtype."""
+    wider = FORMATS[format].wider
+    mix = frozenset({format, wider}) - {SOURCE}
+    served = all(
+        None in _obstacles(parse_engine(engine), mix, config, gpu).values() for engine in engines
+    )
+    return wider if served else SOURCE
+
+
+def required_exclusions(engine: Engine | str, format: str, config: Config) -> dict[str, str]:
+    """Globs of the linears that must stay in the source dtype, each with the reason."""
+    engine = parse_engine(engine)
+    return {
+        exclusion.glob: f"{engine} {exclusion.reason}"
+        for exclusion in engine.contract.exclusions
+        if exclusion.model(config) and FORMATS[format].served_as in exclusion.formats
+    }
+
+
+def required_placeholders(engine: Engine | str, config: Config) -> dict[str, str]:
+    """Tensors that every quantized linear must have, as a float32 1 if its format has none."""
+    engine = parse_engine(engine)
+    return {
+        placeholder.tensor: f"{engine} {placeholder.reason}"
+        for placeholder in engine.contract.placeholders
+        if placeholder.model(config)
+    }
+
+
+def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[str]:
+    """Other names that an exclusion, or a mix's entry, must also list for the engine to see it."""
+    return [
+        linear.replace(alias.old, alias.new, 1)
+        for alias in parse_engine(engine).contract.aliases
+        if alias.model(config) and alias.old in linear
+    ]
+
+
+def refuse_unservable(request: Request, config: Config | None = None) -> None:
+    """Refuse a format, GPU, rotation or cache that one of the request's engines cannot serve."""
+    if request.gpu:
+        parse_gpu(request.gpu)
+    for engine in map(parse_engine, request.engine):
+        layout = layout_for(engine, {request.format}, config or {}, request.gpu)
+        if request.rotate is not None:
+            reason = rotation_obstacle(engine, layout, request.tp)
+            if reason:
+                raise Refusal(f"{engine} {reason}.", "Change or drop --rotate, or drop the engine.")
+        if request.kv_cache and (reason := _cache_obstacle(engine, request.gpu)):
+            raise Refusal(f"{engine} {reason}.", "Drop --kv-cache, or target another GPU.")
+
+
+def rotation_obstacle(engine: Engine, layout: str, tp: int) -> str | None:
+    support = engine.contract.rotation
+    if isinstance(support, Rejects):
+        return support.reason
+    if layout != COMPRESSED_TENSORS:
+        return f"needs the {layout} layout here, which cannot describe a rotation"
+    if tp > 1 and engine.contract.shards:
+        return "refuses tensor parallelism for a rotated layer"
+    return None
+
+
+def _cache_obstacle(engine: Engine, gpu: str | None) -> str | None:
+    support = engine.contract.cache
+    if isinstance(support, Rejects):
+        return support.reason
+    needed = _gpu_needed(support, gpu)
+    return f"keeps an fp8 cache on {needed}" if needed else None

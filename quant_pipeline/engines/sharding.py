@@ -1,0 +1,31 @@
+"""Whether a model's dimensions divide among tensor-parallel ranks."""
+
+from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.checkpoint.names import COLUMN_PARALLEL, ROW_PARALLEL
+
+# Read in TensorRT-LLM 00bbf71e, modules/linear.py, and 2974b047, qwen3_next_weight_mapper.py.
+_HEAD_COUNTS = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
+
+
+def shard_obstacle(linear: str, rows: int, columns: int, group: int | None, tp: int) -> str | None:
+    """Why a linear, with `group` inputs to a scale, does not divide among `tp` ranks."""
+    leaf = linear.rpartition(".")[2]
+    ranks = tp if leaf in ROW_PARALLEL else 1
+    if columns % (ranks * (group or 1)):
+        share = f" over {ranks} ranks" if ranks > 1 else ""
+        whole = f"groups of {group}" if group else "parts"
+        return f"its {columns} inputs{share} do not make whole {whole}"
+    if leaf in COLUMN_PARALLEL and rows % tp:
+        return f"its {rows} outputs do not divide among {tp} ranks"
+    return None
+
+
+def head_obstacles(config: Config, tp: int) -> dict[str, str]:
+    """The config's head counts that do not divide among `tp` ranks, each with the reason."""
+    text = text_config(config)
+    uneven = [key for key in _HEAD_COUNTS if (text.get(key) or 0) % tp]
+    # Fewer key-value heads than ranks are copied, which works if each is copied equally often.
+    shared = text.get("num_key_value_heads") or tp
+    if shared % tp and tp % shared:
+        uneven.append("num_key_value_heads")
+    return {key: f"{text[key]} heads do not divide among {tp} ranks" for key in uneven}

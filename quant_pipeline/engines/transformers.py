@@ -1,0 +1,93 @@
+"""transformers with compressed-tensors: the embedded engine, and `transformers serve`."""
+
+from quant_pipeline.engines import matching
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    Contract,
+    ExpertLimit,
+    Rejects,
+    Serves,
+)
+from quant_pipeline.engines.server import Launch, Server
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.request import Options
+
+QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
+EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
+MATCH = "compressed-tensors 0.21.0, utils/match.py"
+
+_FORMATS = ("fp8", "fp8_rows", "fp8_blocks", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
+_NO_LOADER = Rejects(
+    "has no loader for ModelOpt's layout: it runs 8-bit weights with their scales discarded, "
+    "and fails on the shapes of 4-bit ones",
+    "transformers 5.23.0, quantizers/auto.py",
+)
+
+CONTRACT = Contract(
+    name="transformers",
+    version="5.23.0",
+    formats={
+        COMPRESSED_TENSORS: dict.fromkeys(_FORMATS, Serves(QUANTIZER)),
+        MODELOPT: dict.fromkeys(_FORMATS, _NO_LOADER),
+    },
+    mixes={COMPRESSED_TENSORS: lambda formats: True},
+    mixes_source=QUANTIZER,
+    excludes={COMPRESSED_TENSORS: matching.exact_or_regex},
+    excludes_source=MATCH,
+    # A bare `from_pretrained` ignores `transform_config`; the embedded engine applies it.
+    rotation=Serves("compressed-tensors 0.21.0, transform/apply.py"),
+    cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
+    fuses=False,
+    shards=False,
+    # Routers are modules of their own, and not nn.Linear.
+    never_quantizes={COMPRESSED_TENSORS: ("router",)},
+    # These are decompressed to bfloat16, whatever the rest of the model is in.
+    failing_dtypes={
+        (COMPRESSED_TENSORS, format): ("float16", "float32")
+        for format in ("nvfp4", "mxfp4", "mxfp8")
+    },
+    int4_groups=(),
+    expert_limits=(
+        ExpertLimit(
+            lambda experts, _: "nvfp4" in experts,
+            "drops the global scale of nvfp4 experts, and runs them without a warning",
+            EXPERTS,
+        ),
+        ExpertLimit(
+            lambda experts, _: "mxfp8" in experts,
+            "takes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
+            EXPERTS,
+        ),
+        ExpertLimit(
+            lambda experts, _: len(experts - {SOURCE}) > 1,
+            "decodes the experts of every layer with one scheme, so it cannot mix their formats",
+            EXPERTS,
+        ),
+        ExpertLimit(
+            lambda experts, whole: SOURCE in experts and whole <= {"nvfp4", "int4_awq", "mxfp4"},
+            "fails to load unquantized experts beside a packed format",
+            EXPERTS,
+        ),
+    ),
+)
+
+
+def serve(checkpoint: str, options: Options) -> list[str]:
+    trust = ["--trust-remote-code"] if options.trust_remote_code else []
+    return ["transformers", "serve", checkpoint, *trust]
+
+
+def test_flags(launch: Launch) -> list[str]:
+    # The runner leaves only the leased GPUs visible, so "auto" means those.
+    return ["--device", "cpu" if launch.device == "cpu" else "auto"]
+
+
+# It takes text only, and returns no log probabilities.
+SERVER = Server(
+    package="transformers",
+    serve=serve,
+    test_flags=test_flags,
+    variables={"HF_HUB_DISABLE_UPDATE_CHECK": "1", "TQDM_DISABLE": "1"},
+    stream_fields={},
+)

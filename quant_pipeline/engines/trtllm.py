@@ -1,0 +1,172 @@
+"""TensorRT-LLM's PyTorch backend: what it reads, and how it is served.
+
+The revisions are commits, as no release's source was at hand. The flags are spelled as both 1.2
+and 1.3 accept them.
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from quant_pipeline.checkpoint.config import is_dense_qwen3_5, is_qwen3_5
+from quant_pipeline.engines import matching
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    Alias,
+    Contract,
+    Exclusion,
+    ExpertLimit,
+    Placeholder,
+    Rejects,
+    Serves,
+)
+from quant_pipeline.engines.server import Launch, Server
+from quant_pipeline.request import Options
+
+CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
+LINEAR = "TensorRT-LLM 00bbf71e, _torch/modules/linear.py"
+SUPPORT = "TensorRT-LLM 03e27c7d, docs/source/features/quantization.md"
+MAPPER = "TensorRT-LLM 0c5938d9, _torch/models/checkpoints/hf/qwen3_5_weight_mapper.py"
+MODEL = "TensorRT-LLM 00620eb0, _torch/models/modeling_qwen3_5.py"
+OLD_MAPPER = "TensorRT-LLM#14561, and pull requests #13716, #14579 and #15067"
+CT_CONFIG = "TensorRT-LLM (undated), models/quant_config_utils.py"
+
+_NOT_PARSED = Rejects("does not parse this scheme in compressed-tensors' layout", CT_CONFIG)
+_IN_PROJ = "*.linear_attn.in_proj_*"
+
+_AWQ_ROWS = Exclusion(
+    is_qwen3_5,
+    frozenset({"int4_awq"}),
+    _IN_PROJ,
+    "splits Qwen3.5's in_proj_qkv by rows, and int4 packs two rows into each",
+    MAPPER,
+)
+
+_CURRENT = Contract(
+    name="trtllm",
+    version="1.4.0rc1",
+    formats={
+        MODELOPT: {
+            "fp8": Serves(SUPPORT, lowest_gpu=8.9),
+            "fp8_rows": Serves(SUPPORT, lowest_gpu=9.0),
+            "fp8_blocks": Serves(SUPPORT, lowest_gpu=9.0),
+            "nvfp4": Serves(SUPPORT, lowest_gpu=10.0),
+            "nvfp4_awq": Serves(LINEAR, lowest_gpu=10.0),
+            "int4_awq": Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
+            "mxfp4": Serves(SUPPORT, lowest_gpu=10.0),
+            "mxfp8": Serves(
+                CONFIG,
+                lowest_gpu=10.0,
+                doubt="parses mxfp8, but older revisions have no kernel for it",
+            ),
+        },
+        COMPRESSED_TENSORS: {
+            "fp8": Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
+            "fp8_rows": Serves(CT_CONFIG, lowest_gpu=9.0),
+            "fp8_blocks": Serves(CT_CONFIG, lowest_gpu=9.0),
+            "int4_awq": _NOT_PARSED,
+            "mxfp8": _NOT_PARSED,
+        },
+    },
+    mixes={MODELOPT: lambda formats: True},
+    mixes_source=CONFIG,
+    excludes={
+        MODELOPT: matching.glob_regex_or_parent,
+        COMPRESSED_TENSORS: matching.glob_regex_or_parent,
+    },
+    excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
+    rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
+    cache=Serves(
+        LINEAR, lowest_gpu=8.9, doubt="appears to use 1 in place of an FP8 cache's scales"
+    ),
+    int4_groups=(64, 128),
+    asserts_one_input_scale=True,
+    never_quantizes={MODELOPT: ("router",), COMPRESSED_TENSORS: ("router",)},
+    reads_pre_quant_scale=True,
+    expert_limits=(
+        ExpertLimit(
+            lambda experts, _: "int4_awq" in experts,
+            "has no weight-only int4 kernel for experts, and takes them for W4A8",
+            "TensorRT-LLM (nine undated revisions), _torch/modules/fused_moe/fused_moe_cutlass.py",
+        ),
+    ),
+    exclusions=(_AWQ_ROWS,),
+    aliases=(Alias(is_dense_qwen3_5, ".mlp.", ".mlp.mlp.", MODEL),),
+)
+
+# 1.3.0rc15, and the candidates after it up to the first that should hold pull request #15067.
+_RC15 = replace(
+    _CURRENT,
+    version="1.3.0rc15",
+    excludes=dict.fromkeys(_CURRENT.excludes, matching.glob),
+    exclusions=(
+        _AWQ_ROWS,
+        Exclusion(
+            is_qwen3_5,
+            frozenset({"fp8", "nvfp4", "mxfp4", "mxfp8"}),
+            _IN_PROJ,
+            "packs the scales of Qwen3.5's in_proj layers only if they are FP8 block scales",
+            OLD_MAPPER,
+            inferred=True,
+        ),
+    ),
+    placeholders=(
+        Placeholder(
+            is_qwen3_5,
+            "weight_scale_2",
+            "renames weight_scale to weight_scale_inv, as if it held FP8 block scales, in every "
+            "Qwen3.5 module that has no weight_scale_2",
+            OLD_MAPPER,
+        ),
+    ),
+)
+
+CONTRACT = replace(_CURRENT, before={"1.3.0rc22": _RC15})
+
+
+# The share of free GPU memory that the cache takes. The default leaves none for prompts' logits.
+CACHE_SHARE = 0.5
+
+
+def serve(checkpoint: str, options: Options) -> list[str]:
+    """An FP8 cache needs no flag: the engine reads it from hf_quant_config.json."""
+    words = ["trtllm-serve", "serve", checkpoint, "--backend", "pytorch"]
+    if options.tp > 1:
+        words += ["--tp_size", str(options.tp)]
+    if options.trust_remote_code:
+        words += ["--trust_remote_code"]
+    return words
+
+
+def test_flags(launch: Launch) -> list[str]:
+    return [
+        *("--max_seq_len", str(launch.context)),
+        *("--max_batch_size", str(max(launch.options.concurrency))),
+        *("--kv_cache_free_gpu_memory_fraction", str(CACHE_SHARE)),
+    ]
+
+
+def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
+    """The server has no prompt log probabilities, so a script asks the engine's `LLM` class.
+
+    The script travels on the command line, so a container needs no further mount.
+    """
+    settings = {
+        "model": launch.checkpoint,
+        "tensor_parallel_size": launch.options.tp,
+        "trust_remote_code": launch.options.trust_remote_code,
+        "max_seq_len": launch.context,
+    }
+    job = {"settings": settings, "cache_share": CACHE_SHARE, "prompts": prompts}
+    script = Path(__file__).with_name("trtllm_probe.py").read_text()
+    return ["python3", "-c", script, json.dumps(job)]
+
+
+SERVER = Server(
+    package="tensorrt_llm",
+    serve=serve,
+    test_flags=test_flags,
+    variables={"TRTLLM_NO_USAGE_STATS": "1", "TLLM_LOG_LEVEL": "WARNING"},
+    probe=probe,
+)

@@ -1,0 +1,59 @@
+"""SHA-256 of values and files. A large file is read again only when it has been touched."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.fs.files import (
+    FileState,
+    Location,
+    cache_folder,
+    file_state,
+    read_json,
+    write_note,
+)
+
+# Below this size, hashing a local file is as quick as looking its digest up.
+ALWAYS_HASHED_BYTES = 1 << 20
+
+
+def value_digest(value: Any) -> str:
+    """A short name for a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def file_digest(path: Location) -> str:
+    state = file_state(path)
+    if isinstance(path, Path) and state.size < ALWAYS_HASHED_BYTES:
+        return _hash(path)
+    digest = recall_digest(path, state)
+    if digest is None:
+        digest = _hash(path)
+        remember_digest(path, state, digest)
+    return digest
+
+
+def recall_digest(path: Location, state: FileState) -> str | None:
+    note = read_json(_note_for(path))
+    return note["sha256"] if note and note["stamp"] == state.stamp else None
+
+
+def remember_digest(path: Location, state: FileState, digest: str) -> None:
+    write_note(_note_for(path), {"stamp": state.stamp, "sha256": digest})
+
+
+def _note_for(path: Location) -> Path:
+    if not isinstance(path, Path):
+        return cache_folder("digests") / value_digest(str(path))
+    # By inode, so that hard links and moved folders share what is known.
+    stat = path.stat()
+    return cache_folder("digests") / f"{stat.st_dev}-{stat.st_ino}"
+
+
+def _hash(path: Location) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,148 @@
+"""Judge what the load test measured."""
+
+import re
+from collections.abc import Sequence
+
+from quant_pipeline import rules
+from quant_pipeline.findings import Finding
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement
+from quant_pipeline.loadtest.load_client import LoadFigures
+from quant_pipeline.loadtest.logs import READ_THE_LOG
+from quant_pipeline.request import Request
+
+# By the bits of an element. These catch only wrecks; nearest rounding sets the real bar.
+KL_LIMITS = {8: 0.15, 4: 1.5}
+KL_WARNING = 0.2
+NEAREST_RATIO = 1.2
+# A plan that leaves nearly everything unquantized has no error to take a ratio of.
+NEGLIGIBLE_KL = 1e-4
+EXPERT_INPUT_SCALE = r"\.experts\..*input_scale$"
+NO_SERVER = Finding(
+    "load-not-tested",
+    "unchecked",
+    "speed",
+    "No server was started, so latency and throughput were not measured.",
+    "Configure an engine. If `transformers` is the only one, --compare-original starts its server.",
+)
+
+
+def check_loading(
+    missing: Sequence[str], unexpected: Sequence[str], warnings: Sequence[str]
+) -> list[Finding]:
+    findings = [
+        rules.WEIGHTS_KEPT.error(
+            name,
+            "transformers found no such tensor in the files, and left it uninitialized.",
+            "Export again, and check that the config's targets name the quantized modules.",
+        )
+        for name in missing
+    ]
+    weight_only = [name for name in unexpected if re.search(EXPERT_INPUT_SCALE, name)]
+    if weight_only:
+        findings.append(
+            rules.SCALES_CONSUMED.warning(
+                weight_only[0],
+                "transformers runs routed experts weight-only, so their input scales are unused.",
+                "For an engine that rounds their inputs, go by the simulated KL.",
+            )
+        )
+    findings += [
+        rules.SCALES_CONSUMED.error(name, "transformers ignored this tensor.")
+        for name in sorted({*unexpected} - {*weight_only})
+    ]
+    findings += [
+        rules.SCALES_CONSUMED.error(
+            "transformers", f'The loader warned: "{line}"', "Remove the cause that it names."
+        )
+        for line in warnings
+    ]
+    return rules.summarized(findings)
+
+
+def check_answers(
+    engine: str, answers: Sequence[Sequence[int]], originals: Sequence[Sequence[int]]
+) -> list[Finding]:
+    def is_stuck(answer: Sequence[int]) -> bool:
+        return len(answer) > 1 and len(set(answer)) == 1
+
+    if all(map(is_stuck, answers)) and not any(map(is_stuck, originals)):
+        return [rules.ANSWERS_AGREE.error(engine, "Every answer repeats a single token.")]
+    return []
+
+
+def check_agreement(engine: str, agreement: Agreement) -> list[Finding]:
+    if agreement.holds:
+        return []
+    message = (
+        f"{engine} does not compute what was measured. Over {agreement.tokens} tokens "
+        f"({agreement.measure}, in nats) it is {agreement.distance:.3g} from the plan, with a "
+        f"limit of {agreement.distance_limit:.3g}, and {agreement.engine_error:.3g} from the "
+        f"original, with a limit of {agreement.engine_error_limit:.3g}."
+    )
+    return [rules.ANSWERS_AGREE.error(engine, message)]
+
+
+def check_weights(engine: str, distance: float) -> list[Finding]:
+    if distance <= WEIGHTS_DISTANCE_LIMIT:
+        return []
+    message = (
+        f"{engine} reads other weights than were measured: with activations unrounded, its median "
+        f"KL from the plan is {distance:.3g}, and the limit is {WEIGHTS_DISTANCE_LIMIT}."
+    )
+    return [rules.ANSWERS_AGREE.error(engine, message)]
+
+
+def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Finding]:
+    """Limits are written as `not kl <= limit`, so that NaN fails them."""
+    format = FORMATS[request.format]
+    limit = KL_LIMITS[format.element.bits] if request.max_kl is None else request.max_kl
+    widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
+    if request.max_kl is not None:
+        widen = (
+            "The plan met the limit on the search's own text. Raise --max-kl, or give --bits above "
+            "this plan's if it isn't the widest. Both reuse the calibration and the scores."
+        )
+    findings = []
+    if not kl <= limit:
+        whose = f"the limit for {format.name}" if request.max_kl is None else "--max-kl"
+        message = f"KL on held-out text is {kl:.4g}, and {whose} is {limit:g}."
+        findings.append(Finding("quality-limit", "error", format.name, message, widen))
+    elif request.max_kl is None and kl > KL_WARNING:
+        message = f"KL on held-out text is {kl:.3g}. Above {KL_WARNING}, answers differ visibly."
+        findings.append(Finding("quality-limit", "warning", format.name, message, widen))
+    if not kl <= NEAREST_RATIO * nearest_kl + NEGLIGIBLE_KL:
+        message = (
+            f"KL on held-out text is {kl:.4g}, more than {NEAREST_RATIO} times the "
+            f"{nearest_kl:.4g} of plain nearest rounding."
+        )
+        fix = "Calibrate on more text, or on text more like the evaluation's."
+        findings.append(Finding("beats-nearest", "error", format.name, message, fix))
+    return findings
+
+
+def check_load(engine: str, request: Request, levels: Sequence[LoadFigures]) -> list[Finding]:
+    findings = []
+
+    def broken(message: str) -> None:
+        fix = "Lower --concurrency, choose a narrower format or a faster GPU, or raise the limit."
+        findings.append(Finding("load-limit", "error", engine, message, fix))
+
+    for level in levels:
+        at = f"at {level.concurrency} concurrent requests"
+        if level.errors:
+            message = f"{level.errors} of {level.requests} failed {at}: {level.first_error}"
+            findings.append(Finding("load-errors", "error", engine, message, READ_THE_LOG))
+            continue
+        for name, measured, limit in (
+            ("time to first token", level.first_token_p99_ms, request.max_first_token_ms),
+            ("time per token", level.token_p99_ms, request.max_token_ms),
+        ):
+            if limit is not None and measured is None:
+                broken(f"Answers {at} were too short to measure the {name}.")
+            elif limit is not None and measured is not None and measured > limit:
+                broken(f"The p99 {name} is {measured:g} ms {at}, and the limit is {limit:g}.")
+    peak, least = max(level.tokens_per_second for level in levels), request.min_tokens_per_second
+    if least is not None and peak < least:
+        broken(f"Throughput peaks at {peak:g} tokens a second, and at least {least:g} is required.")
+    return findings

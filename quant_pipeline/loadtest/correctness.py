@@ -1,0 +1,76 @@
+"""Compare a server with the reference, by whichever signal the server gives."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from quant_pipeline.loadtest.agreement import Agreement
+from quant_pipeline.loadtest.reference import Overlays, Reference
+from quant_pipeline.loadtest.trial_setup import TrialSetup
+
+SCORED_PROMPTS = 8
+SCORED_LENGTH = 256
+# An answer of one token can be identified from its text. A longer one may tokenize differently.
+GREEDY_PROMPTS = 96
+GREEDY_LENGTH = 24
+# A choice outside the reference's likeliest few counts as the last of them.
+CANDIDATES = 100
+
+
+def prompt_texts(setup: TrialSetup, count: int, length: int) -> Iterator[str]:
+    """Windows of held-out text. Each starts elsewhere, so that no cached prefix serves it."""
+    tokens = setup.held_out.flatten()
+    for start in torch.linspace(0, len(tokens), count + 1).long()[:-1].tolist():
+        window = tokens.roll(-start)[:length]
+        yield setup.tokenizer.decode(window, skip_special_tokens=True).rstrip() or "A"
+
+
+def scored_prompts(setup: TrialSetup) -> Tensor:
+    return setup.held_out[:SCORED_PROMPTS, :SCORED_LENGTH]
+
+
+@torch.no_grad()
+def compare_log_probabilities(
+    setup: TrialSetup, plan: Overlays, scores: Sequence[Sequence[float]]
+) -> Agreement:
+    """`scores` holds the engine's log probabilities of `scored_prompts`, less each first token."""
+    reference = Reference.run(setup.model, plan, scored_prompts(setup))
+    columns = [
+        torch.stack([rows[:-1].gather(1, tokens[1:, None].to(rows.device))[:, 0] for rows in both])
+        for tokens, *both in reference.sequences()
+    ]
+    original, planned = torch.cat(columns, dim=1).cpu()
+    served = torch.tensor(scores).flatten()
+    gaps = (original - planned, original - served, planned - served)
+    return Agreement.from_tokens("log_probability", *(gap.abs() for gap in gaps))
+
+
+def greedy_prompts(setup: TrialSetup) -> list[str]:
+    return list(prompt_texts(setup, GREEDY_PROMPTS, GREEDY_LENGTH))
+
+
+@torch.no_grad()
+def compare_greedy_choices(setup: TrialSetup, plan: Overlays, answers: Sequence[str]) -> Agreement:
+    """`answers` holds the text of the engine's next token after each of `greedy_prompts`."""
+    prompts = [torch.tensor(setup.tokenizer.encode(text)) for text in greedy_prompts(setup)]
+    # The model is causal, so padding on the right changes nothing before it.
+    reference = Reference.run(setup.model, plan, pad_sequence(prompts, batch_first=True))
+
+    def spell(token: int) -> str:
+        return str(setup.tokenizer.decode([token], skip_special_tokens=True))
+
+    regrets = []
+    for prompt, answer, (_, *both) in zip(prompts, answers, reference.sequences(), strict=True):
+        original, planned = (rows[len(prompt) - 1] for rows in both)
+        choices = ((original, spell(int(planned.argmax()))), (original, answer), (planned, answer))
+        regrets.append([_regret(judge, text, spell) for judge, text in choices])
+    return Agreement.from_tokens("regret", *torch.tensor(regrets).T)
+
+
+def _regret(log_probabilities: Tensor, text: str, spell: Callable[[int], str]) -> float:
+    """How much less likely than the best token is the likeliest one that reads as `text`."""
+    values, tokens = (part.tolist() for part in log_probabilities.topk(CANDIDATES))
+    matches = (value for value, token in zip(values, tokens, strict=True) if spell(token) == text)
+    return values[0] - next(matches, values[-1])

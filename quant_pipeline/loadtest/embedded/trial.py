@@ -1,0 +1,181 @@
+"""Open an export as a user would, and see whether it loads, generates and agrees with the plan."""
+
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from quant_pipeline import rules
+from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.loadtest.checks import (
+    check_agreement,
+    check_answers,
+    check_loading,
+    check_weights,
+)
+from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
+from quant_pipeline.loadtest.embedded.fresh_process import FreshProcess, fresh_process
+from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_log
+from quant_pipeline.loadtest.reference import Reference, Scores, score, weights_distance
+from quant_pipeline.loadtest.trial_setup import TrialSetup, source_bytes
+from quant_pipeline.models.layer import HiddenStates
+
+ENGINE = "transformers"
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a Python function that reverses a string.",
+    "What is 17 plus 26?",
+)
+# On a CPU, compressed-tensors takes a large part of a second over each step.
+ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
+REHEARSAL_ANSWER_TOKENS = 4
+WEIGHTS_TOKENS = 256
+# Progress bars, and the table that repeats the missing and unexpected weights.
+NOT_WARNINGS = r"(?m)^.*(it/s|s/it)\]\s*$|^.*LOAD REPORT(?s:.*)"
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What the loader said of one folder."""
+
+    model_class: str
+    dtype: str
+    missing: list[str]
+    unexpected: list[str]
+    warnings: list[str]
+
+
+def try_embedded(
+    setup: TrialSetup, checkpoint: Path, reference: Reference, nearest: HiddenStates | None
+) -> tuple[Outcome, Scores | None]:
+    """The scores are None if the engine failed before it had given them."""
+    prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
+    length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
+    facts: dict[str, Any] = {"version": transformers.__version__}
+    checks = {}
+    scores = None
+    try:
+        # What the loader says of the original too, such as unused vision weights, is no fault.
+        with fresh_process(setup.out / "transformers-original.log") as process:
+            usual = _load(process, setup, setup.source, _loader(setup))
+            originals = process.call("generate", prompts=prompts, length=length)
+        with fresh_process(setup.out / "transformers.log") as process:
+            loading = _load(process, setup, checkpoint, _loader(setup))
+            checks["loads_every_tensor"] = check_loading(
+                loading.missing,
+                [name for name in loading.unexpected if name not in usual.unexpected],
+                [line for line in loading.warnings if line not in usual.warnings],
+            )
+            answers = process.call("generate", prompts=prompts, length=length)
+            scores = score(reference, nearest, process.logits)
+            process.call("stop_rounding")
+            tokens = setup.held_out[0, :WEIGHTS_TOKENS]
+            distance = weights_distance(setup.model, setup.codes, tokens, process.logits(tokens))
+            checks["loads_every_tensor"] += _try_declared_class(process, setup, checkpoint, loading)
+            others = _other_dtypes(setup, loading.dtype)
+            failing = _failing_dtypes(process, setup, checkpoint, others)
+    except EngineFailure as failure:
+        checks["generates_with_default_options"] = [explain_failure(ENGINE, failure)]
+        return Outcome(facts, checks), scores
+    assert scores.agreement is not None
+    checks["generates_with_default_options"] = [
+        rules.FIRST_FORWARD.info(
+            dtype, f"transformers runs this checkpoint as {loading.dtype}, but not as {dtype}."
+        )
+        for dtype in failing
+    ]
+    checks["agrees_with_reference"] = [
+        *check_agreement(ENGINE, scores.agreement),
+        *check_weights(ENGINE, distance),
+        *check_answers(ENGINE, answers, originals),
+    ]
+    decode = setup.tokenizer.decode
+    facts |= {
+        "dtype": loading.dtype,
+        "tried_dtypes": [loading.dtype, *others],
+        "failing_dtypes": failing,
+        "agreement": asdict(scores.agreement),
+        "weights_distance": distance,
+        "samples": [
+            {"prompt": prompt, "original": decode(original), "quantized": decode(answer)}
+            for prompt, original, answer in zip(PROMPTS, originals, answers, strict=True)
+        ],
+    }
+    return Outcome(facts, checks), scores
+
+
+def _encode(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer.encode(prompt)
+    turn = [{"role": "user", "content": prompt}]
+    chat = tokenizer.apply_chat_template(
+        turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
+    )
+    return tokenizer.encode(chat, add_special_tokens=False)
+
+
+def _loader(setup: TrialSetup) -> str:
+    """The class that users would reach for."""
+    config, declared = setup.model.skeleton.config, type(setup.model.skeleton).__name__
+    has_auto_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_remote = not hasattr(transformers, declared)
+    return "AutoModelForCausalLM" if has_auto_class or is_remote else declared
+
+
+def _load(
+    process: FreshProcess, setup: TrialSetup, folder: Path, loader: str, **options: Any
+) -> Loading:
+    if setup.request.trust_remote_code:
+        options["trust_remote_code"] = True
+    before = len(read_log(process.log))
+    report = process.call(
+        "load", loader=loader, folder=str(folder.absolute()), device=setup.device, **options
+    )
+    said = re.sub(NOT_WARNINGS, "", read_log(process.log)[before:])
+    lines = said.replace(str(folder.absolute()), "CHECKPOINT").splitlines()
+    # The engine computes a rotation's matrix itself, and agreement shows that it is the same.
+    if setup.request.rotate:
+        report["unexpected"] = [n for n in report["unexpected"] if not n.endswith("_input.weight")]
+    return Loading(**report, warnings=[line.strip()[:500] for line in lines if line.strip()])
+
+
+def _try_declared_class(
+    process: FreshProcess, setup: TrialSetup, checkpoint: Path, loading: Loading
+) -> list[Finding]:
+    """AutoModelForCausalLM takes only a multimodal model's decoder. Servers load all of it."""
+    declared = type(setup.model.skeleton).__name__
+    if declared == loading.model_class:
+        return []
+    whole = _load(process, setup, checkpoint, declared)
+    process.logits(setup.held_out[0, :8])
+    unexpected = [name for name in whole.unexpected if name not in setup.model.headers]
+    return check_loading(whole.missing, unexpected, [])
+
+
+def _other_dtypes(setup: TrialSetup, default: str) -> list[str]:
+    """Those worth a try: running out of memory in float32 would say nothing of the loader."""
+    parameters = source_bytes(setup.model) // setup.model.inventory.dtype.itemsize
+    return [
+        dtype
+        for dtype, size in DTYPE_BYTES.items()
+        if dtype != default
+        and not setup.rehearsal
+        and embedded_engine_holds(parameters * size, setup.device)
+    ]
+
+
+def _failing_dtypes(
+    process: FreshProcess, setup: TrialSetup, checkpoint: Path, dtypes: list[str]
+) -> dict[str, str]:
+    failing = {}
+    for dtype in dtypes:
+        try:
+            _load(process, setup, checkpoint, _loader(setup), dtype=dtype)
+            if not process.logits(setup.held_out[0, :8]).isfinite().all():
+                failing[dtype] = "The logits are not finite."
+        except EngineFailure as failure:
+            failing[dtype] = failure.what
+    return failing

@@ -1,0 +1,121 @@
+"""The one way that an engine's server or probe is started, awaited and stopped."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.loadtest.logs import EngineFailure, read_log
+from quant_pipeline.process import watchdog
+
+HOST = "127.0.0.1"
+# Large models load, compile kernels and capture CUDA graphs before they answer.
+START_TIMEOUT_SECONDS = 1800
+START_TIMEOUT_VARIABLE = "QUANT_PIPELINE_START_TIMEOUT"
+REQUEST_TIMEOUT_SECONDS = 600
+PROBE_RESULT = "probe result:"
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    port: int
+    log: Path
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        try:
+            status, reply = _request(self.port, "POST", path, body, REQUEST_TIMEOUT_SECONDS)
+        except (OSError, http.client.HTTPException) as error:
+            raise self.failure(f"a request to {path} failed ({error!r})") from None
+        if status == 200:
+            with contextlib.suppress(ValueError):
+                return json.loads(reply)
+        raise self.failure(f"{path} answered with status {status} and {reply[:300]!r}")
+
+    def failure(self, what: str) -> EngineFailure:
+        return EngineFailure(what, read_log(self.log))
+
+
+def start_timeout() -> float:
+    text = os.environ.get(START_TIMEOUT_VARIABLE, "").strip() or str(START_TIMEOUT_SECONDS)
+    if not text.isdecimal() or not int(text):
+        raise Refusal(
+            f"{START_TIMEOUT_VARIABLE} is {text!r}.", "Give it whole seconds, as in 3600."
+        )
+    return int(text)
+
+
+@contextlib.contextmanager
+def run_server(
+    command: Sequence[str], log: Path, timeout: float | None = None
+) -> Iterator[RunningServer]:
+    """Start `command --host H --port P` on a free loopback port, and wait for /health."""
+    timeout = timeout or start_timeout()
+    with socket.create_server((HOST, 0)) as free:
+        server = RunningServer(free.getsockname()[1], log)
+    with _watched([*command, "--host", HOST, "--port", str(server.port)], log) as process:
+        deadline = time.monotonic() + timeout
+        while not _is_ready(server.port):
+            if process.poll() is not None:
+                raise server.failure(f"its server exited with status {process.returncode}")
+            if time.monotonic() > deadline:
+                raise server.failure(f"its server was not ready after {timeout:g} s")
+            time.sleep(0.25)
+        yield server
+
+
+def run_probe(command: Sequence[str], log: Path, timeout: float | None = None) -> Any:
+    """Run a command to its end, and return the JSON that it prints after PROBE_RESULT."""
+    timeout = timeout or start_timeout()
+    with _watched(command, log) as process:
+        try:
+            status = process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise EngineFailure(f"its probe ran for over {timeout:g} s", read_log(log)) from None
+    for line in read_log(log).splitlines():
+        if line.startswith(PROBE_RESULT):
+            with contextlib.suppress(ValueError):
+                return json.loads(line.removeprefix(PROBE_RESULT))
+    raise EngineFailure(f"its probe exited with status {status} and no result", read_log(log))
+
+
+@contextlib.contextmanager
+def _watched(command: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    guard = [sys.executable, "-P", watchdog.__file__]
+    with log.open("wb") as output:
+        # In a session of its own, the watchdog survives a signal to the pipeline's whole group.
+        process = subprocess.Popen(
+            [*guard, *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        process.communicate()  # Closes the watchdog's stdin, and waits for it to clean up.
+
+
+def _is_ready(port: int) -> bool:
+    try:
+        return _request(port, "GET", "/health", None, timeout=10)[0] == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def _request(port: int, method: str, path: str, body: Any, timeout: float) -> tuple[int, bytes]:
+    """Unlike most clients, http.client never sends loopback traffic to a configured proxy."""
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=timeout)) as connection:
+        content = None if body is None else json.dumps(body)
+        connection.request(method, path, content, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        return response.status, response.read()

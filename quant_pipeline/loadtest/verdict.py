@@ -1,0 +1,58 @@
+"""An engine's verdict says how it was reached: `ran`, `contract` or `failed`."""
+
+from typing import Any
+
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.serving import required_placeholders
+from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.loadtest.launch import how_to_run, serve_command
+from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.steps import LOAD_TEST
+
+
+def join(outcomes: list[Outcome]) -> Outcome:
+    """All of their facts, and their findings under every one of the stage's checks."""
+    return Outcome(
+        {name: fact for outcome in outcomes for name, fact in outcome.facts.items()},
+        {
+            name: [f for one in outcomes for f in one.checks.get(name, [])]
+            for name in LOAD_TEST.checks
+        },
+    )
+
+
+def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Outcome:
+    command = serve_command(engine.name, "CHECKPOINT", setup.request)
+    common = Outcome({"version": None, "serve_command": command})
+    if not trials:
+        return join([common, _by_contract(engine, setup)])
+    # Too slow is not wrong. A broken load limit blocks publishing by its own check.
+    ran = passed(finding for finding in join(trials).findings if finding.rule != "load-limit")
+    return join([common, *trials, Outcome({"verdict": "ran" if ran else "failed"})])
+
+
+def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
+    fix = how_to_run(engine)
+    facts: dict[str, Any] = {"verdict": "contract", "how_to_run": fix}
+    checks = {}
+    if setup.request.require_ran and not setup.rehearsal:
+        message = f"{engine} did not run, and --require-ran is set."
+        checks["required_engines_ran"] = [Finding("engine-ran", "error", str(engine), message, fix)]
+    if placeholders := ", ".join(required_placeholders(engine, read_config(setup.source))):
+        message = f"The files carry a workaround ({placeholders}) that has not run on {engine}."
+        facts["unverified"] = message
+        checks["loads_every_tensor"] = [
+            rules.ENGINE_ARCHITECTURE.unchecked(str(engine), message, fix)
+        ]
+    return Outcome(facts, checks)
+
+
+def may_pass_again(outcome: Outcome) -> bool:
+    """Whether the machine, or a server's environment, may have caused all of a test's failures."""
+    passing = {"generates_with_default_options", "serves_under_load"}
+    if any("load" in engine for engine in outcome.facts.get("engines", {}).values()):
+        passing |= {"loads_every_tensor", "agrees_with_reference"}
+    failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
+    return bool(failed) and failed <= passing

@@ -1,0 +1,85 @@
+"""What a model's skeleton says of its size, and of the weights that quantization would miss."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from quant_pipeline import rules
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.skeleton import decoder_layers
+from quant_pipeline.planning.estimates import Dimensions
+from quant_pipeline.recipe import Recipe
+
+# Shares of the decoder's weights. Convolution kernels and the like are well below the first.
+NOTABLE_SHARE = 0.02
+MOST_UNREACHABLE = 0.25
+
+
+def describe_layers(inventory: Inventory, left: dict[str, str]) -> list[dict[str, Any]]:
+    """One row for each kind of linear and its fate. `left` is None for those to be quantized."""
+    counts = Counter(
+        (linear.role, linear.rows, linear.columns, left.get(name))
+        for name, linear in inventory.linears.items()
+    )
+    return [
+        {"name": role, "shape": [rows, columns], "count": count, "left": reason}
+        for (role, rows, columns, reason), count in counts.items()
+    ]
+
+
+def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
+    text = skeleton.config.get_text_config()
+    _, layers = decoder_layers(skeleton)
+    chosen = [inventory.linears[name] for name in recipe.linears]
+    # The members of a fused group read one input, and so have one Hessian.
+    inputs = {linear.fused: linear for linear in chosen}.values()
+    hessians: Counter[int] = Counter()
+    for linear in inputs:
+        hessians[linear.layer] += linear.columns**2
+    experts = 1 + max(linear.expert or 0 for linear in inventory.linears.values())
+    routed_share = (getattr(text, "num_experts_per_tok", None) or experts) / experts
+
+    def share(linear: Linear) -> float:
+        return 1 if linear.expert is None else routed_share
+
+    return Dimensions(
+        layers=len(layers),
+        hidden=skeleton.get_input_embeddings().weight.shape[1],
+        vocabulary=skeleton.get_input_embeddings().weight.shape[0],
+        weight_bytes=inventory.dtype.itemsize,
+        weights=_count(skeleton),
+        decoder_weights=_count(layers),
+        largest_layer=max(map(_count, layers)),
+        counted=sum(one.rows * one.columns for one in inventory.linears.values() if not one.kept),
+        quantized=sum(one.rows * one.columns for one in chosen),
+        active=round(sum(one.rows * one.columns * share(one) for one in chosen)),
+        largest_hessians=max(hessians.values()),
+        active_hessians=round(sum(one.columns**2 * share(one) for one in inputs)),
+        largest_solve=max((one.rows + one.columns) * one.columns for one in chosen),
+        solver_products=sum(one.rows * one.columns**2 for one in chosen)
+        + sum(one.columns**3 for one in inputs),
+    )
+
+
+def unreachable_weights(skeleton: Any, inventory: Inventory) -> list[Finding]:
+    """Matrices in the decoder that are no linear layer's would stay as they are, unnoticed."""
+    stack, layers = decoder_layers(skeleton)
+    reached = {inventory.views[linear.weight].parameter for linear in inventory.linears.values()}
+    missed: Counter[str] = Counter()
+    for name, parameter in layers.named_parameters(prefix=stack):
+        if parameter.ndim > 1 and name not in reached:
+            missed[re.sub(r"\.\d+\.", ".*.", name)] += parameter.numel()
+    share = missed.total() / _count(layers)
+    if share < NOTABLE_SHARE:
+        return []
+    largest = missed.most_common(1)[0][0]
+    cause = f"{share:.0%} of the decoder's weights, such as {largest}, are in no linear layer."
+    if share > MOST_UNREACHABLE:
+        raise Refusal(cause, "Engines read quantized weights into linear layers only.")
+    return [rules.LAYERS_QUANTIZED.warning(largest, cause, "They stay in the source dtype.")]
+
+
+def _count(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,139 @@
+"""A run's size, memory, disk and time, from the model's dimensions. Imports no torch."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from quant_pipeline import rules
+from quant_pipeline.data.parts import part_sizes
+from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.devices.memory import device_memory
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.formats import get_format
+from quant_pipeline.request import Request
+
+# The libraries, and one batch's temporaries.
+BASE_BYTES = 800 * 10**6
+# Float32 copies of one matrix and its Hessian that the solver holds at its peak.
+SOLVER_COPIES = {"rtn": 1, "gptq": 6, "best": 9}
+# The work of each method, in passes over the calibration text and in solves of every layer.
+PASSES = {"rtn": 2, "gptq": 2, "best": 5}
+SOLVES = {"rtn": 0, "gptq": 1, "best": 4}
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    layers: int
+    hidden: int
+    vocabulary: int
+    # Bytes of one weight in the source.
+    weight_bytes: int
+    # Counts of weights: all, the decoder's layers, its largest layer, the linears that count
+    # towards `bits`, those to be quantized, and those of them that one token meets.
+    weights: int
+    decoder_weights: int
+    largest_layer: int
+    counted: int
+    quantized: int
+    active: int
+    # Entries of the Hessians: those of the largest layer, and those that one token adds to.
+    largest_hessians: int
+    active_hessians: int
+    # Entries of the largest matrix and its Hessian.
+    largest_solve: int
+    # Multiplications in one solve of every layer.
+    solver_products: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    bits: float
+    source_bytes: int
+    bytes: int
+    memory_bytes: int
+    disk_bytes: int
+    # Floating-point operations. `plan` turns them into time.
+    operations: float
+
+
+def estimate(request: Request, facts: dict[str, Any], source_bytes: int | None = None) -> Estimate:
+    """`facts` are the recipe's. The files' size also counts weights that no config describes."""
+    model, recipe = Dimensions(**facts["dimensions"]), facts["recipe"]
+    source_bytes = source_bytes or model.weights * model.weight_bytes
+    narrow = get_format(recipe["format"], recipe["int4_group"]).bits
+    left = (model.counted - model.quantized) * model.weight_bytes * 8
+    # With --max-kl the plan is not known beforehand, and this is the least that it can be.
+    bits = request.bits or (model.quantized * narrow + left) / model.counted
+    size = round(source_bytes + model.counted * (bits / 8 - model.weight_bytes))
+    return Estimate(
+        bits=bits,
+        source_bytes=source_bytes,
+        bytes=size,
+        memory_bytes=_memory(request, model),
+        disk_bytes=_disk(request, model, facts["layouts"], size),
+        operations=_operations(request, model),
+    )
+
+
+def _memory(request: Request, model: Dimensions) -> int:
+    """The peak of calibration. Activations are not in it, as they spill to disk."""
+    ends = min(model.weights - model.decoder_weights, 2 * model.vocabulary * model.hidden)
+    loaded = (ends + 2 * model.largest_layer) * model.weight_bytes
+    hessians = 0 if request.method == "rtn" else model.largest_hessians
+    copies = SOLVER_COPIES[request.method] * model.largest_solve
+    solver = 4 * (2 * model.largest_layer + hessians + copies)
+    logits = 4 * 4 * (request.length or 0) * model.vocabulary
+    return BASE_BYTES + loaded + max(solver, logits)
+
+
+def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: int) -> int:
+    """What the run writes: codes at a byte each, every layout, and activations if they spill."""
+    candidates = 3 if request.has_budget else 1  # Narrow, wide, and refitted to the plan.
+    codes = candidates * model.quantized * 1.25
+    tokens = (request.samples or 0) * (request.length or 0)
+    activations = 3 * tokens * model.hidden * model.weight_bytes
+    spilled = activations if activations > device_memory("cpu").total / 2 else 0
+    return round(codes + len(set(layouts.values())) * size + spilled)
+
+
+def _operations(request: Request, model: Dimensions) -> float:
+    parts = {
+        name: n * (request.length or 0) for name, n in part_sizes(request.samples or 0).items()
+    }
+    body, head = 2 * model.active, 2 * model.vocabulary * model.hidden
+    hessians = 0 if request.method == "rtn" else 2 * model.active_hessians
+    calibration = parts["calibration"] * (PASSES[request.method] * body + hessians)
+    calibration += SOLVES[request.method] * 2 * model.solver_products
+    # The original, the plan, nearest rounding and the engine each see the held-out text.
+    testing = 4 * parts["held_out"] * (body + head)
+    searching = 2 * calibration + 12 * parts["search"] * (body + head) if request.has_budget else 0
+    writing = sum(parts.values()) * (body + head) if "self" in request.calibration else 0
+    return calibration + testing + searching + writing
+
+
+def shortages(request: Request, needs: Estimate, folder: Path) -> list[Refusal]:
+    """What this machine lacks for the run. `folder` is on the disk that it would write to."""
+    on_gpu = device_kind(request.device) == "cuda"
+    memory = device_memory(request.device).total
+    limits = (
+        (Refusal, "GPU memory" if on_gpu else "memory", needs.memory_bytes, memory),
+        # A full disk passes, so the nightly run may try again.
+        (Unavailable, "free disk", needs.disk_bytes, shutil.disk_usage(folder).free),
+    )
+    return [
+        refusal(
+            f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}.",
+            f"{rules.RESOURCES.fix} --ignore-estimates tries anyway.",
+        )
+        for refusal, what, needed, there in limits
+        if needed > there
+    ]
+
+
+def refuse_if_too_large(request: Request, facts: dict[str, Any], folder: Path) -> None:
+    lacking = shortages(request, estimate(request, facts), folder)
+    if lacking and not request.ignore_estimates:
+        raise lacking[0]

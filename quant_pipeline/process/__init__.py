@@ -1,0 +1,1 @@
+"""What runs beside a step: child processes and background chores."""

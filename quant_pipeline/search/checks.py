@@ -1,0 +1,58 @@
+"""What must hold of a mixed-precision search."""
+
+import math
+from collections.abc import Mapping
+
+from quant_pipeline import rules
+from quant_pipeline.findings import Finding
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.models.inventory import Inventory
+from quant_pipeline.steps import SEARCH
+
+
+def search_checks(**found: list[Finding]) -> dict[str, list[Finding]]:
+    return {name: [] for name in SEARCH.checks} | found
+
+
+def check_loss(loss: float | None, gains: Mapping[str, float]) -> list[Finding]:
+    rule = rules.CALIBRATION_PATH
+    if loss is None:
+        message = "The scored model returns no loss, as a backbone without its output head does."
+        return [rule.error("loss", message, "Score the model that has the output head.")]
+    fix = "Look for weights that are not finite in the source, or use a bfloat16 copy of it."
+    if not math.isfinite(loss):
+        return [rule.error("loss", f"The scored model's loss is {loss}.", fix)]
+    return rules.summarized(
+        rule.error(group, f"Its sensitivity score is {gain}.", fix)
+        for group, gain in gains.items()
+        if not math.isfinite(gain)
+    )
+
+
+def check_bits(bits: float, budget: float | None) -> list[Finding]:
+    if budget is None or bits <= budget:
+        return []
+    message = f"The plan takes {bits:.4f} bits a weight, and the budget is {budget:g}."
+    return [Finding("bit-budget", "error", "plan", message, "Raise --bits, or exclude less.")]
+
+
+def check_kl(kl: float, bits: float, limit: float | None) -> list[Finding]:
+    """A search returns a plan that misses the limit only when that is the best plan it has."""
+    if limit is None or kl <= limit:
+        return []
+    message = (
+        f"No plan meets --max-kl {limit:g}. The best KL possible is {kl:.4g}, at {bits:.2f} bits."
+    )
+    fix = "Raise --max-kl, or start from a wider format."
+    return [Finding("quality-budget", "error", "plan", message, fix)]
+
+
+def check_groups(inventory: Inventory, plan: Mapping[str, str]) -> list[Finding]:
+    formats: dict[str, set[str]] = {}
+    for linear in inventory.linears.values():
+        formats.setdefault(linear.group, set()).add(plan.get(linear.name, SOURCE))
+    return rules.summarized(
+        rules.FUSED_AGREE.error(group, f"Its members are in {' and '.join(sorted(found))}.")
+        for group, found in formats.items()
+        if len(found) > 1
+    )

@@ -1,0 +1,96 @@
+"""Leases are tested against a stand-in for NVIDIA's driver, with real locks and processes."""
+
+import multiprocessing
+import tempfile
+import time
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from quant_pipeline.devices import gpus
+from quant_pipeline.devices.gpus import lease_devices, visible_gpus
+from quant_pipeline.devices.memory import batch_size, retry_smaller
+from quant_pipeline.errors import Refusal, Unavailable
+
+GIB = 2**30
+
+
+@pytest.fixture
+def three_gpus(monkeypatch, tmp_path):
+    free = [10 * GIB, 80 * GIB, 80 * GIB]
+    driver = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUUID": lambda index: f"GPU-{index}abc",
+        "nvmlDeviceGetName": lambda index: "NVIDIA H100",
+        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(total=80 * GIB, free=free[index]),
+    }
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.setattr(gpus, "version", lambda package: "2.13.0")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [("2,0", "20"), ("GPU-1a", "1"), ("1,7,2", "1"), ("", ""), ("-1", "")],
+)
+def test_cuda_visible_devices(three_gpus, monkeypatch, visible, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [(gpu.device, gpu.uuid) for gpu in visible_gpus()] == [
+        (f"cuda:{index}", f"GPU-{physical}abc") for index, physical in enumerate(expected)
+    ]
+
+
+def test_a_lease_takes_free_gpus_all_at_once(three_gpus):
+    with lease_devices(count=2, memory=40 * GIB) as first:
+        assert first == ["cuda:1", "cuda:2"]
+        with pytest.raises(Unavailable), lease_devices(count=2, wait_seconds=0):
+            pass
+        with lease_devices(wait_seconds=0) as second, lease_devices("cpu", count=2) as cpu:
+            assert (second, cpu) == (["cuda:0"], ["cpu"])
+
+
+@pytest.mark.parametrize("wish", [{"count": 4}, {"memory": 99 * GIB}, {"device": "cuda:3"}])
+def test_an_impossible_lease_is_refused_without_waiting(three_gpus, wish):
+    with pytest.raises(Refusal) as caught, lease_devices(**wish, wait_seconds=0):
+        pass
+    assert not isinstance(caught.value, Unavailable)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_killed_process_frees_its_gpus(three_gpus):
+    def hold():
+        with lease_devices("cuda:1"):
+            holding.set()
+            time.sleep(600)
+
+    forking = multiprocessing.get_context("fork")
+    holding, holder = forking.Event(), forking.Process(target=hold, daemon=True)
+    holder.start()
+    assert holding.wait(120)
+    with pytest.raises(Unavailable), lease_devices("cuda:1", wait_seconds=0):
+        pass
+    holder.kill()
+    holder.join()
+    with lease_devices("cuda:1", wait_seconds=0) as leased:
+        assert leased == ["cuda:1"]
+
+
+def test_out_of_memory_halves_the_batch_until_it_fits_or_cannot():
+    def work(limit):
+        tried.append(batch_size(8))
+        if tried[-1] > limit:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return "done"
+
+    tried = []
+    assert (retry_smaller(lambda: work(2)), tried, batch_size(8)) == ("done", [8, 4, 2], 8)
+    tried = []
+    with pytest.raises(Unavailable, match="smallest batch"):
+        retry_smaller(lambda: work(0))
+    assert tried == [8, 4, 2, 1]

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from quant_pipeline.cli.main import main
+from quant_pipeline.devices.memory import Memory
+from quant_pipeline.errors import Refusal
+from quant_pipeline.planning import estimates
+from quant_pipeline.planning.feasibility import assess
+from tests.rehearsal.helpers import LLAMA_8B, LLAMA_70B, QWEN3_235B, config_only, request, text_file
+from tests.tiny_models import build_tiny_model
+
+
+def invoke(command, folder, *options):
+    return CliRunner().invoke(main, [command, str(folder), "--device", "cpu", *options])
+
+
+def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path):
+    folder = config_only(tmp_path, LLAMA_8B)
+    options = ("--format", "int4_awq", "--exclude", "o_proj", "--engine", "vllm", "--method", "rtn")
+    result = invoke("plan", folder, *options)
+    assert result.exit_code == 0, result.output
+    printed = " ".join(result.output.split())
+    for part in ("groups of 128", "left: --exclude o_proj", "16.1 GB -> 6.5 GB", "vllm", "time"):
+        assert part in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "weights"),
+    [(LLAMA_8B, 8_030_261_248), (LLAMA_70B, 70_553_706_496), (QWEN3_235B, 235_093_634_560)],
+)
+def test_plan_takes_real_dimensions(tmp_path, monkeypatch, config, weights):
+    memory = Memory(64 * 2**30, 64 * 2**30)
+    monkeypatch.setattr("quant_pipeline.loadtest.embedded.capacity.device_memory", lambda _: memory)
+    result = invoke("plan", config_only(tmp_path, config), "--format", "fp8", "--json")
+    plan = json.loads(result.stdout)
+    assert (plan["status"], plan["source_bytes"]) == ("feasible", 2 * weights)
+    assert plan["engines"]["transformers"]["verdict"] == ("ran" if weights < 1e10 else "contract")
+
+
+def test_planned_size_is_within_two_percent(tmp_path):
+    folder = build_tiny_model("qwen3_5_multimodal", tmp_path)
+    options = ["--json", "--method", "rtn", "--exclude", "out_proj", "--engine", "vllm"]
+    options += ["--calibration", text_file(folder), "--samples", "8", "--length", "48"]
+    planned, ran = (json.loads(invoke(name, folder, *options).stdout) for name in ("plan", "run"))
+    # Less what is only copied, which would hide an error in the rest.
+    saved = [each["source_bytes"] - each["bytes"] for each in (planned, ran)]
+    assert saved[0] == pytest.approx(saved[1], rel=0.02)
+    assert planned["bytes"] == pytest.approx(ran["bytes"], rel=0.02)
+
+
+def test_a_refused_format_does_not_stop_the_others(tmp_path):
+    folder = build_tiny_model("mixtral", tmp_path)
+    result = invoke("plan", folder, "--format", "nvfp4,fp8", "--method", "rtn", "--json")
+    statuses = [json.loads(line)["status"] for line in result.stdout.splitlines()]
+    assert (result.exit_code, statuses) == (2, ["refused", "feasible"])
+    assert "--engine" in result.stderr
+
+
+@pytest.mark.plants("resources")
+@pytest.mark.parametrize(("memory", "disk", "said"), [(4, 999, "of memory"), (999, 4, "free disk")])
+def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, memory, disk, said):
+    facts = assess(request(), config_only(tmp_path, LLAMA_70B)).facts
+    usage = estimates.shutil.disk_usage(tmp_path)
+
+    def with_gigabytes(memory, disk, **options):
+        monkeypatch.setattr(estimates, "device_memory", lambda _: Memory(memory * 10**9, 0))
+        monkeypatch.setattr(
+            estimates.shutil, "disk_usage", lambda _: usage._replace(free=disk * 10**9)
+        )
+        estimates.refuse_if_too_large(request(**options), facts, tmp_path)
+
+    with_gigabytes(999, 999)
+    with_gigabytes(memory, disk, ignore_estimates=True)
+    with pytest.raises(Refusal, match=said):
+        with_gigabytes(memory, disk)

@@ -1,0 +1,54 @@
+import re
+from pathlib import Path
+
+from quant_pipeline.checks.numbers import limits
+from quant_pipeline.rules import RULES
+from quant_pipeline.steps import STEPS
+
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs/checks.md").read_text()
+
+
+def missing_from_the_page(rows):
+    lines = (f"| {' | '.join(cells)} |" for cells in rows)
+    return "\n".join(line for line in lines if line not in PAGE)
+
+
+def test_each_of_the_twenty_kinds_is_planted_by_a_test():
+    text = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
+    reported = {rule.id for rule in RULES.values() if rule.reports}
+    assert len(reported) == 20
+    assert reported <= set(re.findall(r'plants\("([a-z-]+)"\)', text)) <= RULES.keys()
+
+
+def test_each_founding_report_has_a_named_asset_check():
+    described = " ".join(text for step in STEPS for text in step.checks.values())
+    for case in ("Model-Optimizer#957", "TensorRT-LLM#14561", "FP-Quant#20", "auto-round#1657"):
+        assert case in described
+
+
+def test_the_page_has_every_rule():
+    assert not missing_from_the_page(
+        [f"`{rule.id}`", rule.fault, rule.invariant, rule.fix, rule.applied_by, rule.reports]
+        if rule.reports
+        else [f"`{rule.id}`", rule.invariant, rule.applied_by]
+        for rule in RULES.values()
+    )
+
+
+def test_the_page_has_every_asset_check():
+    assert not missing_from_the_page(
+        [f"`{step.asset}`", f"`{name}`", description]
+        for step in STEPS
+        for name, description in step.checks.items()
+    )
+
+
+def test_the_page_has_the_limits():
+    for phrase in (
+        f"{limits.OUTPUT_FACTOR:g} times nearest rounding's error, plus {limits.OUTPUT_MARGIN:.0%}",
+        f"moves them by more than {limits.INPUT_TOLERANCE:.0%}",
+        f"above {limits.KL_FACTOR:g} times nearest rounding's, plus {limits.KL_MARGIN:g}",
+        f"weights {limits.ODD_SIZE:g} times larger",
+    ):
+        assert phrase in PAGE
