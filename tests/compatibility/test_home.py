@@ -1,0 +1,146 @@
+"""A home folder that an earlier release wrote still works, and its work is not done again."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.reports import build_report
+from quant_pipeline.store.artifacts import Store
+from tests.assets.helpers import ASSETS, graphql, invoke, running_ui
+from tests.compatibility.changes import changes
+from tests.compatibility.home import MODEL, printed_by
+
+ARTIFACTS = Path("home/store/artifacts")
+
+
+def release(printed, format, number=2):
+    return next(each for each in printed if (each["format"], each["number"]) == (format, number))
+
+
+def published(format):
+    return next(each for each in printed_by("list") if each["format"] == format)
+
+
+def manifest(release, stage):
+    return ARTIFACTS / stage / release["artifacts"][stage] / "manifest.json"
+
+
+def stored(*stages):
+    """Work that is done again shows here, as another key or a newer manifest."""
+    paths = (path for stage in stages for path in ARTIFACTS.glob(f"{stage}/*/manifest.json"))
+    return {path: path.stat().st_mtime for path in paths}
+
+
+@pytest.mark.parametrize(
+    "command", ["list", "list --history", "list --watched", f"compare {MODEL}"]
+)
+def test_it_reads_as_it_did(then, command):
+    assert not changes(then[command], printed_by(command))
+    table = invoke(*command.split())
+    assert table.exit_code == 0 and "fp8" in table.stdout and "nvfp4" in table.stdout
+
+
+def test_rollback_returns_to_a_sound_checkpoint(then):
+    command = f"rollback {MODEL} --format fp8"
+    (restored,) = printed_by(command)
+    assert not changes(then[command][0] | {"time": restored["time"]}, restored)
+    assert published("fp8") == restored
+    assert restored["checkpoints"] == release(then["list --history"], "fp8", 1)["checkpoints"]
+    (verdict,) = printed_by(f"check {restored['checkpoints']['compressed-tensors']}")
+    assert verdict["status"] == "passed"
+
+
+def test_gc_removes_what_it_did_and_keeps_what_is_published(then):
+    def artifacts(removals):
+        return {each["place"] for each in removals if each["kind"] == "artifact"}
+
+    removed = artifacts(printed_by("gc --older-than 0 --keep 0"))
+    expected = artifacts(then["gc --older-than 0 --keep 0 --dry-run"])
+    assert removed == expected and not any(Path(place).exists() for place in removed)
+    assert [each["stored"] for each in printed_by("list --history")] == [False, True] * 2
+    assert not changes(then[f"compare {MODEL}"], printed_by(f"compare {MODEL}"))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_repeated_request_reuses_its_dataset_and_calibration(then, format):
+    before, old = stored("dataset", "calibration"), release(then["list"], format)
+    (result,) = printed_by(f"run {MODEL} --format {format}")
+    assert "calibrated_model" in result["reused"] and not result["trial"]
+    assert stored("dataset", "calibration") == before
+    assert (result["bits"], result["bytes"]) == (old["facts"]["bits"], old["facts"]["bytes"])
+
+
+def test_another_budget_reuses_the_scores_and_the_codes(then):
+    before = stored("dataset", "calibration", "scores")
+    (result,) = printed_by(f"run {MODEL} --format nvfp4 --bits 7")
+    assert stored("dataset", "calibration", "scores") == before
+    assert result["status"] == "published" and 6 < result["bits"] <= 7
+
+
+def test_a_new_calibration_is_keyed_and_stored_as_the_old_one_was(then):
+    def read_calibration(release):
+        path = manifest(release, "calibration")
+        (file,) = path.parent.glob("*/layer-00000.safetensors")
+        with safe_open(file, "numpy") as layer:
+            parts = {key: layer.get_slice(key) for key in layer.offset_keys()}
+            tensors = {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
+        return json.loads(path.read_text())["identity"], tensors
+
+    old = release(then["list --history"], "nvfp4", 1)
+    datasets, (old_identity, old_tensors) = stored("dataset"), read_calibration(old)
+    shutil.rmtree(ARTIFACTS / "calibration")
+    printed_by(f"run {MODEL} --format nvfp4 --calibration text.jsonl --promote")
+    identity, tensors = read_calibration(published("nvfp4"))
+    assert stored("dataset") == datasets
+    # It holds asdict(Recipe), so a field that is renamed or added discards every calibration.
+    assert identity == old_identity
+    # The codes are stored under the names of QuantizedWeight's fields.
+    assert tensors == old_tensors
+    assert {key.split("/")[-1] for key in tensors if key.startswith("nvfp4/")} == {
+        "codes",
+        "block_scales",
+        "tensor_scale",
+        "input_scale",
+    }
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_report_is_rebuilt_from_the_old_manifests(then, format):
+    def figures(folder):
+        page = re.sub(r"<(style|svg).*?</\1>", "", (folder / "report.html").read_text(), flags=re.S)
+        return set(re.findall(r"(?<![\w.])\d+\.\d+(?![.\d])", re.sub(r"<[^>]*>", " ", page)))
+
+    old = release(then["list"], format)
+    shutil.rmtree(ARTIFACTS / "report")
+    # Not through `run`, which measures again whenever a library has been upgraded.
+    chain = {"request": old["request"], "content": old["content"], "keys": old["artifacts"]}
+    rebuilt = build_report(Store(), Chain.from_json(chain))
+    expected = figures(Path(old["checkpoints"]["compressed-tensors"]).parent)
+    assert len(expected) > 5 and expected <= figures(rebuilt.folder)
+
+
+@pytest.mark.slow
+def test_the_ui_shows_the_old_runs(then, tmp_path):
+    runs = {printed[0]["run_id"] for command, printed in then.items() if command.startswith("run")}
+    with running_ui([sys.executable, "-m", "quant_pipeline"], tmp_path / "ui.log") as url:
+        shown = graphql(
+            url,
+            """{
+              runsOrError {... on Runs {results {id status stepStats {status}}}}
+              assetNodes {opName assetMaterializations {runId partition metadataEntries {label}}}
+            }""",
+        )
+    old = [run for run in shown["runsOrError"]["results"] if run["id"] in runs]
+    assert [(run["status"], len(run["stepStats"])) for run in old] == [("SUCCESS", 5)] * len(runs)
+    assert {node["opName"] for node in shown["assetNodes"]} >= set(ASSETS)
+    for node in (node for node in shown["assetNodes"] if node["opName"] in ASSETS):
+        made = node["assetMaterializations"]
+        assert {each["runId"] for each in made} >= runs
+        assert {each["partition"] for each in made} == {f"fp8|{MODEL}", f"nvfp4|{MODEL}"}
+        assert all(each["metadataEntries"] for each in made)
