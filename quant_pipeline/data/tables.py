@@ -1,11 +1,14 @@
-"""Streams rows out of CSV and TSV files, finding the separator and the header on the way."""
+"""Streams rows out of CSV and TSV files.
+
+The separator is the one that makes a header of a line. `csv.Sniffer` and `clevercsv` judge by the
+whole table, so the commas of prose mislead them, and neither looks past a title.
+"""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain, islice, product
+from typing import NamedTuple
 
 from quant_pipeline.data.columns import KNOWN_COLUMNS
 from quant_pipeline.data.decoding import read_lines
@@ -21,13 +24,10 @@ HEAD_LINES = 30
 MAX_HEADER_CHARACTERS = 100_000
 
 
-@dataclass(frozen=True)
-class Header:
-    index: int
+class Header(NamedTuple):
+    line: int
     names: list[str]
     separator: str
-    # Whether each separator is followed by a space.
-    spaced: bool
 
 
 def read_table(path: Location, column: str | None) -> Iterator[Row]:
@@ -37,54 +37,48 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
     if not "".join(head).strip():
         return
     wanted = KNOWN_COLUMNS | ({fold(column)} if column else set())
-    header = _find_header(head, wanted, path.name)
-    names, body = header.names, head[header.index + 1 :]
+    top, names, separator = _find_header(head, wanted, path.name)
     if twice := [name for name in names if names.count(name) > 1 and fold(name) in wanted]:
-        cause = f"{path.name}, line {header.index + 1}: two columns are named {twice[0]!r}."
+        cause = f"{path.name}, line {top}: two columns are named {twice[0]!r}."
         raise Refusal(cause, "Rename one of them.")
-
-    for line, cells in _records(chain(body, lines), header, _quoting(body, header), path.name):
-        row = Row(path.name, f"line {line}", dict(zip(names, cells, strict=False)))
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise Refusal(
-                f"{row.place}: the row has {len(cells)} fields, but the header has {len(names)}.",
-                f"Put text that holds a {header.separator!r} in double quotes.",
-            )
-        yield row
-
-
-def _records(
-    lines: Iterable[str], header: Header, quoting: Any, name: str
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record, with the line that it starts on."""
     reader = csv.reader(
-        lines,
-        delimiter=header.separator,
-        skipinitialspace=header.spaced,
-        quoting=quoting,
+        chain(head[top:], lines),
+        delimiter=separator,
+        skipinitialspace=_is_spaced(head[top - 1 :], separator, len(names)),
+        quoting=csv.QUOTE_NONE if _never_quotes(head[top:], separator) else csv.QUOTE_MINIMAL,
         strict=True,
     )
-    line = first = header.index + 2
+    line = top + 1
     try:
         for cells in reader:
-            yield line, cells
-            line = first + reader.line_num
+            row = Row(path.name, f"line {line}", dict(zip(names, cells, strict=False)))
+            if any(cell.strip() for cell in cells[len(names) :]):
+                cause = f"the row has {len(cells)} fields, but the header has {len(names)}."
+                fix = f"Put text that holds a {separator!r} in double quotes."
+                raise Refusal(f"{row.place}: {cause}", fix)
+            yield row
+            line = top + 1 + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
-            raise row_too_long(f"{name}, line {line}") from None
-        raise Refusal(
-            f"{name}, line {line}: a quoted field doesn't end where it should.",
-            'Close the quote, and write each " inside a quoted field as "".',
-        ) from None
+            raise row_too_long(f"{path.name}, line {line}") from None
+        cause = f"{path.name}, line {line}: a quoted field doesn't end where it should."
+        fix = 'Close the quote, and write each " inside a quoted field as "".'
+        raise Refusal(cause, fix) from None
 
 
-def _quoting(body: list[str], header: Header) -> int:
-    """Many TSV files never quote, so a line of dialogue there may start with a bare quote."""
-    if header.separator not in ("\t", NO_SEPARATOR):
-        return csv.QUOTE_MINIMAL
-    cells = (cell for line in body for cell in line.rstrip("\n").split(header.separator))
+def _is_spaced(table: list[str], separator: str, width: int) -> bool:
+    """Whether a space follows each separator, in the header and the first row."""
+    return all(
+        line.count(separator + " ") >= width - 1 and line.partition(separator)[2][:1] == " "
+        for line in table[:2]
+    )
+
+
+def _never_quotes(body: list[str], separator: str) -> bool:
+    """Many TSV files don't, so a line of dialogue there may start with a bare quote."""
+    cells = (cell for line in body for cell in line.rstrip("\n").split(separator))
     bare = any(re.match(r'"([^"]|"")*"[^"]', cell) for cell in cells)
-    return csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+    return bare and separator in ("\t", NO_SEPARATOR)
 
 
 def _find_header(head: list[str], wanted: frozenset[str], name: str) -> Header:
@@ -92,50 +86,27 @@ def _find_header(head: list[str], wanted: frozenset[str], name: str) -> Header:
 
     Titles and export details above the table are narrower, or name no such column.
     """
-    first = next(index for index, line in enumerate(head) if line.strip())
-    short = [index for index, line in enumerate(head) if len(line) <= MAX_HEADER_CHARACTERS]
-    rows = [_split(head, index, separator) for index in short for separator in SEPARATORS]
-    labels = [row for row in rows if _width(row) and all(map(_is_label, row.names))]
-    # A survey's header holds whole questions, so the first row needn't look like labels.
-    known = [
-        row
-        for row in rows
-        if wanted.intersection(map(fold, row.names)) and (row in labels or row.index == first)
-    ]
-    # With no known name to go by, a short row of data looks like a header too.
-    on_top = [row for row in labels if row.index == first or _follows_title(head, row)]
-    if candidates := known or on_top:
-        return max(candidates, key=lambda row: (_width(row), _touches_data(head, row)))
-    raise Refusal(
-        f"{name}, line {first + 1}: found no row of column names.",
-        "Add a header that names the text column `text`.",
-    )
-
-
-def _split(head: list[str], index: int, separator: str) -> Header:
-    """One line, read as if it were the header."""
-    cells = next(csv.reader([head[index]], delimiter=separator, skipinitialspace=True), [])
-    if len(cells) < 2:
-        return Header(index, [cell.strip() for cell in cells], NO_SEPARATOR, spaced=False)
-    spaced = all(
-        line.count(separator + " ") >= len(cells) - 1 and line.partition(separator)[2][:1] == " "
-        for line in head[index : index + 2]
-    )
-    return Header(index, [cell.strip() for cell in cells], separator, spaced)
-
-
-def _touches_data(head: list[str], header: Header) -> bool:
-    return any(line.strip(header.separator + " \n") for line in head[header.index + 1 :][:1])
+    first = next(line for line, text in enumerate(head, 1) if text.strip())
+    ranks: list[tuple[tuple[bool, int, bool], Header]] = []
+    for (line, text), separator in product(enumerate(head, 1), SEPARATORS):
+        if len(text) > MAX_HEADER_CHARACTERS:
+            continue
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+        names = [cell.strip() for cell in cells]
+        separator = separator if len(names) > 1 else NO_SEPARATOR
+        width, known = sum(map(bool, names)), not wanted.isdisjoint(map(fold, names))
+        labels = width > 0 and all(map(_is_label, names))
+        titled = all(separator not in title.strip().strip(separator) for title in head[: line - 1])
+        # A survey's header holds whole questions, so a known name will do in the first row. With
+        # no such name to go by, a short row of data looks like a header too.
+        if (known or labels) if line == first else labels and (known or (titled and width > 1)):
+            touches_data = bool("".join(head[line : line + 1]).strip(separator + " \n"))
+            ranks.append(((known, width, touches_data), Header(line, names, separator)))
+    if not ranks:
+        cause = f"{name}, line {first}: found no row of column names."
+        raise Refusal(cause, "Add a header that names the text column `text`.")
+    return max(ranks, key=lambda ranked: ranked[0])[1]
 
 
 def _is_label(cell: str) -> bool:
     return len(cell) <= 64 and len(cell.split()) <= 4 and not re.fullmatch(r"[-+\d.,]+", cell)
-
-
-def _width(header: Header) -> int:
-    return sum(map(bool, header.names))
-
-
-def _follows_title(head: list[str], header: Header) -> bool:
-    above = [line.strip().strip(header.separator) for line in head[: header.index]]
-    return _width(header) > 1 and all(header.separator not in line for line in above)

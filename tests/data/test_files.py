@@ -167,6 +167,19 @@ def test_windows_1252_is_found_after_a_long_plain_start(tmp_path):
     assert read(path)[0] == lines
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_may_start_in_any_script(tmp_path, encoding):
+    lines = ["Привет", *LINES]
+    (path := tmp_path / "a.txt").write_bytes("\n".join(lines).encode(encoding))
+    assert read(path)[0] == lines
+
+
+def test_one_bad_byte_does_not_make_utf_8_another_encoding(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes("\n".join(["Café", *stories(600)]).encode() + b"\xe9")
+    with pytest.raises(Refusal, match="line 601: the text mixes UTF-8"):
+        read(path)
+
+
 def test_half_an_emoji_does_not_stop_the_run(tmp_path):
     assert read(write_jsonl(tmp_path / "a.jsonl", ["Cut \ud83d"]))[0] == ["Cut \ufffd"]
 
