@@ -47,12 +47,3 @@ def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
             rules.ENGINE_ARCHITECTURE.unchecked(str(engine), message, fix)
         ]
     return Outcome(facts, checks)
-
-
-def may_pass_again(outcome: Outcome) -> bool:
-    """Whether the machine, or a server's environment, may have caused all of a test's failures."""
-    passing = {"generates_with_default_options", "serves_under_load"}
-    if any("load" in engine for engine in outcome.facts.get("engines", {}).values()):
-        passing |= {"loads_every_tensor", "agrees_with_reference"}
-    failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
-    return bool(failed) and failed <= passing

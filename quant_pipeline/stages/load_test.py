@@ -5,9 +5,8 @@ from pathlib import Path
 
 from quant_pipeline import steps
 from quant_pipeline.devices.gpus import gpu_name
-from quant_pipeline.findings import Outcome
+from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.loadtest.launch import engine_identity
-from quant_pipeline.loadtest.verdict import may_pass_again
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.release import release_checkpoint
 from quant_pipeline.stages.services import Services
@@ -53,7 +52,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()
     )
     return next(
-        tested for tested in attempts if not (tested.reused and may_pass_again(tested.outcome))
+        tested for tested in attempts if not (tested.reused and _may_pass_again(tested.outcome))
     )
 
 
@@ -80,3 +79,12 @@ def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -
         **chain.inputs("dataset"),
     }
     return services.build(chain, "original", identity, make)
+
+
+def _may_pass_again(outcome: Outcome) -> bool:
+    """Whether the machine, or a server's environment, may have caused all of a test's failures."""
+    passing = {"generates_with_default_options", "serves_under_load"}
+    if any("load" in engine for engine in outcome.facts.get("engines", {}).values()):
+        passing |= {"loads_every_tensor", "agrees_with_reference"}
+    failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
+    return bool(failed) and failed <= passing
