@@ -1,5 +1,6 @@
 """What a watch list says about its models."""
 
+import math
 import re
 import shlex
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ class Rules(BaseModel):
     def _count(cls, text: Any) -> int:
         # "1,500M" is 1.5B to some readers and 1.5M to others, so commas are refused.
         match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?) ?([kmbt]?)", str(text).lower())
-        if not match or (count := float(match[1]) * MULTIPLIERS[match[2]]) < 1000:
+        if not match or not 1000 <= (count := float(match[1]) * MULTIPLIERS[match[2]]) < math.inf:
             raise ValueError("should be a count of parameters, such as 500M or 1.5B")
         return round(count)
 

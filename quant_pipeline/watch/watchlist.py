@@ -1,10 +1,9 @@
-"""Reads the watch list, and reports a mistake with its line."""
+"""Reads the watch list, and reports all its mistakes at once."""
 
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,10 @@ LIMITS = ("max_active_runs", "checks_per_tick")
 # The gates decide what must have run, and the list's own recipe needs no promoting.
 OPTIONS = [name for name in Options.model_fields if name not in ("promote", "require_ran")]
 SETTINGS = ["format", *OPTIONS, *Rules.model_fields]
+LISTS = ("format", "engine", "calibration", "concurrency")
 PLURALS = {"formats": "format", "engines": "engine"}
+# Misspelt, these still count as given, or their absence would hide mistakes or make false ones.
+NEEDED = ("defaults", "models", "model", "format", "evaluation")
 SEE_DOCS = "docs/operations.md describes every setting."
 
 Fields = dict[str, Value]
@@ -49,89 +51,104 @@ def read_watchlist(path: Location) -> Watchlist:
         # On S3, `is_file` alone would take an outage for a missing file.
         if not (path.exists() and path.is_file()):
             raise Refusal(f"There is no watch list {path}.", "Check QUANT_PIPELINE_WATCHLIST.")
-        document = read_document(path)
-        top = _known_fields(document, ["defaults", "models", *LIMITS]) if document else {}
-        defaults = _known_fields(top["defaults"], SETTINGS) if "defaults" in top else {}
-        items = top["models"].items() if "models" in top else []
-        entries = [_entry(item, defaults, path.parent) for item in items]
-    _refuse_overlaps(entries, items)
-    return Watchlist(tuple(entries), **{name: _limit(top[name]) for name in LIMITS if name in top})
+        with read_document(path) as document:
+            return _watchlist(document, path.parent)
+
+
+def _watchlist(document: Value, folder: Location) -> Watchlist:
+    top = _known_fields(document, ["defaults", "models", *LIMITS])
+    defaults = _known_fields(top["defaults"], SETTINGS) if "defaults" in top else {}
+    items = top["models"].items() if "models" in top else []
+    entries = [(entry, item) for item in items if (entry := _entry(item, defaults, folder))]
+    _report_overlaps(entries)
+    limits = _parsed({name: top[name] for name in LIMITS if name in top}, folder)
+    return Watchlist(tuple(entry for entry, _ in entries), **limits)
 
 
 def _known_fields(mapping: Value, known: Collection[str]) -> Fields:
     fields: Fields = {}
+    misspelt: Fields = {}
     for typed, value in mapping.fields().items():
         name = PLURALS.get(typed, typed)
         if name in fields:
-            raise value.mistake(f"{name} is given twice.", "Remove one.")
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            fix = f"Did you mean {close[0]}?" if close else SEE_DOCS
+            value.report(f"{name} is given twice.", "Remove one.")
+        elif name in known:
+            fields[name] = value
+        else:
+            fix = SEE_DOCS
             if name in SETTINGS:
                 fix = "Indent it under `defaults:` or a `- model:`."
-            raise value.mistake(f"there is no setting {typed!r} here.", fix)
-        fields[name] = value
-    return fields
+            elif close := difflib.get_close_matches(name, known, n=1):
+                fix, misspelt[close[0]] = f"Did you mean {close[0]}?", value
+            value.report(f"there is no setting {typed!r} here.", fix)
+    return {name: misspelt[name] for name in NEEDED if name in misspelt} | fields
 
 
-def _entry(item: Value, defaults: Fields, folder: Location) -> Entry:
+def _entry(item: Value, defaults: Fields, folder: Location) -> Entry | None:
+    """None without a model. Settings that are mistaken are reported, and left out."""
     own = _known_fields(item, ["model", *SETTINGS]) if item.is_mapping else {"model": item}
-    if "model" not in own:
-        raise item.mistake("this entry names no model.", "Start it with `- model: org/name`.")
-    model, revision = _model(own["model"], folder)
+    model, revision = "", None
+    with own.get("model", item).reporting():
+        if "model" not in own:
+            raise Refusal("this entry names no model.", "Start it with `- model: org/name`.")
+        model, revision = _model(own["model"].text(), folder)
     # One kind of budget replaces the other.
     replaced = {"bits", "max_kl"} if own.keys() & {"bits", "max_kl"} else set()
     if is_pattern(model):
         replaced.add("trust_remote_code")
-    inherited = {name: value for name, value in defaults.items() if name not in replaced}
+    given = {name: value for name, value in defaults.items() if name not in replaced} | own
     # An empty value takes a default away.
-    fields = {name: value for name, value in (inherited | own).items() if not value.is_empty}
+    fields = {name: given[name] for name in SETTINGS if name in given and not given[name].is_empty}
 
-    options = _options(fields, item, folder)
-    rules = _validated(Rules, fields, item)
-    if "format" not in fields:
-        raise item.mistake(f"{model} has no formats.", "Add `formats: [fp8]` here or to defaults.")
-    with _at(fields["format"]):
-        formats = parse_formats([each.text() for each in fields["format"].items()])
-    with _at(fields.get("bits", item)):
-        for format in formats:
-            refuse_impossible_budget(format, options.get("bits"))
-    if is_pattern(model) and options.get("trust_remote_code"):
-        raise fields["trust_remote_code"].mistake(
-            "a pattern can't trust code that has yet to be written.", "List that model by name."
-        )
-    for gate in ("max_kl_increase", "max_perplexity_increase"):
-        if gate in fields and "evaluation" not in options:
-            raise fields[gate].mistake(
-                f"{gate} compares releases on the same text.", "Name that text with `evaluation`."
-            )
+    settings = _parsed(fields, folder)
+    formats = tuple(settings.pop("format", ()))
+    options = {name: settings.pop(name) for name in OPTIONS if name in settings}
     local = folder if isinstance(folder, Path) else None
-    return Entry(model, revision, tuple(formats), options, rules, local)
+    entry = Entry(model, revision, formats, options, Rules.model_construct(**settings), local)
+    _report_conflicts(entry, fields, item)
+    return entry if model else None
 
 
-def _model(value: Value, folder: Location) -> tuple[str, str | None]:
-    text = value.text()
+def _model(text: str, folder: Location) -> tuple[str, str | None]:
     if "*" in text and text.startswith(("/", ".", "~", "s3://")):
-        raise value.mistake("patterns work only on the hub.", "List each folder by name.")
-    with _at(value):
-        if not is_pattern(pattern := HUB_URL.sub("", text)):
-            return parse_model(_beside(folder, text))
+        raise Refusal("patterns work only on the hub.", "List each folder by name.")
+    if not is_pattern(pattern := HUB_URL.sub("", text)):
+        return parse_model(_beside(folder, text))
     if not re.fullmatch(r"[\w.-]+/[\w.*-]+", pattern, re.ASCII):
-        raise value.mistake(f"{text!r} is no pattern.", "Name one organisation, as in Qwen/Qwen3*.")
+        raise Refusal(f"{text!r} is no pattern.", "Name one organisation, as in Qwen/Qwen3*.")
     return pattern, None
 
 
-def _options(fields: Fields, item: Value, folder: Location) -> dict[str, Any]:
-    options = _validated(Options, fields, item).model_dump(exclude_unset=True)
-    if "engine" in options:
-        with _at(fields["engine"]):
-            engines = (str(parse_engine(engine)) for engine in options["engine"])
-            options["engine"] = list(dict.fromkeys(engines))
-    if "calibration" in options:
-        options["calibration"] = [_beside(folder, source) for source in options["calibration"]]
-    if "evaluation" in options:
-        options["evaluation"] = _beside(folder, options["evaluation"])
-    return options
+def _parsed(fields: Fields, folder: Location) -> dict[str, Any]:
+    """The settings that are right. Each is judged alone, so that one mistake hides no other."""
+    settings = {}
+    for name, value in fields.items():
+        try:
+            settings[name] = _setting(name, value, folder)
+        except Refusal as refusal:
+            # A list may hold several mistakes, on lines of their own.
+            parts = value.items() if name in LISTS and not value.is_scalar else []
+            alone = [_parsed({name: part}, folder) for part in parts if part.is_scalar]
+            if all(alone):
+                value.report(refusal.cause, refusal.fix)
+    return settings
+
+
+def _setting(name: str, value: Value, folder: Location) -> Any:
+    if name in LIMITS:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", value.text()):
+            raise Refusal(f"{value.text()!r} is not a whole number above 0.", SEE_DOCS)
+        return int(value.text())
+    if name == "format":
+        return parse_formats([each.text() for each in value.items()])
+    setting = getattr(
+        _validated(Options if name in OPTIONS else Rules, {name: value.plain()}), name
+    )
+    if name == "engine":
+        return list(dict.fromkeys(str(parse_engine(engine)) for engine in setting))
+    if name == "calibration":
+        return [_beside(folder, source) for source in setting]
+    return _beside(folder, setting) if name == "evaluation" else setting
 
 
 def _beside(folder: Location, text: str) -> str:
@@ -142,51 +159,47 @@ def _beside(folder: Location, text: str) -> str:
     return os.path.normpath(folder / text) if is_path else text
 
 
-def _validated(model: type[Options] | type[Rules], fields: Fields, item: Value) -> Any:
-    values = {name: fields[name].plain() for name in model.model_fields if name in fields}
+def _validated(model: type[Options] | type[Rules], values: dict[str, Any]) -> Options | Rules:
     try:
         return model.model_validate(values)
     except ValidationError as error:
         mistake = error.errors()[0]
-        reason = re.sub(r"^(Value error,|Input|List) ", "", mistake["msg"])
-        if not mistake["loc"]:
-            raise item.mistake(f"{reason}.", SEE_DOCS) from None
-        name = str(mistake["loc"][0])
-        # A command may hold a token.
-        cause = (
-            f"{name} {reason}."
-            if name == "command"
-            else f"{name} can't be {values[name]!r}: it {reason}."
-        )
-        raise fields[name].mistake(cause, SEE_DOCS) from None
+        cause = re.sub(r"^(Value error,|Input|List) ", "", mistake["msg"])
+        for name in map(str, mistake["loc"][:1]):
+            # A command may hold a token.
+            quoted = "" if name == "command" else f" can't be {values[name]!r}: it"
+            cause = f"{name}{quoted} {cause}"
+        raise Refusal(f"{cause}.", SEE_DOCS) from None
 
 
-def _limit(value: Value) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", value.text()):
-        raise value.mistake(f"{value.text()!r} is not a whole number above 0.", SEE_DOCS)
-    return int(value.text())
+def _report_conflicts(entry: Entry, fields: Fields, item: Value) -> None:
+    """What is wrong with an entry's settings taken together."""
+    with item.reporting():
+        _validated(Options, entry.options)
+    if entry.model and "format" not in fields:
+        item.report(f"{entry.model} has no formats.", "Add `formats: [fp8]` here or to defaults.")
+    for format in entry.formats:
+        with fields.get("bits", item).reporting():
+            refuse_impossible_budget(format, entry.options.get("bits"))
+    if entry.is_pattern and entry.options.get("trust_remote_code"):
+        cause = "a pattern can't trust code that has yet to be written."
+        fields["trust_remote_code"].report(cause, "List that model by name.")
+    for gate in ("max_kl_increase", "max_perplexity_increase"):
+        if gate in fields and "evaluation" not in fields:
+            cause = f"{gate} compares releases on the same text."
+            fields[gate].report(cause, "Name that text with `evaluation`.")
 
 
-def _refuse_overlaps(entries: list[Entry], items: list[Value]) -> None:
+def _report_overlaps(entries: list[tuple[Entry, Value]]) -> None:
     """A model may have several entries, to give its formats different options."""
     first_lines: dict[tuple[str, str], int] = {}
     revisions: dict[str, str | None] = {}
-    for entry, item in zip(entries, items, strict=True):
+    for entry, item in entries:
         model = comparable(entry.model)
         if revisions.setdefault(model, entry.revision) != entry.revision:
-            raise item.mistake(f"{entry.model} is listed at two revisions.", "Keep one.")
+            item.report(f"{entry.model} is listed at two revisions.", "Keep one.")
         for format in entry.formats:
             if line := first_lines.get((model, format)):
                 cause = f"{entry.model} in {format} is on line {line} already."
-                raise item.mistake(cause, "Keep one of them.")
-            first_lines[model, format] = item.line
-
-
-@contextmanager
-def _at(value: Value) -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        if refusal.cause.startswith(value.file):
-            raise
-        raise value.mistake(refusal.cause, refusal.fix) from None
+                item.report(cause, "Keep one of them.")
+            first_lines.setdefault((model, format), item.line)

@@ -85,6 +85,10 @@ def test_a_file_as_people_save_it(watch, way):
         ("5.5", "5,5", "line 12: bits can't be '5,5'"),
         ("5.5", "3", "line 12: "),
         ("1.5B", "1,500M", "line 9: max_parameters"),
+        ("1.5B", "1e999", "line 9: max_parameters"),
+        ("[vllm]", "[[vllm]]", "line 3: one value belongs here"),
+        ("[vllm]", "[]", "line 3: engine can't be"),
+        ("    calibration:\n", "    bits: 9\n    max_kl: 1\n", "line 14: .*only one can be"),
         ("    bits", "\tbits", "line 12: .*spaces, not tabs"),
         ("    accept_contract: true", "    Bits: 6", "line 13: bits is given twice"),
         ("    calibration:\n", "    formats: nvfp4\n", "line 14: .*on line 10 already"),
@@ -105,6 +109,82 @@ def test_a_mistake_is_reported_with_its_line(watch, old, new, message):
     watch(CLEAN.replace(old, new))
     with pytest.raises(Unavailable, match=message):
         load_watchlist()
+
+
+MANY_MISTAKES = """\
+max_active_runs: none
+defaults:
+  formts: [fp8]
+  samples: 0
+  engines:
+    - vlm
+    - vllm
+    - sglung
+models:
+  - org/a
+  - model: not a model
+    method: fast
+    tp: 0
+    tp: 1
+  - model: org/b*
+    calibration: s3://me:secret@bucket/text.jsonl
+    evaluaton: text.jsonl
+    max_kl_increase: 5%
+    max_parameters: many
+    trust_remote_code: true
+    bits: 3
+  - model: org/a
+  - length: -1
+"""
+
+
+def test_every_mistake_is_reported_at_once_and_only_once(watch):
+    watch(MANY_MISTAKES)
+    with pytest.raises(Unavailable, match="has 17 mistakes") as refused:
+        load_watchlist()
+    lines = re.findall(r"^  line (\d+): ", refused.value.cause, re.MULTILINE)
+    assert list(map(int, lines)) == [1, 3, 4, 6, 8, 11, 12, 13, 14, 16, 17, 19, 20, 21, 22, 23, 23]
+    assert "line 3: there is no setting 'formts' here. Did you mean format?" in refused.value.cause
+    assert "secret" not in str(refused.value)
+
+
+def test_a_flood_of_mistakes_is_counted_and_cut_short(watch):
+    watch("models:\n" + "".join(f"- org/m{number}\n" for number in range(150)))
+    with pytest.raises(Unavailable, match="has 150 mistakes") as refused:
+        load_watchlist()
+    assert refused.value.cause.count("has no formats") == 100
+    assert "to see the rest" in refused.value.fix
+
+
+def multiplied(spell, levels, times):
+    """Each entry holds the one before it many times over."""
+    lines = ["models:", "- &a0 {model: org/a, format: fp8}"]
+    for level in range(1, levels + 1):
+        lines.append(f"- &a{level} " + spell.replace("...", ",".join([f"*a{level - 1}"] * times)))
+    return "\n".join(lines)
+
+
+BOMBS = {
+    "wide merges": (multiplied("{<<: [...]}", 3, 1000), "line 4: with its aliases written out"),
+    "deep merges": (multiplied("{<<: [...]}", 60, 2), "line 19: with its aliases written out"),
+    "lists": (multiplied("[...]", 9, 9), "line 8: with its aliases written out"),
+    "a long chain": (multiplied("{<<: [...]}", 3, 1), "line 3: merge keys are nested more than"),
+    "a loop": ("defaults: &a {<<: *a}", "an alias inside its own anchor"),
+}
+
+
+@pytest.mark.parametrize("bomb", BOMBS)
+def test_aliases_that_multiply_are_refused(watch, bomb):
+    text, message = BOMBS[bomb]
+    watch(text)
+    with pytest.raises(Unavailable, match=message):
+        load_watchlist()
+
+
+def test_a_thousand_entries_may_share_an_anchor(watch):
+    entries = "".join(f"- {{<<: *all, model: org/m{number}}}\n" for number in range(1000))
+    watch(f"defaults: &all {{formats: [fp8, nvfp4], engines: [vllm]}}\nmodels:\n{entries}")
+    assert len(load_watchlist().entries) == 1000
 
 
 def test_the_example_in_deploy_is_valid():
