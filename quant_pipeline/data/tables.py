@@ -44,7 +44,7 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
     reader = csv.reader(
         chain(head[top:], lines),
         delimiter=separator,
-        skipinitialspace=_is_spaced(head[top - 1 :], separator, len(names)),
+        skipinitialspace=_is_spaced(head[top - 1 :], separator),
         quoting=csv.QUOTE_NONE if _never_quotes(head[top:], separator) else csv.QUOTE_MINIMAL,
         strict=True,
     )
@@ -66,12 +66,16 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
         raise Refusal(cause, fix) from None
 
 
-def _is_spaced(table: list[str], separator: str, width: int) -> bool:
-    """Whether a space follows each separator, in the header and the first row."""
-    return all(
-        line.count(separator + " ") >= width - 1 and line.partition(separator)[2][:1] == " "
-        for line in table[:2]
-    )
+def _is_spaced(table: list[str], separator: str) -> bool:
+    """Whether a space follows each separator of the header, and the first one of the rows."""
+    mark = re.escape(separator)
+    # A quoted field may hold separators and line ends of its own.
+    bare = re.sub(rf'(?m)((?:^|{mark}) *)"(?:[^"]++|"")*+"?', r'\1"', "".join(table))
+    header, _, body = bare.partition("\n")
+    # Those before a quote or an empty cell tell nothing: some writers leave the space out there.
+    following = re.compile(rf'{mark}([^"\n{mark}])')
+    first = following.search(body)
+    return set(following.findall(header)) == {" "} and (not first or first[1] == " ")
 
 
 def _never_quotes(body: list[str], separator: str) -> bool:

@@ -97,6 +97,36 @@ def test_layouts_change_nothing(tmp_path, name):
     assert read(path)[0] == TEXTS
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("first", ["1,5;2|3\t4 each", 'Two "short"\nlines', "Many\n" * 40, "Plain"])
+@pytest.mark.parametrize("header", [("text", "id"), ("id", "text"), ("id", "text", "")])
+def test_spaces_after_separators_change_nothing(tmp_path, header, first, separator):
+    def line(text):
+        quoted = text if text.isalpha() else '"' + text.replace('"', '""') + '"'
+        cells = {"id": "7", "text": quoted, "": ""}
+        return f"{separator} ".join(cells[name] for name in header).rstrip(" ")
+
+    (path := tmp_path / "a.csv").write_text(
+        "\n".join([f"{separator} ".join(header), "", *map(line, [first, *TEXTS])]), "utf-8"
+    )
+    assert read(path)[0] == [first, *TEXTS]
+
+
+def test_a_pair_whose_prompt_is_quoted_loses_the_space_before_its_response(tmp_path):
+    (path := tmp_path / "a.csv").write_text('prompt, response\n"Is 1,000 many?", No\n')
+    assert read(path)[0] == ["Is 1,000 many?\n\nNo"]
+
+
+def test_spaces_may_be_left_out_before_quotes(tmp_path):
+    (path := tmp_path / "a.csv").write_text('id, text\n1,"One, two"\n2," Three"\n3, Four\n')
+    assert read(path)[0] == ["One, two", " Three", "Four"]
+
+
+def test_a_space_in_the_header_alone_leaves_the_rows_theirs(tmp_path):
+    (path := tmp_path / "a.csv").write_text('id, text\n"1, 2",One\n3, Two\n')
+    assert read(path)[0] == ["One", " Two"]
+
+
 def test_commas_in_a_single_column_are_text(tmp_path):
     (path := tmp_path / "a.csv").write_text('text\nOne, two, three\n"Four, five"\n')
     assert read(path)[0] == ["One, two, three", "Four, five"]
