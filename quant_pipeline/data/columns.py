@@ -1,10 +1,11 @@
-"""Finds the text in a row: a chat, a text column, or a prompt and its response."""
+"""Finds the text in a row: a chat, a text column, a prompt and its response, or token ids."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from quant_pipeline.data.chats import Chat, is_message, parse_chat, unpack
 from quant_pipeline.data.rows import Row, fold
+from quant_pipeline.data.token_ids import ID_COLUMNS, TokenIds, is_numbers, parse_token_ids
 from quant_pipeline.errors import Refusal
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "chosen")
@@ -26,11 +27,6 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
         return ()
     names = list(dict.fromkeys(str(name) for row in records for name in row.value if name))
     listed = ", ".join(name[:40] for name in names[:20])
-    if not any(_content(cell) for row in records for cell in row.value.values()) and (
-        ids := next((name for name in names if fold(name) == fold("input_ids")), None)
-    ):
-        cause = f"{records[0].place}: {ids} holds token ids, and no column holds text."
-        raise Refusal(cause, "Give the text. The model's own tokenizer is applied to it.")
     if column:
         if has_column(rows, column):
             return (column,)
@@ -43,6 +39,13 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
     familiar = [name for name in names if fold(name) in KNOWN_COLUMNS]
     certain = [name for name in familiar if fold(name) in ("text", *CHAT_COLUMNS)]
     prose = [name for name in names if _is_prose(row.value.get(name) for row in records)]
+    if ids := next((name for name in names if fold(name) in ID_COLUMNS), None):
+        # Text comes first, since the ids beside it may be another tokenizer's. In a table, the
+        # lists of ids, masks and labels only look like text.
+        texts = (row.value.get(name) for row in records for name in familiar + prose if name != ids)
+        if not any(_content(cell) and not is_numbers(cell) for cell in texts):
+            return (ids,)
+        prose = [name for name in prose if not is_numbers(records[0].value.get(name))]
     if len(likeliest := certain or prose or familiar) == 1:
         return (likeliest[0],)
     cause = (
@@ -56,7 +59,7 @@ def has_column(rows: list[Row], column: str) -> bool:
     return any(fold(name) == fold(column) for record in records for name in record)
 
 
-def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | None:
+def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | TokenIds | None:
     """None for a row that has no text."""
     if not isinstance(row.value, dict):
         return _content(row.value)
@@ -66,6 +69,8 @@ def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | None
     if not columns:
         return None
     cells = [_cell(row, name) for name in columns]
+    if len(cells) == 1 and _holds_ids(columns[0], cells[0], guessed):
+        return parse_token_ids(cells[0], _cell(row, "attention_mask"), row.place)
     tools, system = _cell(row, "tools"), _cell(row, "system") or _cell(row, "system_prompt")
     if len(cells) == 1:
         return _content(cells[0], tools, system)
@@ -94,6 +99,13 @@ def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
     # `code` or `document` may as well be an identifier.
     worded = [name for name in others if not _is_one_word(cells.get(name))]
     return (name,) if (name := first_filled(worded)) else ()
+
+
+def _holds_ids(column: str, cell: Any, guessed: bool) -> bool:
+    """--column may name ids that go by another name."""
+    return fold(column) in ID_COLUMNS or (
+        not guessed and isinstance(cell, list) and is_numbers(cell)
+    )
 
 
 def _cell(row: Row, column: str) -> Any:

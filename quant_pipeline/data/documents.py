@@ -10,9 +10,10 @@ from itertools import chain, groupby, islice
 from typing import Any
 
 from quant_pipeline.data.chats import Chat
-from quant_pipeline.data.columns import choose_columns, extract, has_column
+from quant_pipeline.data.columns import Content, choose_columns, extract, has_column
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.data.rows import Row
+from quant_pipeline.data.token_ids import TokenIds
 
 ROWS_TO_JUDGE_BY = 8
 # Half of an emoji, as left by cutting UTF-16 text. Tokenizers raise on it.
@@ -26,6 +27,8 @@ class Document:
     fingerprint: bytes
     # A rendered chat already holds its special tokens.
     is_chat: bool
+    # In place of the text, for a row that is tokenized already.
+    tokens: TokenIds | None = None
 
 
 @dataclass
@@ -66,25 +69,37 @@ def read_documents(
             tally.skip(row, "no text")
             continue
         try:
-            rendered = render(content) if isinstance(content, Chat) else None
+            document = _document(content, render, row.place)
         except Unrenderable as error:
             tally.skip(row, f"rejected by the chat template ({error})")
             continue
-        text = rendered or (content.as_plain_text() if isinstance(content, Chat) else content)
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise row_too_long(row.place)
-        text = _clean(text)
-        fingerprint = hashlib.blake2b(text.strip().encode(), digest_size=16).digest()
-        if fingerprint in seen:
+        if document.fingerprint in seen:
             tally.skip(row, "duplicate")
             continue
-        seen.add(fingerprint)
-        yield Document(text, fingerprint, is_chat=bool(rendered))
+        seen.add(document.fingerprint)
+        yield document
+
+
+def _document(
+    content: Content | TokenIds, render: Callable[[Chat], str | None], place: str
+) -> Document:
+    if isinstance(content, TokenIds):
+        return Document("", _fingerprint(str(content.ids)), is_chat=False, tokens=content)
+    rendered = render(content) if isinstance(content, Chat) else None
+    text = rendered or (content.as_plain_text() if isinstance(content, Chat) else content)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise row_too_long(place)
+    text = _clean(text)
+    return Document(text, _fingerprint(text.strip()), is_chat=bool(rendered))
+
+
+def _fingerprint(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
 def _contents(
     rows: Iterator[Row], column: str | None, required: bool, tally: Tally
-) -> Iterator[tuple[Row, str | Chat | None]]:
+) -> Iterator[tuple[Row, Content | TokenIds | None]]:
     # The files of a folder may each have columns of their own.
     for _, group in groupby(rows, key=lambda row: row.file):
         head = list(islice(group, ROWS_TO_JUDGE_BY))

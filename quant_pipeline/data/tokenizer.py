@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property, partial
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from jinja2 import TemplateError
 
 from quant_pipeline.data.chats import Chat
 from quant_pipeline.data.documents import Document, Unrenderable
+from quant_pipeline.data.token_ids import TokenIds
 from quant_pipeline.errors import Refusal
 
 # Cutting text changes only the last few tokens before the cut.
@@ -61,6 +65,9 @@ class Tokenizer:
 
     def stream(self, document: Document, first: int) -> Iterator[int]:
         """A document's ids. Only as much is tokenized as is read, beginning with about `first`."""
+        if document.tokens:
+            yield from self._unpadded(self._in_vocabulary(document.tokens))
+            return
         done, characters = 0, 6 * (first + UNSETTLED_TOKENS)
         while characters < len(document.text):
             settled = self.encode(document.text[:characters], document.is_chat)[:-UNSETTLED_TOKENS]
@@ -75,3 +82,22 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self.inner.decode(ids))
+
+    @cached_property
+    def _last_id(self) -> int:
+        return max(self.inner.get_vocab().values())
+
+    def _in_vocabulary(self, tokens: TokenIds) -> list[int]:
+        if (largest := max(tokens.ids)) > self._last_id:
+            raise Refusal(
+                f"{tokens.place}: the token id {largest} is not in the model's vocabulary, which "
+                f"ends at {self._last_id}.",
+                "Tokenize the text with this model's tokenizer, or give the text itself.",
+            )
+        return tokens.ids
+
+    def _unpadded(self, ids: list[int]) -> list[int]:
+        """For rows without a mask. One padding token alone may be the start or end token."""
+        is_padding = partial(eq, self.inner.pad_token_id)
+        left, right = (len(list(takewhile(is_padding, end))) for end in (ids, reversed(ids)))
+        return ids[left if left > 1 else 0 : -right if right > 1 else None]

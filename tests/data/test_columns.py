@@ -117,8 +117,3 @@ def test_a_lone_chat_and_a_batch_request_give_the_same_text(tmp_path):
     batch = write_jsonl(tmp_path / "batch.jsonl", [{"custom_id": "1", "body": chat}])
     (text,) = read(batch)[0]
     assert "Hi" in text and "Ho" in text and read(tmp_path / "chat.json")[0] == [text]
-
-
-def test_token_ids_are_refused_as_such(tmp_path):
-    with pytest.raises(Refusal, match="holds token ids"):
-        read(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3]}]))
