@@ -21,4 +21,4 @@ def calibrated_model(context: dg.AssetExecutionContext) -> Events:
 
 
 def _describe(store: Store, chain: Chain) -> dict[str, Any]:
-    return {"method": chain.request.method, **figures(chain.facts(store, "calibration"))}
+    return {"method": chain.request.method, **figures(chain.facts(store).get("calibration", {}))}

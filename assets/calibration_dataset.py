@@ -21,7 +21,7 @@ def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
 
 def _describe(store: Store, chain: Chain) -> dict[str, Any]:
     return {
-        **figures(chain.facts(store, "dataset")),
+        **figures(chain.facts(store).get("dataset", {})),
         "calibration": ", ".join(chain.request.calibration),
-        "linear_layers": len(chain.facts(store, "recipe")["recipe"]["linears"]),
+        "linear_layers": len(chain.facts(store)["recipe"]["recipe"]["linears"]),
     }

@@ -23,7 +23,7 @@ def engine_load_test(context: dg.AssetExecutionContext) -> Events:
 
 
 def _describe(store: Store, chain: Chain) -> dict[str, Any]:
-    facts = {stage: chain.facts(store, stage) for stage in chain.keys}
+    facts = chain.facts(store)
     metadata: dict[str, Any] = {"published": chain.is_published(store), **headline_numbers(facts)}
     for name, engine in facts["load_test"]["engines"].items():
         metadata[f"verdict/{name}"] = engine["verdict"]

@@ -20,6 +20,6 @@ def exported_checkpoint(context: dg.AssetExecutionContext) -> Events:
 
 
 def _describe(store: Store, chain: Chain) -> dict[str, Any]:
-    facts = chain.facts(store, "export")
+    facts = chain.facts(store).get("export", {})
     layouts = {f"layout/{engine}": layout for engine, layout in facts["layouts"].items()}
     return figures(facts) | layouts

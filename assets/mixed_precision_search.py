@@ -20,7 +20,7 @@ def mixed_precision_search(context: dg.AssetExecutionContext) -> Events:
 
 
 def _describe(store: Store, chain: Chain) -> dict[str, Any]:
-    facts = chain.facts(store, "search")
+    facts = chain.facts(store).get("search", {})
     shares = {f"share/{format}": share for format, share in facts.get("formats", {}).items()}
     # A uniform plan has nothing to plot.
     return figures(facts) | shares | (plots(store, chain) if "curve" in facts else {})

@@ -8,6 +8,7 @@ from typing import Any
 
 import dagster as dg
 
+from quant_pipeline import rules
 from quant_pipeline.assets.jobs import GROUP
 from quant_pipeline.assets.metadata import check_result, provenance
 from quant_pipeline.assets.outcomes import forget_copied_outcome, record_outcome
@@ -17,7 +18,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Finding
 from quant_pipeline.progress import announce
 from quant_pipeline.resources.gpu import POOL
-from quant_pipeline.result import Status, refusal_finding
+from quant_pipeline.result import Status
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.dataset import FEASIBLE
 from quant_pipeline.stages.services import Services
@@ -78,7 +79,9 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
         passing = isinstance(refusal, Unavailable)
         record_outcome(context, None if passing else "refused", str(refusal))
         if not passing and FEASIBLE in checks:
-            yield check_result(FEASIBLE, [refusal_finding(context.partition_key, refusal)])
+            yield check_result(
+                FEASIBLE, [rules.REQUEST.error(context.partition_key, refusal.cause, refusal.fix)]
+            )
         reason = {"cause": refusal.cause, "fix": refusal.fix}
         raise dg.Failure(str(refusal), reason, allow_retries=passing) from refusal
 

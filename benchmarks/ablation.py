@@ -17,8 +17,10 @@ from benchmarks.protocol import Protocol
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.methods import method_for
+from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
@@ -59,7 +61,7 @@ def main() -> None:
         format, _, variant = row.partition(":")
         method, changes = VARIANTS[variant]
         recipe = Recipe(format, method, linears, int4_group=64)
-        chosen = replace(method_for(method, format), **changes)
+        chosen = replace(method_for(method, FORMATS[format]), **changes)
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()
             calibrate(source, calibration, recipe, Path(folder), args.device, chosen)

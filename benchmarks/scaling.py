@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from quant_pipeline.engines.serving import layouts_for
+
 LENGTH = 256
 # Layers and samples.
 SIZES = {"base": (2, 4), "ten times the layers": (20, 4), "ten times the samples": (2, 40)}
@@ -47,7 +49,8 @@ def quantize(source: Path, samples: int, device: str) -> None:
     with tempfile.TemporaryDirectory() as work:
         started, codes = clock(), Path(work, "codes")
         assert calibrate(source, tokens, recipe, codes, device).passed
-        assert export(request, source, codes, Path(work, "export"), device).passed
+        layouts = layouts_for(request, [request.format], {})
+        assert export(request, source, codes, layouts, Path(work, "export"), device).passed
         seconds = clock() - started
     print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
 

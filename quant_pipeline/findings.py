@@ -1,6 +1,6 @@
 """What checks report, and what a stage hands back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,9 +24,9 @@ def passed(findings: Iterable[Finding]) -> bool:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A stage's measurements, as JSON values, and the findings of each of its named checks."""
+    """A stage's measurements, as `facts.py` types them, and the findings of its named checks."""
 
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
     checks: dict[str, list[Finding]] = field(default_factory=dict)
 
     @property

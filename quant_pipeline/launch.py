@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import dagster as dg
 
+from quant_pipeline import rules
 from quant_pipeline.assets.jobs import console_level, quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
 from quant_pipeline.assets.outcomes import STATUS_TAG
@@ -20,7 +21,7 @@ from quant_pipeline.progress import announce
 from quant_pipeline.request import Options
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.liveness import free_dead_runs
-from quant_pipeline.result import REFUSAL_RULE, Result, Status
+from quant_pipeline.result import Result, Status
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
 from quant_pipeline.stages.dataset import refuse_mistakes
@@ -67,7 +68,7 @@ def run_partition(
             copy_release(chain.folder(store, "release"), copy)
         result = summarize(store, chain, copy)
     stopped = _why_stopped(run, model.name)
-    passing_refusal = stopped is not None and stopped.rule == REFUSAL_RULE
+    passing_refusal = stopped is not None and stopped.rule == rules.REQUEST.id
     status = run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed")
     return replace(
         result,
@@ -109,7 +110,7 @@ def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
         raise KeyboardInterrupt
     if failure and "cause" in failure.metadata:
         cause, fix = (failure.metadata[name].value for name in ("cause", "fix"))
-        return Finding(REFUSAL_RULE, "error", model, cause, fix)
+        return rules.REQUEST.error(model, cause, fix)
     if STATUS_TAG in run.dagster_run.tags:
         return None
     log = home() / "logs" / f"{run.run_id}.txt"
@@ -117,4 +118,4 @@ def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
     log.write_text(error.to_string())
     fix = f"Run it again; finished work is kept. If it recurs, report it with {log}."
     message = (error.cause or error).message.strip()
-    return Finding("unexpected-error", "error", event.step_key or model, message, fix)
+    return rules.UNEXPECTED_ERROR.error(event.step_key or model, message, fix)

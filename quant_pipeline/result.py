@@ -3,13 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 
 Status = Literal["published", "failed", "refused"]
-
-REFUSAL_RULE = "request"
-TRIAL_RULE = "trial"
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,3 @@ class Result:
     # The assets that found their work already done.
     reused: list[str] = field(default_factory=list)
     run_id: str | None = None
-
-
-def refusal_finding(subject: str, refusal: Refusal) -> Finding:
-    return Finding(REFUSAL_RULE, "error", subject, refusal.cause, refusal.fix)
-
-
-def refused(model: str, format: str, refusal: Refusal) -> Result:
-    return Result(model, format, "refused", findings=[refusal_finding(model, refusal)])

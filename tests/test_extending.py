@@ -1,4 +1,4 @@
-"""A format, an engine and a rule, each added as docs/architecture.md says."""
+"""A scheme, an engine and a rule, each added as docs/architecture.md says."""
 
 from dataclasses import replace
 
@@ -8,11 +8,13 @@ from quant_pipeline import rules
 from quant_pipeline.checks.files import all_rules
 from quant_pipeline.engines import vllm
 from quant_pipeline.engines.engine import CONTRACTS, SERVERS
-from quant_pipeline.formats import FORMATS
-from quant_pipeline.formats.format import E2M1, Format, Names
+from quant_pipeline.formats import FORMATS, Format
+from quant_pipeline.formats.scheme import FP8_BLOCKS, FP8_ROWS, FP8_TOKENS, NVFP4
 from quant_pipeline.rehearsal.rehearse import rehearse
 from tests.rehearsal.helpers import request
 from tests.tiny_models import build_tiny_model
+
+FP8_GROUPS = replace(FP8_TOKENS, block=(1, 128))
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +26,18 @@ def errors(outcome):
     return [finding for finding in outcome.findings if finding.severity == "error"]
 
 
-def test_a_new_format_passes_the_whole_chain_in_both_layouts(model, tmp_path, monkeypatch):
-    names = Names("NVFP4A16", "nvfp4-pack-quantized", "w4a16_nvfp4", variant_of="nvfp4")
-    weight_only = Format("nvfp4a16", E2M1, 16, "e4m3", True, None, "fp8", names)
-    monkeypatch.setitem(FORMATS, weight_only.name, weight_only)
-
-    wanted = request(weight_only.name, engine=["transformers", "trtllm"])
+@pytest.mark.parametrize(
+    ("row", "engines"),
+    [
+        (Format("nvfp4a16", NVFP4, preset="NVFP4A16", modelopt="w4a16_nvfp4"), ["trtllm"]),
+        (Format("fp8_dynamic", FP8_ROWS, FP8_TOKENS, preset="FP8_DYNAMIC", modelopt=""), []),
+        (Format("fp8_block", FP8_BLOCKS, FP8_GROUPS, preset="FP8_BLOCK", modelopt=""), []),
+    ],
+    ids=["weight-only", "dynamic inputs", "2-D blocks"],
+)
+def test_a_new_row_passes_the_whole_chain(row, engines, model, tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, row.name, row)
+    wanted = request(row.name, engine=["transformers", *engines])
     assert errors(rehearse(wanted, model, tmp_path, "cpu")) == []
 
 
@@ -40,7 +48,7 @@ def test_a_new_rule_stops_an_export_for_a_new_engine(model, tmp_path, monkeypatc
     assert errors(rehearse(wanted, model, tmp_path, "cpu")) == []
 
     monkeypatch.setattr(rules, "RULES", dict(rules.RULES))
-    rule = rules.Rule("has-notice", "No notice", "NOTICE is there.", "Add it.", "`check`", "")
+    rule = rules.Rule("has-notice", "NOTICE is there.", "`check`", "Add it.")
 
     def check_notice(checkpoint):
         if not (checkpoint.folder / "NOTICE").exists():

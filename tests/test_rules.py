@@ -52,3 +52,9 @@ def test_the_page_has_the_limits():
         f"weights {limits.ODD_SIZE:g} times larger",
     ):
         assert phrase in PAGE
+
+
+def test_every_finding_comes_from_a_registered_rule():
+    sources = [*(ROOT / "quant_pipeline").rglob("*.py"), *(ROOT / "assets").rglob("*.py")]
+    makers = {file.name for file in sources if re.search(r"\bFinding\(", file.read_text())}
+    assert makers == {"rules.py", "manifest.py"}

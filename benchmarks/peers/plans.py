@@ -12,9 +12,10 @@ from benchmarks.rows import OURS, Row
 from benchmarks.score import EXPECTED
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.space import Group, Plan, Space
-from quant_pipeline.search.trials import Judge, reference_states
+from quant_pipeline.search.trials import measure
 
 RANDOM_PLANS = 5
 
@@ -53,10 +54,10 @@ def compare_plans(job: Job) -> dict[str, Any]:
     plans = {"ours": ours.plan, "`auto_quantize`'s": finished("modelopt", "auto_quantize")["plan"]}
     with safe_open(job.work / EXPECTED, "pt") as expected:
         tokens = expected.get_tensor("tokens")
-    judge = Judge(model, tokens, reference_states(model, tokens))
+    reference = Reference.run(model, tokens)
     return {
         "plans": {
-            name: {"bits": space.bits(plan), "kl": judge.measure(ours.with_plan(plan)).kl}
+            name: {"bits": space.bits(plan), "kl": measure(reference, ours.with_plan(plan)).kl}
             for name, plan in (plans | rival_plans(space, job.bits)).items()
         }
     }

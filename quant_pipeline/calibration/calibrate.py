@@ -13,9 +13,10 @@ from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.tracing import Tracer
+from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Outcome
+from quant_pipeline.models.driver import each_layer
 from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.progress import track
 from quant_pipeline.recipe import Recipe
 
 PROBE_TOKENS = 32
@@ -30,7 +31,7 @@ def calibrate(
     method: Method | None = None,
 ) -> Outcome:
     """Codes for every linear in the recipe's format, and in the wider one if it has one."""
-    method = method or method_for(recipe.method, recipe.format)
+    method = method or method_for(recipe.method, recipe.scheme(recipe.format))
     plans = [dict.fromkeys(recipe.linears, recipe.format)]
     if recipe.wider is not None:
         plans.append(dict.fromkeys(recipe.linears, recipe.wider))
@@ -43,7 +44,7 @@ def refit(
     source: Path, tokens: Tensor, recipe: Recipe, plan: dict[str, str], out: Path, device: str
 ) -> Outcome:
     """Codes for one mixed plan, each linear fitted to the neighbours that it really has."""
-    method = method_for(recipe.method, recipe.format)
+    method = method_for(recipe.method, recipe.scheme(recipe.format))
     return _run(Job(StreamedModel(source, device), recipe, method, [plan], out), tokens)
 
 
@@ -56,19 +57,18 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
     tracer = Tracer(model, probe)
     first, paths = resume.load(job.out, [model.embed(tokens)] * (1 + job.method.sequential))
-    for index in track(range(first, count), "Calibrating"):
+    for layer in each_layer(model, "Calibrating", part=slice(first, None)):
         hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
-        with model.layer(index) as layer:
-            wiring = tracer.wiring(layer)
-            paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
-        resume.save(job.out, index + 1, paths)
+        wiring = tracer.wiring(layer)
+        paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
+        resume.save(job.out, layer.index + 1, paths)
     write_description(job.out, job.recipe, job.plans[0], count)
     resume.forget(job.out)
 
     codes = Codes(job.out)
     layers = [codes.facts(index) for index in range(count)]
-    facts = {
-        key: {name: value for layer in layers for name, value in layer[key].items()}
-        for key in ("fold_error", "tokens")
+    facts: CalibrationFacts = {
+        "fold_error": {name: e for layer in layers for name, e in layer["fold_error"].items()},
+        "tokens": {name: count for layer in layers for name, count in layer["tokens"].items()},
     }
     return Outcome(facts, check_calibration(codes, facts))

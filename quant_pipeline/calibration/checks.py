@@ -1,11 +1,11 @@
 """The blocking checks of `calibrated_model`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.names import experts_name
+from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -16,8 +16,7 @@ FOLD_TOLERANCE = 0.03
 FEW_TOKENS = 32
 
 
-def check_calibration(codes: Codes, facts: dict[str, Any]) -> dict[str, list[Finding]]:
-    """`facts` has each layer's `fold_error`, and the `tokens` that each linear saw."""
+def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[Finding]]:
     scales: list[Finding] = []
     coverage = list(_check_tokens(codes, facts["tokens"]))
     for plan in _candidate_plans(codes):
@@ -89,8 +88,8 @@ def _check_scales(name: str, weight: QuantizedWeight) -> Iterator[Finding]:
 
 def _check_parts(name: str, weight: QuantizedWeight) -> Iterator[Finding]:
     needed = {
-        "block_scales": weight.format.block is not None,
-        "tensor_scale": weight.format.has_tensor_scale,
+        "block_scales": weight.format.weights.scale_type is not None,
+        "tensor_scale": weight.format.weights.global_scale,
         "input_scale": weight.format.has_input_scale,
     }
     rule = rules.EXPERT_COVERAGE if experts_name(name) else rules.LAYERS_QUANTIZED

@@ -8,7 +8,7 @@ that a plan may leave unquantized, `changed/TENSOR` for the other tensors that f
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
-from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quant_pipeline.checkpoint.files import read_header, read_tensor
-from quant_pipeline.formats import SOURCE, Format, get_format
-from quant_pipeline.formats.hadamard import rotate
-from quant_pipeline.formats.rounding import round_activations
+from quant_pipeline.formats import SOURCE, Format
+from quant_pipeline.formats.rounding import input_transform
+from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.fs.files import link_file
 from quant_pipeline.models.layer import Overlay
@@ -29,6 +29,11 @@ from quant_pipeline.recipe import Recipe
 FORMAT_VERSION = 1
 DESCRIPTION = "codes.json"
 FIELDS = [one.name for one in fields(QuantizedWeight) if one.name != "format"]
+
+
+# How a format's inputs are rounded. An engine may not do it as the format says.
+InputsOf = Callable[[Format], Quantizer | None]
+own_inputs: InputsOf = attrgetter("inputs")
 
 
 @dataclass(frozen=True)
@@ -40,31 +45,20 @@ class LayerCodes:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def overlay(self, rotation: int | None) -> Overlay:
-        @cache
-        def rounding(format: Format, input_scale: float | None) -> Callable[[Tensor], Tensor]:
-            scale = None if input_scale is None else torch.tensor(input_scale)
-            return partial(linear_input, format=format, input_scale=scale, rotation=rotation)
-
+    def overlay(self, rotation: int | None, inputs_of: InputsOf = own_inputs) -> Overlay:
         dequantized = {f"{name}.weight": w.dequantize() for name, w in self.weights.items()}
         inputs = {
-            name: rounding(w.format, None if w.input_scale is None else w.input_scale.item())
+            name: input_transform(inputs_of(w.format), w.input_scale, rotation)
             for name, w in self.weights.items()
         }
         return Overlay(self.tensors | dequantized, inputs, self.cache_scales)
-
-
-def linear_input(
-    x: Tensor, format: Format, input_scale: Tensor | None, rotation: int | None
-) -> Tensor:
-    return round_activations(rotate(x, rotation), format, input_scale)
 
 
 class Codes:
     def __init__(self, folder: Path, plan: dict[str, str] | None = None) -> None:
         stored = json.loads((folder / DESCRIPTION).read_text())
         self.folder = folder
-        self.recipe = Recipe(**stored["recipe"] | {"linears": tuple(stored["recipe"]["linears"])})
+        self.recipe = Recipe.from_json(stored["recipe"])
         self.plan: dict[str, str] = stored["plan"] if plan is None else plan
         self.layer_count: int = stored["layer_count"]
 
@@ -85,15 +79,16 @@ class Codes:
             elif kind == self.plan.get(name):
                 parts.setdefault(name, {})[part[0]] = read_tensor(info)
         for name, found in sorted(parts.items()):
-            format = get_format(self.plan[name], self.recipe.int4_group)
+            format = self.recipe.scheme(self.plan[name])
             layer.weights[name] = QuantizedWeight(format, **dict.fromkeys(FIELDS) | found)  # type: ignore[arg-type]
         return layer
 
-    def overlay(self, index: int) -> Overlay:
-        return self.layer(index).overlay(self.recipe.rotate)
+    def overlay(self, index: int, inputs_of: InputsOf = own_inputs) -> Overlay:
+        return self.layer(index).overlay(self.recipe.rotate, inputs_of)
 
     def facts(self, index: int) -> dict[str, Any]:
-        return read_layer_facts(self.folder, index)
+        with safe_open(layer_file(self.folder, index), "pt") as file:
+            return json.loads(file.metadata()["facts"])
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -144,8 +139,3 @@ def save_whole(file: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) ->
     dense = {key: tensor.contiguous() for key, tensor in tensors.items()}
     save_file(dense, unfinished, metadata={"facts": json.dumps(facts)})
     unfinished.replace(file)
-
-
-def read_layer_facts(folder: Path, index: int) -> dict[str, Any]:
-    with safe_open(layer_file(folder, index), "pt") as file:
-        return json.loads(file.metadata()["facts"])

@@ -1,51 +1,44 @@
-"""Rounding a batch of matrices so that their outputs change least.
+"""GPTQ (Frantar et al., 2022): round a matrix column by column, so that its output changes least.
 
-The loss of a row with error e is e H e', where H is the second moment of its inputs. This is GPTQ
-(Frantar et al., 2022) in its LDLQ form (Chee et al., 2023), which needs one Cholesky factor and no
-inverse, followed by coordinate descent on the same loss.
+A row with error e changes the output by e H e', where the Hessian H is X' X over the calibration
+tokens. Each column's rounding error is made up for by the columns not yet rounded. In order:
+
+1. `accumulate_hessian` sums H while the layer runs.
+2. `damped` makes it invertible.
+3. `gptq` sorts the columns (act order), factors H and fixes the scales.
+4. `quantize_columns` rounds the columns in lazy batches, and `quantize_block` those of one batch.
+
+This is the LDLQ form (Chee et al., 2023), which gives the same codes from one Cholesky factor
+and no inverse. Tensors have a leading batch axis, so that equal-sized experts are solved at once.
 """
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.column_loop import sweep
+from quant_pipeline.calibration.column_kernels import compiled_kernel
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.scales import block_scales
-from quant_pipeline.formats import Format
-from quant_pipeline.formats.rounding import round_to_grid
+from quant_pipeline.formats.rounding import round_to_grid, scale_blocks_
+from quant_pipeline.formats.scheme import Element, Quantizer
 from quant_pipeline.models.arithmetic import linear
 
+# Rows of H that a CPU computes at a time, skipping what lies below the diagonal.
+PANEL = 384
+# Columns in one lazy batch.
+BLOCK = 64
 
-def solve(
-    weight: Tensor, hessian: Tensor | None, format: Format, method: Method
-) -> tuple[Tensor, Tensor | None]:
-    """Codes and block scales for [batch, row, column] weights within the format's reach."""
-    if hessian is None or not method.compensate:
-        scales = block_scales(weight, format) if format.block else None
-        return round_to_grid(weight / _each_weight(scales, weight), format.element), scales
 
-    # The busiest inputs go first, while the most columns remain to absorb their errors. Blocks
-    # stay where they are, so the order is never exported.
-    order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
-    restore = order.argsort()
-    hessian = _take(_take(hessian, order).mT, order)
-    factor = torch.linalg.cholesky_ex(hessian.flip(1, 2)).L.flip(1, 2)
-    pivots = factor.diagonal(dim1=1, dim2=2)
+def accumulate_hessian(upper: Tensor, x: Tensor) -> None:
+    """Add x' x, for float32 x [token, column], to the upper panels. `symmetric` completes them."""
+    channels = x.T.contiguous()
+    panel = PANEL if x.is_cpu else len(channels)
+    for first in range(0, len(channels), panel):
+        rows = slice(first, first + panel)
+        upper[rows, first:] += linear(channels[rows], channels[first:])
 
-    # A column's rounding error costs its pivot squared: the rest of it is compensated.
-    importance = pivots.square().gather(1, restore) if method.search_scales else None
-    scales = block_scales(weight, format, importance) if format.block else None
-    steps = _take(_each_weight(scales, weight).mT, order)
-    wanted = _take(weight.mT, order)
 
-    values = sweep(wanted, wanted, steps, (factor / pivots[:, None]).mT, format.element)
-    if method.descent_sweeps:
-        coupling = hessian / hessian.diagonal(dim1=1, dim2=2)[..., None]
-        for _ in range(method.descent_sweeps):
-            optimum = values + linear(coupling, (wanted - values).mT)
-            values = sweep(optimum, values, steps, coupling, format.element)
-    codes = round_to_grid(values / steps, format.element)
-    return _take(codes, restore).mT, scales
+def symmetric(upper: Tensor) -> Tensor:
+    return upper.triu() + upper.triu(1).T
 
 
 def damped(hessian: Tensor, share: float) -> Tensor:
@@ -59,10 +52,75 @@ def damped(hessian: Tensor, share: float) -> Tensor:
     return hessian
 
 
-def _each_weight(scales: Tensor | None, weight: Tensor) -> Tensor:
-    if scales is None:
-        return torch.ones_like(weight)
-    return scales.repeat_interleave(weight.shape[-1] // scales.shape[-1], -1)
+def gptq(
+    weight: Tensor, hessian: Tensor, quantizer: Quantizer, method: Method
+) -> tuple[Tensor, Tensor | None]:
+    """Codes and block scales for weights [batch, row, column], once divided by a global scale."""
+    # The busiest inputs go first, while the most columns remain to absorb their errors. Blocks
+    # stay where they are (static groups), so the order is never exported.
+    act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+    restore = act_order.argsort()
+    hessian = _take(_take(hessian, act_order).mT, act_order)
+
+    # H = U U', with U upper triangular. Column j of U, over its pivot, says how much of each
+    # earlier column's error column j makes up for.
+    factor = torch.linalg.cholesky_ex(hessian.flip(1, 2)).L.flip(1, 2)
+    pivots = factor.diagonal(dim1=1, dim2=2)
+    feedback = (factor / pivots[:, None]).mT
+
+    # A column's rounding error costs its pivot squared: the rest of it is compensated.
+    importance = pivots.square().gather(1, restore) if method.search_scales else None
+    scales = block_scales(weight, quantizer, importance) if quantizer.scale_type else None
+
+    # From here on, tensors are [batch, column, row].
+    steps = _take(scale_blocks_(torch.ones_like(weight), scales).mT, act_order)
+    wanted = _take(weight.mT, act_order)
+    values = quantize_columns(wanted, wanted, steps, feedback, quantizer.element)
+
+    # Beyond the paper: coordinate descent on the same loss, by the same loop.
+    for _ in range(method.descent_sweeps):
+        coupling = hessian / hessian.diagonal(dim1=1, dim2=2)[..., None]
+        optimum = values + linear(coupling, (wanted - values).mT)
+        values = quantize_columns(optimum, values, steps, coupling, quantizer.element)
+
+    codes = round_to_grid(values / steps, quantizer.element)
+    return _take(codes, restore).mT, scales
+
+
+def quantize_columns(
+    start: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
+) -> Tensor:
+    """For each column j in turn, and every row at once:
+
+        value[j] = nearest(start[j] + sum(feedback[j, i] * (anchor[i] - value[i]) for i < j))
+
+    The errors of all earlier batches reach a batch in one matrix product.
+    """
+    values, errors = torch.empty_like(start), torch.empty_like(start)
+    kernel = compiled_kernel(start.device.type) or quantize_block
+    for first in range(0, start.shape[1], BLOCK):
+        block = slice(first, first + BLOCK)
+        carried = linear(feedback[:, block, :first], errors[:, :first].mT)
+        values[:, block] = kernel(
+            (start[:, block] + carried).contiguous(),
+            anchor[:, block].contiguous(),
+            scales[:, block].contiguous(),
+            feedback[:, block, block].contiguous(),
+            element,
+        )
+        errors[:, block] = anchor[:, block] - values[:, block]
+    return values
+
+
+def quantize_block(
+    targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
+) -> Tensor:
+    """The inner loop, which the compiled kernels repeat. It overwrites `targets`."""
+    for j in range(targets.shape[1]):
+        targets[:, j] = round_to_grid(targets[:, j] / scales[:, j], element) * scales[:, j]
+        error = anchor[:, j] - targets[:, j]
+        targets[:, j + 1 :].addcmul_(feedback[:, j + 1 :, j, None], error[:, None])
+    return targets
 
 
 def _take(matrices: Tensor, order: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quant_pipeline.calibration.methods import Method
-from quant_pipeline.formats import SOURCE, Format, get_format
+from quant_pipeline.formats import Format
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
@@ -20,8 +20,4 @@ class Job:
 
     def formats(self, plan: dict[str, str], names: set[str]) -> dict[str, Format]:
         """The format of each of these linears that the plan quantizes."""
-        return {
-            name: get_format(plan[name], self.recipe.int4_group)
-            for name in names
-            if plan[name] != SOURCE
-        }
+        return self.recipe.schemes({name: plan[name] for name in names})

@@ -1,7 +1,9 @@
-"""What each method does for each format. docs/formats-and-methods.md has the ablation."""
+"""What each method does for each scheme. docs/formats-and-methods.md has the ablation."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
+
+from quant_pipeline.formats.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,13 @@ GPTQ = Method(compensate=True, search_scales=True)
 BEST = replace(GPTQ, smoothing="balance", descent_sweeps=1, sequential=True)
 
 METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST}
-BY_FORMAT = {
-    ("rtn", "int4_awq"): replace(RTN, smoothing="awq"),
-    ("gptq", "int4_awq"): replace(GPTQ, smoothing="awq"),
-    ("best", "int4_awq"): replace(BEST, smoothing="awq"),
-    ("best", "nvfp4"): replace(BEST, descent_sweeps=0),
-    ("best", "fp8"): replace(BEST, smoothing=None, rotate_heads=True),
-    ("best", "mxfp8"): replace(BEST, smoothing=None, rotate_heads=True),
-}
 
 
-def method_for(method: str, format: str) -> Method:
-    return BY_FORMAT.get((method, format), METHODS[method])
+def method_for(name: str, scheme: Scheme) -> Method:
+    method, weights = METHODS[name], scheme.weights
+    if weights.awq:
+        return replace(method, smoothing="awq")
+    if method is BEST and weights.element.bits == 8:
+        return replace(method, smoothing=None, rotate_heads=True)
+    # With E4M3's fine block scales, descent gains nothing on a whole model.
+    return replace(method, descent_sweeps=0) if weights.scale_type == "e4m3" else method

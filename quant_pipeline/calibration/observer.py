@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.gptq import accumulate_hessian, symmetric
 from quant_pipeline.calibration.tracing import Wiring
-from quant_pipeline.models.arithmetic import linear
 from quant_pipeline.models.layer import FusedLinears, LayerHook, Transform
 from quant_pipeline.models.memory import keep
 
@@ -16,7 +16,6 @@ from quant_pipeline.models.memory import keep
 LOUDEST_TOKEN = 4.0
 FIRST_TOKEN_SHARE = 0.25
 SAMPLE_ROWS = 1024
-PANEL = 384
 
 
 @dataclass
@@ -47,21 +46,6 @@ def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
         # Every later token attends to the first, so an error in its key or value reaches them all.
         weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5
     return weights.view(-1, 1)
-
-
-def gram(x: Tensor) -> Tensor:
-    """The upper panels of x' x, in full float32. `symmetric` completes a sum of these."""
-    channels = x.T.contiguous()
-    upper = x.new_zeros(len(channels), len(channels))
-    panel = PANEL if x.is_cpu else len(channels)
-    for first in range(0, len(channels), panel):
-        rows = slice(first, first + panel)
-        upper[rows, first:] = linear(channels[rows], channels[first:])
-    return upper
-
-
-def symmetric(upper: Tensor) -> Tensor:
-    return upper.triu() + upper.triu(1).T
 
 
 class Observer(LayerHook):
@@ -105,8 +89,9 @@ class Observer(LayerHook):
         seen.sample.append(x[-seen.tokens % self.stride :: self.stride].clone())
         seen.tokens += len(x)
         if name in self.hessians:
-            upper = gram(x)
-            seen.hessian = upper if seen.hessian is None else seen.hessian.add_(upper)
+            if seen.hessian is None:
+                seen.hessian = x.new_zeros(x.shape[1], x.shape[1])
+            accumulate_hessian(seen.hessian, x)
 
     def finish(self) -> None:
         for seen in self.inputs.values():

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import LayerCodes, layer_file, write_layer
-from quant_pipeline.calibration.fitting import input_scale
 from quant_pipeline.calibration.independent import fit_independently
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.observed import ObservedLayer, fold_error, fold_layer
@@ -15,7 +14,9 @@ from quant_pipeline.calibration.sequential import fit_sequentially
 from quant_pipeline.calibration.tracing import Wiring
 from quant_pipeline.checkpoint.files import DTYPES
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, SOURCE, get_format
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats.rounding import static_input_scale
+from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -38,7 +39,7 @@ def calibrate_layer(
     following = [layer.run(paths[0], observer)]
     observer.finish()
 
-    format = get_format(recipe.format, recipe.int4_group)
+    format = recipe.scheme(recipe.format)
     observed = fold_layer(layer, wiring, observer, planned, format, method, recipe.rotate)
     stored = {name: _as_stored(job.model, name, t) for name, t in observed.folded.items()}
     folded = layer.with_overlay(Overlay(stored))
@@ -91,7 +92,7 @@ def _cache_scales(layer: Layer, states: HiddenStates) -> dict[str, tuple[Tensor,
     ranges = CacheRanges()
     for batch in states:
         layer.call(batch, ranges)
-    scales = None if ranges.amax is None else input_scale(ranges.amax, FORMATS["fp8"])
+    scales = None if ranges.amax is None else static_input_scale(ranges.amax, FP8)
     module = attention.partition(".self_attn.")[0] + ".self_attn"
     return {} if scales is None else {module: (scales[0], scales[1])}
 

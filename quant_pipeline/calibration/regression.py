@@ -3,6 +3,7 @@
 Its inputs carry the errors of every quantized linear before it, and of its own activation
 rounding. A ridge regression onto the original's output removes the part that is predictable. A
 linear that writes to the residual stream also removes what it can of the stream's drift.
+Fitting to the original's output from quantized inputs follows GPTAQ and QEP (both 2025).
 """
 
 from collections.abc import Callable
@@ -10,14 +11,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import linear_input
-from quant_pipeline.calibration.fitting import input_scale
-from quant_pipeline.calibration.gptq import damped
+from quant_pipeline.calibration.gptq import accumulate_hessian, damped, symmetric
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.observed import ObservedLayer
-from quant_pipeline.calibration.observer import gram, symmetric, token_weights
+from quant_pipeline.calibration.observer import token_weights
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.rounding import round_inputs, static_input_scale
 from quant_pipeline.models.arithmetic import linear
 from quant_pipeline.models.inventory import Linear
 
@@ -37,7 +37,7 @@ def regress(
     """The unrounded weights that best give the original's output, their Hessian and input peak."""
     weight, device, rotation = observed.weight(linears), observed.original.device, observed.rotation
     amax = torch.stack([rotate(x.to(device), rotation).abs().amax() for x in inputs]).max()
-    scale = input_scale(amax, format)
+    scale = static_input_scale(amax, format.calibrated_inputs)
     # Errors are small corrections, so their products can afford bfloat16. The Hessian can't.
     coarse = weight.bfloat16()
     # Take errors to the output first if it is the narrower side, or the drift is measured there.
@@ -50,14 +50,14 @@ def regress(
         wanted = wanted.to(device, torch.float32)
         weights = token_weights(wanted, leader.name == observed.wiring.attention_input)
         wanted = rotate(observed.fold_input(leader, wanted.flatten(0, -2)), rotation)
-        got = linear_input(x.to(device), format, scale, rotation)
+        got = round_inputs(rotate(x.to(device), rotation), format.inputs, scale)
         error = linear((wanted - got).bfloat16(), coarse) if at_output else wanted - got
         if drift is not None:
             strayed, residual = drift(index)
             error, weights = error + strayed, torch.minimum(weights, token_weights(residual))
         if method.weigh_tokens:
             got, error = got * weights, error * weights
-        upper += gram(got)
+        accumulate_hessian(upper, got)
         parts = (tensor.bfloat16().tensor_split(2) for tensor in (error, got))
         for half, errors, rows in zip(halves, *parts, strict=True):
             half += linear(errors.T, rows.T)

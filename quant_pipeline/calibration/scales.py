@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from quant_pipeline.formats import Format
-from quant_pipeline.formats.rounding import range_scales, round_to_grid, storable_scales
+from quant_pipeline.formats.rounding import in_blocks, range_scales, round_to_grid, storable_scales
+from quant_pipeline.formats.scheme import Quantizer
 
 # Multiples of the scale that just covers a block. Below 1 they clip the peak for a finer grid.
 # Above 1 they put the peak where E2M1's points are closer together.
@@ -17,24 +17,24 @@ TRIALS = {
 CPU_CHUNK = 1 << 17
 
 
-def block_scales(weight: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
+def block_scales(weight: Tensor, quantizer: Quantizer, importance: Tensor | None = None) -> Tensor:
     """Scales for [batch, row, column] weights: by range, or by least error given `importance`."""
-    assert format.block is not None
-    blocks = weight.unflatten(-1, (-1, format.block))
-    if importance is None or format.element.bits == 8:
-        return range_scales(blocks.abs().amax(-1), format)
-    importance = importance.unflatten(-1, (-1, format.block))[:, None]
+    blocks = in_blocks(weight, quantizer.scale_grid(*weight.shape[1:]))
+    if importance is None or quantizer.element.bits == 8 or quantizer.block[0] != 1:
+        return range_scales(blocks.abs().amax((-3, -1)), quantizer)
+    blocks = blocks.squeeze(2)
+    importance = importance.unflatten(-1, blocks.shape[-2:])[:, None]
     rows = max(1, CPU_CHUNK // importance.numel()) if weight.is_cpu else weight.shape[1]
-    return torch.cat([_search(part, format, importance) for part in blocks.split(rows, 1)], 1)
+    return torch.cat([_search(part, quantizer, importance) for part in blocks.split(rows, 1)], 1)
 
 
-def _search(blocks: Tensor, format: Format, importance: Tensor) -> Tensor:
-    assert format.block_scale is not None
-    covering = range_scales(blocks.abs().amax(-1, keepdim=True), format)
+def _search(blocks: Tensor, quantizer: Quantizer, importance: Tensor) -> Tensor:
+    assert quantizer.scale_type is not None
+    covering = range_scales(blocks.abs().amax(-1, keepdim=True), quantizer)
     best, least = covering, torch.full_like(covering, torch.inf)
-    for multiple in TRIALS[format.block_scale]:
-        scales = storable_scales(covering * multiple, format)
-        error = round_to_grid(blocks / scales, format.element).mul_(scales).sub_(blocks)
+    for multiple in TRIALS[quantizer.scale_type]:
+        scales = storable_scales(covering * multiple, quantizer)
+        error = round_to_grid(blocks / scales, quantizer.element).mul_(scales).sub_(blocks)
         loss = error.square_().mul_(importance).sum(-1, keepdim=True)
         best, least = torch.where(loss < least, scales, best), torch.minimum(loss, least)
     return best[..., 0]

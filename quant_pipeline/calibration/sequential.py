@@ -101,10 +101,10 @@ def fit_sequentially(
         for format, linears in split.items():
             writes = len(linears) == 1 and linears[0].name in writers
             strayed = partial(drift, linears[0].name) if writes else None
-            weight, hessian, peak = regress(
+            weight, hessian, amax = regress(
                 observed, group[0], linears, inputs, strayed, format, method
             )
-            weights = fit([linears], weight[None], hessian[None], peak, format, method)
+            weights = fit([linears], weight[None], hessian[None], amax, format, method)
             layer = layer.with_overlay(LayerCodes(weights).overlay(observed.rotation))
             fitted |= weights
     return fitted, HiddenStates([forward.finish(layer) for forward in forwards])

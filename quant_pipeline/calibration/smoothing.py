@@ -7,9 +7,9 @@ from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, Link
 from quant_pipeline.calibration.methods import Method
-from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import hadamard
-from quant_pipeline.formats.rounding import round_blocks
+from quant_pipeline.formats.rounding import fake_quantize
+from quant_pipeline.formats.scheme import Scheme
 
 # No channel is scaled by more than this either way, which keeps float16 sources in range.
 WIDEST_SCALE = 32.0
@@ -17,32 +17,33 @@ AWQ_EXPONENTS = [step / 10 for step in range(10)]
 BALANCE_STEPS = 8
 
 
-def choose_fold(link: Link, x: Tensor, weight: Tensor, format: Format, method: Method) -> Fold:
+def choose_fold(link: Link, x: Tensor, weight: Tensor, scheme: Scheme, method: Method) -> Fold:
     fold = Fold(link, x.new_ones(link.width))
     if method.rotate_heads and link.mixable:
         return replace(fold, mix=_balanced_rotation(link, x, weight))
     if method.smoothing == "awq":
-        fold = _awq(fold, x, weight, format)
+        fold = _awq(fold, x, weight, scheme)
     if method.smoothing == "balance":
-        fold = _balance(fold, x, weight, format)
+        fold = _balance(fold, x, weight, scheme)
     return fold
 
 
-def _awq(fold: Fold, x: Tensor, weight: Tensor, format: Format) -> Fold:
+def _awq(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
     """AWQ (Lin et al., 2023): scale by the power of activation size that rounds best."""
     size, energy = _per_channel(x.abs().mean(0), fold.link), x.square().mean(0)
     scales = torch.stack([_bounded(size**exponent) for exponent in AWQ_EXPONENTS])
     losses = []
     for scale in scales:
         stretch = replace(fold, scale=scale).weights(torch.ones_like(energy))
-        error = round_blocks(weight * stretch, format) / stretch - weight
+        error = fake_quantize(weight * stretch, scheme.weights) / stretch - weight
         losses.append(error.square().sum(0) @ energy)
     return replace(fold, scale=scales[torch.stack(losses).argmin()])
 
 
-def _balance(fold: Fold, x: Tensor, weight: Tensor, format: Format) -> Fold:
+def _balance(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
     """Minimize the expected rounding noise of weights and activations, channel by channel.
 
+    It starts from SmoothQuant's scales (Xiao et al., 2023), with energies in place of ranges.
     A block's noise grows with its peak, and reaches the output through the other operand's energy.
     Raising a channel's scale raises some of those terms and lowers the others, so each step moves
     it toward where the two are equal.
@@ -50,13 +51,14 @@ def _balance(fold: Fold, x: Tensor, weight: Tensor, format: Format) -> Fold:
     link = fold.link
     start = _per_channel(x.square().mean(0), link) / _per_channel(weight.square().mean(0), link)
     fold = replace(fold, scale=_bounded(start**0.25))
-    if format.block is None or format.element.bits == 8:
+    block = scheme.weights.block[1]
+    if block is None or scheme.weights.element.bits == 8:
         return fold
     for _ in range(BALANCE_STEPS):
         inputs, weights = fold.activations(x).square(), fold.weights(weight).square()
-        rising, falling = _noise(weights, inputs, format.block)
-        if format.activations:
-            more_falling, more_rising = _noise(inputs, weights, format.block)
+        rising, falling = _noise(weights, inputs, block)
+        if scheme.inputs:
+            more_falling, more_rising = _noise(inputs, weights, scheme.inputs.block[1] or block)
             rising, falling = rising + more_rising, falling + more_falling
         ratio = _per_channel(falling, link) / _per_channel(rising, link)
         fold = replace(fold, scale=_bounded(fold.scale * ratio**0.125))
@@ -76,7 +78,10 @@ def _noise(rounded: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:
 
 
 def _balanced_rotation(link: Link, x: Tensor, weight: Tensor) -> Tensor:
-    """For each head, give activations and weights the same covariance, then spread it evenly."""
+    """For each head, give activations and weights the same covariance, then spread it evenly.
+
+    The spreading is QuaRot's Hadamard rotation of the values (Ashkboos et al., 2024).
+    """
     inputs, weights = _head_covariance(x, link), _head_covariance(weight, link)
     root = torch.linalg.cholesky_ex(weights).L
     energies, axes = torch.linalg.eigh(root.mT @ inputs @ root)

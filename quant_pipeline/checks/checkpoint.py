@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from quant_pipeline import rules
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
-from quant_pipeline.checks.layouts.scheme import FLOATS
+from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.locate import open_checkpoint
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig
 from quant_pipeline.engines.engine import parse_engine

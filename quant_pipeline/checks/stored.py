@@ -12,8 +12,9 @@ from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_object
 from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.checks.layouts import compressed_tensors, modelopt
-from quant_pipeline.checks.layouts.scheme import FLOATS, Declaration, Expected, Scheme
+from quant_pipeline.checks.layouts.declaration import FLOATS, Declaration, Expected
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.formats.scheme import Scheme
 
 LAYOUTS: dict[str, ModuleType] = {COMPRESSED_TENSORS: compressed_tensors, MODELOPT: modelopt}
 
@@ -58,7 +59,7 @@ class StoredLinear:
     def is_known(self) -> bool:
         """Whether it is a quantized matrix in a scheme that the rules understand."""
         is_matrix = self.codes is not None and len(self.codes.shape) == 2
-        return self.is_quantized and is_matrix and bool(self.scheme and self.scheme.format)
+        return self.is_quantized and is_matrix and bool(self.scheme and self.scheme.is_known)
 
 
 class StoredCheckpoint:
@@ -128,11 +129,11 @@ class StoredCheckpoint:
     def unreadable(self) -> dict[str, str]:
         """What is quantized in a way that the rules don't know, each with a description."""
         found = {
-            name: linear.scheme.label if linear.scheme.format is None else "codes of that shape"
+            name: "codes of that shape" if linear.scheme.is_known else linear.scheme.name
             for name, linear in self.linears.items()
             if linear.is_quantized and linear.scheme and not linear.is_known
             # In a known scheme, absent codes are a fault.
-            if linear.codes or linear.scheme.format is None
+            if linear.codes or not linear.scheme.is_known
         }
         for name, info in self.headers.items():
             if ".experts." in name and len(info.shape) > 2 and info.dtype not in FLOATS:

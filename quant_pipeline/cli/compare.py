@@ -9,6 +9,7 @@ from rich.table import Table
 
 from quant_pipeline.cli.output import console
 from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import facts_of
 from quant_pipeline.findings import Outcome
 from quant_pipeline.report.figures import MEASURES, engines_of, headline_numbers
 from quant_pipeline.store.artifacts import Store
@@ -45,13 +46,10 @@ def command(model: str, store: str | None, as_json: bool) -> None:
 
 
 def _describe(store: Store, release: Release) -> dict[str, Any]:
-    facts = {
-        stage: (store.outcome(stage, key) or Outcome()).facts
-        for stage, key in release.artifacts.items()
-        if stage in ("dataset", "export", "load_test")
-    }
+    stages = release.artifacts.keys() & {"dataset", "export", "load_test"}
+    facts = facts_of({s: store.outcome(s, release.artifacts[s]) or Outcome() for s in stages})
     # The pointer's own figures outlive the artifacts that `gc` removes.
-    kept = headline_numbers({"load_test": release.facts})
+    kept = headline_numbers(facts_of({"load_test": Outcome(release.facts)}))
     levels = [level for own in engines_of(facts).values() for level in own.get("load") or []]
     return {
         "model": release.model,

@@ -5,11 +5,12 @@ import tempfile
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.facts import DatasetFacts
 from quant_pipeline.findings import Outcome
 
 
@@ -36,7 +37,7 @@ def command(sources: tuple[str, ...], model: str, as_json: bool, **options: Any)
             findings = [asdict(finding) for finding in outcome.findings]
             emit({"ok": outcome.passed, **outcome.facts, "findings": findings})
     if not as_json:
-        _print_facts(outcome.facts)
+        _print_facts(cast(DatasetFacts, outcome.facts))
         print_findings(outcome.findings)
     sys.exit(0 if outcome.passed else 1)
 
@@ -63,7 +64,7 @@ def _gather(model: str, given: dict[str, Any]) -> Outcome:
             return dataset.build_dataset(request, fetch_model(reference), Path(out), held[0])
 
 
-def _print_facts(facts: dict[str, Any]) -> None:
+def _print_facts(facts: DatasetFacts) -> None:
     for source in facts["sources"]:
         columns = f", text from {' + '.join(source['columns'])}" if source["columns"] else ""
         _print_line("source", f"{source['source']}{columns}")

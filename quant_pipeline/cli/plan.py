@@ -9,9 +9,9 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Table
 
+from quant_pipeline import rules
 from quant_pipeline.cli.options import Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
-from quant_pipeline.result import REFUSAL_RULE
 
 if TYPE_CHECKING:
     from quant_pipeline.stages.forecast import Forecast
@@ -45,7 +45,7 @@ def command(invocation: Invocation) -> None:
 def _print_refusal(forecast: "Forecast") -> None:
     for error in forecast.findings:
         if error.severity == "error":
-            where = "" if error.rule == REFUSAL_RULE else f"[{error.rule}] {error.subject}: "
+            where = "" if error.rule == rules.REQUEST.id else f"[{error.rule}] {error.subject}: "
             click.echo(f"Refused {forecast.format}: {where}{error.message}\n{error.fix}", err=True)
 
 

@@ -7,13 +7,14 @@ from dataclasses import asdict
 
 import click
 
+from quant_pipeline import rules
 from quant_pipeline.cli.options import DEFAULT_FORMAT, Invocation, run_options
 from quant_pipeline.cli.output import json_lines
 from quant_pipeline.cli.summary import print_summary
 from quant_pipeline.errors import Refusal
 from quant_pipeline.progress import show_progress
 from quant_pipeline.request import parse_options
-from quant_pipeline.result import Result, refused
+from quant_pipeline.result import Result
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def _run(invocation: Invocation) -> Iterator[Result]:
         # Refuses a gated or unusable model before it is added to the UI's partitions.
         fetch_config(model)
     except Refusal as refusal:
-        yield from (refused(invocation.model, format, refusal) for format in formats)
+        yield from (_refused(invocation.model, format, refusal) for format in formats)
         return
 
     from quant_pipeline.launch import run_partition
@@ -60,4 +61,9 @@ def _run(invocation: Invocation) -> Iterator[Result]:
         try:
             yield run_partition(model, format, options, store, invocation.output)
         except Refusal as refusal:
-            yield refused(model.name, format, refusal)
+            yield _refused(model.name, format, refusal)
+
+
+def _refused(model: str, format: str, refusal: Refusal) -> Result:
+    reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
+    return Result(model, format, "refused", findings=[reason])

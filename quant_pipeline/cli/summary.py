@@ -9,9 +9,10 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from quant_pipeline import rules
 from quant_pipeline.cli.output import console, print_findings
 from quant_pipeline.findings import Finding
-from quant_pipeline.result import REFUSAL_RULE, Result
+from quant_pipeline.result import Result
 
 STATUS_STYLES = {"published": "bold green", "failed": "bold red", "refused": "yellow"}
 LOAD_COLUMNS = {
@@ -86,6 +87,6 @@ def _print_errors(results: list[Result]) -> None:
             formats_by_error[result.status, error].append(result.format)
     for (status, error), formats in formats_by_error.items():
         which = f" {', '.join(formats)}" if len(formats) < len(results) else ""
-        where = "" if error.rule == REFUSAL_RULE else f"[{error.rule}] {error.subject}: "
+        where = "" if error.rule == rules.REQUEST.id else f"[{error.rule}] {error.subject}: "
         message = f"{status.capitalize()}{which}: {where}{error.message}\n{error.fix}"
         click.echo(message.rstrip(), err=True)

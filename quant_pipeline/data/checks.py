@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from quant_pipeline import rules
 from quant_pipeline.data.parts import Part
 from quant_pipeline.findings import Finding
 
-ENOUGH = "enough-real-tokens"
-OVERLAP = "held-out-overlap"
 MAX_FILLER_SHARE = 0.5
 
 
@@ -42,7 +41,7 @@ def _shortfalls(parts: dict[str, Part], sizes: dict[str, int], length: int) -> I
             fix = "Give more documents, lower --samples or --length, or give --evaluation."
         # A score on fewer sequences is only noisier.
         fatal = name == "calibration" or not found
-        yield Finding(ENOUGH, "error" if fatal else "warning", name, message, fix)
+        yield rules.ENOUGH_TOKENS.finding("error" if fatal else "warning", name, message, fix)
         if fatal:
             return
 
@@ -51,7 +50,7 @@ def _too_long(length: int, config: dict[str, Any]) -> Iterator[Finding]:
     context = config.get("max_position_embeddings")
     if context and length > context:
         message = f"Sequences of {length} tokens are longer than the model's context of {context}."
-        yield Finding(ENOUGH, "warning", "calibration", message, f"Lower --length to {context}.")
+        yield rules.ENOUGH_TOKENS.warning("calibration", message, f"Lower --length to {context}.")
 
 
 def _unreal_tokens(
@@ -60,13 +59,19 @@ def _unreal_tokens(
     vocabulary = config.get("vocab_size")
     if vocabulary and ids.max() >= vocabulary:
         message = f"The text has token {ids.max()}, and the model has {vocabulary} embeddings."
-        yield Finding(ENOUGH, "error", name, message, "Use the tokenizer that the model came with.")
+        yield rules.ENOUGH_TOKENS.error(
+            name, message, "Use the tokenizer that the model came with."
+        )
     elif (share := np.isin(ids, list(fillers)).mean()) > MAX_FILLER_SHARE:
         message = f"{share:.0%} of the tokens are padding, or unknown to the tokenizer."
-        yield Finding(ENOUGH, "error", name, message, "Give unpadded text that the model can read.")
+        yield rules.ENOUGH_TOKENS.error(
+            name, message, "Give unpadded text that the model can read."
+        )
     elif (share := np.bincount(ids).max() / len(ids)) > MAX_FILLER_SHARE:
         message = f"One token makes up {share:.0%} of the text."
-        yield Finding(ENOUGH, "warning", name, message, "Give text like that which will be served.")
+        yield rules.ENOUGH_TOKENS.warning(
+            name, message, "Give text like that which will be served."
+        )
 
 
 def _overlaps(parts: dict[str, Part]) -> Iterator[Finding]:
@@ -76,9 +81,7 @@ def _overlaps(parts: dict[str, Part]) -> Iterator[Finding]:
         if "held_out" in (one, other):
             shared = max(shared, len(parts[one].fingerprints & parts[other].fingerprints))
         if shared:
-            yield Finding(
-                OVERLAP,
-                "error",
+            yield rules.HELD_OUT_OVERLAP.error(
                 other,
                 f"{shared} of its documents are in the {one} part too, which flatters the score.",
                 "Give --evaluation text that --calibration doesn't hold.",

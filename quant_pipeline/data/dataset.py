@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.data.limits import refuse_too_many_tokens
 from quant_pipeline.data.sources import SELF, open_source
+from quant_pipeline.facts import DatasetFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.request import Options
@@ -64,7 +65,7 @@ def build_dataset(request: Options, source: Path, out: Path, device: str) -> Out
     ids = {name: np.array(parts[name].sequences, dtype="<i8").reshape(-1, length) for name in sizes}
     save_tokens(out, {name: torch.from_numpy(array) for name, array in ids.items()})
 
-    facts = {
+    facts: DatasetFacts = {
         "samples": len(ids["calibration"]),
         "length": length,
         "tokens": ids["calibration"].size,

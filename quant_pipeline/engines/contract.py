@@ -1,9 +1,11 @@
 """The shape of an engine's contract. Every entry names the source that it was read in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.formats import FORMATS, SOURCE, Format
+from quant_pipeline.formats.scheme import Quantizer, Scheme
 
 COMPRESSED_TENSORS = "compressed-tensors"
 MODELOPT = "modelopt"
@@ -24,10 +26,6 @@ class Serves:
     # What the source left open, if anything. It follows the engine's name.
     doubt: str = ""
 
-    @property
-    def inferred(self) -> bool:
-        return bool(self.doubt)
-
 
 @dataclass(frozen=True)
 class Rejects:
@@ -41,8 +39,8 @@ class Rejects:
 class ExpertLimit:
     """Formats that the engine reads in general, but not in a mixture of experts."""
 
-    # Takes the formats of the routed experts ("source" included), and those of the whole model.
-    applies: Callable[[frozenset[str], frozenset[str]], bool]
+    # Takes the weights of the routed experts (None if unquantized), and those of the whole model.
+    applies: Callable[[Set[Quantizer | None], Set[Quantizer]], bool]
     reason: str
     source: str
 
@@ -52,7 +50,7 @@ class Exclusion:
     """Linears that the engine's weight mapper can take only in the source dtype."""
 
     model: Callable[[Config], bool]
-    formats: frozenset[str]
+    weights: tuple[Quantizer, ...]
     glob: str
     reason: str
     source: str
@@ -84,11 +82,12 @@ class Contract:
     name: str
     # The version whose source was read.
     version: str
-    # Layouts in order of preference, each with what is known of each format in it. A format
-    # that is absent is unknown: it is never chosen, and `check` reports it as unchecked.
-    formats: Mapping[str, Mapping[str, Serves | Rejects]]
-    # For each layout, whether a set of two or more formats can share a checkpoint.
-    mixes: Mapping[str, Callable[[frozenset[str]], bool]]
+    # Layouts in order of preference, each with what is known of each scheme in it. A quantizer
+    # stands for those weights with any inputs. A scheme that is absent is unknown: it is never
+    # chosen, and `check` reports it as unchecked.
+    schemes: Mapping[str, Mapping[Scheme | Quantizer, Serves | Rejects]]
+    # For each layout, whether two or more kinds of weights can share a checkpoint.
+    mixes: Mapping[str, Callable[[Set[Quantizer]], bool]]
     mixes_source: str
     excludes: Mapping[str, Matcher]
     excludes_source: str
@@ -100,10 +99,10 @@ class Contract:
     shards: bool = True
     # By layout: "head" and "router", if they are built unquantized even when not excluded.
     never_quantizes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # By layout and format: the config's dtypes that it fails in.
-    failing_dtypes: Mapping[tuple[str, str], tuple[str, ...]] = field(default_factory=dict)
-    # The formats in which a rotated linear may have a bias; None is all.
-    rotates_with_bias: tuple[str, ...] | None = None
+    # By layout and weights: the config's dtypes that it fails in.
+    failing_dtypes: Mapping[tuple[str, Quantizer], tuple[str, ...]] = field(default_factory=dict)
+    # The weights with which a rotated linear may have a bias; None is all.
+    rotates_with_bias: tuple[Quantizer, ...] | None = None
     # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
     reads_pre_quant_scale: bool = False
     int4_groups: tuple[int, ...] = (32, 64, 128)
@@ -113,3 +112,19 @@ class Contract:
     aliases: tuple[Alias, ...] = ()
     # Contracts for the releases before a version, oldest first.
     before: Mapping[str, "Contract"] = field(default_factory=dict)
+
+    def support(self, layout: str, scheme: Scheme) -> Serves | Rejects | None:
+        table = self.schemes[layout]
+        exact = (table[key] for key in table if isinstance(key, Scheme) and key.is_like(scheme))
+        return next(exact, table.get(scheme.weights.kind))
+
+
+def scheme_in(layout: str, format: Format) -> Scheme:
+    """What a format is in a layout."""
+    return format.in_modelopt if layout == MODELOPT and format.in_modelopt else format
+
+
+def has_other_inputs(layout: str, formats: Iterable[str]) -> bool:
+    """Whether the layout rounds some of these formats' inputs otherwise than they say."""
+    known = (FORMATS[name] for name in {*formats} - {SOURCE})
+    return any(scheme_in(layout, format).inputs != format.inputs for format in known)

@@ -1,13 +1,14 @@
 """What the contracts imply for a request: layouts, mixes, exclusions and refusals."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from quant_pipeline.checkpoint.config import Config, has_experts
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, Rejects, Serves
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, Rejects, Serves, scheme_in
 from quant_pipeline.engines.engine import CONTRACTS, Engine, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats.scheme import Scheme
 from quant_pipeline.request import Request
 
 
@@ -34,6 +35,11 @@ def layout_for(
     )
 
 
+def layouts_for(request: Request, formats: Collection[str], config: Config) -> dict[str, str]:
+    """Each engine's layout. The recipe's stage records this, and every later one follows it."""
+    return {engine: layout_for(engine, formats, config, request.gpu) for engine in request.engine}
+
+
 def engines_serving(formats: Iterable[str], config: Config, gpu: str | None) -> list[str]:
     wanted = frozenset(formats)
     return [
@@ -46,28 +52,35 @@ def _obstacles(
 ) -> dict[str, str | None]:
     """For each layout, why the engine cannot serve the formats in it, or None if it can."""
     contract = engine.contract
-    formats = frozenset(FORMATS[name].served_as for name in formats)
+    weights = {FORMATS[name].weights for name in formats}
     for limit in contract.expert_limits:
-        if has_experts(config) and limit.applies(formats, formats):
-            return dict.fromkeys(contract.formats, limit.reason)
-    return {layout: format_obstacle(engine, layout, formats, gpu) for layout in contract.formats}
+        if has_experts(config) and limit.applies(weights, weights):
+            return dict.fromkeys(contract.schemes, limit.reason)
+    return {
+        layout: scheme_obstacle(
+            engine, layout, [scheme_in(layout, FORMATS[f]) for f in formats], gpu
+        )
+        for layout in contract.schemes
+    }
 
 
-def format_obstacle(
-    engine: Engine, layout: str, formats: frozenset[str], gpu: str | None = None
+def scheme_obstacle(
+    engine: Engine, layout: str, schemes: Collection[Scheme], gpu: str | None = None
 ) -> str | None:
-    """Why the engine cannot serve these formats in this layout, whatever the model."""
+    """Why the engine cannot serve these schemes in this layout, whatever the model."""
     contract = engine.contract
-    for name in sorted(formats):
-        support = contract.formats[layout].get(name)
+    for scheme in sorted(schemes, key=lambda scheme: scheme.weights.name):
+        name, support = scheme.weights.name, contract.support(layout, scheme)
         if support is None:
             return f"is not known to read {name} in the {layout} layout"
         if isinstance(support, Rejects):
             return f"cannot read {name}: it {support.reason}"
         if needed := _gpu_needed(support, gpu):
             return f"serves {name} on {needed}"
-    if len(formats) > 1 and not (layout in contract.mixes and contract.mixes[layout](formats)):
-        return f"cannot mix {' and '.join(sorted(formats))} in the {layout} layout"
+    weights = {scheme.weights.kind for scheme in schemes}
+    if len(weights) > 1 and not (layout in contract.mixes and contract.mixes[layout](weights)):
+        names = " and ".join(sorted(quantizer.name for quantizer in weights))
+        return f"cannot mix {names} in the {layout} layout"
     return None
 
 
@@ -81,9 +94,9 @@ def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
     return f"compute capability {span}, and {gpu} has {capability}"
 
 
-def is_weight_only(engine: Engine | str, layout: str, format: str, gpu: str) -> bool:
-    """Whether, on this GPU, the engine leaves the format's activations unquantized."""
-    support = parse_engine(engine).contract.formats[layout].get(format)
+def is_weight_only(engine: Engine | str, layout: str, scheme: Scheme, gpu: str) -> bool:
+    """Whether, on this GPU, the engine leaves the scheme's inputs unquantized."""
+    support = parse_engine(engine).contract.support(layout, scheme)
     return isinstance(support, Serves) and parse_gpu(gpu) < (support.activations_from or 0)
 
 
@@ -105,7 +118,7 @@ def required_exclusions(engine: Engine | str, format: str, config: Config) -> di
     return {
         exclusion.glob: f"{engine} {exclusion.reason}"
         for exclusion in engine.contract.exclusions
-        if exclusion.model(config) and FORMATS[format].served_as in exclusion.formats
+        if exclusion.model(config) and FORMATS[format].weights in exclusion.weights
     }
 
 

@@ -3,6 +3,16 @@
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Contract, Rejects, Serves
 from quant_pipeline.engines.server import Launch, Post, Server
+from quant_pipeline.formats.scheme import (
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    W4A8_MXFP4,
+)
 from quant_pipeline.request import Options
 
 CONFIG = "SGLang 1.0.1, srt/configs/model_config.py"
@@ -14,28 +24,28 @@ _NO_METHOD = Rejects("has no method for this algorithm of ModelOpt's layout", CO
 CONTRACT = Contract(
     name="sglang",
     version="1.0.1",
-    formats={
+    schemes={
         COMPRESSED_TENSORS: {
-            "fp8": Serves(LAYERS),
-            "fp8_rows": Serves(LAYERS),
-            "fp8_blocks": Serves(LAYERS),
-            "nvfp4": Serves(LAYERS, lowest_gpu=10.0),
-            "int4_awq": Serves(LAYERS, lowest_gpu=8.0),
-            "mxfp4": Serves(LAYERS, lowest_gpu=8.0, activations_from=_NEVER),
-            "mxfp8": Serves(LAYERS),
+            FP8: Serves(LAYERS),
+            FP8_ROWS: Serves(LAYERS),
+            FP8_BLOCKS: Serves(LAYERS),
+            NVFP4: Serves(LAYERS, lowest_gpu=10.0),
+            INT4_AWQ: Serves(LAYERS, lowest_gpu=8.0),
+            MXFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=_NEVER),
+            MXFP8: Serves(LAYERS),
         },
         MODELOPT: {
-            "fp8": Serves(LAYERS, lowest_gpu=8.9),
-            "nvfp4": Serves(LAYERS, lowest_gpu=8.0, activations_from=10.0),
-            "int4_awq": _NO_METHOD,
-            "mxfp4": _NO_METHOD,
-            "mxfp8": Serves(LAYERS),
+            FP8: Serves(LAYERS, lowest_gpu=8.9),
+            NVFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=10.0),
+            INT4_AWQ: _NO_METHOD,
+            W4A8_MXFP4: _NO_METHOD,
+            MXFP8: Serves(LAYERS),
         },
     },
     mixes={
-        COMPRESSED_TENSORS: lambda formats: True,
+        COMPRESSED_TENSORS: lambda weights: True,
         # A mix without nvfp4 is sent to the unrelated w4afp8 loader.
-        MODELOPT: lambda formats: "nvfp4" in formats,
+        MODELOPT: lambda weights: NVFP4 in weights,
     },
     mixes_source=CONFIG,
     excludes={COMPRESSED_TENSORS: matching.exact_or_regex, MODELOPT: matching.wildcard_on_any_part},

@@ -10,14 +10,22 @@ from quant_pipeline.engines.contract import (
     Serves,
 )
 from quant_pipeline.engines.server import Launch, Server
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats.scheme import (
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+)
 from quant_pipeline.request import Options
 
 QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
 EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
 MATCH = "compressed-tensors 0.21.0, utils/match.py"
 
-_FORMATS = ("fp8", "fp8_rows", "fp8_blocks", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
+_WEIGHTS = (FP8, FP8_ROWS, FP8_BLOCKS, NVFP4, INT4_AWQ, MXFP4, MXFP8)
 _NO_LOADER = Rejects(
     "has no loader for ModelOpt's layout: it runs 8-bit weights with their scales discarded, "
     "and fails on the shapes of 4-bit ones",
@@ -27,11 +35,11 @@ _NO_LOADER = Rejects(
 CONTRACT = Contract(
     name="transformers",
     version="5.23.0",
-    formats={
-        COMPRESSED_TENSORS: dict.fromkeys(_FORMATS, Serves(QUANTIZER)),
-        MODELOPT: dict.fromkeys(_FORMATS, _NO_LOADER),
+    schemes={
+        COMPRESSED_TENSORS: dict.fromkeys(_WEIGHTS, Serves(QUANTIZER)),
+        MODELOPT: dict.fromkeys(_WEIGHTS, _NO_LOADER),
     },
-    mixes={COMPRESSED_TENSORS: lambda formats: True},
+    mixes={COMPRESSED_TENSORS: lambda weights: True},
     mixes_source=QUANTIZER,
     excludes={COMPRESSED_TENSORS: matching.exact_or_regex},
     excludes_source=MATCH,
@@ -44,28 +52,27 @@ CONTRACT = Contract(
     never_quantizes={COMPRESSED_TENSORS: ("router",)},
     # These are decompressed to bfloat16, whatever the rest of the model is in.
     failing_dtypes={
-        (COMPRESSED_TENSORS, format): ("float16", "float32")
-        for format in ("nvfp4", "mxfp4", "mxfp8")
+        (COMPRESSED_TENSORS, weights): ("float16", "float32") for weights in (NVFP4, MXFP4, MXFP8)
     },
     int4_groups=(),
     expert_limits=(
         ExpertLimit(
-            lambda experts, _: "nvfp4" in experts,
+            lambda experts, _: NVFP4 in experts,
             "drops the global scale of nvfp4 experts, and runs them without a warning",
             EXPERTS,
         ),
         ExpertLimit(
-            lambda experts, _: "mxfp8" in experts,
+            lambda experts, _: MXFP8 in experts,
             "takes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
             EXPERTS,
         ),
         ExpertLimit(
-            lambda experts, _: len(experts - {SOURCE}) > 1,
+            lambda experts, _: len(experts - {None}) > 1,
             "decodes the experts of every layer with one scheme, so it cannot mix their formats",
             EXPERTS,
         ),
         ExpertLimit(
-            lambda experts, whole: SOURCE in experts and whole <= {"nvfp4", "int4_awq", "mxfp4"},
+            lambda experts, whole: None in experts and whole <= {NVFP4, INT4_AWQ, MXFP4},
             "fails to load unquantized experts beside a packed format",
             EXPERTS,
         ),

@@ -22,6 +22,17 @@ from quant_pipeline.engines.contract import (
     Serves,
 )
 from quant_pipeline.engines.server import Launch, Server
+from quant_pipeline.formats.scheme import (
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    NVFP4_AWQ,
+    W4A8_MXFP4,
+)
 from quant_pipeline.request import Options
 
 CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
@@ -37,7 +48,7 @@ _IN_PROJ = "*.linear_attn.in_proj_*"
 
 _AWQ_ROWS = Exclusion(
     is_qwen3_5,
-    frozenset({"int4_awq"}),
+    (INT4_AWQ,),
     _IN_PROJ,
     "splits Qwen3.5's in_proj_qkv by rows, and int4 packs two rows into each",
     MAPPER,
@@ -46,30 +57,30 @@ _AWQ_ROWS = Exclusion(
 _CURRENT = Contract(
     name="trtllm",
     version="1.4.0rc1",
-    formats={
+    schemes={
         MODELOPT: {
-            "fp8": Serves(SUPPORT, lowest_gpu=8.9),
-            "fp8_rows": Serves(SUPPORT, lowest_gpu=9.0),
-            "fp8_blocks": Serves(SUPPORT, lowest_gpu=9.0),
-            "nvfp4": Serves(SUPPORT, lowest_gpu=10.0),
-            "nvfp4_awq": Serves(LINEAR, lowest_gpu=10.0),
-            "int4_awq": Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
-            "mxfp4": Serves(SUPPORT, lowest_gpu=10.0),
-            "mxfp8": Serves(
+            FP8: Serves(SUPPORT, lowest_gpu=8.9),
+            FP8_ROWS: Serves(SUPPORT, lowest_gpu=9.0),
+            FP8_BLOCKS: Serves(SUPPORT, lowest_gpu=9.0),
+            NVFP4: Serves(SUPPORT, lowest_gpu=10.0),
+            NVFP4_AWQ: Serves(LINEAR, lowest_gpu=10.0),
+            INT4_AWQ: Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
+            W4A8_MXFP4: Serves(SUPPORT, lowest_gpu=10.0),
+            MXFP8: Serves(
                 CONFIG,
                 lowest_gpu=10.0,
                 doubt="parses mxfp8, but older revisions have no kernel for it",
             ),
         },
         COMPRESSED_TENSORS: {
-            "fp8": Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
-            "fp8_rows": Serves(CT_CONFIG, lowest_gpu=9.0),
-            "fp8_blocks": Serves(CT_CONFIG, lowest_gpu=9.0),
-            "int4_awq": _NOT_PARSED,
-            "mxfp8": _NOT_PARSED,
+            FP8: Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
+            FP8_ROWS: Serves(CT_CONFIG, lowest_gpu=9.0),
+            FP8_BLOCKS: Serves(CT_CONFIG, lowest_gpu=9.0),
+            INT4_AWQ: _NOT_PARSED,
+            MXFP8: _NOT_PARSED,
         },
     },
-    mixes={MODELOPT: lambda formats: True},
+    mixes={MODELOPT: lambda weights: True},
     mixes_source=CONFIG,
     excludes={
         MODELOPT: matching.glob_regex_or_parent,
@@ -86,7 +97,7 @@ _CURRENT = Contract(
     reads_pre_quant_scale=True,
     expert_limits=(
         ExpertLimit(
-            lambda experts, _: "int4_awq" in experts,
+            lambda experts, _: INT4_AWQ in experts,
             "has no weight-only int4 kernel for experts, and takes them for W4A8",
             "TensorRT-LLM (nine undated revisions), _torch/modules/fused_moe/fused_moe_cutlass.py",
         ),
@@ -104,7 +115,7 @@ _RC15 = replace(
         _AWQ_ROWS,
         Exclusion(
             is_qwen3_5,
-            frozenset({"fp8", "nvfp4", "mxfp4", "mxfp8"}),
+            (FP8, NVFP4, MXFP4, MXFP8),
             _IN_PROJ,
             "packs the scales of Qwen3.5's in_proj layers only if they are FP8 block scales",
             OLD_MAPPER,

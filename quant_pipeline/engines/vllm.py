@@ -3,40 +3,50 @@
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Contract, Rejects, Serves
 from quant_pipeline.engines.server import Launch, Post, Server
+from quant_pipeline.formats.scheme import (
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    NVFP4_AWQ,
+)
 from quant_pipeline.request import Options
 
 MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
 
 _UNLISTED = Rejects("does not list this algorithm among those of ModelOpt's layout", MO)
-_UNLISTED_FORMATS = ("int4_awq", "mxfp4", "mxfp4_w4a4", "mxfp4_w4a16", "nvfp4_awq")
-_MODELOPT_FORMATS = {
-    "fp8": Serves(MO, lowest_gpu=8.0, activations_from=8.9),
-    "fp8_rows": Serves(MO, lowest_gpu=8.0, activations_from=8.9),
-    "fp8_blocks": Serves(MO, lowest_gpu=8.0),
-    "nvfp4": Serves(MO, lowest_gpu=7.5, activations_from=10.0),
-    "mxfp8": Serves(MO, lowest_gpu=8.0, activations_from=10.0),
+_UNLISTED_WEIGHTS = (INT4_AWQ, MXFP4, NVFP4_AWQ)
+_MODELOPT_WEIGHTS = {
+    FP8: Serves(MO, lowest_gpu=8.0, activations_from=8.9),
+    FP8_ROWS: Serves(MO, lowest_gpu=8.0, activations_from=8.9),
+    FP8_BLOCKS: Serves(MO, lowest_gpu=8.0),
+    NVFP4: Serves(MO, lowest_gpu=7.5, activations_from=10.0),
+    MXFP8: Serves(MO, lowest_gpu=8.0, activations_from=10.0),
 }
 
 CONTRACT = Contract(
     name="vllm",
     version="0.35.0",
-    formats={
+    schemes={
         COMPRESSED_TENSORS: {
-            "fp8": Serves(CT, lowest_gpu=7.5, activations_from=8.9),
-            "fp8_rows": Serves(CT, lowest_gpu=7.5, activations_from=8.9),
-            "fp8_blocks": Serves(CT, lowest_gpu=7.5, activations_from=8.9),
-            "nvfp4": Serves(CT, lowest_gpu=7.5, activations_from=10.0),
-            "int4_awq": Serves(CT, lowest_gpu=7.5),
-            "mxfp4": Serves(CT, lowest_gpu=8.0, activations_from=10.0),
-            "mxfp8": Serves(CT, lowest_gpu=7.5, activations_from=10.0),
+            FP8: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
+            FP8_ROWS: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
+            FP8_BLOCKS: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
+            NVFP4: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
+            INT4_AWQ: Serves(CT, lowest_gpu=7.5),
+            MXFP4: Serves(CT, lowest_gpu=8.0, activations_from=10.0),
+            MXFP8: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
         },
-        MODELOPT: _MODELOPT_FORMATS | dict.fromkeys(_UNLISTED_FORMATS, _UNLISTED),
+        MODELOPT: _MODELOPT_WEIGHTS | dict.fromkeys(_UNLISTED_WEIGHTS, _UNLISTED),
     },
     mixes={
-        COMPRESSED_TENSORS: lambda formats: True,
+        COMPRESSED_TENSORS: lambda weights: True,
         # An unlisted algorithm in a mix is accepted, and its layer is built unquantized.
-        MODELOPT: lambda formats: formats <= _MODELOPT_FORMATS.keys(),
+        MODELOPT: lambda weights: weights <= _MODELOPT_WEIGHTS.keys(),
     },
     mixes_source=f"{MO} and compressed_tensors/",
     excludes={COMPRESSED_TENSORS: matching.exact_or_regex, MODELOPT: matching.substring_or_glob},
@@ -44,8 +54,8 @@ CONTRACT = Contract(
     rotation=Serves(f"{CT}transform/"),
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
-    rotates_with_bias=("nvfp4",),
-    failing_dtypes={(MODELOPT, "mxfp8"): ("float16",)},
+    rotates_with_bias=(NVFP4,),
+    failing_dtypes={(MODELOPT, MXFP8): ("float16",)},
 )
 
 

@@ -18,12 +18,14 @@ from quant_pipeline.checks.numbers.simulation import (
     token_error,
 )
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.engines.contract import has_other_inputs, scheme_in
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.models.driver import each_layer, run_model
+from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.progress import track
 
 PROBE_LENGTH = 32
 # Export never rounds, so both runs do the same arithmetic. These allow only for kernels that
@@ -41,32 +43,28 @@ def compare_with_plan(
     findings = [f for one in checkpoints for f in _compare_unquantized(model, one, None)]
     states = model.embed(tokens)
     outputs: list[HiddenStates] = []
-    for index in track(range(codes.layer_count), "Checking the files"):
-        planned = codes.layer(index)
-        with model.layer(index) as layer:
-            overlay = planned.overlay(codes.recipe.rotate)
-            with layer.with_overlay(overlay) as fitted:
-                expected = fitted.run(states)
-                # Each layer is given the plan's input, so a fault shows only where it lies.
-                outputs = []
-                for checkpoint in checkpoints:
-                    linears = read_layer(checkpoint, index, device)
-                    findings += _compare_linears(checkpoint, linears, planned, overlay)
-                    findings += _compare_unquantized(model, checkpoint, fitted)
-                    outputs.append(_run_files(checkpoint, layer, linears, planned, states))
-                    error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
-                    if error > LAYER_TOLERANCE:
-                        message = f"From the files, its output is {error:.1%} off the plan's."
-                        findings.append(
-                            _error(rules.FUNCTION_KEPT, checkpoint, layer.name, message)
-                        )
+    for layer in each_layer(model, "Checking the files"):
+        planned = codes.layer(layer.index)
+        overlay = planned.overlay(codes.recipe.rotate)
+        with layer.with_overlay(overlay) as fitted:
+            # Each layer is given the plan's input, so a fault shows only where it lies.
+            expected, outputs = fitted.run(states), []
+            for checkpoint in checkpoints:
+                linears = read_layer(checkpoint, layer.index, device)
+                findings += _compare_linears(checkpoint, linears, planned, overlay)
+                findings += _compare_unquantized(model, checkpoint, fitted)
+                outputs.append(_run_files(checkpoint, layer, linears, planned, states))
+                error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
+                if error > LAYER_TOLERANCE:
+                    message = f"From the files, its output is {error:.1%} off the plan's."
+                    findings.append(_error(rules.FUNCTION_KEPT, checkpoint, layer.name, message))
         states = expected
     for checkpoint, output in zip(checkpoints, outputs, strict=True):
         kl = compare(model.log_probabilities(states), model.log_probabilities(output), tokens).kl
         if not kl <= KL_TOLERANCE:
             message = f"From the files, they are at KL {kl:.3g} from the plan's."
             findings.append(_error(rules.FUNCTION_KEPT, checkpoint, "logits", message))
-        if _has_other_activations(checkpoint):
+        if has_other_inputs(checkpoint.declared.layout, codes.plan.values()):
             findings.append(_measure_own_activations(model, codes, checkpoint, tokens, states))
     return findings
 
@@ -78,10 +76,11 @@ def _run_files(
     planned: LayerCodes,
     states: HiddenStates,
 ) -> HiddenStates:
-    if _has_other_activations(checkpoint):
-        linears = {
-            name: _with_planned_inputs(one, planned.weights[name]) for name, one in linears.items()
-        }
+    # A layout may round inputs otherwise than the plan. That is measured apart, and is no fault.
+    linears = {
+        name: replace(one, scheme=replace(one.scheme, inputs=planned.weights[name].format.inputs))
+        for name, one in linears.items()
+    }
     with layer.with_overlay(_whole_overlay(checkpoint, layer, linears)) as stored:
         return stored.run(states)
 
@@ -135,17 +134,6 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and (torch.equal(a, b) or bool(a.isclose(b, 0, 0, True).all()))
 
 
-def _has_other_activations(checkpoint: StoredCheckpoint) -> bool:
-    """ModelOpt's mxfp4 takes FP8 inputs, where the plan's takes mxfp4."""
-    return any(s.is_mx and s.activations == "fp8_dynamic" for s in checkpoint.declared.schemes)
-
-
-def _with_planned_inputs(linear: DecodedLinear, planned: QuantizedWeight) -> DecodedLinear:
-    if not linear.scheme.is_mx:
-        return linear
-    return replace(linear, scheme=replace(linear.scheme, activations=planned.format.name))  # type: ignore[arg-type]
-
-
 def _measure_own_activations(
     model: StreamedModel,
     codes: Codes,
@@ -157,15 +145,14 @@ def _measure_own_activations(
         overlay = layer_overlay(checkpoint, index, read_layer(checkpoint, index, str(model.device)))
         return replace(overlay, tensors=codes.layer(index).tensors | overlay.tensors)
 
-    original = list(model.log_probabilities(run_model(model, tokens)))
-    own, planned = (
-        compare(original, model.log_probabilities(states), tokens).kl
-        for states in (run_model(model, tokens, overlays), plan)
-    )
+    own, planned = Reference.run(model, tokens).qualities(run_model(model, tokens, overlays), plan)
+    format, layout = FORMATS[codes.recipe.format], checkpoint.declared.layout
+    inputs = scheme_in(layout, format).inputs
     return rules.FUNCTION_KEPT.info(
-        checkpoint.declared.layout,
-        f"This layout runs mxfp4 weights on FP8 inputs. On {tokens.numel()} probe tokens, its KL "
-        f"from the original is {own:.3g}, where the plan's mxfp4 inputs give {planned:.3g}.",
+        layout,
+        f"This layout runs {format.name} weights on {inputs.name.upper() if inputs else 'plain'} "
+        f"inputs. On {tokens.numel()} probe tokens, its KL from the original is {own.kl:.3g}, "
+        f"where the plan's inputs give {planned.kl:.3g}.",
     )
 
 

@@ -5,6 +5,7 @@ No model is built, so names, unused weights and small files survive by construct
 
 import importlib
 import shutil
+from collections import defaultdict
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -15,13 +16,13 @@ from quant_pipeline.calibration.codes import Codes, LayerCodes
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_tensor
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.engines.engine import Engine, parse_engine
-from quant_pipeline.engines.serving import layout_for, required_placeholders
+from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.shards import ShardWriter
 from quant_pipeline.export.small_files import copy_small_files, with_dtype, write_json
+from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
-from quant_pipeline.formats import SOURCE, get_format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
@@ -49,26 +50,24 @@ class Layout(Protocol):
     def write_config(self, contents: Contents, folder: Path) -> None: ...
 
 
-def export(request: Request, source: Path, codes: Path, out: Path, device: str) -> Outcome:
-    """Write `out/LAYOUT` for each layout that the request's engines need, and check the files."""
-    fitted, config = Codes(codes), read_config(source)
-    layouts = {
-        engine: layout_for(engine, set(fitted.plan.values()), config, request.gpu)
-        for engine in map(parse_engine, request.engine)
-    }
-    folders = {layout: out / layout for layout in layouts.values()}
-    for layout, folder in folders.items():
-        readers = [engine for engine in layouts if layouts[engine] == layout]
-        write_checkpoint(source, fitted, layout, readers, folder)
+def export(
+    request: Request, source: Path, codes: Path, layouts: dict[str, str], out: Path, device: str
+) -> Outcome:
+    """Write `out/LAYOUT` for each engine's layout, and check the files."""
+    fitted, readers = Codes(codes), defaultdict(list)
+    for engine, layout in layouts.items():
+        readers[out / layout].append(parse_engine(engine))
+    for folder, engines in readers.items():
+        write_checkpoint(source, fitted, folder.name, engines, folder)
     inventory = take_inventory(source)
-    extra = modelopt_extra_bits(inventory, fitted.plan) if MODELOPT in folders else 0
-    facts = {
+    extra = modelopt_extra_bits(inventory, fitted.plan) if MODELOPT in layouts.values() else 0
+    facts: ExportFacts = {
         "bits": plan_bits(inventory, fitted.recipe, fitted.plan) + extra,
-        "bytes": max(map(_weight_bytes, folders.values())),
+        "bytes": max(map(_weight_bytes, readers)),
         "source_bytes": _weight_bytes(source),
-        "layouts": {str(engine): layout for engine, layout in layouts.items()},
+        "layouts": layouts,
     }
-    return Outcome(facts, check_export(request, source, fitted, folders, device))
+    return Outcome(facts, check_export(request, source, fitted, readers, device))
 
 
 def write_checkpoint(
@@ -76,11 +75,7 @@ def write_checkpoint(
 ) -> None:
     layout = cast(Layout, importlib.import_module(LAYOUTS[layout_name]))
     config, remaining = read_config(source), dict(read_headers(source))
-    formats = {
-        name: get_format(format, codes.recipe.int4_group)
-        for name, format in codes.plan.items()
-        if format != SOURCE
-    }
+    formats = codes.recipe.schemes(codes.plan)
     matrices = [
         name.removesuffix(".weight")
         for name, info in sorted(remaining.items())

@@ -1,17 +1,17 @@
 """The blocking checks of `exported_checkpoint`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.engines.contract import scheme_in
+from quant_pipeline.engines.engine import Engine
 from quant_pipeline.export.against_plan import compare_with_plan
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 
@@ -29,24 +29,22 @@ _CONTRACT = "files_meet_contract"
 
 
 def check_export(
-    request: Request, source: Path, codes: Codes, folders: dict[str, Path], device: str
+    request: Request, source: Path, codes: Codes, readers: Mapping[Path, list[Engine]], device: str
 ) -> dict[str, list[Finding]]:
+    """`readers` has each layout's folder, with the engines that it was written for."""
     original = StoredCheckpoint(source)
-    config, formats = original.config, set(codes.plan.values())
-    engines = [parse_engine(text) for text in request.engine]
     findings: list[Finding] = []
     decodable = []
-    for layout, folder in folders.items():
+    for folder, engines in readers.items():
         checkpoint = StoredCheckpoint(folder)
-        readers = [e for e in engines if layout_for(e, formats, config, request.gpu) == layout]
-        findings += check_files(checkpoint, readers, request.tp, request.gpu)
+        findings += check_files(checkpoint, engines, request.tp, request.gpu)
         findings += compare_files(checkpoint, original)
         findings += (departures := list(_check_formats(checkpoint, codes)))
         if is_decodable(checkpoint) and not departures:
             decodable.append(checkpoint)
         else:
             findings.append(
-                rules.PACKED_VALUES.error(layout, "The files can't be decoded as planned.", "")
+                rules.PACKED_VALUES.error(folder.name, "The files can't be decoded as planned.", "")
             )
     if decodable:
         findings += compare_with_plan(StreamedModel(source, device), codes, decodable)
@@ -58,8 +56,12 @@ def check_export(
 
 
 def _check_formats(checkpoint: StoredCheckpoint, codes: Codes) -> Iterator[Finding]:
-    stored = {name: scheme.format for name, (_, scheme) in checkpoint.known.items()}
-    for name in codes.plan | stored:
-        planned, found = codes.plan.get(name, SOURCE), stored.get(name, SOURCE)
-        if (planned if planned == SOURCE else FORMATS[planned].served_as) != found:
-            yield rules.LAYERS_QUANTIZED.error(name, f"The plan has {planned}, the files {found}.")
+    stored = {name: scheme for name, (_, scheme) in checkpoint.known.items()}
+    formats = codes.recipe.schemes(codes.plan)
+    for name in formats | stored:
+        planned, found = formats.get(name), stored.get(name)
+        if not (
+            planned and found and scheme_in(checkpoint.declared.layout, planned).is_like(found)
+        ):
+            ours, theirs = (scheme.name if scheme else SOURCE for scheme in (planned, found))
+            yield rules.LAYERS_QUANTIZED.error(name, f"The plan has {ours}, the files {theirs}.")

@@ -22,15 +22,22 @@ from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.patterns import layer_patterns, tower_pattern
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import Format
+from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4
 from quant_pipeline.formats.weights import QuantizedWeight
 
 ROTATION = "v"
+PACKINGS = dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), "float-quantized") | {
+    NVFP4: "nvfp4-pack-quantized",
+    INT4_AWQ: "pack-quantized",
+    MXFP4: "mxfp4-pack-quantized",
+    MXFP8: "mxfp8-quantized",
+}
 
 
 def default_dtype(contents: Contents) -> torch.dtype:
     # The loader unpacks blocks with 8-bit scales to bfloat16 whatever the model's dtype, and any
     # other then fails at the first forward pass (auto-round#1657).
-    scales = {format.block_scale for format in contents.formats.values()}
+    scales = {format.weights.scale_type for format in contents.formats.values()}
     return torch.bfloat16 if scales & {"e4m3", "e8m0"} else contents.inventory.dtype
 
 
@@ -38,10 +45,14 @@ def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> di
     tensors = _packed(weight)
     if weight.block_scales is not None:
         tensors["weight_scale"] = stored_block_scales(weight, contents.inventory.dtype)
-    for subject, scale in (("weight", weight.tensor_scale), ("input", weight.input_scale)):
-        if scale is None or not weight.format.has_tensor_scale:
+    input_scale = weight.input_scale if weight.format.has_input_scale else None
+    for subject, quantizer, scale in (
+        ("weight", weight.format.weights, weight.tensor_scale),
+        ("input", weight.format.inputs, input_scale),
+    ):
+        if quantizer is None or scale is None:
             continue
-        if weight.block_scales is None:
+        if quantizer.scale_type is None:
             tensors[f"{subject}_scale"] = scale.reshape(1)
         else:
             tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
@@ -53,10 +64,10 @@ def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> di
 
 
 def _packed(weight: QuantizedWeight) -> dict[str, Tensor]:
-    if weight.format.element.bits == 8:
+    if weight.format.weights.element.bits == 8:
         return {"weight": weight.codes}
     values = weight.codes.to(torch.bfloat16)
-    if not weight.format.is_integer:
+    if not weight.format.weights.is_integer:
         return {"weight_packed": pack_fp4_to_uint8(values)}
     return {
         "weight_packed": pack_to_int32(values.to(torch.int8), num_bits=4),
@@ -99,9 +110,10 @@ def _schemes(contents: Contents) -> list[QuantizationScheme]:
 
 
 def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:
-    scheme = preset_name_to_scheme(format.names.preset, targets)
-    scheme.format = format.names.packing
-    scheme.weights.group_size = format.block
+    scheme = preset_name_to_scheme(format.preset, targets)
+    scheme.format = PACKINGS[format.weights.kind]
+    if format.weights.is_integer:
+        scheme.weights.group_size = format.weights.block[1]
     return scheme
 
 

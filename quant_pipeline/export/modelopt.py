@@ -15,12 +15,13 @@ from quant_pipeline.engines.serving import engine_aliases
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.export.small_files import write_json
+from quant_pipeline.formats.scheme import MXFP8
 from quant_pipeline.formats.weights import QuantizedWeight
 
 
 def default_dtype(contents: Contents) -> torch.dtype:
     """The servers' kernels work in half precision, and those for mxfp8 in bfloat16 alone."""
-    has_mxfp8 = any(format.name == "mxfp8" for format in contents.formats.values())
+    has_mxfp8 = any(format.weights is MXFP8 for format in contents.formats.values())
     keeps_float16 = contents.inventory.dtype == torch.float16 and not has_mxfp8
     return torch.float16 if keeps_float16 else torch.bfloat16
 
@@ -35,7 +36,7 @@ def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> di
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.reshape(())
     # The AWQ scales are folded away, but TensorRT-LLM demands one on every unfused linear.
-    if weight.format.is_integer and fused_name(name) is None:
+    if weight.format.weights.awq and fused_name(name) is None:
         columns = weight.codes.shape[1]
         tensors["pre_quant_scale"] = torch.ones(columns, dtype=default_dtype(contents))
     return tensors
@@ -43,14 +44,15 @@ def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> di
 
 def _packed(weight: QuantizedWeight) -> Tensor:
     """ModelOpt's packers divide by a scale and round. Given codes and ones, they only pack."""
-    format = weight.format
-    if format.element.bits == 8:
+    quantizer = weight.format.weights
+    if quantizer.element.bits == 8:
         return weight.codes
     assert weight.block_scales is not None
     ones = torch.ones_like(weight.block_scales)
     # Its MXFP4 packer would choose scales of its own, and the NVFP4 one gives the same nibbles.
-    packer = "int4_awq" if format.is_integer else "nvfp4"
-    return to_quantized_weight(weight.codes.float(), ones, packer, ones.new_ones(()), format.block)
+    packer = "int4_awq" if quantizer.is_integer else "nvfp4"
+    group = quantizer.block[1]
+    return to_quantized_weight(weight.codes.float(), ones, packer, ones.new_ones(()), group)
 
 
 def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:
@@ -62,8 +64,8 @@ def write_config(contents: Contents, folder: Path) -> None:
     layers: dict[str, Any] = {}
     for linear, format in contents.formats.items():
         for name in _names(contents, linear):
-            layers[f"{name}.quantization"] = format.names.modelopt
-            layers[f"{name}.awq_block_size"] = format.block or 0
+            layers[f"{name}.quantization"] = format.modelopt
+            layers[f"{name}.awq_block_size"] = format.weights.block[1] or 0
     quantization = process_layer_quant_config(layers) | {
         "kv_cache_quant_algo": "FP8" if contents.recipe.kv_cache else None,
         "exclude_modules": _exclusions(contents),

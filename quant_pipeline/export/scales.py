@@ -11,12 +11,14 @@ def stored_block_scales(weight: QuantizedWeight, source_dtype: torch.dtype) -> T
     """Both layouts store a format's block scales alike."""
     scales = weight.block_scales
     assert scales is not None
-    if weight.format.block_scale == "e8m0":
+    if weight.format.weights.scale_type == "e8m0":
         stored = compress_mx_scale(scales, torch.uint8)
         restored = torch.exp2(stored.float() - 127)
     else:
         half = torch.float16 if source_dtype == torch.float16 else torch.bfloat16
-        stored = scales.to(torch.float8_e4m3fn if weight.format.block_scale == "e4m3" else half)
+        stored = scales.to(
+            torch.float8_e4m3fn if weight.format.weights.scale_type == "e4m3" else half
+        )
         restored = stored.float()
     if not torch.equal(restored, scales):
         raise ValueError(f"Storing these {weight.format.name} scales would round them.")

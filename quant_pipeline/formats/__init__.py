@@ -1,34 +1,59 @@
-"""The table of formats. A new one is an entry here."""
+"""The formats: the schemes that users can ask for. A new one is a row here."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats.format import E2M1, E4M3, INT4, SOURCE, Element, Format, Names
+from quant_pipeline.formats.scheme import (
+    DYNAMIC_MXFP4,
+    DYNAMIC_MXFP8,
+    FP8,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    W4A8_MXFP4,
+    Quantizer,
+    Scheme,
+)
 
-__all__ = ["FORMATS", "SOURCE", "Element", "Format", "get_format", "parse_format"]
+# Stands where a format's name would, for a layer that keeps the source model's dtype.
+SOURCE = "source"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format(Scheme):
+    # compressed-tensors' preset, and ModelOpt's name for it.
+    preset: str
+    modelopt: str
+    # The format that a search may widen a layer to.
+    wider: str = SOURCE
+    # What ModelOpt's layout makes of these weights, if not this scheme.
+    in_modelopt: Scheme | None = None
+
+    @property
+    def calibrated_inputs(self) -> Quantizer | None:
+        """The quantizer for which some layout stores an input scale."""
+        inputs = (scheme.inputs for scheme in (self, self.in_modelopt) if scheme)
+        return next((one for one in inputs if one and one.global_scale), None)
+
 
 FORMATS = {
     format.name: format
     for format in (
-        # name, element, block, block scale, tensor scale, activations, wider candidate
-        Format("fp8", E4M3, None, None, True, "static", SOURCE,
-               Names("FP8", "float-quantized", "fp8")),
-        Format("nvfp4", E2M1, 16, "e4m3", True, "blocks", "fp8",
-               Names("NVFP4", "nvfp4-pack-quantized", "nvfp4")),
-        Format("int4_awq", INT4, 128, "half", False, None, "fp8",
-               Names("W4A16", "pack-quantized", "int4_awq")),
-        # TensorRT-LLM has no dense kernel for MXFP4 activations, so ModelOpt's mxfp4 is W4A8.
-        Format("mxfp4", E2M1, 32, "e8m0", False, "blocks", "mxfp8",
-               Names("MXFP4", "mxfp4-pack-quantized", "w4a8_mxfp4_fp8")),
-        Format("mxfp8", E4M3, 32, "e8m0", False, "blocks", SOURCE,
-               Names("MXFP8", "mxfp8-quantized", "mxfp8")),
+        Format("fp8", FP8, FP8, preset="FP8", modelopt="fp8"),
+        Format("nvfp4", NVFP4, NVFP4, preset="NVFP4", modelopt="nvfp4", wider="fp8"),
+        Format("int4_awq", INT4_AWQ, None, preset="W4A16", modelopt="int4_awq", wider="fp8"),
+        Format("mxfp4", MXFP4, DYNAMIC_MXFP4, preset="MXFP4", modelopt="w4a8_mxfp4_fp8",
+               wider="mxfp8", in_modelopt=W4A8_MXFP4),
+        Format("mxfp8", MXFP8, DYNAMIC_MXFP8, preset="MXFP8", modelopt="mxfp8"),
     )
 }  # fmt: skip
 
 
-def get_format(name: str, int4_group: int = 128) -> Format:
-    format = FORMATS[name]
-    return replace(format, block=int4_group) if format.is_integer else format
+def with_group(format: Format, group: int) -> Format:
+    """An integer format's group is chosen for each model. The others' blocks are fixed."""
+    weights = replace(format.weights, block=(1, group))
+    return replace(format, weights=weights) if weights.is_integer else format
 
 
 def parse_format(text: str) -> str:

@@ -1,13 +1,20 @@
-"""Rounding to a format's grid, and the scales that come from ranges alone."""
+"""Nearest rounding by a quantizer, with scales that come from ranges alone."""
+
+from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.formats.format import E4M3, Element, Format
+from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.scheme import E4M3, Element, Quantizer
 
 EXPONENT_BITS = 0x7F800000
 # Keeps the scale of an all-zero block positive, in every type that a scale is stored in.
-SMALLEST_SCALE = {"e4m3": 2.0**-9, "e8m0": 2.0**-100, "half": 2.0**-17}
+SMALLEST_SCALE = {"e4m3": 2.0**-9, "e8m0": 2.0**-100, "half": 2.0**-17, "float32": 2.0**-100}
+# Static scales leave room for text that is louder than any in the calibration set. In a float
+# format this costs range at the bottom, not precision.
+HEADROOM = 1.5
 
 
 def floor_power_of_two(x: Tensor) -> Tensor:
@@ -29,47 +36,95 @@ def round_to_grid(x: Tensor, element: Element) -> Tensor:
     return x.div_(step).round_().mul_(step)
 
 
-def storable_scales(scales: Tensor, format: Format) -> Tensor:
-    """The nearest block scales that the format stores. Powers of two are rounded up."""
-    assert format.block_scale is not None
-    scales = scales.clamp(min=SMALLEST_SCALE[format.block_scale])
-    if format.block_scale == "e4m3":
+def storable_scales(scales: Tensor, quantizer: Quantizer) -> Tensor:
+    """The nearest block scales that the quantizer stores. Powers of two are rounded up."""
+    assert quantizer.scale_type is not None
+    scales = scales.clamp(min=SMALLEST_SCALE[quantizer.scale_type])
+    if quantizer.scale_type == "e4m3":
         return round_to_grid(scales, E4M3)
-    if format.block_scale == "e8m0":
+    if quantizer.scale_type == "e8m0":
         return ceil_power_of_two(scales)
-    return scales.to(torch.bfloat16).float()
+    return scales.to(torch.bfloat16).float() if quantizer.scale_type == "half" else scales
 
 
-def range_scales(amax: Tensor, format: Format) -> Tensor:
+def range_scales(amax: Tensor, quantizer: Quantizer) -> Tensor:
     """Block scales for blocks with these largest magnitudes, as compressed-tensors picks them."""
-    if format.block_scale == "e8m0":
-        # The exponent goes up once the peak passes 1.75 times a power of two.
-        top_octave = 2.0 ** (int(format.element.highest).bit_length() - 1)
+    element = quantizer.element
+    if quantizer.scale_type == "e8m0":
+        # The exponent goes up once amax passes 1.75 times a power of two.
+        top_octave = 2.0 ** (int(element.highest).bit_length() - 1)
         rounded = (amax.view(torch.int32) + (1 << 21)).view(torch.float32)
-        return storable_scales(floor_power_of_two(rounded) / top_octave, format)
-    return storable_scales(amax / ((format.element.highest - format.element.lowest) / 2), format)
+        return storable_scales(floor_power_of_two(rounded) / top_octave, quantizer)
+    return storable_scales(amax / ((element.highest - element.lowest) / 2), quantizer)
 
 
-def tensor_scale(amax: Tensor, format: Format) -> Tensor:
-    """The power of two that brings a whole tensor within the format's reach."""
-    reach = format.element.highest * (E4M3.highest if format.block else 1)
-    return ceil_power_of_two(torch.where(amax > 0, amax.float() / reach, 1.0))
+def reach(quantizer: Quantizer) -> float:
+    """The largest value under a global scale of 1."""
+    return quantizer.element.highest * (E4M3.highest if quantizer.scale_type else 1)
 
 
-def round_blocks(x: Tensor, format: Format) -> Tensor:
-    """Nearest rounding along the last axis, each block scaled by its own range."""
-    if format.block is None:
-        return round_to_grid(x, format.element)
-    blocks = x.unflatten(-1, (-1, format.block))
-    scales = range_scales(blocks.abs().amax(-1, keepdim=True), format)
-    return round_to_grid(blocks / scales, format.element).mul_(scales).flatten(-2)
+def global_scale(amax: Tensor, quantizer: Quantizer) -> Tensor:
+    """The power of two that brings a whole tensor within the quantizer's reach."""
+    return ceil_power_of_two(torch.where(amax > 0, amax.float() / reach(quantizer), 1.0))
 
 
-def round_activations(x: Tensor, format: Format, input_scale: Tensor | None) -> Tensor:
-    """What a linear layer in this format multiplies by, when it is given `x`."""
-    if format.activations is None:
+def static_input_scale(amax: Tensor, quantizer: Quantizer | None) -> Tensor | None:
+    return global_scale(amax * HEADROOM, quantizer) if quantizer else None
+
+
+def in_blocks(x: Tensor, grid: tuple[int, ...]) -> Tensor:
+    """[..., row, column], viewed as [..., grid row, row in block, grid column, column in block]."""
+    return x.unflatten(-1, (grid[-1], -1)).unflatten(-3, (grid[-2], -1))
+
+
+def round_to_nearest(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | None]:
+    """Codes and block scales for float32 [..., row, column], once divided by any global scale."""
+    if quantizer.scale_type is None:
+        return round_to_grid(x, quantizer.element), None
+    blocks = in_blocks(x, quantizer.scale_grid(*x.shape[-2:]))
+    scales = range_scales(blocks.abs().amax((-3, -1)), quantizer)
+    codes = round_to_grid(blocks / scales[..., None, :, None], quantizer.element)
+    return codes.reshape(x.shape), scales
+
+
+def scale_blocks_(codes: Tensor, scales: Tensor | None) -> Tensor:
+    """Multiply each block of float32 codes by its scale, in place."""
+    if scales is not None:
+        in_blocks(codes, scales.shape).mul_(scales[..., None, :, None])
+    return codes
+
+
+def fake_quantize(x: Tensor, quantizer: Quantizer, scale: Tensor | None = None) -> Tensor:
+    """The nearest values that the quantizer holds, under a global scale if it has one."""
+    if scale is None:
+        return scale_blocks_(*round_to_nearest(x, quantizer))
+    return fake_quantize(x / scale, quantizer).mul_(scale)
+
+
+def round_inputs(x: Tensor, quantizer: Quantizer | None, scale: Tensor | None = None) -> Tensor:
+    """What a linear layer multiplies by, when it is given `x`. `scale` is the calibrated one."""
+    if quantizer is None:
         return x
-    if input_scale is None:
-        return round_blocks(x.detach().float(), format).to(x.dtype)
-    scaled = x.detach().float() / input_scale
-    return round_blocks(scaled, format).mul_(input_scale).to(x.dtype)
+    values = x.detach().float()
+    if not quantizer.global_scale:
+        scale = None
+    elif quantizer.dynamic:
+        scale = values.abs().amax().clamp(min=1e-12) / reach(quantizer)
+    elif scale is None:  # With no calibration, a scale for each token is the nearest thing.
+        scale = global_scale(values.abs().amax(-1, keepdim=True), quantizer)
+    return fake_quantize(values, quantizer, scale).to(x.dtype)
+
+
+def input_transform(
+    quantizer: Quantizer | None, scale: Tensor | None, rotation: int | None = None
+) -> Callable[[Tensor], Tensor]:
+    """Equal arguments give the same function, so a layer can round a shared input just once."""
+    return _input_transform(quantizer, None if scale is None else scale.item(), rotation)
+
+
+@lru_cache(maxsize=256)
+def _input_transform(
+    quantizer: Quantizer | None, scale: float | None, rotation: int | None
+) -> Callable[[Tensor], Tensor]:
+    static = None if scale is None else torch.tensor(scale)
+    return lambda x: round_inputs(rotate(x, rotation), quantizer, static)

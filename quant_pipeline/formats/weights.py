@@ -6,24 +6,23 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.formats import Format
+from quant_pipeline.formats.rounding import scale_blocks_
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
     """weight = codes * block_scales * tensor_scale, with scales that both layouts hold exactly."""
 
+    # The other fields' names are keys in stored codes, so they can't change.
     format: Format
     # [N, K] float8_e4m3fn, which holds every E4M3, E2M1 and int4 value.
     codes: Tensor
-    # [N, K / block] float32.
+    # Float32, one for each block.
     block_scales: Tensor | None
     # Float32 scalars. Both are powers of two, so their reciprocals are exact as well.
     tensor_scale: Tensor | None
     input_scale: Tensor | None
 
     def dequantize(self) -> Tensor:
-        weight = self.codes.to(torch.float32)
-        if self.block_scales is not None:
-            blocks = weight.unflatten(-1, (self.block_scales.shape[-1], -1))
-            weight = (blocks * self.block_scales[..., None]).flatten(-2)
+        weight = scale_blocks_(self.codes.to(torch.float32, copy=True), self.block_scales)
         return weight if self.tensor_scale is None else weight * self.tensor_scale

@@ -18,9 +18,7 @@ NEAREST_RATIO = 1.2
 # A plan that leaves nearly everything unquantized has no error to take a ratio of.
 NEGLIGIBLE_KL = 1e-4
 EXPERT_INPUT_SCALE = r"\.experts\..*input_scale$"
-NO_SERVER = Finding(
-    "load-not-tested",
-    "unchecked",
+NO_SERVER = rules.LOAD_NOT_TESTED.unchecked(
     "speed",
     "No server was started, so latency and throughput were not measured.",
     "Configure an engine. If `transformers` is the only one, --compare-original starts its server.",
@@ -96,7 +94,7 @@ def check_weights(engine: str, distance: float) -> list[Finding]:
 def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Finding]:
     """Limits are written as `not kl <= limit`, so that NaN fails them."""
     format = FORMATS[request.format]
-    limit = KL_LIMITS[format.element.bits] if request.max_kl is None else request.max_kl
+    limit = KL_LIMITS[format.weights.element.bits] if request.max_kl is None else request.max_kl
     widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
     if request.max_kl is not None:
         widen = (
@@ -107,17 +105,17 @@ def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Findin
     if not kl <= limit:
         whose = f"the limit for {format.name}" if request.max_kl is None else "--max-kl"
         message = f"KL on held-out text is {kl:.4g}, and {whose} is {limit:g}."
-        findings.append(Finding("quality-limit", "error", format.name, message, widen))
+        findings.append(rules.QUALITY_LIMIT.error(format.name, message, widen))
     elif request.max_kl is None and kl > KL_WARNING:
         message = f"KL on held-out text is {kl:.3g}. Above {KL_WARNING}, answers differ visibly."
-        findings.append(Finding("quality-limit", "warning", format.name, message, widen))
+        findings.append(rules.QUALITY_LIMIT.warning(format.name, message, widen))
     if not kl <= NEAREST_RATIO * nearest_kl + NEGLIGIBLE_KL:
         message = (
             f"KL on held-out text is {kl:.4g}, more than {NEAREST_RATIO} times the "
             f"{nearest_kl:.4g} of plain nearest rounding."
         )
         fix = "Calibrate on more text, or on text more like the evaluation's."
-        findings.append(Finding("beats-nearest", "error", format.name, message, fix))
+        findings.append(rules.BEATS_NEAREST.error(format.name, message, fix))
     return findings
 
 
@@ -126,13 +124,13 @@ def check_load(engine: str, request: Request, levels: Sequence[LoadFigures]) -> 
 
     def broken(message: str) -> None:
         fix = "Lower --concurrency, choose a narrower format or a faster GPU, or raise the limit."
-        findings.append(Finding("load-limit", "error", engine, message, fix))
+        findings.append(rules.LOAD_LIMIT.error(engine, message, fix))
 
     for level in levels:
         at = f"at {level.concurrency} concurrent requests"
         if level.errors:
             message = f"{level.errors} of {level.requests} failed {at}: {level.first_error}"
-            findings.append(Finding("load-errors", "error", engine, message, READ_THE_LOG))
+            findings.append(rules.LOAD_ERRORS.error(engine, message, READ_THE_LOG))
             continue
         for name, measured, limit in (
             ("time to first token", level.first_token_p99_ms, request.max_first_token_ms),

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from quant_pipeline.loadtest.agreement import Agreement
-from quant_pipeline.loadtest.reference import Overlays, Reference
 from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.models.layer import Overlays
+from quant_pipeline.models.reference import Reference
 
 SCORED_PROMPTS = 8
 SCORED_LENGTH = 256
@@ -36,10 +37,10 @@ def compare_log_probabilities(
     setup: TrialSetup, plan: Overlays, scores: Sequence[Sequence[float]]
 ) -> Agreement:
     """`scores` holds the engine's log probabilities of `scored_prompts`, less each first token."""
-    reference = Reference.run(setup.model, plan, scored_prompts(setup))
+    reference = Reference.run(setup.model, scored_prompts(setup))
     columns = [
         torch.stack([rows[:-1].gather(1, tokens[1:, None].to(rows.device))[:, 0] for rows in both])
-        for tokens, *both in reference.sequences()
+        for tokens, *both in reference.beside(reference.follow(plan)[0])
     ]
     original, planned = torch.cat(columns, dim=1).cpu()
     served = torch.tensor(scores).flatten()
@@ -56,13 +57,13 @@ def compare_greedy_choices(setup: TrialSetup, plan: Overlays, answers: Sequence[
     """`answers` holds the text of the engine's next token after each of `greedy_prompts`."""
     prompts = [torch.tensor(setup.tokenizer.encode(text)) for text in greedy_prompts(setup)]
     # The model is causal, so padding on the right changes nothing before it.
-    reference = Reference.run(setup.model, plan, pad_sequence(prompts, batch_first=True))
+    reference = Reference.run(setup.model, pad_sequence(prompts, batch_first=True))
 
     def spell(token: int) -> str:
         return str(setup.tokenizer.decode([token], skip_special_tokens=True))
 
-    regrets = []
-    for prompt, answer, (_, *both) in zip(prompts, answers, reference.sequences(), strict=True):
+    regrets, sequences = [], reference.beside(reference.follow(plan)[0])
+    for prompt, answer, (_, *both) in zip(prompts, answers, sequences, strict=True):
         original, planned = (rows[len(prompt) - 1] for rows in both)
         choices = ((original, spell(int(planned.argmax()))), (original, answer), (planned, answer))
         regrets.append([_regret(judge, text, spell) for judge, text in choices])

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -17,6 +17,7 @@ from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.engine import SERVERS, Engine, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
 from quant_pipeline.loadtest.runner import start_timeout
 from quant_pipeline.request import Options
 
@@ -68,6 +69,24 @@ def parse_launcher(engine: str, text: str) -> Launcher:
     if not words or shutil.which(words[0]) is None:
         raise Refusal(f"The launcher for {engine} names neither a folder nor a program.", fix)
     return Launcher(prefix=tuple(words))
+
+
+class Runners(NamedTuple):
+    """What will run an engine's checkpoint here. With neither, its verdict is `contract`."""
+
+    embedded: bool
+    server: Launcher | None
+
+
+def runners_for(
+    engine: Engine | str, options: Options, launchers: Launchers, source_bytes: int | None = None
+) -> Runners:
+    """A model whose size isn't known yet is taken to fit the embedded engine."""
+    name = parse_engine(engine).name
+    embedded = name == "transformers" and (
+        source_bytes is None or embedded_engine_holds(source_bytes, options.device)
+    )
+    return Runners(embedded, launcher_for(name, options, launchers))
 
 
 def launcher_for(engine: str, options: Options, launchers: Launchers) -> Launcher | None:
@@ -135,17 +154,17 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
     """
     servers = {}
     for engine in map(parse_engine, options.engine):
-        launcher = launcher_for(engine.name, options, launchers)
+        embedded, launcher = runners_for(engine, options, launchers)
         if launcher is not None:
             servers[engine.name] = installed_version(engine.name, launcher)
             _refuse_other_version(engine, servers[engine.name])
-        elif options.require_ran and engine.name != "transformers":
+        elif options.require_ran and not embedded:
             raise Refusal(
                 f"{engine.name} has to run, and is not configured.",
                 f"{how_to_run(engine)} Or settle for its rules: drop --require-ran, or give "
                 "a watched model `accept_contract: true`.",
             )
-        elif _has_load_limits(options) and engine.name != "transformers":
+        elif _has_load_limits(options) and not embedded:
             raise Refusal(
                 f"{engine.name} is not configured, so the limits on speed can't be checked on it.",
                 f"{how_to_run(engine)} Or drop the limits, or the engine.",

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from quant_pipeline import rules
+from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
 from quant_pipeline.engines.serving import is_weight_only
-from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.facts import EngineFacts
+from quant_pipeline.findings import Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest import correctness
 from quant_pipeline.loadtest.checks import check_agreement, check_load
@@ -28,9 +30,9 @@ from quant_pipeline.loadtest.logs import (
     read_log,
     weight_only_notice,
 )
-from quant_pipeline.loadtest.reference import Overlays
 from quant_pipeline.loadtest.runner import RunningServer, run_probe, run_server
 from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.models.layer import Overlays
 from quant_pipeline.progress import track
 
 logger = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def try_server(
     checkpoint: Path,
     plan: Overlays,
 ) -> Outcome:
-    facts: dict[str, Any] = {"version": installed_version(engine, launcher)}
+    facts: EngineFacts = {"version": installed_version(engine, launcher)}
     log = setup.out / f"{engine}-server.log"
     try:
         with _serving(engine, launcher, setup, checkpoint, log) as running:
@@ -95,7 +97,7 @@ def try_server(
         checks["agrees_with_reference"].append(rules.ENGINE_FORMAT.info(engine, message))
     if setup.request.compare_original:
         comparison = _compare_original(engine, launcher, setup, levels)
-        facts |= comparison.facts
+        facts |= cast(EngineFacts, comparison.facts)
         checks["serves_under_load"] += comparison.findings
     return Outcome(facts, checks)
 
@@ -106,7 +108,7 @@ def _weight_only_evidence(engine: str, setup: TrialSetup, layout: str, log: str)
         return f'"{notice}"'
     if gpu := setup.compute_capability:
         for name in sorted(set(setup.codes.plan.values()) - {SOURCE}):
-            if is_weight_only(engine, layout, FORMATS[name].served_as, gpu):
+            if is_weight_only(engine, layout, scheme_in(layout, FORMATS[name]), gpu):
                 return f"{engine} has no other for {name} on compute capability {gpu}."
     return None
 
@@ -200,7 +202,7 @@ def _compare_original(
                 raise running.failure(f"a request failed ({original[-1].first_error})")
     except EngineFailure as failure:
         message = f"The original was not measured. {explain_failure(engine, failure).message}"
-        return Outcome({}, {"original": [Finding("load-errors", "warning", engine, message)]})
+        return Outcome({}, {"original": [rules.LOAD_ERRORS.warning(engine, message)]})
     ours, theirs = (max(level.tokens_per_second for level in run) for run in (levels, original))
     speed_up = round(ours / theirs, 2) if theirs else None
     return Outcome({"original_load": [asdict(level) for level in original], "speed_up": speed_up})

@@ -1,12 +1,11 @@
 """An engine's verdict says how it was reached: `ran`, `contract` or `failed`."""
 
-from typing import Any
-
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import required_placeholders
-from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.facts import EngineFacts
+from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.loadtest.launch import how_to_run, serve_command
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.steps import LOAD_TEST
@@ -29,17 +28,19 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
     if not trials:
         return join([common, _by_contract(engine, setup)])
     # Too slow is not wrong. A broken load limit blocks publishing by its own check.
-    ran = passed(finding for finding in join(trials).findings if finding.rule != "load-limit")
+    ran = passed(
+        finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
+    )
     return join([common, *trials, Outcome({"verdict": "ran" if ran else "failed"})])
 
 
 def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
     fix = how_to_run(engine)
-    facts: dict[str, Any] = {"verdict": "contract", "how_to_run": fix}
+    facts: EngineFacts = {"verdict": "contract", "how_to_run": fix}
     checks = {}
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."
-        checks["required_engines_ran"] = [Finding("engine-ran", "error", str(engine), message, fix)]
+        checks["required_engines_ran"] = [rules.ENGINE_RAN.error(str(engine), message, fix)]
     if placeholders := ", ".join(required_placeholders(engine, read_config(setup.source))):
         message = f"The files carry a workaround ({placeholders}) that has not run on {engine}."
         facts["unverified"] = message

@@ -1,15 +1,11 @@
 """How far a model's predictions are from the original's."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from quant_pipeline.models.layer import HiddenStates, Overlay
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.progress import track
 
 
 @dataclass(frozen=True)
@@ -20,18 +16,6 @@ class Quality:
     perplexity: float
     original_perplexity: float
     top1_agreement: float
-
-
-@torch.no_grad()
-def run_model(
-    model: StreamedModel, tokens: Tensor, overlays: Callable[[int], Overlay] | None = None
-) -> HiddenStates:
-    """The last layer's hidden states, which are far smaller than the logits that they give."""
-    states = model.embed(tokens)
-    for index in track(range(model.inventory.layer_count), "Scoring"):
-        with model.layer(index, overlays(index) if overlays else None) as layer:
-            states = layer.run(states)
-    return states
 
 
 @torch.no_grad()

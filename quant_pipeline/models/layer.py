@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from quant_pipeline.formats import FORMATS
-from quant_pipeline.formats.rounding import round_activations
+from quant_pipeline.formats.rounding import round_inputs
+from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.models.arithmetic import call_natively
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.memory import keep
@@ -35,6 +35,10 @@ class Overlay:
     inputs: dict[str, Transform] = field(default_factory=dict)
     # By attention module: the scales of an FP8 cache, for keys and for values.
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+# The overlay for each layer's index.
+Overlays = Callable[[int], Overlay]
 
 
 @dataclass(frozen=True)
@@ -171,6 +175,6 @@ class _Interception(TorchFunctionMode):
 
     def cached(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         for key_scale, value_scale in self.overlay.cache_scales.values():
-            keys = round_activations(keys, FORMATS["fp8"], key_scale.to(keys.device))
-            values = round_activations(values, FORMATS["fp8"], value_scale.to(keys.device))
+            keys = round_inputs(keys, FP8, key_scale.to(keys.device))
+            values = round_inputs(values, FP8, value_scale.to(keys.device))
         return keys, values

@@ -45,14 +45,17 @@ class StreamedModel:
                 if not buffer.is_meta:
                     setattr(module, name, buffer.to(self.device))
 
+    def layer_name(self, index: int) -> str:
+        return f"{self._stack}.{index}"
+
     def layer(self, index: int, overlay: Overlay | None = None) -> Layer:
         """Load one layer, and start reading the next one while this one is in use."""
-        name = f"{self._stack}.{index}"
+        name = self.layer_name(index)
         ready = self._prefetched.pop(index, None)
         parameters = ready.result() if ready else self._read(f"{name}.")
         self._prefetched.clear()
         if index + 1 < len(self.layers):
-            upcoming = self._reader.submit(self._read, f"{self._stack}.{index + 1}.")
+            upcoming = self._reader.submit(self._read, f"{self.layer_name(index + 1)}.")
             self._prefetched[index + 1] = upcoming
         layer = Layer(
             index,

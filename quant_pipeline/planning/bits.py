@@ -6,8 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from quant_pipeline.checkpoint.names import fused_name
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, SOURCE, get_format
+from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats.scheme import SCALE_BITS
 from quant_pipeline.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -25,13 +27,13 @@ def stored_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_nam
     if format_name == SOURCE:
         return bits
     format = FORMATS[format_name]
-    return bits + SCALAR_BITS * (format.has_tensor_scale + format.has_input_scale)
+    return bits + SCALAR_BITS * (format.weights.global_scale + format.has_input_scale)
 
 
 def layout_extras(inventory: Inventory, recipe: Recipe) -> int:
     """The most that either layout adds to a plan's codes and scales. A budget reserves it."""
     format = FORMATS[recipe.format]
-    if not format.is_integer:
+    if not format.weights.is_integer:
         # ModelOpt's mxfp4 has an input scale.
         return len(recipe.linears) * SCALAR_BITS * (not format.has_input_scale)
     # compressed-tensors records each int4 shape. ModelOpt's unfused layers scale their inputs.
@@ -41,13 +43,15 @@ def layout_extras(inventory: Inventory, recipe: Recipe) -> int:
 
 def modelopt_extra_bits(inventory: Inventory, plan: Mapping[str, str]) -> float:
     """What ModelOpt's layout adds to the mean: a scale for each input of an unfused int4 layer."""
-    integers = (name for name in plan if plan[name] != SOURCE and FORMATS[plan[name]].is_integer)
+    integers = (
+        name for name in plan if plan[name] != SOURCE and FORMATS[plan[name]].weights.is_integer
+    )
     extra = sum(_input_scale_bits(inventory.linears[name]) for name in integers)
     return extra / counted_weights(inventory)
 
 
 def _input_scale_bits(linear: Linear) -> int:
-    return 0 if "+" in linear.fused else HALF_PRECISION_BITS * linear.columns
+    return 0 if fused_name(linear.name) else HALF_PRECISION_BITS * linear.columns
 
 
 def _matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
@@ -55,7 +59,9 @@ def _matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_na
     weights = linear.rows * linear.columns
     if format_name == SOURCE:
         return weights * inventory.dtype.itemsize * 8
-    return math.ceil(weights * get_format(format_name, recipe.int4_group).bits)
+    quantizer = recipe.scheme(format_name).weights
+    scales = math.prod(quantizer.scale_grid(linear.rows, linear.columns))
+    return weights * quantizer.element.bits + scales * SCALE_BITS[quantizer.scale_type]
 
 
 def counted_linears(inventory: Inventory) -> list[Linear]:
@@ -93,7 +99,7 @@ def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
             for linear in counted_linears(inventory)
         ) / counted_weights(inventory)
 
-    extras = layout_extras(inventory, recipe) if FORMATS[recipe.format].is_integer else 0
+    extras = layout_extras(inventory, recipe) if FORMATS[recipe.format].weights.is_integer else 0
     low = mean(recipe.format) + extras / counted_weights(inventory)
     return low, max(low, mean(recipe.wider or recipe.format))
 
@@ -105,9 +111,9 @@ def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
     the usual one is left to the model's own range.
     """
     format = FORMATS[format_name]
-    if bits is not None and not format.bits <= bits <= WIDEST_SOURCE_BITS:
-        high = HALF_PRECISION_BITS if format.wider == SOURCE else FORMATS[format.wider].bits
-        _refuse_outside(bits, format.bits, high, format_name)
+    if bits is not None and not format.weights.bits <= bits <= WIDEST_SOURCE_BITS:
+        high = HALF_PRECISION_BITS if format.wider == SOURCE else FORMATS[format.wider].weights.bits
+        _refuse_outside(bits, format.weights.bits, high, format_name)
 
 
 def refuse_budget_out_of_range(inventory: Inventory, recipe: Recipe, bits: float | None) -> None:

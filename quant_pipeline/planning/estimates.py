@@ -3,7 +3,6 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rich.filesize import decimal
 
@@ -12,7 +11,8 @@ from quant_pipeline.data.parts import part_sizes
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.formats import get_format
+from quant_pipeline.facts import RecipeFacts
+from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 
 # The libraries, and one batch's temporaries.
@@ -59,11 +59,11 @@ class Estimate:
     operations: float
 
 
-def estimate(request: Request, facts: dict[str, Any], source_bytes: int | None = None) -> Estimate:
-    """`facts` are the recipe's. The files' size also counts weights that no config describes."""
-    model, recipe = Dimensions(**facts["dimensions"]), facts["recipe"]
+def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None) -> Estimate:
+    """The files' size also counts weights that no config describes."""
+    model, recipe = Dimensions(**facts["dimensions"]), Recipe.from_json(facts["recipe"])
     source_bytes = source_bytes or model.weights * model.weight_bytes
-    narrow = get_format(recipe["format"], recipe["int4_group"]).bits
+    narrow = recipe.scheme(recipe.format).weights.bits
     left = (model.counted - model.quantized) * model.weight_bytes * 8
     # With --max-kl the plan is not known beforehand, and this is the least that it can be.
     bits = request.bits or (model.quantized * narrow + left) / model.counted
@@ -133,7 +133,7 @@ def shortages(request: Request, needs: Estimate, folder: Path) -> list[Refusal]:
     ]
 
 
-def refuse_if_too_large(request: Request, facts: dict[str, Any], folder: Path) -> None:
+def refuse_if_too_large(request: Request, facts: RecipeFacts, folder: Path) -> None:
     lacking = shortages(request, estimate(request, facts), folder)
     if lacking and not request.ignore_estimates:
         raise lacking[0]

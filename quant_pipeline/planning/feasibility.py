@@ -11,15 +11,17 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import (
     engines_serving,
-    layout_for,
+    layouts_for,
     refuse_unservable,
     required_exclusions,
     wider_candidate,
 )
 from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
 from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.formats import FORMATS, get_format
+from quant_pipeline.formats import FORMATS, with_group
+from quant_pipeline.formats.scheme import FP8, Quantizer
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
@@ -33,6 +35,8 @@ INT4_GROUPS = (128, 64, 32)
 @dataclass(frozen=True)
 class Selection:
     recipe: Recipe
+    # By engine.
+    layouts: dict[str, str]
     # Why each linear that is not in the recipe stays as it is.
     left: dict[str, str]
     warnings: list[Finding]
@@ -49,12 +53,9 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     inventory = take_inventory(config_folder, skeleton)
     config = read_config(config_folder)
     selection = select(request, config, inventory)
-    formats = {request.format, selection.recipe.wider or request.format}
-    facts = {
+    facts: RecipeFacts = {
         "recipe": asdict(selection.recipe),
-        "layouts": {
-            name: layout_for(name, formats, config, request.gpu) for name in request.engine
-        },
+        "layouts": selection.layouts,
         "layers": describe_layers(inventory, selection.left),
         "dimensions": asdict(measure(skeleton, inventory, selection.recipe)),
     }
@@ -71,14 +72,14 @@ def select(request: Request, config: Config, inventory: Inventory) -> Selection:
     left = _with_their_groups(_left_by_choice(request, config, linears), linears)
     wanted = [linear for linear in linears if linear.name not in left]
     group = _int4_group(request, wanted)
-    block = get_format(request.format, group).block
-    misfits = _with_their_groups(_misfits(request.format, block, wanted), wanted)
+    quantizer = with_group(FORMATS[request.format], group).weights
+    misfits = _with_their_groups(_misfits(quantizer, wanted), wanted)
     left |= misfits
     chosen = [linear for linear in wanted if linear.name not in misfits]
     if not chosen:
         reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
         raise Refusal(f"No layer is left to quantize: {reasons}.", "Change --exclude or --format.")
-    _refuse_split_blocks(request, block, chosen)
+    _refuse_split_blocks(request, quantizer.block[1], chosen)
     _refuse_impossible_rotation(request, chosen)
     _refuse_unquantized_experts(request, config, linears, left)
 
@@ -94,7 +95,8 @@ def select(request: Request, config: Config, inventory: Inventory) -> Selection:
     )
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, recipe, request.bits)
-    return Selection(recipe, left, _warnings(request, misfits, linears))
+    layouts = layouts_for(request, {request.format, recipe.wider or request.format}, config)
+    return Selection(recipe, layouts, left, _warnings(request, misfits, linears))
 
 
 def _left_by_choice(request: Request, config: Config, linears: list[Linear]) -> dict[str, str]:
@@ -124,7 +126,7 @@ def _with_their_groups(left: dict[str, str], linears: list[Linear]) -> dict[str,
 
 def _int4_group(request: Request, linears: list[Linear]) -> int:
     """The largest of the groups that fit the most weights, on every engine and every rank."""
-    if not FORMATS[request.format].is_integer:
+    if not FORMATS[request.format].weights.is_integer:
         return INT4_GROUPS[0]
     accepted = [parse_engine(engine).contract.int4_groups for engine in request.engine]
     groups = [size for size in INT4_GROUPS if all(size in own or not own for own in accepted)]
@@ -136,12 +138,14 @@ def _int4_group(request: Request, linears: list[Linear]) -> int:
     return max(groups, key=weights_that_fit)
 
 
-def _misfits(format: str, block: int | None, linears: list[Linear]) -> dict[str, str]:
-    misfits = {}
+def _misfits(quantizer: Quantizer, linears: list[Linear]) -> dict[str, str]:
+    misfits, (down, across) = {}, quantizer.block
     for linear in linears:
-        if reason := _obstacle(linear, block, tp=1):
+        if reason := _obstacle(linear, across, tp=1):
             misfits[linear.name] = reason
-        elif FORMATS[format].is_integer and linear.rows % 2:
+        elif linear.rows % (down or 1):
+            misfits[linear.name] = f"its {linear.rows} outputs do not make whole blocks of {down}"
+        elif quantizer.is_integer and linear.rows % 2:
             misfits[linear.name] = f"its {linear.rows} outputs cannot be packed in pairs"
     return misfits
 
@@ -186,7 +190,7 @@ def _refuse_unquantized_experts(
     request: Request, config: Config, linears: list[Linear], left: dict[str, str]
 ) -> None:
     """transformers unpacks every expert that has a tensor of its own, quantized or not."""
-    if request.format == "fp8" or all(
+    if FORMATS[request.format].weights is FP8 or all(
         parse_engine(e).name != "transformers" for e in request.engine
     ):
         return

@@ -12,7 +12,8 @@ from torch import Tensor
 from quant_pipeline import rules
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.streaming import StreamedModel
 
 # Both runs use the same kernels, so healthy twins score 0. A wrong mask scores above 0.01.

@@ -23,7 +23,7 @@ from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.planning.bits import bit_range
-from quant_pipeline.planning.feasibility import select
+from quant_pipeline.planning.feasibility import Selection, select
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
 from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH
@@ -46,22 +46,22 @@ def rehearse(request: Request, config_folder: Path, out: Path, device: str) -> O
     if any(parse_engine(engine).name == "transformers" for engine in request.engine):
         warm_up()
     inventory = take_inventory(config_folder)
-    recipe = select(request, read_config(config_folder), inventory).recipe
+    selection = select(request, read_config(config_folder), inventory)
     checks: dict[str, list[Finding]] = {LAYER_INPUTS: [], "rehearsal_passes": []}
     with tempfile.TemporaryDirectory() as scratch:
         twin = Path(scratch, "twin")
-        for stage, run in _stages(request, recipe, inventory, config_folder, twin, device):
+        for stage, run in _stages(request, selection, inventory, config_folder, twin, device):
             if errors := _errors(run):
                 context = f"In the rehearsal, a small twin of this model failed {stage}."
                 checks[LAYER_INPUTS if stage == LAYER_BY_LAYER else "rehearsal_passes"] = [
                     replace(error, message=f"{context} {error.message}") for error in errors
                 ]
                 break
-    return Outcome({"recipe": asdict(recipe)}, checks)
+    return Outcome({"recipe": asdict(selection.recipe)}, checks)
 
 
 def _stages(
-    request: Request, recipe: Recipe, model: Inventory, config: Path, twin: Path, device: str
+    request: Request, chosen: Selection, model: Inventory, config: Path, twin: Path, device: str
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     """Each stage is set up only when the one before it has passed."""
 
@@ -76,7 +76,7 @@ def _stages(
 
     yield "to be built", build
     inventory = take_inventory(twin)
-    recipe = _twin_recipe(recipe, model, inventory)
+    recipe = _twin_recipe(chosen.recipe, model, inventory)
     request = _twin_request(request, recipe, inventory)
     generator = torch.Generator().manual_seed(0)
     tokens = {
@@ -92,10 +92,10 @@ def _stages(
     if scores:
         yield "scoring", partial(score, request, twin, text, codes, scores, device)
     yield "the search", partial(search, request, twin, text, codes, scores, final, device)
-    yield "the export", partial(export, request, twin, final, files, device)
-    layouts = {layout.name: layout for layout in files.iterdir()}
-    arguments: tuple[Any, ...] = (request, twin, text, final, layouts, {}, folder("loaded"), device)
-    yield "the load test", partial(load_test, *arguments, rehearsal=True)
+    yield "the export", partial(export, request, twin, final, chosen.layouts, files, device)
+    written = {layout.name: layout for layout in files.iterdir()}
+    inputs = (request, twin, text, final, chosen.layouts, written)
+    yield "the load test", partial(load_test, *inputs, {}, folder("loaded"), device, rehearsal=True)
 
 
 def _errors(run: Callable[[], Outcome]) -> list[Finding]:

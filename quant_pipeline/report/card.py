@@ -7,10 +7,11 @@ from typing import Any
 
 import yaml
 
+from quant_pipeline.facts import Facts
 from quant_pipeline.findings import Finding
 from quant_pipeline.fs.files import replacing
 from quant_pipeline.hub.names import is_on_hub
-from quant_pipeline.report import Facts, figures
+from quant_pipeline.report import figures
 from quant_pipeline.report.rendering import render
 from quant_pipeline.request import Request
 

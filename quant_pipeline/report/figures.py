@@ -1,14 +1,14 @@
 """A run's figures, worded once for the card, the report and `compare`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rich.filesize import decimal
 
+from quant_pipeline.facts import EngineFacts, Facts
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.report import Facts
 from quant_pipeline.request import Request
 
 VERDICTS = {
@@ -40,7 +40,7 @@ MEASURES = {
 def headline_numbers(facts: Facts) -> dict[str, float]:
     """Those of MEASURES that the run got far enough to take."""
     test = facts.get("load_test", {})
-    known = {**facts.get("export", {}), **test, **(test.get("quality") or {})}
+    known: dict[str, Any] = {**facts.get("export", {}), **test, **(test.get("quality") or {})}
     return {name: known[name] for name in MEASURES if known.get(name) is not None}
 
 
@@ -51,7 +51,7 @@ def headline_texts(facts: Facts) -> dict[str, str]:
     }
 
 
-def engines_of(facts: Facts) -> Mapping[str, Mapping[str, Any]]:
+def engines_of(facts: Facts) -> dict[str, EngineFacts]:
     return facts.get("load_test", {}).get("engines", {})
 
 
@@ -69,12 +69,12 @@ def how_measured(request: Request, facts: Facts) -> str:
 
 def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     """What was asked for. Sources go by their own names, without the folders above them."""
-    recipe = facts.get("recipe", {}).get("recipe", {})
+    recipe = facts["recipe"]["recipe"] if "recipe" in facts else {}
     shares = facts.get("search", {}).get("formats", {})
     texts = {
         "Format": request.format,
         "Method": request.method,
-        "Group size": FORMATS[request.format].is_integer and recipe.get("int4_group"),
+        "Group size": FORMATS[request.format].weights.is_integer and recipe.get("int4_group"),
         "Budget": request.bits and f"{request.bits:g} bits a weight",
         "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
         "Share of weights": len(shares) > 1

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from quant_pipeline.facts import facts_of
 from quant_pipeline.findings import Finding, Outcome, passed
 from quant_pipeline.report import figures
 from quant_pipeline.report.plots import draw_plots
@@ -24,7 +25,7 @@ class Check:
 
 
 def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) -> None:
-    facts = {stage: outcome.facts for stage, outcome in outcomes.items()}
+    facts = facts_of(outcomes)
     findings: dict[str, list[Finding]] = {}
     for outcome in outcomes.values():
         for name, found in outcome.checks.items():

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from quant_pipeline.facts import Facts, GroupFacts
 from quant_pipeline.formats import FORMATS, SOURCE
-from quant_pipeline.report import Facts
 from quant_pipeline.report.figures import engines_of, headline_numbers
 
 if TYPE_CHECKING:
@@ -82,13 +82,15 @@ def _layer_errors(axes: Any, errors: list[float]) -> None:
     axes.set(ylabel="Error in the output (%)", ylim=(0, None))
 
 
-def _layer_formats(axes: Any, groups: list[dict[str, Any]]) -> None:
+def _layer_formats(axes: Any, groups: list[GroupFacts]) -> None:
     weights: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     for group in groups:
         weights[group["format"]][group["layer"]] += group["weights"]
     layers = sorted({group["layer"] for group in groups})
     totals = [sum(by_layer[layer] for by_layer in weights.values()) for layer in layers]
-    narrowest_first = sorted(weights, key=lambda f: math.inf if f == SOURCE else FORMATS[f].bits)
+    narrowest_first = sorted(
+        weights, key=lambda f: math.inf if f == SOURCE else FORMATS[f].weights.bits
+    )
     bottoms = [0.0] * len(layers)
     for format, colour in zip(narrowest_first, (BLUE, ORANGE, GREEN), strict=False):
         shares = [100 * weights[format][at] / n for at, n in zip(layers, totals, strict=True)]
@@ -133,10 +135,13 @@ def _curve(figure: "Figure", facts: Facts) -> bool:
 def _latency(figure: "Figure", facts: Facts) -> bool:
     """Median and p99 latency, and throughput, at each level of concurrency."""
     runs = [
-        (label, own[key])
+        (label, levels)
         for name, own in engines_of(facts).items()
-        for key, label in (("load", name), ("original_load", f"{name}, original"))
-        if own.get(key)
+        for label, levels in (
+            (name, own.get("load")),
+            (f"{name}, original", own.get("original_load")),
+        )
+        if levels
     ]
     if not runs:
         return False

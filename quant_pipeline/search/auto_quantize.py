@@ -15,9 +15,8 @@ from modelopt.torch.quantization.nn.modules.tensor_quantizer import register_qua
 from torch import Tensor
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import SOURCE, Format, get_format
-from quant_pipeline.formats.format import E4M3
-from quant_pipeline.formats.rounding import round_blocks
+from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
+from quant_pipeline.formats.rounding import fake_quantize, reach
 from quant_pipeline.models.arithmetic import is_emulated
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.memory import has_room
@@ -76,9 +75,7 @@ def run_auto_quantize(
         _, state = mtq.auto_quantize(
             model,
             constraints={"effective_bits": effective_bits},
-            quantization_formats=[
-                (_config(get_format(name, recipe.int4_group)), name) for name in formats
-            ],
+            quantization_formats=[(_config(recipe.scheme(name)), name) for name in formats],
             data_loader=tokens.split(1),
             forward_step=_forward,
             loss_func=lambda output, _: output.loss,
@@ -120,31 +117,30 @@ def _forward(model: Any, ids: Tensor) -> Any:
 def _config(format: Format) -> dict[str, Any]:
     """ModelOpt tracks each tensor's range, and leaves blocks and rounding to our backend."""
     quantizer = {
-        "num_bits": format.element.bits,
+        "num_bits": format.weights.element.bits,
         "axis": None,
         "backend": BACKEND,
-        "backend_extra_args": {"format": format.name, "block": format.block},
+        "backend_extra_args": {"format": format.name, "group": format.weights.block[1]},
     }
-    rounded = ["*weight_quantizer*", *["*input_quantizer"] * (format.activations is not None)]
+    rounded = ["*weight_quantizer*", *["*input_quantizer"] * (format.inputs is not None)]
     entries = [{"quantizer_name": pattern, "cfg": quantizer} for pattern in rounded]
     return {
         "quant_cfg": [{"quantizer_name": "*", "enable": False}, *entries],
         "algorithm": "max",
-        "effective_bits": format.bits,
+        "effective_bits": format.weights.bits,
     }
 
 
 def _fake_quantize(x: Tensor, quantizer: Any) -> Tensor:
     """Nearest rounding in plain torch, as ModelOpt's own NVFP4 and MX kernels need CUDA."""
     arguments = quantizer.backend_extra_args
-    format = get_format(arguments["format"], arguments["block"])
-    values, scale = x.detach().float(), torch.ones(())
-    if format.has_tensor_scale:
+    ours = with_group(FORMATS[arguments["format"]], arguments["group"]).weights
+    values, scale = x.detach().float(), None
+    if ours.global_scale:
         # An expert that calibration never reached has no range yet.
-        peak = values.abs().amax() if quantizer.amax is None else quantizer.amax.float()
-        reach = format.element.highest * (E4M3.highest if format.block else 1)
-        scale = peak.clamp(min=1e-20) / reach
-    rounded = round_blocks(values / scale, format).mul_(scale).to(x.dtype)
+        amax = values.abs().amax() if quantizer.amax is None else quantizer.amax.float()
+        scale = amax.clamp(min=1e-20) / reach(ours)  # ModelOpt's own, which is no power of two.
+    rounded = fake_quantize(values, ours, scale).to(x.dtype)
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 

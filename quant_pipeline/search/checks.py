@@ -33,7 +33,7 @@ def check_bits(bits: float, budget: float | None) -> list[Finding]:
     if budget is None or bits <= budget:
         return []
     message = f"The plan takes {bits:.4f} bits a weight, and the budget is {budget:g}."
-    return [Finding("bit-budget", "error", "plan", message, "Raise --bits, or exclude less.")]
+    return [rules.BIT_BUDGET.error("plan", message, "Raise --bits, or exclude less.")]
 
 
 def check_kl(kl: float, bits: float, limit: float | None) -> list[Finding]:
@@ -44,7 +44,7 @@ def check_kl(kl: float, bits: float, limit: float | None) -> list[Finding]:
         f"No plan meets --max-kl {limit:g}. The best KL possible is {kl:.4g}, at {bits:.2f} bits."
     )
     fix = "Raise --max-kl, or start from a wider format."
-    return [Finding("quality-budget", "error", "plan", message, fix)]
+    return [rules.QUALITY_BUDGET.error("plan", message, fix)]
 
 
 def check_groups(inventory: Inventory, plan: Mapping[str, str]) -> list[Finding]:

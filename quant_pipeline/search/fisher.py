@@ -18,17 +18,18 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.arithmetic import call_natively
+from quant_pipeline.models.driver import each_layer, run_layers
 from quant_pipeline.models.layer import (
     Batch,
     FusedLinears,
     HiddenStates,
     Layer,
     LayerHook,
+    Overlay,
     Transform,
 )
 from quant_pipeline.models.memory import keep
 from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.progress import track
 
 # Every layer's input waits for the backward pass, so this bounds memory and disk.
 MOST_TOKENS = 16384
@@ -47,27 +48,22 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
     formats = [
         name for name in (codes.recipe.format, codes.recipe.wider) if name and name != SOURCE
     ]
-    indices = range(model.inventory.layer_count)
 
-    paths = [model.embed(tokens)]
-    for index in track(indices, "Running the folded model"):
-        with torch.no_grad(), _folded_layer(model, codes, index) as layer:
-            paths.append(layer.run(paths[-1]))
-    loss, gradients = _probe(model, paths.pop())
+    def folded(index: int) -> Overlay:
+        """Unquantized, in the basis that the codes are in. Rounding would stop gradients."""
+        return replace(_uniform(codes, SOURCE).overlay(index), cache_scales={})
 
+    inputs = [model.embed(tokens), *run_layers(model, tokens, folded, "Running the folded model")]
+    loss, gradients = _probe(model, inputs.pop())
     damage: dict[str, dict[str, float]] = {format: {} for format in formats}
-    for index in track(indices[::-1], "Scoring the layers"):
-        with _folded_layer(model, codes, index) as layer:
-            hook = _ErrorHook(
-                {
-                    format: layer.with_overlay(_uniform(codes, format).overlay(index))
-                    for format in formats
-                }
-            )
-            gradients = [
-                _backward(layer, batch, gradient, hook)
-                for batch, gradient in zip(paths.pop(), gradients, strict=True)
-            ]
+    for layer in each_layer(model, "Scoring the layers", folded, slice(None, None, -1)):
+        hook = _ErrorHook(
+            {f: layer.with_overlay(_uniform(codes, f).overlay(layer.index)) for f in formats}
+        )
+        gradients = [
+            _backward(layer, batch, gradient, hook)
+            for batch, gradient in zip(inputs.pop(), gradients, strict=True)
+        ]
         for (format, name), total in hook.squares.items():
             damage[format][name] = float(total) / (2 * tokens.numel())
     return Sensitivity(loss, damage)
@@ -75,12 +71,6 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
 
 def _uniform(codes: Codes, format: str) -> Codes:
     return codes.with_plan(dict.fromkeys(codes.recipe.linears, format))
-
-
-def _folded_layer(model: StreamedModel, codes: Codes, index: int) -> Layer:
-    """The unquantized layer in the basis that the codes are in. Rounding would stop gradients."""
-    overlay = _uniform(codes, SOURCE).overlay(index)
-    return model.layer(index, replace(overlay, cache_scales={}))
 
 
 def _probe(model: StreamedModel, states: HiddenStates) -> tuple[float, list[Tensor]]:
@@ -132,7 +122,7 @@ class _ErrorHook(LayerHook):
                 format: self._product(layer, fused, x) - exact
                 for format, layer in self.candidates.items()
             }
-        # The tap's cache holds the graph, so a hook that held the tap would close a cycle through
+        # This object's cache holds the graph, so a hook that held it would close a cycle through
         # autograd, which the garbage collector can't see. Every layer would stay in memory.
         squares = self.squares
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.findings import Outcome
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 from quant_pipeline.search.checks import check_loss, search_checks
 from quant_pipeline.search.fisher import Sensitivity, streamed_sensitivity
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.trials import Judge, reference_states
+from quant_pipeline.search.trials import measure
 
 SCORES, REFERENCE = "scores.json", "reference.safetensors"
 
@@ -52,10 +53,10 @@ def score(
     out.mkdir(parents=True, exist_ok=True)
     ends: list[list[float]] = [[], []]
     if not (findings := check_loss(sensitivity.loss, gains)):
-        judge = Judge(model, tokens, reference_states(model, tokens))
-        save_file({"hidden": judge.reference}, out / REFERENCE)
+        reference = Reference.run(model, tokens)
+        save_file({"hidden": reference.last}, out / REFERENCE)
         plans = (space.uniform, space.best_within(math.inf, gains))
-        ends = [judge.measure(calibrated.with_plan(plan)).sequence_kls for plan in plans]
+        ends = [measure(reference, calibrated.with_plan(plan)).sequence_kls for plan in plans]
     (out / SCORES).write_text(json.dumps(asdict(Scores(sensitivity.loss, gains, *ends))))
     return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
 
@@ -75,5 +76,5 @@ def load_scores(folder: Path) -> Scores:
     return Scores(**json.loads((folder / SCORES).read_text()))
 
 
-def load_reference(folder: Path) -> Tensor:
-    return load_file(folder / REFERENCE)["hidden"]
+def load_reference(model: StreamedModel, tokens: Tensor, folder: Path) -> Reference:
+    return Reference(model, tokens, load_file(folder / REFERENCE)["hidden"])

@@ -3,10 +3,10 @@
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.facts import GroupFacts, Record, SearchFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.streaming import StreamedModel
@@ -22,7 +22,7 @@ from quant_pipeline.search.checks import (
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.scores import load_reference, load_scores
 from quant_pipeline.search.space import Plan, Space
-from quant_pipeline.search.trials import Judge, Trial
+from quant_pipeline.search.trials import Trial, measure, measure_refit
 
 # These fit each layer to undo the errors of those before it, which takes knowing the plan.
 METHODS_WORTH_REFITTING = {"best"}
@@ -58,7 +58,7 @@ def _search_mixed(
     if findings := check_loss(scored.loss, scored.gains):
         return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
     space = Space(model.inventory, codes.recipe)
-    judge = Judge(model, load_tokens(dataset, "search"), load_reference(scores))
+    reference = load_reference(model, load_tokens(dataset, "search"), scores)
     uniform = Trial(codes.with_plan(space.uniform), scored.uniform_kls)
     widest_plan = space.best_within(float("inf"), scored.gains)
     widest = Trial(codes.with_plan(widest_plan), scored.widest_kls)
@@ -68,16 +68,16 @@ def _search_mixed(
     def attempt(plan: Plan) -> Trial:
         """The plan on the calibrated codes, or on refitted ones if they measure better."""
         versions = [trial for trial in trials if trial.codes.plan == plan]
-        versions = versions or [judge.measure(codes.with_plan(plan))]
+        versions = versions or [measure(reference, codes.with_plan(plan))]
         if codes.recipe.method in METHODS_WORTH_REFITTING:
             calibration = load_tokens(dataset, "calibration")
-            versions += filter(None, [judge.measure_refit(codes, plan, calibration, scratch)])
+            versions += filter(None, [measure_refit(reference, codes, plan, calibration, scratch)])
         best = min(versions, key=lambda trial: trial.kl)
         if best not in trials:
             trials.append(best)
         return best
 
-    facts: dict[str, Any] = {"scorer": request.scorer}
+    facts: SearchFacts = {"scorer": request.scorer}
     if request.bits is not None:
         chosen = attempt(space.best_within(request.bits, scored.gains))
     else:
@@ -89,7 +89,7 @@ def _search_mixed(
     shutil.rmtree(scratch, ignore_errors=True)
 
     labels = {id(uniform): "uniform", id(widest): "widest", id(chosen): "chosen"}
-    measured = [
+    measured: list[Record] = [
         {"bits": space.bits(t.codes.plan), "kl": t.kl, "label": labels.get(id(t), "trial")}
         for t in trials
     ]
@@ -106,8 +106,8 @@ def _search_mixed(
     return Outcome(facts, checks)
 
 
-def _describe(space: Space, plan: Plan) -> dict[str, Any]:
-    groups: list[dict[str, Any]] = [
+def _describe(space: Space, plan: Plan) -> SearchFacts:
+    groups: list[GroupFacts] = [
         {
             "name": group.name,
             "layer": group.members[0].layer,

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from quant_pipeline.calibration.calibrate import refit
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.models.evaluation import measure_tokens, run_model
-from quant_pipeline.models.layer import Batch, HiddenStates
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import measure_tokens
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.search.space import Plan
 
 
@@ -28,35 +28,19 @@ class Trial:
         return statistics.fmean(self.sequence_kls)
 
 
-@dataclass(frozen=True)
-class Judge:
-    model: StreamedModel
-    tokens: Tensor
-    # The original's last hidden states, from which its predictions follow cheaply.
-    reference: Tensor
-
-    @torch.no_grad()
-    def measure(self, codes: Codes, refitted: bool = False) -> Trial:
-        original = HiddenStates([Batch(self.tokens, self.reference, [])])
-        quantized = run_model(self.model, self.tokens, codes.overlay)
-        predictions = map(self.model.log_probabilities, (original, quantized))
-        kls = [
-            measure_tokens(want, got, ids)[0].mean().item()
-            for ids, want, got in zip(self.tokens, *predictions, strict=True)
-        ]
-        return Trial(codes, kls, refitted)
-
-    def measure_refit(
-        self, codes: Codes, plan: Plan, calibration: Tensor, scratch: Path
-    ) -> Trial | None:
-        """Calibrate again, so that each layer is fitted beside the neighbours that it will have."""
-        # Named after the plan, so that an interrupted search resumes the right refit.
-        folder = scratch / hashlib.sha256(json.dumps(plan).encode()).hexdigest()[:16]
-        folder.mkdir(parents=True, exist_ok=True)
-        device = str(self.model.device)
-        outcome = refit(self.model.folder, calibration, codes.recipe, plan, folder, device)
-        return self.measure(Codes(folder), refitted=True) if outcome.passed else None
+@torch.no_grad()
+def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Trial:
+    sequences = reference.beside(run_model(reference.model, reference.tokens, codes.overlay))
+    kls = [measure_tokens(want, got, ids)[0].mean().item() for ids, want, got in sequences]
+    return Trial(codes, kls, refitted)
 
 
-def reference_states(model: StreamedModel, tokens: Tensor) -> Tensor:
-    return torch.cat([batch.hidden.cpu() for batch in run_model(model, tokens)])
+def measure_refit(
+    reference: Reference, codes: Codes, plan: Plan, calibration: Tensor, scratch: Path
+) -> Trial | None:
+    """Calibrate again, so that each layer is fitted beside the neighbours that it will have."""
+    # Named after the plan, so that an interrupted search resumes the right refit.
+    folder = scratch / hashlib.sha256(json.dumps(plan).encode()).hexdigest()[:16]
+    model = reference.model
+    outcome = refit(model.folder, calibration, codes.recipe, plan, folder, str(model.device))
+    return measure(reference, Codes(folder), refitted=True) if outcome.passed else None

@@ -12,7 +12,7 @@ from quant_pipeline.store.artifacts import Artifact
 
 
 def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
-    request, assessment = chain.request, chain.facts(services.store, "recipe")
+    request, assessment = chain.request, chain.facts(services.store)["recipe"]
     fields = assessment["recipe"]
 
     def make(out: Path) -> Outcome:
@@ -22,7 +22,7 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         # A resumed run already holds part of the disk that it needs.
         if not any(out.iterdir()):
             refuse_if_too_large(request, assessment, out)
-        recipe = Recipe(**fields | {"linears": tuple(fields["linears"])})
+        recipe = Recipe.from_json(fields)
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
         memory = 0 if request.ignore_estimates else estimate(request, assessment).memory_bytes

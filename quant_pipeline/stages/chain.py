@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from quant_pipeline.facts import Facts, facts_of
 from quant_pipeline.findings import Outcome
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.request import Request
@@ -48,9 +49,8 @@ class Chain:
     def outcomes(self, store: Store) -> dict[str, Outcome]:
         return {stage: self.outcome(store, stage) for stage in self.keys}
 
-    def facts(self, store: Store, stage: str) -> dict[str, Any]:
-        """Empty for a stage that the chain didn't reach."""
-        return self.outcome(store, stage).facts if stage in self.keys else {}
+    def facts(self, store: Store) -> Facts:
+        return facts_of(self.outcomes(store))
 
     def is_published(self, store: Store) -> bool:
         return "gates" in self.keys and self.outcome(store, "gates").passed

@@ -38,7 +38,7 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
         if not writes_own_text(request):
             return build_dataset(request, config, out, "cpu")
         refuse_unaffordable(request, config, device_kind(request.device))
-        refuse_if_too_large(request, rehearsed[0].outcome.facts, out)
+        refuse_if_too_large(request, chain.extended(rehearsed).facts(services.store)["recipe"], out)
         (source,) = services.inputs(chain)
         return services.on_device(chain, lambda device: build_dataset(request, source, out, device))
 

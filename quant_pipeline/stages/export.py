@@ -14,8 +14,9 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
         from quant_pipeline.export.checkpoint import export
 
         source, codes = services.inputs(chain, "search")
+        layouts = chain.facts(services.store)["recipe"]["layouts"]
         return services.on_device(
-            chain, lambda device: export(chain.request, source, codes, out, device)
+            chain, lambda device: export(chain.request, source, codes, layouts, out, device)
         )
 
     identity = {

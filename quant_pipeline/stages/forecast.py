@@ -12,16 +12,16 @@ from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import facts_of
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import cache_folder
 from quant_pipeline.hub.fetch import ModelRef, model_name, weights_bytes
-from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
-from quant_pipeline.loadtest.launch import how_to_run, launcher_for
+from quant_pipeline.loadtest.launch import how_to_run, runners_for
 from quant_pipeline.planning.estimates import Estimate, estimate, shortages
+from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
-from quant_pipeline.result import refused
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
 from quant_pipeline.stages.freeze import start_chain
 from quant_pipeline.stages.services import Services
@@ -70,7 +70,8 @@ def forecast(services: Services, model: str, format: str, options: Mapping[str, 
     try:
         return _forecast(services, model, format, options)
     except Refusal as refusal:
-        return Forecast(model, format, "refused", refused(model, format, refusal).findings)
+        reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
+        return Forecast(model, format, "refused", [reason])
 
 
 def _forecast(services: Services, model: str, format: str, options: Mapping[str, Any]) -> Forecast:
@@ -81,21 +82,21 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
     request = chain.request
     config = services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
-    outcomes = [artifact.outcome for artifact in rehearse_request(services, chain)]
-    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
+    findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     if not passed(findings):
         return Forecast(request.model, format, "refused", findings)
 
     from quant_pipeline.planning.speed import run_seconds
 
-    facts, device = outcomes[0].facts, device_kind(request.device)
+    facts, device = facts_of(outcomes)["recipe"], device_kind(request.device)
     needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
     return Forecast(
         request.model,
         format,
         "feasible",
         findings + _warnings(request, needs, config),
-        scheme=_scheme(facts["recipe"]),
+        scheme=_scheme(Recipe.from_json(facts["recipe"])),
         layers=facts["layers"],
         engines={
             engine: {"layout": layout, **_verdict(engine, request, services, needs)}
@@ -118,24 +119,24 @@ def _holds_only_a_config(name: str) -> bool:
     return has_config and not any(any(folder.glob(f"*.{kind}")) for kind in ("safetensors", "bin"))
 
 
-def _scheme(recipe: dict[str, Any]) -> str:
-    scheme = recipe["format"]
-    if FORMATS[scheme].is_integer:
-        scheme += f" in groups of {recipe['int4_group']}"
-    if recipe["wider"]:
-        scheme += " or left" if recipe["wider"] == SOURCE else f" or {recipe['wider']}"
+def _scheme(recipe: Recipe) -> str:
+    scheme = recipe.format
+    if FORMATS[scheme].weights.is_integer:
+        scheme += f" in groups of {recipe.int4_group}"
+    if recipe.wider:
+        scheme += " or left" if recipe.wider == SOURCE else f" or {recipe.wider}"
     return scheme
 
 
 def _verdict(engine: str, request: Request, services: Services, needs: Estimate) -> dict[str, str]:
-    name = parse_engine(engine).name
-    if launcher_for(name, request, services.launchers):
+    embedded, server = runners_for(engine, request, services.launchers, needs.source_bytes)
+    if server:
         return {"verdict": "ran", "why": "its server will be started and tested."}
-    if name != "transformers":
-        return {"verdict": "contract", "why": f"it is not configured. {how_to_run(engine)}"}
-    if embedded_engine_holds(needs.source_bytes, request.device):
+    if embedded:
         return {"verdict": "ran", "why": "the model fits this machine's total memory."}
-    return {"verdict": "contract", "why": "the embedded engine cannot hold the model here."}
+    if parse_engine(engine).name == "transformers":
+        return {"verdict": "contract", "why": "the embedded engine cannot hold the model here."}
+    return {"verdict": "contract", "why": f"it is not configured. {how_to_run(engine)}"}
 
 
 def _warnings(request: Request, needs: Estimate, config: Path) -> list[Finding]:

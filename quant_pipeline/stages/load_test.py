@@ -5,7 +5,8 @@ from pathlib import Path
 
 from quant_pipeline import steps
 from quant_pipeline.devices.gpus import gpu_name
-from quant_pipeline.findings import Outcome, passed
+from quant_pipeline.findings import Outcome
+from quant_pipeline.loadtest import may_pass_again
 from quant_pipeline.loadtest.launch import engine_identity
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.release import release_checkpoint
@@ -26,12 +27,12 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.loadtest.load_test import load_test
-        from quant_pipeline.loadtest.original import Original
 
-        original = Original.load(_run_original(services, chain, setup["embedded"]).folder)
+        original = _run_original(services, chain, setup["embedded"]).folder
         source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
-        layouts = {path.name: path for path in sorted(export.iterdir()) if path.is_dir()}
-        inputs = (request, source, dataset, codes, layouts, launchers, out)
+        layouts = chain.facts(services.store)["export"]["layouts"]
+        folders = {layout: export / layout for layout in layouts.values()}
+        inputs = (request, source, dataset, codes, layouts, folders, launchers, out)
         return services.gpus.run(
             lambda devices: load_test(
                 *inputs, devices[0], server_devices=devices, original=original
@@ -52,20 +53,20 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()
     )
     return next(
-        tested for tested in attempts if not (tested.reused and _may_pass_again(tested.outcome))
+        tested for tested in attempts if not (tested.reused and may_pass_again(tested.outcome))
     )
 
 
 def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.data.dataset import load_tokens
-        from quant_pipeline.loadtest.original import Original
+        from quant_pipeline.models.reference import Reference
         from quant_pipeline.models.streaming import StreamedModel
 
         source, dataset = services.inputs(chain, "dataset")
 
         def run(device: str) -> Outcome:
-            Original.run(StreamedModel(source, device), load_tokens(dataset, "held_out")).save(out)
+            Reference.run(StreamedModel(source, device), load_tokens(dataset, "held_out")).save(out)
             return Outcome()
 
         return services.on_device(chain, run)
@@ -79,12 +80,3 @@ def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -
         **chain.inputs("dataset"),
     }
     return services.build(chain, "original", identity, make)
-
-
-def _may_pass_again(outcome: Outcome) -> bool:
-    """Whether the machine, or a server's environment, may have caused all of a test's failures."""
-    passing = {"generates_with_default_options", "serves_under_load"}
-    if any("load" in engine for engine in outcome.facts.get("engines", {}).values()):
-        passing |= {"loads_every_tensor", "agrees_with_reference"}
-    failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
-    return bool(failed) and failed <= passing

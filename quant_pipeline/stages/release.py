@@ -3,11 +3,10 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from quant_pipeline import steps
+from quant_pipeline import rules, steps
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.fs.files import link_tree
-from quant_pipeline.result import TRIAL_RULE
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
@@ -25,12 +24,12 @@ TRIAL = (
 
 def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     """The release, and the verdict of the gates between it and the pointer."""
-    request, facts = chain.request, headline_facts(chain.outcomes(store))
+    request, facts = chain.request, headline_facts(chain.facts(store))
     release = _assemble(store, chain)
     if moves := _moves_pointer(chain):
         findings = gates.check_gates(store, request, chain.content, release, facts)
     else:
-        findings = [Finding(TRIAL_RULE, "info", request.model, TRIAL, "Add --promote to move it.")]
+        findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
 
     # The gates compare with whatever is published now, so they are recorded but never reused.
     identity = {"release": release.key, "findings": [asdict(finding) for finding in findings]}
@@ -48,7 +47,7 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
         from quant_pipeline.report.card import write_card
 
         link_tree(chain.folder(store, "export"), out)
-        facts = {stage: chain.facts(store, stage) for stage in chain.keys}
+        facts = chain.facts(store)
         for layout in out.iterdir():
             write_card(layout, chain.request, facts, findings_of(chain.outcomes(store)))
         link_tree(build_report(store, chain).folder, out)

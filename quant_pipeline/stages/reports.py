@@ -35,7 +35,7 @@ def build_plots(store: Store, chain: Chain) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.report.plots import plots_as_markdown
 
-        facts = {stage: chain.facts(store, stage) for stage in chain.keys}
+        facts = chain.facts(store)
         return Outcome(plots_as_markdown(facts))
 
     return store.build("plots", paperwork_identity(chain), make, resume=False)

@@ -4,26 +4,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quant_pipeline import rules
+from quant_pipeline.facts import EngineFacts, Facts, ReleaseFacts, facts_of
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.loadtest.launch import serve_command
-from quant_pipeline.result import TRIAL_RULE, Result
+from quant_pipeline.report.figures import engines_of
+from quant_pipeline.result import Result
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.reports import REPORT_FILE, report_url
 from quant_pipeline.store.artifacts import Store
 
 
-def headline_facts(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+def headline_facts(facts: Facts) -> ReleaseFacts:
     """What the chain didn't get far enough to measure is None."""
-    export = outcomes.get("export", Outcome()).facts
-    test = outcomes.get("load_test", Outcome()).facts
+    export, test = facts.get("export", {}), facts.get("load_test", {})
     return {
         "bits": export.get("bits"),
         "bytes": export.get("bytes"),
         "source_bytes": export.get("source_bytes"),
-        "kl": (test.get("quality") or {}).get("kl"),
-        "quality": test.get("quality"),
-        "scored_on": outcomes.get("dataset", Outcome()).facts.get("held_out_digest"),
-        "engines": {name: facts["verdict"] for name, facts in test.get("engines", {}).items()},
+        "kl": test.get("quality", {}).get("kl"),
+        "quality": test.get("quality", {}),
+        "scored_on": facts.get("dataset", {}).get("held_out_digest"),
+        "engines": {name: own["verdict"] for name, own in test.get("engines", {}).items()},
         "layouts": export.get("layouts", {}),
     }
 
@@ -41,8 +43,7 @@ def findings_of(outcomes: Mapping[str, Outcome]) -> list[Finding]:
 def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
     """What the store says of a chain. With `copy`, paths point into that copy of the release."""
     request, outcomes = chain.request, chain.outcomes(store)
-    facts = headline_facts(outcomes)
-    trials = chain.facts(store, "load_test").get("engines", {})
+    facts, trials = headline_facts(facts_of(outcomes)), engines_of(facts_of(outcomes))
     checkpoints, serve = {}, {}
     if chain.is_published(store):
         place = copy or store.open("release", chain.keys["release"]).url
@@ -55,7 +56,7 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
     findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(trials)))
     return Result(
         report=str(copy / REPORT_FILE) if copy and checkpoints else report,
-        trial=any(finding.rule == TRIAL_RULE for finding in findings),
+        trial=any(finding.rule == rules.TRIAL.id for finding in findings),
         model=request.model,
         format=request.format,
         status="published" if checkpoints else "failed",
@@ -67,7 +68,11 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
         logs=store.url_of("load_test", chain.keys["load_test"]) if trials else None,
         serve={engine: command for engine, command in serve.items() if command},
         findings=findings,
-        **{name: facts[name] for name in ("bits", "kl", "engines", "bytes", "source_bytes")},
+        bits=facts["bits"],
+        kl=facts["kl"],
+        engines=facts["engines"],
+        bytes=facts["bytes"],
+        source_bytes=facts["source_bytes"],
     )
 
 
@@ -75,10 +80,10 @@ def _of_each(trials: Mapping[str, Any], fact: str) -> dict[str, Any]:
     return {engine: facts[fact] for engine, facts in trials.items() if facts.get(fact)}
 
 
-def _how_to_run(trials: Mapping[str, Any]) -> list[Finding]:
+def _how_to_run(trials: Mapping[str, EngineFacts]) -> list[Finding]:
     message = "The files meet its known rules, but the engine itself did not run."
     return [
-        Finding("engine-not-run", "info", name, message, facts.get("how_to_run", ""))
+        rules.ENGINE_NOT_RUN.info(name, message, facts.get("how_to_run", ""))
         for name, facts in trials.items()
         if facts["verdict"] == "contract"
     ]

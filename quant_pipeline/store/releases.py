@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import ReleaseFacts
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location, create_json, list_files, read_json
@@ -35,6 +36,7 @@ class Release:
     # The keys of the artifacts that it was made from, by stage.
     artifacts: dict[str, str]
     request: dict[str, Any]
+    # The `ReleaseFacts` of whichever release of ours wrote it, kept whole.
     facts: dict[str, Any]
     number: int = 0
     time: str = ""
@@ -51,7 +53,7 @@ def publish(
     content: str,
     checkpoint: Artifact,
     artifacts: dict[str, str],
-    facts: dict[str, Any],
+    facts: ReleaseFacts,
 ) -> Release:
     """Point at `checkpoint`, whose folders are the layouts. Doing so twice changes nothing."""
     if not checkpoint.outcome.passed:
@@ -67,7 +69,7 @@ def publish(
         checkpoints={layout: f"{checkpoint.url}/{layout}" for layout in layouts},
         artifacts=artifacts,
         request=request.model_dump(mode="json"),
-        facts=facts,
+        facts=dict(facts),
     )
     return _move(store, request.model, request.format, lambda _: release)
 

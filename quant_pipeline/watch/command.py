@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from quant_pipeline import rules
 from quant_pipeline.devices.gpus import lease_devices
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.fs.digests import value_digest
@@ -36,7 +37,7 @@ def run_command_gate(
     except _Failed as failure:
         program = Path(entry.rules.command[0]).name
         fix = "Its output is in the step's log. Run again once the cause is mended."
-        return [Finding("gate-command", "error", program, f"{program} {failure}.", fix)]
+        return [rules.GATE_COMMAND.error(program, f"{program} {failure}.", fix)]
     return []
 
 

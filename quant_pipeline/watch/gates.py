@@ -1,9 +1,10 @@
 """What a watched model's checkpoint must pass, beyond every run's checks, to be published."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from quant_pipeline import rules
 from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.facts import ReleaseFacts
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
@@ -14,7 +15,7 @@ from quant_pipeline.watch.watchlist import load_watchlist
 
 
 def check_gates(
-    store: Store, request: Request, content: str, checkpoint: Artifact, facts: dict[str, Any]
+    store: Store, request: Request, content: str, checkpoint: Artifact, facts: ReleaseFacts
 ) -> list[Finding]:
     """Takes what `publish` takes. A model that isn't watched has no gates."""
     entry = load_watchlist().entry_for(request.model, request.format)
@@ -32,12 +33,10 @@ def check_gates(
     return findings
 
 
-def _engines_that_did_not_run(rules: Rules, facts: dict[str, Any]) -> Iterator[Finding]:
+def _engines_that_did_not_run(settings: Rules, facts: ReleaseFacts) -> Iterator[Finding]:
     for engine, verdict in facts["engines"].items():
-        if verdict != "ran" and not rules.accept_contract:
-            yield Finding(
-                "gate-engine-ran",
-                "error",
+        if verdict != "ran" and not settings.accept_contract:
+            yield rules.GATE_ENGINE_RAN.error(
                 engine,
                 f"The files meet {engine}'s contract, but it didn't run them.",
                 "Configure the engine, or give the watch list's entry `accept_contract: true`.",
@@ -45,9 +44,9 @@ def _engines_that_did_not_run(rules: Rules, facts: dict[str, Any]) -> Iterator[F
 
 
 def _regressions(
-    rules: Rules, request: Request, content: str, facts: dict[str, Any], published: Release
+    settings: Rules, request: Request, content: str, facts: ReleaseFacts, published: Release
 ) -> Iterator[Finding]:
-    limits = {"kl": rules.max_kl_increase, "perplexity": rules.max_perplexity_increase}
+    limits = {"kl": settings.max_kl_increase, "perplexity": settings.max_perplexity_increase}
     # By the tokens and not the file's name, or editing the file would open the gate.
     same_text = published.facts.get("scored_on") == facts["scored_on"]
     for measure, limit in limits.items():
@@ -58,16 +57,14 @@ def _regressions(
                 f"Release {published.number} was scored on other tokens, so can't be compared."
             )
             if request.promote or published.content == content:
-                yield Finding("gate-regression", "unchecked", measure, message)
+                yield rules.GATE_REGRESSION.unchecked(measure, message)
             else:
                 fix = "Restore the text, or judge this one yourself and run it with --promote."
-                yield Finding("gate-regression", "error", measure, message, fix)
+                yield rules.GATE_REGRESSION.error(measure, message, fix)
             continue
         new, old = facts["quality"][measure], published.facts["quality"][measure]
         if not new <= old * (1 + limit):
-            yield Finding(
-                "gate-regression",
-                "error",
+            yield rules.GATE_REGRESSION.error(
                 measure,
                 f"Its {measure} is {new:.4g}, over {limit:.0%} above the published {old:.4g}.",
                 f"Give it more bits, or raise max_{measure}_increase in the watch list.",

@@ -4,23 +4,24 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.loadtest.launch import launcher_variable
+from quant_pipeline.data.files import kind_of
+from quant_pipeline.engines.engine import SERVERS, parse_engine
+from quant_pipeline.loadtest.launch import Launcher, launcher_variable, runners_for
+from quant_pipeline.request import Options
 from quant_pipeline.watch.entries import Entry
-
-TEXT_ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz")
 
 
 def missing_here(entry: Entry) -> Iterator[str]:
     """Not mistakes in the file, as the runs may be meant for other machines."""
     for source in [*entry.options.get("calibration", ()), entry.options.get("evaluation") or ""]:
-        is_path = source.startswith("/") or (source.endswith(TEXT_ENDINGS) and "://" not in source)
+        is_path = source.startswith("/") or (kind_of(source) and "://" not in source)
         if is_path and not os.path.lexists(source):
             yield f"There is no file {source}."
-    for engine in map(parse_engine, entry.options.get("engine", ())):
-        variable = launcher_variable(engine.name)
-        runs = engine.name == "transformers" or os.environ.get(variable)
-        if not runs and not entry.rules.accept_contract:
+    options = Options(**entry.options)
+    named = {name: Launcher() for name in SERVERS if os.environ.get(launcher_variable(name))}
+    for engine in map(parse_engine, options.engine):
+        if not any(runners_for(engine, options, named)) and not entry.rules.accept_contract:
+            variable = launcher_variable(engine.name)
             yield f"{engine.name} needs {variable}, or else `accept_contract: true`."
     for program in entry.rules.command[:1]:
         path = entry.folder / program if entry.folder and "/" in program else program

@@ -9,7 +9,8 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.rtn import nearest_overlays
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.models import memory
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 from tests.tiny_models import ARCHITECTURES, build_tiny_model

@@ -3,17 +3,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration import column_loop
-from quant_pipeline.calibration.gptq import damped, solve
+from quant_pipeline.calibration.gptq import accumulate_hessian, damped, gptq, symmetric
 from quant_pipeline.calibration.methods import GPTQ, RTN
-from quant_pipeline.calibration.observer import gram, symmetric, token_weights
-from quant_pipeline.formats import FORMATS, get_format
-from quant_pipeline.formats.rounding import round_to_grid
+from quant_pipeline.calibration.observer import token_weights
+from quant_pipeline.formats import FORMATS, with_group
+from quant_pipeline.formats.rounding import round_to_grid, round_to_nearest
 from quant_pipeline.formats.weights import QuantizedWeight
 
 DESCENT = replace(GPTQ, descent_sweeps=2)
 each_format = pytest.mark.parametrize(
-    "format", [get_format(name, 32) for name in FORMATS], ids=FORMATS
+    "format", [with_group(format, 32) for format in FORMATS.values()], ids=FORMATS
 )
 
 
@@ -22,6 +21,12 @@ def problem(batch=1, rows=40, columns=160):
     x = torch.randn(batch, 800, columns, generator=generator)
     x = x @ torch.randn(batch, columns, columns, generator=generator)
     return torch.randn(batch, rows, columns, generator=generator), damped(x.mT @ x, 0.01)
+
+
+def solve(weight, hessian, format, method):
+    if method is RTN:
+        return round_to_nearest(weight, format.weights)
+    return gptq(weight, hessian, format.weights, method)
 
 
 def loss(weight, hessian, format, method):
@@ -45,7 +50,7 @@ def test_matches_gptq_as_published():
     remaining = weight[0][:, order].double()
     factor = torch.linalg.cholesky(hessian[0][order][:, order].double().inverse(), upper=True)
     for j in range(remaining.shape[1]):
-        error = remaining[:, j] - round_to_grid(remaining[:, j].float(), format.element)
+        error = remaining[:, j] - round_to_grid(remaining[:, j].float(), format.weights.element)
         remaining[:, j:] -= torch.outer(error / factor[j, j], factor[j, j:])
     codes, _ = solve(weight, hessian, format, GPTQ)
     assert (codes[0][:, order] - remaining).abs().lt(1e-5).float().mean() > 0.97
@@ -78,15 +83,16 @@ def test_the_solver_never_reads_a_value_back_from_its_device():
 @each_format
 def test_the_compiled_loop_agrees_with_the_torch_one(format, monkeypatch):
     compiled, _ = solve(*problem(batch=2), format, GPTQ)
-    monkeypatch.setattr(
-        column_loop, "_column_loop", lambda device: column_loop.round_columns_with_torch
-    )
+    monkeypatch.setattr("quant_pipeline.calibration.gptq.compiled_kernel", lambda device: None)
     assert (solve(*problem(batch=2), format, GPTQ)[0] == compiled).float().mean() > 0.97
 
 
 def test_panels_add_up_to_the_whole_hessian():
     x = torch.randn(300, 500, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(symmetric(gram(x)), x.T @ x, atol=1e-3, rtol=1e-4)
+    upper = torch.zeros(500, 500)
+    for part in x.chunk(2):
+        accumulate_hessian(upper, part)
+    torch.testing.assert_close(symmetric(upper), x.T @ x, atol=1e-3, rtol=1e-4)
 
 
 def test_a_huge_token_is_turned_down_and_the_first_is_turned_up():

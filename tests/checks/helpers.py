@@ -9,6 +9,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline.checks.checkpoint import check_checkpoint
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checks import check_export
 
 
@@ -25,8 +26,8 @@ class Checkpoint:
         return check_checkpoint(str(self.folder), engines, original, **options)
 
     def asset_checks(self):
-        folders = {self.folder.name: self.folder}
-        return check_export(self.request, self.source, self.codes, folders, "cpu")
+        readers = {self.folder: list(map(parse_engine, self.request.engine))}
+        return check_export(self.request, self.source, self.codes, readers, "cpu")
 
     @contextmanager
     def tensors(self):

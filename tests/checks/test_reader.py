@@ -130,7 +130,9 @@ def test_fp8_blocks_may_end_early(rows, blocks, seed):
 
 def test_the_reader_imports_nothing_that_writes():
     checks = Path(reader.__file__).parents[1]
-    writers = ("modelopt", "compressed_tensors", "quant_pipeline.formats", "quant_pipeline.export")
+    # `formats.scheme` only describes, and computes no value.
+    ours = ("formats.rounding", "formats.hadamard", "formats.weights", "export", "calibration")
+    writers = ("modelopt", "compressed_tensors", *(f"quant_pipeline.{name}" for name in ours))
     for file in (Path(reader.__file__), checks / "stored.py", *checks.glob("layouts/*.py")):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from quant_pipeline.engines.contract import Serves
+from quant_pipeline.engines.contract import Serves, scheme_in
 from quant_pipeline.engines.engine import CONTRACTS
 from quant_pipeline.formats import FORMATS
 
@@ -14,8 +14,10 @@ def test_the_docs_call_unsupported_just_what_the_contracts_do():
         for format, cell in zip(FORMATS, cells.split(" | "), strict=True)
     }
     assert documented == {
-        (engine, layout, format): isinstance(support.get(format), Serves)
+        (engine, layout, format): isinstance(
+            contract.support(layout, scheme_in(layout, row)), Serves
+        )
         for engine, contract in CONTRACTS.items()
-        for layout, support in contract.formats.items()
-        for format in FORMATS
+        for layout in contract.schemes
+        for format, row in FORMATS.items()
     }

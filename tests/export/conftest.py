@@ -11,7 +11,8 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.request import Request

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import scipy.linalg
 import torch
@@ -5,15 +7,16 @@ from compressed_tensors.quantization import QuantizationStatus, preset_name_to_s
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, get_format, parse_format
-from quant_pipeline.formats.format import E2M1, E4M3, INT4
+from quant_pipeline.formats import FORMATS, parse_format, with_group
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.rounding import (
-    round_activations,
+    global_scale,
+    round_inputs,
     round_to_grid,
+    round_to_nearest,
     storable_scales,
-    tensor_scale,
 )
+from quant_pipeline.formats.scheme import E2M1, E4M3, FP8_BLOCKS, INT4, W4A8_MXFP4
 
 
 def wide_ranging(*shape):
@@ -22,8 +25,8 @@ def wide_ranging(*shape):
 
 
 def test_bits_count_the_scales():
-    assert [format.bits for format in FORMATS.values()] == [8, 4.5, 4.125, 4.25, 8.25]
-    assert get_format("int4_awq", 64).bits == 4.25
+    assert [format.weights.bits for format in FORMATS.values()] == [8, 4.5, 4.125, 4.25, 8.25]
+    assert with_group(FORMATS["int4_awq"], 64).weights.bits == 4.25
 
 
 def test_names_are_read_as_people_type_them():
@@ -47,7 +50,7 @@ def test_four_bit_grids_tie_to_even_and_saturate():
 def test_activations_round_as_the_loader_rounds_them(name):
     x = wide_ranging(1, 50, 128)
     format = FORMATS[name]
-    scale = tensor_scale(x.abs().max(), format) if format.has_input_scale else None
+    scale = global_scale(x.abs().max(), format.inputs) if format.has_input_scale else None
     module = torch.nn.Module()
     module.quantization_status = QuantizationStatus.COMPRESSED
     if name == "fp8":
@@ -56,12 +59,12 @@ def test_activations_round_as_the_loader_rounds_them(name):
         module.input_global_scale = 1 / scale.view(1)
     arguments = preset_name_to_scheme(name.upper(), ["Linear"]).input_activations
     expected = forward_quantize(module, x, "input", arguments)
-    assert torch.equal(round_activations(x, format, scale), expected)
+    assert torch.equal(round_inputs(x, format.inputs, scale), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_int4_scales_are_exact_in_either_half_type(dtype):
-    scales = storable_scales(torch.logspace(-12, 3, 500), FORMATS["int4_awq"])
+    scales = storable_scales(torch.logspace(-12, 3, 500), FORMATS["int4_awq"].weights)
     assert scales.min() > 0
     assert torch.equal(scales.to(dtype).float(), scales)
 
@@ -69,3 +72,17 @@ def test_int4_scales_are_exact_in_either_half_type(dtype):
 def test_rotation_is_sylvesters_matrix_on_each_block():
     block = torch.tensor(scipy.linalg.hadamard(32)).float() / 32**0.5
     torch.testing.assert_close(rotate(torch.eye(64), 32), torch.block_diag(block, block))
+
+
+def test_a_block_shares_its_scale_down_as_well_as_across():
+    x = torch.ones(4, 4)
+    x[0, 0] = 448
+    _, scales = round_to_nearest(448 * x, replace(FP8_BLOCKS, block=(2, 2)))
+    assert scales.tolist() == [[448, 1], [1, 1]]
+
+
+def test_w4a8_scales_a_whole_input_by_its_own_largest_value():
+    x = wide_ranging(50, 128)
+    scale = x.abs().max() / 448
+    expected = (x / scale).to(torch.float8_e4m3fn).float() * scale
+    assert torch.equal(round_inputs(x, W4A8_MXFP4.inputs, torch.tensor(64.0)), expected)

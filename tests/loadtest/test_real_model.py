@@ -20,9 +20,10 @@ from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.loadtest import correctness
 from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT
 from quant_pipeline.loadtest.launch import Launcher, launcher_variable, parse_launcher
-from quant_pipeline.loadtest.reference import Reference, score, weight_only, weights_distance
+from quant_pipeline.loadtest.scoring import score, weights_distance
 from quant_pipeline.loadtest.trial_setup import TrialSetup
-from quant_pipeline.models.evaluation import run_model
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from tests.loadtest.exports import make_export, scale_weights
 
@@ -76,8 +77,9 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
         AutoTokenizer.from_pretrained(source),
     )
     setup = TrialSetup(export.request, model, codes, tokenizer, held_out, ("cpu",), tmp_path)
-    reference = Reference.run(model, codes.overlay, held_out)
+    reference = Reference.run(model, held_out)
     plan = codes.overlay
+    planned, _ = reference.follow(plan)
 
     def engine(linear, factor, overlays, index):
         """The plan with one linear scaled. A factor near 1 stands for other arithmetic."""
@@ -88,7 +90,7 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
         }
         return replace(overlay, tensors=tensors)
 
-    unrounded = partial(weight_only, codes)
+    unrounded = partial(codes.overlay, inputs_of=lambda _: None)
     cases = {
         "other arithmetic": ("layers.0.", 1 + 2**-8, plan, True),
         "weight-only kernels": ("", 1, unrounded, True),
@@ -99,7 +101,7 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
     for name, (linear, factor, overlays, healthy) in cases.items():
         stream = run_model(model, held_out, partial(engine, linear, factor, overlays))
         rows = list(model.log_probabilities(stream))
-        kl = score(reference, None, partial(_next_of, iter(rows))).agreement
+        kl = score(reference, planned, None, partial(_next_of, iter(rows))).agreement
         chosen = [
             row[:-1].gather(1, ids[1:, None])[:, 0] for row, ids in zip(rows, held_out, strict=True)
         ]

@@ -6,7 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models import arithmetic
-from quant_pipeline.models.evaluation import compare, run_model
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.skeleton import load_config, model_class, trusting_remote_code
 from quant_pipeline.models.streaming import StreamedModel

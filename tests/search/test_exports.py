@@ -3,6 +3,7 @@
 import pytest
 
 from quant_pipeline.checkpoint.files import read_headers
+from quant_pipeline.engines.serving import layouts_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.models.inventory import take_inventory
@@ -42,7 +43,14 @@ def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, form
 
     searched, codes = tiny.search(bits=budget)
     request, out = tiny.request(engine=[engine], bits=budget), codes.folder / "export"
-    exported = export(request, tiny.source, codes.folder, out, "cpu")
+    exported = export(
+        request,
+        tiny.source,
+        codes.folder,
+        layouts_for(request, codes.plan.values(), {}),
+        out,
+        "cpu",
+    )
 
     assert set(codes.plan.values()) == {format, tiny.recipe.wider}
     assert searched.passed and exported.passed, exported.findings
@@ -57,7 +65,14 @@ def test_int4s_least_budget_covers_modelopts_input_scales(case):
     least = bit_range(inventory, tiny.recipe)[0]
     searched, codes = tiny.search(bits=least)
     request, out = tiny.request(engine=["trtllm"], bits=least), codes.folder / "export"
-    export(request, tiny.source, codes.folder, out, "cpu")
+    export(
+        request,
+        tiny.source,
+        codes.folder,
+        layouts_for(request, codes.plan.values(), {}),
+        out,
+        "cpu",
+    )
 
     assert searched.passed
     assert least - 0.01 < bits_in_files(out / "modelopt", inventory) <= least

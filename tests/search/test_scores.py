@@ -8,12 +8,13 @@ from scipy.stats import spearmanr
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.layer import Layer
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.checks import check_loss
 from quant_pipeline.search.fisher import Sensitivity, fisher_direction, streamed_sensitivity
 from quant_pipeline.search.scores import group_gains, load_scores
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.trials import Judge, reference_states
+from quant_pipeline.search.trials import measure
 
 
 def test_directions_have_the_fisher_matrix_as_their_covariance():
@@ -41,14 +42,14 @@ def test_damage_predicts_the_kl_of_quantizing_one_group(case, setting):
         tiny.tokens["search"],
     )
     damage = streamed_sensitivity(model, codes, tokens).damage[tiny.recipe.format]
-    judge = Judge(model, tokens, reference_states(model, tokens))
+    reference = Reference.run(model, tokens)
 
     predicted, measured = [], []
     for group in Space(model.inventory, tiny.recipe).groups:
         alone = {linear.name: tiny.recipe.format for linear in group.members}
         predicted.append(sum(damage.get(name, 0) for name in alone))
         plan = dict.fromkeys(tiny.recipe.linears, SOURCE) | alone
-        measured.append(judge.measure(codes.with_plan(plan)).kl)
+        measured.append(measure(reference, codes.with_plan(plan)).kl)
 
     assert spearmanr(predicted, measured).statistic > 0.7
     assert 0.5 < sum(predicted) / sum(measured) < 2

@@ -9,8 +9,9 @@ from quant_pipeline.checks.layouts import modelopt
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import MODELOPT, Rejects, Serves
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.engines.serving import format_obstacle, is_weight_only, rotation_obstacle
+from quant_pipeline.engines.serving import is_weight_only, rotation_obstacle, scheme_obstacle
 from quant_pipeline.findings import Finding
+from quant_pipeline.formats.scheme import Scheme
 
 RULE = rules.ENGINE_FORMAT
 
@@ -23,30 +24,29 @@ def check_formats(
     checkpoint: StoredCheckpoint, engine: Engine, gpu: str | None
 ) -> Iterator[Finding]:
     layout, contract = checkpoint.declared.layout, engine.contract
-    schemes = {scheme.name: scheme for scheme in checkpoint.declared.schemes}
     served = set()
-    for name, scheme in schemes.items():
-        support = contract.formats[layout].get(name)
+    for scheme in checkpoint.declared.schemes:
+        name, support = scheme.weights.name, contract.support(layout, scheme)
         if support is None and reads_layout(checkpoint, engine):
             yield RULE.unchecked(
-                scheme.label, f"Whether {engine} reads it in this layout is unknown."
+                scheme.name, f"Whether {engine} reads it in this layout is unknown."
             )
         elif support is None:
-            yield RULE.error(scheme.label, f"{engine} has no loader for the {layout} layout.")
-        elif obstacle := format_obstacle(engine, layout, frozenset({name}), gpu):
-            yield RULE.error(scheme.label, f"{engine} {obstacle} ({support.source}).")
+            yield RULE.error(scheme.name, f"{engine} has no loader for the {layout} layout.")
+        elif obstacle := scheme_obstacle(engine, layout, [scheme], gpu):
+            yield RULE.error(scheme.name, f"{engine} {obstacle} ({support.source}).")
         else:
-            served.add(name)
-            yield from _doubts(RULE, scheme.label, engine, support)
-            if gpu and scheme.activations and is_weight_only(engine, layout, name, gpu):
+            served.add(scheme)
+            yield from _doubts(RULE, scheme.name, engine, support)
+            if gpu and scheme.inputs and is_weight_only(engine, layout, scheme, gpu):
                 yield RULE.info(name, f"With --gpu {gpu}, {engine} leaves its inputs unquantized.")
-    if obstacle := format_obstacle(engine, layout, frozenset(served)):
+    if obstacle := scheme_obstacle(engine, layout, served):
         yield RULE.error("config.json", f"{engine} {obstacle} ({contract.mixes_source}).")
     for scheme in checkpoint.declared.schemes:
-        group = scheme.block[1]
-        if scheme.name == "int4_awq" and group and group not in (contract.int4_groups or (group,)):
+        group = scheme.weights.block[1]
+        if scheme.weights.is_integer and group and group not in (contract.int4_groups or (group,)):
             yield RULE.error(
-                scheme.label, f"{engine} takes int4 groups of {contract.int4_groups}, not {group}."
+                scheme.name, f"{engine} takes int4 groups of {contract.int4_groups}, not {group}."
             )
     if checkpoint.declared.cache:
         yield from _doubts(rules.SCALES_CONSUMED, "kv_cache_scheme", engine, contract.cache)
@@ -69,7 +69,7 @@ def _doubts(
 
 
 def _check_modelopt(
-    checkpoint: StoredCheckpoint, engine: Engine, served: set[str]
+    checkpoint: StoredCheckpoint, engine: Engine, served: set[Scheme]
 ) -> Iterator[Finding]:
     if checkpoint.modelopt_config is None or checkpoint.inline_config is None:
         absent = modelopt.CONFIG_FILE if checkpoint.inline_config else "quantization_config"
@@ -80,12 +80,12 @@ def _check_modelopt(
     for name, (linear, scheme) in checkpoint.known.items():
         subject = f"{name}.pre_quant_scale"
         stands_alone = not fused_name(name) and not experts_name(name)
-        if scheme.name not in served:
+        if scheme not in served:
             continue
         if "pre_quant_scale" not in linear.tensors:
-            if applies and stands_alone and scheme.format == "int4_awq":
+            if applies and stands_alone and scheme.weights.is_integer:
                 yield RULE.error(subject, f"{engine} requires it.", "Store a vector of ones.")
-        elif not (applies and scheme.name.endswith("awq") and (stands_alone or experts_name(name))):
+        elif not (applies and scheme.weights.awq and (stands_alone or experts_name(name))):
             yield rules.SCALES_CONSUMED.error(
                 subject,
                 f"{engine} never applies it to this layer, so the smoothing is not undone.",
@@ -116,10 +116,11 @@ def check_rotations(
             with_bias = engine.contract.rotates_with_bias
             for name, (linear, scheme) in checkpoint.known.items():
                 biased = "bias" in linear.tensors and rotation.applies_to(name)
-                if biased and with_bias is not None and scheme.format not in with_bias:
+                if biased and with_bias is not None and scheme.weights.kind not in with_bias:
+                    allowed = " or ".join(weights.name for weights in with_bias)
                     yield rules.ENGINE_ARCHITECTURE.error(
                         name,
-                        f"{engine} rotates a biased layer only in {' or '.join(with_bias)}.",
+                        f"{engine} rotates a biased layer only in {allowed}.",
                         "Quantize it without a rotation, or in that format.",
                     )
 
@@ -129,9 +130,9 @@ def check_dtype(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Findin
     parts = (checkpoint.config, text_config(checkpoint.config))
     dtype = next((p[key] for p in parts for key in ("dtype", "torch_dtype") if p.get(key)), None)
     declared = checkpoint.declared
-    for scheme in declared.schemes:
-        if dtype in engine.contract.failing_dtypes.get((declared.layout, scheme.name), ()):
+    for weights in (scheme.weights.kind for scheme in declared.schemes):
+        if dtype in engine.contract.failing_dtypes.get((declared.layout, weights), ()):
             yield rules.FIRST_FORWARD.error(
                 "config.json: dtype",
-                f"It is {dtype}, in which {engine} fails on {scheme.name} at the first forward.",
+                f"It is {dtype}, in which {engine} fails on {weights.name} at the first forward.",
             )

@@ -10,7 +10,9 @@ from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import engine_aliases
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats.scheme import (
+    FP8_BLOCKS,
+)
 
 RULE = rules.ENGINE_ARCHITECTURE
 FP8_BLOCK = 128
@@ -24,14 +26,14 @@ def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Find
 
 
 def _check_experts(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    whole = frozenset(scheme.name for scheme in checkpoint.declared.schemes)
+    whole = {scheme.weights.kind for scheme in checkpoint.declared.schemes}
     experts = {
-        name: linear.scheme.name if linear.is_quantized and linear.scheme else SOURCE
+        name: linear.scheme.weights.kind if linear.is_quantized and linear.scheme else None
         for name, linear in checkpoint.linears.items()
         if experts_name(name) and decoder_layer(name)
     }
     for limit in engine.contract.expert_limits:
-        if experts and limit.applies(frozenset(experts.values()), whole):
+        if experts and limit.applies(set(experts.values()), whole):
             yield RULE.error(
                 str(experts_name(next(iter(experts)))),
                 f"{engine} {limit.reason} ({limit.source}).",
@@ -45,12 +47,16 @@ def _check_placeholders(checkpoint: StoredCheckpoint, engine: Engine) -> Iterato
             continue
         for name, (linear, scheme) in checkpoint.known.items():
             scale = linear.tensors.get("weight_scale")
-            if placeholder.tensor in linear.tensors or not scale or scheme.name == "fp8_blocks":
+            if (
+                placeholder.tensor in linear.tensors
+                or not scale
+                or scheme.weights.kind is FP8_BLOCKS
+            ):
                 continue
             blocks = math.ceil(checkpoint.dimensions(name)[0] / FP8_BLOCK)
             yield RULE.finding(
                 # The report is of int4. That other formats break too is read in the source.
-                "error" if scheme.format == "int4_awq" else "warning",
+                "error" if scheme.weights.is_integer else "warning",
                 f"{name}.weight_scale",
                 f"{engine} {placeholder.reason}. It then expects {blocks} rows, one for every "
                 f"{FP8_BLOCK} outputs, and finds the shape {scale.shape} ({placeholder.source}).",
@@ -64,7 +70,7 @@ def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[
         if not exclusion.model(checkpoint.config):
             continue
         for name, (linear, scheme) in checkpoint.known.items():
-            if scheme.name in exclusion.formats and fnmatchcase(name, exclusion.glob):
+            if scheme.weights.kind in exclusion.weights and fnmatchcase(name, exclusion.glob):
                 outputs = checkpoint.dimensions(name)[0]
                 yield RULE.finding(
                     "warning" if exclusion.inferred else "error",
@@ -85,6 +91,6 @@ def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
                 yield RULE.error(
                     name,
                     f"{engine} knows it as {alias}, and so builds it "
-                    f"{f'as {built.label}' if built else 'unquantized'}.",
+                    f"{f'as {built.name}' if built else 'unquantized'}.",
                     "List it under that name too.",
                 )

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import is_tied, text_config
 from quant_pipeline.checkpoint.names import experts_name, fused_name, is_router
-from quant_pipeline.checks.layouts.scheme import FLOATS, Scheme
+from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, other_names
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Matcher
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding, Severity
+from quant_pipeline.formats.scheme import Scheme
 
 RULE = rules.EXCLUSIONS_MATCH
 # With no engine named, a list means what the library that defines the layout means by it.
@@ -41,14 +42,15 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
             )
         elif linear.scheme is None:
             yield RULE.error(name, "It is stored quantized, but the config gives it no scheme.")
-    if declared.schemes and not quantized and all(s.format for s in declared.schemes):
+    if declared.schemes and not quantized and all(s.is_known for s in declared.schemes):
         yield rules.LAYERS_QUANTIZED.error(
             "config.json", "It declares a quantized model, but no linear layer is stored so."
         )
     for name, scheme in _unquantized(checkpoint):
-        if scheme is None or scheme.format is None or is_excluded(other_names(name)):
+        if scheme is None or not scheme.is_known or is_excluded(other_names(name)):
             continue
-        message = f"It is stored unquantized but not excluded, so {loader} expects {scheme.name}."
+        expected = scheme.weights.name
+        message = f"It is stored unquantized but not excluded, so {loader} expects {expected}."
         if ".experts." in name:
             yield rules.LAYERS_QUANTIZED.error(name, message)
         else:

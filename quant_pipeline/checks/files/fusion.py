@@ -31,7 +31,9 @@ def check_fusion(
         checkpoint.layout.INPUT_GLOBAL_SCALE: "error" if strict else "warning",
     }
     for group, members in _groups(checkpoint, fused_name):
-        if not all(one.is_known and one.scheme and one.scheme.format == "nvfp4" for one in members):
+        if not all(
+            m.is_known and m.scheme and m.scheme.weights.scale_type == "e4m3" for m in members
+        ):
             continue
         for leaf, weight in shared.items():
             values = {
@@ -57,4 +59,4 @@ def _groups(
 def _describe(linear: StoredLinear) -> str:
     if not linear.is_quantized:
         return "unquantized"
-    return f"{linear.scheme.label} {linear.scheme.block}" if linear.scheme else "undeclared"
+    return f"{linear.scheme.name} {linear.scheme.weights.block}" if linear.scheme else "undeclared"

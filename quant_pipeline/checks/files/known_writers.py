@@ -21,7 +21,7 @@ def check_awq_fold(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     version = _modelopt_version(checkpoint)
     for name, (linear, scheme) in checkpoint.known.items():
         parent, _, leaf = name.rpartition(".")
-        folded = scheme.name.endswith("awq") and "pre_quant_scale" not in linear.tensors
+        folded = scheme.weights.awq and "pre_quant_scale" not in linear.tensors
         other = checkpoint.linears.get(f"{parent}.in_proj_a")
         if version and leaf == "in_proj_qkv" and folded and other and not other.is_quantized:
             yield rules.FUNCTION_KEPT.finding(

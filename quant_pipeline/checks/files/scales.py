@@ -64,7 +64,7 @@ class Scales:
             self.scalars[name] = float(values[0])
         is_weight_scale = leaf == "weight_scale"
         # An integer grid is lopsided, and AutoRound flips it with a negative scale.
-        signed = is_weight_scale and checkpoint.known[module][1].format == "int4_awq"
+        signed = is_weight_scale and checkpoint.known[module][1].weights.is_integer
         count: int | np.intp
         if count := np.count_nonzero(~np.isfinite(values)):
             fault = "NaN or infinite"

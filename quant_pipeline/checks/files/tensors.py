@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import TensorInfo
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.checks.layouts.scheme import Expected
+from quant_pipeline.checks.layouts.declaration import Expected
 from quant_pipeline.checks.stored import StoredCheckpoint, StoredLinear
 from quant_pipeline.findings import Finding
 
@@ -19,7 +19,7 @@ _OF_AN_OBSERVER = ("observer", "quantizer", "amax", "min_vals", "max_vals", "act
 def check_tensors(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     for subject, message in checkpoint.declared.contradictions.items():
         yield RULE.error(subject, message, "Correct the quantization config, in both its files.")
-    unknown = {s.label: "config.json" for s in checkpoint.declared.schemes if s.format is None}
+    unknown = {s.name: "config.json" for s in checkpoint.declared.schemes if not s.is_known}
     unknown |= {description: name for name, description in checkpoint.unreadable.items()}
     for description, subject in unknown.items():
         yield RULE.unchecked(subject, f"The rules don't know how to read {description}.")
@@ -40,7 +40,7 @@ def check_tensors(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
 
 def _check_quantized(checkpoint: StoredCheckpoint, linear: StoredLinear) -> Iterator[Finding]:
     expected = checkpoint.expected(linear.name)
-    label = checkpoint.known[linear.name][1].label
+    label = checkpoint.known[linear.name][1].name
     for leaf, wanted in expected.items():
         subject, found = f"{linear.name}.{leaf}", linear.tensors.get(leaf)
         if found is not None and not fits(found, wanted):

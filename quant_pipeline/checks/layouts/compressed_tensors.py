@@ -3,36 +3,58 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from quant_pipeline.checkpoint.config import Config
-from quant_pipeline.checks.layouts.scheme import (
+from quant_pipeline.checks.layouts.declaration import (
     FLOATS,
     SCALAR,
-    Activations,
     Declaration,
     Expected,
     Rotation,
-    Scheme,
+    expected_weight_scale,
     patterns,
 )
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.engines.matching import exact_or_regex
+from quant_pipeline.formats.scheme import (
+    DYNAMIC_MXFP4,
+    DYNAMIC_MXFP8,
+    E2M1,
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    FP8_TOKENS,
+    INT4,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Quantizer,
+    Scheme,
+)
 
 # Relative to an attention module.
 CACHE_SCALES = ("k_scale", "v_scale")
 GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_global_scale", "input_global_scale"
 
-# The values of `format` that can describe each format, and the `scale_dtype` that it needs.
+# The values of `format` that can describe some weights, and the `scale_dtype` that they need.
 _PACKINGS = {
-    "fp8": (("float-quantized", "naive-quantized"), None),
-    "nvfp4": (("nvfp4-pack-quantized",), "float8_e4m3fn"),
-    "int4_awq": (("pack-quantized",), None),
-    "mxfp4": (("mxfp4-pack-quantized",), "uint8"),
-    "mxfp8": (("mxfp8-quantized",), "uint8"),
+    **dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), (("float-quantized", "naive-quantized"), None)),
+    NVFP4: (("nvfp4-pack-quantized",), "float8_e4m3fn"),
+    INT4_AWQ: (("pack-quantized",), None),
+    MXFP4: (("mxfp4-pack-quantized",), "uint8"),
+    MXFP8: (("mxfp8-quantized",), "uint8"),
 }
 _KNOWN_PACKINGS = {packing for packings, _ in _PACKINGS.values() for packing in packings}
+# The quantizers of weights and of inputs, by the config's type, bits and group size.
+_BY_GROUP: dict[tuple[Any, ...], tuple[Quantizer, Quantizer]] = {
+    ("float", 4, 16): (NVFP4, NVFP4),
+    ("float", 4, 32): (MXFP4, DYNAMIC_MXFP4),
+    ("float", 8, 32): (MXFP8, DYNAMIC_MXFP8),
+}
 
 
 def declare(config: Config) -> Declaration:
@@ -62,29 +84,30 @@ def declare(config: Config) -> Declaration:
 
 def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
     """The rows and columns of a linear whose codes have this shape."""
-    return stored[0], stored[1] * {"nvfp4": 2, "mxfp4": 2, "int4_awq": 8}.get(str(scheme.format), 1)
+    return stored[0], stored[1] * {INT4: 8, E2M1: 2}.get(scheme.weights.element, 1)
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
     """Every tensor that a linear may have. The first holds its codes."""
-    if scheme.format == "int4_awq":
+    weights = scheme.weights
+    if weights.is_integer:
         expected = {
             "weight_packed": Expected(("I32",), ((rows, columns // 8),)),
             "weight_shape": Expected(("I64", "I32"), ((2,),)),
         }
-    elif scheme.format in ("nvfp4", "mxfp4"):
+    elif weights.element is E2M1:
         expected = {"weight_packed": Expected(("U8",), ((rows, columns // 2),))}
     else:
         expected = {"weight": Expected(("F8_E4M3",), ((rows, columns),))}
-    expected["weight_scale"] = scheme.weight_scale(rows, columns)
-    if not scheme.symmetric:
-        packed = (math.ceil(rows / 8), scheme.scale_grid(rows, columns)[1])
+    expected["weight_scale"] = expected_weight_scale(weights, rows, columns)
+    if not weights.symmetric:
+        packed = (math.ceil(rows / 8), weights.scale_grid(rows, columns)[1])
         expected["weight_zero_point"] = Expected(("I32",), (packed,))
-    if scheme.format == "nvfp4":
+    if weights is NVFP4:
         expected[GLOBAL_SCALE] = Expected(FLOATS, SCALAR)
-    if scheme.activations == "nvfp4":
+    if scheme.inputs is NVFP4:
         expected[INPUT_GLOBAL_SCALE] = Expected(FLOATS, SCALAR)
-    if scheme.activations == "fp8_static":
+    if scheme.inputs is FP8:
         expected["input_scale"] = Expected(FLOATS, SCALAR)
     return expected
 
@@ -110,47 +133,45 @@ def _scheme(group: Config, packing: str | None) -> Scheme:
     if exotic or packing not in _KNOWN_PACKINGS or (inputs and not activations):
         return Scheme(f"{label}, packed as {packing}")
     if element == ("int", 4) and strategy in ("group", "channel") and not inputs:
-        return Scheme(label, "int4_awq", (1, size), symmetric=weights.get("symmetric", True))
+        return Scheme(
+            label, replace(INT4_AWQ, block=(1, size), symmetric=weights.get("symmetric", True))
+        )
     if not weights.get("symmetric", True):
         return Scheme(f"asymmetric {label}")
     if element == ("float", 8) and strategy == "tensor":
-        return Scheme(label, "fp8", (None, None), activations)
+        return Scheme(label, FP8, activations)
     if element == ("float", 8) and strategy == "channel":
-        return Scheme(label, "fp8", (1, None), activations, variant="fp8_rows")
+        return Scheme(label, FP8_ROWS, activations)
     if element == ("float", 8) and strategy == "block":
         down, across = map(int, weights["block_structure"])
-        return Scheme(label, "fp8", (down, across), activations, variant="fp8_blocks")
-    format = _BLOCK_FORMATS.get((*element, size))
+        return Scheme(label, replace(FP8_BLOCKS, block=(down, across)), activations)
+    quantizer, _ = _BY_GROUP.get((*element, size), (None, None))
     is_mxfp8 = packing == "mxfp8-quantized" or "uint8" in str(weights.get("scale_dtype"))
-    if format is None or (format == "mxfp8" and not is_mxfp8):
+    if quantizer is None or (quantizer is MXFP8 and not is_mxfp8):
         return Scheme(label)
-    return Scheme(label, format, (1, size), activations)
+    return Scheme(label, quantizer, activations)
 
 
-_BLOCK_FORMATS: dict[tuple[Any, ...], Activations] = {
-    ("float", 4, 16): "nvfp4",
-    ("float", 4, 32): "mxfp4",
-    ("float", 8, 32): "mxfp8",
-}
-
-
-def _activations(inputs: Config) -> Activations | None:
+def _activations(inputs: Config) -> Quantizer | None:
+    size = inputs.get("group_size")
     if _is_static_fp8(inputs):
-        return "fp8_static"
-    blocks = _BLOCK_FORMATS.get((*_element(inputs), inputs.get("group_size")))
-    is_dynamic_fp8 = _element(inputs) == ("float", 8) and inputs.get("dynamic")
-    return blocks or ("fp8_dynamic" if is_dynamic_fp8 else None)
+        return FP8
+    if pair := _BY_GROUP.get((*_element(inputs), size)):
+        return pair[1]
+    if _element(inputs) != ("float", 8) or not inputs.get("dynamic"):
+        return None
+    return replace(FP8_TOKENS, block=(1, size)) if size and size > 0 else FP8_TOKENS
 
 
 def _contradiction(scheme: Scheme, weights: Config, packing: str | None) -> str | None:
-    if scheme.format is None:
+    if not scheme.is_known:
         return None
-    packings, needed = _PACKINGS[scheme.format]
+    packings, needed = _PACKINGS[scheme.weights.kind]
     declared = str(weights.get("scale_dtype") or needed).removeprefix("torch.")
     if packing not in packings:
-        return f"It describes {scheme.format} weights, but gives their format as {packing}."
+        return f"It describes {scheme.weights.name} weights, but gives their format as {packing}."
     if needed and declared != needed:
-        return f"It declares {declared} scales, but {scheme.format} stores them as {needed}."
+        return f"It declares {declared} scales, but {scheme.weights.name} stores them as {needed}."
     return None
 
 

@@ -6,15 +6,31 @@ from functools import partial
 from typing import Any
 
 from quant_pipeline.checkpoint.config import Config
-from quant_pipeline.checks.layouts.scheme import (
+from quant_pipeline.checks.layouts.declaration import (
     FLOATS,
     SCALAR,
     Declaration,
     Expected,
-    Scheme,
+    expected_weight_scale,
     patterns,
 )
 from quant_pipeline.engines.contract import MODELOPT
+from quant_pipeline.formats.scheme import (
+    DYNAMIC_MXFP4,
+    DYNAMIC_MXFP8,
+    E2M1,
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    FP8_TOKENS,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    NVFP4_AWQ,
+    W4A8_MXFP4,
+    Scheme,
+)
 
 CONFIG_FILE = "hf_quant_config.json"
 # Relative to an attention module.
@@ -22,19 +38,19 @@ CACHE_SCALES = ("k_proj.k_scale", "v_proj.v_scale")
 GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_scale_2", "input_scale"
 
 _ALGORITHMS = {
-    scheme.label: scheme
+    scheme.name: scheme
     for scheme in (
-        Scheme("FP8", "fp8", (None, None), "fp8_static"),
-        Scheme("FP8_PER_CHANNEL_PER_TOKEN", "fp8", (1, None), "fp8_dynamic", variant="fp8_rows"),
-        Scheme("FP8_PB_WO", "fp8", (128, 128), variant="fp8_blocks"),
-        Scheme("NVFP4", "nvfp4", (1, 16), "nvfp4"),
-        Scheme("NVFP4_AWQ", "nvfp4", (1, 16), "nvfp4", variant="nvfp4_awq"),
-        Scheme("W4A16_NVFP4", "nvfp4", (1, 16)),
-        Scheme("W4A16_AWQ", "int4_awq", (1, 128)),
-        Scheme("W4A8_MXFP4_FP8", "mxfp4", (1, 32), "fp8_dynamic"),
-        Scheme("MXFP4", "mxfp4", (1, 32), "mxfp4", variant="mxfp4_w4a4"),
-        Scheme("W4A16_MXFP4", "mxfp4", (1, 32), variant="mxfp4_w4a16"),
-        Scheme("MXFP8", "mxfp8", (1, 32), "mxfp8"),
+        Scheme("FP8", FP8, FP8),
+        Scheme("FP8_PER_CHANNEL_PER_TOKEN", FP8_ROWS, FP8_TOKENS),
+        Scheme("FP8_PB_WO", FP8_BLOCKS),
+        Scheme("NVFP4", NVFP4, NVFP4),
+        Scheme("NVFP4_AWQ", NVFP4_AWQ, NVFP4),
+        Scheme("W4A16_NVFP4", NVFP4),
+        Scheme("W4A16_AWQ", INT4_AWQ),
+        W4A8_MXFP4,
+        Scheme("MXFP4", MXFP4, DYNAMIC_MXFP4),
+        Scheme("W4A16_MXFP4", MXFP4),
+        Scheme("MXFP8", MXFP8, DYNAMIC_MXFP8),
     )
 }
 
@@ -70,25 +86,25 @@ def declare(config: Config, other: Config | None = None) -> Declaration:
 def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
     """The rows and columns of a linear whose codes have this shape."""
     rows, columns = stored
-    if scheme.format == "int4_awq":
+    if scheme.weights.is_integer:
         return 2 * rows, columns
-    return rows, 2 * columns if scheme.format in ("nvfp4", "mxfp4") else columns
+    return rows, 2 * columns if scheme.weights.element is E2M1 else columns
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
     """Every tensor that a linear may have. The first holds its codes."""
-    if scheme.format == "int4_awq":
+    if scheme.weights.is_integer:
         codes = Expected(("U8", "I8"), ((rows // 2, columns),))
-    elif scheme.format in ("nvfp4", "mxfp4"):
+    elif scheme.weights.element is E2M1:
         codes = Expected(("U8",), ((rows, columns // 2),))
     else:
         codes = Expected(("F8_E4M3",), ((rows, columns),))
     return {
         "weight": codes,
-        "weight_scale": scheme.weight_scale(rows, columns),
+        "weight_scale": expected_weight_scale(scheme.weights, rows, columns),
         # Other formats may carry it as a placeholder, which only a weight mapper looks at.
-        GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=scheme.format == "nvfp4"),
-        "input_scale": Expected(FLOATS, SCALAR, scheme.activations in ("fp8_static", "nvfp4")),
+        GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=scheme.weights.scale_type == "e4m3"),
+        "input_scale": Expected(FLOATS, SCALAR, required=scheme.has_input_scale),
         "pre_quant_scale": Expected(FLOATS, ((columns,),), required=False),
     }
 
@@ -115,9 +131,11 @@ def _scheme(entry: Config) -> Scheme:
     if label not in _ALGORITHMS or entry.get("has_zero_point"):
         return Scheme(label)
     scheme = _ALGORITHMS[label]
-    if not size or scheme.block[1] is None:
+    down, across = scheme.weights.block
+    if not size or across is None:
         return scheme
-    return replace(scheme, block=(1 if scheme.block[0] == 1 else int(size), int(size)))
+    block = (1 if down == 1 else int(size), int(size))
+    return replace(scheme, weights=replace(scheme.weights, block=block))
 
 
 def _scheme_for(

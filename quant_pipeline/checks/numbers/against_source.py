@@ -15,11 +15,11 @@ from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.layer_outputs import LayerOutputs
-from quant_pipeline.checks.numbers.simulation import DecodedTensors, nearest_overlay, token_error
+from quant_pipeline.checks.numbers.simulation import DecodedTensors, rounded_like, token_error
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
 from quant_pipeline.findings import Finding, Severity
+from quant_pipeline.models.driver import each_layer
 from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.progress import track
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ def compare_layers(
     coarsest = 0.0
     (batch,) = original.embed(tokens.view(1, -1))
     batch = replace(batch, hidden=batch.hidden.float())
-    for index in track(range(original.inventory.layer_count), "Comparing layers"):
-        before, after = original.layer(index).in_float32(), model.layer(index).in_float32()
+    for layer in each_layer(original, "Comparing layers"):
+        before, after = layer.in_float32(), model.layer(layer.index).in_float32()
         changes = {
             name: Change.between(before.tensor(name), after.tensor(name))
             for name in sorted(before.views.keys() & after.views.keys(), key=natural_order)
@@ -80,7 +80,7 @@ def compare_layers(
             and before.tensor(name).shape == after.tensor(name).shape
         }
         untouched = {name for name, change in changes.items() if change.distance <= limits.CAST}
-        rounded = before.with_overlay(nearest_overlay(checkpoint, before, activations=False))
+        rounded = before.with_overlay(rounded_like(checkpoint, before, activations=False))
         expected, nearest, got = (
             LayerOutputs(one, batch, untouched) for one in (before, rounded, after)
         )

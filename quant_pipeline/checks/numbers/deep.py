@@ -5,6 +5,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,19 +20,20 @@ from quant_pipeline.checks.numbers.simulation import (
     DecodedTensors,
     hidden_states,
     layer_overlay,
-    nearest_overlay,
     probe_tokens,
     read_layer,
-    round_input,
+    rounded_like,
     token_error,
 )
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.evaluation import compare, run_model
-from quant_pipeline.models.layer import HiddenStates
+from quant_pipeline.formats.rounding import round_inputs
+from quant_pipeline.models.driver import run_layers, run_model
+from quant_pipeline.models.evaluation import compare
+from quant_pipeline.models.layer import HiddenStates, Overlay
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.progress import track
 
 PROBE_LENGTH = 96
 
@@ -69,9 +71,9 @@ def _compare_logits(
     run = _Run(checkpoint, model, tokens)
     if run.states is None:
         return run.findings
-    expected = list(original.log_probabilities(run_model(original, tokens)))
+    expected = [want for _, want in Reference.run(original, tokens).beside()]
     rounded = run_model(
-        original, tokens, lambda index: nearest_overlay(checkpoint, original.layer(index), True)
+        original, tokens, lambda index: rounded_like(checkpoint, original.layer(index), True)
     )
     kl = compare(expected, model.log_probabilities(run.states), tokens).kl
     nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
@@ -118,25 +120,24 @@ class _Run:
         self.sizes: dict[str, float] = {}
         # The last layer's output, or None if some layer's was not finite.
         self.states: HiddenStates | None = None
-        states = model.embed(tokens)
-        for index in track(range(model.inventory.layer_count), "Running the files"):
+
+        def overlays(index: int) -> Overlay:
             linears = read_layer(checkpoint, index, str(model.device))
-            self.sizes |= {
-                n: one.weight.square().mean().sqrt().item() for n, one in linears.items()
-            }
-            overlay = layer_overlay(checkpoint, index, linears)
-            overlay.inputs.update({n: partial(self._input, n, one) for n, one in linears.items()})
-            with model.layer(index, overlay) as layer:
-                states = layer.run(states)
+            for name, linear in linears.items():
+                self.sizes[name] = linear.weight.square().mean().sqrt().item()
+            inputs = {name: partial(self._input, name, one) for name, one in linears.items()}
+            return replace(layer_overlay(checkpoint, index, linears), inputs=dict(inputs))
+
+        for index, states in enumerate(run_layers(model, tokens, overlays, "Running the files")):
             if not hidden_states(states).isfinite().all():
                 message = "It is the first layer whose output is NaN or infinite."
-                self.findings.append(rules.FUNCTION_KEPT.error(layer.name, message))
+                self.findings.append(rules.FUNCTION_KEPT.error(model.layer_name(index), message))
                 return
         self.states = states
 
     def _input(self, name: str, linear: DecodedLinear, x: Tensor) -> Tensor:
         prepared = linear.prepare(x)
-        rounded = round_input(linear.scheme, linear.input_scale, prepared)
+        rounded = round_inputs(prepared, linear.scheme.inputs, linear.input_scale)
         if (
             prepared.isfinite().all()
             and (error := token_error(prepared, rounded)) > limits.INPUT_TOLERANCE

@@ -1,7 +1,7 @@
 """Decodes the weights of either layout from their bytes.
 
-It is written from the layouts' descriptions, and shares no code with anything that writes them,
-so that a mistake in a packer can't cancel out here.
+It is written from the layouts' descriptions, and shares no arithmetic with anything that writes
+them, so that a mistake in a packer can't cancel out here.
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.checkpoint.files import read_tensor
-from quant_pipeline.checks.layouts.scheme import Scheme
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+from quant_pipeline.formats.scheme import Scheme
 
 # The value of each nibble: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -50,16 +50,16 @@ def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") ->
     # compressed-tensors divides by its global scales, and ModelOpt multiplies.
     divides = checkpoint.declared.layout == COMPRESSED_TENSORS
     weight = _codes(checkpoint, scheme, tensors)
-    if not scheme.symmetric:
+    if not scheme.weights.symmetric:
         zeros = _unpack(tensors["weight_zero_point"].T, OFFSET_BY_EIGHT).T[: len(weight)]
         weight -= _spread(zeros, scheme, weight)
     weight *= _spread(_block_scales(scheme, tensors), scheme, weight)
-    if scheme.format == "nvfp4":
+    if scheme.weights.scale_type == "e4m3":
         whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(())
         weight = weight / whole if divides else weight * whole
 
     input_scale = None
-    if scheme.activations == "nvfp4" and divides:
+    if divides and "input_global_scale" in tensors:
         input_scale = 1 / tensors["input_global_scale"].float().reshape(())
     elif "input_scale" in tensors:
         input_scale = tensors["input_scale"].float().reshape(())
@@ -89,10 +89,10 @@ def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme,
 
 def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
     stored = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
-    if scheme.format in ("nvfp4", "mxfp4"):
-        return _unpack(stored, E2M1)
-    if scheme.format != "int4_awq":
+    if scheme.weights.element.bits == 8:
         return stored.float()
+    if not scheme.weights.is_integer:
+        return _unpack(stored, E2M1)
     if checkpoint.declared.layout == COMPRESSED_TENSORS:
         return _unpack(stored, OFFSET_BY_EIGHT)
     # ModelOpt pairs rows, where every other packing pairs columns.
@@ -107,15 +107,15 @@ def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
 
 
 def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
-    stored = tensors["weight_scale"]
-    return torch.exp2(stored.float() - E8M0_BIAS) if scheme.is_mx else stored.float()
+    stored = tensors["weight_scale"].float()
+    return torch.exp2(stored - E8M0_BIAS) if scheme.weights.scale_type == "e8m0" else stored
 
 
 def _spread(per_block: Tensor, scheme: Scheme, matrix: Tensor) -> Tensor:
     """One value for each block, repeated so that it broadcasts over the matrix."""
     rows, columns = matrix.shape
-    spread = per_block.reshape(scheme.scale_grid(rows, columns))
-    for axis, size in enumerate(scheme.block):
+    spread = per_block.reshape(scheme.weights.scale_grid(rows, columns))
+    for axis, size in enumerate(scheme.weights.block):
         if size is not None and size > 1:
             spread = spread.repeat_interleave(size, axis)
     return spread[:rows, :columns]

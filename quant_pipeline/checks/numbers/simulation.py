@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from torch import Tensor
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.files.against_source import logical_shapes
 from quant_pipeline.checks.files.cache import attention_modules
-from quant_pipeline.checks.layouts.scheme import Scheme
 from quant_pipeline.checks.numbers.reader import DecodedLinear, read_cache_scales, read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.formats import FORMATS, get_format
-from quant_pipeline.formats.rounding import round_activations, round_blocks, tensor_scale
+from quant_pipeline.formats.rounding import (
+    round_inputs,
+)
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
+from quant_pipeline.models.rtn import nearest_overlay
 from quant_pipeline.models.streaming import StreamedModel
 
 PROBE_SEQUENCES = 2
@@ -100,31 +102,16 @@ def layer_overlay(
 
 
 def linear_input(linear: DecodedLinear, x: Tensor) -> Tensor:
-    return round_input(linear.scheme, linear.input_scale, linear.prepare(x))
+    return round_inputs(linear.prepare(x), linear.scheme.inputs, linear.input_scale)
 
 
-def round_input(scheme: Scheme, scale: Tensor | None, x: Tensor) -> Tensor:
-    """Where the scheme needs a scale and none is given, each token gets its own."""
-    if scheme.activations is None:
-        return x
-    format = FORMATS[scheme.activations.partition("_")[0]]
-    if not format.has_input_scale:
-        scale = None
-    elif scale is None or scheme.activations == "fp8_dynamic":
-        scale = tensor_scale(x.abs().amax(-1, keepdim=True), format)
-    return round_activations(x, format, scale)
-
-
-def nearest_overlay(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) -> Overlay:
-    """The source's layer in the checkpoint's formats, by plain nearest rounding."""
-    overlay = Overlay()
-    for linear in (one for one in layer.linears if one.name in checkpoint.known):
-        scheme, weight = checkpoint.known[linear.name][1], layer.tensor(linear.weight).float()
-        format = get_format(str(scheme.format), math.gcd(scheme.block[1] or 0, linear.columns))
-        scale = tensor_scale(weight.abs().amax(), format) if format.has_tensor_scale else 1.0
-        overlay.tensors[linear.weight] = round_blocks(weight / scale, format) * scale
-        if activations:
-            overlay.inputs[linear.name] = partial(round_input, scheme, None)
+def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) -> Overlay:
+    """The source's layer in the checkpoint's schemes, by plain nearest rounding."""
+    known = checkpoint.known
+    schemes = {one.name: known[one.name][1] for one in layer.linears if one.name in known}
+    if not activations:
+        schemes = {name: replace(scheme, inputs=None) for name, scheme in schemes.items()}
+    overlay = nearest_overlay(layer, schemes, {})
     if activations and checkpoint.declared.cache == "fp8":
         one = torch.ones(())
         overlay.cache_scales.update(

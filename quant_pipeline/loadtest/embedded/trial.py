@@ -1,13 +1,16 @@
 """Open an export as a user would, and see whether it loads, generates and agrees with the plan."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import Tensor
 
 from quant_pipeline import rules
+from quant_pipeline.facts import EngineFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.loadtest.checks import (
     check_agreement,
@@ -18,9 +21,8 @@ from quant_pipeline.loadtest.checks import (
 from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
 from quant_pipeline.loadtest.embedded.fresh_process import FreshProcess, fresh_process
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_log
-from quant_pipeline.loadtest.reference import Reference, Scores, score, weights_distance
+from quant_pipeline.loadtest.scoring import Scores, weights_distance
 from quant_pipeline.loadtest.trial_setup import TrialSetup, source_bytes
-from quant_pipeline.models.layer import HiddenStates
 
 ENGINE = "transformers"
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -49,12 +51,12 @@ class Loading:
 
 
 def try_embedded(
-    setup: TrialSetup, checkpoint: Path, reference: Reference, nearest: HiddenStates | None
+    setup: TrialSetup, checkpoint: Path, score: Callable[[Callable[[Tensor], Tensor]], Scores]
 ) -> tuple[Outcome, Scores | None]:
-    """The scores are None if the engine failed before it had given them."""
+    """`score` takes the engine's logits. The scores are None if it failed before giving them."""
     prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
     length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
-    facts: dict[str, Any] = {"version": transformers.__version__}
+    facts: EngineFacts = {"version": transformers.__version__}
     checks = {}
     scores = None
     try:
@@ -70,7 +72,7 @@ def try_embedded(
                 [line for line in loading.warnings if line not in usual.warnings],
             )
             answers = process.call("generate", prompts=prompts, length=length)
-            scores = score(reference, nearest, process.logits)
+            scores = score(process.logits)
             process.call("stop_rounding")
             tokens = setup.held_out[0, :WEIGHTS_TOKENS]
             distance = weights_distance(setup.model, setup.codes, tokens, process.logits(tokens))

@@ -1,21 +1,21 @@
-"""The column loop of `sweep` as one GPU kernel. Each program takes a few rows."""
+"""`gptq.quantize_block` as one GPU kernel. Each program takes a few rows."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from quant_pipeline.formats import Element
+from quant_pipeline.formats.scheme import Element
 
 ROWS = 32
 
 
-def round_columns_with_triton(
+def quantize_block_with_triton(
     targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
 ) -> Tensor:
     batches, columns, rows = targets.shape
     grid = (element.lowest, element.highest, element.min_normal, 2.0**-element.mantissa)
-    launch = round_columns_kernel[triton.cdiv(rows, ROWS), batches]
+    launch = quantize_block_kernel[triton.cdiv(rows, ROWS), batches]
     with torch.cuda.device(targets.get_device()):
         launch(
             targets,
@@ -32,7 +32,7 @@ def round_columns_with_triton(
 
 
 @triton.jit
-def round_columns_kernel(  # type: ignore[no-untyped-def]
+def quantize_block_kernel(  # type: ignore[no-untyped-def]
     targets, anchor, scales, feedback, columns, rows, lowest, highest, min_normal, spacing,
     COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip

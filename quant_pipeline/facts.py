@@ -1,0 +1,131 @@
+"""What each stage measured. Manifests hold these as JSON, so a key can be added but not changed.
+
+A stage that stops early, or doesn't apply, leaves keys out.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, cast
+
+from quant_pipeline.findings import Outcome
+
+# A dataclass, as `asdict` gives it.
+Record = dict[str, Any]
+Verdict = Literal["ran", "contract", "failed"]
+
+
+class RecipeFacts(TypedDict):
+    recipe: Record
+    # By engine, as the request names it.
+    layouts: dict[str, str]
+    layers: list[Record]
+    dimensions: Record
+
+
+class DatasetFacts(TypedDict, total=False):
+    samples: int
+    length: int
+    tokens: int
+    sequences: dict[str, int]
+    rows_read: int
+    rows_skipped: int
+    sources: list[Record]
+    examples: list[str]
+    digest: str
+    held_out_digest: str
+
+
+class CalibrationFacts(TypedDict, total=False):
+    # By layer, and by linear.
+    fold_error: dict[str, float]
+    tokens: dict[str, int]
+
+
+class GroupFacts(TypedDict, total=False):
+    name: str
+    layer: int
+    format: str
+    weights: int
+    gain: float
+
+
+class SearchFacts(TypedDict, total=False):
+    bits: float
+    # Each format's share of the weights.
+    formats: dict[str, float]
+    groups: list[GroupFacts]
+    scorer: str
+    margin: float
+    kl: float
+    refitted: bool
+    # The "predicted" and the "measured" points.
+    curve: dict[str, list[Record]]
+
+
+class ExportFacts(TypedDict, total=False):
+    bits: float
+    bytes: int
+    source_bytes: int
+    layouts: dict[str, str]
+
+
+class EngineFacts(TypedDict, total=False):
+    verdict: Verdict
+    version: str | None
+    layout: str
+    serve_command: str
+    how_to_run: str
+    unverified: str
+    # Where the layout rounds inputs otherwise than the plan: how, and the simulated result.
+    activations: str
+    quality: Record
+    # From the embedded engine.
+    dtype: str
+    tried_dtypes: list[str]
+    failing_dtypes: dict[str, str]
+    agreement: Record
+    weights_distance: float
+    samples: list[dict[str, str]]
+    # From a server.
+    server_agreement: Record
+    weight_only: bool
+    load: list[Record]
+    original_load: list[Record]
+    speed_up: float | None
+
+
+class LoadTestFacts(TypedDict, total=False):
+    quality: Record
+    quality_from: Literal["transformers", "simulation"]
+    simulated_kl: float
+    nearest_kl: float | None
+    layer_error: list[float]
+    engines: dict[str, EngineFacts]
+
+
+class Facts(TypedDict, total=False):
+    """By stage."""
+
+    recipe: RecipeFacts
+    dataset: DatasetFacts
+    calibration: CalibrationFacts
+    search: SearchFacts
+    export: ExportFacts
+    load_test: LoadTestFacts
+
+
+class ReleaseFacts(TypedDict):
+    """What a pointer keeps, after `gc` has removed the stages' artifacts."""
+
+    bits: float | None
+    bytes: int | None
+    source_bytes: int | None
+    kl: float | None
+    quality: Record
+    # The digest of the held-out tokens.
+    scored_on: str | None
+    engines: dict[str, str]
+    layouts: dict[str, str]
+
+
+def facts_of(outcomes: Mapping[str, Outcome]) -> Facts:
+    return cast(Facts, {stage: outcome.facts for stage, outcome in outcomes.items()})

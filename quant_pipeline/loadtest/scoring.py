@@ -1,0 +1,67 @@
+"""Measuring the plan, nearest rounding and the embedded engine against the original."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.loadtest.agreement import Agreement
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import Quality, measure_tokens, summarize
+from quant_pipeline.models.layer import HiddenStates
+from quant_pipeline.models.reference import Reference
+from quant_pipeline.models.streaming import StreamedModel
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Qualities against the original. Each is None if that model was not scored."""
+
+    planned: Quality
+    nearest: Quality | None
+    engine: Quality | None
+    agreement: Agreement | None
+
+
+@torch.no_grad()
+def score(
+    reference: Reference,
+    plan: HiddenStates,
+    nearest: HiddenStates | None = None,
+    engine_logits: Callable[[Tensor], Tensor] | None = None,
+) -> Scores:
+    """Make every comparison in one pass, since the output head is the costly part."""
+    columns: dict[str, list[Tensor]] = defaultdict(list)
+    for tokens, original, planned, *rounded in reference.beside(*filter(None, (plan, nearest))):
+        columns["planned"].append(measure_tokens(original, planned, tokens))
+        if rounded:
+            columns["nearest"].append(measure_tokens(original, rounded[0], tokens))
+        if engine_logits:
+            served = engine_logits(tokens).to(original.device).float().log_softmax(-1)
+            columns["engine"].append(measure_tokens(original, served, tokens))
+            columns["distance"].append(measure_tokens(planned, served, tokens))
+    qualities = {name: summarize(measured) for name, measured in columns.items()}
+    agreement = None
+    if engine_logits:
+        kls = (torch.cat(columns[name], dim=1)[0] for name in ("planned", "engine", "distance"))
+        agreement = Agreement.from_tokens("kl", *kls)
+    return Scores(
+        qualities["planned"], qualities.get("nearest"), qualities.get("engine"), agreement
+    )
+
+
+@torch.no_grad()
+def weights_distance(model: StreamedModel, codes: Codes, tokens: Tensor, logits: Tensor) -> float:
+    """Median KL from the plan to an engine's logits, neither rounding its activations.
+
+    Without that rounding nothing is chaotic, so a single misread layer shows. The median
+    ignores the few tokens at which a last-bit difference picks another expert.
+    """
+    states = run_model(model, tokens[None], partial(codes.overlay, inputs_of=lambda _: None))
+    planned = next(model.log_probabilities(states))
+    served = logits.to(planned.device).float().log_softmax(-1)
+    return measure_tokens(planned, served, tokens)[0].median().item()

@@ -1,0 +1,44 @@
+"""The one loop over a model's layers, which calibration, the search and every check run on.
+
+1. `StreamedModel.embed` turns tokens into the first layer's hidden states, and records the mask
+   and positions that the model gives each layer.
+2. `each_layer` reads a layer from the files, and starts on the next. An overlay puts quantized
+   weights and input rounding in place of the source's.
+3. `Layer.run` advances the hidden states, with each matrix product in view of a `LayerHook`.
+4. The layer's weights are dropped, so memory doesn't grow with depth.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.models.layer import HiddenStates, Layer, Overlays
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.progress import track
+
+
+def each_layer(
+    model: StreamedModel, title: str, overlays: Overlays | None = None, part: slice = slice(None)
+) -> Iterator[Layer]:
+    for index in track(range(model.inventory.layer_count)[part], title):
+        with model.layer(index, overlays(index) if overlays else None) as layer:
+            yield layer
+
+
+@torch.no_grad()
+def run_layers(
+    model: StreamedModel, tokens: Tensor, overlays: Overlays | None = None, title: str = "Scoring"
+) -> Iterator[HiddenStates]:
+    """The hidden states after each layer."""
+    states = model.embed(tokens)
+    for layer in each_layer(model, title, overlays):
+        yield (states := layer.run(states))
+
+
+def run_model(
+    model: StreamedModel, tokens: Tensor, overlays: Overlays | None = None
+) -> HiddenStates:
+    """The last layer's hidden states, which are far smaller than the logits that they give."""
+    return deque(run_layers(model, tokens, overlays), maxlen=1).pop()

@@ -1,0 +1,51 @@
+"""A layer under plain nearest rounding (RTN), the yardstick that every checkpoint is held to."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.formats.rounding import fake_quantize, global_scale, input_transform
+from quant_pipeline.formats.scheme import Quantizer, Scheme
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.layer import Layer, Overlay
+
+
+def nearest_overlay(
+    layer: Layer, schemes: Mapping[str, Scheme], input_scales: Mapping[str, Tensor | None]
+) -> Overlay:
+    """Ranges alone: no folds, rotation or compensation. Linears with no scheme are left alone."""
+    overlay = Overlay()
+    chosen = sorted((one for one in layer.linears if one.name in schemes), key=lambda x: x.fused)
+    for (_, scheme), group in groupby(chosen, lambda one: (one.fused, schemes[one.name])):
+        linears = list(group)
+        weights = [layer.tensor(one.weight).float() for one in linears]
+        scale = next(iter(global_scales(linears, weights, scheme.weights)), None)
+        for linear, weight in zip(linears, weights, strict=True):
+            # Another tool's matrix may end in a partial block.
+            down, across = (
+                math.gcd(size or 0, whole)
+                for size, whole in zip(scheme.weights.block, weight.shape, strict=True)
+            )
+            fitting = replace(scheme.weights, block=(down, across))
+            overlay.tensors[linear.weight] = fake_quantize(weight, fitting, scale)
+            overlay.inputs[linear.name] = input_transform(
+                scheme.inputs, input_scales.get(linear.name)
+            )
+    return overlay
+
+
+def global_scales(
+    linears: Sequence[Linear], weights: Sequence[Tensor], quantizer: Quantizer
+) -> list[Tensor]:
+    """[..., 1, 1] for each [..., row, column], or none. Projections that are fused get the same."""
+    if not quantizer.global_scale:
+        return []
+    amax: dict[str, Tensor] = {}
+    for linear, weight in zip(linears, weights, strict=True):
+        own = weight.abs().amax((-2, -1), keepdim=True)
+        amax[linear.fused] = torch.maximum(amax.get(linear.fused, own), own)
+    return [global_scale(amax[linear.fused], quantizer) for linear in linears]
