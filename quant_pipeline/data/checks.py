@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quant_pipeline import rules
+from quant_pipeline.data.documents import Tally
 from quant_pipeline.data.parts import Part
 from quant_pipeline.findings import Finding
 
@@ -19,6 +20,7 @@ def check_dataset(
     length: int,
     fillers: set[int],
     config: dict[str, Any],
+    tallies: list[Tally],
 ) -> dict[str, list[Finding]]:
     """`fillers` are the ids that stand for no text: padding and the unknown token."""
     text_config = config.get("text_config") or config
@@ -26,6 +28,7 @@ def check_dataset(
     for name, part in parts.items():
         if part.sequences:
             enough += _unreal_tokens(name, np.concatenate(part.sequences), fillers, text_config)
+    enough += [_media_left_out(tally) for tally in tallies if tally.media]
     return {"enough_real_tokens": enough, "no_overlap": list(_overlaps(parts))}
 
 
@@ -72,6 +75,17 @@ def _unreal_tokens(
         yield rules.ENOUGH_TOKENS.warning(
             name, message, "Give text like that which will be served."
         )
+
+
+def _media_left_out(tally: Tally) -> Finding:
+    places, kinds = zip(*tally.media, strict=True)
+    media = " and ".join(sorted(set().union(*kinds)))
+    return rules.ENOUGH_TOKENS.warning(
+        tally.source,
+        f"Calibration reads only text, and left out the {media} in {len(places):,} of the "
+        f"{tally.rows_read:,} rows read, starting at {places[0]}.",
+        "The reported quality is for text alone. Test the checkpoint on such inputs too.",
+    )
 
 
 def _overlaps(parts: dict[str, Part]) -> Iterator[Finding]:

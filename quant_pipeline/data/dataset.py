@@ -80,7 +80,8 @@ def build_dataset(request: Options, source: Path, out: Path, device: str) -> Out
         "held_out_digest": _digest(ids["held_out"]),
     }
     fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
-    return Outcome(facts, check_dataset(parts, sizes, length, fillers, read_config(source)))
+    checks = check_dataset(parts, sizes, length, fillers, read_config(source), tallies)
+    return Outcome(facts, checks)
 
 
 def save_tokens(folder: Path, parts: "dict[str, Tensor]") -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from quant_pipeline.data.chats import Chat
 from quant_pipeline.data.columns import Content, choose_columns, extract, has_column
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
+from quant_pipeline.data.media import media_in
 from quant_pipeline.data.rows import Row
 from quant_pipeline.data.token_ids import TokenIds
 
@@ -41,13 +42,16 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     # The first row skipped for each reason.
     first_skipped: dict[str, str] = field(default_factory=dict)
+    # The place of each row that gave its text but not its images, video or audio, and which.
+    media: list[tuple[str, set[str]]] = field(default_factory=list)
 
     def skip(self, row: Row, reason: str) -> None:
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, row.place)
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"skipped": dict(self.skipped)}
+        facts = {name: value for name, value in vars(self).items() if name != "media"}
+        return facts | {"skipped": dict(self.skipped)}
 
 
 class Unrenderable(Exception):
@@ -77,6 +81,8 @@ def read_documents(
             tally.skip(row, "duplicate")
             continue
         seen.add(document.fingerprint)
+        if kinds := media_in(row.value):
+            tally.media.append((row.place, kinds))
         yield document
 
 

@@ -1,0 +1,49 @@
+"""Notices the images, video and audio in a row, which calibration leaves out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from quant_pipeline.data.chats import CONTENT_KEYS, is_message, unpack
+from quant_pipeline.data.rows import fold
+
+KINDS = {"image": "images", "video": "video", "audio": "audio"}
+# As a column, a key of a message or a part, or a part's type: OpenAI's `image_url` and
+# `input_audio`, LLaVA's `image`, Ollama's `images`.
+SPELLINGS = {
+    spelling.format(word): kind
+    for word, kind in KINDS.items()
+    for spelling in ("{}", "{}s", "{}_url", "{}_path", "input_{}")
+}
+
+
+def media_in(row: Any) -> set[str]:
+    """The kinds that a row holds, in columns of their own or within its messages."""
+    names = _filled_keys(row)
+    for message in _messages(row):
+        names += _filled_keys(message)
+        for part in _parts(message):
+            names += [*_filled_keys(part), fold(part.get("type"))]
+    return {SPELLINGS[name] for name in names if name in SPELLINGS}
+
+
+def _filled_keys(record: Any) -> list[str]:
+    # Arrow gives every record every key, with null where it had none.
+    cells = record.items() if isinstance(record, dict) else ()
+    return [fold(key) for key, cell in cells if fold(key) in SPELLINGS and unpack(cell)]
+
+
+def _messages(cell: Any) -> Iterator[dict[str, Any]]:
+    if is_message(value := unpack(cell)):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _messages(inner)
+
+
+def _parts(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A message's parts, and those of a tool's result among them."""
+    for content in (cell for key, cell in record.items() if fold(key) in CONTENT_KEYS):
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, dict):
+                yield part
+                yield from _parts(part)
