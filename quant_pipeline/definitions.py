@@ -3,12 +3,14 @@
 import dagster as dg
 
 from quant_pipeline.assets.automation import SCHEDULES, SENSORS
-from quant_pipeline.assets.calibrated_model import calibrated_model
-from quant_pipeline.assets.calibration_dataset import calibration_dataset
-from quant_pipeline.assets.engine_load_test import engine_load_test
-from quant_pipeline.assets.exported_checkpoint import exported_checkpoint
+from quant_pipeline.assets.graph import (
+    calibrated_model,
+    calibration_dataset,
+    engine_load_test,
+    exported_checkpoint,
+    mixed_precision_search,
+)
 from quant_pipeline.assets.jobs import quantize_job
-from quant_pipeline.assets.mixed_precision_search import mixed_precision_search
 from quant_pipeline.assets.partitions import demo_model
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.gpu import GpuResource

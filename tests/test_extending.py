@@ -48,7 +48,7 @@ def test_a_new_rule_stops_an_export_for_a_new_engine(model, tmp_path, monkeypatc
     assert errors(rehearse(wanted, model, tmp_path, "cpu")) == []
 
     monkeypatch.setattr(rules, "RULES", dict(rules.RULES))
-    rule = rules.Rule("has-notice", "NOTICE is there.", "`check`", "Add it.")
+    rule = rules.Rule("has-notice", "Add it.")
 
     def check_notice(checkpoint):
         if not (checkpoint.folder / "NOTICE").exists():

@@ -16,7 +16,7 @@ def missing_from_the_page(rows):
 
 def test_each_of_the_twenty_kinds_is_planted_by_a_test():
     text = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
-    reported = {rule.id for rule in RULES.values() if rule.reports}
+    reported = set(re.findall(r"(?m)^\| `([a-z-]+)` \|.*#\d+ \|$", PAGE))
     assert len(reported) == 20
     assert reported <= set(re.findall(r'plants\("([a-z-]+)"\)', text)) <= RULES.keys()
 
@@ -27,13 +27,10 @@ def test_each_founding_report_has_a_named_asset_check():
         assert case in described
 
 
-def test_the_page_has_every_rule():
-    assert not missing_from_the_page(
-        [f"`{rule.id}`", rule.fault, rule.invariant, rule.fix, rule.applied_by, rule.reports]
-        if rule.reports
-        else [f"`{rule.id}`", rule.invariant, rule.applied_by]
-        for rule in RULES.values()
-    )
+def test_the_page_has_every_rule_with_its_fix():
+    rows = dict(re.findall(r"(?m)^\| `([a-z-]+)` \|(.*)", PAGE))
+    assert [rule.id for rule in RULES.values() if rule.id not in rows] == []
+    assert [rule.id for rule in RULES.values() if rule.fix not in rows[rule.id]] == []
 
 
 def test_the_page_has_every_asset_check():

@@ -7,7 +7,7 @@ import importlib
 import shutil
 from collections import defaultdict
 from pathlib import Path
-from typing import Protocol, cast
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -23,31 +23,17 @@ from quant_pipeline.export.shards import ShardWriter
 from quant_pipeline.export.small_files import copy_small_files, with_dtype, write_json
 from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
-from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
 from quant_pipeline.progress import track
 from quant_pipeline.request import Request
 
-# A layout's module is imported only when an engine needs it.
+# A layout's module is imported only when an engine needs it. Each has `default_dtype`,
+# `write_config`, and `linear_tensors` and `cache_tensors`, which name tensors within their module.
 LAYOUTS = {
     COMPRESSED_TENSORS: "quant_pipeline.export.compressed",
     MODELOPT: "quant_pipeline.export.modelopt",
 }
-
-
-class Layout(Protocol):
-    """What a layout's module offers. Tensors are named relative to their module."""
-
-    def default_dtype(self, contents: Contents) -> torch.dtype: ...
-
-    def linear_tensors(
-        self, contents: Contents, name: str, weight: QuantizedWeight
-    ) -> dict[str, Tensor]: ...
-
-    def cache_tensors(self, key: Tensor, value: Tensor) -> dict[str, Tensor]: ...
-
-    def write_config(self, contents: Contents, folder: Path) -> None: ...
 
 
 def export(
@@ -73,7 +59,7 @@ def export(
 def write_checkpoint(
     source: Path, codes: Codes, layout_name: str, engines: list[Engine], folder: Path
 ) -> None:
-    layout = cast(Layout, importlib.import_module(LAYOUTS[layout_name]))
+    layout = importlib.import_module(LAYOUTS[layout_name])
     config, remaining = read_config(source), dict(read_headers(source))
     formats = codes.recipe.schemes(codes.plan)
     matrices = [
@@ -122,7 +108,7 @@ def _as_in_source(
 
 
 def _quantized_tensors(
-    layout: Layout, contents: Contents, layer: LayerCodes, placeholders: list[str]
+    layout: ModuleType, contents: Contents, layer: LayerCodes, placeholders: list[str]
 ) -> dict[str, Tensor]:
     modules = {
         name: dict.fromkeys(placeholders, torch.ones(()))

@@ -21,7 +21,7 @@ from quant_pipeline.loadtest.embedded.trial import try_embedded
 from quant_pipeline.loadtest.launch import Launchers, runners_for
 from quant_pipeline.loadtest.scoring import score
 from quant_pipeline.loadtest.server_trial import try_server
-from quant_pipeline.loadtest.trial_setup import TrialSetup, source_bytes
+from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.loadtest.verdict import give_verdict, join
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.layer import Overlays
@@ -51,7 +51,7 @@ def load_test(
     A rehearsal starts no server, and sets no limit on quality, which means nothing in a twin.
     """
     model, plan = StreamedModel(source, device), Codes(codes)
-    runners = {name: runners_for(name, request, launchers, source_bytes(model)) for name in layouts}
+    runners = {name: runners_for(name, request, launchers, model.source_bytes) for name in layouts}
     embedded = next((engine for engine in runners if runners[engine].embedded), None)
     if embedded:
         warm_up()

@@ -43,7 +43,3 @@ class TrialSetup:
         if self.device_kind != "cuda":
             return None
         return "{}.{}".format(*torch.cuda.get_device_capability(self.device))
-
-
-def source_bytes(model: StreamedModel) -> int:
-    return sum(info.end - info.start for info in model.headers.values())

@@ -33,6 +33,7 @@ class StreamedModel:
         self.device = torch.device(device)
         self.skeleton = build_skeleton(folder)
         self.headers = read_headers(folder)
+        self.source_bytes = sum(info.end - info.start for info in self.headers.values())
         self._tensors = tensors
         self._names = set(self.headers if tensors is None else tensors)
         self.inventory = take_inventory(folder, self.skeleton, sorted(self._names))

@@ -15,14 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, RED, PINK, SKY = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#d55e00",
-    "#cc79a7",
-    "#56b4e9",
-)
+PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
+BLUE, ORANGE, GREEN, RED = PALETTE[:4]
 GREY, INK = "#9aa3ad", "#1c2430"
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -92,7 +86,7 @@ def _layer_formats(axes: Any, groups: list[GroupFacts]) -> None:
         weights, key=lambda f: math.inf if f == SOURCE else FORMATS[f].weights.bits
     )
     bottoms = [0.0] * len(layers)
-    for format, colour in zip(narrowest_first, (BLUE, ORANGE, GREEN), strict=False):
+    for format, colour in zip(narrowest_first, PALETTE, strict=False):
         shares = [100 * weights[format][at] / n for at, n in zip(layers, totals, strict=True)]
         colour, label = (GREY, "unquantized") if format == SOURCE else (colour, format)
         axes.bar(layers, shares, 0.85, bottom=bottoms, color=colour, label=label)
@@ -153,7 +147,7 @@ def _latency(figure: "Figure", facts: Facts) -> bool:
     row = figure.subplots(1, len(panels))
     for axes, (title, (middle, tail)) in zip(row, panels.items(), strict=True):
         for turn, (label, levels) in enumerate(runs):
-            colour = (BLUE, ORANGE, GREEN, RED, PINK, SKY)[turn % 6]
+            colour = PALETTE[turn % len(PALETTE)]
             at = [level["concurrency"] for level in levels]
             axes.plot(at, _values(levels, middle), "o-", color=colour, markersize=4, label=label)
             if tail:

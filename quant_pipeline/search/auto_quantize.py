@@ -29,8 +29,7 @@ BACKEND = "quant_pipeline"
 
 def load_whole_model(streamed: StreamedModel) -> Any:
     """The class that the checkpoint was saved from, output head and all."""
-    dtype = streamed.inventory.dtype
-    size = sum(info.end - info.start for info in streamed.headers.values())
+    dtype, size = streamed.inventory.dtype, streamed.source_bytes
     # The backward pass can't be intercepted, and in an emulated dtype it would take hours.
     if is_emulated(torch.empty(0, dtype=dtype, device=streamed.device)):
         size, dtype = size * 4 // dtype.itemsize, torch.float32

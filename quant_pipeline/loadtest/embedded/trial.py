@@ -22,7 +22,7 @@ from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
 from quant_pipeline.loadtest.embedded.fresh_process import FreshProcess, fresh_process
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_log
 from quant_pipeline.loadtest.scoring import Scores, weights_distance
-from quant_pipeline.loadtest.trial_setup import TrialSetup, source_bytes
+from quant_pipeline.loadtest.trial_setup import TrialSetup
 
 ENGINE = "transformers"
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -159,7 +159,7 @@ def _try_declared_class(
 
 def _other_dtypes(setup: TrialSetup, default: str) -> list[str]:
     """Those worth a try: running out of memory in float32 would say nothing of the loader."""
-    parameters = source_bytes(setup.model) // setup.model.inventory.dtype.itemsize
+    parameters = setup.model.source_bytes // setup.model.inventory.dtype.itemsize
     return [
         dtype
         for dtype, size in DTYPE_BYTES.items()
