@@ -148,7 +148,7 @@ MISTAKES = {
     "cut.json": (b'\n[{"text": "a"},', "line 2: the array that opens here never closes"),
     "deep.jsonl": (b'{"text": "a"}\n{"a":' + b"[" * 70 + b"]" * 70 + b"}", "line 2: the JSON is"),
     "deeper.json": (b"[" * 100_000, "nested deeper than the limit of 64"),
-    "mixed.txt": ("Été à Noël\n".encode() + b"caf\xe9\n", "line 2: the text mixes UTF-8"),
+    "mixed.txt": ("Été à Noël\n".encode() + b"caf\xe9\n", "line 2: the text is neither"),
     "russian.txt": (b"Hello\n" + "Здравствуйте".encode("cp1251"), "line 2: the text is neither"),
     "cut.txt.gz": (gzip.compress(b"Some text\n" * 99)[:-12], "damaged or unfinished"),
     "workbook.csv": (b"PK\x03\x04" + bytes(40), "a workbook"),
@@ -206,7 +206,7 @@ def test_utf_16_without_a_mark_may_start_in_any_script(tmp_path, encoding):
 
 def test_one_bad_byte_does_not_make_utf_8_another_encoding(tmp_path):
     (path := tmp_path / "a.txt").write_bytes("\n".join(["Café", *stories(600)]).encode() + b"\xe9")
-    with pytest.raises(Refusal, match="line 601: the text mixes UTF-8"):
+    with pytest.raises(Refusal, match="line 601: the text is neither"):
         read(path)
 
 
