@@ -1,1 +1,1 @@
-"""Quantize open language models, and publish only what is proven to load."""
+"""Quantize open language models, and publish only checkpoints that pass their checks."""
