@@ -31,7 +31,7 @@ ui: install ## Open the Dagster UI
 test: install ## Run the fast tests
 	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
 
-test-slow: install peers ## Run the browser, server and every-architecture tests
+test-slow: install peers .venv-triton/.installed ## Run the browser, server and every-architecture tests
 	$(PYTEST) -m 'slow and not gpu' $(ARGS)
 
 test-all: test test-slow ## Run both
@@ -54,6 +54,11 @@ peers: .venv-peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
 	cp $< $@
+
+# Apart from .venv, where its presence would change what torch and ModelOpt import.
+.venv-triton/.installed: | install
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target .venv-triton triton==3.7.1
+	touch $@
 
 conformance: install .venv-vllm/.installed ## Feed exports and planted faults to vLLM's own loader
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/conformance $(ARGS)

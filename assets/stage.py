@@ -14,6 +14,7 @@ from quant_pipeline.assets.metadata import check_result, provenance
 from quant_pipeline.assets.outcomes import forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.upstream import chain_so_far
+from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Finding
 from quant_pipeline.progress import announce
@@ -69,12 +70,13 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
     forget_copied_outcome(context)
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
-        services = _services(context)
-        chain = chain_so_far(context, services)
-        artifacts = stage(services, chain)
-        seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
-        chain = chain.extended(artifacts)
-        metadata = describe(services.store, chain)
+        with explain_machine_faults():
+            services = _services(context)
+            chain = chain_so_far(context, services)
+            artifacts = stage(services, chain)
+            seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
+            chain = chain.extended(artifacts)
+            metadata = describe(services.store, chain)
     except Refusal as refusal:
         passing = isinstance(refusal, Unavailable)
         record_outcome(context, None if passing else "refused", str(refusal))
@@ -109,7 +111,8 @@ def _record_ending(context: dg.AssetExecutionContext, last: Artifact) -> None:
     if errors := [each for each in last.outcome.findings if each.severity == "error"]:
         # A failed rehearsal cost seconds, and judges the request rather than a checkpoint.
         status: Status = "refused" if last.stage == "rehearsal" else "failed"
-        record_outcome(context, status, errors[0].message)
+        passing = all(error.rule == rules.RESOURCES.id for error in errors)
+        record_outcome(context, None if passing else status, errors[0].message)
     elif last.stage == "gates":
         record_outcome(context, "published", "Every check passed.")
 

@@ -1,6 +1,10 @@
 """Runs the job in this process, recorded in the same history as the UI's runs."""
 
 import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -10,11 +14,12 @@ import dagster as dg
 from quant_pipeline import rules
 from quant_pipeline.assets.jobs import console_level, quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
-from quant_pipeline.assets.outcomes import STATUS_TAG
+from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
+from quant_pipeline.devices.faults import machine_fault
 from quant_pipeline.findings import Finding
-from quant_pipeline.fs.home import home
+from quant_pipeline.fs.home import log_folder
 from quant_pipeline.hub.fetch import ModelRef, fetch_config
 from quant_pipeline.instance import open_instance
 from quant_pipeline.progress import announce
@@ -23,7 +28,7 @@ from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.liveness import free_dead_runs
 from quant_pipeline.result import Result, Status
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.copies import copy_release, refuse_foreign_files
+from quant_pipeline.stages.copies import copy_release, output_folder
 from quant_pipeline.stages.dataset import refuse_mistakes
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.summary import summarize
@@ -36,15 +41,13 @@ def run_partition(
     model: ModelRef, format: str, options: Options, store: Store, output: Path | None = None
 ) -> Result:
     """Run the five assets for one model and format. Options left unset come from the watch list."""
-    copy = output.expanduser().resolve() / format if output else None
-    if copy:
-        refuse_foreign_files(copy)
+    copy = output_folder(output, format) if output else None
     key = partition_key(model.name, format)
     given = _portable(options)
     # The terminal gets progress bars and the result.
     config = run_config(given, model.revision) | console_level("CRITICAL")
     config["resources"]["store"] = {"config": {"url": store.url}}
-    with open_instance() as instance:
+    with open_instance() as instance, _keeping_signal_handlers():
         free_dead_runs(instance)
         if instance.event_log_storage.get_concurrency_run_ids():
             # The first step would refuse these mistakes too, but only after waiting for its slot.
@@ -81,6 +84,18 @@ def run_partition(
     )
 
 
+@contextmanager
+def _keeping_signal_handlers() -> Iterator[None]:
+    """Dagster leaves SIGTERM with SIGINT's handler, which in a background job is to ignore it."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
+
+
 def _portable(options: Options) -> dict[str, Any]:
     """The options that were set, with paths that mean the same from any folder."""
 
@@ -111,11 +126,12 @@ def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
     if failure and "cause" in failure.metadata:
         cause, fix = (failure.metadata[name].value for name in ("cause", "fix"))
         return rules.REQUEST.error(model, cause, fix)
-    if STATUS_TAG in run.dagster_run.tags:
+    if MESSAGE_TAG in run.dagster_run.tags:
         return None
-    log = home() / "logs" / f"{run.run_id}.txt"
-    log.parent.mkdir(exist_ok=True)
+    message = (error.cause or error).message.strip()
+    if fault := machine_fault(message):  # Outside any stage, as when a resource is set up.
+        return rules.REQUEST.error(model, fault.cause, fault.fix)
+    log = log_folder() / f"{run.run_id}.txt"
     log.write_text(error.to_string())
     fix = f"Run it again; finished work is kept. If it recurs, report it with {log}."
-    message = (error.cause or error).message.strip()
     return rules.UNEXPECTED_ERROR.error(event.step_key or model, message, fix)

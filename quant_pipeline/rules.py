@@ -61,10 +61,8 @@ SHARD_GROUPS = Rule(
     "shard-groups",
     "Use a smaller parallel size, or quantize again with --tp so that the group fits.",
 )
-CALIBRATION_PATH = Rule(
-    "calibration-path", "Leave the failing layers alone with --exclude, or report the architecture."
-)
-RESOURCES = Rule("resources", "Free memory or disk, or calibrate on fewer or shorter samples.")
+CALIBRATION_PATH = Rule("calibration-path", "Report the architecture.")
+RESOURCES = Rule("resources", "Free memory or disk, or mend the machine, and run again.")
 LAYERS_QUANTIZED = Rule(
     "layers-quantized", "Quantize these weights, or list them as excluded if that is meant."
 )

@@ -16,6 +16,7 @@ from quant_pipeline.calibration.tracing import Tracer
 from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.driver import each_layer
+from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
@@ -54,11 +55,13 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     torch.set_float32_matmul_precision("highest")
     model, count = job.model, job.model.inventory.layer_count
     job.out.mkdir(parents=True, exist_ok=True)
+    refuse_unusable_weights(model.outer_parameters)
     probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
     tracer = Tracer(model, probe)
     first, paths = resume.load(job.out, [model.embed(tokens)] * (1 + job.method.sequential))
     for layer in each_layer(model, "Calibrating", part=slice(first, None)):
         hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
+        refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
         wiring = tracer.wiring(layer)
         paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
         resume.save(job.out, layer.index + 1, paths)

@@ -47,7 +47,10 @@ def quantize_block_kernel(  # type: ignore[no-untyped-def]
         scaled = tl.minimum(tl.maximum(target / scale, lowest), highest)
         octave = (scaled.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         step = tl.maximum(octave, min_normal) * spacing
-        value = tl.floor(scaled / step + 0.5) * step * scale
+        below = tl.floor(scaled / step)
+        rest = scaled / step - below
+        up = (rest > 0.5) | ((rest == 0.5) & (below.to(tl.int32) % 2 != 0))  # Ties go to even.
+        value = tl.where(up, below + 1, below) * step * scale
         tl.store(targets + place, value, row < rows)
         error = tl.load(anchor + place, row < rows, 0.0) - value
         shares = tl.load(feedback + (first + column) * columns + j, column < columns, 0.0)

@@ -1,15 +1,24 @@
 """Quantizing linears that share an input as one matrix, and equal-sized experts as one batch."""
 
+import logging
+
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.gptq import gptq
+from quant_pipeline.calibration.gptq import damped, gptq
 from quant_pipeline.calibration.methods import Method
+from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
+from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.rtn import global_scales
+
+# Shares of the diagonal to add to a Hessian that rounding has left without a Cholesky factor.
+EXTRA_DAMPING = (0.0, 0.1, 1.0)
+
+logger = logging.getLogger(__name__)
 
 
 def fit(
@@ -28,7 +37,7 @@ def fit(
     if hessian is None or not method.compensate:
         codes, scales = round_to_nearest(weight, quantizer)
     else:
-        codes, scales = gptq(weight, hessian, quantizer, method)
+        codes, scales = _gptq_until_factored(groups, weight, hessian, quantizer, method)
     codes = codes.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
     return {
@@ -42,3 +51,24 @@ def fit(
         for i, group in enumerate(groups)
         for j, linear in enumerate(group)
     }
+
+
+def _gptq_until_factored(
+    groups: list[list[Linear]],
+    weight: Tensor,
+    hessian: Tensor,
+    quantizer: Quantizer,
+    method: Method,
+) -> tuple[Tensor, Tensor | None]:
+    for share in EXTRA_DAMPING:
+        codes, scales = gptq(
+            weight, damped(hessian, share) if share else hessian, quantizer, method
+        )
+        if not (failed := codes[:, 0, 0].isnan()).any():
+            return codes, scales
+        name = groups[int(failed.int().argmax())][0].name
+        logger.warning("The Hessian of %s could not be factored, and needs more damping.", name)
+    raise Refusal(
+        f"The Hessian of {name} has no Cholesky factor, however it is damped.",
+        "Use --method rtn, which needs none.",
+    )

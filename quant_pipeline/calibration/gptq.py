@@ -55,7 +55,10 @@ def damped(hessian: Tensor, share: float) -> Tensor:
 def gptq(
     weight: Tensor, hessian: Tensor, quantizer: Quantizer, method: Method
 ) -> tuple[Tensor, Tensor | None]:
-    """Codes and block scales for weights [batch, row, column], once divided by a global scale."""
+    """Codes and block scales for weights [batch, row, column], once divided by a global scale.
+
+    Codes are NaN where H can't be factored: raising here would make a GPU wait.
+    """
     # The busiest inputs go first, while the most columns remain to absorb their errors. Blocks
     # stay where they are (static groups), so the order is never exported.
     act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
@@ -64,7 +67,8 @@ def gptq(
 
     # H = U U', with U upper triangular. Column j of U, over its pivot, says how much of each
     # earlier column's error column j makes up for.
-    factor = torch.linalg.cholesky_ex(hessian.flip(1, 2)).L.flip(1, 2)
+    lower, failed = torch.linalg.cholesky_ex(hessian.flip(1, 2))
+    factor = lower.flip(1, 2)
     pivots = factor.diagonal(dim1=1, dim2=2)
     feedback = (factor / pivots[:, None]).mT
 
@@ -84,6 +88,7 @@ def gptq(
         values = quantize_columns(optimum, values, steps, coupling, quantizer.element)
 
     codes = round_to_grid(values / steps, quantizer.element)
+    codes.masked_fill_(failed[:, None, None] != 0, torch.nan)
     return _take(codes, restore).mT, scales
 
 

@@ -17,6 +17,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
+from quant_pipeline.models.finite import refuse_overflow
 from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -37,11 +38,12 @@ def calibrate_layer(
     hessians = alone if method.compensate else set()
     observer = Observer(wiring, tokens, hessians, in_order, method.weigh_tokens)
     following = [layer.run(paths[0], observer)]
+    refuse_overflow(layer.name, (batch.hidden for batch in following[0]))
     observer.finish()
-
     format = recipe.scheme(recipe.format)
     observed = fold_layer(layer, wiring, observer, planned, format, method, recipe.rotate)
     stored = {name: _as_stored(job.model, name, t) for name, t in observed.folded.items()}
+    refuse_overflow(f"Once smoothed, {layer.name}", stored.values())
     folded = layer.with_overlay(Overlay(stored))
     cache_scales = _cache_scales(folded, paths[0]) if recipe.kv_cache else {}
 
@@ -56,8 +58,8 @@ def calibrate_layer(
             observed, folded.with_overlay(so_far), original, quantized, formats, method
         )
         candidates.append(fitted)
+        refuse_overflow(f"Once quantized, {layer.name}", (batch.hidden for batch in quantized))
         following.append(quantized)
-
     weights = {f"{name}.weight" for name in planned}
     changed = {name: tensor for name, tensor in stored.items() if name not in weights}
     may_stay = recipe.wider is not None or SOURCE in job.plans[0].values()

@@ -74,7 +74,10 @@ def _trusted_step(first: Tensor, second: Tensor, hessian: Tensor, ridge: float) 
 
     Most of the error is noise, and a full step would write that noise into the weights.
     """
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(damped(hessian, ridge)).L)
+    lower, failed = torch.linalg.cholesky_ex(damped(hessian, ridge))
+    if failed:  # The weights stay as they are, and GPTQ reports the Hessian.
+        return torch.zeros_like(first)
+    inverse = torch.cholesky_inverse(lower)
     from_first = linear(first, inverse)
     step = from_first + linear(second, inverse)
     confirmed = 4 * (from_first * second).sum()

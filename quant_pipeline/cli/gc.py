@@ -31,9 +31,12 @@ from quant_pipeline.store.garbage import collect_garbage
     metavar="N",
     help="Earlier checkpoints to keep for `rollback`, for each model and format.",
 )
+@click.option("--keep-codes", is_flag=True, help="Keep published models' calibrations too.")
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each removal.")
-def command(dry_run: bool, days: float, keep: int, store: str | None, as_json: bool) -> None:
+def command(
+    dry_run: bool, days: float, keep: int, keep_codes: bool, store: str | None, as_json: bool
+) -> None:
     """Remove artifacts that are neither published nor in use."""
     from quant_pipeline.instance import open_instance
     from quant_pipeline.resources.liveness import oldest_live_start
@@ -41,7 +44,7 @@ def command(dry_run: bool, days: float, keep: int, store: str | None, as_json: b
     with open_instance() as instance:
         # A run under way may need anything that it has touched, however long ago it began.
         unused_since = min(time.time() - days * 86400, oldest_live_start(instance))
-    found = collect_garbage(Store(store), unused_since, keep, dry_run)
+    found = collect_garbage(Store(store), unused_since, keep, dry_run, keep_codes)
     for garbage in found:
         line = f"{decimal(garbage.bytes):>9}  {garbage.kind:<10}  {garbage.place}"
         click.echo(json.dumps({**asdict(garbage), "removed": not dry_run}) if as_json else line)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal
 
 # Name -> summary. The command itself is `command` in cli/NAME.py.
@@ -56,7 +57,8 @@ class Commands(click.Group):
         # By default, collecting garbage is a fifth of the time that importing torch takes.
         gc.set_threshold(100_000)
         try:
-            return super().invoke(ctx)
+            with explain_machine_faults():
+                return super().invoke(ctx)
         except Refusal as refusal:
             click.echo(f"Refused: {refusal.cause}\n{refusal.fix}", err=True)
             sys.exit(2)
@@ -68,7 +70,7 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="quant-pipeline")
 def main() -> None:
-    """Quantize open language models, and publish only what is proven to load.
+    """Quantize open language models, and publish only checkpoints that pass their checks.
 
     Exit status: 0 success, 1 a check failed, 2 the request was refused, 130 interrupted.
     """

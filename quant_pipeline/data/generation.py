@@ -19,6 +19,7 @@ from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.devices.memory import batch_size, device_memory
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.models.arithmetic import is_emulated, linear
+from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.progress import track
 
@@ -53,6 +54,7 @@ def generate_sequences(
     """Seeded sequences, `count` at a time for as long as they are read."""
     refuse_model_that_does_not_fit(source, device)
     model = _load(source, torch.device(device))
+    refuse_unusable_weights(dict(model.named_parameters()))
     passage = min(length, PASSAGE_TOKENS[model.device.type])
     # Each passage but the first gives up its start token.
     per_sequence = 1 + -(-(length - passage) // (passage - len(tokenizer.start)))
@@ -122,7 +124,7 @@ def _sample(logits: torch.Tensor, chance: torch.Generator) -> list[int]:
     if not probabilities.isfinite().all():
         raise Refusal(
             "The original model's output is not finite, so it can't write calibration text.",
-            "Look for NaN or infinite values in its weights.",
+            "Some layer overflows. Give --calibration a file, and calibration will name it.",
         )
     chosen = torch.multinomial(probabilities, 1, generator=chance)
     return top.indices.gather(1, chosen).flatten().tolist()

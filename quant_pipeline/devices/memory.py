@@ -1,7 +1,6 @@
 """How much memory a device has, and what to do when a step runs out of it."""
 
 import logging
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
+from quant_pipeline.devices.faults import describe, is_out_of_memory
 from quant_pipeline.devices.gpus import allowed_gpus, release_cached_memory
 from quant_pipeline.errors import Unavailable
 
@@ -69,12 +69,13 @@ def retry_smaller(work: Callable[[], T]) -> T:
         try:
             return work()
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(describe(error)):
                 raise
             if attempt.largest_batch == 1:
                 raise Unavailable(
                     "The device ran out of memory, even with the smallest batch.",
-                    "Lower --length or --samples, or free the device or use a larger one.",
+                    "Free the device or use a larger one. A shorter --length or a simpler --method "
+                    "needs less, and fewer --samples do not.",
                 ) from error
         finally:
             _attempt.reset(token)
@@ -82,8 +83,3 @@ def retry_smaller(work: Callable[[], T]) -> T:
         release_cached_memory()
         logger.warning("Out of memory; trying again with half the batch.")
         attempt = _Attempt(attempt.halvings + 1)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    signs = "out of memory|can't allocate memory|STATUS_ALLOC_FAILED"
-    return isinstance(error, MemoryError) or re.search(signs, str(error)) is not None

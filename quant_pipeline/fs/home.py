@@ -6,3 +6,9 @@ from pathlib import Path
 
 def home() -> Path:
     return Path(os.environ.get("QUANT_PIPELINE_HOME") or "~/.quant-pipeline").expanduser().resolve()
+
+
+def log_folder() -> Path:
+    """For tracebacks, and for the logs of a rehearsal that failed."""
+    (home() / "logs").mkdir(parents=True, exist_ok=True)
+    return home() / "logs"

@@ -4,13 +4,12 @@ import re
 from pathlib import Path
 
 from quant_pipeline import rules
+from quant_pipeline.devices.faults import BROKEN, OUT_OF_MEMORY
 from quant_pipeline.findings import Finding
 
 # The first pattern that an error matches names its rule.
 CRASHES = {
-    r"out of memory|OutOfMemory|allocate memory|No space left|Free memory on device": (
-        rules.RESOURCES
-    ),
+    f"{OUT_OF_MEMORY}|{BROKEN}": rules.RESOURCES,
     r"not divisible by|must be divisible|evenly divisible": rules.SHARD_GROUPS,
     r"not initialized from checkpoint|[Mm]issing key": rules.WEIGHTS_KEPT,
     r"some but not all shards|different quantization schemes|[Mm]ixed quant_algo within": (
@@ -26,14 +25,21 @@ CRASHES = {
 }
 # Warnings after which an engine serves something other than the checkpoint.
 MISREADINGS = {
-    r"is not loaded\.|not found in params_dict|KV cache scaling factors? (= )?1\.0"
-    r"|Ignoring compressed-tensors kv_cache_scheme|Unknown quantization type": (
-        rules.SCALES_CONSUMED
-    ),
+    r"is not loaded\.|not found in params_dict|Ignoring compressed-tensors kv_cache_scheme"
+    r"|Unknown quantization type": rules.SCALES_CONSUMED,
     r"w1_\w+ must match w3_|scale(_2)? (differs across|is different for)": rules.FUSED_AGREE,
     r"encountered negative scales": rules.SCALES_FINITE,
 }
-WEIGHT_ONLY = r"(?i)weight-only (FP[48] compression|via)|served weight-only|MoE weight-only"
+# Engines say this whether they lost the cache's scales, or read scales that really are 1.
+UNIT_CACHE_SCALE = r"KV cache scaling factors? (= )?1\.0"
+WEIGHT_ONLY = (
+    r"(?i)weight-only (FP[48] compression|via)|served weight-only|MoE weight-only"
+    r"|runs .* activations as unquantized"
+)
+# The engine went on after such a line, whatever error it quotes.
+HARMLESS = r"\b(DEBUG|INFO|WARNING|\w+Warning)\b|\[[IW]\]"
+# By the kernel for want of memory, or by a person. A crash of its own leaves a trace instead.
+KILLED = r"its process died|exited with status 1(37|43)"
 # Python's last line of a traceback, or the reason inside a pydantic error.
 EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), .*"
 # A server that only reports its worker's death has the real cause further up.
@@ -60,14 +66,17 @@ def logged_errors(log: str) -> list[str]:
     return [
         match[0].strip()[:500]
         for line in log.splitlines()
-        if (match := re.search(EXCEPTION, line)) and not re.search(RELAYED, line)
+        if (match := re.search(EXCEPTION, line))
+        and not re.search(RELAYED, line)
+        and not re.search(HARMLESS, line[: match.start()])
     ]
 
 
 def explain_failure(engine: str, failure: EngineFailure) -> Finding:
     """Quote the cause, under the rule that it breaks."""
     errors = logged_errors(f"{failure.log}\n{failure.what}")
-    last_line = failure.log.strip().rpartition("\n")[2][:500]
+    lines = (line.strip()[:500] for line in reversed(failure.log.splitlines()))
+    last_line = next((line for line in lines if line and not re.search(HARMLESS, line)), "")
     matches = (
         (error, rule)
         for error in reversed(errors)
@@ -78,15 +87,18 @@ def explain_failure(engine: str, failure: EngineFailure) -> Finding:
     message = f"{engine} failed: {failure.what.rstrip('.')}."
     if cause not in failure.what:
         message += f' Its log says: "{cause}"'
+    if re.search(KILLED, failure.what) and not errors and "Fatal Python error" not in failure.log:
+        rule = rules.RESOURCES
     if rule is rules.FIRST_FORWARD and not re.search(r"(?i)dtype|bfloat16", cause):
         return rule.error(engine, message, READ_THE_LOG)
     return rule.error(engine, message)
 
 
-def find_misreadings(engine: str, log: str) -> list[Finding]:
+def find_misreadings(engine: str, log: str, has_unit_cache_scale: bool = False) -> list[Finding]:
+    defaulted = {} if has_unit_cache_scale else {UNIT_CACHE_SCALE: rules.SCALES_CONSUMED}
     return [
         rule.error(engine, f'{engine} warned: "{line}"')
-        for pattern, rule in MISREADINGS.items()
+        for pattern, rule in (MISREADINGS | defaulted).items()
         if (line := _first_line(pattern, log))
     ]
 

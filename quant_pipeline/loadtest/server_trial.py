@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from quant_pipeline import rules
+from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
@@ -84,7 +85,7 @@ def try_server(
     facts |= {"server_agreement": asdict(agreement), "load": [asdict(level) for level in levels]}
     said = read_log(log)
     checks = {
-        "loads_every_tensor": find_misreadings(engine, said),
+        "loads_every_tensor": find_misreadings(engine, said, _has_unit_cache_scale(setup.codes)),
         "agrees_with_reference": check_agreement(engine, agreement),
         "serves_under_load": check_load(engine, setup.request, levels),
     }
@@ -100,6 +101,11 @@ def try_server(
         facts |= cast(EngineFacts, comparison.facts)
         checks["serves_under_load"] += comparison.findings
     return Outcome(facts, checks)
+
+
+def _has_unit_cache_scale(codes: Codes) -> bool:
+    layers = map(codes.layer, range(codes.layer_count if codes.recipe.kv_cache else 0))
+    return any(k == v == 1 for layer in layers for k, v in layer.cache_scales.values())
 
 
 def _weight_only_evidence(engine: str, setup: TrialSetup, layout: str, log: str) -> str | None:

@@ -110,7 +110,7 @@ class StreamedModel:
         inputs = {"input_ids": tokens.to(self.device), "use_cache": False}
         with NativeArithmetic():
             return torch.func.functional_call(
-                self.skeleton, self._outer_parameters, (), inputs, tie_weights=False
+                self.skeleton, self.outer_parameters, (), inputs, tie_weights=False
             )
 
     @contextmanager
@@ -125,7 +125,7 @@ class StreamedModel:
                 del layer.forward
 
     @cached_property
-    def _outer_parameters(self) -> dict[str, Tensor]:
+    def outer_parameters(self) -> dict[str, Tensor]:
         """What a text needs outside the layers: embeddings, the final norm and the head."""
         model = self.skeleton
         names = {module: name for name, module in model.named_modules()}

@@ -1,19 +1,20 @@
 """A run's size, memory, disk and time, from the model's dimensions. Imports no torch."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from quant_pipeline import rules
 from quant_pipeline.data.parts import part_sizes
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
+from quant_pipeline.request import Request, flag
 
 # The libraries, and one batch's temporaries.
 BASE_BYTES = 800 * 10**6
@@ -114,26 +115,42 @@ def _operations(request: Request, model: Dimensions) -> float:
     return calibration + testing + searching + writing
 
 
-def shortages(request: Request, needs: Estimate, folder: Path) -> list[Refusal]:
+def shortages(request: Request, facts: RecipeFacts, folder: Path) -> list[Refusal]:
     """What this machine lacks for the run. `folder` is on the disk that it would write to."""
-    on_gpu = device_kind(request.device) == "cuda"
-    memory = device_memory(request.device).total
+    memory = "GPU memory" if device_kind(request.device) == "cuda" else "memory"
     limits = (
-        (Refusal, "GPU memory" if on_gpu else "memory", needs.memory_bytes, memory),
+        (Refusal, memory, attrgetter("memory_bytes"), device_memory(request.device).total),
         # A full disk passes, so the nightly run may try again.
-        (Unavailable, "free disk", needs.disk_bytes, shutil.disk_usage(folder).free),
+        (Unavailable, "free disk", attrgetter("disk_bytes"), shutil.disk_usage(folder).free),
     )
-    return [
-        refusal(
-            f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}.",
-            f"{rules.RESOURCES.fix} --ignore-estimates tries anyway.",
+    lacking = []
+    for refusal, what, need, there in limits:
+        if (needed := need(estimate(request, facts))) > there:
+            enough = [
+                f"{flag(option)} {value}"
+                for option, value in _savings(request)
+                if need(estimate(request.model_copy(update={option: value}), facts)) <= there
+            ]
+            choices = [*enough[:1], f"a machine with more {what}"]
+            lacking.append(
+                refusal(
+                    f"The run needs about {decimal(needed)} of {what}, and there is "
+                    f"{decimal(there)}.",
+                    f"Use {', or '.join(choices)}. --ignore-estimates tries anyway.",
+                )
+            )
+    return lacking
+
+
+def _savings(request: Request) -> Iterator[tuple[str, int | str]]:
+    """Changes to one option that may make a run smaller, those that cost least accuracy first."""
+    for option in ("samples", "length"):
+        yield from (
+            (option, max(8, (getattr(request, option) or 0) >> halvings)) for halvings in (1, 2)
         )
-        for refusal, what, needed, there in limits
-        if needed > there
-    ]
+    yield from (("method", method) for method in ("gptq", "rtn"))
 
 
 def refuse_if_too_large(request: Request, facts: RecipeFacts, folder: Path) -> None:
-    lacking = shortages(request, estimate(request, facts), folder)
-    if lacking and not request.ignore_estimates:
+    if not request.ignore_estimates and (lacking := shortages(request, facts, folder)):
         raise lacking[0]

@@ -1,6 +1,6 @@
 """Run the real chain on a small twin of the model, so that what would break does so now."""
 
-import logging
+import shutil
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,12 +15,15 @@ from quant_pipeline import rules
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import save_tokens
+from quant_pipeline.devices.faults import describe, explain_machine_faults
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.fs.home import log_folder
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.loadtest.load_test import load_test
+from quant_pipeline.loadtest.logs import READ_THE_LOG
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.planning.bits import bit_range
 from quant_pipeline.planning.feasibility import Selection, select
@@ -31,8 +34,6 @@ from quant_pipeline.rehearsal.twin import build_twin
 from quant_pipeline.request import Request
 from quant_pipeline.search.scores import score
 from quant_pipeline.search.search import search
-
-logger = logging.getLogger(__name__)
 
 LAYER_INPUTS = "layers_get_their_own_inputs"
 LAYER_BY_LAYER = "to run one layer at a time"
@@ -51,11 +52,9 @@ def rehearse(request: Request, config_folder: Path, out: Path, device: str) -> O
     with tempfile.TemporaryDirectory() as scratch:
         twin = Path(scratch, "twin")
         for stage, run in _stages(request, selection, inventory, config_folder, twin, device):
-            if errors := _errors(run):
-                context = f"In the rehearsal, a small twin of this model failed {stage}."
-                checks[LAYER_INPUTS if stage == LAYER_BY_LAYER else "rehearsal_passes"] = [
-                    replace(error, message=f"{context} {error.message}") for error in errors
-                ]
+            if errors := _errors(run, twin.parent):
+                name = LAYER_INPUTS if stage == LAYER_BY_LAYER else "rehearsal_passes"
+                checks[name] = _explained(errors, stage, twin.parent)
                 break
     return Outcome({"recipe": asdict(selection.recipe)}, checks)
 
@@ -98,18 +97,36 @@ def _stages(
     yield "the load test", partial(load_test, *inputs, {}, folder("loaded"), device, rehearsal=True)
 
 
-def _errors(run: Callable[[], Outcome]) -> list[Finding]:
+def _errors(run: Callable[[], Outcome], scratch: Path) -> list[Finding]:
     try:
-        return [finding for finding in run().findings if finding.severity == "error"]
-    except (OSError, MemoryError, torch.OutOfMemoryError):
+        with explain_machine_faults():
+            return [finding for finding in run().findings if finding.severity == "error"]
+    except (OSError, Unavailable):
         raise  # The machine's fault and not the request's, so it must not be remembered.
     except Refusal as refusal:
         return [rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)]
     except Exception as error:
-        logger.debug("The rehearsal failed.", exc_info=True)
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-        return [rules.CALIBRATION_PATH.error(f"{Path(place.filename).name}:{place.lineno}", reason)]
+        (scratch / "traceback.log").write_text(traceback.format_exc())
+        return [rules.CALIBRATION_PATH.error("the twin", f"{describe(error)[:2000].rstrip('.')}.")]
+
+
+def _explained(errors: list[Finding], stage: str, scratch: Path) -> list[Finding]:
+    """Each with its cause first, and with the logs, which would otherwise go with `scratch`."""
+    logs = ""
+    if files := list(scratch.rglob("*.log")):
+        kept = tempfile.mkdtemp(prefix="rehearsal-", dir=log_folder())
+        logs = f" See {', '.join(sorted(shutil.copy(file, kept) for file in files))}."
+    context = f"In the rehearsal, a small twin of this model failed {stage}."
+    errors = [
+        replace(
+            one, message=f"{one.message} {context}", fix=one.fix.replace(READ_THE_LOG, "") + logs
+        )
+        for one in errors
+    ]
+    for error in errors:
+        if error.rule == rules.RESOURCES.id:
+            raise Unavailable(error.message, error.fix)
+    return errors
 
 
 def _twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:

@@ -71,6 +71,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     """What was asked for. Sources go by their own names, without the folders above them."""
     recipe = facts["recipe"]["recipe"] if "recipe" in facts else {}
     shares = facts.get("search", {}).get("formats", {})
+    reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
     texts = {
         "Format": request.format,
         "Method": request.method,
@@ -80,7 +81,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
         "Share of weights": len(shares) > 1
         and ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
         "Linear layers quantized": len(recipe.get("linears", ())),
-        "Left alone": ", ".join(request.exclude),
+        "Left alone": ", ".join(glob for glob in request.exclude if f"--exclude {glob}" in reasons),
         "Rotation": request.rotate and f"Hadamard blocks of {request.rotate}",
         "Key-value cache": request.kv_cache,
         "Tensor-parallel size": request.tp > 1 and request.tp,

@@ -89,4 +89,5 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
         "recipe": recipe.outcome.facts["recipe"],
         **chain.options("engine", "gpu", "tp", "scorer", "exclude"),
     }
-    return [recipe, services.build(chain, "rehearsal", identity, rehearse)]
+    # Nothing can tell every machine's fault from a model's, and trying again takes seconds.
+    return [recipe, services.build(chain, "rehearsal", identity, rehearse, retry_failed=True)]

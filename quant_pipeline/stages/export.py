@@ -22,6 +22,8 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
     identity = {
         "version": steps.EXPORT.version,
         **chain.inputs("search"),
+        # Codes that are made again, after `gc` or on another device, may differ.
+        "codes": services.store.content("search", chain.keys["search"]),
         **chain.options("engine", "gpu", "tp"),
     }
     return [services.build(chain, "export", identity, make)]

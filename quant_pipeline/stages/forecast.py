@@ -12,7 +12,7 @@ from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
-from quant_pipeline.facts import facts_of
+from quant_pipeline.facts import RecipeFacts, facts_of
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.fs.digests import file_digest
@@ -95,7 +95,7 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
         request.model,
         format,
         "feasible",
-        findings + _warnings(request, needs, config),
+        findings + _warnings(request, facts, config),
         scheme=_scheme(Recipe.from_json(facts["recipe"])),
         layers=facts["layers"],
         engines={
@@ -139,9 +139,9 @@ def _verdict(engine: str, request: Request, services: Services, needs: Estimate)
     return {"verdict": "contract", "why": f"it is not configured. {how_to_run(engine)}"}
 
 
-def _warnings(request: Request, needs: Estimate, config: Path) -> list[Finding]:
+def _warnings(request: Request, facts: RecipeFacts, config: Path) -> list[Finding]:
     """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
-    lacking = shortages(request, needs, cache_folder("models"))
+    lacking = shortages(request, facts, cache_folder("models"))
     try:
         refuse_unaffordable(request, config, device_kind(request.device))
     except Refusal as refusal:

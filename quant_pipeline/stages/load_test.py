@@ -47,6 +47,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         "engines": setup,
         "gpu": gpu_name(request.device),
         **chain.inputs("export"),
+        "files": services.store.content("export", chain.keys["export"]),
     }
     # A stored failure stands, unless it may have been the machine's or a server's.
     attempts = (

@@ -6,7 +6,7 @@ from pathlib import Path
 from quant_pipeline import rules, steps
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome, passed
-from quant_pipeline.fs.files import link_tree
+from quant_pipeline.fs.files import link_tree, list_files
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
@@ -51,6 +51,9 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
         for layout in out.iterdir():
             write_card(layout, chain.request, facts, findings_of(chain.outcomes(store)))
         link_tree(build_report(store, chain).folder, out)
+        # Releases share files through hard links, so a write to one would damage the others.
+        for file in (out / name for name in list_files(out)):
+            file.chmod(file.stat().st_mode & ~0o222)
         return Outcome()
 
     return store.build("release", paperwork_identity(chain), make, resume=False)

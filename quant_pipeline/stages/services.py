@@ -40,6 +40,7 @@ class Services:
         identity: dict[str, Any],
         make: Callable[[Path], Outcome],
         resume: bool = False,
+        retry_failed: bool = False,
     ) -> Artifact:
         """The stored artifact with this identity. `make` runs only if there is none."""
 
@@ -49,7 +50,7 @@ class Services:
             with trusting_remote_code(chain.request.trust_remote_code), transient_library_bars():
                 return make(out)
 
-        return self.store.build(stage, identity, make_as_requested, resume)
+        return self.store.build(stage, identity, make_as_requested, resume, retry_failed)
 
     def on_device(self, chain: Chain, work: Callable[[str], Outcome], memory: int = 0) -> Outcome:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""

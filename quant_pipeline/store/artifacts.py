@@ -75,15 +75,19 @@ class Store:
         identity: dict[str, Any],
         make: Callable[[Path], Outcome],
         resume: bool = True,
+        retry_failed: bool = False,
     ) -> Artifact:
         """The artifact for `identity`, made only if no sound one is stored.
 
-        With `resume`, `make` finds in its folder whatever a crashed attempt left there.
+        With `resume`, `make` finds in its folder whatever a crashed attempt left there. With
+        `retry_failed`, one that failed its checks is made again.
         """
         key = value_digest([stage, identity])
         with explain_storage_faults(self.url), self.lock(stage, key):
             if manifest := self._verified(stage, key):
-                return self._artifact(stage, key, manifest, reused=True)
+                if manifest.outcome.passed or not retry_failed:
+                    return self._artifact(stage, key, manifest, reused=True)
+                files.remove(self._place(stage, key) / MANIFEST)
             work, shared = self.local / "work" / stage / key, self.root / "work" / stage / key
             ours = finished_work(work) or do_work(work, shared, identity, make, resume)
             manifest = self._commit(stage, key, ours, work / "files")
@@ -114,13 +118,25 @@ class Store:
         return str(self._folders(stage, key, manifest)[0]) if manifest else None
 
     def holds(self, stage: str, key: str) -> bool:
-        """Whether all of an artifact's files are there. It reads none of them, so it is quick."""
+        """Whether all of an artifact's files are there and whole.
+
+        A local file is read only if it has been touched. Of one on S3, the size must do.
+        """
         with explain_storage_faults(self.url):
             manifest = read_manifest(self._place(stage, key) / MANIFEST)
             if manifest is None:
                 return False
-            stored, _ = self._folders(stage, key, manifest)
-            return manifest.files.keys() <= files.list_files(stored).keys()
+            stored, local = self._folders(stage, key, manifest)
+            if isinstance(stored, Path):
+                return _is_sound(stored, local, manifest)
+            sizes = {name: state.size for name, state in files.list_files(stored).items()}
+            return manifest.files.keys() <= sizes.keys() and manifest.sizes.items() <= sizes.items()
+
+    def content(self, stage: str, key: str) -> str:
+        """Names an artifact's bytes. One that is made again under its key may get others."""
+        if (url := self.url_of(stage, key)) is None:
+            raise MissingArtifact(stage, key)
+        return url.rpartition("/")[2]
 
     def lock(self, stage: str, key: str) -> FileLock:
         """Keeps this machine's other processes off an artifact. It dies with its holder."""

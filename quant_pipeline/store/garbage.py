@@ -13,6 +13,9 @@ from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.manifest import MANIFEST
 from quant_pipeline.store.releases import all_current, history, rollback_order
 
+# What only another budget or engine would need. The codes alone outweigh a 4-bit checkpoint.
+CODES = ("calibration", "scores", "search")
+
 
 @dataclass(frozen=True)
 class Garbage:
@@ -22,10 +25,12 @@ class Garbage:
     bytes: int
 
 
-def collect_garbage(store: Store, unused_since: float, keep: int, dry_run: bool) -> list[Garbage]:
+def collect_garbage(
+    store: Store, unused_since: float, keep: int, dry_run: bool, keep_codes: bool = False
+) -> list[Garbage]:
     """Keeps what was used since then, what is published, and `keep` earlier checkpoints of each."""
     with explain_storage_faults(store.url):
-        needed = _needed(store, keep)
+        needed = {each for each in _needed(store, keep) if keep_codes or each[0] not in CODES}
         areas = [("artifact", store.root / "artifacts"), ("unfinished", store.root / "work")]
         if store.local != store.root:
             areas += [("copy", store.local / "artifacts"), ("unfinished", store.local / "work")]

@@ -1,6 +1,6 @@
 """The record that makes a folder an artifact. It is written last."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from quant_pipeline.errors import Refusal
@@ -19,6 +19,8 @@ class Manifest:
     files: dict[str, str]
     outcome: Outcome
     seconds: float
+    # In bytes, by name. The first release's manifests have none.
+    sizes: dict[str, int] = field(default_factory=dict)
 
     @property
     def folder_name(self) -> str:
@@ -48,7 +50,9 @@ def read_manifest(path: Location) -> Manifest | None:
             for check, findings in fields["outcome"]["checks"].items()
         }
         outcome = Outcome(fields["outcome"]["facts"], checks)
-        manifest = Manifest(fields["identity"], fields["files"], outcome, fields["seconds"])
+        manifest = Manifest(
+            fields["identity"], fields["files"], outcome, fields["seconds"], fields.get("sizes", {})
+        )
         escapes = not all(map(stays_inside, manifest.files))
         return None if escapes or (fields["verdict"] == "passed") != outcome.passed else manifest
     except (KeyError, TypeError, AttributeError):

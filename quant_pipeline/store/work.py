@@ -34,7 +34,8 @@ def do_work(
     digests = _digests(folder)
     for name in digests:
         files.flush(folder / name)
-    manifest = Manifest(identity, digests, outcome, time.monotonic() - started)
+    sizes = {name: (folder / name).stat().st_size for name in digests}
+    manifest = Manifest(identity, digests, outcome, time.monotonic() - started, sizes)
     files.write_json(work / MANIFEST, manifest.as_json())
     return manifest
 

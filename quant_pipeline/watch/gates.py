@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from quant_pipeline import rules
-from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.facts import ReleaseFacts
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.request import Request
@@ -28,7 +27,7 @@ def check_gates(
     if releases and (releases[-1].content == content or not returns):
         findings += _regressions(entry.rules, request, content, facts, releases[-1])
     if entry.rules.command and passed(findings):
-        layout = facts["layouts"][parse_engine(request.engine[0]).name]
+        layout = facts["layouts"][request.engine[0]]
         findings += run_command_gate(store, request, checkpoint, layout, entry)
     return findings
 

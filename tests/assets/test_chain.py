@@ -1,7 +1,9 @@
 """The whole chain on a tiny model. The tests share a store, and so each other's finished work."""
 
 import json
+import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import dagster as dg
 import pytest
@@ -13,7 +15,7 @@ from quant_pipeline.assets.jobs import quantize_job, run_config
 from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
-from quant_pipeline.errors import Unavailable
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export import checkpoint
 from quant_pipeline.hub import fetch
 from quant_pipeline.instance import open_instance
@@ -228,3 +230,36 @@ def test_an_interrupt_ends_the_command(new_model, quick, published, monkeypatch)
     done = invoke("run", new_model, "--format", "fp8,nvfp4", *as_flags(quick), "--json")
     assert done.exit_code == 130 and "Aborted" in done.stderr
     assert done.stdout == ""
+
+
+def test_the_callers_signal_handlers_are_restored(model, quick, published):
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background job.
+    try:
+        on_term = signal.getsignal(signal.SIGTERM)
+        quantize(model, "fp8", Options(**quick))
+        assert signal.getsignal(signal.SIGTERM) == on_term != signal.SIG_IGN
+        assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_thread_that_cannot_start_is_a_lack_of_memory(model, quick, published, monkeypatch):
+    error = RuntimeError("can't start new thread")
+    monkeypatch.setattr("quant_pipeline.resources.liveness.repeating", Mock(side_effect=error))
+    with pytest.raises(Refusal, match=r"out of memory.*ulimit"):
+        quantize(model, "fp8", Options(**quick))
+
+
+def test_published_files_are_read_only_and_repaired_if_truncated(new_model, quick):
+    def is_stored():
+        return json_lines(invoke("list", new_model, "--json").stdout)[0]["stored"]
+
+    (folder,) = quantize(new_model, "fp8", Options(**quick)).checkpoints.values()
+    assert not any(file.stat().st_mode & 0o222 for file in Path(folder).iterdir())
+    weights = Path(folder, "model.safetensors")
+    whole = weights.read_bytes()
+    weights.chmod(0o644)
+    weights.write_bytes(whole[:1000])
+    assert not is_stored()
+    (folder,) = quantize(new_model, "fp8", Options(**quick)).checkpoints.values()
+    assert is_stored() and Path(folder, "model.safetensors").read_bytes() == whole

@@ -60,7 +60,7 @@ def test_gc_removes_what_it_did_and_keeps_what_is_published(then):
     def artifacts(removals):
         return {each["place"] for each in removals if each["kind"] == "artifact"}
 
-    removed = artifacts(printed_by("gc --older-than 0 --keep 0"))
+    removed = artifacts(printed_by("gc --older-than 0 --keep 0 --keep-codes"))
     expected = artifacts(then["gc --older-than 0 --keep 0 --dry-run"])
     assert removed == expected and not any(Path(place).exists() for place in removed)
     assert [each["stored"] for each in printed_by("list --history")] == [False, True] * 2

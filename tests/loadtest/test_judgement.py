@@ -1,6 +1,7 @@
 """Limits, and the reading of engines' logs."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,12 @@ import torch
 from quant_pipeline.loadtest.agreement import Agreement
 from quant_pipeline.loadtest.checks import check_answers, check_load, check_quality
 from quant_pipeline.loadtest.load_client import LoadFigures
-from quant_pipeline.loadtest.logs import find_misreadings, weight_only_notice
+from quant_pipeline.loadtest.logs import (
+    EngineFailure,
+    explain_failure,
+    find_misreadings,
+    weight_only_notice,
+)
 from quant_pipeline.request import Request
 
 LEVEL = LoadFigures(4, 16, 0, None, 50.0, 90.0, 10.0, 20.0, 400.0)
@@ -83,3 +89,32 @@ def test_warnings_that_mean_a_misreading(line, rules):
 def test_a_weight_only_fallback_is_noticed():
     assert weight_only_notice("Weight-only FP4 compression will be used leveraging the Marlin")
     assert not weight_only_notice("Using the CUTLASS kernel for NVFP4")
+
+
+def test_vllms_fallback_to_unquantized_inputs_is_noticed():
+    assert weight_only_notice("WARNING Marlin runs QuantKey(f8e4m3fn) activations as unquantized.")
+
+
+def test_a_cache_scale_that_really_is_one_is_no_misreading():
+    log = "WARNING Using KV cache scaling factor 1.0 for fp8_e4m3."
+    assert not find_misreadings("vllm", log, has_unit_cache_scale=True)
+
+
+@pytest.mark.parametrize(
+    ("status", "log", "rule", "quoted"),
+    [
+        (
+            1,
+            "ValueError: bad head\nWARNING ImportError: no flash_attn",
+            "first-forward",
+            "bad head",
+        ),
+        (1, "WARNING RuntimeError: size mismatch, retrying\nstopped", "first-forward", "stopped"),
+        (137, "INFO loading\nWARNING OSError: no cache", "resources", ""),
+        (1, "RuntimeError: CUDA error: unspecified launch failure", "resources", "CUDA error"),
+    ],
+)
+def test_a_crash_is_put_down_to_its_cause(status, log, rule, quoted):
+    finding = explain_failure("vllm", EngineFailure(f"it exited with status {status}", log))
+    assert finding.rule == rule and quoted in finding.message
+    assert not re.search("flash_attn|retrying|no cache", finding.message)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -76,3 +77,16 @@ def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, me
     with_gigabytes(memory, disk, ignore_estimates=True)
     with pytest.raises(Refusal, match=said):
         with_gigabytes(memory, disk)
+
+
+@pytest.mark.parametrize("gigabytes", [5, 20, 45])
+def test_the_advice_for_too_little_memory_works(tmp_path, monkeypatch, gigabytes):
+    wanted = request(samples=256, length=2048)
+    facts = assess(wanted, config_only(tmp_path, LLAMA_70B)).facts
+    monkeypatch.setattr(estimates, "device_memory", lambda _: Memory(gigabytes * 10**9, 0))
+    fix = estimates.shortages(wanted, facts, tmp_path)[0].fix
+    method = re.search(r"--method (\w+)", fix)
+    assert "--samples" not in fix and bool(method) == (gigabytes > 5)
+    if method:
+        simpler = wanted.model_copy(update={"method": method[1]})
+        assert estimates.estimate(simpler, facts).memory_bytes <= gigabytes * 10**9

@@ -1,8 +1,14 @@
+import subprocess
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import Mock
 
+import psutil
 import pytest
 from torch import nn
 
+from quant_pipeline.errors import Unavailable
+from quant_pipeline.loadtest.embedded.fresh_process import FreshProcess
 from quant_pipeline.models import streaming
 from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.rehearsal.rehearse import rehearse
@@ -75,12 +81,45 @@ def test_giving_every_layer_the_first_ones_mask_is_caught(tmp_path, monkeypatch)
 
 def test_a_stage_that_raises_is_reported_with_its_reason(tmp_path, monkeypatch):
     def fail(*_):
-        raise KeyError("weight_packed")
+        raise ValueError("It lacks:\n  weight_packed")
 
     monkeypatch.setattr("quant_pipeline.rehearsal.rehearse.export", fail)
     wanted = request(method="rtn", engine=["vllm"])
     (error,) = rehearse(wanted, config_only(tmp_path, LLAMA_70B), tmp_path, "cpu").findings
-    assert "failed the export. KeyError: 'weight_packed'" in error.message
+    assert error.message.startswith("ValueError: It lacks: weight_packed. ")
+    assert "failed the export" in error.message and ".py" not in error.subject
+    assert "--exclude" not in error.fix
+    assert "in fail" in Path(error.fix.split()[-1].rstrip(".")).read_text()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+        RuntimeError("Failed to find C compiler. Please specify via CC environment variable."),
+        subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"]),
+        RuntimeError("can't start new thread"),
+    ],
+    ids=repr,
+)
+def test_a_machines_fault_is_no_verdict(tmp_path, monkeypatch, error):
+    monkeypatch.setattr("quant_pipeline.rehearsal.rehearse.calibrate", Mock(side_effect=error))
+    with pytest.raises(Unavailable):
+        rehearse(request(engine=["vllm"]), config_only(tmp_path, LLAMA_70B), tmp_path, "cpu")
+
+
+def test_a_killed_engine_is_no_verdict_and_its_log_is_kept(tmp_path, monkeypatch):
+    call = FreshProcess.call
+
+    def killed_before_generating(process, method, **arguments):
+        if method == "generate":
+            psutil.Process(call(process, "start", threads=1)).kill()
+        return call(process, method, **arguments)
+
+    monkeypatch.setattr(FreshProcess, "call", killed_before_generating)
+    with pytest.raises(Unavailable, match="died") as raised:
+        rehearse(request(method="rtn"), config_only(tmp_path, LLAMA_70B), tmp_path, "cpu")
+    assert Path(raised.value.fix.split()[-1].rstrip(".")).exists()
 
 
 @pytest.mark.slow

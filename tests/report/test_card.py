@@ -84,3 +84,9 @@ def test_names_stay_text(card):
     assert "<script" not in html
     assert "<img" not in html
     assert ModelCard(text).data.base_model is None
+
+
+def test_only_exclusions_that_matched_are_listed(card, facts):
+    layers = [{"left": "--exclude down_proj"}, {"left": None}]
+    facts["recipe"] = {"recipe": {"linears": ["up_proj"]}, "layers": layers}
+    assert "| Left alone | down_proj |" in card(exclude=["layers.-1", "down_proj"])

@@ -129,3 +129,17 @@ def test_linked_trees_share_their_bytes(tmp_path):
     writes()(tmp_path)
     files.link_tree(tmp_path / "layout", tmp_path / "copy")
     assert (tmp_path / "copy" / "weights").samefile(tmp_path / "layout" / "weights")
+
+
+def test_a_truncated_file_is_not_held(store):
+    artifact = store.build("release", {}, writes())
+    assert store.holds("release", artifact.key)
+    (files.locate(artifact.url) / "layout/weights").write_bytes(WEIGHTS[:100])
+    assert not store.holds("release", artifact.key)
+
+
+def test_a_failure_is_made_again_only_if_that_is_asked_for(store):
+    store.build("rehearsal", {}, writes(outcome=FAILED))
+    assert not store.build("rehearsal", {}, never).outcome.passed
+    assert store.build("rehearsal", {}, writes(), retry_failed=True).outcome.passed
+    assert store.build("rehearsal", {}, never, retry_failed=True).reused

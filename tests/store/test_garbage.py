@@ -7,9 +7,10 @@ from click.testing import CliRunner
 from quant_pipeline.cli.main import main
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
+from quant_pipeline.request import Request
 from quant_pipeline.store.garbage import collect_garbage
-from quant_pipeline.store.releases import roll_back
-from tests.store.helpers import never, release, writes
+from quant_pipeline.store.releases import publish, roll_back
+from tests.store.helpers import facts, never, release, writes
 
 
 def stored(store):
@@ -74,3 +75,13 @@ def test_the_commands(store):
     assert revisions("list", "--history") == ["a", "b", "a"]
     assert run("rollback", "org/model", "--format", "nvfp4")[0] == 2
     assert run("gc", "--dry-run") == (0, "Would remove 0, up to 0 bytes.\n")
+
+
+def test_a_published_models_unused_codes_go_unless_they_are_asked_for(store):
+    codes, checkpoint = (store.build(stage, {}, writes()) for stage in ("calibration", "release"))
+    request = Request(model="org/model", revision="a", format="fp8")
+    publish(store, request, "a", checkpoint, {"calibration": codes.key}, facts())
+    assert collect_garbage(store, time.time() - 600, keep=0, dry_run=False) == []
+    assert collect_garbage(store, time.time() + 60, keep=0, dry_run=False, keep_codes=True) == []
+    collect_garbage(store, time.time() + 60, keep=0, dry_run=False)
+    assert stored(store) == {checkpoint.key}

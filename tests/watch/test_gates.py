@@ -73,3 +73,13 @@ def test_a_command_that_hangs_or_is_missing_fails(gates):
 def test_a_command_cannot_alter_what_is_published(gates):
     with pytest.raises(Refusal, match="damaged"):
         gates({"command": python("open(sys.argv[1], 'a').write('x')")})
+
+
+def test_the_command_runs_for_an_engine_with_a_version(watch, store):
+    engine = "trtllm@1.3.0rc15"
+    entry = {"model": "org/model", "formats": "fp8", "command": python("open(sys.argv[1])")}
+    watch(json.dumps({"models": [entry]}))
+    request = Request(model="org/model", revision="r", format="fp8", engine=[engine])
+    measured = facts() | {"engines": {"trtllm": "ran"}, "layouts": {engine: "layout"}}
+    checkpoint = store.build("release", {}, writes())
+    assert check_gates(store, request, "new", checkpoint, measured) == []

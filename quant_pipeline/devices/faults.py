@@ -1,0 +1,55 @@
+"""Telling a machine's faults, which pass, from a request's, by the words of the error."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quant_pipeline.errors import Refusal, Unavailable
+
+# Under a limit on address space, it is threads and shared libraries that fail first.
+OUT_OF_MEMORY = (
+    r"out of memory|MemoryError|allocate memory|STATUS_ALLOC_FAILED|bad_alloc"
+    r"|can't start new thread|failed to map segment|Free memory on device"
+)
+# A sick GPU, or a missing compiler. CUDA's "device-side assert" is left out: an input causes it.
+BROKEN = (
+    r"CUDA error(?!: device-side assert)|CUDA driver|CU(BLAS|DNN|SOLVER)_STATUS|NCCL error"
+    r"|Triton Error|triton\.\w+\.errors|PTXASError|Failed to find C compiler|CalledProcessError"
+    r"|No space left"
+)
+
+
+def describe(error: BaseException) -> str:
+    """The error's type and message, on one line."""
+    kind = f"{type(error).__module__}.{type(error).__name__}".removeprefix("builtins.")
+    return f"{kind}: {' '.join(str(error).split())}"
+
+
+def is_out_of_memory(said: str) -> bool:
+    return re.search(OUT_OF_MEMORY, said) is not None
+
+
+def machine_fault(said: str) -> Unavailable | None:
+    if is_out_of_memory(said):
+        return Unavailable(
+            f"The machine ran out of memory ({said[:200]}).",
+            "Free some, or raise the limit of `ulimit -v` or the container, and run again.",
+        )
+    if re.search(BROKEN, said):
+        return Unavailable(
+            f"This machine failed, through no fault of the request ({said[:500]}).",
+            "Mend it or use another, and run again. Finished work is kept.",
+        )
+    return None
+
+
+@contextmanager
+def explain_machine_faults() -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        if fault := machine_fault(describe(error)):
+            raise fault from error
+        raise

@@ -1,0 +1,29 @@
+"""Stopping at the first NaN or infinity, while it can still be traced to its place."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.errors import Refusal
+
+
+def refuse_unusable_weights(weights: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        # A scalar may be a bound, and then infinite on purpose.
+        if weight.numel() > 1 and (count := int(weight.isfinite().logical_not().sum())):
+            raise Refusal(
+                f"{count:,} of the values in the source's {name} are NaN or infinite.",
+                "Download the model again, or take a checkpoint from before training diverged.",
+            )
+
+
+def refuse_overflow(layer: str, tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.isfinite().all():
+            wider = "Save the model as bfloat16, which has the range, and give that."
+            raise Refusal(
+                f"{layer} overflows {str(tensor.dtype).removeprefix('torch.')}, though its "
+                "weights are finite.",
+                wider if tensor.dtype == torch.float16 else "Look for huge values in its weights.",
+            )
