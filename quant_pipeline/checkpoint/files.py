@@ -2,9 +2,13 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.lfs import refuse_lfs_pointer
@@ -13,8 +17,18 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 INDEX = "model.safetensors.index.json"
-MAX_HEADER_BYTES = 100_000_000
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_DIMENSIONS = 64  # Of a tensor in torch or numpy.
 REFETCH = "Download or copy the model again."
+
+# What safetensors says, and what that means.
+FAULTS = {
+    "header too large": "is not a safetensors file",
+    "header too small|invalid header length": "is truncated: it ends inside its header",
+    "not fully covered": "is truncated: it ends before its tensors do, or else runs past them",
+    "invalid JSON|invalid UTF-8": "has a damaged safetensors header",
+    "": "is inconsistent: a tensor doesn't fit its bytes",
+}
 
 # A safetensors dtype: its bits, and torch's name for it.
 DTYPES = {
@@ -87,33 +101,22 @@ def read_header(file: Path) -> dict[str, TensorInfo]:
     if not file.is_file():
         raise Refusal(f"The shard {file} is missing.", REFETCH)
     size = file.stat().st_size
-    with file.open("rb") as stream:
-        start = stream.read(8)
+    if isinstance(file, Path):
+        return _parse_header(file, file, size)
+    # safetensors opens only local files, so it gets the header, with a hole for the weights.
+    with file.open("rb") as remote, NamedTemporaryFile() as sparse:
+        start = remote.read(8)
         length = int.from_bytes(start, "little")
-        if length > MAX_HEADER_BYTES:
-            refuse_lfs_pointer(file, start + stream.read(64))
-            raise Refusal(
-                f"{file} is not a safetensors file: it declares a header of {length:,} bytes, "
-                f"and the limit is {MAX_HEADER_BYTES:,}.",
-                REFETCH,
-            )
-        if 8 + length > size:
-            raise Refusal(f"{file} is truncated: it ends inside its header.", REFETCH)
-        text = stream.read(length)
-    try:
-        tensors = {
-            name: _tensor_info(file, entry, 8 + length)
-            for name, entry in json.loads(text).items()
-            if name != "__metadata__"
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise Refusal(f"{file} has a damaged safetensors header.", REFETCH) from error
-    _check_extents(file, tensors, 8 + length, size)
-    return tensors
+        sparse.write(start + remote.read(length if length <= MAX_HEADER_BYTES else 64))
+        sparse.truncate(size)
+        return _parse_header(file, Path(sparse.name), size)
 
 
 def read_tensor(info: TensorInfo) -> "Tensor":
-    """Read rather than mapped, so that a finished layer leaves nothing resident."""
+    """Read rather than mapped, so that a finished layer leaves nothing resident.
+
+    Not by `safe_open`, which would parse the shard's whole header again for each tensor.
+    """
     import torch
 
     raw = torch.empty(info.end - info.start, dtype=torch.uint8)
@@ -124,20 +127,25 @@ def read_tensor(info: TensorInfo) -> "Tensor":
     return raw.view(getattr(torch, DTYPES[info.dtype][1])).reshape(info.shape)
 
 
-def _tensor_info(file: Path, entry: dict[str, Any], data_start: int) -> TensorInfo:
-    start, end = (data_start + int(offset) for offset in entry["data_offsets"])
-    return TensorInfo(file, str(entry["dtype"]), tuple(map(int, entry["shape"])), start, end)
-
-
-def _check_extents(file: Path, tensors: dict[str, TensorInfo], position: int, size: int) -> None:
-    for name, info in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].end)):
-        if info.end > size:
-            raise Refusal(f"{file} is truncated: it ends before {name} does.", REFETCH)
-        held = 8 * (info.end - info.start)
-        needed = math.prod(info.shape) * DTYPES[info.dtype][0] if info.dtype in DTYPES else held
-        if info.start != position or held != needed or min(info.shape, default=0) < 0:
-            raise Refusal(f"{file} is inconsistent: {name} doesn't fit its bytes.", REFETCH)
-        position = info.end
+def _parse_header(file: Path, local: Path, end: int) -> dict[str, TensorInfo]:
+    try:
+        with safe_open(local, "numpy", backend="pread") as opened:
+            parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
+    except SafetensorError as error:
+        with local.open("rb") as stream:
+            refuse_lfs_pointer(file, stream.read(64))
+        fault = next(fault for said, fault in FAULTS.items() if re.search(said, str(error)))
+        raise Refusal(f"{file} {fault}.", REFETCH) from error
+    # It keeps the offsets to itself, but has checked that the tensors fill the file to its end.
+    tensors = {}
+    for name, part in reversed(parts.items()):
+        dtype, shape = part.get_dtype(), tuple(part.get_shape())
+        if len(shape) > MAX_DIMENSIONS:
+            raise Refusal(f"{file} is inconsistent: {name} has too many dimensions.", REFETCH)
+        bits = DTYPES[dtype][0] if dtype in DTYPES else int(re.findall(r"\d+", dtype)[0])
+        start = end - math.prod(shape) * bits // 8
+        tensors[name], end = TensorInfo(file, dtype, shape, start, end), start
+    return dict(reversed(tensors.items()))
 
 
 def _read_index(folder: Path) -> dict[str, str] | None:

@@ -1,7 +1,6 @@
 """The one way that an engine's server or probe is started, awaited and stopped."""
 
 import contextlib
-import http.client
 import json
 import os
 import socket
@@ -12,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import httpx2
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.logs import EngineFailure, read_log
@@ -32,16 +33,31 @@ class RunningServer:
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         try:
-            status, reply = _request(self.port, "POST", path, body, REQUEST_TIMEOUT_SECONDS)
-        except (OSError, http.client.HTTPException) as error:
+            reply = self._request("POST", path, body, REQUEST_TIMEOUT_SECONDS)
+        except httpx2.RequestError as error:
             raise self.failure(f"a request to {path} failed ({error!r})") from None
-        if status == 200:
+        if reply.status_code == 200:
             with contextlib.suppress(ValueError):
-                return json.loads(reply)
-        raise self.failure(f"{path} answered with status {status} and {reply[:300]!r}")
+                return reply.json()
+        answer = f"status {reply.status_code} and {reply.content[:300]!r}"
+        raise self.failure(f"{path} answered with {answer}")
+
+    def is_ready(self) -> bool:
+        try:
+            return self._request("GET", "/health", None, timeout=10).status_code == 200
+        except httpx2.RequestError:
+            return False
 
     def failure(self, what: str) -> EngineFailure:
         return EngineFailure(what, read_log(self.log))
+
+    def _request(self, method: str, path: str, body: Any, timeout: float) -> httpx2.Response:
+        url = f"http://{HOST}:{self.port}{path}"
+        # The environment may name a proxy, which must not get loopback traffic. Plain HTTP needs
+        # no certificates, and loading them for every poll would take a quarter of a core.
+        return httpx2.request(
+            method, url, json=body, timeout=timeout, trust_env=False, verify=False
+        )
 
 
 def start_timeout() -> float:
@@ -63,7 +79,7 @@ def run_server(
         server = RunningServer(free.getsockname()[1], log)
     with _watched([*command, "--host", HOST, "--port", str(server.port)], log) as process:
         deadline = time.monotonic() + timeout
-        while not _is_ready(server.port):
+        while not server.is_ready():
             if process.poll() is not None:
                 raise server.failure(f"its server exited with status {process.returncode}")
             if time.monotonic() > deadline:
@@ -103,19 +119,3 @@ def _watched(command: Sequence[str], log: Path) -> Iterator[subprocess.Popen[byt
         yield process
     finally:
         process.communicate()  # Closes the watchdog's stdin, and waits for it to clean up.
-
-
-def _is_ready(port: int) -> bool:
-    try:
-        return _request(port, "GET", "/health", None, timeout=10)[0] == 200
-    except (OSError, http.client.HTTPException):
-        return False
-
-
-def _request(port: int, method: str, path: str, body: Any, timeout: float) -> tuple[int, bytes]:
-    """Unlike most clients, http.client never sends loopback traffic to a configured proxy."""
-    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=timeout)) as connection:
-        content = None if body is None else json.dumps(body)
-        connection.request(method, path, content, {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        return response.status, response.read()

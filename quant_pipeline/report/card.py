@@ -1,11 +1,11 @@
 """The model card that every checkpoint carries, as its README.md."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import CardData, RepoCard
 
 from quant_pipeline.facts import Facts
 from quant_pipeline.findings import Finding
@@ -15,7 +15,6 @@ from quant_pipeline.report import figures
 from quant_pipeline.report.rendering import render
 from quant_pipeline.request import Request
 
-FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 
 
@@ -31,7 +30,7 @@ def write_card(
     texts = figures.headline_texts(facts)
     card = render(
         "card.md",
-        metadata=yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True),
+        metadata=CardData(**metadata).to_yaml() + "\n",
         request=request,
         model=figures.short_name(request.model),
         layout=folder.name,
@@ -54,14 +53,18 @@ def write_card(
 
 def _inherited_metadata(folder: Path) -> dict[str, Any]:
     card = next((path for path in folder.iterdir() if path.name.lower() == "readme.md"), None)
-    match = card and FRONT_MATTER.match(card.read_text(encoding="utf-8-sig", errors="replace"))
+    if card is None:
+        return {}
     try:
-        # The base loader keeps every value a string: Norwegian's code, `no`, stays a language.
-        metadata = yaml.load(match[1], yaml.BaseLoader) if match else None
-    except (yaml.YAMLError, RecursionError):
+        # A ModelCard would also parse the evaluation results, and fail on a flaw in them.
+        metadata = RepoCard(card.read_text(encoding="utf-8-sig", errors="replace")).data
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         return {}
-    if not isinstance(metadata, dict):
-        return {}
+    # YAML reads Norwegian's code, `no`, as false.
+    if isinstance(languages := metadata.get("language"), list):
+        metadata["language"] = ["no" if code is False else code for code in languages]
+    elif languages is False:
+        metadata["language"] = "no"
     return {key: metadata[key] for key in INHERITED if _is_plain(metadata.get(key))}
 
 

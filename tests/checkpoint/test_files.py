@@ -2,9 +2,16 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
+from upath import UPath
 
-from quant_pipeline.checkpoint.files import INDEX, read_config, read_headers, read_tensor
+from quant_pipeline.checkpoint.files import (
+    INDEX,
+    read_config,
+    read_header,
+    read_headers,
+    read_tensor,
+)
 from quant_pipeline.errors import Refusal
 
 TENSORS = {
@@ -31,7 +38,7 @@ def test_reads_what_safetensors_wrote(file):
         (lambda data: data[:-2], "truncated: it ends before"),
         (lambda data: data[:20], "truncated: it ends inside its header"),
         (lambda data: b"<!doctype html><title>Sign in</title>", "not a safetensors file"),
-        (lambda data: data.replace(b"[3,4]", b"[4,4]"), "inconsistent: matrix"),
+        (lambda data: data.replace(b"[3,4]", b"[4,4]"), "inconsistent: a tensor"),
         (lambda data: data.replace(b"dtype", b"dtypo"), "damaged safetensors header"),
     ],
 )
@@ -39,6 +46,30 @@ def test_damage_is_named(file, damage, message):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(Refusal, match=message):
         read_headers(file.parent)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(
+    "shape", ["1e999", "-1", "9999999999," * 300_000 + "1", "1," * 300_000 + "1"], ids=len
+)
+def test_an_absurd_shape_is_refused(tmp_path, shape, remote):
+    header = f'{{"a": {{"dtype": "U8", "shape": [{shape}], "data_offsets": [0, 1]}}}}'.encode()
+    file = (UPath(f"memory://{tmp_path}") if remote else tmp_path) / "model.safetensors"
+    file.write_bytes(len(header).to_bytes(8, "little") + header + b"1")
+    with pytest.raises(Refusal, match=r"damaged|inconsistent"):
+        read_header(file)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_offsets_are_the_headers_own_whatever_the_dtype(tmp_path, remote):
+    dtypes = (torch.bool, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.complex64)
+    raw = torch.ones(2, 8, dtype=torch.uint8)
+    content = save(TENSORS | {str(dtype): raw.clone().view(dtype) for dtype in dtypes})
+    file = (UPath(f"memory://{tmp_path}") if remote else tmp_path) / "model.safetensors"
+    file.write_bytes(content)
+    data = 8 + int.from_bytes(content[:8], "little")
+    found = {name: [info.start - data, info.end - data] for name, info in read_header(file).items()}
+    assert found == {name: e["data_offsets"] for name, e in json.loads(content[8:data]).items()}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from quant_pipeline.loadtest.load_client import measure_load
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure
 from quant_pipeline.loadtest.runner import run_probe, run_server
 from tests.loadtest.faults import faulty, leftovers
+from tests.mock_hub import serve
 
 
 def test_a_crash_at_the_start_is_quoted_under_its_rule(tmp_path):
@@ -44,6 +45,14 @@ def test_a_server_that_never_gets_ready_times_out(tmp_path):
     ):
         pytest.fail("status 503 was taken for ready")
     assert not leftovers(tmp_path)
+
+
+def test_a_proxy_gets_no_loopback_traffic(tmp_path, monkeypatch):
+    with serve(lambda *request: (502, {}, b"")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        with run_server(faulty("hang", tmp_path), tmp_path / "log", timeout=120) as server:
+            assert server.is_ready()
 
 
 def test_a_missing_program_is_named(tmp_path):
