@@ -6,6 +6,7 @@ A refusal or a failed check would only happen again.
 
 import dagster as dg
 
+from quant_pipeline.resources.dagster_private import tag_run
 from quant_pipeline.result import Status
 
 STATUS_TAG = "quant-pipeline/status"
@@ -22,10 +23,10 @@ def record_outcome(context: dg.AssetExecutionContext, status: Status | None, mes
         tags[STATUS_TAG] = status
         # Also stops an instance that retries failed runs by itself.
         tags["dagster/retry_on_asset_or_op_failure"] = "false"
-    context.instance.add_run_tags(context.run.run_id, tags)
+    tag_run(context, tags)
 
 
 def forget_copied_outcome(context: dg.AssetExecutionContext) -> None:
     """A re-executed run starts with its parent's tags, and a tag can't be removed."""
     if copied := context.run.tags.keys() & {STATUS_TAG, MESSAGE_TAG}:
-        context.instance.add_run_tags(context.run.run_id, dict.fromkeys(copied, ""))
+        tag_run(context, dict.fromkeys(copied, ""))

@@ -24,6 +24,7 @@ from quant_pipeline.hub.fetch import ModelRef, fetch_config
 from quant_pipeline.instance import open_instance
 from quant_pipeline.progress import announce
 from quant_pipeline.request import Options
+from quant_pipeline.resources.dagster_private import failure_details, materializations, slot_holders
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.liveness import free_dead_runs
 from quant_pipeline.result import Result, Status
@@ -49,25 +50,20 @@ def run_partition(
     config["resources"]["store"] = {"config": {"url": store.url}}
     with open_instance() as instance, _keeping_signal_handlers():
         free_dead_runs(instance)
-        if instance.event_log_storage.get_concurrency_run_ids():
+        if slot_holders(instance):
             # The first step would refuse these mistakes too, but only after waiting for its slot.
             request = freeze_request(model, format, given)
             refuse_mistakes(request, fetch_config(model), EnginesResource().launchers())
             announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)
-        run = defs.resolve_job_def(quantize_job.name).execute_in_process(
-            config, instance, partition_key=key, raise_on_error=False
-        )
+        job = defs.get_repository_def().get_job(quantize_job.name)
+        run = job.execute_in_process(config, instance, partition_key=key, raise_on_error=False)
+        steps = materializations(instance, run.run_id)
 
-    made = [event.step_materialization_data for event in run.get_asset_materialization_events()]
-    steps: dict[str, dict[str, Any]] = {
-        each.asset_key.to_user_string(): {key: entry.value for key, entry in each.metadata.items()}
-        for each in (data.materialization for data in made)
-    }
     result = Result(model.name, format, "failed", revision=model.revision)
     if steps:
         chain = Chain.from_json([*steps.values()][-1][CHAIN])
-        if copy and run.success:
+        if copy and run.dagster_run.is_success:
             copy_release(chain.folder(store, "release"), copy)
         result = summarize(store, chain, copy)
     stopped = _why_stopped(run, model.name)
@@ -113,19 +109,17 @@ def _portable(options: Options) -> dict[str, Any]:
 
 def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
     """The refusal or error that ended the run. Failed checks have findings of their own."""
-    if run.success:
+    if run.dagster_run.is_success:
         return None
     failures = [event for event in run.all_events if event.is_failure]
     if not failures:
         raise KeyboardInterrupt
     event = failures[0]
-    error = getattr(event.event_specific_data, "error", None)
-    failure = getattr(event.event_specific_data, "user_failure_data", None)
+    error, metadata = failure_details(event)
     if error is None or error.cls_name in INTERRUPTIONS:
         raise KeyboardInterrupt
-    if failure and "cause" in failure.metadata:
-        cause, fix = (failure.metadata[name].value for name in ("cause", "fix"))
-        return rules.REQUEST.error(model, cause, fix)
+    if "cause" in metadata:
+        return rules.REQUEST.error(model, metadata["cause"], metadata["fix"])
     if MESSAGE_TAG in run.dagster_run.tags:
         return None
     message = (error.cause or error).message.strip()

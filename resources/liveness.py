@@ -5,7 +5,6 @@ sees a command-line run die, or a Celery worker's machine. So each run keeps a n
 and when it was last alive.
 """
 
-import json
 import socket
 import time
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ import dagster as dg
 import psutil
 
 from quant_pipeline.process.periodic import repeating
-from quant_pipeline.resources.slot_waiting import sleep_between_claims
+from quant_pipeline.resources import dagster_private
 
 BEAT_SECONDS = 5
 # Of another machine's run, silence is all that can be seen.
@@ -28,12 +27,12 @@ RUNNING = [dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
 @contextmanager
 def showing_life(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     """Keep this run's note fresh, and clear away dead runs that it may be waiting for."""
-    sleep_between_claims()
+    dagster_private.sleep_between_claims()
     process = psutil.Process()
     note = {"machine": _machine(), "pid": process.pid, "born": _birth(process)}
 
     def beat() -> None:
-        _write_note(instance, run_id, note | {"alive": time.time()})
+        dagster_private.write_note(instance, _key(run_id), note | {"alive": time.time()})
         free_dead_runs(instance)
 
     beat()
@@ -42,20 +41,18 @@ def showing_life(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
             yield
     finally:
         # Under another executor each step has a process, and the run lives on without this one.
-        _write_note(instance, run_id, None)
+        dagster_private.write_note(instance, _key(run_id), None)
 
 
 def free_dead_runs(instance: dg.DagsterInstance) -> list[str]:
     """Fail the runs that have died, and free every ended run's slots. Returns those runs' ids."""
-    for run in instance.get_runs(dg.RunsFilter(statuses=RUNNING)):
-        note = instance.daemon_cursor_storage.get_cursor_values({_key(run.run_id)})
-        if _is_dead(json.loads(note.get(_key(run.run_id), "null"))):
-            instance.report_run_failed(run, "The run's process has died.")
-    events = instance.event_log_storage
-    holders = events.get_concurrency_run_ids() if events.supports_global_concurrency_limits else []
-    ended = [run.run_id for run in map(instance.get_run_by_id, holders) if run and run.is_finished]
+    for record in instance.get_run_records(dg.RunsFilter(statuses=RUNNING)):
+        if _is_dead(dagster_private.read_note(instance, _key(record.dagster_run.run_id))):
+            dagster_private.fail_run(instance, record.dagster_run, "The run's process has died.")
+    holders = map(instance.get_run_by_id, dagster_private.slot_holders(instance))
+    ended = [run.run_id for run in holders if run and run.is_finished]
     for run_id in ended:
-        events.free_concurrency_slots_for_run(run_id)
+        dagster_private.free_slots(instance, run_id)
     return ended
 
 
@@ -92,8 +89,3 @@ def _machine() -> str:
 
 def _key(run_id: str) -> str:
     return f"quant-pipeline/alive/{run_id}"
-
-
-def _write_note(instance: dg.DagsterInstance, run_id: str, note: dict[str, Any] | None) -> None:
-    # Not a run tag: writing one rewrites the whole run, and would race with the step's own tags.
-    instance.daemon_cursor_storage.set_cursor_values({_key(run_id): json.dumps(note)})

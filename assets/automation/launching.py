@@ -1,6 +1,6 @@
 """What the sensor and the schedule share: which targets need a run, and how to ask for one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from logging import Logger
 
 import dagster as dg
@@ -36,18 +36,18 @@ def launchable(targets: Iterable[Target], log: Logger) -> list[Target]:
 
 def busy_partitions(instance: dg.DagsterInstance) -> list[str]:
     """One for each unfinished run. A second run could publish an older revision over a newer."""
-    runs = instance.get_runs(dg.RunsFilter(statuses=UNFINISHED))
-    return [run.tags[PARTITION_TAG] for run in runs if PARTITION_TAG in run.tags]
+    runs = _runs_tags(instance, dg.RunsFilter(statuses=UNFINISHED))
+    return [tags[PARTITION_TAG] for tags in runs if PARTITION_TAG in tags]
 
 
 def needs_run(instance: dg.DagsterInstance, store: Store, target: Target) -> bool:
     """Unless it is published, or these very inputs were refused or failed a check."""
     if is_settled(store, target):
         return False
-    for run in instance.get_runs(dg.RunsFilter(tags={PARTITION_TAG: key_of(target)})):
-        status = run.tags.get(STATUS_TAG)
+    for tags in _runs_tags(instance, dg.RunsFilter(tags={PARTITION_TAG: key_of(target)})):
+        status = tags.get(STATUS_TAG)
         # A publication by hand shows that whatever stopped the runs before it has been mended.
-        if status == "published" or run.tags.get(INPUTS_TAG) == target.inputs:
+        if status == "published" or tags.get(INPUTS_TAG) == target.inputs:
             return status not in ("refused", "failed")
     return True
 
@@ -67,3 +67,8 @@ def request_runs(
         )
         for target in targets
     ]
+
+
+def _runs_tags(instance: dg.DagsterInstance, which: dg.RunsFilter) -> list[Mapping[str, str]]:
+    """Newest first."""
+    return [record.dagster_run.tags for record in instance.get_run_records(which)]

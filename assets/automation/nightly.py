@@ -11,6 +11,7 @@ from quant_pipeline.assets.automation.launching import (
     request_runs,
 )
 from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.resources.dagster_private import unsuccessful_partitions
 from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.watch.deadlines import within
 from quant_pipeline.watch.reconcile import list_targets
@@ -42,8 +43,7 @@ def nightly(
     listed = launchable(list_targets(watchlist, survey), context.log)
     idle = [target for target in listed if key_of(target) not in busy]
 
-    latest = instance.get_run_partition_data(dg.RunsFilter())
-    broken = {run.partition for run in latest if run.status != dg.DagsterRunStatus.SUCCESS}
+    broken = unsuccessful_partitions(instance)
     # A very long list doesn't fit in one night: failures go first, and the rest take turns.
     idle.sort(key=lambda target: (key_of(target) not in broken, random.random()))
     verdicts = within(deadline, lambda target: needs_run(instance, artifacts, target), idle)
