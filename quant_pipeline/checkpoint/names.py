@@ -1,23 +1,66 @@
 """What a tensor's name says of its place. Engines go by these names, so they can't be traced."""
 
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-# The matrices that servers build, and the checkpoint's linears that go into each. Read in vLLM
-# 0.35.0, `packed_modules_mapping` of models/llama.py, qwen3_5.py and deepseek_v2.py.
-FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "w13": ("w1", "w3"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-}
-_FUSED_OF = {member: fused for fused, members in FUSED.items() for member in members}
+
+class Fusion(NamedTuple):
+    """A matrix that servers build, and the sibling linears of the checkpoint that go into it."""
+
+    name: str
+    # The others are fused only beside the first.
+    members: tuple[str, ...]
+    # A glob of model types.
+    models: str = "*"
+    # Whether a member's own name is enough to tell. Stored scores hold these groups' names.
+    by_name: bool = False
+
+
+# Read in vLLM 0.35.0: every `packed_modules_mapping` and stacked mapping under
+# model_executor/models/ and models/. A sparse attention's `wk` and `weights_proj` are no group, as
+# they are joined after loading. A row that starts with `v_proj` adds to the first row.
+FUSIONS = (
+    Fusion("qkv_proj", ("q_proj", "k_proj", "v_proj"), by_name=True),
+    Fusion("gate_up_proj", ("gate_proj", "up_proj"), by_name=True),
+    Fusion("w13", ("w1", "w3"), by_name=True),
+    Fusion("in_proj_qkvz", ("in_proj_qkv", "in_proj_z"), by_name=True),
+    Fusion("in_proj_ba", ("in_proj_b", "in_proj_a"), by_name=True),
+    Fusion("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa"), by_name=True),
+    Fusion("qkv_proj", ("wq", "wk", "wv")),
+    Fusion("qkv_proj", ("query", "key", "value")),
+    Fusion("qkv_proj", ("query_net", "key_net", "value_net")),
+    Fusion("qkv", ("q", "k", "v")),
+    Fusion("qkvr", ("wq_du", "wk_dv", "wv_dv", "wr_du")),
+    Fusion("fc13", ("fc1", "fc3")),
+    Fusion("merged_proj", ("gate_proj", "dense_h_to_4h")),
+    Fusion("fused_wqa_wkv", ("wq_a", "wkv")),
+    Fusion("fused_wkv_wgate", ("wgate", "wkv")),
+    Fusion("key_projection", ("key_value_projection", "key_gate_projection")),
+    Fusion("input_mix_weight_down_block_inject", ("input_mix_weight_down", "block_inject_weight")),
+    Fusion("kv_proj", ("key_proj", "value_proj"), "qwen4_exp*"),
+    Fusion("qkv_proj", ("v_proj", "index_q_proj", "index_k_proj"), "minimax_m3*"),
+    Fusion("qkv_proj", ("v_proj", "gate_proj", "o_gate_proj"), "muse_spark*"),
+    Fusion("qkv_gate_proj", ("v_proj", "output_gate_proj"), "beam*"),
+    Fusion("qkvg_proj", ("v_proj", "g_proj"), "step5*"),
+    Fusion("qkg_proj", ("q_proj", "g_proj"), "ricursive*"),
+    Fusion("qkvb_proj", ("v_proj", "b_proj"), "bailing*"),
+    Fusion("in_proj_qkvz", ("v_proj", "g_proj"), "olmo_hybrid*"),
+    Fusion("in_proj_qkvgfab", ("v_proj", "b_proj", "f_a_proj"), "alice_ai*"),
+    Fusion("in_proj_qkvgfab", ("v_proj", "b_proj", "f_a_proj", "g_proj"), "kimi*"),
+    Fusion("fused_qkv_a_g_proj", ("q_a_proj", "g_proj"), "kimi*"),
+    Fusion("in_proj_qkvbfg_a", ("v_proj", "b_proj", "f_a_proj", "g_a_proj"), "glm5_next*"),
+    # These two are from SGLang 1.0.1, srt/models/exaone.py and qwen.py.
+    Fusion("gate_up_proj", ("c_fc_0", "c_fc_1")),
+    Fusion("gate_up_proj", ("w1", "w2"), "qwen"),
+)
+_FUSION_OF = {member: row for row in FUSIONS if row.by_name for member in row.members}
 
 # Tensor parallelism divides the inputs of the first of these, and the outputs of the second.
 # Latent attention's down projections are copied to every rank.
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj", "w2")
-COLUMN_PARALLEL = tuple(leaf for leaf, fused in _FUSED_OF.items() if fused != "fused_qkv_a_proj")
+COLUMN_PARALLEL = tuple(leaf for leaf, row in _FUSION_OF.items() if row.name != "fused_qkv_a_proj")
 
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
@@ -29,13 +72,26 @@ def is_router(linear: str) -> bool:
 def fused_name(linear: str) -> str | None:
     """`...self_attn.k_proj` -> `...self_attn.qkv_proj`; None for a linear that stands alone."""
     parent, _, leaf = linear.rpartition(".")
-    return f"{parent}.{_FUSED_OF[leaf]}" if leaf in _FUSED_OF else None
+    return f"{parent}.{_FUSION_OF[leaf].name}" if leaf in _FUSION_OF else None
 
 
-def fused_members(linear: str) -> str:
-    """`...mlp.up_proj` -> `...mlp.gate_proj+up_proj`. Stored scores know a group by this name."""
+def fused_groups(linears: Iterable[str], model_type: str) -> dict[str, str]:
+    """The name of each linear's group, as stored scores know it: `...mlp.gate_proj+up_proj`.
+
+    A linear that stands alone has its own name, and a rarer group that of its first member.
+    """
+    groups = {linear: _named_group(linear) for linear in linears}
+    rows = [row for row in FUSIONS if not row.by_name and fnmatchcase(model_type, row.models)]
+    for linear, group in groups.items():
+        parent, _, leaf = linear.rpartition(".")
+        siblings = (f"{parent}.{m}" for row in rows if row.members[0] == leaf for m in row.members)
+        groups.update((sibling, group) for sibling in siblings if sibling in groups)
+    return groups
+
+
+def _named_group(linear: str) -> str:
     parent, _, leaf = linear.rpartition(".")
-    return f"{parent}.{'+'.join(FUSED[_FUSED_OF[leaf]])}" if leaf in _FUSED_OF else linear
+    return f"{parent}.{'+'.join(_FUSION_OF[leaf].members)}" if leaf in _FUSION_OF else linear
 
 
 def experts_name(linear: str) -> str | None:

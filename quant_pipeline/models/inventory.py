@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from quant_pipeline.checkpoint.files import tensor_names
-from quant_pipeline.checkpoint.names import fused_members
+from quant_pipeline.checkpoint.names import fused_groups
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.parameter_views import ParameterView, find_views
 from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
@@ -59,15 +60,19 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
     stack, layers = decoder_layers(model)
     views = find_views(model, names or tensor_names(folder))
     state = model.state_dict()
+    matrices = {
+        source: _matrices(model, source, view, state[view.parameter])
+        for source, view in views.items()
+        if view.parameter.startswith(f"{stack}.")
+    }
+    groups = fused_groups(chain.from_iterable(matrices.values()), model.config.model_type)
     linears = {}
-    for source, view in list(views.items()):
-        if not view.parameter.startswith(f"{stack}."):
-            continue
-        layer = int(view.parameter.removeprefix(f"{stack}.").partition(".")[0])
-        for name, part in _matrices(model, source, view, state[view.parameter]).items():
+    for source, parts in matrices.items():
+        layer = int(views[source].parameter.removeprefix(f"{stack}.").partition(".")[0])
+        for name, part in parts.items():
             views[f"{name}.weight"] = part
             rows, columns = part.view(state[part.parameter]).shape
-            module, fused = part.parameter.rpartition(".")[0], fused_members(name)
+            module, fused = part.parameter.rpartition(".")[0], groups[name]
             kept = "router" if _is_router(model, module) else None
             group = fused
             if part.expert is not None:

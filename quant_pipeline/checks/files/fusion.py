@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from quant_pipeline import rules
-from quant_pipeline.checkpoint.names import experts_name, fused_name
+from quant_pipeline.checkpoint.names import experts_name, fused_groups, fused_name
 from quant_pipeline.checks.stored import StoredCheckpoint, StoredLinear
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding, Severity
@@ -18,7 +18,8 @@ def check_fusion(
 ) -> Iterator[Finding]:
     # An engine that fuses nothing runs such a checkpoint, but no server will.
     severity: Severity = "error" if engine is None or engine.contract.fuses else "warning"
-    for group, members in _groups(checkpoint, lambda name: experts_name(name) or fused_name(name)):
+    fused = fused_groups(checkpoint.linears, str(checkpoint.config.get("model_type")))
+    for group, members in _groups(checkpoint, lambda name: experts_name(name) or fused[name]):
         schemes = {_describe(member): member.name for member in members}
         if len(schemes) > 1:
             listing = ", ".join(f"{name} is {scheme}" for scheme, name in schemes.items())
@@ -30,7 +31,7 @@ def check_fusion(
         checkpoint.layout.GLOBAL_SCALE: severity,
         checkpoint.layout.INPUT_GLOBAL_SCALE: "error" if strict else "warning",
     }
-    for group, members in _groups(checkpoint, fused_name):
+    for group, members in _groups(checkpoint, fused.__getitem__):
         if not all(
             m.is_known and m.scheme and m.scheme.weights.scale_type == "e4m3" for m in members
         ):
@@ -47,13 +48,15 @@ def check_fusion(
 
 
 def _groups(
-    checkpoint: StoredCheckpoint, group_of: Callable[[str], str | None]
+    checkpoint: StoredCheckpoint, group_of: Callable[[str], str]
 ) -> Iterator[tuple[str, list[StoredLinear]]]:
+    """Those of several members, each under the name that engines give it if that is known."""
     groups = defaultdict(list)
     for name, linear in checkpoint.linears.items():
-        if group := group_of(name):
-            groups[group].append(linear)
-    yield from groups.items()
+        groups[group_of(name)].append(linear)
+    for group, members in groups.items():
+        if len(members) > 1:
+            yield fused_name(group.partition("+")[0]) or group, members
 
 
 def _describe(linear: StoredLinear) -> str:
