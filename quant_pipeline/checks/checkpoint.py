@@ -5,9 +5,11 @@ from contextlib import ExitStack
 
 from quant_pipeline import rules
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
+from quant_pipeline.checks.files.engine_contract import check_limits
 from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.locate import open_checkpoint
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig
+from quant_pipeline.engines.doubts import unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
@@ -42,6 +44,8 @@ def check_checkpoint(
         understood = not findings
         if understood:
             findings += check_files(stored, targets, tp, gpu)
+        for engine in targets:
+            findings += [*check_limits(stored, engine), *unread_rules(engine, stored.config)]
         if original:
             findings += compare_files(stored, original, tensors=understood)
         if understood and (deep or original):
@@ -71,7 +75,7 @@ def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
     elif stored.method:
         yield rule.unchecked(
             "quantization_config",
-            f"Its method is {stored.method!r}. The rules know {' and '.join(LAYOUTS)}.",
+            f"Its method is {stored.method!r}. The rules know {', '.join(LAYOUTS)}.",
         )
     elif packed := [
         name

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.engines.architectures import Models, any_model
 from quant_pipeline.formats import FORMATS, SOURCE, Format
-from quant_pipeline.formats.scheme import Quantizer, Scheme
+from quant_pipeline.formats.scheme import WEIGHTS, Quantizer, Scheme
 
 COMPRESSED_TENSORS = "compressed-tensors"
 MODELOPT = "modelopt"
+# `quant_method: fp8`, which `check` reads and nothing here writes.
+PLAIN_FP8 = "fp8"
 
 # Whether a list of patterns from a quantization config covers a module's name.
 Matcher = Callable[[str, Sequence[str]], bool]
@@ -43,25 +46,40 @@ class ExpertLimit:
     applies: Callable[[Set[Quantizer | None], Set[Quantizer]], bool]
     reason: str
     source: str
+    model: Models = any_model
+
+
+@dataclass(frozen=True)
+class ConfigLimit:
+    """Quantization configs that the engine rejects or misreads, whatever their tensors."""
+
+    # Takes the config, with its layout as `quant_method`.
+    applies: Callable[[Config], bool]
+    reason: str
+    source: str
 
 
 @dataclass(frozen=True)
 class Exclusion:
     """Linears that the engine's weight mapper can take only in the source dtype."""
 
-    model: Callable[[Config], bool]
+    model: Models
     weights: tuple[Quantizer, ...]
     glob: str
     reason: str
     source: str
     inferred: bool = False
+    # The engine builds them unquantized even if the config doesn't exclude them.
+    always: bool = False
+    # Those of `weights` that it loads all the same. We don't write them, and `check` passes them.
+    loads: tuple[Quantizer, ...] = ()
 
 
 @dataclass(frozen=True)
 class Placeholder:
     """A float32 scalar that the loader ignores, but whose presence steers the weight mapper."""
 
-    model: Callable[[Config], bool]
+    model: Models
     tensor: str
     reason: str
     source: str
@@ -71,10 +89,13 @@ class Placeholder:
 class Alias:
     """Modules that the engine renames, without translating the config's names for them."""
 
-    model: Callable[[Config], bool]
+    model: Models
     old: str
     new: str
     source: str
+
+
+Supported = Mapping[Scheme | Quantizer, Serves | Rejects]
 
 
 @dataclass(frozen=True)
@@ -82,10 +103,12 @@ class Contract:
     name: str
     # The version whose source was read.
     version: str
+    # The architectures whose classes were read.
+    studied: Models
     # Layouts in order of preference, each with what is known of each scheme in it. A quantizer
     # stands for those weights with any inputs. A scheme that is absent is unknown: it is never
     # chosen, and `check` reports it as unchecked.
-    schemes: Mapping[str, Mapping[Scheme | Quantizer, Serves | Rejects]]
+    schemes: Mapping[str, Supported]
     # For each layout, whether two or more kinds of weights can share a checkpoint.
     mixes: Mapping[str, Callable[[Set[Quantizer]], bool]]
     mixes_source: str
@@ -93,6 +116,11 @@ class Contract:
     excludes_source: str
     rotation: Serves | Rejects
     cache: Serves | Rejects
+    # In place of `cache`, for some models.
+    model_caches: tuple[tuple[Models, Serves], ...] = ()
+    # Like `schemes`, for the layouts that are never written.
+    foreign_schemes: Mapping[str, Supported] = field(default_factory=dict)
+    config_limits: tuple[ConfigLimit, ...] = ()
     # Whether projections that share an input are loaded as one matrix.
     fuses: bool = True
     asserts_one_input_scale: bool = False
@@ -114,9 +142,23 @@ class Contract:
     before: Mapping[str, "Contract"] = field(default_factory=dict)
 
     def support(self, layout: str, scheme: Scheme) -> Serves | Rejects | None:
-        table = self.schemes[layout]
+        table = self.schemes.get(layout) or self.foreign_schemes.get(layout, {})
         exact = (table[key] for key in table if isinstance(key, Scheme) and key.is_like(scheme))
         return next(exact, table.get(scheme.weights.kind))
+
+
+def only_methods(methods: str, source: str) -> ConfigLimit:
+    """`methods` are the values of `quant_method` that the engine has a loader for."""
+    return ConfigLimit(
+        lambda config: config["quant_method"] not in methods.split(),
+        "has no loader of its own for this quant_method",
+        source,
+    )
+
+
+def built_unquantized(glob: str, source: str, model: Models = any_model) -> Exclusion:
+    reason = "builds this layer unquantized, whatever the config says"
+    return Exclusion(model, WEIGHTS, glob, reason, source, always=True)
 
 
 def scheme_in(layout: str, format: Format) -> Scheme:

@@ -33,6 +33,12 @@ class Engine:
                 return older
         return current
 
+    @property
+    def was_read(self) -> bool:
+        """Whether its contract is of this very release. A build's suffix (+cu130) is no other."""
+        named = self.version or self.contract.version
+        return Version(Version(named).public) == Version(self.contract.version)
+
 
 def parse_engine(text: str | Engine) -> Engine:
     """`vllm`, `TensorRT-LLM` or `trtllm@1.3.0rc15`."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -38,6 +39,31 @@ def substring_or_glob(name: str, patterns: Sequence[str]) -> bool:
 def wildcard_on_any_part(name: str, patterns: Sequence[str]) -> bool:
     """A wildcard match of the whole name, or of one of its dotted parts."""
     return any(glob(candidate, patterns) for candidate in (name, *name.split(".")))
+
+
+def exact(name: str, patterns: Sequence[str]) -> bool:
+    return name in patterns
+
+
+def run_of_parts(name: str, patterns: Sequence[str]) -> bool:
+    """`mlp.gate` covers `layers.0.mlp.gate` and all within it, but not `mlp.gate_proj`."""
+    parts = name.split(".")
+    runs = {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
+    return not runs.isdisjoint(patterns)
+
+
+def regex_prefix_or_suffix(name: str, patterns: Sequence[str]) -> bool:
+    """A regular expression that matches up to the end of a part, or else the name's ending."""
+    return name.endswith(tuple(patterns)) or bool(_any_prefix(tuple(patterns)).match(name))
+
+
+@lru_cache(maxsize=16)
+def _any_prefix(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    valid = ["(?!)"]
+    for pattern in patterns:
+        with suppress(re.error):  # A glob that was meant for another engine.
+            valid.append(re.compile(f"(?:{pattern})").pattern)
+    return re.compile(rf"(?:{'|'.join(valid)})(?:(?<=\.)|(?=\.|$))")
 
 
 # A large mixture of experts has tens of thousands of names, and its list hundreds of exact

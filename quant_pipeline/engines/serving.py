@@ -54,7 +54,7 @@ def _obstacles(
     contract = engine.contract
     weights = {FORMATS[name].weights for name in formats}
     for limit in contract.expert_limits:
-        if has_experts(config) and limit.applies(weights, weights):
+        if has_experts(config) and limit.model(config) and limit.applies(weights, weights):
             return dict.fromkeys(contract.schemes, limit.reason)
     return {
         layout: scheme_obstacle(

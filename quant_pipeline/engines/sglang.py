@@ -1,9 +1,23 @@
 """SGLang: what it reads, and how it is served. Flags and fields are those of 1.0.1."""
 
 from quant_pipeline.engines import matching
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Contract, Rejects, Serves
+from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    PLAIN_FP8,
+    ConfigLimit,
+    Contract,
+    Exclusion,
+    ExpertLimit,
+    Rejects,
+    Serves,
+    built_unquantized,
+    only_methods,
+)
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
+    DYNAMIC_MXFP8,
     FP8,
     FP8_BLOCKS,
     FP8_ROWS,
@@ -12,18 +26,38 @@ from quant_pipeline.formats.scheme import (
     MXFP8,
     NVFP4,
     W4A8_MXFP4,
+    WEIGHTS,
+    Scheme,
 )
 from quant_pipeline.request import Options
 
 CONFIG = "SGLang 1.0.1, srt/configs/model_config.py"
 LAYERS = "SGLang 1.0.1, srt/layers/quantization/"
+MODELS = "SGLang 1.0.1, srt/models/"
+INDEXER = "SGLang 1.0.1, srt/layers/attention/dsa/dsa_indexer.py"
 
+_METHODS = """
+    compressed-tensors modelopt fp8 mxfp8 w8a8_fp8 w4afp8 mxfp4 mxfp_w4a8 petit_nvfp4 awq awq_marlin
+    gptq gptq_marlin moe_wna16 auto-round auto-round-int8 w8a8_int8 blockwise_int8 bitsandbytes gguf
+    quark quark_mxfp4 quark_int4fp8_moe modelslim humming inkling2 minimax_m3_nvfp4
+"""
+# Their loaders rename `weight_packed` to the `weight` that the mxfp4 experts' kernel registers.
+_LOADS_MXFP4_EXPERTS = one_of(
+    *("qwen3_5_moe", "kimi_k3", "minimax_m3_sparse", "granitemoe", "glm_moe_dsa"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4"),
+)
+_PLAIN_ROUTERS = one_of(
+    "qwen2_moe", "qwen3_5_moe", "mixtral", "minimax_m2", "deepseek_v3", "deepseek_v32"
+)
+# Their loaders never rename k_scale and v_scale to the attention's parameters.
+_SKIPS_CACHE_SCALES = one_of("qwen2", "qwen2_moe", "qwen3_moe", "mixtral", "glm4_moe")
 _NEVER = float("inf")
 _NO_METHOD = Rejects("has no method for this algorithm of ModelOpt's layout", CONFIG)
 
 CONTRACT = Contract(
     name="sglang",
     version="1.0.1",
+    studied=one_of(*ORDINARY, "mistral"),
     schemes={
         COMPRESSED_TENSORS: {
             FP8: Serves(LAYERS),
@@ -32,27 +66,87 @@ CONTRACT = Contract(
             NVFP4: Serves(LAYERS, lowest_gpu=10.0),
             INT4_AWQ: Serves(LAYERS, lowest_gpu=8.0),
             MXFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=_NEVER),
-            MXFP8: Serves(LAYERS),
+            Scheme("", MXFP8, DYNAMIC_MXFP8): Rejects(
+                "runs this layout's mxfp8 on no NVIDIA GPU",
+                f"{LAYERS}compressed_tensors/schemes/compressed_tensors_w8a8_mxfp8.py",
+            ),
         },
         MODELOPT: {
             FP8: Serves(LAYERS, lowest_gpu=8.9),
             NVFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=10.0),
             INT4_AWQ: _NO_METHOD,
             W4A8_MXFP4: _NO_METHOD,
-            MXFP8: Serves(LAYERS),
+            MXFP8: Serves(f"{LAYERS}fp8.py", lowest_gpu=10.0),
         },
     },
+    foreign_schemes={
+        PLAIN_FP8: dict.fromkeys((FP8, FP8_BLOCKS), Serves(f"{LAYERS}fp8.py", lowest_gpu=8.0))
+    },
+    config_limits=(
+        only_methods(_METHODS, f"{LAYERS}__init__.py"),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == MODELOPT
+                and (algorithm := str(config.get("quant_algo")).upper())
+                not in ("FP8", "MXFP8", "MIXED_PRECISION", "NONE")
+                and "FP4" not in algorithm
+            ),
+            _NO_METHOD.reason,
+            CONFIG,
+        ),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == PLAIN_FP8
+                and bool(config.get("weight_block_size"))
+                and config.get("activation_scheme") == "static"
+            ),
+            "takes FP8 blocks only with dynamic input scales",
+            f"{LAYERS}fp8.py",
+        ),
+    ),
     mixes={
         COMPRESSED_TENSORS: lambda weights: True,
         # A mix without nvfp4 is sent to the unrelated w4afp8 loader.
         MODELOPT: lambda weights: NVFP4 in weights,
     },
     mixes_source=CONFIG,
-    excludes={COMPRESSED_TENSORS: matching.exact_or_regex, MODELOPT: matching.wildcard_on_any_part},
+    excludes={
+        COMPRESSED_TENSORS: matching.exact_or_regex,
+        MODELOPT: matching.wildcard_on_any_part,
+        PLAIN_FP8: matching.run_of_parts,
+    },
     excludes_source=LAYERS,
     rotation=Rejects("never reads transform_config, so it would skip the rotation", LAYERS),
     cache=Serves(LAYERS),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
+    model_caches=(
+        (
+            _SKIPS_CACHE_SCALES,
+            Serves(MODELS, doubt="ignores this model's cache scales, and uses 1"),
+        ),
+    ),
+    expert_limits=(
+        ExpertLimit(
+            lambda experts, _: MXFP4 in experts,
+            "finds no parameter for this model's mxfp4 experts, and leaves them zero or raises",
+            f"{MODELS}, and resolve_expert_param_name in srt/model_loader/weight_utils.py",
+            model=lambda config: not _LOADS_MXFP4_EXPERTS(config),
+        ),
+    ),
+    exclusions=(
+        built_unquantized("*.indexer.weights_proj", INDEXER),
+        Exclusion(
+            any_model,
+            WEIGHTS,
+            "*.indexer.wk",
+            "may join a sparse attention's wk to its weights_proj in bfloat16",
+            INDEXER,
+            inferred=True,
+            loads=(FP8_BLOCKS,),
+        ),
+        built_unquantized("*.shared_expert_gate", MODELS, one_of("qwen2_moe", "qwen3_5_moe")),
+        built_unquantized("*.gate", MODELS, _PLAIN_ROUTERS),
+    ),
 )
 
 

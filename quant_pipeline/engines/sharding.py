@@ -20,6 +20,21 @@ def shard_obstacle(linear: str, rows: int, columns: int, group: int | None, tp: 
     return None
 
 
+def block_obstacle(
+    config: Config, linear: str, rows: int, block: int | None, tp: int
+) -> str | None:
+    """Why a linear's outputs, with `block` of them to a scale, do not divide among `tp` ranks.
+
+    Read in vLLM 0.35.0, `validate_fp8_block_shape`.
+    """
+    leaf = linear.rpartition(".")[2]
+    if leaf in ("k_proj", "v_proj"):  # Ranks beyond the heads get copies.
+        tp = min(tp, text_config(config).get("num_key_value_heads") or tp)
+    if leaf in COLUMN_PARALLEL and tp > 1 and rows % (tp * (block or 1)):
+        return f"its {rows} outputs over {tp} ranks do not make whole blocks of {block}"
+    return None
+
+
 def head_obstacles(config: Config, tp: int) -> dict[str, str]:
     """The config's head counts that do not divide among `tp` ranks, each with the reason."""
     text = text_config(config)

@@ -1,18 +1,22 @@
 """transformers with compressed-tensors: the embedded engine, and `transformers serve`."""
 
 from quant_pipeline.engines import matching
+from quant_pipeline.engines.architectures import any_model
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
+    PLAIN_FP8,
     Contract,
     ExpertLimit,
     Rejects,
     Serves,
+    only_methods,
 )
 from quant_pipeline.engines.server import Launch, Server
 from quant_pipeline.formats.scheme import (
     FP8,
     FP8_BLOCKS,
+    FP8_INV,
     FP8_ROWS,
     INT4_AWQ,
     MXFP4,
@@ -24,7 +28,14 @@ from quant_pipeline.request import Options
 QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
 EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
 MATCH = "compressed-tensors 0.21.0, utils/match.py"
+PLAIN = "transformers 5.23.0, integrations/finegrained_fp8.py"
 
+# ModelOpt's layout is here because its schemes are rejected one by one, with the reason.
+_METHODS = """
+    compressed-tensors modelopt fp8 fbgemm_fp8 mxfp8 mxfp4 nvfp4 fp_quant fouroversix awq gptq
+    auto-round bitsandbytes bitsandbytes_4bit bitsandbytes_8bit aqlm quanto quark eetq higgs hqq
+    torchao bitnet vptq spqr gguf metal sinq gemma
+"""
 _WEIGHTS = (FP8, FP8_ROWS, FP8_BLOCKS, NVFP4, INT4_AWQ, MXFP4, MXFP8)
 _NO_LOADER = Rejects(
     "has no loader for ModelOpt's layout: it runs 8-bit weights with their scales discarded, "
@@ -35,21 +46,34 @@ _NO_LOADER = Rejects(
 CONTRACT = Contract(
     name="transformers",
     version="5.23.0",
+    # It replaces the linears of any model in one way.
+    studied=any_model,
     schemes={
         COMPRESSED_TENSORS: dict.fromkeys(_WEIGHTS, Serves(QUANTIZER)),
         MODELOPT: dict.fromkeys(_WEIGHTS, _NO_LOADER),
     },
+    foreign_schemes={
+        PLAIN_FP8: {
+            FP8: Rejects("looks for this layout's scales only as weight_scale_inv", PLAIN),
+            FP8_INV: Serves(PLAIN, activations_from=8.9),
+            FP8_BLOCKS: Serves(PLAIN, activations_from=8.9),
+        }
+    },
+    config_limits=(only_methods(_METHODS, "transformers 5.23.0, quantizers/auto.py"),),
     mixes={COMPRESSED_TENSORS: lambda weights: True},
     mixes_source=QUANTIZER,
-    excludes={COMPRESSED_TENSORS: matching.exact_or_regex},
-    excludes_source=MATCH,
+    excludes={
+        COMPRESSED_TENSORS: matching.exact_or_regex,
+        PLAIN_FP8: matching.regex_prefix_or_suffix,
+    },
+    excludes_source=f"{MATCH}; transformers 5.23.0, quantizers/quantizers_utils.py",
     # A bare `from_pretrained` ignores `transform_config`; the embedded engine applies it.
     rotation=Serves("compressed-tensors 0.21.0, transform/apply.py"),
     cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
     fuses=False,
     shards=False,
     # Routers are modules of their own, and not nn.Linear.
-    never_quantizes={COMPRESSED_TENSORS: ("router",)},
+    never_quantizes={COMPRESSED_TENSORS: ("router",), PLAIN_FP8: ("router",)},
     # These are decompressed to bfloat16, whatever the rest of the model is in.
     failing_dtypes={
         (COMPRESSED_TENSORS, weights): ("float16", "float32") for weights in (NVFP4, MXFP4, MXFP8)

@@ -10,21 +10,26 @@ from pathlib import Path
 
 from quant_pipeline.checkpoint.config import is_dense_qwen3_5, is_qwen3_5
 from quant_pipeline.engines import matching
+from quant_pipeline.engines.architectures import ORDINARY, one_of
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
+    PLAIN_FP8,
     Alias,
+    ConfigLimit,
     Contract,
     Exclusion,
     ExpertLimit,
     Placeholder,
     Rejects,
     Serves,
+    only_methods,
 )
 from quant_pipeline.engines.server import Launch, Server
 from quant_pipeline.formats.scheme import (
     FP8,
     FP8_BLOCKS,
+    FP8_INV,
     FP8_ROWS,
     INT4_AWQ,
     MXFP4,
@@ -42,7 +47,9 @@ MAPPER = "TensorRT-LLM 0c5938d9, _torch/models/checkpoints/hf/qwen3_5_weight_map
 MODEL = "TensorRT-LLM 00620eb0, _torch/models/modeling_qwen3_5.py"
 OLD_MAPPER = "TensorRT-LLM#14561, and pull requests #13716, #14579 and #15067"
 CT_CONFIG = "TensorRT-LLM (undated), models/quant_config_utils.py"
+HF_CONFIG = "TensorRT-LLM (undated), load_hf_quant_config in _torch/model_config.py"
 
+_ONLY_BLOCKS = Rejects("reads this layout only with block scales", HF_CONFIG)
 _NOT_PARSED = Rejects("does not parse this scheme in compressed-tensors' layout", CT_CONFIG)
 _IN_PROJ = "*.linear_attn.in_proj_*"
 
@@ -57,6 +64,8 @@ _AWQ_ROWS = Exclusion(
 _CURRENT = Contract(
     name="trtllm",
     version="1.4.0rc1",
+    # In _torch/models/, at various commits.
+    studied=one_of(*ORDINARY),
     schemes={
         MODELOPT: {
             FP8: Serves(SUPPORT, lowest_gpu=8.9),
@@ -80,12 +89,29 @@ _CURRENT = Contract(
             MXFP8: _NOT_PARSED,
         },
     },
+    foreign_schemes={
+        PLAIN_FP8: {
+            FP8: _ONLY_BLOCKS,
+            FP8_INV: _ONLY_BLOCKS,
+            FP8_BLOCKS: Serves(SUPPORT, lowest_gpu=9.0),
+        }
+    },
+    config_limits=(
+        only_methods("modelopt compressed-tensors fp8 mxfp4 mxfp8 nvfp4", HF_CONFIG),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == PLAIN_FP8
+                and config.get("weight_block_size") not in (None, [128, 128])
+            ),
+            "takes only FP8 blocks of 128 by 128",
+            HF_CONFIG,
+        ),
+    ),
     mixes={MODELOPT: lambda weights: True},
     mixes_source=CONFIG,
-    excludes={
-        MODELOPT: matching.glob_regex_or_parent,
-        COMPRESSED_TENSORS: matching.glob_regex_or_parent,
-    },
+    excludes=dict.fromkeys(
+        (MODELOPT, COMPRESSED_TENSORS, PLAIN_FP8), matching.glob_regex_or_parent
+    ),
     excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
     rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
     cache=Serves(
@@ -93,7 +119,7 @@ _CURRENT = Contract(
     ),
     int4_groups=(64, 128),
     asserts_one_input_scale=True,
-    never_quantizes={MODELOPT: ("router",), COMPRESSED_TENSORS: ("router",)},
+    never_quantizes=dict.fromkeys((MODELOPT, COMPRESSED_TENSORS, PLAIN_FP8), ("router",)),
     reads_pre_quant_scale=True,
     expert_limits=(
         ExpertLimit(

@@ -1,23 +1,52 @@
 """vLLM: what it reads, and how it is served. Flags and fields are those of 0.35.0."""
 
 from quant_pipeline.engines import matching
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Contract, Rejects, Serves
+from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    PLAIN_FP8,
+    ConfigLimit,
+    Contract,
+    Exclusion,
+    Rejects,
+    Serves,
+    built_unquantized,
+    only_methods,
+)
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
     FP8,
     FP8_BLOCKS,
     FP8_ROWS,
+    FP8_TOKENS,
     INT4_AWQ,
     MXFP4,
     MXFP8,
     NVFP4,
     NVFP4_AWQ,
+    WEIGHTS,
+    Scheme,
 )
 from quant_pipeline.request import Options
 
 MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
+PLAIN = "vLLM 0.35.0, model_executor/layers/quantization/fp8.py"
+METHODS = "vLLM 0.35.0, model_executor/layers/quantization/__init__.py and inc/"
+INDEXER = "vLLM 0.35.0, model_executor/layers/sparse_attn_indexer.py"
+MODELS = "vLLM 0.35.0, model_executor/models/ and models/"
 
+_METHODS = """
+    compressed-tensors modelopt fp8 fbgemm_fp8 deepseek_v4_fp8 w4afp8 mxfp4 gpt_oss_mxfp4 mxfp8
+    awq auto_awq awq_marlin gptq auto_gptq gptq_marlin moe_wna16 auto-round inc quark torchao
+    humming experts_int8 inkling2
+"""
+_ALGORITHMS = "FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO NVFP4 W4A16_NVFP4 MXFP8 INT8_PB_WO"
+_PLAIN_ROUTERS = one_of(
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe", "mixtral", "minimax_m2"
+)
+_NEEDS_NVFP4_INPUTS = Rejects("takes nvfp4 weights only with nvfp4 or unquantized inputs", CT)
 _UNLISTED = Rejects("does not list this algorithm among those of ModelOpt's layout", MO)
 _UNLISTED_WEIGHTS = (INT4_AWQ, MXFP4, NVFP4_AWQ)
 _MODELOPT_WEIGHTS = {
@@ -31,31 +60,104 @@ _MODELOPT_WEIGHTS = {
 CONTRACT = Contract(
     name="vllm",
     version="0.35.0",
+    studied=one_of(*ORDINARY, "mistral"),
     schemes={
         COMPRESSED_TENSORS: {
             FP8: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
             FP8_ROWS: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
             FP8_BLOCKS: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
             NVFP4: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
+            Scheme("", NVFP4, FP8): _NEEDS_NVFP4_INPUTS,
+            Scheme("", NVFP4, FP8_TOKENS): _NEEDS_NVFP4_INPUTS,
             INT4_AWQ: Serves(CT, lowest_gpu=7.5),
             MXFP4: Serves(CT, lowest_gpu=8.0, activations_from=10.0),
             MXFP8: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
         },
         MODELOPT: _MODELOPT_WEIGHTS | dict.fromkeys(_UNLISTED_WEIGHTS, _UNLISTED),
     },
+    foreign_schemes={
+        PLAIN_FP8: dict.fromkeys(
+            (FP8, FP8_BLOCKS), Serves(PLAIN, lowest_gpu=7.5, activations_from=8.9)
+        )
+    },
+    config_limits=(
+        only_methods(_METHODS, METHODS),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == MODELOPT
+                and str(config.get("quant_algo")).upper()
+                not in (*_ALGORITHMS.split(), "MIXED_PRECISION", "NONE")
+            ),
+            _UNLISTED.reason,
+            MO,
+        ),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == PLAIN_FP8
+                and bool(config.get("weight_block_size"))
+                and config.get("activation_scheme") == "static"
+            ),
+            "takes FP8 blocks only with dynamic input scales",
+            PLAIN,
+        ),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == PLAIN_FP8 and "activation_scheme" not in config
+            ),
+            "requires the key activation_scheme",
+            PLAIN,
+        ),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == COMPRESSED_TENSORS
+                and isinstance(sparsity := config.get("sparsity_config"), dict)
+                and bool(sparsity.get("targets"))
+            ),
+            "refuses a sparsity_config",
+            CT,
+        ),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == COMPRESSED_TENSORS
+                and isinstance(cache := config.get("kv_cache_scheme"), dict)
+                and (cache.get("type"), cache.get("num_bits")) != ("float", 8)
+            ),
+            "reads this layout's cache only in FP8",
+            CT,
+        ),
+    ),
     mixes={
         COMPRESSED_TENSORS: lambda weights: True,
         # An unlisted algorithm in a mix is accepted, and its layer is built unquantized.
         MODELOPT: lambda weights: weights <= _MODELOPT_WEIGHTS.keys(),
     },
     mixes_source=f"{MO} and compressed_tensors/",
-    excludes={COMPRESSED_TENSORS: matching.exact_or_regex, MODELOPT: matching.substring_or_glob},
-    excludes_source=f"{MO} and compressed_tensors/utils.py",
+    excludes={
+        COMPRESSED_TENSORS: matching.exact_or_regex,
+        MODELOPT: matching.substring_or_glob,
+        PLAIN_FP8: matching.exact,
+    },
+    excludes_source=f"{MO}, compressed_tensors/utils.py and utils/quant_utils.py",
     rotation=Serves(f"{CT}transform/"),
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     rotates_with_bias=(NVFP4,),
     failing_dtypes={(MODELOPT, MXFP8): ("float16",)},
+    exclusions=(
+        built_unquantized("*.indexer.weights_proj", INDEXER),
+        Exclusion(
+            any_model,
+            WEIGHTS,
+            "*.indexer.wk",
+            "runs a sparse attention's wk in bfloat16, and unpacks only FP8 for it",
+            INDEXER,
+            loads=(FP8, FP8_ROWS, FP8_BLOCKS, MXFP8),
+        ),
+        built_unquantized("*.compressor.wkv", MODELS, one_of("deepseek_v4")),
+        built_unquantized("*.compressor.wgate", MODELS, one_of("deepseek_v4")),
+        built_unquantized("*.shared_expert_gate", MODELS, one_of("qwen3_next", "qwen3_5_moe")),
+        built_unquantized("*.gate", MODELS, _PLAIN_ROUTERS),
+    ),
 )
 
 

@@ -69,7 +69,9 @@ NVFP4_AWQ = replace(NVFP4, name="nvfp4_awq", awq=True)
 INT4_AWQ = Quantizer("int4_awq", INT4, (1, 128), "half", awq=True)
 MXFP4 = Quantizer("mxfp4", E2M1, (1, 32), "e8m0")
 MXFP8 = Quantizer("mxfp8", E4M3, (1, 32), "e8m0")
-WEIGHTS = (FP8, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, MXFP4, MXFP8)
+# FP8 whose one scale is stored under the name of block scales, which not every engine looks for.
+FP8_INV = replace(FP8, name="fp8 with a scalar weight_scale_inv")
+WEIGHTS = (FP8, FP8_INV, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, MXFP4, MXFP8)
 # For weights that a stranger's config describes in a way that we can't read.
 UNKNOWN = Quantizer("unknown", Element(0, 0, 0, 0, 0))
 

@@ -6,16 +6,19 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.version import Version
 
+from quant_pipeline import rules
 from quant_pipeline.devices.memory import device_memory
+from quant_pipeline.engines.doubts import LOAD_TEST_IT
 from quant_pipeline.engines.engine import SERVERS, Engine, parse_engine
 from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
 from quant_pipeline.loadtest.runner import start_timeout
@@ -200,6 +203,15 @@ def _refuse_other_version(engine: Engine, installed: str) -> None:
             f"{engine.version or engine.contract.version}, but {found.version} is installed.",
             f"Use --engine {found}, or change {launcher_variable(engine.name)}.",
         )
+
+
+def other_release_ran(engine: Engine) -> Iterator[Finding]:
+    """A server of another release is refused, but the embedded engine is the one installed."""
+    if engine.name == "transformers" and engine.version:
+        installed = importlib.metadata.version("transformers")
+        if Version(engine.version) != Version(installed):
+            message = f"The embedded engine is transformers {installed}, so {engine} is untested."
+            yield rules.ENGINE_FORMAT.unchecked(str(engine), message, LOAD_TEST_IT)
 
 
 def serve_command(engine: str, checkpoint: str, options: Options) -> str:

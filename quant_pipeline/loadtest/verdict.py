@@ -2,11 +2,12 @@
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.engines.doubts import unread_rules
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.facts import EngineFacts
-from quant_pipeline.findings import Outcome, passed
-from quant_pipeline.loadtest.launch import how_to_run, serve_command
+from quant_pipeline.findings import Finding, Outcome, passed
+from quant_pipeline.loadtest.launch import how_to_run, other_release_ran, serve_command
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.steps import LOAD_TEST
 
@@ -31,20 +32,26 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
     ran = passed(
         finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
     )
-    return join([common, *trials, Outcome({"verdict": "ran" if ran else "failed"})])
+    verdict = Outcome({"verdict": "ran" if ran else "failed"})
+    return join([common, *trials, verdict, _unverified(list(other_release_ran(engine)))])
 
 
 def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
     fix = how_to_run(engine)
     facts: EngineFacts = {"verdict": "contract", "how_to_run": fix}
     checks = {}
+    config = read_config(setup.source)
+    doubts = list(unread_rules(engine, config))
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."
         checks["required_engines_ran"] = [rules.ENGINE_RAN.error(str(engine), message, fix)]
-    if placeholders := ", ".join(required_placeholders(engine, read_config(setup.source))):
+    if placeholders := ", ".join(required_placeholders(engine, config)):
         message = f"The files carry a workaround ({placeholders}) that has not run on {engine}."
-        facts["unverified"] = message
-        checks["loads_every_tensor"] = [
-            rules.ENGINE_ARCHITECTURE.unchecked(str(engine), message, fix)
-        ]
-    return Outcome(facts, checks)
+        doubts.append(rules.ENGINE_ARCHITECTURE.unchecked(str(engine), message, fix))
+    return join([Outcome(facts, checks), _unverified(doubts)])
+
+
+def _unverified(doubts: list[Finding]) -> Outcome:
+    """The card and the report show the fact beside the verdict."""
+    facts: EngineFacts = {"unverified": " ".join(doubt.message for doubt in doubts)}
+    return Outcome(facts, {"loads_every_tensor": doubts}) if doubts else Outcome()

@@ -60,6 +60,14 @@ def autoround(models, tmp_path_factory):
     return in_peers_environment("autoround", models, tmp_path_factory, [*FIVE, "llama:own_layout"])
 
 
+def sglang_for(made, case):
+    """SGLang, unless it is known to fail on these healthy files, which `check` must then say."""
+    if case not in ("llama:mxfp8", "qwen3_moe:mxfp4"):
+        return ["sglang"]
+    assert status(made.check("sglang")) == "failed"
+    return []
+
+
 def stock_loader_kl(made):
     """What a bare `from_pretrained` really makes of a checkpoint."""
     tokens = torch.arange(3, 67)[None]
@@ -130,7 +138,7 @@ def test_the_asset_check_stops_an_export_that_rc15_would_reject(checkpoint):
 @pytest.mark.parametrize("case", LLM_COMPRESSOR)
 def test_llm_compressor_raises_no_false_alarm(llm_compressor, case):
     made = llm_compressor[case]
-    findings = made.check("transformers", "vllm", "sglang", source=True, deep=True)
+    findings = made.check("transformers", "vllm", *sglang_for(made, case), source=True, deep=True)
     assert status(findings) == "passed", findings
     assert status(made.check()) == "passed"
 
@@ -156,7 +164,8 @@ def test_llm_compressors_rotation_is_applied(llm_compressor):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", FIVE)
 def test_autoround_raises_no_false_alarm(autoround, case):
-    engines = ["vllm", "sglang"] if case == "llama:fp8" else ["transformers", "vllm", "sglang"]
+    engines = ["vllm"] if case == "llama:fp8" else ["transformers", "vllm"]
+    engines += sglang_for(autoround[case], case)
     findings = autoround[case].check(*engines, source=True, deep=True)
     assert status(findings) == "passed", findings
 

@@ -21,7 +21,8 @@ QWEN3_5 = {"model_type": "qwen3_5", "text_config": {"model_type": "qwen3_5_text"
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("engine", CONTRACTS)
 def test_the_engine_decides_the_layout(engine, format):
-    expected = "modelopt" if engine == "trtllm" else "compressed-tensors"
+    modelopt = engine == "trtllm" or (engine, format) == ("sglang", "mxfp8")
+    expected = "modelopt" if modelopt else "compressed-tensors"
     assert layout_for(engine, {format, SOURCE}, {}) == expected
 
 

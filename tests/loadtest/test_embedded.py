@@ -158,6 +158,13 @@ def test_a_workaround_is_unverified_until_it_has_run(exported, tmp_path):
         assert ("unverified" in facts["engines"]["trtllm"]) == labelled
 
 
+def test_the_verdict_of_an_unread_release_is_labelled(exported, tmp_path):
+    outcome = exported("int4_awq", "qwen3_5").load_test(
+        tmp_path, engine=["vllm@0.13.0"], rehearsal=True
+    )
+    assert "were not read" in outcome.facts["engines"]["vllm"]["unverified"]
+
+
 def test_each_process_is_new_and_its_death_is_reported(tmp_path):
     with fresh_process(tmp_path / "log") as process:
         first = psutil.Process(process.call("start", threads=1))

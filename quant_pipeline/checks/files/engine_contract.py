@@ -8,6 +8,7 @@ from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.checks.layouts import modelopt
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import MODELOPT, Rejects, Serves
+from quant_pipeline.engines.doubts import LOAD_TEST_IT, cache_doubts
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import is_weight_only, rotation_obstacle, scheme_obstacle
 from quant_pipeline.findings import Finding
@@ -18,6 +19,21 @@ RULE = rules.ENGINE_FORMAT
 
 def reads_layout(checkpoint: StoredCheckpoint, engine: Engine) -> bool:
     return checkpoint.declared.layout in engine.contract.excludes
+
+
+def check_limits(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    """What an engine rejects in a config, also in a layout whose tensors the rules can't read."""
+    # Releases add and drop methods, so another's list would prove nothing.
+    if not engine.was_read or checkpoint.method in (None, "unnamed"):
+        return
+    legacy = (checkpoint.modelopt_config or {}).get("quantization")
+    parts = (part for part in (legacy, checkpoint.inline_config) if isinstance(part, dict))
+    config = {key: value for part in parts for key, value in part.items()}
+    method = str(checkpoint.method).lower()
+    for limit in engine.contract.config_limits:
+        if limit.applies(config | {"quant_method": method}):
+            subject = f"quantization_config: {config.get('quant_algo') or method}"
+            yield RULE.error(subject, f"{engine} {limit.reason} ({limit.source}).")
 
 
 def check_formats(
@@ -37,7 +53,9 @@ def check_formats(
             yield RULE.error(scheme.name, f"{engine} {obstacle} ({support.source}).")
         else:
             served.add(scheme)
-            yield from _doubts(RULE, scheme.name, engine, support)
+            if isinstance(support, Serves) and support.doubt:
+                message = f"{engine} {support.doubt} ({support.source})."
+                yield RULE.warning(scheme.name, message, LOAD_TEST_IT)
             if gpu and scheme.inputs and is_weight_only(engine, layout, scheme, gpu):
                 yield RULE.info(name, f"With --gpu {gpu}, {engine} leaves its inputs unquantized.")
     if obstacle := scheme_obstacle(engine, layout, served):
@@ -49,7 +67,7 @@ def check_formats(
                 scheme.name, f"{engine} takes int4 groups of {contract.int4_groups}, not {group}."
             )
     if checkpoint.declared.cache:
-        yield from _doubts(rules.SCALES_CONSUMED, "kv_cache_scheme", engine, contract.cache)
+        yield from cache_doubts(engine, checkpoint.config)
     if not reads_layout(checkpoint, engine):
         for name, (linear, _) in checkpoint.known.items():
             if linear.codes and linear.codes.dtype == "F8_E4M3":
@@ -58,14 +76,6 @@ def check_formats(
                 )
     elif layout == MODELOPT:
         yield from _check_modelopt(checkpoint, engine, served)
-
-
-def _doubts(
-    rule: rules.Rule, subject: str, engine: Engine, support: Serves | Rejects
-) -> Iterator[Finding]:
-    if isinstance(support, Serves) and support.doubt:
-        message = f"{engine} {support.doubt} ({support.source})."
-        yield rule.warning(subject, message, "Load-test it on your release before you rely on it.")
 
 
 def _check_modelopt(

@@ -33,7 +33,11 @@ def _check_experts(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
         if experts_name(name) and decoder_layer(name)
     }
     for limit in engine.contract.expert_limits:
-        if experts and limit.applies(set(experts.values()), whole):
+        if (
+            experts
+            and limit.model(checkpoint.config)
+            and limit.applies(set(experts.values()), whole)
+        ):
             yield RULE.error(
                 str(experts_name(next(iter(experts)))),
                 f"{engine} {limit.reason} ({limit.source}).",
@@ -70,7 +74,9 @@ def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[
         if not exclusion.model(checkpoint.config):
             continue
         for name, (linear, scheme) in checkpoint.known.items():
-            if scheme.weights.kind in exclusion.weights and fnmatchcase(name, exclusion.glob):
+            kind = scheme.weights.kind
+            fails = kind in exclusion.weights and kind not in exclusion.loads
+            if fails and fnmatchcase(name, exclusion.glob):
                 outputs = checkpoint.dimensions(name)[0]
                 yield RULE.finding(
                     "warning" if exclusion.inferred else "error",

@@ -1,6 +1,7 @@
 """Whether a loader takes a module for quantized exactly when it is stored so."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import is_tied, text_config
@@ -8,8 +9,8 @@ from quant_pipeline.checkpoint.names import experts_name, fused_name, is_router
 from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, other_names
 from quant_pipeline.engines import matching
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Matcher
-from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, Matcher
+from quant_pipeline.engines.engine import CONTRACTS, Engine
 from quant_pipeline.findings import Finding, Severity
 from quant_pipeline.formats.scheme import Scheme
 
@@ -18,6 +19,7 @@ RULE = rules.EXCLUSIONS_MATCH
 _OWN_MATCHING: dict[str, Matcher] = {
     COMPRESSED_TENSORS: matching.exact_or_regex,
     MODELOPT: matching.glob,
+    PLAIN_FP8: matching.regex_prefix_or_suffix,
 }
 
 
@@ -48,6 +50,8 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
         )
     for name, scheme in _unquantized(checkpoint):
         if scheme is None or not scheme.is_known or is_excluded(other_names(name)):
+            continue
+        if _needs_no_listing(checkpoint, name, engine):
             continue
         expected = scheme.weights.name
         message = f"It is stored unquantized but not excluded, so {loader} expects {expected}."
@@ -82,6 +86,23 @@ def _is_listed(checkpoint: StoredCheckpoint, names: list[str]) -> bool:
     return any(_OWN_MATCHING[declared.layout](name, declared.excluded) for name in names)
 
 
+def _needs_no_listing(checkpoint: StoredCheckpoint, name: str, engine: Engine | None) -> bool:
+    contracts = [engine.contract] if engine else []
+    if checkpoint.declared.layout == PLAIN_FP8:
+        # Towers are listed as a whole, and how each engine builds them was not read.
+        if not decoder_layer(name) and _is_listed(checkpoint, other_names(name)):
+            return True
+        # No one library defines this layout, and its makers list only what servers need.
+        contracts = contracts or list(CONTRACTS.values())
+    return any(
+        exclusion.always
+        and exclusion.model(checkpoint.config)
+        and fnmatchcase(name, exclusion.glob)
+        for contract in contracts
+        for exclusion in contract.exclusions
+    )
+
+
 def _severity_if_unlisted(
     checkpoint: StoredCheckpoint, name: str, engine: Engine | None
 ) -> Severity:
@@ -90,7 +111,8 @@ def _severity_if_unlisted(
     if name.endswith("lm_head"):
         return "warning" if "head" in exempt else "error"
     if is_router(name):
-        return "warning" if "router" in exempt else "error"
+        unread = engine is not None and not engine.contract.studied(checkpoint.config)
+        return "warning" if "router" in exempt or unread else "error"
     layer = decoder_layer(name)
     depth = text_config(checkpoint.config).get("num_hidden_layers")
     predicts_ahead = "mtp" in name or (layer and depth and layer[1] >= depth)

@@ -1,0 +1,85 @@
+"""What was read of an engine is applied, and what was not is said."""
+
+import json
+
+import pytest
+
+from quant_pipeline.checks.checkpoint import status
+from quant_pipeline.engines.doubts import cache_doubts, unread_rules
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.errors import Refusal
+from quant_pipeline.loadtest.launch import other_release_ran
+from quant_pipeline.planning.feasibility import make_recipe
+from tests.checks.helpers import caught
+from tests.rehearsal.helpers import config_only, request
+
+LLAMA = {"model_type": "llama"}
+
+
+@pytest.mark.parametrize(
+    "engine", ["vllm@0.13.0", "vllm@9", "sglang@0.5", "trtllm@1.2.1", "transformers@4.57.0"]
+)
+def test_a_release_that_was_not_read_says_so(engine):
+    caught(list(unread_rules(parse_engine(engine), LLAMA)), "engine-format", engine, "unchecked")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "vllm@0.35", "vllm@0.35.0+cu130", "trtllm@1.3.0rc15"])
+def test_a_release_that_was_read_raises_no_doubt(engine):
+    assert not list(unread_rules(parse_engine(engine), LLAMA))
+
+
+def test_the_embedded_engine_vouches_for_no_other_release():
+    assert list(other_release_ran(parse_engine("transformers@4.57.0")))
+    assert not list(other_release_ran(parse_engine("transformers")))
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_an_architecture_that_was_not_read_says_so(checkpoint, engine):
+    made = checkpoint("fp8", engine)
+    assert status(made.check(engine)) == "passed"
+    assert status(made.check(f"{engine}@0.13.0")) == "unchecked"
+    with made.json() as config:
+        config["architectures"] = ["NovelForCausalLM"]
+    caught(made.check(engine), "engine-architecture", "NovelForCausalLM", "unchecked")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_sparse_attentions_indexer_is_left_alone(tmp_path, engine):
+    folder = config_only(tmp_path, {"model_type": "deepseek_v32", "num_hidden_layers": 1})
+    linears = make_recipe(request(engine=engine), folder).linears
+    assert {name.rpartition(".")[2] for name in linears if ".indexer." in name} == {"wq_b"}
+
+
+def test_sglang_fails_on_mxfp8_in_compressed_tensors_layout(healthy):
+    assert "no NVIDIA" in caught(healthy("mxfp8").check("sglang"), "engine-format", "").message
+    with pytest.raises(Refusal, match=r"10\.0 and up"):
+        layout_for("sglang", {"mxfp8"}, LLAMA, "h100")
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe", "mixtral"])
+def test_sglang_drops_most_models_mxfp4_experts_and_cache_scales(healthy, model):
+    made = healthy("mxfp4", "vllm", model)
+    config = json.loads((made.folder / "config.json").read_text())
+    caught(made.check("sglang"), "engine-architecture", "experts")
+    with pytest.raises(Refusal, match="mxfp4 experts"):
+        layout_for("sglang", {"mxfp4"}, config)
+    assert layout_for("sglang", {"mxfp4"}, {"model_type": "qwen3_5_moe", "num_experts": 8})
+    caught(list(cache_doubts(parse_engine("sglang"), config)), "scales-consumed", "", "warning")
+    assert not list(cache_doubts(parse_engine("sglang"), LLAMA))
+
+
+@pytest.mark.parametrize(
+    ("engine", "declared"),
+    [
+        ("vllm", {"quant_method": "fp_quant"}),
+        ("vllm", {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}),
+        ("sglang", {"quant_method": "modelopt", "quant_algo": "W8A8_SQ_PER_CHANNEL"}),
+        ("trtllm", {"quant_method": "gptq"}),
+    ],
+)
+def test_a_scheme_that_only_the_engine_knows_to_reject(checkpoint, engine, declared):
+    made = checkpoint("fp8")
+    with made.json() as config:
+        config["quantization_config"] = declared
+    caught(made.check(engine), "engine-format", "quantization_config")
