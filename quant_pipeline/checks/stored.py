@@ -11,12 +11,16 @@ from typing import Any
 from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_object
 from quant_pipeline.checkpoint.names import experts_name, fused_name
-from quant_pipeline.checks.layouts import compressed_tensors, modelopt
-from quant_pipeline.checks.layouts.declaration import FLOATS, Declaration, Expected
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.checks.layouts import compressed_tensors, fp8, modelopt
+from quant_pipeline.checks.layouts.declaration import FLOATS, WEIGHT_SCALES, Declaration, Expected
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8
 from quant_pipeline.formats.scheme import Scheme
 
-LAYOUTS: dict[str, ModuleType] = {COMPRESSED_TENSORS: compressed_tensors, MODELOPT: modelopt}
+LAYOUTS: dict[str, ModuleType] = {
+    COMPRESSED_TENSORS: compressed_tensors,
+    MODELOPT: modelopt,
+    PLAIN_FP8: fp8,
+}
 
 _LAYER = re.compile(r"(?:[a-z_]+\.)*?(?:layers|h|blocks)\.(\d+)(?=\.)")
 _OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|audio|^(model\.)?mtp")
@@ -53,7 +57,7 @@ class StoredLinear:
     @property
     def is_quantized(self) -> bool:
         plain = "weight" in self.tensors and self.tensors["weight"].dtype in FLOATS
-        return not plain or "weight_scale" in self.tensors
+        return not plain or any(leaf in self.tensors for leaf in WEIGHT_SCALES)
 
     @property
     def is_known(self) -> bool:
@@ -82,7 +86,7 @@ class StoredCheckpoint:
 
     @property
     def method(self) -> str | None:
-        """The layout or, if it is neither of ours, what the config calls it."""
+        """The layout or, if it is none of LAYOUTS, what the config calls it."""
         inline = self.inline_config
         named = str(inline.get("quant_method") or "") if isinstance(inline, dict) else ""
         if named.startswith(MODELOPT) or (not named and self.modelopt_config):
@@ -95,6 +99,9 @@ class StoredCheckpoint:
         try:
             if self.method == MODELOPT:
                 return modelopt.declare(*filter(None, (self.modelopt_config, self.inline_config)))
+            if self.method == PLAIN_FP8:
+                leaves = {name.rpartition(".")[2] for name in self.headers}
+                return fp8.declare(self.inline_config, leaves)
             return compressed_tensors.declare(self.inline_config)
         except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
             raise UnreadableConfig(f"{type(error).__name__}: {error}") from error
@@ -116,7 +123,7 @@ class StoredCheckpoint:
         """Every module that holds a matrix, or the scales of one."""
         linears = {}
         for name, tensors in self.modules.items():
-            has_scales = {"weight_packed", "weight_scale"} & tensors.keys()
+            has_scales = {"weight_packed", *WEIGHT_SCALES} & tensors.keys()
             has_matrix = "weight" in tensors and len(tensors["weight"].shape) == 2
             if not _NOT_LINEAR.search(name) and (has_scales or has_matrix):
                 scheme = self.declared.scheme_for(other_names(name))

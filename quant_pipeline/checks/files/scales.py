@@ -14,6 +14,7 @@ from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import TensorInfo
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.checks.files.tensors import is_well_formed
+from quant_pipeline.checks.layouts.declaration import WEIGHT_SCALES
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.findings import Finding
 
@@ -26,6 +27,7 @@ _NUMPY_TYPES = {
     "F16": np.float16,
     "F32": np.float32,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": ml_dtypes.float8_e8m0fnu,
 }
 
@@ -62,7 +64,7 @@ class Scales:
         values = read_scale(checkpoint.headers[name])
         if values.size == 1:
             self.scalars[name] = float(values[0])
-        is_weight_scale = leaf == "weight_scale"
+        is_weight_scale = leaf in WEIGHT_SCALES
         # An integer grid is lopsided, and AutoRound flips it with a negative scale.
         signed = is_weight_scale and checkpoint.known[module][1].weights.is_integer
         count: int | np.intp

@@ -1,4 +1,4 @@
-"""What a quantization config declares, in terms that both layouts share."""
+"""What a quantization config declares, in terms that all layouts share."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from quant_pipeline.formats.scheme import Quantizer, Scheme
 FLOATS = ("BF16", "F16", "F32")
 # A scale for a whole tensor comes in any of these shapes.
 SCALAR = ((), (1,), (1, 1))
+# What the layouts call the scales that multiply a linear's codes.
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 
 Shape = tuple[int, ...]
 

@@ -1,4 +1,4 @@
-"""Decodes the weights of either layout from their bytes.
+"""Decodes the weights of any known layout from their bytes.
 
 It is written from the layouts' descriptions, and shares no arithmetic with anything that writes
 them, so that a mistake in a packer can't cancel out here.
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.checkpoint.files import read_tensor
+from quant_pipeline.checks.layouts.declaration import WEIGHT_SCALES
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.formats.scheme import Scheme
@@ -61,8 +62,8 @@ def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") ->
     input_scale = None
     if divides and "input_global_scale" in tensors:
         input_scale = 1 / tensors["input_global_scale"].float().reshape(())
-    elif "input_scale" in tensors:
-        input_scale = tensors["input_scale"].float().reshape(())
+    elif (stored := tensors.get("input_scale", tensors.get("activation_scale"))) is not None:
+        input_scale = stored.float().reshape(())
     smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else None
     return DecodedLinear(scheme, weight, input_scale, smoothing, _rotation(checkpoint, name))
 
@@ -107,7 +108,7 @@ def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
 
 
 def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
-    stored = tensors["weight_scale"].float()
+    stored = next(tensors[leaf] for leaf in WEIGHT_SCALES if leaf in tensors).float()
     return torch.exp2(stored - E8M0_BIAS) if scheme.weights.scale_type == "e8m0" else stored
 
 
