@@ -30,6 +30,8 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
+    # Such as "9.0", if the driver tells.
+    capability: str | None = None
 
 
 def visible_gpus() -> list[Gpu]:
@@ -68,7 +70,10 @@ def _named_handle(name: str, handles: list[Any]) -> Any:
 def _describe(index: int, handle: Any) -> Gpu:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(f"cuda:{index}", uuid, name, memory.total, memory.free)
+    capability = None
+    with suppress(pynvml.NVMLError):
+        capability = "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+    return Gpu(f"cuda:{index}", uuid, name, memory.total, memory.free, capability)
 
 
 def allowed_gpus(device: str) -> list[Gpu]:

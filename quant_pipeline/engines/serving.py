@@ -1,12 +1,12 @@
 """What the contracts imply for a request: layouts, mixes, exclusions and refusals."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from quant_pipeline.checkpoint.config import Config, has_experts
+from quant_pipeline.engines.advice import Conflict, advised
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, Rejects, Serves, scheme_in
-from quant_pipeline.engines.engine import CONTRACTS, Engine, parse_engine
+from quant_pipeline.engines.engine import Engine, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
-from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import Scheme
 from quant_pipeline.request import Request
@@ -21,30 +21,14 @@ def layout_for(
     for layout, reason in obstacles.items():
         if reason is None:
             return layout
-    others = engines_serving(wanted, config, gpu)
-    served = [
-        name
-        for name in FORMATS
-        if None in _obstacles(engine, frozenset({name}), config, gpu).values()
-    ]
-    choices = [f"--engine {' or '.join(others)} in its place"] if others else []
-    choices += [f"a --format that it serves ({', '.join(served)})"] if served else []
-    raise Refusal(
-        f"{engine} {next(iter(obstacles.values()))}.",
-        f"Use {', or '.join(choices)}." if choices else "Target another GPU.",
-    )
+    # A layout that only lacks the GPU comes nearer than one that the engine never reads.
+    reason = max(obstacles.values(), key=lambda reason: "compute capability" in str(reason))
+    raise Conflict(f"{engine} {reason}.", "")
 
 
 def layouts_for(request: Request, formats: Collection[str], config: Config) -> dict[str, str]:
     """Each engine's layout. The recipe's stage records this, and every later one follows it."""
     return {engine: layout_for(engine, formats, config, request.gpu) for engine in request.engine}
-
-
-def engines_serving(formats: Iterable[str], config: Config, gpu: str | None) -> list[str]:
-    wanted = frozenset(formats)
-    return [
-        name for name in CONTRACTS if None in _obstacles(Engine(name), wanted, config, gpu).values()
-    ]
 
 
 def _obstacles(
@@ -91,7 +75,8 @@ def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
     if (lowest or 0) <= capability <= (highest or capability):
         return None
     span = f"{lowest} to {highest}" if highest else f"{lowest} and up"
-    return f"compute capability {span}, and {gpu} has {capability}"
+    name = "the GPU" if gpu == str(capability) else gpu
+    return f"compute capability {span}, and {name} has {capability}"
 
 
 def is_weight_only(engine: Engine | str, layout: str, scheme: Scheme, gpu: str) -> bool:
@@ -141,18 +126,40 @@ def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[st
     ]
 
 
-def refuse_unservable(request: Request, config: Config | None = None) -> None:
-    """Refuse a format, GPU, rotation or cache that one of the request's engines cannot serve."""
+def refuse_unservable(
+    request: Request, config: Config, servers: Mapping[str, str] | None = None
+) -> None:
+    """`served_layouts`, for its refusals alone and with advice."""
+    servers = servers or {}
+    advised(request, lambda one: served_layouts(one, config, servers), servers.values())
+
+
+def served_layouts(request: Request, config: Config, servers: Mapping[str, str]) -> dict[str, str]:
+    """Each engine's layout. Refuses a format, GPU, rotation or cache that one cannot serve.
+
+    `servers` has the GPU of each engine that the load test would start here.
+    """
     if request.gpu:
         parse_gpu(request.gpu)
-    for engine in map(parse_engine, request.engine):
-        layout = layout_for(engine, {request.format}, config or {}, request.gpu)
-        if request.rotate is not None:
-            reason = rotation_obstacle(engine, layout, request.tp)
-            if reason:
-                raise Refusal(f"{engine} {reason}.", "Change or drop --rotate, or drop the engine.")
-        if request.kv_cache and (reason := _cache_obstacle(engine, request.gpu)):
-            raise Refusal(f"{engine} {reason}.", "Drop --kv-cache, or target another GPU.")
+    formats = {request.format}
+    if request.has_budget:
+        formats |= {wider_candidate(request.engine, request.format, config, request.gpu)} - {SOURCE}
+    layouts = layouts_for(request, formats, config)
+    for text, layout in layouts.items():
+        engine = parse_engine(text)
+        if request.rotate and (reason := rotation_obstacle(engine, layout, request.tp)):
+            raise Conflict(f"{engine} {reason}.", "")
+        if reason := _cache_obstacle(engine, request, request.gpu):
+            raise Conflict(f"{engine} {reason}.", "")
+        if gpu := servers.get(engine.name):
+            schemes = [scheme_in(layout, FORMATS[name]) for name in formats]
+            reason = scheme_obstacle(engine, layout, schemes, gpu)
+            if reason := reason or _cache_obstacle(engine, request, gpu):
+                raise Conflict(
+                    f"{engine} {reason}, so its load test on this machine would fail.",
+                    f"A machine on which {engine.name} is not configured gives `contract`.",
+                )
+    return layouts
 
 
 def rotation_obstacle(engine: Engine, layout: str, tp: int) -> str | None:
@@ -166,7 +173,9 @@ def rotation_obstacle(engine: Engine, layout: str, tp: int) -> str | None:
     return None
 
 
-def _cache_obstacle(engine: Engine, gpu: str | None) -> str | None:
+def _cache_obstacle(engine: Engine, request: Request, gpu: str | None) -> str | None:
+    if not request.kv_cache:
+        return None
     support = engine.contract.cache
     if isinstance(support, Rejects):
         return support.reason

@@ -1,6 +1,6 @@
 """Turn a request into a recipe, by the model's real dimensions and the engines' contracts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,14 +8,9 @@ from pathlib import Path
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.engines.advice import Conflict, advised
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import (
-    engines_serving,
-    layouts_for,
-    refuse_unservable,
-    required_exclusions,
-    wider_candidate,
-)
+from quant_pipeline.engines.serving import required_exclusions, served_layouts, wider_candidate
 from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
 from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import RecipeFacts
@@ -63,10 +58,22 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     return Outcome(facts, {"request_is_feasible": findings})
 
 
-def select(request: Request, config: Config, inventory: Inventory) -> Selection:
-    """Decide which linears to quantize and how, or refuse the request."""
-    refuse_unservable(request, config)
+def select(
+    request: Request, config: Config, inventory: Inventory, servers: Mapping[str, str] | None = None
+) -> Selection:
+    """Decide which linears to quantize and how, or refuse the request.
+
+    `servers` has the GPU of each engine that the load test would start here.
+    """
+    servers = servers or {}
     _refuse_uneven_ranks(request.tp, config, inventory)
+    return advised(request, lambda one: _select(one, config, inventory, servers), servers.values())
+
+
+def _select(
+    request: Request, config: Config, inventory: Inventory, servers: Mapping[str, str]
+) -> Selection:
+    layouts = served_layouts(request, config, servers)
     linears = list(inventory.linears.values())
 
     left = _with_their_groups(_left_by_choice(request, config, linears), linears)
@@ -78,10 +85,10 @@ def select(request: Request, config: Config, inventory: Inventory) -> Selection:
     chosen = [linear for linear in wanted if linear.name not in misfits]
     if not chosen:
         reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
-        raise Refusal(f"No layer is left to quantize: {reasons}.", "Change --exclude or --format.")
+        raise Conflict(f"No layer is left to quantize: {reasons}.", "")
     _refuse_split_blocks(request, quantizer.block[1], chosen)
     _refuse_impossible_rotation(request, chosen)
-    _refuse_unquantized_experts(request, config, linears, left)
+    _refuse_unquantized_experts(request, linears, left)
 
     wider = wider_candidate(request.engine, request.format, config, request.gpu)
     recipe = Recipe(
@@ -95,7 +102,6 @@ def select(request: Request, config: Config, inventory: Inventory) -> Selection:
     )
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, recipe, request.bits)
-    layouts = layouts_for(request, {request.format, recipe.wider or request.format}, config)
     return Selection(recipe, layouts, left, _warnings(request, misfits, linears))
 
 
@@ -161,10 +167,11 @@ def _refuse_uneven_ranks(tp: int, config: Config, inventory: Inventory) -> None:
 
 
 def _refuse_split_blocks(request: Request, block: int | None, linears: list[Linear]) -> None:
-    for name, reason in _obstacles(linears, block, request.tp).items():
-        raise Refusal(
+    for name, reason in (split := _obstacles(linears, block, request.tp)).items():
+        leaves = " --exclude ".join(sorted({name.rpartition(".")[2] for name in split}))
+        raise Conflict(
             f"With --tp {request.tp}, {request.format} does not fit {name}: {reason}.",
-            f"Give a smaller --tp, or --exclude {name.rpartition('.')[2]}.",
+            f"The blocks may also fit with a smaller --tp, or --exclude {leaves}.",
         )
 
 
@@ -172,9 +179,8 @@ def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None
     if request.rotate is None:
         return
     if any(linear.expert is not None for linear in linears):
-        raise Refusal(
-            "No engine rotates the inputs of routed experts: they would silently skip it.",
-            "Drop --rotate.",
+        raise Conflict(
+            "No engine rotates the inputs of routed experts: they would silently skip it.", ""
         )
     for name, reason in _obstacles(linears, request.rotate, request.tp).items():
         size = request.rotate
@@ -187,7 +193,7 @@ def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None
 
 
 def _refuse_unquantized_experts(
-    request: Request, config: Config, linears: list[Linear], left: dict[str, str]
+    request: Request, linears: list[Linear], left: dict[str, str]
 ) -> None:
     """transformers unpacks every expert that has a tensor of its own, quantized or not."""
     if FORMATS[request.format].weights is FP8 or all(
@@ -197,13 +203,10 @@ def _refuse_unquantized_experts(
     separate = [one for one in linears if one.expert is not None and one.source == one.weight]
     stays = next((left[one.name] for one in separate if one.name in left), None)
     if stays or (separate and request.has_budget):
-        serving = engines_serving([request.format], config, request.gpu)
-        others = " or ".join(name for name in serving if name != "transformers")
-        fix = "Quantize every expert, with no budget, or use --format fp8"
-        raise Refusal(
+        raise Conflict(
             f"transformers decodes the experts of every layer as {request.format}, and fails on "
             f"any that stay unquantized ({stays or 'a budget may leave some so'}).",
-            f"{fix}, or --engine {others} in place of transformers." if others else f"{fix}.",
+            "",
         )
 
 

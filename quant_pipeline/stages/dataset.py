@@ -18,6 +18,7 @@ from quant_pipeline.planning.estimates import refuse_if_too_large
 from quant_pipeline.progress import announce
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 
@@ -33,12 +34,15 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:
         return rehearsed
+    facts = chain.extended(rehearsed).facts(services.store)["recipe"]
+    for shortage in server_shortages(request, facts, services.launchers):
+        raise shortage
 
     def make(out: Path) -> Outcome:
         if not writes_own_text(request):
             return build_dataset(request, config, out, "cpu")
         refuse_unaffordable(request, config, device_kind(request.device))
-        refuse_if_too_large(request, chain.extended(rehearsed).facts(services.store)["recipe"], out)
+        refuse_if_too_large(request, facts, out)
         (source,) = services.inputs(chain)
         return services.on_device(chain, lambda device: build_dataset(request, source, out, device))
 
@@ -54,6 +58,7 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
 
 def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:
     """An engine that isn't where it should be, or text that isn't, before anything slow."""
+    refuse_unservable_here(request, config, launchers)
     engine_identity(request, launchers)
     dataset_identity(request, config)
 

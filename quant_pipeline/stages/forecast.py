@@ -1,15 +1,17 @@
 """What `plan` reports: the rehearsal's result, and what the real run would take."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_quantized
 from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.engines.doubts import cache_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import RecipeFacts, facts_of
@@ -18,12 +20,13 @@ from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import cache_folder
 from quant_pipeline.hub.fetch import ModelRef, model_name, weights_bytes
-from quant_pipeline.loadtest.launch import how_to_run, runners_for
+from quant_pipeline.loadtest.launch import how_to_run, other_release_ran, runners_for
 from quant_pipeline.planning.estimates import Estimate, estimate, shortages
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
 from quant_pipeline.stages.freeze import start_chain
+from quant_pipeline.stages.servers import server_shortages
 from quant_pipeline.stages.services import Services
 
 
@@ -91,17 +94,19 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
 
     facts, device = facts_of(outcomes)["recipe"], device_kind(request.device)
     needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
+    engines = {
+        engine: {"layout": layout, **_verdict(engine, request, services, needs)}
+        for engine, layout in facts["layouts"].items()
+    }
+    findings += _doubts(request, engines, read_config(config))
     return Forecast(
         request.model,
         format,
         "feasible",
-        findings + _warnings(request, facts, config),
+        findings + _warnings(request, facts, config, services),
         scheme=_scheme(Recipe.from_json(facts["recipe"])),
         layers=facts["layers"],
-        engines={
-            engine: {"layout": layout, **_verdict(engine, request, services, needs)}
-            for engine, layout in facts["layouts"].items()
-        },
+        engines=engines,
         device=device,
         bits=needs.bits,
         size_is_minimum=request.max_kl is not None,
@@ -139,9 +144,23 @@ def _verdict(engine: str, request: Request, services: Services, needs: Estimate)
     return {"verdict": "contract", "why": f"it is not configured. {how_to_run(engine)}"}
 
 
-def _warnings(request: Request, facts: RecipeFacts, config: Path) -> list[Finding]:
+def _doubts(
+    request: Request, engines: dict[str, dict[str, str]], config: Config
+) -> Iterator[Finding]:
+    """What the run would say beside its verdicts."""
+    for text, expected in engines.items():
+        engine, runs = parse_engine(text), expected["verdict"] == "ran"
+        yield from other_release_ran(engine) if runs else unread_rules(engine, config)
+        if request.kv_cache:
+            yield from cache_doubts(engine, config)
+
+
+def _warnings(
+    request: Request, facts: RecipeFacts, config: Path, services: Services
+) -> list[Finding]:
     """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
     lacking = shortages(request, facts, cache_folder("models"))
+    lacking += server_shortages(request, facts, services.launchers)
     try:
         refuse_unaffordable(request, config, device_kind(request.device))
     except Refusal as refusal:

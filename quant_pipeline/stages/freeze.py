@@ -6,7 +6,7 @@ from typing import Any
 
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import refuse_unservable
+from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef, model_name
 from quant_pipeline.hub.names import parse_model
@@ -55,7 +55,8 @@ def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Re
     partition = {"model": model.name, "revision": model.revision, "format": format}
     request = Request.model_validate(options.model_dump() | settled | partition)
     refuse_impossible_budget(format, request.bits)
-    refuse_unservable(request)
+    if request.gpu:
+        parse_gpu(request.gpu)
     return request
 
 

@@ -1,0 +1,65 @@
+"""Refuses now what the load test's servers would fail on after all the work."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.devices.gpus import allowed_gpus
+from quant_pipeline.engines.advice import Conflict
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import refuse_unservable
+from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import RecipeFacts
+from quant_pipeline.loadtest.launch import Launchers, launcher_for
+from quant_pipeline.planning.estimates import estimate
+from quant_pipeline.request import Request
+
+
+def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:
+    """An engine that is configured must also serve the request on this machine's GPU."""
+    config, gpus = read_config(folder), allowed_gpus(request.device)
+    servers = dict.fromkeys(launchers, gpus[0].capability or gpus[0].name) if gpus else {}
+    try:
+        refuse_unservable(request, config, servers)
+    except Conflict:
+        # Advice must suit the model's dimensions too, which only a refusal is worth importing for.
+        from quant_pipeline.models.inventory import take_inventory
+        from quant_pipeline.models.skeleton import trusting_remote_code
+        from quant_pipeline.planning.feasibility import select
+
+        with trusting_remote_code(request.trust_remote_code):
+            select(request, config, take_inventory(folder), servers)
+        raise
+
+
+def server_shortages(
+    request: Request, facts: RecipeFacts, launchers: Launchers
+) -> Iterator[Refusal]:
+    """Too few GPUs for a server, or too little of their memory for the weights alone."""
+    names = (parse_engine(engine).name for engine in request.engine)
+    servers = " and ".join(name for name in names if launcher_for(name, request, launchers))
+    gpus = allowed_gpus(request.device)
+    if not servers or not gpus:
+        return
+    elsewhere = f"a machine on which {servers} is not configured, for the verdict `contract`"
+    if len(gpus) < request.tp:
+        yield Refusal(
+            f"--tp {request.tp} needs as many GPUs to load-test {servers}, and this run may use "
+            f"{len(gpus)}.",
+            f"Use a smaller --tp, more GPUs, or {elsewhere}.",
+        )
+        return
+    needs, each = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
+    size = needs.source_bytes if request.compare_original else needs.bytes
+    if size > each * request.tp and not request.ignore_estimates:
+        what = "original, for --compare-original," if request.compare_original else "export"
+        larger = (2**power for power in range(len(gpus).bit_length()))
+        choices = [f"--tp {tp}" for tp in larger if size <= each * tp][:1]
+        yield Refusal(
+            f"The {what} takes about {decimal(size)}, and {servers} would have "
+            f"{decimal(each * request.tp)} on {request.tp} GPU(s) to load it.",
+            f"Use {', or '.join([*choices, 'larger GPUs', elsewhere])}. "
+            "--ignore-estimates tries anyway.",
+        )
