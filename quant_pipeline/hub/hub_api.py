@@ -1,15 +1,18 @@
 """What the Hugging Face hub is asked, and what its errors mean to a user."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import httpx2
-from huggingface_hub import HfApi, ModelInfo, RepoFile, errors, get_session
+from huggingface_hub import HfApi, ModelInfo, RepoFile, constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.fs.faults import explain_storage_faults
 
 TIMEOUT_SECONDS = 15
 LISTED_FIELDS = ["sha", "safetensors", "pipeline_tag"]
@@ -26,6 +29,8 @@ class RateLimited(Unavailable):
 
 @contextmanager
 def explain_hub_errors(model: str) -> Iterator[None]:
+    # Some of the client's calls take no timeout, and would otherwise wait for ever.
+    get_session().timeout = httpx2.Timeout(4 * TIMEOUT_SECONDS)
     try:
         yield
     except errors.HfHubHTTPError as error:
@@ -35,15 +40,17 @@ def explain_hub_errors(model: str) -> Iterator[None]:
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             raise _explain(model, error.__cause__) from None
         raise _unreachable(model, error) from None
-    except (httpx2.TransportError, errors.OfflineModeIsEnabled) as error:
+    except (httpx2.RequestError, errors.OfflineModeIsEnabled, json.JSONDecodeError) as error:
         raise _unreachable(model, error) from None
 
 
 def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
     response = error.response
+    said = " ".join(str(error.server_message or "").split())[:300].rstrip(".")
+    reason = f' The hub says: "{said}".' if said else ""
     if isinstance(error, errors.GatedRepoError):
         return Refusal(
-            f"{model} is gated, and you have no access to it yet.",
+            f"{model} is gated, and you have no access to it yet.{reason}",
             f"Accept its terms at https://huggingface.co/{model}, and set HF_TOKEN.",
         )
     if isinstance(error, errors.RevisionNotFoundError):
@@ -54,7 +61,19 @@ def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
         if after.isdecimal():
             return RateLimited(int(after))
         return RateLimited(limit.reset_in_seconds if limit else 300)
-    if response.status_code in (400, 401, 403, 404):
+    if isinstance(error, errors.EgressLimitError):
+        return Unavailable(f"The download limit is used up.{reason}", "Try again later.")
+    if response.status_code == 403:
+        return Refusal(
+            f"You may not read {model}.{reason}",
+            "Set HF_TOKEN to a token whose scope covers this repository.",
+        )
+    # A repository that doesn't exist gets a 401 too, which speaks of a username and password.
+    if response.status_code == 401 and re.search("credentials|token", said, re.IGNORECASE):
+        return Refusal(
+            f"The credentials for {model} were rejected.{reason}", "Set a valid HF_TOKEN."
+        )
+    if response.status_code in (400, 401, 404):
         return Refusal(
             f"{model} is neither a folder nor a model that the hub lets you read.",
             "Check the spelling (organisation/name); a private model needs a valid HF_TOKEN.",
@@ -76,8 +95,8 @@ def describe(model: str, revision: str | None) -> ModelInfo:
 
 
 def refuse_without_access(model: str) -> None:
-    with explain_hub_errors(model):
-        HfApi().auth_check(model)
+    """`HfApi.auth_check` takes no timeout."""
+    _get(model, f"models/{model}/auth-check")
 
 
 def list_models(organisation: str, page: str | None) -> tuple[list[ModelInfo], str | None]:
@@ -86,12 +105,17 @@ def list_models(organisation: str, page: str | None) -> tuple[list[ModelInfo], s
     `HfApi.list_models` can't stop between pages, and sleeps through a rate limit.
     """
     first = {"author": organisation, "sort": "createdAt", "expand": LISTED_FIELDS}
-    url = f"{HfApi().endpoint}/api/models?{page or urlencode(first, doseq=True)}"
-    with explain_hub_errors(organisation):
-        response = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
-        hf_raise_for_status(response)
+    response = _get(organisation, f"models?{page or urlencode(first, doseq=True)}")
     following = response.links.get("next", {}).get("url")
     return [ModelInfo(**item) for item in response.json()], following and urlsplit(following).query
+
+
+def _get(subject: str, path: str) -> httpx2.Response:
+    url = f"{HfApi().endpoint}/api/{path}"
+    with explain_hub_errors(subject):
+        response = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
+        hf_raise_for_status(response)
+    return response
 
 
 def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
@@ -127,5 +151,12 @@ def locate_tensors(model: str, commit: str, files: list[str]) -> dict[str, str]:
 
 def download(model: str, commit: str, name: str) -> Path:
     """A file in the hub's usual cache, which other tools share."""
-    with explain_hub_errors(model):
-        return Path(HfApi().hf_hub_download(model, name, revision=commit))
+    try:
+        with explain_storage_faults(constants.HF_HUB_CACHE), explain_hub_errors(model):
+            return Path(HfApi().hf_hub_download(model, name, revision=commit))
+    except (errors.XetDownloadError, RuntimeError, OSError) as error:
+        # Xet's client raises built-in errors, and so does a download that ends early.
+        raise Unavailable(
+            f"Downloading {name} of {model} failed: {str(error)[:300].rstrip('.')}.",
+            "Try again. If Xet's servers are out of reach, set HF_HUB_DISABLE_XET=1.",
+        ) from error
