@@ -84,6 +84,7 @@ class EngineFacts(TypedDict, total=False):
     failing_dtypes: dict[str, str]
     agreement: Record
     weights_distance: float
+    original_distance: float
     samples: list[dict[str, str]]
     # From a server.
     server_agreement: Record

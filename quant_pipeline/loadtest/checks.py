@@ -17,6 +17,8 @@ KL_WARNING = 0.2
 NEAREST_RATIO = 1.2
 # A plan that leaves nearly everything unquantized has no error to take a ratio of.
 NEGLIGIBLE_KL = 1e-4
+# Nothing is rounded in either original, so only the order of their sums may differ.
+ORIGINAL_DISTANCE_LIMIT = WEIGHTS_DISTANCE_LIMIT
 EXPERT_INPUT_SCALE = r"\.experts\..*input_scale$"
 NO_SERVER = rules.LOAD_NOT_TESTED.unchecked(
     "speed",
@@ -89,6 +91,17 @@ def check_weights(engine: str, distance: float) -> list[Finding]:
         f"KL from the plan is {distance:.3g}, and the limit is {WEIGHTS_DISTANCE_LIMIT}."
     )
     return [rules.ANSWERS_AGREE.error(engine, message)]
+
+
+def check_original(engine: str, distance: float) -> list[Finding]:
+    if distance <= ORIGINAL_DISTANCE_LIMIT:
+        return []
+    message = (
+        f"From the source's files {engine} loads another model than the one that was quantized: "
+        f"its median KL from ours is {distance:.3g}, and the limit is {ORIGINAL_DISTANCE_LIMIT}."
+    )
+    fix = "Load the source with `from_pretrained`, save it in a new folder, and quantize that."
+    return [rules.ANSWERS_AGREE.error("the original", message, fix)]
 
 
 def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Finding]:

@@ -70,7 +70,7 @@ def load_test(
     trials: dict[str, list[Outcome]] = {engine: [] for engine in layouts}
     scores = None
     if embedded:
-        trial, scores = try_embedded(setup, checkpoints[layouts[embedded]], scorer)
+        trial, scores = try_embedded(setup, checkpoints[layouts[embedded]], reference, scorer)
         trials[embedded].append(trial)
     scores = scores or scorer()
 

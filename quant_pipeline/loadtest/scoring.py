@@ -62,6 +62,16 @@ def weights_distance(model: StreamedModel, codes: Codes, tokens: Tensor, logits:
     ignores the few tokens at which a last-bit difference picks another expert.
     """
     states = run_model(model, tokens[None], partial(codes.overlay, inputs_of=lambda _: None))
-    planned = next(model.log_probabilities(states))
-    served = logits.to(planned.device).float().log_softmax(-1)
-    return measure_tokens(planned, served, tokens)[0].median().item()
+    return _median_kl(next(model.log_probabilities(states)), logits, tokens)
+
+
+@torch.no_grad()
+def original_distance(reference: Reference, engine_logits: Callable[[Tensor], Tensor]) -> float:
+    """Median KL from our original to the engine's, on the first sequence."""
+    tokens, ours = next(reference.beside())
+    return _median_kl(ours, engine_logits(tokens), tokens)
+
+
+def _median_kl(expected: Tensor, logits: Tensor, tokens: Tensor) -> float:
+    served = logits.to(expected.device).float().log_softmax(-1)
+    return measure_tokens(expected, served, tokens)[0].median().item()

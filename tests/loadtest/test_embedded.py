@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from quant_pipeline.checkpoint.files import read_headers
 from quant_pipeline.devices.memory import Memory
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.loadtest import may_pass_again
@@ -14,7 +15,8 @@ from quant_pipeline.loadtest.embedded import capacity
 from quant_pipeline.loadtest.embedded.fresh_process import fresh_process
 from quant_pipeline.loadtest.logs import EngineFailure
 from quant_pipeline.steps import LOAD_TEST
-from tests.loadtest.exports import scale_weights
+from tests.loadtest.exports import make_export, scale_weights
+from tests.tiny_models import build_tiny_model
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -39,6 +41,7 @@ def test_a_healthy_export_runs(exported, format, tmp_path):
     assert facts["quality"]["kl"] == pytest.approx(facts["simulated_kl"], rel=0.2)
     assert all(sample["original"] and sample["quantized"] for sample in engine["samples"])
     assert 0 < facts["layer_error"][0] < facts["layer_error"][1] < 1
+    assert engine["original_distance"] < 1e-4
     runs_in_any_dtype = format in ("fp8", "int4_awq")
     assert [*engine["failing_dtypes"]] == ([] if runs_in_any_dtype else ["float16", "float32"])
 
@@ -91,6 +94,18 @@ def test_a_fault_smaller_than_the_rounding_noise_is_caught(exported, tmp_path):
     edit = scale_weights("model.layers.1.self_attn.v_proj", 2)
     outcome = exported("mxfp4").damaged(tmp_path / "x", edit).load_test(tmp_path, rehearsal=True)
     assert any("other weights" in f.message for f in outcome.checks["agrees_with_reference"])
+
+
+def test_quantizing_other_weights_than_the_engine_loads_is_caught(tmp_path, monkeypatch):
+    """Our reader is made to take an older model's, so that all of our own figures agree."""
+    source = build_tiny_model("llama", tmp_path / "source")
+    older = read_headers(build_tiny_model("llama", tmp_path / "older", seed=1))
+    for reader in ("models.streaming", "export.checkpoint"):
+        monkeypatch.setattr(f"quant_pipeline.{reader}.read_headers", lambda _: older)
+    outcome = make_export(source, tmp_path, "fp8").load_test(tmp_path / "out", rehearsal=True)
+    (error,) = (finding for finding in outcome.findings if finding.severity == "error")
+    assert (error.rule, error.subject) == ("answers-agree", "the original")
+    assert not may_pass_again(outcome)
 
 
 def test_a_wrong_activation_scale_is_caught(exported, tmp_path):

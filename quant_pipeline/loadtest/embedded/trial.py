@@ -16,13 +16,15 @@ from quant_pipeline.loadtest.checks import (
     check_agreement,
     check_answers,
     check_loading,
+    check_original,
     check_weights,
 )
 from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
 from quant_pipeline.loadtest.embedded.fresh_process import FreshProcess, fresh_process
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_log
-from quant_pipeline.loadtest.scoring import Scores, weights_distance
+from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
 from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.models.reference import Reference
 
 ENGINE = "transformers"
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -51,7 +53,10 @@ class Loading:
 
 
 def try_embedded(
-    setup: TrialSetup, checkpoint: Path, score: Callable[[Callable[[Tensor], Tensor]], Scores]
+    setup: TrialSetup,
+    checkpoint: Path,
+    reference: Reference,
+    score: Callable[[Callable[[Tensor], Tensor]], Scores],
 ) -> tuple[Outcome, Scores | None]:
     """`score` takes the engine's logits. The scores are None if it failed before giving them."""
     prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
@@ -64,6 +69,9 @@ def try_embedded(
         with fresh_process(setup.out / "transformers-original.log") as process:
             usual = _load(process, setup, setup.source, _loader(setup))
             originals = process.call("generate", prompts=prompts, length=length)
+            # Every other figure compares with our own reading of the source.
+            facts["original_distance"] = original_distance(reference, process.logits)
+            checks["agrees_with_reference"] = check_original(ENGINE, facts["original_distance"])
         with fresh_process(setup.out / "transformers.log") as process:
             loading = _load(process, setup, checkpoint, _loader(setup))
             checks["loads_every_tensor"] = check_loading(
@@ -89,7 +97,7 @@ def try_embedded(
         )
         for dtype in failing
     ]
-    checks["agrees_with_reference"] = [
+    checks["agrees_with_reference"] += [
         *check_agreement(ENGINE, scores.agreement),
         *check_weights(ENGINE, distance),
         *check_answers(ENGINE, answers, originals),
