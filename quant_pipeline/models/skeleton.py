@@ -30,6 +30,26 @@ def remote_code_is_trusted() -> bool:
     return _trusted.get()
 
 
+@contextmanager
+def refusing_bad_config() -> Iterator[None]:
+    """A model's classes check little, and raise whatever their first use of a bad value does."""
+    try:
+        yield
+    except (Refusal, MemoryError):
+        raise
+    except Exception as error:
+        if getattr(error, "errno", None):
+            raise  # The machine's fault.
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+        raise Refusal(
+            f"transformers {transformers.__version__} can't build a model from this config.json "
+            f"({reason}).",
+            "Use the config.json that was saved with the weights, and check that it sets "
+            "every size.",
+        ) from error
+
+
+@refusing_bad_config()
 def load_config(folder: Path) -> Any:
     raw = read_config(folder)
     known = raw.get("model_type") in transformers.CONFIG_MAPPING
@@ -66,6 +86,7 @@ def model_class(config: Any) -> Any:
     return found
 
 
+@refusing_bad_config()
 def build_skeleton(folder: Path) -> Any:
     """Parameters are on the meta device. Computed buffers, such as rotary tables, are real."""
     config = load_config(folder)
@@ -83,6 +104,7 @@ def build_skeleton(folder: Path) -> Any:
     return model.eval().requires_grad_(False)
 
 
+@refusing_bad_config()
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The decoder's stack of layers, and its name in the model."""
     depth = model.config.get_text_config().num_hidden_layers

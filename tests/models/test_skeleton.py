@@ -1,0 +1,24 @@
+import pytest
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.planning.feasibility import assess
+from tests.rehearsal.helpers import LLAMA_8B, config_only, request
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "dots1"},
+        {"model_type": ["llama"]},
+        LLAMA_8B | {"hidden_size": "wide"},
+        LLAMA_8B | {"intermediate_size": -1},
+        LLAMA_8B | {"num_attention_heads": 0},
+        LLAMA_8B | {"hidden_act": "unheard_of"},
+        LLAMA_8B | {"dtype": "bfloat17"},
+        LLAMA_8B | {"rope_scaling": {"rope_type": "unheard_of"}},
+        LLAMA_8B | {"architectures": ["Qwen3MoeForCausalLM"]},
+    ],
+)
+def test_a_config_that_transformers_cannot_build_is_refused(tmp_path, config):
+    with pytest.raises(Refusal, match=r"can't build a model from this config.json \(\w+: "):
+        assess(request(), config_only(tmp_path, config))
