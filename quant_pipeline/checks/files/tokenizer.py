@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import read_object
 from quant_pipeline.findings import Finding, Severity
 
@@ -19,6 +20,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+GENERATION = "generation_config.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json")
 
 _TEXT = "  Naïve   café, 3.14159 and 東京 🙂\n\tdef f(x): return x**2  # DONE"
@@ -41,9 +43,10 @@ def check_tokenizer(folder: Path) -> Iterator[Finding]:
 def compare_tokenizers(folder: Path, source: Path) -> Iterator[Finding]:
     if (limit := _truncation(folder)) and limit != _truncation(source):
         yield RULE.error("tokenizer.json", f"It truncates at {limit} tokens, unlike the source's.")
-    for name in (*PROCESSOR_FILES, "processor_config.json", "generation_config.json"):
+    for name in (*PROCESSOR_FILES, "processor_config.json", GENERATION):
         if (source / name).is_file():
             yield from _compare_settings(folder, source, name)
+    yield from _compare_stops(folder, source)
     changed = [name for name in TOKENIZER_FILES if _content(folder, name) != _content(source, name)]
     if not changed:
         return
@@ -73,6 +76,29 @@ def _compare_settings(folder: Path, source: Path, name: str) -> Iterator[Finding
             severity = "error" if is_processor and not isinstance(before[key], str) else "warning"
             message = f"It is {after[key]}, and in the source {before[key]}."
             yield RULE.finding(severity, f"{name}: {key}", message)
+
+
+def _compare_stops(folder: Path, source: Path) -> Iterator[Finding]:
+    """A model that has lost one writes on past the end of its turn."""
+    # Loaders go by config.json only where there is no other file.
+    before = GENERATION if (source / GENERATION).is_file() else "config.json"
+    after = GENERATION if (folder / GENERATION).is_file() else before
+    if lost := sorted(_stops(source / before) - _stops(folder / after)):
+        message = f"The source stops generating at {', '.join(lost)}, and that is lost here."
+        yield RULE.error(
+            after, message, f"Restore eos_token_id and stop_strings from the source's {before}."
+        )
+
+
+def _stops(file: Path) -> set[str]:
+    settings = read_object(file) if file.is_file() else {}
+    values = [
+        text_config(settings).get("eos_token_id"),
+        settings.get("eos_token_id"),
+        settings.get("stop_strings"),
+    ]
+    listed = (value if isinstance(value, list) else [value] for value in values)
+    return {repr(stop) for stops in listed for stop in stops if stop is not None}
 
 
 def _truncation(folder: Path) -> int | None:
