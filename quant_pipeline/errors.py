@@ -15,3 +15,11 @@ class Refusal(Exception):
 
 class Unavailable(Refusal):
     """A service, disk or GPU can't be used right now. The nightly run tries again."""
+
+
+class SourceChanged(Unavailable):
+    def __init__(self, name: object) -> None:
+        super().__init__(
+            f"{name} has changed since this run pinned it.",
+            "Once nothing is writing to it, start a new run of the whole chain.",
+        )

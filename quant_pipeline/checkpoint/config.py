@@ -6,12 +6,18 @@ from typing import Any
 Config = Mapping[str, Any]
 
 
+DTYPE_KEYS = ("dtype", "torch_dtype")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def text_config(config: Config) -> Config:
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
+
+
+def declared_dtype(config: Config) -> Any:
+    values = (part.get(key) for part in (config, text_config(config)) for key in DTYPE_KEYS)
+    return next(filter(None, values), None)
 
 
 def is_qwen3_5(config: Config) -> bool:

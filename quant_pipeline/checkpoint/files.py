@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from quant_pipeline.checkpoint.config import declared_dtype
+from quant_pipeline.checkpoint.weight_files import INDEX, WeightFiles, find_weights, indexed
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.lfs import refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_DIMENSIONS = 64  # Of a tensor in torch or numpy.
 REFETCH = "Download or copy the model again."
@@ -70,13 +71,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def read_headers(folder: Path) -> dict[str, TensorInfo]:
     """Every tensor of the model, by name."""
-    index = _read_index(folder)
-    if index is not None:
-        files = [folder / shard for shard in sorted(set(index.values()))]
-    elif (folder / "model.safetensors").is_file():
-        files = [folder / "model.safetensors"]
-    else:
-        files = sorted(folder.glob("*.safetensors"), key=str)
+    found = folder_weights(folder)
+    files = [folder / name for name in found.files] or sorted(folder.glob("*.safetensors"), key=str)
     if not files:
         raise Refusal(
             f"{folder} has no safetensors weights.",
@@ -85,16 +81,39 @@ def read_headers(folder: Path) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for file in files:
         tensors |= read_header(file)
-    if absent := sorted((index or {}).keys() - tensors.keys()):
-        raise Refusal(f"{INDEX} in {folder} lists {absent[0]}, which no shard holds.", REFETCH)
+    if absent := sorted((found.weight_map or {}).keys() - tensors.keys()):
+        message = f"{found.index} in {folder} lists {absent[0]}, which no shard holds."
+        raise Refusal(message, REFETCH)
     return tensors
 
 
 def tensor_names(folder: Path) -> list[str] | None:
     """The names in the index or the files. None for a folder that holds only a config."""
-    if (index := _read_index(folder)) is not None:
-        return list(index)
-    return list(read_headers(folder)) if any(folder.glob("*.safetensors")) else None
+    found = _present_weights(folder)
+    if found.weight_map:
+        return list(found.weight_map)
+    return list(read_headers(folder)) if found.files or any(folder.glob("*.safetensors")) else None
+
+
+def weights_dtype(folder: Path) -> str | None:
+    """torch's name for the dtype that `from_pretrained` takes if the config names none."""
+    found = _present_weights(folder)
+    if found.dtype or not found.files or not (folder / found.first).is_file():
+        return found.dtype
+    header = read_header(folder / found.first)
+    return first_float_dtype({name: info.dtype for name, info in header.items()})
+
+
+def implied_dtype(folder: Path) -> dict[str, str]:
+    """For a stage's key. Empty where the config or the default, bfloat16, gives the dtype."""
+    dtype = None if declared_dtype(read_config(folder)) else weights_dtype(folder)
+    return {"dtype": dtype} if dtype and dtype != "bfloat16" else {}
+
+
+def first_float_dtype(dtypes: dict[str, str]) -> str | None:
+    """Of one file's tensors, in the order of their names."""
+    floats = (dtypes[name] for name in sorted(dtypes) if dtypes[name] in ("F16", "BF16", "F32"))
+    return next((DTYPES[dtype][1] for dtype in floats), None)
 
 
 def read_header(file: Path) -> dict[str, TensorInfo]:
@@ -148,24 +167,32 @@ def _parse_header(file: Path, local: Path, end: int) -> dict[str, TensorInfo]:
     return dict(reversed(tensors.items()))
 
 
-def _read_index(folder: Path) -> dict[str, str] | None:
-    if not (folder / INDEX).is_file():
-        return None
-    index = read_object(folder / INDEX).get("weight_map")
-    if not isinstance(index, dict):
-        raise Refusal(f"{folder / INDEX} has no weight_map.", REFETCH)
-    for shard in index.values():
-        if not (isinstance(shard, str) and shard.endswith(".safetensors")) or {"/", "\\"} & {
-            *shard
-        }:
-            raise Refusal(
-                f"{folder / INDEX} names the shard {shard!r}.",
-                "A shard must be a safetensors file in the model's own folder.",
-            )
-    return index
+def folder_weights(folder: Path) -> WeightFiles:
+    return find_weights(
+        lambda name: (folder / name).is_file(), lambda name: read_object(folder / name)
+    )
+
+
+def _present_weights(folder: Path) -> WeightFiles:
+    """Where the weights have not been fetched, an index stands for them."""
+    found = folder_weights(folder)
+    if any((folder / name).is_file() for name in found.files):
+        return found
+    return (
+        indexed(INDEX, read_object(folder / INDEX))
+        if (folder / INDEX).is_file()
+        else WeightFiles([])
+    )
 
 
 def read_object(file: Path) -> dict[str, Any]:
+    value = read_json(file)
+    if not isinstance(value, dict):
+        raise Refusal(f"{file} does not hold a JSON object.", REFETCH)
+    return value
+
+
+def read_json(file: Path) -> Any:
     content = file.read_bytes()
     refuse_lfs_pointer(file, content)
     if json.detect_encoding(content) != "utf-8":
@@ -174,9 +201,6 @@ def read_object(file: Path) -> dict[str, Any]:
             "Save it as plain UTF-8.",
         )
     try:
-        value = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{file} is not valid JSON: {error}.", REFETCH) from error
-    if not isinstance(value, dict):
-        raise Refusal(f"{file} does not hold a JSON object.", REFETCH)
-    return value

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.source_files import refuse_adapter
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.files.engine_contract import check_limits
 from quant_pipeline.checks.layouts.declaration import FLOATS
@@ -38,6 +39,8 @@ def check_checkpoint(
     with ExitStack() as stack:
         stored = stack.enter_context(open_checkpoint(checkpoint, weights=deep or bool(source)))
         original = stack.enter_context(open_checkpoint(source, weights=True)) if source else None
+        if original:
+            refuse_adapter(str(source), original.files.names)
         if original and original.method:
             raise Refusal(f"{source} is itself quantized.", "Give --source the original model.")
         findings = list(_check_layout(stored))

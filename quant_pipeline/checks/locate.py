@@ -9,7 +9,7 @@ from typing import Any
 from upath import UPath
 
 from quant_pipeline.checkpoint.files import read_headers
-from quant_pipeline.checkpoint.source_files import is_weights, model_files, refuse_unusable_files
+from quant_pipeline.checkpoint.source_files import model_files, refuse_unusable_files
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
@@ -29,11 +29,19 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
     opener = _open_on_hub(name, revision) if is_on_hub(name) else _open_on_s3(name)
     with TemporaryDirectory() as scratch, opener as (remote, names, download):
         refuse_unusable_files(name, names)
-        for file in model_files(names):
-            if weights or not is_weights(file):
-                Path(scratch, file).parent.mkdir(exist_ok=True)
-                download(file, Path(scratch, file))
-        yield StoredCheckpoint(Path(scratch), None if weights else read_headers(remote))
+
+        def fetch(file: str) -> Path:
+            if not (target := Path(scratch, file)).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                download(file, target)
+            return target
+
+        found = model_files(names, fetch)
+        for file in found.all:
+            # A missing shard is named when its header is read.
+            if file in names and (weights or not file.endswith(".safetensors")):
+                fetch(file)
+        yield StoredCheckpoint(Path(scratch), None if weights else read_headers(remote), found)
 
 
 @contextmanager

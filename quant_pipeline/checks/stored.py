@@ -11,6 +11,7 @@ from typing import Any
 from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_object
 from quant_pipeline.checkpoint.names import experts_name, fused_name
+from quant_pipeline.checkpoint.source_files import ModelFiles, local_files
 from quant_pipeline.checks.layouts import compressed_tensors, fp8, modelopt
 from quant_pipeline.checks.layouts.declaration import FLOATS, WEIGHT_SCALES, Declaration, Expected
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8
@@ -67,11 +68,17 @@ class StoredLinear:
 
 
 class StoredCheckpoint:
-    def __init__(self, folder: Path, headers: dict[str, TensorInfo] | None = None) -> None:
-        """`folder` holds the small files. `headers` are for weights that lie elsewhere."""
+    def __init__(
+        self,
+        folder: Path,
+        headers: dict[str, TensorInfo] | None = None,
+        files: ModelFiles | None = None,
+    ) -> None:
+        """`folder` holds the small files. The rest is for a checkpoint that lies elsewhere."""
         self.folder = folder
         self.config = read_config(folder)
         self.headers = headers or read_headers(folder)
+        self.files = files or local_files(folder)
 
     @cached_property
     def inline_config(self) -> Any:
@@ -164,6 +171,11 @@ class StoredCheckpoint:
             if layer := decoder_layer(name):
                 names[layer[1]].append(name)
         return dict(names)
+
+    def is_in_decoder(self, name: str) -> bool:
+        """A numbered layer past the last predicts ahead, for speculative decoding only."""
+        layer, depth = decoder_layer(name), text_config(self.config).get("num_hidden_layers")
+        return layer is not None and not (isinstance(depth, int) and layer[1] >= depth)
 
     def dimensions(self, name: str) -> tuple[int, int]:
         linear, scheme = self.known[name]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes, LayerCodes
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_tensor
+from quant_pipeline.checkpoint.weight_files import WEIGHTS_KEY
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.engines.engine import Engine, parse_engine
 from quant_pipeline.engines.serving import required_placeholders
@@ -23,7 +24,7 @@ from quant_pipeline.export.shards import ShardWriter
 from quant_pipeline.export.small_files import copy_small_files, with_dtype, write_json
 from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
-from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.inventory import EXPERT_PARTS, Inventory, take_inventory
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
 from quant_pipeline.progress import track
 from quant_pipeline.request import Request
@@ -61,13 +62,23 @@ def write_checkpoint(
 ) -> None:
     layout = importlib.import_module(LAYOUTS[layout_name])
     config, remaining = read_config(source), dict(read_headers(source))
+    config.pop(WEIGHTS_KEY, None)  # Ours have the usual names.
     formats = codes.recipe.schemes(codes.plan)
     matrices = [
         name.removesuffix(".weight")
         for name, info in sorted(remaining.items())
         if name.endswith(".weight") and len(info.shape) == 2
     ]
-    contents = Contents(config, take_inventory(source), codes.recipe, formats, matrices, engines)
+    inventory = take_inventory(source)
+    # A server asks about stacked experts under the first one's name.
+    matrices += [
+        f"{parent}.0.{part}"
+        for name in inventory.unloaded
+        for parent, _, leaf in [name.rpartition(".")]
+        if parent.endswith(".experts") and len(remaining[name].shape) == 3
+        for part in EXPERT_PARTS.get(leaf, (leaf,))
+    ]
+    contents = Contents(config, inventory, codes.recipe, formats, matrices, engines)
     placeholders = [name for engine in engines for name in required_placeholders(engine, config)]
 
     # An interrupted export's shards must not be taken for this one's.

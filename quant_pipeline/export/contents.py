@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.engine import Engine
@@ -23,11 +22,9 @@ class Contents:
     # Those that read this layout.
     engines: list[Engine]
 
-    @cached_property
+    @property
     def stack(self) -> str:
-        """The name of the list of decoder layers, such as `model.language_model.layers`."""
-        linear = next(iter(self.inventory.linears.values()))
-        return linear.name.partition(f".{linear.layer}.")[0]
+        return self.inventory.stack
 
     def linears(self, format: Format | None = None) -> list[Linear]:
         """The quantized linears, or only those in one format."""

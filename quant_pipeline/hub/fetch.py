@@ -4,23 +4,26 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
-from quant_pipeline.checkpoint.files import read_config, read_headers
+from quant_pipeline.checkpoint.config import declared_dtype
+from quant_pipeline.checkpoint.files import first_float_dtype, read_config, read_header
 from quant_pipeline.checkpoint.source_files import (
-    INDEX,
-    TEMPLATES,
+    ModelFiles,
     is_paperwork,
-    is_weights,
+    local_files,
     model_files,
     refuse_quantized,
-    refuse_unusable_files,
+    refuse_unusable_source,
 )
-from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.checkpoint.weight_files import INDEX
+from quant_pipeline.errors import Refusal, SourceChanged, Unavailable
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.files import FileState
 from quant_pipeline.hub import hub_api
 from quant_pipeline.hub.names import is_on_hub, parse_model
 
@@ -36,6 +39,12 @@ class ModelRef:
     revision: str
 
 
+@dataclass(frozen=True)
+class Listing:
+    files: ModelFiles
+    states: dict[str, FileState]
+
+
 def model_name(text: str) -> str:
     """The name that partitions and pointers know a typed model by. Needs no network."""
     return parse_model(text)[0]
@@ -44,7 +53,7 @@ def model_name(text: str) -> str:
 def resolve_model(text: str) -> ModelRef:
     name, revision = parse_model(text)
     if not is_on_hub(name):
-        return ModelRef(name, _digest_of_folder(name))
+        return ModelRef(name, _digest(name, _list_folder(name)))
     last_seen = files.cache_folder("revisions") / value_digest([name, revision])
     try:
         info = hub_api.describe(name, revision)
@@ -61,118 +70,127 @@ def content_digest(ref: ModelRef) -> str:
     """Names what the model computes with: a commit to its card leaves this as it is."""
     if not is_on_hub(ref.name):
         return ref.revision
-    listing = _hub_listing(ref)
-    return value_digest({name: listing[name][0] for name in _content_files(list(listing))})
+    return _digest(ref.name, list_source(ref))
 
 
 def weights_bytes(ref: ModelRef) -> int:
-    sizes = _sizes(ref)
-    return sum(sizes[name] for name in model_files(sizes) if is_weights(name))
+    source = list_source(ref)
+    return sum(source.states[name].size for name in source.files.weights)
 
 
 def fetch_config(ref: ModelRef) -> Path:
     """A folder with the model's small files and tensor names. No weights are downloaded."""
-    names = list(_sizes(ref))
-    refuse_unusable_files(ref.name, names)
+    source = list_source(ref)
     if ref.name.startswith("/"):
         folder = Path(ref.name)
     else:
         folder = _cached(ref) / "config"
         files.write_note(_cached(ref) / "used", time.time())
-        _gather(ref, [name for name in model_files(names) if not is_weights(name)], folder)
-    refuse_quantized(ref.name, read_config(folder), names)
-    if folder != Path(ref.name) and not (folder / INDEX).exists():
-        _write_index(ref, folder)
+        small = [name for name in source.files.others if not name.endswith(".safetensors")]
+        _gather(ref, source, small, folder)
+    refuse_quantized(ref.name, read_config(folder), source.files.names)
+    if folder != Path(ref.name):
+        _write_index(ref, source, folder)
     return folder
 
 
 def fetch_model(ref: ModelRef) -> Path:
     """A folder with the model's small files and safetensors."""
-    folder = fetch_config(ref)
+    folder, source = fetch_config(ref), list_source(ref)
     if folder != Path(ref.name):
         folder = _cached(ref) / "model"
-        _gather(ref, model_files(_sizes(ref)), folder)
-    elif _digest_of_folder(ref.name) != ref.revision:
-        raise _changed(ref)
+        _gather(ref, source, source.files.all, folder)
+    else:
+        _refuse_if_changed(ref, source)
     return folder
 
 
-def _content_files(names: list[str]) -> list[str]:
-    return [name for name in model_files(names) if not is_paperwork(name)]
+def list_source(ref: ModelRef) -> Listing:
+    return _list_commit(ref) if is_on_hub(ref.name) else _list_folder(ref.name)
 
 
 def _cached(ref: ModelRef) -> Path:
     return files.cache_folder("models") / value_digest([ref.name, ref.revision])
 
 
-def _sizes(ref: ModelRef) -> dict[str, int]:
-    if is_on_hub(ref.name):
-        return {name: size for name, (_, size) in _hub_listing(ref).items()}
-    return {name: state.size for name, state in _folder_listing(ref.name).items()}
-
-
-def _hub_listing(ref: ModelRef) -> dict[str, tuple[str, int]]:
+def _list_commit(ref: ModelRef) -> Listing:
     """A commit never changes, so the hub is asked once."""
     path = _cached(ref) / "listing.json"
     listing = files.read_json(path)
     if listing is None:
         listing = hub_api.list_commit(ref.name, ref.revision)
         files.write_note(path, listing)
-    return listing
+    found = model_files(listing, partial(hub_api.download, ref.name, ref.revision))
+    refuse_unusable_source(ref.name, found)
+    states = {name: FileState(size, 0, blob) for name, (blob, size) in listing.items()}
+    return Listing(found, states)
 
 
-def _folder_listing(name: str) -> dict[str, files.FileState]:
+def _list_folder(name: str) -> Listing:
     folder = files.locate(name)
-    if not isinstance(folder, Path):
-        with explain_storage_faults(name):
-            if listing := files.list_files(folder):
-                return listing
-    elif folder.is_dir():
-        # Not recursive: a training run's folder holds many checkpoints below its own files.
-        paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
-        return {str(p.relative_to(folder)): files.file_state(p) for p in paths if p.is_file()}
-    raise Refusal(f"There is no folder {name}.", "Give the folder that holds config.json.")
+    with explain_storage_faults(name):
+        if isinstance(folder, Path) and folder.is_dir():
+            found = local_files(folder)
+            states = {file: files.file_state(folder / file) for file in found.names}
+        elif not isinstance(folder, Path) and (states := files.list_files(folder)):
+            found = model_files(states, cast(Path, folder).joinpath)
+        else:
+            raise Refusal(f"There is no folder {name}.", "Give the folder that holds config.json.")
+    refuse_unusable_source(name, found)
+    return Listing(found, states)
 
 
-def _digest_of_folder(name: str) -> str:
-    listing = _folder_listing(name)
-    refuse_unusable_files(name, listing)
-    content = _content_files(list(listing))
+def _digest(name: str, source: Listing) -> str:
+    content = [file for file in source.files.all if not is_paperwork(file)]
     if not name.startswith("/"):
-        # S3 hashes what it stores, so nothing is downloaded to learn that nothing changed.
-        return value_digest({file: listing[file].stamp for file in content})
+        # The hub and S3 hash what they store, so no weights are downloaded for this.
+        return value_digest({file: source.states[file].stamp for file in content})
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
         digests = pool.map(file_digest, [Path(name, file) for file in content])
         return value_digest(dict(zip(content, digests, strict=True)))
 
 
-def _gather(ref: ModelRef, names: list[str], folder: Path) -> None:
+def _refuse_if_changed(ref: ModelRef, source: Listing) -> None:
+    if not is_on_hub(ref.name) and _digest(ref.name, source) != ref.revision:
+        raise SourceChanged(ref.name)
+
+
+def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> None:
     """Put exactly these files in `folder`, whatever else the hub's cache holds."""
     missing = [name for name in names if not (folder / name).exists()]
+    if missing:
+        _refuse_if_changed(ref, source)
     with explain_storage_faults(ref.name):
         for name in missing:
             with files.replacing(folder / name) as draft:
                 if is_on_hub(ref.name):
                     draft.symlink_to(hub_api.download(ref.name, ref.revision, name).resolve())
                     continue
-                files.download(files.locate(ref.name) / name, draft)
-                if _digest_of_folder(ref.name) != ref.revision:
-                    raise _changed(ref)
+                remote = files.locate(ref.name)
+                files.download(remote / name, draft)
+                # Its time shows a file that was overwritten meanwhile, and then restored.
+                if files.list_files(remote).get(name) != source.states[name]:
+                    raise SourceChanged(ref.name)
 
 
-def _write_index(ref: ModelRef, folder: Path) -> None:
-    """List the tensors of a model that has no index, from its headers."""
+def _write_index(ref: ModelRef, source: Listing, folder: Path) -> None:
+    """Say what the absent weights would: their tensors' names and, if need be, their dtype."""
+    found, written = source.files.found, files.read_json(folder / INDEX) or {}
+    needs_dtype = not declared_dtype(read_config(folder))
+    is_current = {*written.get("weight_map", {}).values()} == {*found.files}
+    if is_current and (not needs_dtype or "dtype" in written.get("metadata", {})):
+        return
+    _refuse_if_changed(ref, source)
+    read = [found.first] * needs_dtype if found.weight_map else found.files
+    dtypes = {file: _tensor_dtypes(ref, file) for file in read}
+    places = found.weight_map or {name: file for file in dtypes for name in dtypes[file]}
+    dtype = (found.dtype or first_float_dtype(dtypes[found.first])) if needs_dtype else None
+    files.write_json(folder / INDEX, {"metadata": {"dtype": dtype}, "weight_map": places})
+
+
+def _tensor_dtypes(ref: ModelRef, file: str) -> dict[str, str]:
     if is_on_hub(ref.name):
-        names = [name for name in model_files(_sizes(ref)) if is_weights(name)]
-        places = hub_api.locate_tensors(ref.name, ref.revision, names)
-    else:
-        with explain_storage_faults(ref.name):
-            headers = read_headers(cast(Path, files.locate(ref.name)))
-        places = {tensor: info.file.name for tensor, info in headers.items()}
-    files.write_json(folder / INDEX, {"metadata": {}, "weight_map": places})
-
-
-def _changed(ref: ModelRef) -> Refusal:
-    return Unavailable(
-        f"{ref.name} has changed since this run pinned it.", "Start a new run of the whole chain."
-    )
+        return hub_api.tensor_dtypes(ref.name, ref.revision, file)
+    with explain_storage_faults(ref.name):
+        header = read_header(cast(Path, files.locate(ref.name) / file))
+    return {name: info.dtype for name, info in header.items()}

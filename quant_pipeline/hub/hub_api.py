@@ -132,21 +132,18 @@ def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
         return {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
 
 
-def locate_tensors(model: str, commit: str, files: list[str]) -> dict[str, str]:
-    """The file that holds each tensor. Only the headers are read."""
-    places: dict[str, str] = {}
-    for file in files:
-        try:
-            with explain_hub_errors(model):
-                header = HfApi().parse_safetensors_file_metadata(
-                    model, file, revision=commit, timeout=4 * TIMEOUT_SECONDS
-                )
-        except errors.SafetensorsParsingError as error:
-            raise Refusal(
-                f"{file} of {model} is not a sound safetensors file.", "Try another revision."
-            ) from error
-        places |= dict.fromkeys(header.tensors, file)
-    return places
+def tensor_dtypes(model: str, commit: str, file: str) -> dict[str, str]:
+    """By the tensors' names. Only the header is read."""
+    try:
+        with explain_hub_errors(model):
+            header = HfApi().parse_safetensors_file_metadata(
+                model, file, revision=commit, timeout=4 * TIMEOUT_SECONDS
+            )
+    except errors.SafetensorsParsingError as error:
+        raise Refusal(
+            f"{file} of {model} is not a sound safetensors file.", "Try another revision."
+        ) from error
+    return {name: tensor.dtype for name, tensor in header.tensors.items()}
 
 
 def download(model: str, commit: str, name: str) -> Path:

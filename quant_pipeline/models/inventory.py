@@ -53,12 +53,22 @@ class Inventory:
     dtype: torch.dtype
     # Checkpoint tensors by name, and the per-expert names of those that are 3-D.
     views: dict[str, ParameterView]
+    # Those that transformers never loads, such as a layer for multi-token prediction.
+    unloaded: list[str]
+
+    @property
+    def stack(self) -> str:
+        """The checkpoint's name for the list of decoder layers, such as `model.layers`."""
+        linear = next(iter(self.linears.values()))
+        return linear.name.partition(f".{linear.layer}.")[0]
 
 
 def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None = None) -> Inventory:
     model = build_skeleton(folder) if skeleton is None else skeleton
     stack, layers = decoder_layers(model)
-    views = find_views(model, names or tensor_names(folder))
+    names = names or tensor_names(folder)
+    views = find_views(model, names)
+    unloaded = sorted({*(names or ())} - views.keys())
     state = model.state_dict()
     matrices = {
         source: _matrices(model, source, view, state[view.parameter])
@@ -88,7 +98,7 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
             "is not. Choose another model.",
         )
     ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
-    return Inventory({one.name: one for one in ordered}, len(layers), model.dtype, views)
+    return Inventory({one.name: one for one in ordered}, len(layers), model.dtype, views, unloaded)
 
 
 def _matrices(

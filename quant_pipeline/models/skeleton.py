@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checkpoint.files import read_config, weights_dtype
 from quant_pipeline.errors import Refusal
 
 _trusted = ContextVar("trust_remote_code", default=False)
@@ -63,7 +63,10 @@ def load_config(folder: Path) -> Any:
             f"The model type {raw.get('model_type')!r} needs the model's own code.",
             "Read that code, then pass --trust-remote-code.",
         )
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
+    if not (config.dtype or config.get_text_config().dtype) and (dtype := weights_dtype(folder)):
+        config.dtype = getattr(torch, dtype)
+    return config
 
 
 def model_class(config: Any) -> Any:

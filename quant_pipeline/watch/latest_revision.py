@@ -7,7 +7,11 @@ from typing import cast
 from pydantic import BaseModel
 
 from quant_pipeline.checkpoint.files import read_config, read_headers
-from quant_pipeline.checkpoint.source_files import refuse_quantized, refuse_unusable_files
+from quant_pipeline.checkpoint.source_files import (
+    refuse_adapter,
+    refuse_quantized,
+    refuse_unusable_files,
+)
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import locate
@@ -52,6 +56,7 @@ def _look_on_hub(seen: Sighting, last: Sighting, branch: str | None) -> None:
         seen.content = last.content
         return
     files = [file.rfilename for file in info.siblings or []]
+    refuse_adapter(seen.name, files)
     refuse_unusable_files(seen.name, files)
     refuse_quantized(seen.name, info.config or {}, files)
     if info.gated:

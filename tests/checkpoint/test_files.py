@@ -6,12 +6,12 @@ from safetensors.torch import save, save_file
 from upath import UPath
 
 from quant_pipeline.checkpoint.files import (
-    INDEX,
     read_config,
     read_header,
     read_headers,
     read_tensor,
 )
+from quant_pipeline.checkpoint.weight_files import INDEX
 from quant_pipeline.errors import Refusal
 
 TENSORS = {
@@ -79,10 +79,11 @@ def test_offsets_are_the_headers_own_whatever_the_dtype(tmp_path, remote):
         ({"matrix": "/elsewhere/model.safetensors"}, "own folder"),
         ({"matrix": "weights.bin"}, "must be a safetensors file"),
         ({"matrix": "second.safetensors"}, "is missing"),
-        ({"other": "model.safetensors"}, "other, which no shard holds"),
+        ({"other": "first.safetensors"}, "other, which no shard holds"),
     ],
 )
 def test_a_bad_index_is_refused(file, weight_map, message):
+    file.rename(file.with_name("first.safetensors"))
     (file.parent / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(Refusal, match=message):
         read_headers(file.parent)

@@ -10,6 +10,7 @@ from huggingface_hub import HfFileSystem, constants
 
 from quant_pipeline.checks.checkpoint import check_checkpoint
 from quant_pipeline.errors import Refusal
+from quant_pipeline.fs.files import list_files
 from tests.checks.helpers import caught
 from tests.mock_hub import hub as hub
 
@@ -75,3 +76,21 @@ def test_deep_downloads_the_weights(healthy, hub, served):
     assert check_checkpoint(f"https://huggingface.co/{NAME}", deep=True) == made.check(deep=True)
     with pytest.raises(Refusal, match="neither a folder nor a model"):
         check_checkpoint("org/mistyped")
+
+
+@pytest.mark.parametrize("deep", [False, True])
+def test_a_repository_is_read_as_its_folder_would_be(checkpoint, hub, served, deep):
+    made = checkpoint("fp8")
+    extras = {
+        "model.safetensors.index.json": {"weight_map": {"a": "gone.safetensors"}},
+        "modules.json": [{"path": "1_Pooling"}, {"path": "2_Dense"}],
+        "1_Pooling/config.json": {},
+    }
+    (made.folder / "1_Pooling").mkdir()
+    for name, value in extras.items():
+        (made.folder / name).write_text(json.dumps(value))
+    hub.commit(NAME, {name: (made.folder / name).read_bytes() for name in list_files(made.folder)})
+    findings = check_checkpoint(NAME, deep=deep)
+    assert findings == made.check(deep=deep)
+    caught(findings, "weights-kept", "index.json", "warning")
+    assert [one.subject for one in findings if one.rule == "tokenizer-kept"] == ["2_Dense"]

@@ -73,6 +73,21 @@ def test_small_files_are_carried_over_and_other_weights_are_not(calibrated):
     assert (folder / "model.safetensors").stat().st_mode == (folder / "LICENSE").stat().st_mode
 
 
+def test_parts_are_carried_over_and_what_would_mislead_is_not(calibrated):
+    run = calibrated("llama", "fp8", model={"dtype": "float16"})
+    (run.source / "model.safetensors").rename(run.source / "tuned.safetensors")
+    config = read_config(run.source) | {"transformers_weights": "tuned.safetensors", "dtype": None}
+    kept = {"modules.json": [{"path": "2_Dense"}], "2_Dense/model.safetensors": "weights"}
+    left = ["params.json", "quantize_config.json", "model.safetensors.index.json", "onnx/a.json"]
+    for name, value in (kept | {name: {} for name in left} | {"config.json": config}).items():
+        (run.source / name).parent.mkdir(exist_ok=True)
+        (run.source / name).write_text(json.dumps(value))
+    folder = run.write()
+    assert {name: json.loads((folder / name).read_text()) for name in kept} == kept
+    assert not [name for name in left if (folder / name).exists()]
+    assert run.load().dtype == torch.float16
+
+
 def test_cache_scales_go_under_each_layouts_names(calibrated):
     run = calibrated("llama", "fp8", kv_cache="fp8")
     key, value = run.codes.layer(1).cache_scales[ATTENTION]

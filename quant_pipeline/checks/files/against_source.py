@@ -18,6 +18,7 @@ _MAY_CHANGE = {
     "dtype",
     "torch_dtype",
     "transformers_version",
+    "transformers_weights",
     "transformers.js_config",
     "_name_or_path",
     "use_cache",

@@ -13,6 +13,7 @@ from quant_pipeline.checks.files.engine_contract import (
 )
 from quant_pipeline.checks.files.engine_mapping import check_mapping
 from quant_pipeline.checks.files.exclusions import check_exclusions
+from quant_pipeline.checks.files.folder import check_folder, compare_folders
 from quant_pipeline.checks.files.fusion import check_fusion
 from quant_pipeline.checks.files.known_writers import check_awq_fold
 from quant_pipeline.checks.files.scales import Scales
@@ -60,6 +61,7 @@ def check_files(
     if tp > 1 or any(engine.contract.shards for engine in readers):
         yield from check_shards(checkpoint, tp)
     yield from check_tokenizer(checkpoint.folder)
+    yield from check_folder(checkpoint, engines)
 
 
 def compare_files(
@@ -70,6 +72,7 @@ def compare_files(
         yield from compare_tensors(checkpoint, source)
     yield from compare_configs(checkpoint, source)
     yield from compare_tokenizers(checkpoint.folder, source.folder)
+    yield from compare_folders(checkpoint, source)
 
 
 def is_decodable(checkpoint: StoredCheckpoint) -> bool:
