@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from quant_pipeline.checkpoint.files import REFETCH, read_headers, read_tensor
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, SourceChanged
+from quant_pipeline.fs.files import file_state
 from quant_pipeline.models.arithmetic import NativeArithmetic
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
@@ -33,6 +34,7 @@ class StreamedModel:
         self.device = torch.device(device)
         self.skeleton = build_skeleton(folder)
         self.headers = read_headers(folder)
+        self._stamps = {file: _stamp(file) for file in {one.file for one in self.headers.values()}}
         self.source_bytes = sum(info.end - info.start for info in self.headers.values())
         self._tensors = tensors
         self._names = set(self.headers if tensors is None else tensors)
@@ -162,9 +164,16 @@ class StreamedModel:
                     )
                 place.copy_(stored)
                 unfilled[view.parameter] -= place.numel()
+        # So that no layer is calibrated, and kept for a resumed run, from other weights.
+        if self._tensors is None and any(_stamp(f) != old for f, old in self._stamps.items()):
+            raise SourceChanged(self.folder)
         if missing := [name for name, count in unfilled.items() if count > 0]:
             raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
         return parameters
+
+
+def _stamp(file: Path) -> str | None:
+    return file_state(file).stamp if file.exists() else None
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -33,7 +33,7 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
     # The recipe holds the candidates and not the budget, so another budget reuses this.
     identity = {
         "version": steps.CALIBRATION.version,
-        "model": chain.content,
+        "model": services.model_key(chain),
         "recipe": fields,
         **chain.inputs("dataset"),
     }

@@ -4,6 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from quant_pipeline import steps
+from quant_pipeline.checkpoint.files import implied_dtype
 from quant_pipeline.data.dataset import (
     build_dataset,
     dataset_identity,
@@ -47,7 +48,8 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
         return services.on_device(chain, lambda device: build_dataset(request, source, out, device))
 
     # The format is not in the key, so the formats share one set of tokens.
-    model = chain.content if writes_own_text(request) else file_digest(config / "config.json")
+    is_own = writes_own_text(request)
+    model = services.model_key(chain) if is_own else file_digest(config / "config.json")
     identity = {
         "version": steps.DATA.version,
         "model": model,
@@ -82,16 +84,18 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
 
     identity = {
         "version": steps.REHEARSAL.version,
-        "model": chain.content,
+        "model": services.model_key(chain),
         **chain.options(*RECIPE_OPTIONS, "bits", "max_kl", "scorer", "trust_remote_code"),
     }
     recipe = services.build(chain, "recipe", identity, assess)
+    facts = recipe.outcome.facts
     # Neither the weights nor the size of the budget is in the key, so neither rehearses again.
     identity = {
         "versions": [step.version for step in steps.REHEARSED],
         "libraries": {library: version(library) for library in LIBRARIES},
         "config": file_digest(config / "config.json"),
-        "recipe": recipe.outcome.facts["recipe"],
+        **{key: facts[key] for key in ("recipe", "unloaded") if key in facts},
+        **implied_dtype(config),
         **chain.options("engine", "gpu", "tp", "scorer", "exclude"),
     }
     # Nothing can tell every machine's fault from a model's, and trying again takes seconds.

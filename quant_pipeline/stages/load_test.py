@@ -77,7 +77,7 @@ def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -
         "version": steps.LOAD_TEST.version,
         "libraries": libraries,
         "gpu": gpu_name(chain.request.device),
-        "model": chain.content,
+        "model": services.model_key(chain),
         **chain.inputs("dataset"),
     }
     return services.build(chain, "original", identity, make)

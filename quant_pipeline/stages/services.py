@@ -1,12 +1,18 @@
 """What the stages need from the world. The Dagster resources provide it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from quant_pipeline.checkpoint.files import implied_dtype
+from quant_pipeline.errors import SourceChanged
 from quant_pipeline.findings import Outcome
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.fs.files import remove
 from quant_pipeline.hub.fetch import ModelRef
+from quant_pipeline.hub.pinned import unchanged
 from quant_pipeline.loadtest.launch import Launchers
 from quant_pipeline.progress import transient_library_bars
 from quant_pipeline.stages.chain import Chain
@@ -47,16 +53,38 @@ class Services:
         def make_as_requested(out: Path) -> Outcome:
             from quant_pipeline.models.skeleton import trusting_remote_code
 
-            with trusting_remote_code(chain.request.trust_remote_code), transient_library_bars():
+            trust = trusting_remote_code(chain.request.trust_remote_code)
+            with trust, transient_library_bars(), self._from_pinned_source(chain, out):
                 return make(out)
 
         return self.store.build(stage, identity, make_as_requested, resume, retry_failed)
 
     def on_device(self, chain: Chain, work: Callable[[str], Outcome], memory: int = 0) -> Outcome:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""
-        return self.gpus.run(lambda devices: work(devices[0]), chain.request.device, memory=memory)
+
+        def run(devices: list[str]) -> Outcome:
+            # The wait for a device can be long.
+            with unchanged(chain.model, self.hub.resolve):
+                return work(devices[0])
+
+        return self.gpus.run(run, chain.request.device, memory=memory)
 
     def inputs(self, chain: Chain, *stages: str) -> list[Path]:
         """The local folders of the source model, and then of these stages' artifacts."""
         folders = [chain.folder(self.store, stage) for stage in stages]
         return [self.hub.fetch_model(chain.model), *folders]
+
+    def model_key(self, chain: Chain) -> str:
+        """The source's part in a stage's key: its files, and the dtype that they are read in."""
+        implied = implied_dtype(self.hub.fetch_config(chain.model))
+        return value_digest([chain.content, implied]) if implied else chain.content
+
+    @contextmanager
+    def _from_pinned_source(self, chain: Chain, out: Path) -> Iterator[None]:
+        """Work that may have read a changed source is neither committed nor resumed."""
+        try:
+            with unchanged(chain.model, self.hub.resolve):
+                yield
+        except SourceChanged:
+            remove(out)
+            raise
