@@ -4,7 +4,7 @@ A stage that stops early, or doesn't apply, leaves keys out.
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from quant_pipeline.findings import Outcome
 
@@ -19,6 +19,8 @@ class RecipeFacts(TypedDict):
     layouts: dict[str, str]
     layers: list[Record]
     dimensions: Record
+    # A digest of the names that transformers never loads, if there are any.
+    unloaded: NotRequired[str]
 
 
 class DatasetFacts(TypedDict, total=False):

@@ -17,6 +17,7 @@ from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.formats import FORMATS, with_group
 from quant_pipeline.formats.scheme import FP8, Quantizer
+from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
@@ -54,6 +55,8 @@ def assess(request: Request, config_folder: Path) -> Outcome:
         "layers": describe_layers(inventory, selection.left),
         "dimensions": asdict(measure(skeleton, inventory, selection.recipe)),
     }
+    if inventory.unloaded:
+        facts["unloaded"] = value_digest(inventory.unloaded)
     findings = selection.warnings + unreachable_weights(skeleton, inventory)
     return Outcome(facts, {"request_is_feasible": findings})
 

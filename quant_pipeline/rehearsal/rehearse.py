@@ -65,8 +65,7 @@ def _stages(
     """Each stage is set up only when the one before it has passed."""
 
     def build() -> Outcome:
-        stacked = any(linear.source != linear.weight for linear in model.linears.values())
-        take_inventory(build_twin(config, twin, stacked))
+        take_inventory(build_twin(config, twin, model))
         return Outcome()
 
     def folder(name: str) -> Path:

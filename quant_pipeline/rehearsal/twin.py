@@ -13,8 +13,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
+from quant_pipeline.models.inventory import Inventory
 from quant_pipeline.models.skeleton import load_config, model_class, remote_code_is_trusted
 from quant_pipeline.rehearsal.shrink import VOCABULARY, shrink_config
+from quant_pipeline.rehearsal.unloaded import add_unloaded_tensors
 
 LOGIT_SPREAD = 1.8
 LINEAR_GAIN = 0.6
@@ -28,13 +30,19 @@ CHAT_TEMPLATE = (
 )
 
 
-def build_twin(config_folder: Path, out: Path, stacked_experts: bool = False) -> Path:
-    """Write a twin of the model that `config_folder` describes. Needs none of its weights."""
+def build_twin(config_folder: Path, out: Path, model: Inventory | None = None) -> Path:
+    """Write a twin of the model that `config_folder` describes. Needs none of its weights.
+
+    With the `model`'s inventory, the twin's files hold the same kinds of tensor as the model's.
+    """
+    stacked = model and any(one.source != one.weight for one in model.linears.values())
     config = shrink_config(load_config(config_folder))
-    random_model(config).save_pretrained(out, save_original_format=not stacked_experts)
+    random_model(config).save_pretrained(out, save_original_format=not stacked)
     byte_tokenizer().save_pretrained(out)
     for module in config_folder.glob("*.py") if remote_code_is_trusted() else ():
         shutil.copyfile(module, out / module.name)
+    if model and model.unloaded:
+        add_unloaded_tensors(model, out)
     return out
 
 

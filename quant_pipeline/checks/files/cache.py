@@ -43,7 +43,7 @@ def check_cache(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
         if name not in expected:
             yield RULE.error(name, f"Loaders of this layout read only {' and '.join(leaves)}.")
     for name in expected:
-        if name not in checkpoint.headers:
+        if name not in checkpoint.headers and checkpoint.is_in_decoder(name):
             # Some recipes mean every scale to be 1, and store none.
             yield RULE.finding(
                 "error" if found else "warning",

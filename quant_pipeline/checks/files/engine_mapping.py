@@ -30,7 +30,7 @@ def _check_experts(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
     experts = {
         name: linear.scheme.weights.kind if linear.is_quantized and linear.scheme else None
         for name, linear in checkpoint.linears.items()
-        if experts_name(name) and decoder_layer(name)
+        if experts_name(name) and checkpoint.is_in_decoder(name)
     }
     for limit in engine.contract.expert_limits:
         if (

@@ -1,0 +1,49 @@
+"""Give a twin the tensors that its model's files hold and transformers never loads.
+
+They pass through the export and its checks like any others. Only their names are known.
+"""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from quant_pipeline.checkpoint.weight_files import SINGLE
+from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.rehearsal.shrink import WIDTH
+
+_IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+
+
+def add_unloaded_tensors(model: Inventory, folder: Path) -> None:
+    twin, tensors = take_inventory(folder), load_file(folder / SINGLE)
+    # By their place within a layer, for the shapes of their namesakes.
+    known = {
+        match[3]: tensors[name]
+        for name in tensors
+        if (match := _IN_A_LAYER.fullmatch(name)) and match[1] == twin.stack
+    }
+    experts = 1 + max(linear.expert or 0 for linear in twin.linears.values())
+    added = {}
+    for name in model.unloaded:
+        if (expert := _EXPERT.search(name)) and int(expert[1]) >= experts:
+            continue
+        like = None
+        if match := _IN_A_LAYER.fullmatch(name):
+            stack, index, like = match[1], 0, known.get(match[3])
+            if stack == model.stack:
+                # After the twin's last layer or within it, as in the model.
+                stack, index = twin.stack, twin.layer_count - (int(match[2]) < model.layer_count)
+            name = f"{stack}.{index}.{match[3]}"
+        added[name] = _stand_in(name, twin.dtype) if like is None else like.clone()
+    # The old file is still mapped.
+    (folder / SINGLE).unlink()
+    save_file(added | tensors, folder / SINGLE, {"format": "pt"})
+
+
+def _stand_in(name: str, dtype: torch.dtype) -> Tensor:
+    is_matrix = name.endswith(".weight") and "norm" not in name
+    return torch.eye(WIDTH, dtype=dtype) if is_matrix else torch.ones(WIDTH, dtype=dtype)
