@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from quant_pipeline import steps
-from quant_pipeline.checkpoint.source_files import OTHER_CONFIGS
 from quant_pipeline.findings import Outcome
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
@@ -27,7 +26,4 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
         "codes": services.store.content("search", chain.keys["search"]),
         **chain.options("engine", "gpu", "tp"),
     }
-    # A stored export that still holds one of these is not reused.
-    config = services.hub.fetch_config(chain.model)
-    identity |= {name: "left out" for name in OTHER_CONFIGS if (config / name).exists()}
     return [services.build(chain, "export", identity, make)]

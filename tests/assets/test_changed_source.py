@@ -78,24 +78,17 @@ def test_no_layer_is_read_from_a_changed_file(source):
         model.layer(0)
 
 
-@pytest.mark.parametrize("misread", ["dtype", "params.json"])
-def test_what_was_stored_from_a_misread_source_is_not_reused(tmp_path, quick, misread):
+def test_what_was_stored_in_another_dtype_is_not_reused(tmp_path, quick):
     source = build_tiny_model("llama", tmp_path / "source", dtype="float16")
     (source / "config.json").write_text(json.dumps(read_config(source) | {"dtype": None}))
-    (source / "params.json").write_text(json.dumps({"case": misread}))
 
-    def published():
+    def published_dtype():
         result = quantize(source, "fp8", Options(**quick, engine=["vllm"]))
         assert result.checkpoints, result.findings
-        folder = Path(result.checkpoints["compressed-tensors"])
-        return read_config(folder)["dtype"], (folder / "params.json").exists()
+        return read_config(Path(result.checkpoints["compressed-tensors"]))["dtype"]
 
     with pytest.MonkeyPatch.context() as patch:
-        if misread == "dtype":
-            for module in ("checkpoint.files", "models.skeleton"):
-                patch.setattr(f"quant_pipeline.{module}.weights_dtype", lambda _: None)
-        else:
-            for module in ("export.small_files", "stages.export"):
-                patch.setattr(f"quant_pipeline.{module}.OTHER_CONFIGS", ())
-        assert published() != ("float16", False)
-    assert published() == ("float16", False)
+        for module in ("checkpoint.files", "models.skeleton"):
+            patch.setattr(f"quant_pipeline.{module}.weights_dtype", lambda _: None)
+        assert published_dtype() == "bfloat16"
+    assert published_dtype() == "float16"
