@@ -8,7 +8,7 @@ WORKERS ?= 2
 # One thread a worker: tiny models gain nothing from more, and the workers would fight for cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench peers conformance
+.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench peers conformance vllm-table
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -62,6 +62,9 @@ peers: .venv-peers/requirements.txt
 
 conformance: install .venv-vllm/.installed ## Feed exports and planted faults to vLLM's own loader
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/conformance $(ARGS)
+
+vllm-table: .venv-vllm/.installed ## Write the table of architectures from vLLM's model classes
+	.venv-vllm/bin/python -m tests.conformance.vllm_table quant_pipeline/engines/vllm_classes.json
 
 # A .pth file lends this environment the packages in .venv, so that torch isn't installed twice.
 SITE := -c 'import site; print(site.getsitepackages()[0])'
