@@ -18,9 +18,9 @@ class Fusion(NamedTuple):
     by_name: bool = False
 
 
-# Read in vLLM 0.35.0: every `packed_modules_mapping` and stacked mapping under
-# model_executor/models/ and models/. A sparse attention's `wk` and `weights_proj` are no group, as
-# they are joined after loading. A row that starts with `v_proj` adds to the first row.
+# Calibration serves every engine, so these hold for any. A test keeps them in step with the groups
+# in engines/vllm_classes.json. A sparse attention's `wk` and `weights_proj` are no group, as they
+# are joined after loading. A row that starts with `v_proj` adds to the first row.
 FUSIONS = (
     Fusion("qkv_proj", ("q_proj", "k_proj", "v_proj"), by_name=True),
     Fusion("gate_up_proj", ("gate_proj", "up_proj"), by_name=True),
@@ -44,6 +44,7 @@ FUSIONS = (
     Fusion("qkv_proj", ("v_proj", "gate_proj", "o_gate_proj"), "muse_spark*"),
     Fusion("qkv_gate_proj", ("v_proj", "output_gate_proj"), "beam*"),
     Fusion("qkvg_proj", ("v_proj", "g_proj"), "step5*"),
+    Fusion("qkv_indexer_proj", ("v_proj", *(f"sparse_indexer_{x}" for x in "qkz")), "step5*"),
     Fusion("qkg_proj", ("q_proj", "g_proj"), "ricursive*"),
     Fusion("qkvb_proj", ("v_proj", "b_proj"), "bailing*"),
     Fusion("in_proj_qkvz", ("v_proj", "g_proj"), "olmo_hybrid*"),

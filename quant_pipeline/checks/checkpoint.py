@@ -47,8 +47,11 @@ def check_checkpoint(
         understood = not findings
         if understood:
             findings += check_files(stored, targets, tp, gpu)
+        linears = stored.decoder_linears if understood else {}
+        quantized = [name for name, linear in linears.items() if linear.is_quantized]
         for engine in targets:
-            findings += [*check_limits(stored, engine), *unread_rules(engine, stored.config)]
+            findings += check_limits(stored, engine)
+            findings += unread_rules(engine, stored.config, quantized)
         if original:
             findings += compare_files(stored, original, tensors=understood)
         if understood and (deep or original):

@@ -177,6 +177,13 @@ class StoredCheckpoint:
         layer, depth = decoder_layer(name), text_config(self.config).get("num_hidden_layers")
         return layer is not None and not (isinstance(depth, int) and layer[1] >= depth)
 
+    @cached_property
+    def decoder_linears(self) -> dict[str, StoredLinear]:
+        """Without those of the layers that predict ahead, which follow the last."""
+        depth = text_config(self.config).get("num_hidden_layers")
+        layers = (names for i, names in self.names_by_layer.items() if not depth or i < depth)
+        return {name: self.linears[name] for names in layers for name in names}
+
     def dimensions(self, name: str) -> tuple[int, int]:
         linear, scheme = self.known[name]
         return self.layout.dimensions(scheme, linear.codes and linear.codes.shape)

@@ -19,14 +19,14 @@ def architecture(config: Config) -> str:
 
 
 def one_of(*model_types: str) -> Models:
-    families = set(map(_family, model_types))
-    return lambda config: _family(architecture(config)) in families
+    families = set(map(family, model_types))
+    return lambda config: family(architecture(config)) in families
 
 
 def any_model(config: Config) -> bool:
     return True
 
 
-def _family(name: str) -> str:
+def family(name: str) -> str:
     """`Qwen3MoeForCausalLM` and `qwen3_moe` give the same."""
     return re.sub(r"For(CausalLM|ConditionalGeneration)$|_text$|_", "", name).lower()

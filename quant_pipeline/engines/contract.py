@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.architectures import Models, any_model
+from quant_pipeline.engines.model_classes import ModelClass, no_class
 from quant_pipeline.formats import FORMATS, SOURCE, Format
 from quant_pipeline.formats.scheme import WEIGHTS, Quantizer, Scheme
 
@@ -12,6 +13,7 @@ COMPRESSED_TENSORS = "compressed-tensors"
 MODELOPT = "modelopt"
 # `quant_method: fp8`, which `check` reads and nothing here writes.
 PLAIN_FP8 = "fp8"
+BUILT_UNQUANTIZED = "builds this layer unquantized, whatever the config says"
 
 # Whether a list of patterns from a quantization config covers a module's name.
 Matcher = Callable[[str, Sequence[str]], bool]
@@ -103,7 +105,7 @@ class Contract:
     name: str
     # The version whose source was read.
     version: str
-    # The architectures whose classes were read.
+    # The architectures whose classes were read whole, loaders included.
     studied: Models
     # Layouts in order of preference, each with what is known of each scheme in it. A quantizer
     # stands for those weights with any inputs. A scheme that is absent is unknown: it is never
@@ -116,6 +118,8 @@ class Contract:
     excludes_source: str
     rotation: Serves | Rejects
     cache: Serves | Rejects
+    # What is generated from the engine's class for a model.
+    model_class: Callable[[Config], ModelClass] = no_class
     # In place of `cache`, for some models.
     model_caches: tuple[tuple[Models, Serves], ...] = ()
     # Like `schemes`, for the layouts that are never written.
@@ -157,8 +161,7 @@ def only_methods(methods: str, source: str) -> ConfigLimit:
 
 
 def built_unquantized(glob: str, source: str, model: Models = any_model) -> Exclusion:
-    reason = "builds this layer unquantized, whatever the config says"
-    return Exclusion(model, WEIGHTS, glob, reason, source, always=True)
+    return Exclusion(model, WEIGHTS, glob, BUILT_UNQUANTIZED, source, always=True)
 
 
 def scheme_in(layout: str, format: Format) -> Scheme:

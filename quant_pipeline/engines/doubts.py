@@ -1,18 +1,20 @@
 """What the contracts can't vouch for. `check`, `plan` and a run's verdict all say it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.architectures import architecture
-from quant_pipeline.engines.contract import Serves
+from quant_pipeline.engines.contract import Contract, Serves
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding
 
 LOAD_TEST_IT = "Load-test it on your release before you rely on it."
 
 
-def unread_rules(engine: Engine, config: Config) -> Iterator[Finding]:
+def unread_rules(engine: Engine, config: Config, linears: Iterable[str] = ()) -> Iterator[Finding]:
+    """`linears` are those of the decoder that are quantized."""
     if not engine.was_read:
         yield rules.ENGINE_FORMAT.unchecked(
             str(engine),
@@ -20,13 +22,27 @@ def unread_rules(engine: Engine, config: Config) -> Iterator[Finding]:
             "applied, and this release may reject or misread what that one serves.",
             LOAD_TEST_IT,
         )
-    if not engine.contract.studied(config):
+    if reason := _unread_class(engine.contract, config, linears):
         yield rules.ENGINE_ARCHITECTURE.unchecked(
             architecture(config),
-            f"How {engine} loads the architecture {architecture(config)} was not read, so it "
+            f"How {engine} loads the architecture {architecture(config)} is unread: {reason}. It "
             "may fuse, rename or leave unquantized other layers than the rules expect.",
             LOAD_TEST_IT,
         )
+
+
+def _unread_class(contract: Contract, config: Config, linears: Iterable[str]) -> str | None:
+    if contract.studied(config):
+        return None
+    built = contract.model_class(config)
+    if built.unread:
+        return built.unread
+    decided = (*built.quantizable, *built.unquantized)
+    globs = [each.glob for each in contract.exclusions if each.model(config)]
+    for name in linears:
+        if built.place(name) not in decided and not any(fnmatchcase(name, g) for g in globs):
+            return f"its class does not show whether it takes {name} quantized"
+    return None
 
 
 def cache_doubts(engine: Engine, config: Config) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from quant_pipeline.engines.contract import (
     built_unquantized,
     only_methods,
 )
+from quant_pipeline.engines.model_classes import vllm_class
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
     FP8,
@@ -35,7 +36,6 @@ CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
 PLAIN = "vLLM 0.35.0, model_executor/layers/quantization/fp8.py"
 METHODS = "vLLM 0.35.0, model_executor/layers/quantization/__init__.py and inc/"
 INDEXER = "vLLM 0.35.0, model_executor/layers/sparse_attn_indexer.py"
-MODELS = "vLLM 0.35.0, model_executor/models/ and models/"
 
 _METHODS = """
     compressed-tensors modelopt fp8 fbgemm_fp8 deepseek_v4_fp8 w4afp8 mxfp4 gpt_oss_mxfp4 mxfp8
@@ -43,9 +43,6 @@ _METHODS = """
     humming experts_int8 inkling2
 """
 _ALGORITHMS = "FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO NVFP4 W4A16_NVFP4 MXFP8 INT8_PB_WO"
-_PLAIN_ROUTERS = one_of(
-    "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe", "mixtral", "minimax_m2"
-)
 _NEEDS_NVFP4_INPUTS = Rejects("takes nvfp4 weights only with nvfp4 or unquantized inputs", CT)
 _UNLISTED = Rejects("does not list this algorithm among those of ModelOpt's layout", MO)
 _UNLISTED_WEIGHTS = (INT4_AWQ, MXFP4, NVFP4_AWQ)
@@ -61,6 +58,7 @@ CONTRACT = Contract(
     name="vllm",
     version="0.35.0",
     studied=one_of(*ORDINARY, "mistral"),
+    model_class=vllm_class,
     schemes={
         COMPRESSED_TENSORS: {
             FP8: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
@@ -143,6 +141,7 @@ CONTRACT = Contract(
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     rotates_with_bias=(NVFP4,),
     failing_dtypes={(MODELOPT, MXFP8): ("float16",)},
+    # The indexer is shared by classes that the table could not read, and unpacks some formats.
     exclusions=(
         built_unquantized("*.indexer.weights_proj", INDEXER),
         Exclusion(
@@ -153,10 +152,6 @@ CONTRACT = Contract(
             INDEXER,
             loads=(FP8, FP8_ROWS, FP8_BLOCKS, MXFP8),
         ),
-        built_unquantized("*.compressor.wkv", MODELS, one_of("deepseek_v4")),
-        built_unquantized("*.compressor.wgate", MODELS, one_of("deepseek_v4")),
-        built_unquantized("*.shared_expert_gate", MODELS, one_of("qwen3_next", "qwen3_5_moe")),
-        built_unquantized("*.gate", MODELS, _PLAIN_ROUTERS),
     ),
 )
 

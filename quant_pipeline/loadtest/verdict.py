@@ -41,7 +41,7 @@ def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
     facts: EngineFacts = {"verdict": "contract", "how_to_run": fix}
     checks = {}
     config = read_config(setup.source)
-    doubts = list(unread_rules(engine, config))
+    doubts = list(unread_rules(engine, config, setup.codes.recipe.linears))
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."
         checks["required_engines_ran"] = [rules.ENGINE_RAN.error(str(engine), message, fix)]

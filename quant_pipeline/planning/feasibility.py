@@ -9,6 +9,7 @@ from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.advice import Conflict, advised
+from quant_pipeline.engines.contract import BUILT_UNQUANTIZED
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import required_exclusions, served_layouts, wider_candidate
 from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
@@ -113,6 +114,10 @@ def _left_by_choice(request: Request, config: Config, linears: list[Linear]) -> 
     for engine in request.engine:
         globs |= required_exclusions(engine, request.format, config)
     left = {linear.name: linear.kept for linear in linears if linear.kept}
+    for engine in request.engine:
+        built = parse_engine(engine).contract.model_class(config)
+        plain = (one.name for one in linears if built.leaves_unquantized(one.name))
+        left = dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}") | left
     for glob, reason in globs.items():
         left = dict.fromkeys(_matching(glob, linears), reason) | left
     return left

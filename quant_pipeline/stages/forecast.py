@@ -98,7 +98,7 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
         engine: {"layout": layout, **_verdict(engine, request, services, needs)}
         for engine, layout in facts["layouts"].items()
     }
-    findings += _doubts(request, engines, read_config(config))
+    findings += _doubts(request, engines, read_config(config), facts["recipe"]["linears"])
     return Forecast(
         request.model,
         format,
@@ -145,12 +145,12 @@ def _verdict(engine: str, request: Request, services: Services, needs: Estimate)
 
 
 def _doubts(
-    request: Request, engines: dict[str, dict[str, str]], config: Config
+    request: Request, engines: dict[str, dict[str, str]], config: Config, linears: list[str]
 ) -> Iterator[Finding]:
     """What the run would say beside its verdicts."""
     for text, expected in engines.items():
         engine, runs = parse_engine(text), expected["verdict"] == "ran"
-        yield from other_release_ran(engine) if runs else unread_rules(engine, config)
+        yield from other_release_ran(engine) if runs else unread_rules(engine, config, linears)
         if request.kv_cache:
             yield from cache_doubts(engine, config)
 

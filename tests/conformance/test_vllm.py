@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checks.checkpoint import check_checkpoint
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Serves
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Serves, scheme_in
 from quant_pipeline.engines.engine import CONTRACTS
+from quant_pipeline.engines.model_classes import vllm_class
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, find_misreadings
 from tests.loadtest.conftest import exported  # noqa: F401
@@ -37,6 +39,10 @@ def assert_both_accept(vllm, export, **options):
     plan = json.loads((export.codes / "codes.json").read_text())["plan"]
     planned = {fused(name) for name, format in plan.items() if format != "source"}
     assert {fused(name) for name in reply["quantized"] if not name.endswith(".attn")} == planned
+    # The table is read from syntax trees, and here the class was really built.
+    built = vllm_class(read_config(export.checkpoint))
+    paths = {re.sub(r".*?layers\.\d+\.|(?<=experts)\..*", "", name) for name in reply["quantized"]}
+    assert built.unread or paths - {"self_attn.attn"} <= {*built.quantizable}
 
 
 def fused(name):
@@ -59,7 +65,7 @@ def fused(name):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5"])
 def test_every_format_and_layout(vllm, export_for_vllm, architecture, layout, format):
     export = export_for_vllm(format, architecture, layout=layout)
-    if isinstance(CONTRACTS["vllm"].formats[layout][format], Serves):
+    if isinstance(CONTRACTS["vllm"].support(layout, scheme_in(layout, FORMATS[format])), Serves):
         assert_both_accept(vllm, export)
     else:
         failure = EngineFailure("it did not load", vllm(export)["error"])

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, PLAIN_FP8
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import engine_aliases
 from quant_pipeline.findings import Finding
@@ -22,6 +23,7 @@ def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Find
     yield from _check_experts(checkpoint, engine)
     yield from _check_placeholders(checkpoint, engine)
     yield from _check_exclusions(checkpoint, engine)
+    yield from _check_model_class(checkpoint, engine)
     yield from _check_aliases(checkpoint, engine)
 
 
@@ -85,6 +87,22 @@ def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[
                     f"{linear.codes and linear.codes.shape} ({exclusion.source}).",
                     f"Leave {exclusion.glob} unquantized, as `quant-pipeline run` does.",
                 )
+
+
+def _check_model_class(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    built = engine.contract.model_class(checkpoint.config)
+    globs = [each.glob for each in engine.contract.exclusions if each.model(checkpoint.config)]
+    for name, linear in checkpoint.decoder_linears.items():
+        if not linear.is_quantized or any(fnmatchcase(name, glob) for glob in globs):
+            continue
+        if built.leaves_unquantized(name):
+            yield RULE.finding(
+                # Some loaders unpack the FP8 that a model's maker released, which no table shows.
+                "warning" if checkpoint.declared.layout == PLAIN_FP8 else "error",
+                name,
+                f"{engine} {BUILT_UNQUANTIZED}, as {built.place(name)}.",
+                "Leave it unquantized, as `quant-pipeline run` does.",
+            )
 
 
 def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:

@@ -94,6 +94,9 @@ def _needs_no_listing(checkpoint: StoredCheckpoint, name: str, engine: Engine | 
             return True
         # No one library defines this layout, and its makers list only what servers need.
         contracts = contracts or list(CONTRACTS.values())
+    classes = (contract.model_class(checkpoint.config) for contract in contracts)
+    if name in checkpoint.decoder_linears and any(c.leaves_unquantized(name) for c in classes):
+        return True
     return any(
         exclusion.always
         and exclusion.model(checkpoint.config)
@@ -111,8 +114,12 @@ def _severity_if_unlisted(
     if name.endswith("lm_head"):
         return "warning" if "head" in exempt else "error"
     if is_router(name):
-        unread = engine is not None and not engine.contract.studied(checkpoint.config)
-        return "warning" if "router" in exempt or unread else "error"
+        if engine is None:
+            return "error"
+        built = engine.contract.model_class(checkpoint.config)
+        read = engine.contract.studied(checkpoint.config)
+        is_linear = read if built.unread else built.place(name) in built.quantizable
+        return "error" if is_linear and "router" not in exempt else "warning"
     layer = decoder_layer(name)
     depth = text_config(checkpoint.config).get("num_hidden_layers")
     predicts_ahead = "mtp" in name or (layer and depth and layer[1] >= depth)

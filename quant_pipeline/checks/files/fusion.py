@@ -19,6 +19,8 @@ def check_fusion(
     # An engine that fuses nothing runs such a checkpoint, but no server will.
     severity: Severity = "error" if engine is None or engine.contract.fuses else "warning"
     fused = fused_groups(checkpoint.linears, str(checkpoint.config.get("model_type")))
+    if engine:
+        _add_groups_of_class(fused, checkpoint, engine)
     for group, members in _groups(checkpoint, lambda name: experts_name(name) or fused[name]):
         schemes = {_describe(member): member.name for member in members}
         if len(schemes) > 1:
@@ -45,6 +47,17 @@ def check_fusion(
             ):
                 listing = ", ".join(f"{name} is {value:.4g}" for name, value in values.items())
                 yield RULE.finding(weight, group, f"It can have only one {leaf}, but {listing}.")
+
+
+def _add_groups_of_class(
+    groups: dict[str, str], checkpoint: StoredCheckpoint, engine: Engine
+) -> None:
+    """Linears that the engine's class loads into one place are a group, whatever their names."""
+    built, first = engine.contract.model_class(checkpoint.config), dict[tuple[str, str], str]()
+    for name in checkpoint.decoder_linears:
+        place = None if experts_name(name) else built.place(name)
+        if place and place in built.quantizable:
+            groups[name] = first.setdefault((name.rpartition(".")[0], place), groups[name])
 
 
 def _groups(
