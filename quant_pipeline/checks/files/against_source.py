@@ -8,6 +8,7 @@ from typing import Any
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config, is_tied
+from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.stored import StoredCheckpoint, natural_order
 from quant_pipeline.findings import Finding, Severity
 
@@ -36,6 +37,12 @@ def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
             yield rules.TENSORS_MATCH_SCHEME.error(
                 name, f"It holds {after[name]} values, and the source's holds {shape}."
             )
+        elif name in after and _lost_its_type(checkpoint, source, name):
+            yield rules.TENSORS_MATCH_SCHEME.error(
+                name,
+                f"It is {checkpoint.headers[name].dtype} with no scale, and the source's is "
+                f"{source.headers[name].dtype}.",
+            )
     lost = {name: shape for name, shape in before.items() if name not in after}
     new = {name: shape for name, shape in after.items() if name not in before}
     unknown = {_experts(name) for name in checkpoint.unreadable} - {None}
@@ -62,6 +69,14 @@ def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
             # Some tools add biases of zero.
             severity: Severity = "warning" if name.endswith("bias") else "error"
             yield rules.TENSOR_NAMES.finding(severity, name, "The source has no such tensor.")
+
+
+def _lost_its_type(checkpoint: StoredCheckpoint, source: StoredCheckpoint, name: str) -> bool:
+    """Linears have rules of their own. Any other tensor may change only among the wide floats."""
+    if name.endswith(".weight") and name.removesuffix(".weight") in checkpoint.linears:
+        return False
+    before, after = source.headers[name].dtype, checkpoint.headers[name].dtype
+    return before in FLOATS and after not in (*FLOATS, "F64") and name not in checkpoint.unreadable
 
 
 def _ties(source: StoredCheckpoint) -> bool:
@@ -112,7 +127,7 @@ def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
             differences = list(_differences(parsed_source, parsed))
     for key, old, new in differences:
         # An untied copy of the head computes the same, and an unread key changes nothing.
-        untied = key.endswith("tie_word_embeddings") and "lm_head" in checkpoint.modules
+        untied = key.endswith("tie_word_embeddings") and not new and "lm_head" in checkpoint.modules
         harmless = untied or key.endswith(_TOKEN_IDS) or new == _ABSENT
         yield rules.CONFIG_KEPT.finding(
             "warning" if harmless or (old == _ABSENT and "layer_types" not in key) else "error",

@@ -17,6 +17,7 @@ from quant_pipeline.checks.layouts.declaration import (
     expected_weight_scale,
     patterns,
 )
+from quant_pipeline.checks.layouts.packings import impossibility
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.engines.matching import exact_or_regex
 from quant_pipeline.formats.scheme import (
@@ -67,7 +68,8 @@ def declare(config: Config) -> Declaration:
             packing = group.get("format") or config.get("format")
             scheme = _scheme(group, packing)
             targets |= dict.fromkeys(patterns(group["targets"]), scheme)
-            if contradiction := _contradiction(scheme, group["weights"], packing):
+            contradiction = _contradiction(scheme, group["weights"], packing)
+            if contradiction := contradiction or impossibility(group, packing):
                 contradictions[f"config_groups.{name}"] = contradiction
     excluded = patterns(config.get("ignore"))
     cache = config.get("kv_cache_scheme")

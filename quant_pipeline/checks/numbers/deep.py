@@ -5,8 +5,6 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,24 +12,20 @@ from torch import Tensor
 
 from quant_pipeline import rules
 from quant_pipeline.checks.numbers import limits
-from quant_pipeline.checks.numbers.against_source import compare_layers, compare_outside_layers
-from quant_pipeline.checks.numbers.reader import DecodedLinear
+from quant_pipeline.checks.numbers.against_source import Comparison
+from quant_pipeline.checks.numbers.changes import compare_outside_layers, wrong_shapes
+from quant_pipeline.checks.numbers.forward_pass import ForwardPass
 from quant_pipeline.checks.numbers.simulation import (
     DecodedTensors,
-    hidden_states,
-    layer_overlay,
+    head_rounded_like,
     probe_tokens,
-    read_layer,
     rounded_like,
-    token_error,
 )
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats.rounding import round_inputs
-from quant_pipeline.models.driver import run_layers, run_model
+from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.layer import HiddenStates, Overlay
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -44,20 +38,23 @@ def check_numbers(
 ) -> list[Finding]:
     model = StreamedModel(checkpoint.folder, device, DecodedTensors(checkpoint))
     if source is None:
-        return list(_run_alone(checkpoint, model))
+        return [*wrong_shapes(checkpoint), *_run_alone(checkpoint, model)]
     original = StreamedModel(source, device)
     if _outline(model) != _outline(original):
         raise Refusal("Its layers are not those of the source.", "")
     tokens = probe_tokens(original, PROBE_LENGTH)
-    findings, rebased = compare_outside_layers(checkpoint, original)
+    findings, changed = compare_outside_layers(checkpoint, original)
+    layers = Comparison(checkpoint, model, original, tokens)
+    # Other embeddings need other layers, which can't then be given the source's inputs.
+    rebased = layers.findings and any("embed_tokens" in name for name in changed)
     if rebased:
         message = "They differ from the source's, as after a rotation, so only logits are compared."
-        findings.append(rules.FUNCTION_KEPT.info(", ".join(rebased), message))
+        findings.append(rules.FUNCTION_KEPT.info(", ".join(changed), message))
     else:
-        findings += compare_layers(checkpoint, model, original, tokens)
+        findings += [*layers.findings, *(layers.ends(changed) if changed else ())]
     if deep or rebased:
         findings += _compare_logits(checkpoint, model, original, tokens)
-    return findings
+    return [*wrong_shapes(checkpoint), *findings]
 
 
 def _outline(model: StreamedModel) -> set[tuple[str, str, int, int]]:
@@ -68,7 +65,7 @@ def _outline(model: StreamedModel) -> set[tuple[str, str, int, int]]:
 def _compare_logits(
     checkpoint: StoredCheckpoint, model: StreamedModel, original: StreamedModel, tokens: Tensor
 ) -> list[Finding]:
-    run = _Run(checkpoint, model, tokens)
+    run = ForwardPass(checkpoint, model, tokens)
     if run.states is None:
         return run.findings
     expected = [want for _, want in Reference.run(original, tokens).beside()]
@@ -76,12 +73,17 @@ def _compare_logits(
         original, tokens, lambda index: rounded_like(checkpoint, original.layer(index), True)
     )
     kl = compare(expected, model.log_probabilities(run.states), tokens).kl
-    nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
+    with head_rounded_like(checkpoint, original):
+        nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
     message = (
         f"On {tokens.numel()} probe tokens, their KL from the source's is {kl:.3g}. "
         f"Nearest rounding in the same formats gives {nearest:.3g}."
     )
-    if kl <= limits.KL_FACTOR * nearest + limits.KL_MARGIN:
+    # Where next to nothing is quantized, the yardstick is the KL of logits that a cast has moved.
+    cast = compare(
+        expected, [(one * (1 + limits.CAST)).log_softmax(-1) for one in expected], tokens
+    )
+    if kl <= limits.KL_FACTOR * max(nearest, cast.kl):
         return [*run.findings, rules.ANSWERS_AGREE.info("logits", message)]
     return [*run.findings, rules.ANSWERS_AGREE.error("logits", message, "Quantize again.")]
 
@@ -89,7 +91,7 @@ def _compare_logits(
 def _run_alone(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[Finding]:
     """With nothing to compare to, only a wreck shows."""
     tokens = probe_tokens(model, PROBE_LENGTH)
-    run = _Run(checkpoint, model, tokens)
+    run = ForwardPass(checkpoint, model, tokens)
     yield from run.findings
     if run.states is None:
         return
@@ -109,47 +111,6 @@ def _run_alone(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[F
         yield rules.ANSWERS_AGREE.warning("logits", f"{message} A trained model's is far lower.")
     else:
         yield rules.ANSWERS_AGREE.info("logits", f"{message} Add --source to compare each layer.")
-
-
-class _Run:
-    """The files' own forward pass, with activations and the cache rounded as declared."""
-
-    def __init__(self, checkpoint: StoredCheckpoint, model: StreamedModel, tokens: Tensor) -> None:
-        self.findings: list[Finding] = []
-        # The root mean square of each quantized weight.
-        self.sizes: dict[str, float] = {}
-        # The last layer's output, or None if some layer's was not finite.
-        self.states: HiddenStates | None = None
-
-        def overlays(index: int) -> Overlay:
-            linears = read_layer(checkpoint, index, str(model.device))
-            for name, linear in linears.items():
-                self.sizes[name] = linear.weight.square().mean().sqrt().item()
-            inputs = {name: partial(self._input, name, one) for name, one in linears.items()}
-            return replace(layer_overlay(checkpoint, index, linears), inputs=dict(inputs))
-
-        for index, states in enumerate(run_layers(model, tokens, overlays, "Running the files")):
-            if not hidden_states(states).isfinite().all():
-                message = "It is the first layer whose output is NaN or infinite."
-                self.findings.append(rules.FUNCTION_KEPT.error(model.layer_name(index), message))
-                return
-        self.states = states
-
-    def _input(self, name: str, linear: DecodedLinear, x: Tensor) -> Tensor:
-        prepared = linear.prepare(x)
-        rounded = round_inputs(prepared, linear.scheme.inputs, linear.input_scale)
-        if (
-            prepared.isfinite().all()
-            and (error := token_error(prepared, rounded)) > limits.INPUT_TOLERANCE
-        ):
-            self.findings.append(
-                rules.PACKED_VALUES.error(
-                    name,
-                    f"Its input scale doesn't fit its inputs, which rounding moves by {error:.0%}.",
-                    "Calibrate again, and check whether the layout multiplies or divides by it.",
-                )
-            )
-        return rounded
 
 
 def _odd_sizes(sizes: dict[str, float]) -> Iterator[tuple[str, float]]:

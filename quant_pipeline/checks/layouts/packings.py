@@ -1,0 +1,24 @@
+"""What a compressed-tensors config can't mean, even in a scheme that the rules don't know."""
+
+from quant_pipeline.checkpoint.config import Config
+
+# The weights that each `format` can hold, from `can_compress` of the library's compressors.
+_HOLDS: dict[str | None, Config] = {
+    "float-quantized": {"type": "float", "num_bits": 8},
+    "pack-quantized": {"type": "int"},
+    "nvfp4-pack-quantized": {"type": "float", "num_bits": 4, "group_size": 16},
+    "mxfp4-pack-quantized": {"type": "float", "num_bits": 4, "group_size": 32},
+    "mxfp8-quantized": {"type": "float", "num_bits": 8, "group_size": 32},
+}
+_DEFAULTS = {"type": "int", "num_bits": 8}
+_FLOAT_BITS = (4, 6, 8, 16)
+
+
+def impossibility(group: Config, packing: str | None) -> str | None:
+    weights, inputs = (_DEFAULTS | (group.get(k) or {}) for k in ("weights", "input_activations"))
+    for key, needed in _HOLDS.get(packing, {}).items():
+        if weights.get(key) != needed:
+            return f"Its weights' {key} is {weights.get(key)}, but {packing} needs {needed}."
+    if inputs["type"] == "float" and inputs["num_bits"] not in _FLOAT_BITS:
+        return f"Its inputs are floats of {inputs['num_bits']} bits, and there is no such type."
+    return None
