@@ -1,0 +1,1 @@
+"""How much random damage to a checkpoint `check --source --deep` reports."""

@@ -1,0 +1,136 @@
+"""One seeded case: a healthy checkpoint is damaged, and then both measured and checked."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from benchmarks.damage.kinds import KINDS
+from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checks.checkpoint import check_checkpoint, status
+from quant_pipeline.checks.files.all_rules import is_decodable
+from quant_pipeline.checks.numbers.simulation import DecodedTensors, layer_overlay, read_layer
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.errors import Refusal
+from quant_pipeline.export.checkpoint import write_checkpoint
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.evaluation import compare
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.planning.feasibility import make_recipe
+from quant_pipeline.request import Request
+from tests.tiny_models import build_tiny_model
+
+_TOKENS = torch.randint(3, 320, (16, 64), generator=torch.Generator().manual_seed(1))
+CALIBRATION, HELD_OUT = _TOKENS.split([10, 6])
+# Damage is harmful if it raises KL by half or more.
+HARMFUL = 1.5
+
+
+@dataclass(frozen=True)
+class Export:
+    model: str
+    format: str
+    method: str
+    # vLLM reads compressed-tensors' layout, and TensorRT-LLM ModelOpt's.
+    engine: str
+
+
+EXPORTS = [
+    Export(*one)
+    for one in product(("llama", "qwen3_moe"), FORMATS, ("rtn", "gptq", "best"), ("vllm", "trtllm"))
+    # TensorRT-LLM has no kernel for these, so they are never written.
+    if (one[0], one[1], one[3]) != ("qwen3_moe", "int4_awq", "trtllm")
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    export: Export
+    kind: str
+    damage: str
+    # KL as a multiple of the healthy checkpoint's. It is infinite if the files can't be run.
+    harm: float
+    # `check`'s status, or "refused".
+    verdict: str
+
+    @property
+    def is_harmful(self) -> bool:
+        return self.harm >= HARMFUL
+
+    @property
+    def is_reported(self) -> bool:
+        return self.verdict in ("failed", "refused")
+
+
+class Checkpoints:
+    """Makes each source and healthy export once, in `folder`."""
+
+    def __init__(self, folder: Path, exports: list[Export]) -> None:
+        self.folder, self.exports = folder, exports
+        self._expected: dict[str, list[Tensor]] = {}
+        self._healthy_kl: dict[Export, float] = {}
+
+    def case(self, seed: int) -> Case:
+        random = Random(seed)
+        export, kind = random.choice(self.exports), random.choice(list(KINDS))
+        if export not in self._healthy_kl:
+            self._healthy_kl[export] = self.kl(export, self.healthy(export))
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, "damaged")
+            shutil.copytree(self.healthy(export), folder, copy_function=shutil.copyfile)
+            damage = KINDS[kind](folder, random)
+            try:
+                harm = self.kl(export, folder) / self._healthy_kl[export]
+            except Exception:  # A loader can raise anything.
+                harm = math.inf
+            return Case(seed, export, kind, damage, harm, self.verdict(export, folder))
+
+    def verdict(self, export: Export, folder: Path) -> str:
+        try:
+            return status(check_checkpoint(str(folder), source=str(self.source(export)), deep=True))
+        except Refusal:
+            return "refused"
+
+    @torch.no_grad()
+    def kl(self, export: Export, folder: Path) -> float:
+        """From the source to the files, with activations rounded as declared."""
+        if export.model not in self._expected:
+            source = StreamedModel(self.source(export), "cpu")
+            self._expected[export.model] = [*source.log_probabilities(run_model(source, HELD_OUT))]
+        stored = StoredCheckpoint(folder)
+        if not is_decodable(stored):
+            return math.inf
+        model = StreamedModel(folder, "cpu", DecodedTensors(stored))
+        states = run_model(
+            model, HELD_OUT, lambda i: layer_overlay(stored, i, read_layer(stored, i, "cpu"))
+        )
+        kl = compare(self._expected[export.model], model.log_probabilities(states), HELD_OUT).kl
+        return math.inf if math.isnan(kl) else kl
+
+    def source(self, export: Export) -> Path:
+        folder = self.folder / export.model
+        return folder if folder.exists() else build_tiny_model(export.model, folder)
+
+    def healthy(self, export: Export) -> Path:
+        folder = self.folder / "-".join(vars(export).values())
+        if not folder.exists():
+            source, engine = self.source(export), export.engine
+            options = {"format": export.format, "method": export.method, "engine": [engine]}
+            recipe = make_recipe(Request(model="tiny", revision="0", **options), source)
+            layout = layout_for(engine, {export.format}, read_config(source))
+            with TemporaryDirectory() as codes:
+                assert calibrate(source, CALIBRATION, recipe, Path(codes), "cpu").passed
+                write_checkpoint(source, Codes(Path(codes)), layout, [parse_engine(engine)], folder)
+        return folder
