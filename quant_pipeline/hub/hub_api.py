@@ -122,13 +122,20 @@ def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
     """Each file's hash and size."""
     api = HfApi()
     with explain_hub_errors(model):
-        # Unlike the tree listing, this call reports a rate limit instead of sleeping through it.
-        info = api.model_info(model, revision=commit, files_metadata=True, timeout=TIMEOUT_SECONDS)
-        siblings = info.siblings or []
-        if all(file.blob_id for file in siblings):
-            return {file.rfilename: (str(file.blob_id), file.size or 0) for file in siblings}
-        # Some mirrors leave the hashes out there.
-        tree = api.list_repo_tree(model, revision=commit, recursive=True)
+        try:
+            # Unlike the tree listing, this reports a rate limit instead of sleeping through it.
+            found = api.model_info(
+                model, revision=commit, files_metadata=True, timeout=TIMEOUT_SECONDS
+            )
+        except errors.HfHubHTTPError as error:
+            # Some mirrors list only the default branch, and not the commit that they say it is at.
+            if error.response.status_code != 404 or describe(model, None).sha != commit:
+                raise
+            found = None
+        if found and all(file.blob_id for file in found.siblings or []):
+            return {f.rfilename: (str(f.blob_id), f.size or 0) for f in found.siblings or []}
+        # Others leave the hashes out there.
+        tree = api.list_repo_tree(model, revision=commit if found else None, recursive=True)
         return {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
 
 

@@ -9,6 +9,7 @@ from huggingface_hub import HfApi, constants, errors
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.hub import hub_api
 from tests.mock_hub import hub as hub
+from tests.mock_hub import model_files
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,18 @@ def test_a_hub_that_never_answers_is_given_up_on(hub, monkeypatch):
         with pytest.raises(Unavailable, match="Timeout"), hub_api.explain_hub_errors("org/model"):
             HfApi().get_paths_info("org/model", "config.json")
     hub_api.get_session().timeout = None
+
+
+def test_a_mirror_that_lists_only_its_branch_serves_that_commit_alone(hub, monkeypatch):
+    old, new = (hub.commit("org/model", model_files(seed)) for seed in (0, 1))
+    answer = hub.answer
+
+    def mirror(url):
+        if "/tree/main" in url:
+            return 200, {}, b'[{"type": "file", "path": "config.json", "size": 2, "oid": "ab"}]'
+        return (404, {}, b"") if old in url or new in url else answer(url)
+
+    monkeypatch.setattr(hub, "answer", mirror)
+    assert hub_api.list_commit("org/model", new) == {"config.json": ("ab", 2)}
+    with pytest.raises(Refusal):
+        hub_api.list_commit("org/model", old)
