@@ -23,7 +23,7 @@ def write_card(
 ) -> None:
     """`folder` is one layout's checkpoint. The source's card there gives the licence."""
     inherited = _inherited_metadata(folder)
-    metadata = inherited | {"tags": ["quant-pipeline", request.format, folder.name]}
+    metadata: dict[str, Any] = inherited | {"tags": ["quant-pipeline", request.format, folder.name]}
     if is_on_hub(request.model):
         metadata |= {"base_model": request.model, "base_model_relation": "quantized"}
     engines = figures.engines_of(facts)
@@ -44,6 +44,7 @@ def write_card(
         engines={name: own for name, own in engines.items() if own["layout"] == folder.name},
         other_engines={name: own for name, own in engines.items() if own["layout"] != folder.name},
         verdicts=figures.VERDICTS,
+        evidence=figures.evidence_text,
         warnings=[finding for finding in findings if finding.severity == "warning"],
     )
     # The old file may be a hard link into another artifact, so it is replaced, not overwritten.

@@ -76,8 +76,10 @@ def test_no_licence_is_made_up(card, source):
     assert "names no licence" in card(source=source)
 
 
-def test_names_stay_text(card):
+def test_names_stay_text(card, facts):
     name = "<script>![x](y) `a` _b_ | c"
+    layers = [{"left": f"--exclude {glob}"} for glob in ("*.mlp.*", name)]
+    facts["recipe"] = {"recipe": {}, "layers": layers}
     text = card(model=f"/models/{name}", exclude=["*.mlp.*", name])
     html = MarkdownIt().enable("table").render(ModelCard(text).text)
     assert "<td>*.mlp.*, &lt;script&gt;![x](y) `a` _b_ | c</td>" in html

@@ -81,7 +81,8 @@ def test_a_published_models_unused_codes_go_unless_they_are_asked_for(store):
     codes, checkpoint = (store.build(stage, {}, writes()) for stage in ("calibration", "release"))
     request = Request(model="org/model", revision="a", format="fp8")
     publish(store, request, "a", checkpoint, {"calibration": codes.key}, facts())
-    assert collect_garbage(store, time.time() - 600, keep=0, dry_run=False) == []
-    assert collect_garbage(store, time.time() + 60, keep=0, dry_run=False, keep_codes=True) == []
+    collect_garbage(store, time.time() - 600, keep=0, dry_run=False)
+    collect_garbage(store, time.time() + 60, keep=0, dry_run=False, keep_codes=True)
+    assert stored(store) == {codes.key, checkpoint.key}
     collect_garbage(store, time.time() + 60, keep=0, dry_run=False)
     assert stored(store) == {checkpoint.key}
