@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "Rehearse a run and estimate its size, memory, disk and time.",
     "check": "Find the faults in anyone's quantized checkpoint.",
     "data": "Show the calibration text that a run would use.",
+    "engine": "Install an engine that judges checkpoints on this machine.",
     "compare": "Set a model's published formats side by side.",
     "list": "List what is published.",
     "rollback": "Publish an earlier checkpoint again.",
