@@ -59,8 +59,12 @@ def check(
     """Find the faults in anyone's quantized checkpoint, as `quant-pipeline check` does.
 
     `source` adds comparisons with the original model, and `deep` computes logits from the files.
+    With `deep`, a configured vLLM among the engines serves them too.
     """
     from quant_pipeline.checks.checkpoint import check_checkpoint
+
+    if deep:
+        from quant_pipeline.loadtest.inspection import serve_and_compare
 
     return check_checkpoint(
         os.fspath(checkpoint),
@@ -69,4 +73,5 @@ def check(
         tp=tp,
         gpu=gpu,
         deep=deep,
+        serve=serve_and_compare if deep else None,
     )

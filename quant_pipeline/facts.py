@@ -10,7 +10,7 @@ from quant_pipeline.findings import Outcome
 
 # A dataclass, as `asdict` gives it.
 Record = dict[str, Any]
-Verdict = Literal["ran", "contract", "failed"]
+Verdict = Literal["ran", "emulated", "contract", "failed"]
 
 
 class RecipeFacts(TypedDict):
@@ -70,8 +70,17 @@ class ExportFacts(TypedDict, total=False):
     layouts: dict[str, str]
 
 
+class Evidence(TypedDict):
+    """How a verdict was reached. Where nothing ran, the release is that of the rules."""
+
+    release: str
+    device: str | None
+    kernels: str | None
+
+
 class EngineFacts(TypedDict, total=False):
     verdict: Verdict
+    evidence: Evidence
     version: str | None
     layout: str
     serve_command: str
@@ -90,6 +99,10 @@ class EngineFacts(TypedDict, total=False):
     samples: list[dict[str, str]]
     # From a server.
     server_agreement: Record
+    # An emulation's distance from the plan with inputs unrounded, and any server's from our
+    # original when it serves the source.
+    unrounded_agreement: Record
+    original_agreement: Record
     weight_only: bool
     load: list[Record]
     original_load: list[Record]
@@ -105,10 +118,17 @@ class LoadTestFacts(TypedDict, total=False):
     engines: dict[str, EngineFacts]
 
 
+class RehearsalFacts(TypedDict, total=False):
+    recipe: Record
+    # What each made of the twin.
+    engines: dict[str, EngineFacts]
+
+
 class Facts(TypedDict, total=False):
     """By stage."""
 
     recipe: RecipeFacts
+    rehearsal: RehearsalFacts
     dataset: DatasetFacts
     calibration: CalibrationFacts
     search: SearchFacts
@@ -127,6 +147,7 @@ class ReleaseFacts(TypedDict):
     # The digest of the held-out tokens.
     scored_on: str | None
     engines: dict[str, str]
+    evidence: dict[str, Evidence]
     layouts: dict[str, str]
 
 

@@ -19,7 +19,7 @@ class Result:
     kl: float | None = None
     # Each layout's folder or s3:// URL.
     checkpoints: dict[str, str] = field(default_factory=dict)
-    # Each engine's verdict: "ran", "contract" or "failed".
+    # Each engine's verdict: "ran", "emulated", "contract" or "failed".
     engines: dict[str, str] = field(default_factory=dict)
     # What each asset took in this run: next to nothing, if its work was reused.
     seconds: dict[str, float] = field(default_factory=dict)
@@ -43,3 +43,5 @@ class Result:
     # The assets that found their work already done.
     reused: list[str] = field(default_factory=list)
     run_id: str | None = None
+    # For each engine's verdict: the `release`, the `device` and the `kernels`.
+    evidence: dict[str, dict[str, Any]] = field(default_factory=dict)

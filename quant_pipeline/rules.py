@@ -121,6 +121,9 @@ LOAD_ERRORS = Rule("load-errors")
 LOAD_LIMIT = Rule("load-limit")
 LOAD_NOT_TESTED = Rule("load-not-tested")
 ENGINE_RAN = Rule("engine-ran")
+ENGINE_DEVIATES = Rule(
+    "engine-deviates", "Serve this model on another engine or release, and report it to this one."
+)
 ENGINE_NOT_RUN = Rule("engine-not-run")
 TRIAL = Rule("trial")
 GATE_ENGINE_RAN = Rule("gate-engine-ran")

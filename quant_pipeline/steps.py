@@ -76,7 +76,7 @@ EXPORT = Step(
 LOAD_TEST = Step(
     "Load test",
     "engine_load_test",
-    1,
+    2,
     {
         "loads_every_tensor": "Each engine consumes every tensor, with no warning of a fallback.",
         "generates_with_default_options": (

@@ -1,12 +1,12 @@
 """Where the serving engines are installed on this worker."""
 
-import os
-
 from dagster import ConfigurableResource
 from pydantic import Field
 
-from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.loadtest.launch import Launcher, launcher_variable, parse_launcher
+from quant_pipeline.loadtest.launcher import (
+    Launcher,
+    configured_launchers,
+)
 
 
 class EnginesResource(ConfigurableResource):  # type: ignore[type-arg]
@@ -21,6 +21,4 @@ class EnginesResource(ConfigurableResource):  # type: ignore[type-arg]
     )
 
     def launchers(self) -> dict[str, Launcher]:
-        settings = {name: os.environ.get(launcher_variable(name), "") for name in SERVERS}
-        settings |= self.environments
-        return {name: parse_launcher(name, text) for name, text in settings.items() if text.strip()}
+        return configured_launchers(self.environments)

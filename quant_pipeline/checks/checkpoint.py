@@ -1,7 +1,8 @@
 """`quant-pipeline check`: the rules, applied to anyone's checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.source_files import refuse_adapter
@@ -11,12 +12,15 @@ from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.locate import open_checkpoint
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig
 from quant_pipeline.engines.doubts import unread_rules
-from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.engine import SERVERS, Engine, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, passed
 
 _ORDER = ("error", "warning", "unchecked", "info")
+# Has an engine serve the checkpoint. It is also given the source's folder, and whether our own
+# reader could run the files.
+Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool], list[Finding]]
 
 
 def check_checkpoint(
@@ -27,6 +31,7 @@ def check_checkpoint(
     gpu: str | None = None,
     deep: bool = False,
     device: str = "cpu",
+    serve: Serve | None = None,
 ) -> list[Finding]:
     """The findings, worst first. Without `source` or `deep`, no weights are read."""
     targets = [parse_engine(part) for text in engines for part in text.split(",") if part.strip()]
@@ -54,8 +59,14 @@ def check_checkpoint(
             findings += unread_rules(engine, stored.config, quantized)
         if original:
             findings += compare_files(stored, original, tensors=understood)
-        if understood and (deep or original):
-            findings += _compute(stored, original, deep, device)
+        computed = (
+            _compute(stored, original, deep, device) if understood and (deep or original) else []
+        )
+        findings += computed
+        if deep and serve and stored.method:
+            decoded = understood and all(one.severity != "unchecked" for one in computed)
+            for engine in (one for one in targets if SERVERS[one.name].serves_twins):
+                findings += serve(stored, engine, original.folder if original else None, decoded)
     return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from quant_pipeline.checks.checkpoint import check_checkpoint, status
+from quant_pipeline.api import check
+from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.cli.output import console, json_lines, print_findings
 from quant_pipeline.findings import Finding, passed
 
@@ -29,7 +30,9 @@ VERDICTS = {
 @click.option("--source", metavar="MODEL", help="Compare files and layers with the original's.")
 @click.option("--tp", default=1, show_default=True, help="Tensor-parallel size to be valid for.")
 @click.option("--gpu", help="Target GPU: a name such as h100, or a compute capability.")
-@click.option("--deep", is_flag=True, help="Compute logits from the files, one layer at a time.")
+@click.option(
+    "--deep", is_flag=True, help="Compute logits from the files. A configured vLLM serves them too."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 @click.pass_context
 def command(context: click.Context, as_json: bool, **options: Any) -> None:
@@ -39,11 +42,11 @@ def command(context: click.Context, as_json: bool, **options: Any) -> None:
     """
     if as_json:
         with json_lines() as emit:
-            findings = check_checkpoint(**options)
+            findings = check(**options)
             listed = [asdict(finding) for finding in findings]
             emit({"ok": passed(findings), "status": status(findings), "findings": listed})
     else:
-        findings = check_checkpoint(**options)
+        findings = check(**options)
         print_findings(findings)
         _print_verdict(findings, options)
     context.exit(0 if passed(findings) else 1)

@@ -59,6 +59,7 @@ def _describe(store: Store, release: Release) -> dict[str, Any]:
         **kept | headline_numbers(facts),
         "tokens_per_second": max((level["tokens_per_second"] for level in levels), default=None),
         "engines": release.facts.get("engines", {}),
+        "evidence": release.facts.get("evidence", {}),
         "text": facts.get("dataset", {}).get("held_out_digest") or release.artifacts.get("dataset"),
         "checkpoints": release.checkpoints,
     }

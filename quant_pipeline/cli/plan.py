@@ -12,6 +12,7 @@ from rich.table import Table
 from quant_pipeline import rules
 from quant_pipeline.cli.options import Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.report.figures import evidence_text
 
 if TYPE_CHECKING:
     from quant_pipeline.stages.forecast import Forecast
@@ -68,6 +69,8 @@ def _print_forecast(forecast: "Forecast") -> None:
     for engine, verdict in forecast.engines.items():
         outlook = f"at best `{verdict['verdict']}`, as {verdict['why']}"
         lines.add_row(engine, f"{verdict['layout']} layout; {outlook}")
+        if verdict["twin"] in ("ran", "emulated"):
+            lines.add_row("", f"The twin got `{verdict['twin']}`. {evidence_text(verdict)}")
     console.print(lines)
     print_findings(forecast.findings)
     console.print()

@@ -135,6 +135,8 @@ class Contract:
     failing_dtypes: Mapping[tuple[str, Quantizer], tuple[str, ...]] = field(default_factory=dict)
     # The weights with which a rotated linear may have a bias; None is all.
     rotates_with_bias: tuple[Quantizer, ...] | None = None
+    # The last parts of the names of linears whose inputs it fails to rotate.
+    cannot_rotate: tuple[str, ...] = ()
     # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
     reads_pre_quant_scale: bool = False
     int4_groups: tuple[int, ...] = (32, 64, 128)

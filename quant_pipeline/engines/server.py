@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.request import Options
 
 # Posts JSON to a path of the running server, and returns the reply.
@@ -19,6 +20,9 @@ class Launch:
     device: str
     # Tokens in the longest request. A model's full context can need more cache than a GPU has.
     context: int
+    # Without a model's towers, whose processors a twin lacks and an emulation can't run.
+    text_only: bool = False
+    config: Config = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Server:
         default_factory=lambda: {"ignore_eos": True, "stream_options": {"include_usage": True}}
     )
     applies_rotations: bool = False
+    rounds_by_reciprocal: bool = False
+    # Whether the rehearsal's twin is served too. Others' kernels may not take its small shapes.
+    serves_twins: bool = False
     # Two ways to the log probability of each prompt token after the first: ask the server, or run
     # a command that prints them. With neither, the engine is judged by its greedy choices.
     score_prompt: Callable[[Post, str, list[int]], list[float]] | None = None

@@ -1,10 +1,11 @@
 """Whether a model's dimensions divide among tensor-parallel ranks."""
 
 from quant_pipeline.checkpoint.config import Config, text_config
-from quant_pipeline.checkpoint.names import COLUMN_PARALLEL, ROW_PARALLEL
+from quant_pipeline.checkpoint.names import COLUMN_PARALLEL, ROW_PARALLEL, experts_name
 
 # Read in TensorRT-LLM 00bbf71e, modules/linear.py, and 2974b047, qwen3_next_weight_mapper.py.
 _HEAD_COUNTS = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
+_NOT_LAST = ("q_proj", "k_proj", "gate_proj")
 
 
 def shard_obstacle(linear: str, rows: int, columns: int, group: int | None, tp: int) -> str | None:
@@ -32,6 +33,9 @@ def block_obstacle(
         tp = min(tp, text_config(config).get("num_key_value_heads") or tp)
     if leaf in COLUMN_PARALLEL and tp > 1 and rows % (tp * (block or 1)):
         return f"its {rows} outputs over {tp} ranks do not make whole blocks of {block}"
+    # Only a fused matrix's last member may end in a partial block.
+    if leaf in _NOT_LAST and not experts_name(linear) and rows % (block or 1):
+        return f"its {rows} outputs do not make whole blocks of {block}, and others follow them"
     return None
 
 

@@ -1,5 +1,8 @@
 """vLLM: what it reads, and how it is served. Flags and fields are those of 0.35.0."""
 
+import json
+
+from quant_pipeline.checkpoint.config import Config, has_experts
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
 from quant_pipeline.engines.contract import (
@@ -140,6 +143,8 @@ CONTRACT = Contract(
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     rotates_with_bias=(NVFP4,),
+    # It looks for a rotation of each of this linear's three parts (transform/linear.py).
+    cannot_rotate=("in_proj_qkv",),
     failing_dtypes={(MODELOPT, MXFP8): ("float16",)},
     # The indexer is shared by classes that the table could not read, and unpacks some formats.
     exclusions=(
@@ -168,14 +173,28 @@ def serve(checkpoint: str, options: Options) -> list[str]:
 
 
 def test_flags(launch: Launch) -> list[str]:
+    # Weight-only NVFP4 experts have input scales that no file fills, and that nothing uses.
+    can_track = not (has_experts(launch.config) and _has_weight_only_nvfp4(launch.config))
     return [
         *("--max-model-len", str(launch.context)),
         *("--max-num-seqs", str(max(launch.options.concurrency))),
         *("--generation-config", "vllm"),
         "--no-enable-prefix-caching",
+        *(["--language-model-only"] if launch.text_only else []),
         # Without this, a quantized model that lacks a weight loads in silence.
-        *("--model-loader-extra-config", '{"enable_weights_track": true}'),
+        *("--model-loader-extra-config", json.dumps({"enable_weights_track": can_track})),
     ]
+
+
+def _has_weight_only_nvfp4(config: Config) -> bool:
+    declared = config.get("quantization_config") or {}
+    groups = (declared.get("config_groups") or {}).values()
+    return any(
+        (group.get("weights") or {}).get("group_size") == NVFP4.block[1]
+        and not group.get("input_activations")
+        for group in groups
+        if isinstance(group, dict)
+    )
 
 
 def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
@@ -191,5 +210,7 @@ SERVER = Server(
     test_flags=test_flags,
     variables={"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
     applies_rotations=True,
+    rounds_by_reciprocal=True,
+    serves_twins=True,
     score_prompt=score_prompt,
 )

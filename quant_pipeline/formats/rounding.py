@@ -55,7 +55,12 @@ def range_scales(amax: Tensor, quantizer: Quantizer) -> Tensor:
         top_octave = 2.0 ** (int(element.highest).bit_length() - 1)
         rounded = (amax.view(torch.int32) + (1 << 21)).view(torch.float32)
         return storable_scales(floor_power_of_two(rounded) / top_octave, quantizer)
-    return storable_scales(amax / ((element.highest - element.lowest) / 2), quantizer)
+    half_range = (element.highest - element.lowest) / 2
+    return storable_scales(_divide(amax, half_range, quantizer), quantizer)
+
+
+def _divide(x: Tensor, scale: Tensor | float, quantizer: Quantizer) -> Tensor:
+    return x * (1 / scale) if quantizer.by_reciprocal else x / scale
 
 
 def reach(quantizer: Quantizer) -> float:
@@ -83,7 +88,7 @@ def round_to_nearest(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | 
         return round_to_grid(x, quantizer.element), None
     blocks = in_blocks(x, quantizer.scale_grid(*x.shape[-2:]))
     scales = range_scales(blocks.abs().amax((-3, -1)), quantizer)
-    codes = round_to_grid(blocks / scales[..., None, :, None], quantizer.element)
+    codes = round_to_grid(_divide(blocks, scales[..., None, :, None], quantizer), quantizer.element)
     return codes.reshape(x.shape), scales
 
 
@@ -98,7 +103,7 @@ def fake_quantize(x: Tensor, quantizer: Quantizer, scale: Tensor | None = None) 
     """The nearest values that the quantizer holds, under a global scale if it has one."""
     if scale is None:
         return scale_blocks_(*round_to_nearest(x, quantizer))
-    return fake_quantize(x / scale, quantizer).mul_(scale)
+    return fake_quantize(_divide(x, scale, quantizer), quantizer).mul_(scale)
 
 
 def round_inputs(x: Tensor, quantizer: Quantizer | None, scale: Tensor | None = None) -> Tensor:

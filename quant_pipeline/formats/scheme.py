@@ -37,6 +37,8 @@ class Quantizer:
     # Of inputs: the engine needs no calibrated scale. It always finds block scales as it runs.
     dynamic: bool = False
     symmetric: bool = True
+    # Of inputs: the engine multiplies by a scale's reciprocal, which moves exact ties.
+    by_reciprocal: bool = False
     # Of weights: a layout may hold AWQ's scale for each input, as `pre_quant_scale`.
     awq: bool = False
 

@@ -6,7 +6,7 @@ from quant_pipeline.findings import Outcome, passed
 def may_pass_again(outcome: Outcome) -> bool:
     """Whether the machine, or a server's environment, may have caused all of a test's failures."""
     passing = {"generates_with_default_options", "serves_under_load"}
-    if any("load" in engine for engine in outcome.facts.get("engines", {}).values()):
+    if any("server_agreement" in engine for engine in outcome.facts.get("engines", {}).values()):
         passing |= {"loads_every_tensor", "agrees_with_reference"}
     failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
     return bool(failed) and failed <= passing

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from quant_pipeline import rules
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement
+from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement, Distance
 from quant_pipeline.loadtest.load_client import LoadFigures
 from quant_pipeline.loadtest.logs import READ_THE_LOG
 from quant_pipeline.request import Request
@@ -24,6 +24,11 @@ NO_SERVER = rules.LOAD_NOT_TESTED.unchecked(
     "speed",
     "No server was started, so latency and throughput were not measured.",
     "Configure an engine. If `transformers` is the only one, --compare-original starts its server.",
+)
+NOT_TIMED = rules.LOAD_NOT_TESTED.unchecked(
+    "speed",
+    "vLLM was emulated on a CPU, which says nothing of its speed, so nothing was timed.",
+    "Load-test it with vLLM on a GPU.",
 )
 
 
@@ -81,6 +86,30 @@ def check_agreement(engine: str, agreement: Agreement) -> list[Finding]:
         f"original, with a limit of {agreement.engine_error_limit:.3g}."
     )
     return [rules.ANSWERS_AGREE.error(engine, message)]
+
+
+def check_distance(engine: str, distance: Distance | None, how: str) -> list[Finding]:
+    if distance is None or distance.holds:
+        return []
+    message = f"{engine} does not compute what the files should give. {how}, {_how_far(distance)}"
+    return [rules.ANSWERS_AGREE.error(engine, message)]
+
+
+def check_own_deviation(engine: str, distance: Distance) -> list[Finding]:
+    if distance.holds:
+        return []
+    message = (
+        f"{engine} computes this model differently from transformers even unquantized, so the "
+        f"deviation is the engine's own. On the original's weights, {_how_far(distance)}"
+    )
+    return [rules.ENGINE_DEVIATES.error(engine, message)]
+
+
+def _how_far(distance: Distance) -> str:
+    return (
+        f"its log probabilities of {distance.tokens} tokens are {distance.distance:.3g} nats from "
+        f"ours, with a limit of {distance.distance_limit:.3g}."
+    )
 
 
 def check_weights(engine: str, distance: float) -> list[Finding]:

@@ -6,13 +6,24 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from quant_pipeline.loadtest.agreement import Agreement
+from quant_pipeline.loadtest.agreement import (
+    DISTANCE_RATIO,
+    FLOORS,
+    NOISE_RATIOS,
+    Agreement,
+    Distance,
+    Measure,
+    mean_at_most,
+)
+from quant_pipeline.loadtest.simulation import Simulated
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.models.layer import Overlays
 from quant_pipeline.models.reference import Reference
 
 SCORED_PROMPTS = 8
 SCORED_LENGTH = 256
+EMULATED_TOKENS = 1024
+MEASURE: Measure = "log_probability"
 # An answer of one token can be identified from its text. A longer one may tokenize differently.
 GREEDY_PROMPTS = 96
 GREEDY_LENGTH = 24
@@ -28,24 +39,29 @@ def prompt_texts(setup: TrialSetup, count: int, length: int) -> Iterator[str]:
         yield setup.tokenizer.decode(window, skip_special_tokens=True).rstrip() or "A"
 
 
-def scored_prompts(setup: TrialSetup) -> Tensor:
-    return setup.held_out[:SCORED_PROMPTS, :SCORED_LENGTH]
+def scored_prompts(held_out: Tensor, emulated: bool) -> Tensor:
+    prompts = held_out[:SCORED_PROMPTS, :SCORED_LENGTH]
+    return prompts[: EMULATED_TOKENS // prompts.shape[1]] if emulated else prompts
 
 
-@torch.no_grad()
+def distance_from(
+    simulated: Simulated, served: Tensor, emulated: bool, unrounded: Simulated | None = None
+) -> Distance:
+    """A GPU's kernels may round inputs in their own way, or not at all. `unrounded` allows it."""
+    limit = NOISE_RATIOS["emulated" if emulated else "ran"] * mean_at_most(simulated.noise)
+    if unrounded and not emulated:
+        rounding = (simulated.log_probabilities - unrounded.log_probabilities).abs()
+        limit = max(limit, DISTANCE_RATIO * mean_at_most(rounding))
+    gaps = (simulated.log_probabilities - served).abs()
+    return Distance(len(gaps), gaps.mean().item(), limit + (0 if emulated else FLOORS[MEASURE]))
+
+
 def compare_log_probabilities(
-    setup: TrialSetup, plan: Overlays, scores: Sequence[Sequence[float]]
+    original: Simulated, planned: Simulated, served: Tensor, noise_limit: float
 ) -> Agreement:
-    """`scores` holds the engine's log probabilities of `scored_prompts`, less each first token."""
-    reference = Reference.run(setup.model, scored_prompts(setup))
-    columns = [
-        torch.stack([rows[:-1].gather(1, tokens[1:, None].to(rows.device))[:, 0] for rows in both])
-        for tokens, *both in reference.beside(reference.follow(plan)[0])
-    ]
-    original, planned = torch.cat(columns, dim=1).cpu()
-    served = torch.tensor(scores).flatten()
-    gaps = (original - planned, original - served, planned - served)
-    return Agreement.from_tokens("log_probability", *(gap.abs() for gap in gaps))
+    before, after = original.log_probabilities, planned.log_probabilities
+    gaps = (gap.abs() for gap in (before - after, before - served, after - served))
+    return Agreement.from_tokens(MEASURE, *gaps, noise_limit=noise_limit)
 
 
 def greedy_prompts(setup: TrialSetup) -> list[str]:

@@ -11,20 +11,20 @@ from quant_pipeline.calibration.rtn import nearest_overlays
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import has_other_inputs, scheme_in
-from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.facts import EngineFacts, LoadTestFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.loadtest.embedded.trial import try_embedded
-from quant_pipeline.loadtest.launch import Launchers, runners_for
+from quant_pipeline.loadtest.launch import runners_for
+from quant_pipeline.loadtest.launcher import Launchers, find_installation
 from quant_pipeline.loadtest.scoring import score
 from quant_pipeline.loadtest.server_trial import try_server
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.loadtest.verdict import give_verdict, join
 from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.layer import Overlays
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
@@ -48,7 +48,7 @@ def load_test(
     """`layouts` are by engine, and `checkpoints` by layout. `original` holds a saved reference.
 
     `server_devices` are all the GPUs leased for --tp.
-    A rehearsal starts no server, and sets no limit on quality, which means nothing in a twin.
+    A rehearsal times nothing, and sets no limit on quality, which means nothing in a twin.
     """
     model, plan = StreamedModel(source, device), Codes(codes)
     runners = {name: runners_for(name, request, launchers, model.source_bytes) for name in layouts}
@@ -76,10 +76,11 @@ def load_test(
 
     verdicts = {}
     for text, layout in layouts.items():
-        engine, (overlays, served) = parse_engine(text), _as_served(setup, reference, layout)
-        if (launcher := runners[text].server) and not rehearsal:
-            trial = try_server(engine.name, launcher, setup, layout, checkpoints[layout], overlays)
-            trials[text].append(trial)
+        engine, served = parse_engine(text), _as_served(setup, reference, layout)
+        launcher = runners[text].server
+        if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
+            installed = find_installation(engine.name, launcher)
+            trials[text].append(try_server(installed, setup, layout, checkpoints[layout]))
         verdicts[engine.name] = join([served, give_verdict(engine, setup, trials[text])])
 
     quality = scores.engine or scores.planned
@@ -97,7 +98,7 @@ def load_test(
     return Outcome(facts, join([own, *verdicts.values()]).checks)
 
 
-def _as_served(setup: TrialSetup, reference: Reference, layout: str) -> tuple[Overlays, Outcome]:
+def _as_served(setup: TrialSetup, reference: Reference, layout: str) -> Outcome:
     """What an engine computes from this layout. If not the plan, it has a quality of its own."""
     overlays = partial(setup.codes.overlay, inputs_of=lambda one: scheme_in(layout, one).inputs)
     facts: EngineFacts = {"layout": layout}
@@ -105,4 +106,4 @@ def _as_served(setup: TrialSetup, reference: Reference, layout: str) -> tuple[Ov
         (quality,) = reference.qualities(reference.follow(overlays)[0])
         inputs = scheme_in(layout, FORMATS[setup.request.format]).inputs
         facts |= {"activations": inputs.name if inputs else SOURCE, "quality": asdict(quality)}
-    return overlays, Outcome(facts)
+    return Outcome(facts)

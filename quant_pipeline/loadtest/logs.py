@@ -43,7 +43,12 @@ KILLED = r"its process died|exited with status 1(37|43)"
 # Python's last line of a traceback, or the reason inside a pydantic error.
 EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), .*"
 # A server that only reports its worker's death has the real cause further up.
-RELAYED = r"See root cause|see stack trace|[Ee]xecutor worker|Engine core initialization failed"
+RELAYED = r"See root cause|[Ss]ee stack trace|[Ee]xecutor worker|Engine core initialization failed"
+# The emulation lacks a kernel: by its own word or vLLM's, or as a compiled or a Triton one.
+NOT_EMULATED = (
+    r"NotEmulatedError|not supported .*on CPU|'_OpNamespace'|'function' object is not subscriptable"
+    r"|ModuleNotFoundError: No module named '(?!torchcodec|triton_kernels)"
+)
 READ_THE_LOG = (
     "Read the engine's log. `run` prints its folder, and Dagster shows it as the step's artifact."
 )
@@ -92,6 +97,14 @@ def explain_failure(engine: str, failure: EngineFailure) -> Finding:
     if rule is rules.FIRST_FORWARD and not re.search(r"(?i)dtype|bfloat16", cause):
         return rule.error(engine, message, READ_THE_LOG)
     return rule.error(engine, message)
+
+
+def emulation_gap(engine: str, failure: EngineFailure) -> Finding | None:
+    errors = logged_errors(failure.log)
+    if not (gap := next((error for error in errors if re.search(NOT_EMULATED, error)), None)):
+        return None
+    message = f'The emulation lacks something that this needs, so {engine} did not run: "{gap}"'
+    return rules.ENGINE_NOT_RUN.unchecked(engine, message, f"Load-test it with {engine} on a GPU.")
 
 
 def find_misreadings(engine: str, log: str, has_unit_cache_scale: bool = False) -> list[Finding]:

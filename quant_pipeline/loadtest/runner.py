@@ -48,6 +48,13 @@ class RunningServer:
         except httpx2.RequestError:
             return False
 
+    @contextlib.contextmanager
+    def expecting_usual_answers(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError) as error:
+            raise self.failure(f"its answer was not in the expected form ({error!r})") from None
+
     def failure(self, what: str) -> EngineFailure:
         return EngineFailure(what, read_log(self.log))
 

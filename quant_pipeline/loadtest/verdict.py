@@ -1,11 +1,11 @@
-"""An engine's verdict says how it was reached: `ran`, `contract` or `failed`."""
+"""An engine's verdict says how it was reached: `ran`, `emulated`, `contract` or `failed`."""
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.doubts import unread_rules
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import required_placeholders
-from quant_pipeline.facts import EngineFacts
+from quant_pipeline.facts import EngineFacts, Evidence
 from quant_pipeline.findings import Finding, Outcome, passed
 from quant_pipeline.loadtest.launch import how_to_run, other_release_ran, serve_command
 from quant_pipeline.loadtest.trial_setup import TrialSetup
@@ -28,17 +28,25 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
     common = Outcome({"version": None, "serve_command": command})
     if not trials:
         return join([common, _by_contract(engine, setup)])
+    reached = join(trials).facts.get("verdict", "ran")
+    if reached == "contract":  # A server was meant to run, and its finding says why it didn't.
+        return join([common, _by_contract(engine, setup), *trials, Outcome(_no_run(engine))])
     # Too slow is not wrong. A broken load limit blocks publishing by its own check.
     ran = passed(
         finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
     )
-    verdict = Outcome({"verdict": "ran" if ran else "failed"})
+    verdict = Outcome({"verdict": reached if ran else "failed"})
     return join([common, *trials, verdict, _unverified(list(other_release_ran(engine)))])
 
 
+def _no_run(engine: Engine) -> EngineFacts:
+    evidence: Evidence = {"release": engine.contract.version, "device": None, "kernels": None}
+    return {"verdict": "contract", "version": None, "evidence": evidence}
+
+
 def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
-    fix = how_to_run(engine)
-    facts: EngineFacts = {"verdict": "contract", "how_to_run": fix}
+    fix = how_to_run(engine, or_emulate=True)
+    facts = _no_run(engine) | {"how_to_run": fix}
     checks = {}
     config = read_config(setup.source)
     doubts = list(unread_rules(engine, config, setup.codes.recipe.linears))

@@ -190,6 +190,12 @@ def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None
         raise Conflict(
             "No engine rotates the inputs of routed experts: they would silently skip it.", ""
         )
+    for engine in map(parse_engine, request.engine):
+        for leaf in engine.contract.cannot_rotate:
+            if _matching(leaf, linears):
+                raise Conflict(
+                    f"{engine} fails to load a rotated {leaf}.", f"Or add --exclude {leaf}."
+                )
     for name, reason in _obstacles(linears, request.rotate, request.tp).items():
         size = request.rotate
         while size > 1 and _obstacles(linears, size, request.tp):

@@ -19,9 +19,11 @@ from quant_pipeline.devices.faults import describe, explain_machine_faults
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export.checkpoint import export
+from quant_pipeline.facts import RehearsalFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
+from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.loadtest.logs import READ_THE_LOG
 from quant_pipeline.models.inventory import Inventory, take_inventory
@@ -39,10 +41,16 @@ LAYER_INPUTS = "layers_get_their_own_inputs"
 LAYER_BY_LAYER = "to run one layer at a time"
 
 LENGTH = 48  # Three sliding windows.
-SEQUENCES = {"calibration": 8, "search": 2, "held_out": 2}
+SEQUENCES = {"calibration": 8, "search": 2, "held_out": 8}
 
 
-def rehearse(request: Request, config_folder: Path, out: Path, device: str) -> Outcome:
+def rehearse(
+    request: Request,
+    config_folder: Path,
+    out: Path,
+    device: str,
+    launchers: Launchers | None = None,
+) -> Outcome:
     """Stops at the first stage that raises or fails a check, and reports it with its reason."""
     if any(parse_engine(engine).name == "transformers" for engine in request.engine):
         warm_up()
@@ -51,16 +59,30 @@ def rehearse(request: Request, config_folder: Path, out: Path, device: str) -> O
     checks: dict[str, list[Finding]] = {LAYER_INPUTS: [], "rehearsal_passes": []}
     with tempfile.TemporaryDirectory() as scratch:
         twin = Path(scratch, "twin")
-        for stage, run in _stages(request, selection, inventory, config_folder, twin, device):
-            if errors := _errors(run, twin.parent):
+        stages = _stages(
+            request, selection, inventory, config_folder, twin, device, launchers or {}
+        )
+        for stage, run in stages:
+            outcome = _attempt(run, twin.parent)
+            if errors := [finding for finding in outcome.findings if finding.severity == "error"]:
                 name = LAYER_INPUTS if stage == LAYER_BY_LAYER else "rehearsal_passes"
                 checks[name] = _explained(errors, stage, twin.parent)
                 break
-    return Outcome({"recipe": asdict(selection.recipe)}, checks)
+    facts: RehearsalFacts = {
+        "recipe": asdict(selection.recipe),
+        "engines": outcome.facts.get("engines", {}),
+    }
+    return Outcome(facts, checks)
 
 
 def _stages(
-    request: Request, chosen: Selection, model: Inventory, config: Path, twin: Path, device: str
+    request: Request,
+    chosen: Selection,
+    model: Inventory,
+    config: Path,
+    twin: Path,
+    device: str,
+    launchers: Launchers,
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     """Each stage is set up only when the one before it has passed."""
 
@@ -93,20 +115,22 @@ def _stages(
     yield "the export", partial(export, request, twin, final, chosen.layouts, files, device)
     written = {layout.name: layout for layout in files.iterdir()}
     inputs = (request, twin, text, final, chosen.layouts, written)
-    yield "the load test", partial(load_test, *inputs, {}, folder("loaded"), device, rehearsal=True)
+    loaded = folder("loaded")
+    yield "the load test", partial(load_test, *inputs, launchers, loaded, device, rehearsal=True)
 
 
-def _errors(run: Callable[[], Outcome], scratch: Path) -> list[Finding]:
+def _attempt(run: Callable[[], Outcome], scratch: Path) -> Outcome:
     try:
         with explain_machine_faults():
-            return [finding for finding in run().findings if finding.severity == "error"]
+            return run()
     except (OSError, Unavailable):
         raise  # The machine's fault and not the request's, so it must not be remembered.
     except Refusal as refusal:
-        return [rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)]
+        found = rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)
     except Exception as error:
         (scratch / "traceback.log").write_text(traceback.format_exc())
-        return [rules.CALIBRATION_PATH.error("the twin", f"{describe(error)[:2000].rstrip('.')}.")]
+        found = rules.CALIBRATION_PATH.error("the twin", f"{describe(error)[:2000].rstrip('.')}.")
+    return Outcome({}, {"raised": [found]})
 
 
 def _explained(errors: list[Finding], stage: str, scratch: Path) -> list[Finding]:

@@ -24,7 +24,7 @@ AS_WIDE_AS_THE_MODEL = (
 TWICE_AS_WIDE = "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size n_inner"
 AS_WIDE_AS_A_HEAD = (
     "head_dim query_pre_attn_scalar linear_key_head_dim linear_value_head_dim "
-    "qk_nope_head_dim qk_rope_head_dim v_head_dim"
+    "qk_nope_head_dim qk_rope_head_dim v_head_dim mamba_d_head mamba_head_dim"
 )
 CEILINGS = {
     "num_experts": 4,
@@ -38,6 +38,8 @@ CEILINGS = {
     "sliding_window": 16,  # Shorter than any test sequence, so that a wrong mask shows.
     "attention_chunk_size": 16,
     "rotary_dim": 16,
+    **dict.fromkeys(("mamba_d_state", "ssm_state_size", "mamba_chunk_size", "chunk_size"), 16),
+    **dict.fromkeys(("mamba_n_groups", "n_groups"), 2),
     "num_position_embeddings": 16,
     "vocab_size_per_layer_input": VOCABULARY,
 }
@@ -122,6 +124,8 @@ def _sizes(config: PreTrainedConfig) -> dict[str, int]:
         "num_attention_heads": HEADS,
         "num_key_value_heads": key_heads("num_key_value_heads", "num_attention_heads"),
         "linear_num_value_heads": HEADS,
+        **dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), HEADS * (value("mamba_expand") or 2)),
+        "mamba_d_ssm": WIDTH * value("mamba_expand"),
         "linear_num_key_heads": key_heads("linear_num_key_heads", "linear_num_value_heads"),
     }
 

@@ -1,7 +1,7 @@
 """A run's figures, worded once for the card, the report and `compare`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,10 @@ from quant_pipeline.request import Request
 
 VERDICTS = {
     "ran": "The engine generated text, and agreed with the reference on the same tokens.",
+    "emulated": "The engine's own server, loader and model code ran on a CPU, and agreed with the "
+    "reference. Its GPU kernels did not run, and its speed was not measured.",
     "contract": "The files meet the engine's known rules, but the engine itself did not run.",
-    "failed": "The engine ran, and failed a check.",
+    "failed": "The engine was started, and failed a check.",
 }
 
 
@@ -53,6 +55,15 @@ def headline_texts(facts: Facts) -> dict[str, str]:
 
 def engines_of(facts: Facts) -> dict[str, EngineFacts]:
     return facts.get("load_test", {}).get("engines", {})
+
+
+def evidence_text(engine: Mapping[str, Any]) -> str:
+    """Empty for a verdict that was stored without any."""
+    if not (evidence := engine.get("evidence")):
+        return ""
+    if not evidence["device"]:
+        return f"Evidence: the rules of release {evidence['release']}. No device or kernel ran."
+    return "Evidence: release {release}. Device: {device}. Kernels: {kernels}.".format(**evidence)
 
 
 def how_measured(request: Request, facts: Facts) -> str:

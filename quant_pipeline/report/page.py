@@ -47,6 +47,7 @@ def write_report(file: Path, request: Request, outcomes: Mapping[str, Outcome]) 
         plots=draw_plots(facts, "svg"),
         engines=figures.engines_of(facts),
         verdicts=figures.VERDICTS,
+        evidence=figures.evidence_text,
         steps=steps,
         recipe=figures.recipe_texts(request, facts),
     )

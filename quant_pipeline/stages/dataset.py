@@ -12,9 +12,11 @@ from quant_pipeline.data.dataset import (
     writes_own_text,
 )
 from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
-from quant_pipeline.loadtest.launch import Launchers, engine_identity
+from quant_pipeline.loadtest.launch import engine_identity, installations
+from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.planning.estimates import refuse_if_too_large
 from quant_pipeline.progress import announce
 from quant_pipeline.request import Request
@@ -79,7 +81,7 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
 
         announce(chain.request.format, "rehearsal", "on a small twin of the model")
         return services.on_device(
-            chain, lambda device: rehearse(chain.request, config, out, device)
+            chain, lambda device: rehearse(chain.request, config, out, device, services.launchers)
         )
 
     identity = {
@@ -96,6 +98,11 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
         "config": file_digest(config / "config.json"),
         **{key: facts[key] for key in ("recipe", "unloaded") if key in facts},
         **implied_dtype(config),
+        "servers": {
+            name: [one.version, one.emulated]
+            for name, one in installations(chain.request, services.launchers).items()
+            if SERVERS[name].serves_twins
+        },
         **chain.options("engine", "gpu", "tp", "scorer", "exclude"),
     }
     # Nothing can tell every machine's fault from a model's, and trying again takes seconds.

@@ -14,13 +14,19 @@ from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.doubts import cache_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
-from quant_pipeline.facts import RecipeFacts, facts_of
+from quant_pipeline.facts import EngineFacts, RecipeFacts, facts_of
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import cache_folder
 from quant_pipeline.hub.fetch import ModelRef, model_name, weights_bytes
-from quant_pipeline.loadtest.launch import how_to_run, other_release_ran, runners_for
+from quant_pipeline.loadtest.launch import (
+    emulation_obstacle,
+    how_to_run,
+    other_release_ran,
+    runners_for,
+)
+from quant_pipeline.loadtest.launcher import find_installation
 from quant_pipeline.planning.estimates import Estimate, estimate, shortages
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
@@ -38,8 +44,9 @@ class Forecast:
     findings: list[Finding]
     scheme: str = ""
     layers: list[dict[str, Any]] = field(default_factory=list)
-    # For each engine: its layout, the best verdict that a run could reach here, and why.
-    engines: dict[str, dict[str, str]] = field(default_factory=dict)
+    # For each engine: its layout, the best verdict that a run could reach here, and why;
+    # then the twin's verdict, and the evidence for that.
+    engines: dict[str, dict[str, Any]] = field(default_factory=dict)
     device: str = ""
     bits: float = 0
     # With --max-kl, only the search can tell how much wider the checkpoint will be.
@@ -94,9 +101,11 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
 
     facts, device = facts_of(outcomes)["recipe"], device_kind(request.device)
     needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
+    twins = facts_of(outcomes)["rehearsal"].get("engines", {})
     engines = {
-        engine: {"layout": layout, **_verdict(engine, request, services, needs)}
+        engine: {"layout": layout, **_verdict(engine, request, services, needs, twin)}
         for engine, layout in facts["layouts"].items()
+        for twin in [twins.get(parse_engine(engine).name, {})]
     }
     findings += _doubts(request, engines, read_config(config), facts["recipe"]["linears"])
     return Forecast(
@@ -133,23 +142,36 @@ def _scheme(recipe: Recipe) -> str:
     return scheme
 
 
-def _verdict(engine: str, request: Request, services: Services, needs: Estimate) -> dict[str, str]:
+def _verdict(
+    engine: str, request: Request, services: Services, needs: Estimate, twin: EngineFacts
+) -> dict[str, Any]:
+    """The best that the model could get, and what its twin did get."""
+    name = parse_engine(engine).name
     embedded, server = runners_for(engine, request, services.launchers, needs.source_bytes)
-    if server:
-        return {"verdict": "ran", "why": "its server will be started and tested."}
-    if embedded:
-        return {"verdict": "ran", "why": "the model fits this machine's total memory."}
-    if parse_engine(engine).name == "transformers":
-        return {"verdict": "contract", "why": "the embedded engine cannot hold the model here."}
-    return {"verdict": "contract", "why": f"it is not configured. {how_to_run(engine)}"}
+    installed = find_installation(name, server) if server else None
+    verdict, why = "contract", f"it is not configured. {how_to_run(engine, or_emulate=True)}"
+    if installed and installed.emulated:
+        verdict, why = "emulated", "its own code will run on the CPU, with torch for its kernels."
+        if obstacle := emulation_obstacle(installed, needs.source_bytes):
+            verdict, why = "contract", f"the model is too large. {' '.join(obstacle)}"
+        elif twin.get("verdict") == "contract":
+            verdict, why = "contract", f"its twin was not emulated. {twin['how_to_run']}"
+    elif installed:
+        verdict, why = "ran", "its server will be started and tested."
+    elif embedded:
+        verdict, why = "ran", "the model fits this machine's total memory."
+    elif name == "transformers":
+        why = "the embedded engine cannot hold the model here."
+    seen = {"twin": twin.get("verdict"), "evidence": twin.get("evidence")}
+    return {"verdict": verdict, "why": why, **seen}
 
 
 def _doubts(
-    request: Request, engines: dict[str, dict[str, str]], config: Config, linears: list[str]
+    request: Request, engines: dict[str, dict[str, Any]], config: Config, linears: list[str]
 ) -> Iterator[Finding]:
     """What the run would say beside its verdicts."""
     for text, expected in engines.items():
-        engine, runs = parse_engine(text), expected["verdict"] == "ran"
+        engine, runs = parse_engine(text), expected["verdict"] != "contract"
         yield from other_release_ran(engine) if runs else unread_rules(engine, config, linears)
         if request.kv_cache:
             yield from cache_doubts(engine, config)

@@ -8,11 +8,11 @@ from rich.filesize import decimal
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices.gpus import allowed_gpus
 from quant_pipeline.engines.advice import Conflict
-from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import refuse_unservable
 from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import RecipeFacts
-from quant_pipeline.loadtest.launch import Launchers, launcher_for
+from quant_pipeline.loadtest.launch import installations
+from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.planning.estimates import estimate
 from quant_pipeline.request import Request
 
@@ -20,7 +20,8 @@ from quant_pipeline.request import Request
 def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:
     """An engine that is configured must also serve the request on this machine's GPU."""
     config, gpus = read_config(folder), allowed_gpus(request.device)
-    servers = dict.fromkeys(launchers, gpus[0].capability or gpus[0].name) if gpus else {}
+    gpu = gpus and (gpus[0].capability or gpus[0].name)
+    servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
     try:
         refuse_unservable(request, config, servers)
     except Conflict:
@@ -38,10 +39,8 @@ def server_shortages(
     request: Request, facts: RecipeFacts, launchers: Launchers
 ) -> Iterator[Refusal]:
     """Too few GPUs for a server, or too little of their memory for the weights alone."""
-    names = (parse_engine(engine).name for engine in request.engine)
-    servers = " and ".join(name for name in names if launcher_for(name, request, launchers))
     gpus = allowed_gpus(request.device)
-    if not servers or not gpus:
+    if not gpus or not (servers := " and ".join(_on_gpus(request, launchers))):
         return
     elsewhere = f"a machine on which {servers} is not configured, for the verdict `contract`"
     if len(gpus) < request.tp:
@@ -63,3 +62,7 @@ def server_shortages(
             f"Use {', or '.join([*choices, 'larger GPUs', elsewhere])}. "
             "--ignore-estimates tries anyway.",
         )
+
+
+def _on_gpus(request: Request, launchers: Launchers) -> list[str]:
+    return [name for name, one in installations(request, launchers).items() if not one.emulated]

@@ -13,7 +13,7 @@ from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.files import remove
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.hub.pinned import unchanged
-from quant_pipeline.loadtest.launch import Launchers
+from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.progress import transient_library_bars
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Artifact, Store

@@ -26,6 +26,7 @@ def headline_facts(facts: Facts) -> ReleaseFacts:
         "quality": test.get("quality", {}),
         "scored_on": facts.get("dataset", {}).get("held_out_digest"),
         "engines": {name: own["verdict"] for name, own in test.get("engines", {}).items()},
+        "evidence": _of_each(engines_of(facts), "evidence"),
         "layouts": export.get("layouts", {}),
     }
 
@@ -71,6 +72,7 @@ def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
         bits=facts["bits"],
         kl=facts["kl"],
         engines=facts["engines"],
+        evidence=_of_each(trials, "evidence"),
         bytes=facts["bytes"],
         source_bytes=facts["source_bytes"],
     )

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from quant_pipeline.data.files import kind_of
 from quant_pipeline.engines.engine import SERVERS, parse_engine
-from quant_pipeline.loadtest.launch import Launcher, launcher_variable, runners_for
+from quant_pipeline.loadtest.launch import runners_for
+from quant_pipeline.loadtest.launcher import Launcher, launcher_variable
 from quant_pipeline.request import Options
 from quant_pipeline.watch.entries import Entry
 

@@ -22,9 +22,15 @@ RC15 = "trtllm@1.3.0rc15"
 MODELOPT = [*FIVE, "llama:fp8_cache", "gemma3:int4_awq", "qwen2:int4_awq", "qwen3_5:fp8"]
 MODELOPT += ["mixtral:fp8", "qwen3_moe:nvfp4", "qwen3_5_multimodal:nvfp4"]
 CORRUPT = ["qwen3_5:int4_awq", "qwen3_5_multimodal:int4_awq_cache"]
-VARIANTS = ["fp8_dynamic", "fp8_block", "w4a16_asym", "nvfp4a16", "fp8_cache"]
+VARIANTS = ["fp8_dynamic", "w4a16_asym", "nvfp4a16", "fp8_cache"]
 LLM_COMPRESSOR = [*FIVE, *(f"llama:{name}" for name in VARIANTS)]
-LLM_COMPRESSOR += ["qwen2:fp8", "gemma3:fp8", "qwen3_moe:fp8", "qwen3_moe:mxfp4"]
+LLM_COMPRESSOR += [
+    "whole_heads:fp8_block",
+    "qwen2:fp8",
+    "gemma3:fp8",
+    "qwen3_moe:fp8",
+    "qwen3_moe:mxfp4",
+]
 FAULTY = ["float32:mxfp8", "qwen3_moe:nvfp4", "mixtral:fp8", "qwen3_5_multimodal:fp8"]
 
 
@@ -34,6 +40,7 @@ def models(tmp_path_factory):
     for architecture in ARCHITECTURES:
         build_tiny_model(architecture, folder / architecture)
     build_tiny_model("llama", folder / "float32", "float32")
+    build_tiny_model("llama", folder / "whole_heads", num_key_value_heads=4)
     return folder
 
 

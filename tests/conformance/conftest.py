@@ -8,8 +8,9 @@ import pytest
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
 from quant_pipeline.loadtest.logs import read_log
+from tests.conformance.emulation import ENVIRONMENT
 
-PYTHON = Path(__file__).parents[2] / ".venv-vllm" / "bin" / "python"
+PYTHON = ENVIRONMENT / "bin" / "python"
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 Each line of stdin is a job, and each gets one line of JSON. Only the kernels are replaced, so
 flags, names, shapes and dtypes are tested, and arithmetic is not. It leans on private
-interfaces, so the version is pinned in deploy/engines/vllm-loader.txt.
+interfaces, so the version is pinned in quant_pipeline/vllm_cpu/requirements.txt.
 """
 
 import json
@@ -18,6 +18,7 @@ import torch
 def replace_kernels():
     os.environ |= {
         "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_PLUGINS": "",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_OFFLINE": "1",

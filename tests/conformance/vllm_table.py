@@ -51,7 +51,12 @@ class _StandIn(ModuleType):
 
 def registered_models() -> dict[str, Any]:
     """vLLM's registry, set to give the classes for NVIDIA's GPUs."""
-    os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    os.environ |= {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_PLUGINS": "",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
     import vllm.model_executor.models.llama  # noqa: F401 (The kernels must see the real platform.)
     from vllm.model_executor.models.registry import ModelRegistry
     from vllm.platforms import current_platform

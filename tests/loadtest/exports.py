@@ -10,11 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import save_tokens
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import layouts_for
 from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.models.inventory import take_inventory
@@ -34,7 +32,7 @@ class Export:
 
     def load_test(self, out, launchers=None, device="cpu", rehearsal=False, **options):
         request = self.request.model_copy(update=options)
-        layouts = layouts_for(request, [request.format], read_config(self.source))
+        layouts = dict.fromkeys(request.engine, self.layout)
         inputs = (self.source, self.dataset, self.codes, layouts, {self.layout: self.checkpoint})
         return load_test(request, *inputs, launchers or {}, out, device, rehearsal=rehearsal)
 

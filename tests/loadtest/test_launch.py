@@ -7,14 +7,8 @@ import pytest
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
 from quant_pipeline.errors import Refusal
-from quant_pipeline.loadtest.launch import (
-    Launcher,
-    engine_identity,
-    how_to_run,
-    launcher_for,
-    parse_launcher,
-    serve_command,
-)
+from quant_pipeline.loadtest.launch import engine_identity, how_to_run, launcher_for, serve_command
+from quant_pipeline.loadtest.launcher import Launcher, parse_launcher
 from quant_pipeline.request import Options
 from quant_pipeline.resources.engines import EnginesResource
 

@@ -19,9 +19,9 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.loadtest import correctness
 from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT
-from quant_pipeline.loadtest.launch import Launcher, launcher_variable, parse_launcher
+from quant_pipeline.loadtest.launcher import Launcher, launcher_variable, parse_launcher
 from quant_pipeline.loadtest.scoring import score, weights_distance
-from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.loadtest.simulation import simulate
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
@@ -72,11 +72,7 @@ def test_a_real_server_passes_the_export_and_fails_a_damaged_one(source, tokens,
 def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_path):
     export = make_export(source, tmp_path, "nvfp4", tokens=tokens)
     model, codes = StreamedModel(source, "cpu"), Codes(export.codes)
-    held_out, tokenizer = (
-        load_tokens(export.dataset, "held_out"),
-        AutoTokenizer.from_pretrained(source),
-    )
-    setup = TrialSetup(export.request, model, codes, tokenizer, held_out, ("cpu",), tmp_path)
+    held_out = load_tokens(export.dataset, "held_out")
     reference = Reference.run(model, held_out)
     plan = codes.overlay
     planned, _ = reference.follow(plan)
@@ -91,6 +87,12 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
         return replace(overlay, tensors=tensors)
 
     unrounded = partial(codes.overlay, inputs_of=lambda _: None)
+    original, simulated, exact = simulate(model, held_out, None, plan, unrounded)
+
+    def chosen(rows):
+        pairs = zip(rows, held_out, strict=True)
+        return torch.cat([row[:-1].gather(1, ids[1:, None])[:, 0] for row, ids in pairs])
+
     cases = {
         "other arithmetic": ("layers.0.", 1 + 2**-8, plan, True),
         "weight-only kernels": ("", 1, unrounded, True),
@@ -102,10 +104,9 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
         stream = run_model(model, held_out, partial(engine, linear, factor, overlays))
         rows = list(model.log_probabilities(stream))
         kl = score(reference, planned, None, partial(_next_of, iter(rows))).agreement
-        chosen = [
-            row[:-1].gather(1, ids[1:, None])[:, 0] for row, ids in zip(rows, held_out, strict=True)
-        ]
-        prompt = correctness.compare_log_probabilities(setup, plan, torch.stack(chosen).tolist())
+        served = chosen(rows)
+        limit = correctness.distance_from(simulated, served, False, exact).distance_limit
+        prompt = correctness.compare_log_probabilities(original, simulated, served, limit)
         stream = run_model(model, held_out[:1], partial(engine, linear, factor, unrounded))
         weights = weights_distance(model, codes, held_out[0], next(model.log_probabilities(stream)))
         print(name, kl, prompt, f"weights: {weights:.4f}", sep="\n  ")

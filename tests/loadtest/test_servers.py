@@ -12,7 +12,7 @@ from quant_pipeline import rules
 from quant_pipeline.assets.metadata import table
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.loadtest import may_pass_again
-from quant_pipeline.loadtest.launch import Launcher
+from quant_pipeline.loadtest.launcher import Launcher
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from tests.loadtest.exports import scale_weights
 from tests.loadtest.faults import faulty, leftovers
@@ -59,7 +59,6 @@ def test_prompt_log_probabilities_from_a_probe(exported, factor, tmp_path, monke
     monkeypatch.setitem(SERVERS, "vllm", replace(SERVERS["transformers"], probe=probe))
     edit = scale_weights("model.layers.0.mlp.down_proj", factor)
     export = exported("nvfp4").damaged(tmp_path / "x", edit)
-    monkeypatch.setattr("quant_pipeline.loadtest.server_trial.installed_version", lambda *_: "1")
     outcome = export.load_test(tmp_path, {"vllm": HERE}, engine=["vllm"], concurrency=[1])
     engine = outcome.facts["engines"]["vllm"]
     assert engine["server_agreement"]["measure"] == "log_probability"

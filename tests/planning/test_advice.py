@@ -11,7 +11,7 @@ from quant_pipeline.devices import gpus
 from quant_pipeline.engines.advice import Conflict
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.loadtest.launch import Launcher
+from quant_pipeline.loadtest.launcher import Launcher
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.planning.feasibility import assess, select

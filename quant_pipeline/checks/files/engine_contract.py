@@ -125,6 +125,8 @@ def check_rotations(
                 yield RULE.error("transform_config", f"{engine} {reason}.")
             with_bias = engine.contract.rotates_with_bias
             for name, (linear, scheme) in checkpoint.known.items():
+                if name.endswith(engine.contract.cannot_rotate) and rotation.applies_to(name):
+                    yield RULE.error(name, f"{engine} fails to load this layer with a rotation.")
                 biased = "bias" in linear.tensors and rotation.applies_to(name)
                 if biased and with_bias is not None and scheme.weights.kind not in with_bias:
                     allowed = " or ".join(weights.name for weights in with_bias)

@@ -21,6 +21,7 @@ from quant_pipeline.loadtest.checks import (
 )
 from quant_pipeline.loadtest.embedded.capacity import embedded_engine_holds
 from quant_pipeline.loadtest.embedded.fresh_process import FreshProcess, fresh_process
+from quant_pipeline.loadtest.launcher import own_evidence
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_log
 from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
 from quant_pipeline.loadtest.trial_setup import TrialSetup
@@ -61,7 +62,10 @@ def try_embedded(
     """`score` takes the engine's logits. The scores are None if it failed before giving them."""
     prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
     length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
-    facts: EngineFacts = {"version": transformers.__version__}
+    facts: EngineFacts = {
+        "version": transformers.__version__,
+        "evidence": own_evidence(transformers.__version__, setup.device),
+    }
     checks = {}
     scores = None
     try:

@@ -1,0 +1,147 @@
+"""`check --deep`: serve anyone's checkpoint, and compare the engine with our reading of it."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quant_pipeline import rules
+from quant_pipeline.checks.numbers.deep import PROBE_LENGTH
+from quant_pipeline.checks.numbers.simulation import (
+    DecodedTensors,
+    layer_overlay,
+    probe_tokens,
+    read_layer,
+)
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.findings import Finding, passed
+from quant_pipeline.fs.home import log_folder
+from quant_pipeline.loadtest.checks import check_distance, check_own_deviation
+from quant_pipeline.loadtest.correctness import distance_from
+from quant_pipeline.loadtest.launch import emulation_obstacle, how_to_run, refuse_other_version
+from quant_pipeline.loadtest.launcher import configured_launchers, find_installation
+from quant_pipeline.loadtest.logs import (
+    READ_THE_LOG,
+    EngineFailure,
+    emulation_gap,
+    explain_failure,
+    find_misreadings,
+    read_log,
+)
+from quant_pipeline.loadtest.server import ServerUnderTest
+from quant_pipeline.loadtest.simulation import simulate
+from quant_pipeline.models.layer import Overlay
+from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.request import Options
+
+# By the type of a stored element.
+WEIGHTS_IN_ONE = {"U8": 2, "I32": 8}
+
+
+def serve_and_compare(
+    checkpoint: StoredCheckpoint, engine: Engine, source: Path | None, decoded: bool
+) -> list[Finding]:
+    if not (launcher := configured_launchers({}).get(engine.name)):
+        how = how_to_run(engine, or_emulate=True)
+        return [rules.ENGINE_NOT_RUN.info(engine.name, "Only its rules were applied.", how)]
+    installed = find_installation(engine.name, launcher)
+    refuse_other_version(engine, installed.version)
+    sizes = (
+        math.prod(info.shape) * WEIGHTS_IN_ONE.get(info.dtype, 1)
+        for info in checkpoint.headers.values()
+    )
+    if obstacle := emulation_obstacle(installed, torch.bfloat16.itemsize * sum(sizes)):
+        return [rules.ENGINE_NOT_RUN.unchecked(engine.name, *obstacle)]
+    options = Options(kv_cache="fp8" if decoded and checkpoint.declared.cache == "fp8" else None)
+    logs = Path(tempfile.mkdtemp(prefix="check-", dir=log_folder()))
+    server = ServerUnderTest(installed, options, ("cpu",), logs, text_only=True)
+    try:
+        findings = list(
+            _compare(server, checkpoint, source) if decoded else _load(server, checkpoint)
+        )
+    except EngineFailure as failure:
+        findings = [_explain(server, failure)]
+    if all(finding.severity == "info" for finding in findings):
+        shutil.rmtree(logs)
+        return findings
+    where = f"The engine's log is in {logs}."
+    return [replace(f, fix=f"{f.fix.replace(READ_THE_LOG, '')} {where}".strip()) for f in findings]
+
+
+def _load(server: ServerUnderTest, checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    with server.serving(checkpoint.folder) as running:
+        server.score(running, checkpoint.folder, torch.arange(32)[None])
+    message = "It loaded the files and ran them, but we can't decode them to compare its answers."
+    yield rules.ANSWERS_AGREE.unchecked(server.name, message)
+
+
+def _compare(
+    server: ServerUnderTest, checkpoint: StoredCheckpoint, source: Path | None
+) -> Iterator[Finding]:
+    model = StreamedModel(folder := checkpoint.folder, "cpu", DecodedTensors(checkpoint))
+    tokens = probe_tokens(model, PROBE_LENGTH)
+    with server.serving(folder) as running:
+        scores = server.score(running, folder, tokens)
+        unrounded_scores = server.score_unrounded(running, folder, tokens)
+    assert scores is not None
+    plans = (partial(_overlay, server, checkpoint, rounds) for rounds in (True, False))
+    planned, unrounded = simulate(model, tokens, *plans)
+    distance = distance_from(planned, scores, server.emulated, unrounded)
+    findings = check_distance(server.name, distance, "As served")
+    if unrounded_scores is not None:
+        exact = distance_from(unrounded, unrounded_scores, emulated=True)
+        findings += check_distance(server.name, exact, "With inputs unrounded")
+    if findings and source:
+        findings = _own_deviation(server, source, tokens) or findings
+    # Only the files' checks can tell a cache scale that is 1 from one that is lost.
+    findings += find_misreadings(server.name, read_log(server.log()), has_unit_cache_scale=True)
+    yield from findings
+    if passed(findings):
+        verdict, evidence = (
+            ("emulated" if server.emulated else "ran"),
+            server.installed.evidence("cpu"),
+        )
+        yield rules.ANSWERS_AGREE.info(
+            server.name,
+            f"Its verdict is `{verdict}`: it served the files, {distance.distance:.3g} nats from "
+            f"our reading of them, with a limit of {distance.distance_limit:.3g}. "
+            "Release {release}; device: {device}; kernels: {kernels}.".format(**evidence),
+        )
+
+
+def _overlay(
+    server: ServerUnderTest, checkpoint: StoredCheckpoint, rounds: bool, index: int
+) -> Overlay:
+    linears = read_layer(checkpoint, index, "cpu")
+    for name, one in linears.items():
+        inputs = server.rounds(one.scheme.inputs) if rounds else None
+        linears[name] = replace(one, scheme=replace(one.scheme, inputs=inputs))
+    overlay = layer_overlay(checkpoint, index, linears)
+    return overlay if rounds or server.emulated else replace(overlay, cache_scales={})
+
+
+def _own_deviation(server: ServerUnderTest, source: Path, tokens: Tensor) -> list[Finding]:
+    try:
+        theirs = server.score_original(source, tokens)
+    except EngineFailure:
+        return []
+    (ours,) = simulate(StreamedModel(source, "cpu"), tokens, None)
+    return check_own_deviation(server.name, distance_from(ours, theirs, server.emulated))
+
+
+def _explain(server: ServerUnderTest, failure: EngineFailure) -> Finding:
+    """A crash is the checkpoint's only if it breaks a known rule, or comes from the loader."""
+    if server.emulated and (gap := emulation_gap(server.name, failure)):
+        return gap
+    crash = explain_failure(server.name, failure)
+    unexplained = crash.rule == rules.FIRST_FORWARD.id and "load_weights" not in failure.log
+    if crash.rule == rules.RESOURCES.id or (server.emulated and unexplained):
+        return rules.ENGINE_NOT_RUN.unchecked(server.name, crash.message)
+    return crash

@@ -1,0 +1,86 @@
+"""How a server holds up under concurrent requests, and how the original does."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from quant_pipeline import rules
+from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.findings import Outcome
+from quant_pipeline.loadtest.checks import NOT_TIMED, check_load
+from quant_pipeline.loadtest.correctness import prompt_texts
+from quant_pipeline.loadtest.load_client import LoadFigures, measure_load
+from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, logged_errors, read_log
+from quant_pipeline.loadtest.runner import RunningServer
+from quant_pipeline.loadtest.server import ServerUnderTest
+from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.loadtest.verdict import join
+from quant_pipeline.progress import track
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    answer_tokens: int
+    # Each level sends this many requests for each concurrent one, and never fewer than `least`.
+    rounds: int
+    least: int
+
+
+WORKLOADS = {"cpu": Workload(32, 8, rounds=1, least=4), "cuda": Workload(256, 128, 4, 16)}
+# Where nothing is timed, this still shows that the server batches requests and generates.
+UNTIMED, UNTIMED_LEVELS = Workload(16, 4, rounds=1, least=1), [2]
+
+
+def measure(
+    server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
+) -> list[LoadFigures]:
+    workload, concurrencies = WORKLOADS[setup.device_kind], setup.request.concurrency
+    if server.emulated or setup.rehearsal:
+        workload, concurrencies = UNTIMED, UNTIMED_LEVELS
+    # The first round only warms the engine up, since first requests often compile kernels.
+    rounds = [(1, 1)] + [(n, max(workload.least, workload.rounds * n)) for n in concurrencies]
+    texts = prompt_texts(setup, sum(n for _, n in rounds), workload.prompt_tokens)
+    body = {"model": str(folder.absolute()), "max_tokens": workload.answer_tokens, "temperature": 0}
+    body |= SERVERS[server.name].stream_fields
+    levels = []
+    for concurrency, count in track(rounds, f"Loading {server.name}"):
+        bodies = [body | {"prompt": next(texts)} for _ in range(count)]
+        levels.append(measure_load(running.port, bodies, concurrency))
+        if levels[-1].errors:
+            break
+    if levels[0].errors:
+        raise running.failure(f"its first streamed request failed ({levels[0].first_error})")
+    if workload is UNTIMED and levels[-1].errors:
+        raise running.failure(f"a batch of requests failed ({levels[-1].first_error})")
+    return levels[1:]
+
+
+def judge_speed(server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFigures]) -> Outcome:
+    if setup.rehearsal:
+        return Outcome()
+    if server.emulated:
+        return Outcome({}, {"serves_under_load": [NOT_TIMED]})
+    findings, said = check_load(server.name, setup.request, levels), read_log(server.log())
+    if levels[-1].errors and logged_errors(said):
+        what = f"it broke at {levels[-1].concurrency} concurrent requests"
+        findings.append(explain_failure(server.name, EngineFailure(what, said)))
+    own = Outcome({"load": [asdict(level) for level in levels]}, {"serves_under_load": findings})
+    compared = setup.request.compare_original
+    return join([own, _compare_original(server, setup, levels)]) if compared else own
+
+
+def _compare_original(
+    server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFigures]
+) -> Outcome:
+    """The original may well not fit where the export does, which is no fault of the export."""
+    try:
+        with server.serving(setup.source, "-original") as running:
+            original = measure(server, running, setup, setup.source)
+            if original[-1].errors:
+                raise running.failure(f"a request failed ({original[-1].first_error})")
+    except EngineFailure as failure:
+        message = f"The original was not measured. {explain_failure(server.name, failure).message}"
+        return Outcome({}, {"serves_under_load": [rules.LOAD_ERRORS.warning(server.name, message)]})
+    ours, theirs = (max(level.tokens_per_second for level in run) for run in (levels, original))
+    speed_up = round(ours / theirs, 2) if theirs else None
+    return Outcome({"original_load": [asdict(level) for level in original], "speed_up": speed_up})

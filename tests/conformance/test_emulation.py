@@ -1,0 +1,248 @@
+"""The emulated vLLM as a judge: it passes healthy exports, and fails damaged ones by itself."""
+
+import json
+import shlex
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from quant_pipeline import api
+from quant_pipeline.checks.checkpoint import status
+from quant_pipeline.engines.contract import MODELOPT
+from quant_pipeline.errors import Refusal
+from quant_pipeline.loadtest import launch
+from quant_pipeline.loadtest.launcher import find_installation, parse_launcher
+from quant_pipeline.loadtest.server import ServerUnderTest
+from quant_pipeline.request import Options
+from tests.assets.conftest import quick, text  # noqa: F401
+from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.checks.test_other_tools import in_peers_environment
+from tests.conformance.emulation import ENVIRONMENT, emulate, faults, quick_vllm, tiny_model
+from tests.conformance.matrix import EXTRAS, FAULTS
+from tests.loadtest.exports import make_export
+from tests.tiny_models import build_tiny_model
+
+pytestmark = pytest.mark.slow
+EVIDENCE = {"release": "0.35.0", "device": "cpu", "kernels": "torch in place of its GPU kernels"}
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    if not ENVIRONMENT.exists():
+        pytest.skip("vLLM is not installed: run `make conformance`")
+    with quick_vllm() as started:
+        yield started
+
+
+@pytest.fixture
+def configured(launcher, monkeypatch):
+    monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", shlex.join(launcher.prefix))
+
+
+def vllm_of(outcome):
+    return outcome.facts["engines"]["vllm"]
+
+
+def errors(findings):
+    return {finding.rule for finding in findings if finding.severity == "error"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "options"),
+    [
+        *EXTRAS,
+        ("qwen2", "mxfp8", {"layout": MODELOPT}),
+        ("qwen3_moe", "int4_awq", {}),
+        ("qwen3_moe", "mxfp4", {}),
+        ("qwen3_5_multimodal", "fp8", {}),
+        ("gemma3_multimodal", "mxfp8", {}),
+        ("deepseek_v3", "mxfp8", {}),
+    ],
+)
+def test_a_healthy_export_is_emulated(launcher, architecture, format, options, tmp_path):
+    outcome = emulate(launcher, tmp_path, architecture, format, **options)
+    engine = vllm_of(outcome)
+    assert engine["verdict"] == "emulated", outcome.findings
+    assert engine["evidence"] == EVIDENCE and "load" not in engine
+    assert [finding.severity for finding in outcome.checks["serves_under_load"]] == ["unchecked"]
+
+
+def test_inputs_are_rounded_exactly_as_vllm_rounds_them(launcher, tmp_path):
+    agreement = vllm_of(emulate(launcher, tmp_path, "llama", "nvfp4"))["server_agreement"]
+    # Dividing by the scales puts the plan 0.2 away. Other CPUs may still flip a few last bits.
+    assert agreement["distance"] < 0.1 < agreement["plan_error"]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_its_verdict_alone_fails_a_fault(launcher, fault, tmp_path):
+    outcome = emulate(launcher, tmp_path, "qwen3_moe", "nvfp4", fault)
+    assert vllm_of(outcome)["verdict"] == "failed"
+    assert "engine-deviates" not in errors(outcome.findings)
+
+
+def test_a_rotation_that_crashes_it_is_refused_by_the_rules_too(launcher, tmp_path):
+    source = build_tiny_model("qwen3_5", tmp_path / "source")
+    with pytest.raises(Refusal, match="rotated in_proj_qkv"):
+        make_export(source, tmp_path, "fp8", engine=["vllm"], rotate=32)
+    export = make_export(source, tmp_path, "fp8", rotate=32)
+    assert errors(api.check(export.checkpoint, "vllm")) == {"engine-format"}
+    outcome = export.load_test(tmp_path / "logs", {"vllm": launcher}, engine=["vllm"])
+    assert vllm_of(outcome)["verdict"] == "failed"
+    advised = emulate(
+        launcher, tmp_path / "b", "qwen3_5", "fp8", rotate=32, exclude=["in_proj_qkv"]
+    )
+    assert vllm_of(advised)["verdict"] == "emulated", advised.findings
+
+
+def test_a_model_that_it_cannot_hold_gets_contract(launcher, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "EMULATION_BYTES", 2**60)
+    engine = vllm_of(emulate(launcher, tmp_path, "llama", "fp8"))
+    assert engine["verdict"] == "contract" and "of memory" in engine["how_to_run"]
+    assert engine["evidence"] == {"release": "0.35.0", "device": None, "kernels": None}
+
+
+def test_what_the_plugin_lacks_is_no_fault_of_the_export(launcher, tmp_path):
+    outcome = emulate(launcher, tmp_path, "deepseek_v3", "fp8", kv_cache="fp8")
+    assert vllm_of(outcome)["verdict"] == "contract"
+    assert "emulation lacks" in outcome.checks["generates_with_default_options"][0].message
+
+
+@pytest.mark.parametrize(
+    ("architecture", "features"),
+    [
+        ("deepseek_v3", {}),  # Latent attention.
+        ("gpt_oss", {}),  # Sinks, and experts with biases.
+        ("gemma2", {"attn_logit_softcapping": 0.5}),
+        ("granitemoehybrid", {}),  # Mamba-2.
+        ("qwen3_5", {}),  # The gated delta rule.
+    ],
+)
+def test_prompts_and_generation_match_transformers(launcher, architecture, features, tmp_path):
+    source = tiny_model(architecture, tmp_path / "source", **features)
+    server = ServerUnderTest(find_installation("vllm", launcher), Options(), ("cpu",), tmp_path)
+    prompts = torch.randint(3, 320, (3, 20), generator=torch.Generator().manual_seed(0))
+    body = {"prompt": prompts.tolist(), "max_tokens": 12, "ignore_eos": True, "seed": 0}
+    with server.serving(source) as running:
+        scores = server.score(running, source, prompts).view(3, -1)
+        answers = running.post("/v1/completions", body | {"logprobs": 0, "return_token_ids": True})
+    generated, their_scores = (
+        torch.tensor([read(choice) for choice in answers["choices"]])
+        for read in (lambda one: one["token_ids"], lambda one: one["logprobs"]["token_logprobs"])
+    )
+    tokens = torch.cat([prompts, generated], 1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager"
+    )
+    expected = model(tokens).logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
+    assert (expected[:, :19] - scores).abs().median() < 0.03
+    assert (expected[:, 19:] - their_scores).abs().median() < 0.03
+
+
+def test_the_installed_environment_listens_on_loopback_alone(launcher, tmp_path):
+    installed = find_installation("vllm", parse_launcher("vllm", str(ENVIRONMENT)))
+    assert installed.emulated
+    server = ServerUnderTest(installed, Options(), ("cpu",), tmp_path)
+    with server.serving(build_tiny_model("llama", tmp_path / "source")):
+        hosts = {
+            connection.laddr.ip
+            for process in psutil.Process().children(recursive=True)
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        }
+    assert hosts == {"127.0.0.1"}
+
+
+def test_a_run_is_emulated_from_its_twin_to_its_card(configured, quick, tmp_path):  # noqa: F811
+    model = tiny_model("qwen3_moe", tmp_path / "model")
+    words = (model, "--engine", "vllm", "--format", "fp8", *as_flags(quick), "--json")
+    (plan,) = json_lines(invoke("plan", *words).stdout)
+    expected = {"verdict": "emulated", "twin": "emulated", "evidence": EVIDENCE}
+    assert expected.items() <= plan["engines"]["vllm"].items()
+
+    (result,) = json_lines(invoke("run", *words).stdout)
+    assert (result["status"], result["engines"]) == ("published", {"vllm": "emulated"})
+    assert (result["evidence"], result["load"]) == ({"vllm": EVIDENCE}, {})
+    for page in (Path(*result["checkpoints"].values(), "README.md"), Path(result["report"])):
+        assert "emulated" in page.read_text() and EVIDENCE["kernels"] in page.read_text()
+
+    for more in (["--require-ran"], ["--max-token-ms", 50], ["--compare-original"]):
+        refused = invoke("run", *words, *more)
+        assert refused.exit_code == 2 and "emulat" in refused.stderr
+
+
+def test_an_engines_own_deviation_is_named_from_the_config_alone(configured, tmp_path):
+    """vLLM's Qwen3 gives every layer the same window, whatever `layer_types` says."""
+    (folder := tmp_path / "config").mkdir()
+    (build_tiny_model("qwen3", tmp_path / "model") / "config.json").rename(folder / "config.json")
+    done = invoke("plan", folder, "--engine", "vllm", "--format", "int4_awq", "--json")
+    assert done.exit_code == 2
+    assert [finding["rule"] for finding in json.loads(done.stdout)["findings"]] == [
+        "engine-deviates"
+    ]
+
+
+def served(findings):
+    return [f.message for f in findings if f.subject == "vllm" and "`emulated`" in f.message]
+
+
+PEERS = ["llama:fp8_dynamic", "llama:fp8_block", "llama:nvfp4a16", "llama:w4a16_asym"]
+PEERS += ["qwen3_moe:fp8_dynamic", "qwen3_moe:fp8_block", "qwen3_moe:nvfp4a16"]
+
+
+@pytest.fixture(scope="module")
+def strangers(launcher, tmp_path_factory):
+    models = tmp_path_factory.mktemp("models")
+    for architecture in ("llama", "qwen3_moe"):
+        build_tiny_model(architecture, models / architecture, num_key_value_heads=4)
+    build_tiny_model("llama", models / "narrow_heads")
+    cases = [*PEERS, "narrow_heads:fp8_block", "llama:w8a8"]
+    return in_peers_environment("llm_compressor", models, tmp_path_factory, cases)
+
+
+@pytest.mark.parametrize("case", PEERS)
+def test_check_serves_a_strangers_checkpoint(configured, strangers, case):
+    findings = api.check(strangers[case].folder, "vllm", deep=True)
+    assert served(findings) and not errors(findings), findings
+
+
+def test_the_rules_reject_the_partial_blocks_that_it_does(configured, strangers):
+    findings = api.check(strangers["narrow_heads:fp8_block"].folder, "vllm", deep=True)
+    subjects = {finding.subject for finding in findings if finding.rule == "shard-groups"}
+    assert {"vllm", "model.layers.0.self_attn.k_proj"} <= subjects
+
+
+def test_a_scheme_without_an_emulation_is_left_unchecked(configured, strangers):
+    findings = api.check(strangers["llama:w8a8"].folder, "vllm", deep=True)
+    assert status(findings) == "unchecked", findings
+    assert any("emulation lacks" in finding.message for finding in findings)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_int4_weights_take_fp8_inputs(launcher, architecture, tmp_path):
+    def with_fp8_inputs(config):
+        inputs = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs
+
+    source = build_tiny_model(architecture, tmp_path / "source")
+    export = make_export(source, tmp_path, "int4_awq", engine=["vllm"])
+    w4a8 = export.damaged(tmp_path / "w4a8", config=with_fp8_inputs)
+    agreement = vllm_of(w4a8.load_test(tmp_path / "logs", {"vllm": launcher}))["server_agreement"]
+    assert 0.05 < agreement["distance"] < agreement["plan_error"] / 2
+
+
+def test_check_reports_what_only_the_engine_can_tell(configured, tmp_path):
+    source = build_tiny_model("qwen3", tmp_path / "source")
+    export = make_export(source, tmp_path, "fp8", engine=["vllm"])
+    assert status(api.check(export.checkpoint, "vllm", source=source)) == "passed"
+    assert errors(api.check(export.checkpoint, "vllm", deep=True)) == {"answers-agree"}
+    findings = api.check(export.checkpoint, "vllm", source=source, deep=True)
+    assert errors(findings) == {"engine-deviates"}
+
+    edits = faults(load_file(source / "model.safetensors"))["fused member unquantized"]
+    findings = api.check(export.damaged(tmp_path / "x", **edits).checkpoint, "vllm", deep=True)
+    (crash,) = (finding for finding in findings if finding.subject == "vllm")
+    assert crash.rule == "fused-agree" and "log is in" in crash.fix
