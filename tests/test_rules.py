@@ -43,9 +43,11 @@ def test_the_page_has_every_asset_check():
 
 def test_the_page_has_the_limits():
     for phrase in (
-        f"{limits.OUTPUT_FACTOR:g} times nearest rounding's error, plus {limits.OUTPUT_MARGIN:.0%}",
+        f"{limits.OUTPUT_FACTOR:g} times nearest rounding's error, which",
+        f"counts as at least {limits.CAST:.0%}",
         f"moves them by more than {limits.INPUT_TOLERANCE:.0%}",
-        f"above {limits.KL_FACTOR:g} times nearest rounding's, plus {limits.KL_MARGIN:g}",
+        f"more than {limits.CLIPPING_FACTOR:g} times the rounding error",
+        f"above {limits.KL_FACTOR:g} times nearest rounding's |",
         f"weights {limits.ODD_SIZE:g} times larger",
     ):
         assert phrase in PAGE

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from quant_pipeline.data.files import kind_of
 from quant_pipeline.engines.engine import SERVERS, parse_engine
+from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.launch import runners_for
-from quant_pipeline.loadtest.launcher import Launcher, launcher_variable
+from quant_pipeline.loadtest.launcher import Launcher, find_installation, launcher_variable, parse_launcher
 from quant_pipeline.request import Options
 from quant_pipeline.watch.entries import Entry
 
@@ -21,10 +22,23 @@ def missing_here(entry: Entry) -> Iterator[str]:
     options = Options(**entry.options)
     named = {name: Launcher() for name in SERVERS if os.environ.get(launcher_variable(name))}
     for engine in map(parse_engine, options.engine):
-        if not any(runners_for(engine, options, named)) and not entry.rules.accept_contract:
-            variable = launcher_variable(engine.name)
+        if entry.rules.accept_contract:
+            break
+        variable = launcher_variable(engine.name)
+        if not any(runners_for(engine, options, named)):
             yield f"{engine.name} needs {variable}, or else `accept_contract: true`."
+        elif engine.name in named and _is_emulated(engine.name):
+            yield f"{variable} names an emulation, which needs `accept_contract: true`."
     for program in entry.rules.command[:1]:
         path = entry.folder / program if entry.folder and "/" in program else program
         if not shutil.which(path):
             yield f"The command's program, {program}, is not found or not executable."
+
+
+def _is_emulated(engine: str) -> bool:
+    """A command prefix isn't asked, as it may pull an image. A run reports a broken launcher."""
+    try:
+        launcher = parse_launcher(engine, os.environ[launcher_variable(engine)])
+        return bool(launcher.environment) and find_installation(engine, launcher).emulated
+    except Refusal:
+        return False

@@ -220,6 +220,13 @@ def test_what_this_machine_lacks_is_named(watch, tmp_path, monkeypatch):
     (tmp_path / "gate").touch(0o755)
     assert list(missing_here(load_watchlist().entries[0])) == []
 
+    (python := tmp_path / "emulation/bin/python3").parent.mkdir(parents=True)
+    python.write_text("#!/bin/sh\necho version: 0.35.0 True")
+    python.chmod(0o755)
+    monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", str(tmp_path / "emulation"))
+    (lack,) = missing_here(load_watchlist().entries[0])
+    assert "emulation" in lack and "accept_contract" in lack
+
 
 def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
     def may(model, format="fp8", **options):
