@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import Config, text_config
 from quant_pipeline.data.documents import Tally
 from quant_pipeline.data.parts import Part
 from quant_pipeline.findings import Finding
@@ -19,15 +19,15 @@ def check_dataset(
     sizes: dict[str, int],
     length: int,
     fillers: set[int],
-    config: dict[str, Any],
+    config: Config,
     tallies: list[Tally],
 ) -> dict[str, list[Finding]]:
     """`fillers` are the ids that stand for no text: padding and the unknown token."""
-    text_config = config.get("text_config") or config
-    enough = [*_shortfalls(parts, sizes, length), *_too_long(length, text_config)]
+    decoder = text_config(config)
+    enough = [*_shortfalls(parts, sizes, length), *_too_long(length, decoder)]
     for name, part in parts.items():
         if part.sequences:
-            enough += _unreal_tokens(name, np.concatenate(part.sequences), fillers, text_config)
+            enough += _unreal_tokens(name, np.concatenate(part.sequences), fillers, decoder)
     enough += [_media_left_out(tally) for tally in tallies if tally.media]
     return {"enough_real_tokens": enough, "no_overlap": list(_overlaps(parts))}
 
@@ -49,7 +49,7 @@ def _shortfalls(parts: dict[str, Part], sizes: dict[str, int], length: int) -> I
             return
 
 
-def _too_long(length: int, config: dict[str, Any]) -> Iterator[Finding]:
+def _too_long(length: int, config: Config) -> Iterator[Finding]:
     context = config.get("max_position_embeddings")
     if context and length > context:
         message = f"Sequences of {length} tokens are longer than the model's context of {context}."
@@ -57,7 +57,7 @@ def _too_long(length: int, config: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _unreal_tokens(
-    name: str, ids: np.ndarray, fillers: set[int], config: dict[str, Any]
+    name: str, ids: np.ndarray, fillers: set[int], config: Config
 ) -> Iterator[Finding]:
     vocabulary = config.get("vocab_size")
     if vocabulary and ids.max() >= vocabulary:

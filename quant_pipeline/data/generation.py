@@ -110,7 +110,7 @@ def _write(
 
 
 class _QuickLinears(TorchFunctionMode):
-    """Sends linear layers through `product`, which a CPU needs most when it works in float32."""
+    """Sends linear layers through `linear`, which a CPU needs most when it works in float32."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or len(args) < 3 or args[2] is not None:

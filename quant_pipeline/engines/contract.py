@@ -162,6 +162,18 @@ def only_methods(methods: str, source: str) -> ConfigLimit:
     )
 
 
+def only_dynamic_blocks(source: str) -> ConfigLimit:
+    return ConfigLimit(
+        lambda config: (
+            config["quant_method"] == PLAIN_FP8
+            and bool(config.get("weight_block_size"))
+            and config.get("activation_scheme") == "static"
+        ),
+        "takes FP8 blocks only with dynamic input scales",
+        source,
+    )
+
+
 def built_unquantized(glob: str, source: str, model: Models = any_model) -> Exclusion:
     return Exclusion(model, WEIGHTS, glob, BUILT_UNQUANTIZED, source, always=True)
 

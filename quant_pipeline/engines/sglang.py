@@ -13,6 +13,7 @@ from quant_pipeline.engines.contract import (
     Rejects,
     Serves,
     built_unquantized,
+    only_dynamic_blocks,
     only_methods,
 )
 from quant_pipeline.engines.server import Launch, Post, Server
@@ -94,15 +95,7 @@ CONTRACT = Contract(
             _NO_METHOD.reason,
             CONFIG,
         ),
-        ConfigLimit(
-            lambda config: (
-                config["quant_method"] == PLAIN_FP8
-                and bool(config.get("weight_block_size"))
-                and config.get("activation_scheme") == "static"
-            ),
-            "takes FP8 blocks only with dynamic input scales",
-            f"{LAYERS}fp8.py",
-        ),
+        only_dynamic_blocks(f"{LAYERS}fp8.py"),
     ),
     mixes={
         COMPRESSED_TENSORS: lambda weights: True,

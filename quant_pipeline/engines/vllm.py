@@ -15,6 +15,7 @@ from quant_pipeline.engines.contract import (
     Rejects,
     Serves,
     built_unquantized,
+    only_dynamic_blocks,
     only_methods,
 )
 from quant_pipeline.engines.model_classes import vllm_class
@@ -92,15 +93,7 @@ CONTRACT = Contract(
             _UNLISTED.reason,
             MO,
         ),
-        ConfigLimit(
-            lambda config: (
-                config["quant_method"] == PLAIN_FP8
-                and bool(config.get("weight_block_size"))
-                and config.get("activation_scheme") == "static"
-            ),
-            "takes FP8 blocks only with dynamic input scales",
-            PLAIN,
-        ),
+        only_dynamic_blocks(PLAIN),
         ConfigLimit(
             lambda config: (
                 config["quant_method"] == PLAIN_FP8 and "activation_scheme" not in config

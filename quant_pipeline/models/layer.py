@@ -111,7 +111,7 @@ class Layer:
         return layer
 
     def fused_by_address(self) -> dict[int, FusedLinears]:
-        """Each site, by the address of the matrix that it multiplies by."""
+        """The linears of each product, by the address of the matrix that it multiplies by."""
         found: dict[int, FusedLinears] = {}
         for linear in sorted(self.linears, key=lambda one: self.views[one.weight].part):
             whole = replace(self.views[linear.weight], part=0, parts=1)
@@ -136,11 +136,8 @@ class Layer:
 class _Interception(TorchFunctionMode):
     def __init__(self, layer: Layer, hook: LayerHook) -> None:
         super().__init__()
-        self.fused_by_address, self.overlay, self.hook = (
-            layer.fused_by_address(),
-            layer.overlay,
-            hook,
-        )
+        self.overlay, self.hook = layer.overlay, hook
+        self.fused_by_address = layer.fused_by_address()
         self.last: tuple[Tensor, Transform, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

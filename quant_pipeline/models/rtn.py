@@ -25,17 +25,17 @@ def nearest_overlay(
         weights = [layer.tensor(one.weight).float() for one in linears]
         scale = next(iter(global_scales(linears, weights, scheme.weights)), None)
         for linear, weight in zip(linears, weights, strict=True):
-            # Another tool's matrix may end in a partial block.
-            down, across = (
-                math.gcd(size or 0, whole)
-                for size, whole in zip(scheme.weights.block, weight.shape, strict=True)
-            )
-            fitting = replace(scheme.weights, block=(down, across))
-            overlay.tensors[linear.weight] = fake_quantize(weight, fitting, scale)
+            overlay.tensors[linear.weight] = round_matrix(weight, scheme.weights, scale)
             overlay.inputs[linear.name] = input_transform(
                 scheme.inputs, input_scales.get(linear.name)
             )
     return overlay
+
+
+def round_matrix(weight: Tensor, quantizer: Quantizer, scale: Tensor | None) -> Tensor:
+    # Another tool's matrix may end in a partial block.
+    down, across = map(math.gcd, (size or 0 for size in quantizer.block), weight.shape)
+    return fake_quantize(weight, replace(quantizer, block=(down, across)), scale)
 
 
 def global_scales(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quant_pipeline import rules
-from quant_pipeline.checkpoint.config import text_config
+from quant_pipeline.checkpoint.config import declared_dtype
 from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.checks.layouts import modelopt
 from quant_pipeline.checks.stored import StoredCheckpoint
@@ -139,9 +139,7 @@ def check_rotations(
 
 def check_dtype(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
     """A loader's default dtype is the config's."""
-    parts = (checkpoint.config, text_config(checkpoint.config))
-    dtype = next((p[key] for p in parts for key in ("dtype", "torch_dtype") if p.get(key)), None)
-    declared = checkpoint.declared
+    dtype, declared = declared_dtype(checkpoint.config), checkpoint.declared
     for weights in (scheme.weights.kind for scheme in declared.schemes):
         if dtype in engine.contract.failing_dtypes.get((declared.layout, weights), ()):
             yield rules.FIRST_FORWARD.error(

@@ -18,10 +18,10 @@ from quant_pipeline.checks.files.against_source import logical_shapes
 from quant_pipeline.checks.files.cache import attention_modules
 from quant_pipeline.checks.numbers.reader import DecodedLinear, read_cache_scales, read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.formats.rounding import fake_quantize, global_scale, round_inputs
+from quant_pipeline.formats.rounding import global_scale, round_inputs
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
-from quant_pipeline.models.rtn import nearest_overlay
+from quant_pipeline.models.rtn import nearest_overlay, round_matrix
 from quant_pipeline.models.streaming import StreamedModel
 
 PROBE_SEQUENCES = 2
@@ -128,9 +128,8 @@ def head_rounded_like(checkpoint: StoredCheckpoint, model: StreamedModel) -> Ite
 
     def rounded(weights: Quantizer, head: Any, inputs: tuple[Tensor], _output: Tensor) -> Tensor:
         whole = head.weight.float()
-        down, across = map(math.gcd, (size or 0 for size in weights.block), whole.shape)
         scale = global_scale(whole.abs().amax(), weights) if weights.global_scale else None
-        weight = fake_quantize(whole, replace(weights, block=(down, across)), scale)
+        weight = round_matrix(whole, weights, scale)
         return F.linear(inputs[0], weight.to(head.weight.dtype), head.bias)
 
     with ExitStack() as hooks:
