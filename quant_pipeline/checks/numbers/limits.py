@@ -1,7 +1,7 @@
 """How far another tool's checkpoint may stray before it counts as wrong.
 
 Limits on outputs are multiples of nearest rounding's error in the same model, so they mean the
-same at any size and in any format. docs/checks.md has the measurements of sound checkpoints.
+same at any size and in any format. docs/checks.md has the share of damage that they catch.
 """
 
 # An output may be this many times as far from the source's as nearest rounding's.
