@@ -76,15 +76,18 @@ def test_margins_shrink_with_a_models_errors(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "damage"),
-    [("int4_awq", lambda s: s * 1.4), ("nvfp4", lambda s: s.T.reshape(s.shape))],
+    ("format", "damage", "rule"),
+    [
+        ("int4_awq", lambda s: s * 1.4, "function-kept"),  # Its norms hold folds too.
+        ("nvfp4", lambda s: s.T.reshape(s.shape), "packed-values"),
+    ],
     ids=["too large", "transposed"],
 )
-def test_wrong_scales_show_under_four_bit_rounding(checkpoint, format, damage):
+def test_wrong_scales_show_under_four_bit_rounding(checkpoint, format, damage, rule):
     made, name = checkpoint(format, method="gptq"), f"{LAYER}.self_attn.o_proj.weight_scale"
     with made.tensors() as tensors:
         tensors[name] = damage(tensors[name])
-    finding = caught(made.check(source=True), "packed-values", f"{LAYER}.self_attn")
+    finding = caught(made.check(source=True), rule, f"{LAYER}.self_attn")
     assert "Wrong scales" in finding.message
 
 

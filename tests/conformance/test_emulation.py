@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,8 @@ from quant_pipeline import api
 from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.engines.contract import MODELOPT
 from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.loadtest import launch
 from quant_pipeline.loadtest.launcher import find_installation, parse_launcher
 from quant_pipeline.loadtest.server import ServerUnderTest
@@ -71,10 +74,23 @@ def test_a_healthy_export_is_emulated(launcher, architecture, format, options, t
     assert [finding.severity for finding in outcome.checks["serves_under_load"]] == ["unchecked"]
 
 
+ROUND_AS_VLLM = """
+import sys, torch
+from quant_pipeline.vllm_cpu import arithmetic
+x, scale = torch.load(sys.argv[1])
+torch.save(arithmetic.nvfp4_rounding(1 / scale)(x), sys.argv[1])
+"""
+
+
 def test_inputs_are_rounded_exactly_as_vllm_rounds_them(launcher, tmp_path):
-    agreement = vllm_of(emulate(launcher, tmp_path, "llama", "nvfp4"))["server_agreement"]
-    # Dividing by the scales puts the plan 0.2 away. Other CPUs may still flip a few last bits.
-    assert agreement["distance"] < 0.1 < agreement["plan_error"]
+    x = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)).bfloat16()
+    scale, file = torch.tensor(2.0**-8), tmp_path / "inputs.pt"
+    torch.save((x, scale), file)
+    subprocess.run([ENVIRONMENT / "bin/python", "-P", "-c", ROUND_AS_VLLM, file], check=True)
+    server = ServerUnderTest(find_installation("vllm", launcher), Options(), ("cpu",), tmp_path)
+    inputs = FORMATS["nvfp4"].inputs
+    assert torch.equal(round_inputs(x, server.rounds(inputs), scale), torch.load(file))
+    assert not torch.equal(round_inputs(x, inputs, scale), torch.load(file))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -227,7 +243,9 @@ def test_int4_weights_take_fp8_inputs(launcher, architecture, tmp_path):
         inputs = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
         config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs
 
-    source = build_tiny_model(architecture, tmp_path / "source")
+    # vLLM's W4A8 experts need multiples of 256.
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256} if "moe" in architecture else {}
+    source = build_tiny_model(architecture, tmp_path / "source", **sizes)
     export = make_export(source, tmp_path, "int4_awq", engine=["vllm"])
     w4a8 = export.damaged(tmp_path / "w4a8", config=with_fp8_inputs)
     agreement = vllm_of(w4a8.load_test(tmp_path / "logs", {"vllm": launcher}))["server_agreement"]

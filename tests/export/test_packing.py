@@ -18,8 +18,8 @@ NAME = "layer"
 
 def config(layout, format):
     if layout is compressed:
-        return test_reader.compressed(format.names.preset, format.names.packing)
-    algorithm = {"int4_awq": "W4A16_AWQ"}.get(format.name, format.names.modelopt.upper())
+        return test_reader.compressed(format.preset, compressed.PACKINGS[format.weights.kind])
+    algorithm = {"int4_awq": "W4A16_AWQ"}.get(format.name, format.modelopt.upper())
     return test_reader.modelopt(algorithm)
 
 

@@ -159,7 +159,7 @@ def test_a_model_too_large_gets_contract(exported, tmp_path, monkeypatch):
 
 def test_an_engine_that_is_not_configured_gets_contract(exported, tmp_path):
     """ModelOpt's mxfp4 has 8-bit activations, so it has a quality of its own."""
-    facts = exported("mxfp4").load_test(tmp_path, engine=["trtllm"]).facts
+    facts = exported("mxfp4", engines="trtllm", layout="modelopt").load_test(tmp_path).facts
     engine = facts["engines"]["trtllm"]
     assert (engine["verdict"], engine["layout"]) == ("contract", "modelopt")
     assert "QUANT_PIPELINE_ENGINE_TRTLLM" in engine["how_to_run"]

@@ -11,7 +11,8 @@ from quant_pipeline.devices import gpus
 from quant_pipeline.engines.advice import Conflict
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.loadtest.launcher import Launcher
+from quant_pipeline.loadtest import launch
+from quant_pipeline.loadtest.launcher import Installation, Launcher
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.planning.feasibility import assess, select
@@ -74,6 +75,7 @@ def test_the_first_refusal_already_knows_the_model_and_the_budget(tmp_path):
 def four_h100s(monkeypatch):
     cards = [gpus.Gpu(f"cuda:{n}", "", "NVIDIA H100", 80 * 10**9, 0, "9.0") for n in range(4)]
     monkeypatch.setattr(gpus, "visible_gpus", lambda: cards)
+    monkeypatch.setattr(launch, "find_installation", lambda *found: Installation(*found, "1"))
 
 
 @pytest.mark.parametrize(("engine", "fix"), [("trtllm", "fp8, int4_awq"), ("sglang", "--gpu 9.0")])

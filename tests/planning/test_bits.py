@@ -11,6 +11,7 @@ from quant_pipeline.planning.bits import (
     refuse_budget_out_of_range,
     refuse_impossible_budget,
 )
+from tests.search.conftest import case  # noqa: F401
 
 
 @pytest.mark.parametrize(
@@ -31,19 +32,19 @@ def test_an_impossible_budget_is_refused_with_the_range(format, bits, named):
 
 
 @pytest.mark.parametrize("bits", [4.5, 8])
-def test_the_ends_of_the_range_can_be_asked_for(case, bits):
+def test_the_ends_of_the_range_can_be_asked_for(case, bits):  # noqa: F811
     tiny = case()
     refuse_impossible_budget("nvfp4", bits)
     refuse_budget_out_of_range(take_inventory(tiny.source), tiny.recipe, bits)
     assert tiny.search(bits=bits)[0].passed
 
 
-def test_the_model_sets_the_maximum(case):
+def test_the_model_sets_the_maximum(case):  # noqa: F811
     with pytest.raises(Refusal, match=r"from 4\.5 to 8,"):
         refuse_budget_out_of_range(take_inventory(case().source), case().recipe, 8.5)
 
 
-def test_excluded_layers_raise_both_ends(case):
+def test_excluded_layers_raise_both_ends(case):  # noqa: F811
     inventory, recipe = take_inventory(case().source), case().recipe
     first_layer = tuple(name for name in recipe.linears if ".0." in name)
     half = replace(recipe, linears=first_layer)

@@ -20,7 +20,7 @@ def test_matches_exhaustive_search(items, capacity, gain_unit, cost_unit):
     gains = [gain * gain_unit for gain, _ in items]
     costs = [cost * cost_unit for _, cost in items]
     capacity *= cost_unit
-    plans = itertools.linear([False, True], repeat=len(items))
+    plans = itertools.product([False, True], repeat=len(items))
     best = max(total(gains, plan) for plan in plans if total(costs, plan) <= capacity)
 
     taken = choose(gains, costs, capacity)

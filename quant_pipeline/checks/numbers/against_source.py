@@ -90,8 +90,6 @@ def _fault(expected: Tensor, got: Tensor, usual: float, *rescaled: Tensor) -> st
     `rescaled` is what the checkpoint's scales alone make of `expected`.
     """
     usual, error = max(usual, limits.CAST), token_error(expected, got)
-    if error > limits.OUTPUT_FACTOR * usual:
-        return f"The output is {error:.0%} off the source's; rounding explains {usual:.0%}."
     # The weights' gains explain nothing after a rotation, but one gain for the output still can.
     resized = expected * ((got * expected).sum(-1) / expected.square().sum(-1)).nanmedian()
     scatter = min(token_error(expected, expected + got - one) for one in (resized, *rescaled))
@@ -99,6 +97,8 @@ def _fault(expected: Tensor, got: Tensor, usual: float, *rescaled: Tensor) -> st
     scaling = math.sqrt(max(error**2 - scatter**2, 0))
     if scaling > usual and scaling**2 > limits.SCALING_SHARE * error**2:
         return f"Wrong scales move the output by {scaling:.0%}; rounding explains {usual:.0%}."
+    if error > limits.OUTPUT_FACTOR * usual:
+        return f"The output is {error:.0%} off the source's; rounding explains {usual:.0%}."
     return None
 
 
@@ -110,9 +110,11 @@ def _blame(
         for name, change in changes.items()
         if change.distance > limits.CAST and name.removesuffix(".weight") not in checkpoint.known
     ]
-    if refolded:
-        cause = f"What was folded into {' or '.join(refolded[:3])} is not undone."
-        return rules.FUNCTION_KEPT.error(part, f"{fault} {cause}")
     module = part.removesuffix(" scores")
+    if refolded:
+        # From the files alone, a wrong scale looks the same as a fold that is not undone.
+        folds = " or ".join(refolded[:3])
+        cause = f"What was folded into {folds} is not undone, or {module} has wrong values."
+        return rules.FUNCTION_KEPT.error(part, f"{fault} {cause}")
     worst = max(changes, key=lambda name: (name.startswith(f"{module}."), changes[name].distance))
     return rules.PACKED_VALUES.error(part, f"{fault} {worst} has moved the furthest.")
