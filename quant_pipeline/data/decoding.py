@@ -76,7 +76,7 @@ def _as_text(file: IO[bytes], name: str) -> io.TextIOWrapper:
     head = file.read(HEAD_BYTES)
     known = WIDE if b"\0" in head or head[:1] in b"\xfe\xff" else NARROW
     # To the end of a line, since half a character would rule UTF-8 out.
-    head += file.readline(CHUNK) if known is NARROW else b""
+    head += file.read(CHUNK).partition(b"\n")[0] if known is NARROW else b""
     if known is NARROW and UTF8_LETTER.search(head):
         known = ["utf_8"]
     match = from_bytes(head, cp_isolation=known, preemptive_behaviour=False).best()

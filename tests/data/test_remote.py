@@ -143,5 +143,6 @@ def test_files_folders_and_saved_data_sets_on_s3(minio, tmp_path):  # noqa: F811
     before = open_source(f"{bucket}/texts").identity()
     locate(f"{bucket}/texts/a.jsonl.gz").write_bytes(jsonl)
     assert open_source(f"{bucket}/texts").identity() != before
+    assert read(f"{bucket}/texts/")[0] == texts  # No longer compressed.
     with pytest.raises(Refusal, match="doesn't exist"):
         open_source(f"{bucket}/absent.jsonl")

@@ -37,8 +37,9 @@ def fatally(make):
     return make_and_die
 
 
-def build_or_die(store, stage, identity, make, resume=True):
-    return build(store, stage, identity, fatally(make) if stage == fatal_stage else make, resume)
+def build_or_die(store, stage, identity, make, *more, **options):
+    make = fatally(make) if stage == fatal_stage else make
+    return build(store, stage, identity, make, *more, **options)
 
 
 Store.build = build_or_die
