@@ -18,6 +18,14 @@ class Finding:
     fix: str = ""
 
 
+@dataclass(frozen=True)
+class Served(Finding):
+    """`check` had the engine that is its subject serve the files, and it read them as we do."""
+
+    verdict: str = ""
+    evidence: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
 def passed(findings: Iterable[Finding]) -> bool:
     return all(finding.severity != "error" for finding in findings)
 

@@ -9,7 +9,8 @@ import click
 from quant_pipeline.api import check
 from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.cli.output import console, json_lines, print_findings
-from quant_pipeline.findings import Finding, passed
+from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.findings import Finding, Served, passed
 
 VERDICTS = {
     "passed": ("Passed", "bold green"),
@@ -25,7 +26,7 @@ VERDICTS = {
     "engines",
     multiple=True,
     metavar="NAME[@VERSION][,...]",
-    help="Apply these engines' rules: transformers, trtllm, vllm, sglang.",
+    help=f"Apply these engines' rules: {', '.join(SERVERS)}.",
 )
 @click.option("--source", metavar="MODEL", help="Compare files and layers with the original's.")
 @click.option("--tp", default=1, show_default=True, help="Tensor-parallel size to be valid for.")
@@ -43,13 +44,23 @@ def command(context: click.Context, as_json: bool, **options: Any) -> None:
     if as_json:
         with json_lines() as emit:
             findings = check(**options)
-            listed = [asdict(finding) for finding in findings]
-            emit({"ok": passed(findings), "status": status(findings), "findings": listed})
+            emit(_as_json(findings))
     else:
         findings = check(**options)
         print_findings(findings)
         _print_verdict(findings, options)
     context.exit(0 if passed(findings) else 1)
+
+
+def _as_json(findings: list[Finding]) -> dict[str, Any]:
+    ok, served = passed(findings), [one for one in findings if isinstance(one, Served)]
+    return {
+        "ok": ok,
+        "status": status(findings),
+        "findings": [asdict(finding) for finding in findings],
+        "engines": {one.subject: one.verdict if ok else "failed" for one in served},
+        "evidence": {one.subject: one.evidence for one in served},
+    }
 
 
 def _print_verdict(findings: list[Finding], options: dict[str, Any]) -> None:

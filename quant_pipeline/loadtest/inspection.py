@@ -21,7 +21,8 @@ from quant_pipeline.checks.numbers.simulation import (
 )
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.findings import Finding, passed
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding, Served, passed
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.loadtest.checks import check_distance, check_own_deviation
 from quant_pipeline.loadtest.correctness import distance_from
@@ -48,11 +49,14 @@ WEIGHTS_IN_ONE = {"U8": 2, "I32": 8}
 def serve_and_compare(
     checkpoint: StoredCheckpoint, engine: Engine, source: Path | None, decoded: bool
 ) -> list[Finding]:
-    if not (launcher := configured_launchers({}).get(engine.name)):
-        how = how_to_run(engine, or_emulate=True)
-        return [rules.ENGINE_NOT_RUN.info(engine.name, "Only its rules were applied.", how)]
-    installed = find_installation(engine.name, launcher)
-    refuse_other_version(engine, installed.version)
+    try:
+        if not (launcher := configured_launchers({}).get(engine.name)):
+            how = how_to_run(engine, or_emulate=True)
+            return [rules.ENGINE_NOT_RUN.info(engine.name, "Only its rules were applied.", how)]
+        installed = find_installation(engine.name, launcher)
+        refuse_other_version(engine, installed.version)
+    except Refusal as refusal:  # What the files' checks have found by now still holds.
+        return [rules.ENGINE_NOT_RUN.unchecked(engine.name, refusal.cause, refusal.fix)]
     sizes = (
         math.prod(info.shape) * WEIGHTS_IN_ONE.get(info.dtype, 1)
         for info in checkpoint.headers.values()
@@ -95,25 +99,26 @@ def _compare(
     planned, unrounded = simulate(model, tokens, *plans)
     distance = distance_from(planned, scores, server.emulated, unrounded)
     findings = check_distance(server.name, distance, "As served")
-    if unrounded_scores is not None:
+    if not findings and unrounded_scores is not None:
         exact = distance_from(unrounded, unrounded_scores, emulated=True)
-        findings += check_distance(server.name, exact, "With inputs unrounded")
+        findings = check_distance(server.name, exact, "With inputs unrounded")
     if findings and source:
         findings = _own_deviation(server, source, tokens) or findings
+    elif findings:
+        fix = "Add --source, which shows whether the files or the engine itself are at fault."
+        findings = [replace(finding, fix=fix) for finding in findings]
     # Only the files' checks can tell a cache scale that is 1 from one that is lost.
     findings += find_misreadings(server.name, read_log(server.log()), has_unit_cache_scale=True)
     yield from findings
     if passed(findings):
-        verdict, evidence = (
-            ("emulated" if server.emulated else "ran"),
-            server.installed.evidence("cpu"),
+        verdict = "emulated" if server.emulated else "ran"
+        evidence = server.installed.evidence("cpu")
+        message = (
+            f"It reads the files as we do (`{verdict}`): its answers are {distance.distance:.3g} "
+            f"nats from ours, with a limit of {distance.distance_limit:.3g}. "
+            "Release {release}; device: {device}; kernels: {kernels}.".format(**evidence)
         )
-        yield rules.ANSWERS_AGREE.info(
-            server.name,
-            f"Its verdict is `{verdict}`: it served the files, {distance.distance:.3g} nats from "
-            f"our reading of them, with a limit of {distance.distance_limit:.3g}. "
-            "Release {release}; device: {device}; kernels: {kernels}.".format(**evidence),
-        )
+        yield Served(rules.ANSWERS_AGREE.id, "info", server.name, message, "", verdict, evidence)
 
 
 def _overlay(

@@ -164,7 +164,7 @@ def refuse_other_version(engine: Engine, installed: str) -> None:
     found = parse_engine(f"{engine.name}@{Version(installed).public}")
     if engine.version not in (None, found.version) or found.contract is not engine.contract:
         raise Refusal(
-            f"The checkpoint would be written for {engine.name} "
+            f"The checkpoint is meant for {engine.name} "
             f"{engine.version or engine.contract.version}, but {found.version} is installed.",
             f"Use --engine {found}, or change {launcher_variable(engine.name)}.",
         )

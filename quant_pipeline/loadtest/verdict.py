@@ -36,7 +36,11 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
         finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
     )
     verdict = Outcome({"verdict": reached if ran else "failed"})
-    return join([common, *trials, verdict, _unverified(list(other_release_ran(engine)))])
+    doubts = list(other_release_ran(engine))
+    if reached == "emulated" and (tp := setup.request.tp) > 1:
+        message = f"The emulation has one rank, so only the rules vouch for --tp {tp}."
+        doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
+    return join([common, *trials, verdict, _unverified(doubts)])
 
 
 def _no_run(engine: Engine) -> EngineFacts:

@@ -24,7 +24,7 @@ def test_a_healthy_checkpoint(healthy):
     folder = healthy("nvfp4").folder
     assert report(folder, "--engine", "vllm,sglang") == (
         0,
-        {"ok": True, "status": "passed", "findings": []},
+        {"ok": True, "status": "passed", "findings": [], "engines": {}, "evidence": {}},
     )
     assert "Passed" in check(folder).stdout
 

@@ -114,6 +114,11 @@ def test_a_rotation_that_crashes_it_is_refused_by_the_rules_too(launcher, tmp_pa
     assert vllm_of(advised)["verdict"] == "emulated", advised.findings
 
 
+def test_one_rank_does_not_vouch_for_two(launcher, tmp_path):
+    engine = vllm_of(emulate(launcher, tmp_path, "llama", "fp8", tp=2))
+    assert engine["verdict"] == "emulated" and "--tp 2" in engine["unverified"]
+
+
 def test_a_model_that_it_cannot_hold_gets_contract(launcher, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "EMULATION_BYTES", 2**60)
     engine = vllm_of(emulate(launcher, tmp_path, "llama", "fp8"))
@@ -201,10 +206,6 @@ def test_an_engines_own_deviation_is_named_from_the_config_alone(configured, tmp
     ]
 
 
-def served(findings):
-    return [f.message for f in findings if f.subject == "vllm" and "`emulated`" in f.message]
-
-
 PEERS = ["llama:fp8_dynamic", "llama:fp8_block", "llama:nvfp4a16", "llama:w4a16_asym"]
 PEERS += ["qwen3_moe:fp8_dynamic", "qwen3_moe:fp8_block", "qwen3_moe:nvfp4a16"]
 
@@ -221,8 +222,15 @@ def strangers(launcher, tmp_path_factory):
 
 @pytest.mark.parametrize("case", PEERS)
 def test_check_serves_a_strangers_checkpoint(configured, strangers, case):
-    findings = api.check(strangers[case].folder, "vllm", deep=True)
-    assert served(findings) and not errors(findings), findings
+    done = invoke("check", strangers[case].folder, "--engine", "vllm", "--deep", "--json")
+    result = json.loads(done.stdout)
+    assert (result["engines"], result["evidence"]) == ({"vllm": "emulated"}, {"vllm": EVIDENCE})
+
+
+def test_check_keeps_its_findings_when_another_release_is_installed(configured, strangers):
+    findings = api.check(strangers["narrow_heads:fp8_block"].folder, "vllm@0.34.0", deep=True)
+    assert errors(findings) == {"shard-groups"}
+    assert any("0.35.0 is installed" in finding.message for finding in findings)
 
 
 def test_the_rules_reject_the_partial_blocks_that_it_does(configured, strangers):

@@ -25,7 +25,8 @@ def wide_ranging(*shape):
 
 
 def test_bits_count_the_scales():
-    assert [format.weights.bits for format in FORMATS.values()] == [8, 4.5, 4.125, 4.25, 8.25]
+    bits = {"fp8": 8, "nvfp4": 4.5, "int4_awq": 4.125, "mxfp4": 4.25, "mxfp8": 8.25}
+    assert {name: FORMATS[name].weights.bits for name in bits} == bits
     assert with_group(FORMATS["int4_awq"], 64).weights.bits == 4.25
 
 

@@ -25,7 +25,7 @@ from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding
 
-# Rules that hold for any engine. A new one is a file with its Rule and function, and a line here.
+# Rules that hold for any engine.
 FOR_ANY_ENGINE = (
     check_tensors,
     check_cache,
