@@ -21,6 +21,8 @@ class RecipeFacts(TypedDict):
     dimensions: Record
     # A digest of the names that transformers never loads, if there are any.
     unloaded: NotRequired[str]
+    # The first of those that a server may fail on.
+    strays: NotRequired[list[str]]
 
 
 class DatasetFacts(TypedDict, total=False):
@@ -85,6 +87,8 @@ class EngineFacts(TypedDict, total=False):
     layout: str
     serve_command: str
     how_to_run: str
+    # Its server died on the unquantized model too.
+    crashed: bool
     unverified: str
     # Where the layout rounds inputs otherwise than the plan: how, and the simulated result.
     activations: str

@@ -85,7 +85,10 @@ EXCLUSIONS_MATCH = Rule(
     "exclusions-match",
     "List each unquantized linear by its full name, and nothing that also matches another.",
 )
-TENSOR_NAMES = Rule("tensor-names", "Save the tensors under the source's names.")
+TENSOR_NAMES = Rule(
+    "tensor-names",
+    "Save the tensors under the source's names, less any that the model never loads.",
+)
 WEIGHTS_KEPT = Rule("weights-kept", "Copy the missing tensors from the source's files.")
 TENSORS_MATCH_SCHEME = Rule(
     "tensors-match-scheme",

@@ -64,8 +64,9 @@ def retype(tensors: Tensors, random: Random) -> str:
     """The values are cast; or, half of the time, the bytes stay under a type of the same width."""
     old = tensors[name := random.choice(list(tensors))]
     others = [dtype for dtype in DTYPES if dtype != old.dtype]
-    if random.random() < 0.5:
-        tensors[name] = old.view(random.choice([d for d in others if d.itemsize == old.itemsize]))
+    as_wide = [dtype for dtype in others if dtype.itemsize == old.itemsize]
+    if random.random() < 0.5 and as_wide:
+        tensors[name] = old.view(random.choice(as_wide))
         return f"{name} read as {tensors[name].dtype}"
     tensors[name] = old.float().to(random.choice(others))
     return f"{name} cast to {tensors[name].dtype}"

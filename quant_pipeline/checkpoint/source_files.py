@@ -121,6 +121,14 @@ def refuse_adapter(model: str, names: Collection[str]) -> None:
         )
 
 
+def refuse_unmerged_adapter(unloaded: Iterable[str]) -> None:
+    if name := next((name for name in unloaded if ".lora_" in name), None):
+        raise Refusal(
+            f"The weights hold an adapter that transformers would ignore, such as {name}.",
+            "Merge it with peft's `merge_and_unload`, save that in a new folder, and give it.",
+        )
+
+
 def refuse_unusable_source(model: str, files: ModelFiles) -> None:
     """A source must be all that `from_pretrained` would load, and none of it a pickle."""
     refuse_adapter(model, files.names)
@@ -161,8 +169,9 @@ def refuse_quantized(model: str, config: dict[str, Any], names: Collection[str])
     parts = [config, config.get("text_config")]
     keys = ("quantization_config", "compression_config", "quantization")
     declared = any(isinstance(part, dict) and part.get(key) for part in parts for key in keys)
-    if declared or "hf_quant_config.json" in names:
-        raise Refusal(
-            f"{model} is already quantized.",
-            "Give the model that it was made from, or inspect it with `quant-pipeline check`.",
-        )
+    fix = "Give the model that it was made from, or inspect it with `quant-pipeline check`."
+    if declared:
+        raise Refusal(f"{model} is already quantized.", fix)
+    if "hf_quant_config.json" in names:
+        cause = f"{model} is already quantized, by its hf_quant_config.json."
+        raise Refusal(cause, f"{fix} If that file is left over, remove it.")

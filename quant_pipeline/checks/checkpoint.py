@@ -10,8 +10,8 @@ from quant_pipeline.checks.files.all_rules import check_files, compare_files, is
 from quant_pipeline.checks.files.engine_contract import check_limits
 from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.locate import open_checkpoint
-from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig
-from quant_pipeline.engines.doubts import unread_rules
+from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig, decoder_layer
+from quant_pipeline.engines.doubts import stray_doubts, stray_tensors, unread_rules
 from quant_pipeline.engines.engine import SERVERS, Engine, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
@@ -54,7 +54,11 @@ def check_checkpoint(
             findings += check_files(stored, targets, tp, gpu)
         linears = stored.decoder_linears if understood else {}
         quantized = [name for name, linear in linears.items() if linear.is_quantized]
+        # Without the model's class, only a layer past the last is known to have no place.
+        beyond = (n for n in stored.headers if decoder_layer(n) and not stored.is_in_decoder(n))
+        strays = stray_tensors(stored.config, beyond)
         for engine in targets:
+            findings += stray_doubts(engine, strays)
             findings += check_limits(stored, engine)
             findings += unread_rules(engine, stored.config, quantized)
         if original:
@@ -80,9 +84,16 @@ def status(findings: Sequence[Finding]) -> str:
 def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
     """Nothing, if the config declares a layout that the rules understand."""
     rule = rules.TENSORS_MATCH_SCHEME
+    packed = [
+        name
+        for name, info in stored.headers.items()
+        if name.endswith((".weight", ".weight_packed")) and info.dtype not in (*FLOATS, "F64")
+    ]
     if stored.method in LAYOUTS:
         try:
-            if not stored.declared.schemes and not stored.declared.cache:
+            if not stored.declared.schemes and packed:
+                yield rule.error(packed[0], "It is quantized, but the config gives it no scheme.")
+            elif not stored.declared.schemes and not stored.declared.cache:
                 yield rule.unchecked("quantization_config", "It gives no weights a scheme.")
         except UnreadableConfig as error:
             yield rule.error(
@@ -94,11 +105,7 @@ def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
             "quantization_config",
             f"Its method is {stored.method!r}. The rules know {', '.join(LAYOUTS)}.",
         )
-    elif packed := [
-        name
-        for name, info in stored.headers.items()
-        if name.endswith((".weight", ".weight_packed")) and info.dtype not in (*FLOATS, "F64")
-    ]:
+    elif packed:
         yield rule.error(packed[0], "It is quantized, but there is no quantization config.")
     else:
         yield rule.unchecked("config.json", "This model is not quantized.")

@@ -47,7 +47,7 @@ def print_releases(store: Store, found: list[Release], as_json: bool) -> None:
         click.echo(f"  revision {release.revision[:12]}, published {release.time}")
         click.echo(f"  {facts['bits']:.2f} bits, KL {facts['kl']:.4f}, {verdicts}")
         for layout, url in release.checkpoints.items():
-            click.echo(f"  {layout}: {url if stored else 'its files are gone'}")
+            click.echo(f"  {layout}: {url if stored else 'its files are gone or damaged'}")
 
 
 def _print_watched(store: Store, model: str | None, as_json: bool) -> None:

@@ -26,12 +26,15 @@ def command(invocation: Invocation) -> None:
     No weights are fetched. MODEL may also be a folder that holds only a config.json.
     """
     from quant_pipeline.resources.services import local_services
+    from quant_pipeline.stages.copies import output_folder
     from quant_pipeline.stages.forecast import forecast
 
     forecasts = []
     with json_lines() as emit:
         services = local_services(invocation.store)
         for format in invocation.formats:
+            if invocation.output:
+                output_folder(invocation.output, format)  # Refuses what `run` would.
             forecasts.append(forecast(services, invocation.model, format, invocation.options))
             if invocation.as_json:
                 emit(asdict(forecasts[-1]))

@@ -67,11 +67,16 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
 
 
 def _is_spaced(table: list[str], separator: str) -> bool:
-    """Whether a space follows each separator of the header, and the first one of the rows."""
+    """Whether a space follows each separator of the header, and the first one of the rows.
+
+    A whole field in quotes after a space settles it, whatever the header is like.
+    """
     mark = re.escape(separator)
     # A quoted field may hold separators and line ends of its own.
     bare = re.sub(rf'(?m)((?:^|{mark}) *)"(?:[^"]++|"")*+"?', r'\1"', "".join(table))
     header, _, body = bare.partition("\n")
+    if re.search(rf'(?m){mark} +"({mark}|$)', body):
+        return True
     # Those before a quote or an empty cell tell nothing: some writers leave the space out there.
     following = re.compile(rf'{mark}([^"\n{mark}])')
     first = following.search(body)

@@ -1,6 +1,7 @@
 """Advice that is tried before it is given, on the whole request."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import combinations, islice, product
 from typing import Any, TypeVar
 
@@ -24,20 +25,21 @@ def advised(request: Request, attempt: Callable[[Request], T], gpus: Iterable[st
 
     `gpus` are worth trying as the target, beside the usual ones.
     """
-
-    def works(change: Change) -> bool:
-        try:
-            attempt(request.model_copy(update=change))
-        except Refusal:
-            return False
-        return True
-
     try:
         return attempt(request)
     except Conflict as conflict:
-        choices = "; or ".join(map(_describe, _smallest(_alternatives(request, gpus), works)))
+        found = _smallest(_alternatives(request, gpus), partial(works, request, attempt))
+        choices = "; or ".join(map(_describe, found))
         fix = f"Use {choices}." if choices else "Choose another model."
         raise Conflict(conflict.cause, f"{fix} {conflict.fix}".strip()) from None
+
+
+def works(request: Request, attempt: Callable[[Request], Any], change: Change) -> bool:
+    try:
+        attempt(request.model_copy(update=change))
+    except Refusal:
+        return False
+    return True
 
 
 def _alternatives(request: Request, gpus: Iterable[str]) -> dict[str, list[Any]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checkpoint.config import DTYPE_KEYS
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import scheme_in
@@ -32,13 +33,14 @@ def check_export(
     request: Request, source: Path, codes: Codes, readers: Mapping[Path, list[Engine]], device: str
 ) -> dict[str, list[Finding]]:
     """`readers` has each layout's folder, with the engines that it was written for."""
-    original = StoredCheckpoint(source)
+    original, model = StoredCheckpoint(source), StreamedModel(source, device)
     findings: list[Finding] = []
     decodable = []
     for folder, engines in readers.items():
         checkpoint = StoredCheckpoint(folder)
         findings += check_files(checkpoint, engines, request.tp, request.gpu)
         findings += compare_files(checkpoint, original)
+        findings += _note_dtype(checkpoint, model)
         findings += (departures := list(_check_formats(checkpoint, codes)))
         if is_decodable(checkpoint) and not departures:
             decodable.append(checkpoint)
@@ -47,12 +49,20 @@ def check_export(
                 rules.PACKED_VALUES.error(folder.name, "The files can't be decoded as planned.", "")
             )
     if decodable:
-        findings += compare_with_plan(StreamedModel(source, device), codes, decodable)
+        findings += compare_with_plan(model, codes, decodable)
 
     checks: dict[str, list[Finding]] = {name: [] for name in (_CONTRACT, *_CHECK_OF_RULE.values())}
     for finding in rules.summarized(findings):
         checks[_CHECK_OF_RULE.get(finding.rule, _CONTRACT)].append(finding)
     return checks
+
+
+def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[Finding]:
+    own = str(model.inventory.dtype).removeprefix("torch.")
+    declared = next(checkpoint.config[key] for key in DTYPE_KEYS if key in checkpoint.config)
+    if declared != own:
+        message = f"The source is {own}. Engines run this format as {declared}, so it says that."
+        yield rules.FIRST_FORWARD.warning("config.json", message, "")
 
 
 def _check_formats(checkpoint: StoredCheckpoint, codes: Codes) -> Iterator[Finding]:

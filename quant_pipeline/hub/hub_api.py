@@ -78,7 +78,8 @@ def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
             f"{model} is neither a folder nor a model that the hub lets you read.",
             "Check the spelling (organisation/name); a private model needs a valid HF_TOKEN.",
         )
-    return Unavailable(f"The hub answered {response.status_code} for {model}.", "Try again later.")
+    cause = f"The hub answered {response.status_code} for {model}.{reason}"
+    return Unavailable(cause, "Try again later.")
 
 
 def _unreachable(model: str, error: Exception) -> Unavailable:

@@ -9,4 +9,9 @@ def may_pass_again(outcome: Outcome) -> bool:
     if any("server_agreement" in engine for engine in outcome.facts.get("engines", {}).values()):
         passing |= {"loads_every_tensor", "agrees_with_reference"}
     failed = {name for name, findings in outcome.checks.items() if not passed(findings)}
-    return bool(failed) and failed <= passing
+    return failed <= passing if failed else server_crashed(outcome)
+
+
+def server_crashed(outcome: Outcome) -> bool:
+    """Even on the unquantized model, which leaves `contract` and fails no check."""
+    return any(engine.get("crashed") for engine in outcome.facts.get("engines", {}).values())

@@ -142,7 +142,8 @@ def _crashed(
             what = "a twin of this model" if setup.rehearsal else "this model, emulated"
             message = f"{server.name} can't serve {what}, even unquantized. {crash.message}"
             fix = f"Serve the original with {server.name} on a GPU before you rely on it."
-            return _not_run(rules.ENGINE_NOT_RUN.unchecked(server.name, message, fix))
+            reason = rules.ENGINE_NOT_RUN.unchecked(server.name, message, fix)
+            return join([_not_run(reason), Outcome({"crashed": True})])
     return Outcome({}, {"generates_with_default_options": [crash]})
 
 

@@ -2,7 +2,7 @@
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.engines.doubts import unread_rules
+from quant_pipeline.engines.doubts import stray_doubts, stray_tensors, unread_rules
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.facts import EngineFacts, Evidence
@@ -54,6 +54,7 @@ def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
     checks = {}
     config = read_config(setup.source)
     doubts = list(unread_rules(engine, config, setup.codes.recipe.linears))
+    doubts += stray_doubts(engine, stray_tensors(config, setup.model.inventory.unloaded))
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."
         checks["required_engines_ran"] = [rules.ENGINE_RAN.error(str(engine), message, fix)]

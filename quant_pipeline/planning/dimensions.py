@@ -77,7 +77,11 @@ def unreachable_weights(skeleton: Any, inventory: Inventory) -> list[Finding]:
     largest = missed.most_common(1)[0][0]
     cause = f"{share:.0%} of the decoder's weights, such as {largest}, are in no linear layer."
     if share > MOST_UNREACHABLE:
-        raise Refusal(cause, "Engines read quantized weights into linear layers only.")
+        raise Refusal(
+            cause,
+            "Engines read quantized weights into linear layers only. If it names one, "
+            "the files lack its weight: make config.json describe them.",
+        )
     return [rules.LAYERS_QUANTIZED.warning(largest, cause, "They stay in the source dtype.")]
 
 

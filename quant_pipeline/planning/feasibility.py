@@ -1,15 +1,18 @@
 """Turn a request into a recipe, by the model's real dimensions and the engines' contracts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.engines.advice import Conflict, advised
+from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
+from quant_pipeline.engines.advice import Conflict, advised, works
 from quant_pipeline.engines.contract import BUILT_UNQUANTIZED
+from quant_pipeline.engines.doubts import stray_tensors
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import required_exclusions, served_layouts, wider_candidate
 from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
@@ -49,6 +52,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     skeleton.tie_weights()
     inventory = take_inventory(config_folder, skeleton)
     config = read_config(config_folder)
+    refuse_unmerged_adapter(inventory.unloaded)
     selection = select(request, config, inventory)
     facts: RecipeFacts = {
         "recipe": asdict(selection.recipe),
@@ -58,6 +62,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     }
     if inventory.unloaded:
         facts["unloaded"] = value_digest(inventory.unloaded)
+        facts["strays"] = stray_tensors(config, inventory.unloaded)[:1]
     findings = selection.warnings + unreachable_weights(skeleton, inventory)
     return Outcome(facts, {"request_is_feasible": findings})
 
@@ -70,8 +75,9 @@ def select(
     `servers` has the GPU of each engine that the load test would start here.
     """
     servers = servers or {}
-    _refuse_uneven_ranks(request.tp, config, inventory)
-    return advised(request, lambda one: _select(one, config, inventory, servers), servers.values())
+    attempt = partial(_select, config=config, inventory=inventory, servers=servers)
+    _refuse_uneven_ranks(request, config, inventory, attempt)
+    return advised(request, attempt, servers.values())
 
 
 def _select(
@@ -164,14 +170,18 @@ def _misfits(quantizer: Quantizer, linears: list[Linear]) -> dict[str, str]:
     return misfits
 
 
-def _refuse_uneven_ranks(tp: int, config: Config, inventory: Inventory) -> None:
+def _refuse_uneven_ranks(
+    request: Request, config: Config, inventory: Inventory, attempt: Callable[[Request], Selection]
+) -> None:
     def obstacles(ranks: int) -> dict[str, str]:
         return head_obstacles(config, ranks) | _obstacles(inventory.linears.values(), None, ranks)
 
-    for subject, reason in obstacles(tp).items():
-        sizes = ", ".join(str(ranks) for ranks in range(1, 17) if not obstacles(ranks))
-        fix = f"Give --tp a size that divides the model: {sizes}."
-        raise Refusal(f"--tp {tp} does not suit {subject}: {reason}.", fix)
+    for subject, reason in obstacles(request.tp).items():
+        even = [ranks for ranks in range(1, 17) if not obstacles(ranks)]
+        # With none that works, another option is at fault too, and its own refusal comes next.
+        sizes = [ranks for ranks in even if works(request, attempt, {"tp": ranks})] or even
+        fix = f"Give --tp a size that divides the model: {', '.join(map(str, sizes))}."
+        raise Refusal(f"--tp {request.tp} does not suit {subject}: {reason}.", fix)
 
 
 def _refuse_split_blocks(request: Request, block: int | None, linears: list[Linear]) -> None:

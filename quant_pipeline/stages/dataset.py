@@ -15,6 +15,7 @@ from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.loadtest import server_crashed
 from quant_pipeline.loadtest.launch import engine_identity, installations
 from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.planning.estimates import refuse_if_too_large
@@ -105,5 +106,9 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
         },
         **chain.options("engine", "gpu", "tp", "scorer", "exclude"),
     }
-    # Nothing can tell every machine's fault from a model's, and trying again takes seconds.
-    return [recipe, services.build(chain, "rehearsal", identity, rehearse, retry_failed=True)]
+    return [recipe, services.build(chain, "rehearsal", identity, rehearse, redo=_is_unsettled)]
+
+
+def _is_unsettled(rehearsal: Outcome) -> bool:
+    """Nothing can tell every machine's fault from a model's, and trying again takes seconds."""
+    return not rehearsal.passed or server_crashed(rehearsal)

@@ -11,7 +11,7 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_quantized
 from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.devices.gpus import device_kind
-from quant_pipeline.engines.doubts import cache_doubts, unread_rules
+from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import EngineFacts, RecipeFacts, facts_of
@@ -107,7 +107,7 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
         for engine, layout in facts["layouts"].items()
         for twin in [twins.get(parse_engine(engine).name, {})]
     }
-    findings += _doubts(request, engines, read_config(config), facts["recipe"]["linears"])
+    findings += _doubts(request, engines, read_config(config), facts)
     return Forecast(
         request.model,
         format,
@@ -167,12 +167,16 @@ def _verdict(
 
 
 def _doubts(
-    request: Request, engines: dict[str, dict[str, Any]], config: Config, linears: list[str]
+    request: Request, engines: dict[str, dict[str, Any]], config: Config, facts: RecipeFacts
 ) -> Iterator[Finding]:
     """What the run would say beside its verdicts."""
     for text, expected in engines.items():
         engine, runs = parse_engine(text), expected["verdict"] != "contract"
-        yield from other_release_ran(engine) if runs else unread_rules(engine, config, linears)
+        if runs:
+            yield from other_release_ran(engine)
+        else:
+            yield from unread_rules(engine, config, facts["recipe"]["linears"])
+            yield from stray_doubts(engine, facts.get("strays", []))
         if request.kv_cache:
             yield from cache_doubts(engine, config)
 

@@ -46,7 +46,7 @@ class Services:
         identity: dict[str, Any],
         make: Callable[[Path], Outcome],
         resume: bool = False,
-        retry_failed: bool = False,
+        redo: Callable[[Outcome], bool] | None = None,
     ) -> Artifact:
         """The stored artifact with this identity. `make` runs only if there is none."""
 
@@ -57,7 +57,7 @@ class Services:
             with trust, transient_library_bars(), self._from_pinned_source(chain, out):
                 return make(out)
 
-        return self.store.build(stage, identity, make_as_requested, resume, retry_failed)
+        return self.store.build(stage, identity, make_as_requested, resume, redo)
 
     def on_device(self, chain: Chain, work: Callable[[str], Outcome], memory: int = 0) -> Outcome:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""

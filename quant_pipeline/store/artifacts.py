@@ -75,17 +75,17 @@ class Store:
         identity: dict[str, Any],
         make: Callable[[Path], Outcome],
         resume: bool = True,
-        retry_failed: bool = False,
+        redo: Callable[[Outcome], bool] | None = None,
     ) -> Artifact:
         """The artifact for `identity`, made only if no sound one is stored.
 
-        With `resume`, `make` finds in its folder whatever a crashed attempt left there. With
-        `retry_failed`, one that failed its checks is made again.
+        With `resume`, `make` finds in its folder whatever a crashed attempt left there. One
+        whose outcome `redo` is true of is made again.
         """
         key = value_digest([stage, identity])
         with explain_storage_faults(self.url), self.lock(stage, key):
             if manifest := self._verified(stage, key):
-                if manifest.outcome.passed or not retry_failed:
+                if not (redo and redo(manifest.outcome)):
                     return self._artifact(stage, key, manifest, reused=True)
                 files.remove(self._place(stage, key) / MANIFEST)
             work, shared = self.local / "work" / stage / key, self.root / "work" / stage / key

@@ -91,6 +91,23 @@ def test_wrong_scales_show_under_four_bit_rounding(checkpoint, format, damage, r
     assert "Wrong scales" in finding.message
 
 
+@pytest.mark.parametrize(
+    ("format", "claim"), [("int4_awq", {"dynamic": True}), ("mxfp8", {"symmetric": False})]
+)
+def test_weights_that_no_packing_can_hold(checkpoint, format, claim):
+    made = checkpoint(format)
+    with made.json() as config:
+        config["quantization_config"]["config_groups"]["group_0"]["weights"] |= claim
+    caught(made.check(), "tensors-match-scheme", "config_groups.group_0")
+
+
+def test_codes_that_the_config_gives_no_scheme(checkpoint):
+    made = checkpoint("fp8")
+    with made.json() as config:
+        config["quantization_config"]["config_groups"] = {}
+    assert "no scheme" in caught(made.check(), "tensors-match-scheme", "model.layers").message
+
+
 def test_an_input_scale_that_clips(checkpoint):
     made, name = checkpoint("fp8"), f"{LAYER}.mlp.down_proj"
     with made.tensors() as tensors:

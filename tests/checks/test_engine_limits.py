@@ -14,7 +14,7 @@ from quant_pipeline.planning.feasibility import make_recipe
 from tests.checks.helpers import caught
 from tests.rehearsal.helpers import config_only, request
 
-LLAMA = {"model_type": "llama"}
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,14 @@ def test_a_release_that_was_not_read_says_so(engine):
 @pytest.mark.parametrize("engine", ["vllm", "vllm@0.35", "vllm@0.35.0+cu130", "trtllm@1.3.0rc15"])
 def test_a_release_that_was_read_raises_no_doubt(engine):
     assert not list(unread_rules(parse_engine(engine), LLAMA))
+
+
+@pytest.mark.parametrize("classes", [None, "LlamaForCausalLM"])
+def test_a_config_that_lists_no_class_is_doubted_for_servers(classes):
+    config = LLAMA | {"architectures": classes}
+    doubts = list(unread_rules(parse_engine("vllm"), config))
+    caught(doubts, "engine-architecture", "config.json", "unchecked")
+    assert not list(unread_rules(parse_engine("transformers"), config))
 
 
 def test_the_embedded_engine_vouches_for_no_other_release():

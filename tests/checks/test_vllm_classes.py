@@ -10,6 +10,7 @@ from quant_pipeline.engines import model_classes
 from quant_pipeline.engines.doubts import unread_rules
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.model_classes import TABLE, ModelClass, vllm_class
+from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning.feasibility import make_recipe
 from tests.checks.helpers import caught, errors
 from tests.rehearsal.helpers import request
@@ -61,7 +62,8 @@ def test_the_recipe_leaves_what_the_class_builds_unquantized(tmp_path, model, le
     linears = recipe_linears(model, tmp_path)
     others = {*recipe_linears(model, tmp_path, "transformers")} - {*linears}
     assert {name.rpartition(".")[2] for name in others} == left
-    assert not list(unread_rules(VLLM, read_config(tmp_path), linears))
+    named = {"architectures": [type(build_skeleton(tmp_path)).__name__]}
+    assert not list(unread_rules(VLLM, read_config(tmp_path) | named, linears))
 
 
 @pytest.mark.parametrize(

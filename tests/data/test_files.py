@@ -75,6 +75,9 @@ LAID_OUT = {
     "padded-title.csv": "Text;\nExported;2024-01-05\n;\n" + table(";"),
     "hint.csv": "sep=;\n" + table(";"),
     "empty-rows.csv": table() + ",\n\n,,\n",
+    "spaced-rows.csv": table(quoting=csv.QUOTE_ALL)
+    .replace('","', '", "')
+    .replace('", "', '","', 1),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "unknown-name.csv": "Reviews of 2024\n\n" + table(header=("id", "review")),
     "survey.csv": table(header=("Which of our shops did you visit?", "text")),

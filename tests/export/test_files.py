@@ -11,9 +11,11 @@ import torch
 from quant_pipeline.checkpoint.files import read_config, read_headers
 from quant_pipeline.checks.numbers.reader import read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import layouts_for
 from quant_pipeline.export import shards
 from quant_pipeline.export.checkpoint import export
+from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -86,6 +88,14 @@ def test_parts_are_carried_over_and_what_would_mislead_is_not(calibrated):
     assert {name: json.loads((folder / name).read_text()) for name in kept} == kept
     assert not [name for name in left if (folder / name).exists()]
     assert run.load().dtype == torch.float16
+
+
+@pytest.mark.parametrize(("format", "said"), [("fp8", False), ("nvfp4", True)])
+def test_another_dtype_than_the_sources_is_pointed_out(calibrated, format, said):
+    run = calibrated("llama", format, model={"dtype": "float16"})
+    readers = {run.write(): [parse_engine("transformers")]}
+    findings = check_export(run.request, run.source, run.codes, readers, "cpu")
+    assert any("source is float16" in f.message for f in findings["files_meet_contract"]) == said
 
 
 def test_cache_scales_go_under_each_layouts_names(calibrated):

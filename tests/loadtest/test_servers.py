@@ -11,7 +11,7 @@ import torch
 from quant_pipeline import rules
 from quant_pipeline.assets.metadata import table
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.loadtest import may_pass_again
+from quant_pipeline.loadtest import may_pass_again, server_crashed
 from quant_pipeline.loadtest.launcher import Launcher
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from tests.loadtest.exports import scale_weights
@@ -88,6 +88,15 @@ def test_a_failing_server_becomes_a_finding(exported, engine, fault, rule, tmp_p
     assert may_pass_again(outcome)
     assert (tmp_path / f"{engine}-server.log").is_file()
     assert not leftovers(tmp_path)
+
+
+def test_a_server_that_fails_on_any_twin_is_tried_again(exported, tmp_path, monkeypatch):
+    broken = replace(SERVERS["vllm"], package="transformers", test_flags=lambda _: [])
+    broken = replace(broken, serve=lambda *_: [sys.executable, "-c", "import libcudart"])
+    monkeypatch.setitem(SERVERS, "vllm", broken)
+    outcome = exported("fp8").load_test(tmp_path, {"vllm": HERE}, rehearsal=True, engine=["vllm"])
+    assert outcome.passed and outcome.facts["engines"]["vllm"]["verdict"] == "contract"
+    assert server_crashed(outcome) and may_pass_again(outcome)
 
 
 @pytest.fixture

@@ -71,6 +71,14 @@ def test_the_first_refusal_already_knows_the_model_and_the_budget(tmp_path):
     assert "int4_awq" not in refusal.value.fix
 
 
+def test_each_offered_parallel_size_suits_the_format(tmp_path):
+    folder = config_only(tmp_path, LLAMA_8B, num_hidden_layers=1, intermediate_size=256)
+    config, inventory = read_config(folder), take_inventory(folder)
+    with pytest.raises(Refusal, match=r"model: 1, 2, 4\.$"):
+        select(request("int4_awq", engine="trtllm", tp=3), config, inventory)
+    select(request("int4_awq", engine="trtllm", tp=4), config, inventory)
+
+
 @pytest.fixture
 def four_h100s(monkeypatch):
     cards = [gpus.Gpu(f"cuda:{n}", "", "NVIDIA H100", 80 * 10**9, 0, "9.0") for n in range(4)]

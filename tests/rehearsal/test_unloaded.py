@@ -6,11 +6,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from quant_pipeline import api
 from quant_pipeline.checkpoint.files import tensor_names
+from quant_pipeline.checks.checkpoint import status
+from quant_pipeline.errors import Refusal
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.rehearsal.rehearse import rehearse
 from quant_pipeline.rehearsal.twin import build_twin
+from tests.loadtest.exports import make_export
 from tests.rehearsal.helpers import request
 from tests.tiny_models import build_tiny_model
 
@@ -66,3 +70,31 @@ def test_unquantized_experts_in_such_a_layer_are_no_fault(tmp_path, format, engi
     wanted = request(format, method="rtn", engine=[engine, "vllm"], kv_cache="fp8")
     outcome = rehearse(wanted, source, tmp_path, "cpu")
     assert outcome.passed, outcome.findings
+
+
+def with_tensor(folder, name):
+    file = build_tiny_model("llama", folder) / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file(tensors | {name: torch.ones(1, 128, dtype=torch.bfloat16)}, file, {"format": "pt"})
+    return folder
+
+
+def test_a_tensor_without_a_place_leaves_a_server_unverified(tmp_path):
+    source = with_tensor(tmp_path / "source", "v_head.summary.weight")
+    assert assess(request("fp8"), source).facts["strays"] == ["v_head.summary.weight"]
+    export = make_export(source, tmp_path, "fp8", engine=["vllm"])
+    engine = export.load_test(tmp_path / "logs").facts["engines"]["vllm"]
+    assert engine["verdict"] == "contract" and "v_head.summary.weight" in engine["unverified"]
+
+
+@pytest.mark.parametrize(("declared", "expected"), [(0, "unchecked"), (1, "passed")])
+def test_a_layer_past_the_last_must_be_declared(tmp_path, declared, expected):
+    source = with_prediction_layer(tmp_path / "source", num_nextn_predict_layers=declared)
+    export = make_export(source, tmp_path, "fp8", engine=["vllm"])
+    assert status(api.check(export.checkpoint, "vllm")) == expected
+
+
+def test_an_adapter_among_the_weights_is_refused(tmp_path):
+    source = with_tensor(tmp_path, "model.layers.0.self_attn.q_proj.lora_A.default.weight")
+    with pytest.raises(Refusal, match="merge_and_unload"):
+        assess(request("fp8"), source)

@@ -4,6 +4,7 @@ import pytest
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.stages.copies import copy_release, output_folder
+from tests.assets.helpers import invoke
 
 
 @pytest.fixture
@@ -45,3 +46,8 @@ def test_a_rerun_removes_no_link_or_folder_of_the_users(release, points_at):
     mine.symlink_to(points_at) if points_at else mine.mkdir()
     with pytest.raises(Refusal, match="holds mine"):
         output_folder(Path("out"), "fp8")
+
+
+def test_plan_refuses_the_output_that_run_would(tmp_path):
+    done = invoke("plan", tmp_path, "--format", "fp8", "--output", "s3://bucket/x")
+    assert done.exit_code == 2 and "local folder" in done.stderr

@@ -141,5 +141,9 @@ def test_a_truncated_file_is_not_held(store):
 def test_a_failure_is_made_again_only_if_that_is_asked_for(store):
     store.build("rehearsal", {}, writes(outcome=FAILED))
     assert not store.build("rehearsal", {}, never).outcome.passed
-    assert store.build("rehearsal", {}, writes(), retry_failed=True).outcome.passed
-    assert store.build("rehearsal", {}, never, retry_failed=True).reused
+
+    def failed(outcome):
+        return not outcome.passed
+
+    assert store.build("rehearsal", {}, writes(), redo=failed).outcome.passed
+    assert store.build("rehearsal", {}, never, redo=failed).reused
