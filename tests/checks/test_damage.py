@@ -108,6 +108,17 @@ def test_codes_that_the_config_gives_no_scheme(checkpoint):
     assert "no scheme" in caught(made.check(), "tensors-match-scheme", "model.layers").message
 
 
+@pytest.mark.parametrize("expert", [0, 30])
+def test_a_wrong_scale_in_one_of_many_experts(checkpoint, expert):
+    many = (("num_local_experts", 31),)
+    made = checkpoint("nvfp4", architecture="qwen3_moe", model=many, method="gptq")
+    assert not errors(made.check(source=True))
+    name = f"{LAYER}.mlp.experts.{expert}"
+    with made.tensors() as tensors:
+        tensors[f"{name}.down_proj.weight_global_scale"] *= 1.5
+    assert [f.subject for f in made.check(source=True) if f.severity == "error"] == [name]
+
+
 def test_an_input_scale_that_clips(checkpoint):
     made, name = checkpoint("fp8"), f"{LAYER}.mlp.down_proj"
     with made.tensors() as tensors:

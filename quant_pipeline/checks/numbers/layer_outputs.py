@@ -1,9 +1,11 @@
 """Running a layer while keeping the outputs that no fold may change."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -30,6 +32,14 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
                 if any(one.module.startswith(f"{layer.name}.{name}.") for one in layer.linears):
                     record = partial(self._record, f"{layer.name}.{name}")
                     hooks.enter_context(child.register_forward_hook(record))
+            counts = {
+                one.module.rsplit(".", 2)[0]: one.expert + 1
+                for one in layer.linears
+                if one.expert is not None
+            }
+            for name, count in counts.items():
+                experts = layer.module.get_submodule(name.removeprefix(f"{layer.name}."))
+                hooks.enter_context(_reaching_every_expert(experts, count))
             self.hidden = layer.call(batch, self)
         self.outputs[layer.name] = self.hidden - batch.hidden.to(self.hidden.device)
 
@@ -60,3 +70,26 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
 
     def _record(self, name: str, _module: Any, _inputs: Any, output: Any) -> None:
         self.outputs[name] = (output if isinstance(output, Tensor) else output[0]).clone()
+
+
+@contextmanager
+def _reaching_every_expert(experts: Any, count: int) -> Iterator[None]:
+    """Among hundreds of experts, most would get too few of the probe's tokens, or none.
+
+    So each is also sent the last few, and what it makes of those is left out of the result.
+    """
+    forward = experts.forward
+
+    def with_more(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        each, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
+        groups = torch.arange(count + -count % each, device=x.device).view(-1, each) % count
+        more = groups.repeat_interleave(len(last), 0)
+        inputs = torch.cat([x, last.repeat(len(groups), 1)])
+        weights = torch.cat([weights, weights.new_ones(more.shape)])
+        return forward(inputs, torch.cat([chosen, more]), weights)[: len(x)]
+
+    experts.forward = with_more
+    try:
+        yield
+    finally:
+        del experts.forward

@@ -18,7 +18,7 @@ CAST = 0.01
 FAR = 0.6
 # Rounding and rescaling keep nearly every sign. Unrelated values agree by chance alone, at 0.
 SIGNS_KEPT, SIGNS_LOST = 0.6, 0.2
-# With fewer of the probe's tokens than this, what an expert makes of them is left to chance.
+# Each expert is given at least this many of the probe's tokens. Fewer would leave it to chance.
 ENOUGH_TOKENS = 16
 
 # Rounding to 4 bits moves an input by up to a quarter. A wrong scale clips or zeroes it.
