@@ -23,7 +23,7 @@ def row(label: str, cases: list[Case]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=1000)
-    parser.add_argument("--first-seed", type=int, default=100_000)
+    parser.add_argument("--first-seed", type=int, default=300_000)
     args = parser.parse_args()
     gc.set_threshold(100_000)
     with TemporaryDirectory() as folder:
