@@ -20,6 +20,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import list_files
 
 ADAPTER = "adapter_config.json"
+MERGE_IT = "Merge it with peft's `merge_and_unload`, save that in a new folder, and give it."
 SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 # What a tokenizer without a tokenizer.json may be built from, besides those.
 VOCABULARIES = ("*.spm", "*.bpe", "*.codes", "*.vocab", "*.tokenizer", "tokenizer.model.*")
@@ -116,8 +117,8 @@ def refuse_adapter(model: str, names: Collection[str]) -> None:
     if ADAPTER in names:
         raise Refusal(
             f"{model} is an adapter, or holds one beside its base model.",
-            "Merge it with peft's `merge_and_unload`, save that in a new folder, and give it. "
-            f"If the weights are merged already, or the base is what you want, remove {ADAPTER}.",
+            f"{MERGE_IT} If the weights are merged already, or the base is what you want, "
+            f"remove {ADAPTER}.",
         )
 
 
@@ -125,7 +126,7 @@ def refuse_unmerged_adapter(unloaded: Iterable[str]) -> None:
     if name := next((name for name in unloaded if ".lora_" in name), None):
         raise Refusal(
             f"The weights hold an adapter that transformers would ignore, such as {name}.",
-            "Merge it with peft's `merge_and_unload`, save that in a new folder, and give it.",
+            MERGE_IT,
         )
 
 

@@ -59,7 +59,7 @@ def stray_tensors(config: Config, unloaded: Iterable[str]) -> list[str]:
     """Of the tensors that transformers never loads, those that a server has no use for either."""
     text = text_config(config)
     predicts_ahead = any(text[key] for key in text if re.search("nextn|mtp", key))
-    expected = SKIPPED + r"|layers\.\d+\." * predicts_ahead
+    expected = rf"{SKIPPED}|layers\.\d+\." if predicts_ahead else SKIPPED
     return [name for name in unloaded if not re.search(expected, name)]
 
 

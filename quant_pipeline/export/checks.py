@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.checkpoint.config import DTYPE_KEYS
+from quant_pipeline.checkpoint.config import declared_dtype
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import scheme_in
@@ -59,7 +59,7 @@ def check_export(
 
 def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[Finding]:
     own = str(model.inventory.dtype).removeprefix("torch.")
-    declared = next(checkpoint.config[key] for key in DTYPE_KEYS if key in checkpoint.config)
+    declared = declared_dtype(checkpoint.config)
     if declared != own:
         message = f"The source is {own}. Engines run this format as {declared}, so it says that."
         yield rules.FIRST_FORWARD.warning("config.json", message, "")

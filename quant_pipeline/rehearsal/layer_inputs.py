@@ -5,11 +5,9 @@ or when layers share state that the model passes between them.
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import logging
 
 from quant_pipeline import rules
 from quant_pipeline.findings import Outcome
@@ -25,7 +23,7 @@ MAX_KL = 1e-3
 @torch.no_grad()
 def check_layer_inputs(twin: Path, tokens: Tensor, device: str) -> Outcome:
     streamed = StreamedModel(twin, device)
-    whole = _load_quietly(type(streamed.skeleton), twin)
+    whole = type(streamed.skeleton).from_pretrained(twin, experts_implementation="eager")
     with NativeArithmetic():
         logits = whole.to(device)(input_ids=tokens.to(device), use_cache=False).logits
     got = streamed.log_probabilities(run_model(streamed, tokens))
@@ -36,13 +34,3 @@ def check_layer_inputs(twin: Path, tokens: Tensor, device: str) -> Outcome:
         "Its layers depend on more than their arguments. Choose another model.",
     )
     return Outcome({"kl": kl}, {"layers_get_their_own_inputs": [] if kl <= MAX_KL else [mismatch]})
-
-
-def _load_quietly(model_class: Any, twin: Path) -> Any:
-    """transformers would list the tensors that it never loads, which the twin has on purpose."""
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        return model_class.from_pretrained(twin, experts_implementation="eager")
-    finally:
-        logging.set_verbosity(before)
