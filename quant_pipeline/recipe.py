@@ -1,7 +1,7 @@
 """What calibration is asked to do, once a request has met a model and its engines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
@@ -20,10 +20,35 @@ class Recipe:
     int4_group: int = 128
     rotate: int | None = None
     kv_cache: bool = False
+    # The formats that --layer gave to some of `linears`. The search leaves these alone.
+    pinned: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The output head's format, if it is quantized.
+    head: str | None = None
+    # Nothing in it needs text, so the weights are rounded without running the model.
+    data_free: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         return replace(cls(**fields), linears=tuple(fields["linears"]))
+
+    def as_json(self) -> dict[str, Any]:
+        """Fields that a recipe doesn't use are left out, so that its key is as it always was."""
+        optional = ("pinned", "head", "data_free")
+        return {key: value for key, value in asdict(self).items() if value or key not in optional}
+
+    @property
+    def searched(self) -> list[str]:
+        """The linears that a budget may widen."""
+        return [name for name in self.linears if name not in self.pinned]
+
+    def plan(self, format: str | None = None) -> dict[str, str]:
+        """Each linear's format, with all that aren't pinned in this one, or in the recipe's."""
+        return {name: self.pinned.get(name, format or self.format) for name in self.linears}
+
+    @property
+    def formats(self) -> set[str]:
+        """Those that the checkpoint holds, before any search."""
+        return {*self.plan().values(), *filter(None, [self.head])}
 
     def scheme(self, format: str) -> Format:
         """One of its formats, with this model's group size."""

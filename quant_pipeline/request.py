@@ -15,9 +15,11 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, parse_format
+from quant_pipeline.formats import ALL, FORMATS, parse_format
+from quant_pipeline.formats.pins import ROLES, Pin, parse_pin
 
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
@@ -78,6 +80,11 @@ class Options(BaseModel):
         default=None, description="The GPU that will serve it: a name or a compute capability."
     )
     exclude: list[str] = Field(default=[], description="Globs of layers to leave alone.")
+    layer: list[str] = Field(
+        default=[],
+        description="Another format, or none, for some layers, as WHICH=FORMAT. WHICH is a glob, "
+        f"{', '.join(ROLES)}, first:N or last:N. The last match wins.",
+    )
     device: str = Field(default="auto", description="Where to compute: auto, cpu or cuda:N.")
     require_ran: bool = Field(default=False, description="Fail unless every engine really ran.")
     concurrency: list[PositiveInt] = Field(
@@ -107,6 +114,24 @@ class Options(BaseModel):
         # A path or a glob may hold a comma, so these are never split.
         items = [value] if isinstance(value, str | Path) else value
         return list(map(cls._path_as_text, items)) if isinstance(items, list | tuple) else items
+
+    @field_validator("layer", mode="before")
+    @classmethod
+    def _pins_as_texts(cls, value: Any) -> Any:
+        """YAML and Python would write `{experts: nvfp4}`, alone or in a list."""
+        texts = []
+        for item in value if isinstance(value, list | tuple) else [value]:
+            is_mapping = isinstance(item, Mapping)
+            texts += [f"{key}={item[key]}" for key in item] if is_mapping else [item]
+        return texts
+
+    @field_validator("layer")
+    @classmethod
+    def _one_spelling(cls, texts: list[str]) -> list[str]:
+        try:
+            return [str(parse_pin(text)) for text in texts]
+        except Refusal as refusal:
+            raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
     @field_validator("evaluation", mode="before")
     @classmethod
@@ -158,6 +183,10 @@ class Options(BaseModel):
     def has_budget(self) -> bool:
         return self.bits is not None or self.max_kl is not None
 
+    @property
+    def pins(self) -> list[Pin]:
+        return [parse_pin(text) for text in self.layer]
+
 
 class Request(Options):
     """One partition's frozen request. `samples` and `length` are filled in by then."""
@@ -173,6 +202,8 @@ def parse_options(values: Mapping[str, Any]) -> Options:
         return Options.model_validate(values)
     except ValidationError as error:
         mistake = error.errors()[0]
+        if mistake["type"] == "explained":
+            raise Refusal(**mistake["ctx"]) from None
         reason = re.sub(r"^(Value error,|Input|List) ", "", mistake["msg"])
         see_help = "`quant-pipeline run --help` describes every option."
         if not mistake["loc"]:
@@ -191,9 +222,8 @@ def parse_formats(values: Sequence[str]) -> list[str]:
     names = split_commas(values)
     if not names:
         raise Refusal("No format was given.", f"Choose from {', '.join(FORMATS)}, or all.")
-    if "all" in names:
-        return list(FORMATS)
-    return list(dict.fromkeys(parse_format(name) for name in names))
+    each = (ALL if name == "all" else [parse_format(name)] for name in names)
+    return list(dict.fromkeys(name for some in each for name in some))
 
 
 def flag(option: str) -> str:

@@ -114,6 +114,7 @@ ANSWERS_AGREE = Rule(
 # The rules of a run, as against those of a checkpoint.
 REQUEST = Rule("request")
 UNEXPECTED_ERROR = Rule("unexpected-error")
+FAST_KERNELS = Rule("fast-kernels")
 ENOUGH_TOKENS = Rule("enough-real-tokens")
 HELD_OUT_OVERLAP = Rule("held-out-overlap")
 BIT_BUDGET = Rule("bit-budget")

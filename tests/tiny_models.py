@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from quant_pipeline.rehearsal.shrink import shrink_config
+from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
 
 # A label, then the model type and the features to turn on.

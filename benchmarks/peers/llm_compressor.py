@@ -12,7 +12,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.job import Job, serve
 
-PRESETS = {"fp8": "FP8", "nvfp4": "NVFP4", "int4_awq": "W4A16", "mxfp4": "MXFP4", "mxfp8": "MXFP8"}
+PRESETS = {
+    "fp8": "FP8",
+    "nvfp4": "NVFP4",
+    "int4_awq": "W4A16",
+    "mxfp4": "MXFP4",
+    "mxfp8": "MXFP8",
+    "fp8_dynamic": "FP8_DYNAMIC",
+    "fp8_block": "FP8_BLOCK",
+    "nvfp4a16": "NVFP4A16",
+    "w4a8": "W4AFP8",
+}
 
 
 def modifiers(job: Job) -> list[Any]:

@@ -9,12 +9,15 @@ from torch import Tensor
 from quant_pipeline.calibration import resume
 from quant_pipeline.calibration.checks import check_calibration
 from quant_pipeline.calibration.codes import Codes, write_description
+from quant_pipeline.calibration.data_free import round_weights
+from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.tracing import Tracer
 from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Outcome
+from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.driver import each_layer
 from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.streaming import StreamedModel
@@ -33,9 +36,9 @@ def calibrate(
 ) -> Outcome:
     """Codes for every linear in the recipe's format, and in the wider one if it has one."""
     method = method or method_for(recipe.method, recipe.scheme(recipe.format))
-    plans = [dict.fromkeys(recipe.linears, recipe.format)]
+    plans = [recipe.plan()]
     if recipe.wider is not None:
-        plans.append(dict.fromkeys(recipe.linears, recipe.wider))
+        plans.append(recipe.plan(recipe.wider) | dict.fromkeys(recipe.pinned, SOURCE))
         # A candidate can't be fitted to neighbours that the search hasn't chosen yet.
         method = replace(method, sequential=False)
     return _run(Job(StreamedModel(source, device), recipe, method, plans, out), tokens)
@@ -51,20 +54,12 @@ def refit(
 
 @torch.no_grad()
 def _run(job: Job, tokens: Tensor) -> Outcome:
-    # Hessians need all of float32, and CUDA may have been told to use less.
-    torch.set_float32_matmul_precision("highest")
-    model, count = job.model, job.model.inventory.layer_count
+    count = job.model.inventory.layer_count
     job.out.mkdir(parents=True, exist_ok=True)
-    refuse_unusable_weights(model.outer_parameters)
-    probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
-    tracer = Tracer(model, probe)
-    first, paths = resume.load(job.out, [model.embed(tokens)] * (1 + job.method.sequential))
-    for layer in each_layer(model, "Calibrating", part=slice(first, None)):
-        hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
-        refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
-        wiring = tracer.wiring(layer)
-        paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
-        resume.save(job.out, layer.index + 1, paths)
+    if job.recipe.data_free:
+        round_weights(job)
+    else:
+        _fit_to_text(job, tokens)
     write_description(job.out, job.recipe, job.plans[0], count)
     resume.forget(job.out)
 
@@ -75,3 +70,21 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
         "tokens": {name: count for layer in layers for name, count in layer["tokens"].items()},
     }
     return Outcome(facts, check_calibration(codes, facts))
+
+
+def _fit_to_text(job: Job, tokens: Tensor) -> None:
+    # Hessians need all of float32, and CUDA may have been told to use less.
+    torch.set_float32_matmul_precision("highest")
+    model = job.model
+    refuse_unusable_weights(model.outer_parameters)
+    probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
+    tracer = Tracer(model, probe)
+    first, paths = resume.load(job.out, [model.embed(tokens)] * (1 + job.method.sequential))
+    for layer in each_layer(model, "Calibrating", part=slice(first, None)):
+        hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
+        refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
+        wiring = tracer.wiring(layer)
+        paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
+        resume.save(job.out, layer.index + 1, paths)
+    if job.recipe.head:
+        calibrate_head(job, job.recipe.scheme(job.recipe.head), paths[-1])

@@ -8,6 +8,7 @@ from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats.pins import HEAD
 from quant_pipeline.formats.weights import QuantizedWeight
 
 # A fold is exact but for rounding the folded tensors back to 16 bits, which moves a layer's
@@ -18,13 +19,14 @@ FEW_TOKENS = 32
 
 def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[Finding]]:
     scales: list[Finding] = []
-    coverage = list(_check_tokens(codes, facts["tokens"]))
+    coverage = [] if codes.recipe.data_free else list(_check_tokens(codes, facts["tokens"]))
     for plan in _candidate_plans(codes):
         fitted: set[str] = set()
         for index in range(codes.layer_count):
             layer = codes.with_plan(plan).layer(index)
             fitted |= layer.weights.keys()
-            for name, weight in layer.weights.items():
+            head = {HEAD: layer.head} if layer.head else {}
+            for name, weight in (layer.weights | head).items():
                 scales += _check_scales(name, weight)
                 coverage += _check_parts(name, weight)
             for name, pair in layer.cache_scales.items():
@@ -53,13 +55,14 @@ def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[F
 
 def _candidate_plans(codes: Codes) -> list[dict[str, str]]:
     """The plan, and the wider candidate if the search has yet to choose."""
-    plan = dict.fromkeys(codes.recipe.linears, codes.recipe.format) | codes.plan
-    wider = codes.recipe.wider
-    if wider in (None, SOURCE) or set(plan.values()) != {codes.recipe.format}:
+    recipe = codes.recipe
+    plan = recipe.plan() | codes.plan
+    if recipe.wider in (None, SOURCE) or plan != recipe.plan():
         return [plan]
-    candidate = dict.fromkeys(plan, str(wider))
+    candidate = dict.fromkeys(plan, SOURCE) | dict.fromkeys(recipe.searched, str(recipe.wider))
     # A refit that kept every layer narrow holds no wider codes.
-    return [plan, candidate] if codes.with_plan(candidate).layer(0).weights else [plan]
+    layers = map(codes.with_plan(candidate).layer, range(codes.layer_count))
+    return [plan, candidate] if any(layer.weights for layer in layers) else [plan]
 
 
 def _check_tokens(codes: Codes, tokens: dict[str, int]) -> Iterator[Finding]:

@@ -2,12 +2,12 @@
 
 A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate, `source/TENSOR` for a folded weight
 that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding changed, and
-`cache/ATTENTION` for the key and value scales.
+`cache/ATTENTION` for the key and value scales. A quantized output head has a file of its own.
 """
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,11 @@ from quant_pipeline.formats.rounding import input_transform
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.fs.files import link_file
-from quant_pipeline.models.layer import Overlay
+from quant_pipeline.models.layer import Head, Overlay
 from quant_pipeline.recipe import Recipe
 
 FORMAT_VERSION = 1
-DESCRIPTION = "codes.json"
+DESCRIPTION, HEAD_FILE = "codes.json", "head.safetensors"
 FIELDS = [one.name for one in fields(QuantizedWeight) if one.name != "format"]
 
 
@@ -44,6 +44,8 @@ class LayerCodes:
     # Unquantized tensors that differ from the source's. Experts go by their per-expert names.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # With the last layer, if it is quantized.
+    head: QuantizedWeight | None = None
 
     def overlay(self, rotation: int | None, inputs_of: InputsOf = own_inputs) -> Overlay:
         dequantized = {f"{name}.weight": w.dequantize() for name, w in self.weights.items()}
@@ -51,7 +53,11 @@ class LayerCodes:
             name: input_transform(inputs_of(w.format), w.input_scale, rotation)
             for name, w in self.weights.items()
         }
-        return Overlay(self.tensors | dequantized, inputs, self.cache_scales)
+        head = None
+        if self.head:
+            rounding = input_transform(inputs_of(self.head.format), self.head.input_scale)
+            head = Head(self.head.dequantize(), rounding)
+        return Overlay(self.tensors | dequantized, inputs, self.cache_scales, head)
 
 
 class Codes:
@@ -79,9 +85,15 @@ class Codes:
             elif kind == self.plan.get(name):
                 parts.setdefault(name, {})[part[0]] = read_tensor(info)
         for name, found in sorted(parts.items()):
-            format = self.recipe.scheme(self.plan[name])
-            layer.weights[name] = QuantizedWeight(format, **dict.fromkeys(FIELDS) | found)  # type: ignore[arg-type]
-        return layer
+            layer.weights[name] = self._weight(self.plan[name], found)
+        if self.recipe.head is None or index < self.layer_count - 1:
+            return layer
+        stored = read_header(self.folder / HEAD_FILE)
+        found = {part: read_tensor(info) for part, info in stored.items()}
+        return replace(layer, head=self._weight(self.recipe.head, found))
+
+    def _weight(self, format: str, parts: dict[str, Tensor]) -> QuantizedWeight:
+        return QuantizedWeight(self.recipe.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]
 
     def overlay(self, index: int, inputs_of: InputsOf = own_inputs) -> Overlay:
         return self.layer(index).overlay(self.recipe.rotate, inputs_of)
@@ -94,6 +106,8 @@ class Codes:
         folder.mkdir(parents=True, exist_ok=True)
         for index in range(self.layer_count):
             link_file(layer_file(self.folder, index), layer_file(folder, index))
+        if self.recipe.head:
+            link_file(self.folder / HEAD_FILE, folder / HEAD_FILE)
         write_description(folder, self.recipe, self.plan, self.layer_count)
 
 
@@ -104,7 +118,7 @@ def layer_file(folder: Path, index: int) -> Path:
 def write_description(folder: Path, recipe: Recipe, plan: dict[str, str], layers: int) -> None:
     description = {
         "format_version": FORMAT_VERSION,
-        "recipe": asdict(recipe),
+        "recipe": recipe.as_json(),
         "plan": plan,
         "layer_count": layers,
     }
@@ -120,17 +134,24 @@ def write_layer(
     facts: dict[str, Any],
 ) -> None:
     tensors = {
-        f"{weight.format.name}/{name}/{part}": getattr(weight, part)
+        f"{weight.format.name}/{name}/{part}": tensor
         for weights in candidates
         for name, weight in weights.items()
-        for part in FIELDS
-        if getattr(weight, part) is not None
+        for part, tensor in _parts(weight).items()
     }
     tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in unquantized.items()}
     tensors |= {f"changed/{name}": tensor for name, tensor in changed.items()}
     tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in cache_scales.items()}
     # Fused linears hold views of one tensor, which safetensors won't store.
     save_whole(file, {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, facts)
+
+
+def write_head(folder: Path, head: QuantizedWeight) -> None:
+    save_whole(folder / HEAD_FILE, {part: one.cpu() for part, one in _parts(head).items()}, {})
+
+
+def _parts(weight: QuantizedWeight) -> dict[str, Tensor]:
+    return {part: getattr(weight, part) for part in FIELDS if getattr(weight, part) is not None}
 
 
 def save_whole(file: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:

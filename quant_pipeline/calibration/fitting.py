@@ -25,7 +25,7 @@ def fit(
     groups: list[list[Linear]],
     weight: Tensor,
     hessian: Tensor | None,
-    input_amax: Tensor,
+    input_amax: Tensor | None,
     format: Format,
     method: Method,
 ) -> dict[str, QuantizedWeight]:
@@ -40,13 +40,14 @@ def fit(
         codes, scales = _gptq_until_factored(groups, weight, hessian, quantizer, method)
     codes = codes.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
+    input_scale = static_input_scale(input_amax, format.calibrated_inputs)
     return {
         linear.name: QuantizedWeight(
             format,
             codes[i].split(rows)[j],
             None if scales is None else scales[i].split(scale_rows)[j],
             whole[j][i, 0, 0] if whole else None,
-            static_input_scale(input_amax, format.calibrated_inputs),
+            input_scale,
         )
         for i, group in enumerate(groups)
         for j, linear in enumerate(group)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.gptq import damped
-from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.methods import Method, Methods
 from quant_pipeline.calibration.observed import ObservedLayer
 from quant_pipeline.calibration.observer import Inputs
 from quant_pipeline.formats import Format
@@ -21,10 +21,11 @@ BATCH_ELEMENTS = 1 << 27
 
 
 def fit_independently(
-    layer: ObservedLayer, formats: dict[str, Format], method: Method
+    layer: ObservedLayer, formats: dict[str, Format], methods: Methods
 ) -> dict[str, QuantizedWeight]:
     fitted: dict[str, QuantizedWeight] = {}
     for format, leaders, groups in _alike(layer, formats):
+        method = methods(format)
         inputs = [_folded_inputs(layer, leader) for leader in leaders]
         # Engines keep one input scale for all of a layer's experts.
         amax = torch.stack([one.amax.max() for one in inputs]).max()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.formats import Format
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
@@ -13,10 +13,17 @@ from quant_pipeline.recipe import Recipe
 class Job:
     model: StreamedModel
     recipe: Recipe
+    # For the recipe's own format.
     method: Method
     # The plan to fit, then any others whose codes are wanted on the same folds.
     plans: list[dict[str, str]]
     out: Path
+
+    def method_for(self, format: Format) -> Method:
+        """A pinned format gets the steps that suit it. The search's candidates share theirs."""
+        if format.name in (self.recipe.format, self.recipe.wider):
+            return self.method
+        return method_for(self.recipe.method, format)
 
     def formats(self, plan: dict[str, str], names: set[str]) -> dict[str, Format]:
         """The format of each of these linears that the plan quantizes."""

@@ -1,8 +1,10 @@
 """What each method does for each scheme. docs/formats-and-methods.md has the ablation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from quant_pipeline.formats import Format
 from quant_pipeline.formats.scheme import Scheme
 
 
@@ -21,6 +23,9 @@ class Method:
     ridge: float = 16.0
     weigh_tokens: bool = True
 
+
+# How each format of a mix is fitted.
+Methods = Callable[[Format], Method]
 
 RTN = Method()
 GPTQ = Method(compensate=True, search_scales=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, folded_tensors, storable
-from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.methods import Methods
 from quant_pipeline.calibration.observer import Inputs, Observer
 from quant_pipeline.calibration.smoothing import choose_fold
 from quant_pipeline.calibration.tracing import Wiring
@@ -53,18 +53,22 @@ def fold_layer(
     layer: Layer,
     wiring: Wiring,
     observer: Observer,
-    quantized: set[str],
-    format: Format,
-    method: Method,
+    formats: dict[str, Format],
+    methods: Methods,
     rotation: int | None,
 ) -> ObservedLayer:
     folds = []
     for link in wiring.links:
-        wanted = method.smoothing or (method.rotate_heads and link.mixable)
         seen = [observer.inputs[name] for name in link.readers if name in observer.inputs]
-        weights = [layer.tensor(f"{name}.weight") for name in link.readers if name in quantized]
-        if not (wanted and seen and weights):
+        readers = [name for name in link.readers if name in formats]
+        if not (seen and readers):
             continue
+        # One fold serves them all, so it is chosen for those that lose the most.
+        format = min((formats[name] for name in readers), key=lambda one: one.weights.bits)
+        method = methods(format)
+        if not (method.smoothing or (method.rotate_heads and link.mixable)):
+            continue
+        weights = [layer.tensor(f"{name}.weight") for name in readers]
         x = torch.cat(max(seen, key=lambda inputs: inputs.tokens).sample)
         if len(x) >= FEWEST_SAMPLED_TOKENS:
             stride = max(1, sum(map(len, weights)) // SAMPLE_WEIGHT_ROWS) | 1

@@ -40,22 +40,23 @@ def calibrate_layer(
     following = [layer.run(paths[0], observer)]
     refuse_overflow(layer.name, (batch.hidden for batch in following[0]))
     observer.finish()
-    format = recipe.scheme(recipe.format)
-    observed = fold_layer(layer, wiring, observer, planned, format, method, recipe.rotate)
+    # A refit keeps the folds that its plan was chosen on.
+    folded_for = job.formats(recipe.plan(), planned)
+    observed = fold_layer(layer, wiring, observer, folded_for, job.method_for, recipe.rotate)
     stored = {name: _as_stored(job.model, name, t) for name, t in observed.folded.items()}
     refuse_overflow(f"Once smoothed, {layer.name}", stored.values())
     folded = layer.with_overlay(Overlay(stored))
     cache_scales = _cache_scales(folded, paths[0]) if recipe.kv_cache else {}
 
     candidates = [
-        fit_independently(observed, job.formats(plan, alone), method) for plan in job.plans
+        fit_independently(observed, job.formats(plan, alone), job.method_for) for plan in job.plans
     ]
     if method.sequential:
         so_far = LayerCodes(candidates[0], {}, cache_scales).overlay(recipe.rotate)
         formats = job.formats(job.plans[0], in_order)
         original, quantized = paths
         fitted, quantized = fit_sequentially(
-            observed, folded.with_overlay(so_far), original, quantized, formats, method
+            observed, folded.with_overlay(so_far), original, quantized, formats, job.method_for
         )
         candidates.append(fitted)
         refuse_overflow(f"Once quantized, {layer.name}", (batch.hidden for batch in quantized))

@@ -1,5 +1,7 @@
 """Choosing a scale for each block of weights."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,10 @@ def block_scales(weight: Tensor, quantizer: Quantizer, importance: Tensor | None
     blocks = blocks.squeeze(2)
     importance = importance.unflatten(-1, blocks.shape[-2:])[:, None]
     rows = max(1, CPU_CHUNK // importance.numel()) if weight.is_cpu else weight.shape[1]
-    return torch.cat([_search(part, quantizer, importance) for part in blocks.split(rows, 1)], 1)
+    # What ties a row's scales together waits until each block has chosen its own.
+    alone = replace(quantizer, scales_in_fp8=False)
+    found = torch.cat([_search(part, alone, importance) for part in blocks.split(rows, 1)], 1)
+    return storable_scales(found, quantizer)
 
 
 def _search(blocks: Tensor, quantizer: Quantizer, importance: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import LayerCodes
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.independent import split_by_format
-from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.methods import Methods
 from quant_pipeline.calibration.observed import ObservedLayer
 from quant_pipeline.calibration.regression import regress
 from quant_pipeline.formats import Format
@@ -75,7 +75,7 @@ def fit_sequentially(
     original: HiddenStates,
     quantized: HiddenStates,
     formats: dict[str, Format],
-    method: Method,
+    methods: Methods,
 ) -> tuple[dict[str, QuantizedWeight], HiddenStates]:
     """Fit the linears in `formats`, in order. `layer` is folded, and its experts are done."""
     writers = observed.wiring.writers
@@ -99,6 +99,7 @@ def fit_sequentially(
             continue
         inputs = [forward.input_of(layer, group[0]) for forward in forwards]
         for format, linears in split.items():
+            method = methods(format)
             writes = len(linears) == 1 and linears[0].name in writers
             strayed = partial(drift, linears[0].name) if writes else None
             weight, hessian, amax = regress(

@@ -164,6 +164,11 @@ class StoredCheckpoint:
         }
 
     @cached_property
+    def quantized_head(self) -> str | None:
+        heads = (name for name in self.known if name.endswith(("lm_head", "embed_out")))
+        return next((name for name in heads if not decoder_layer(name)), None)
+
+    @cached_property
     def names_by_layer(self) -> dict[int, list[str]]:
         """The linears of each decoder layer."""
         names = defaultdict(list)

@@ -19,6 +19,7 @@ METAVARS = {
     "evaluation": "SOURCE",
     "column": "NAME",
     "exclude": "GLOB",
+    "layer": "WHICH=FORMAT",
     "concurrency": "N[,N...]",
     "bits": "B",
     "max_kl": "K",
@@ -70,7 +71,8 @@ def run_options(function: Callable[[Invocation], None]) -> Callable[..., None]:
             "--format",
             multiple=True,
             metavar="F[,F...]",
-            help=f"{', '.join(FORMATS)}, or all.  [default: the watched ones, or {DEFAULT_FORMAT}]",
+            help=f"{', '.join(FORMATS)}, or all for the first five.  "
+            f"[default: the watched ones, or {DEFAULT_FORMAT}]",
         ),
         *(_option(name, field) for name, field in Options.model_fields.items()),
         click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),

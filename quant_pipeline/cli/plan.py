@@ -58,7 +58,7 @@ def _print_forecast(forecast: "Forecast") -> None:
     layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
     layers.columns[0].overflow = "fold"
     for row in forecast.layers:
-        fate = f"left: {row['left']}" if row["left"] else forecast.scheme
+        fate = f"left: {row['left']}" if row["left"] else row["pinned"] or forecast.scheme
         layers.add_row(row["name"], f"{row['count']:,}", "{} x {}".format(*row["shape"]), fate)
     console.print(layers)
 

@@ -35,33 +35,44 @@ def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
     }
 
 
-def refuse_unaffordable(request: Options, config_folder: Path, device: str) -> None:
+def refuse_unaffordable(
+    request: Options, config_folder: Path, device: str, data_free: bool = False
+) -> None:
     """Refuse `self` for a model that won't fit, before its weights are fetched."""
-    if writes_own_text(request):
+    if writes_own_text(request, data_free):
         from quant_pipeline.data.generation import refuse_model_that_does_not_fit
 
         refuse_model_that_does_not_fit(config_folder, device)
 
 
-def writes_own_text(request: Options) -> bool:
+def writes_own_text(request: Options, data_free: bool = False) -> bool:
     """If not, `build_dataset` needs neither the weights nor a device."""
+    if data_free and request.evaluation:
+        return request.evaluation == SELF
     return SELF in (*request.calibration, request.evaluation)
 
 
-def build_dataset(request: Options, source: Path, out: Path, device: str) -> Outcome:
+def build_dataset(
+    request: Options, source: Path, out: Path, device: str, data_free: bool = False
+) -> Outcome:
+    """A data-free recipe needs only the held-out part."""
     import numpy as np
     import torch
 
     from quant_pipeline.checkpoint.files import read_config
     from quant_pipeline.data.checks import check_dataset
     from quant_pipeline.data.gathering import gather_parts
-    from quant_pipeline.data.parts import part_sizes
+    from quant_pipeline.data.parts import Part, part_sizes
     from quant_pipeline.data.tokenizer import Tokenizer
 
     samples, length = _size(request)
     sizes = part_sizes(samples)
+    needed = {"held_out": sizes["held_out"]} if data_free else sizes
+    # Dealing the other parts too gives the held-out text that other methods are scored on.
+    dealt = needed if data_free and (request.evaluation or writes_own_text(request)) else sizes
     tokenizer = Tokenizer(source, request.trust_remote_code)
-    parts, tallies = gather_parts(request, sizes, length, source, tokenizer, device)
+    parts, tallies = gather_parts(request, dealt, length, source, tokenizer, device)
+    parts = {name: parts[name] if name in needed else Part([], frozenset()) for name in sizes}
     ids = {name: np.array(parts[name].sequences, dtype="<i8").reshape(-1, length) for name in sizes}
     save_tokens(out, {name: torch.from_numpy(array) for name, array in ids.items()})
 
@@ -80,7 +91,7 @@ def build_dataset(request: Options, source: Path, out: Path, device: str) -> Out
         "held_out_digest": _digest(ids["held_out"]),
     }
     fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
-    checks = check_dataset(parts, sizes, length, fillers, read_config(source), tallies)
+    checks = check_dataset(parts, needed, length, fillers, read_config(source), tallies)
     return Outcome(facts, checks)
 
 

@@ -33,7 +33,7 @@ def gather_parts(
     alone = len(jobs[0][0]) == 1
     parts: dict[str, Part] = {}
     tallies: list[Tally] = []
-    for sources, wanted in jobs:
+    for sources, wanted in (job for job in jobs if job[1]):
         # --column must fit a lone source. In a mix, it applies to those that have it.
         required = alone and "calibration" in wanted
         total = sum(wanted.values())

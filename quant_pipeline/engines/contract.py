@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.engines.architectures import Models, any_model
+from quant_pipeline.engines.mix import Mix, weights_of
 from quant_pipeline.engines.model_classes import ModelClass, no_class
 from quant_pipeline.formats import FORMATS, SOURCE, Format
 from quant_pipeline.formats.scheme import WEIGHTS, Quantizer, Scheme
@@ -30,6 +32,15 @@ class Serves:
     activations_from: float | None = None
     # What the source left open, if anything. It follows the engine's name.
     doubt: str = ""
+    # What a matrix's rows and columns must be multiples of on each rank, and an expert's.
+    multiple: int = 1
+    expert_multiple: int = 1
+    # The only group size that its kernel takes.
+    group: int | None = None
+    needs_bfloat16: bool = False
+
+    def multiple_for(self, linear: str) -> int:
+        return self.expert_multiple if experts_name(linear) else self.multiple
 
 
 @dataclass(frozen=True)
@@ -41,14 +52,14 @@ class Rejects:
 
 
 @dataclass(frozen=True)
-class ExpertLimit:
-    """Formats that the engine reads in general, but not in a mixture of experts."""
+class MixLimit:
+    """Schemes that the engine reads in general, but not in these places."""
 
-    # Takes the weights of the routed experts (None if unquantized), and those of the whole model.
-    applies: Callable[[Set[Quantizer | None], Set[Quantizer]], bool]
+    applies: Callable[[Mix], bool]
     reason: str
     source: str
     model: Models = any_model
+    layouts: tuple[str, ...] = (COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8)
 
 
 @dataclass(frozen=True)
@@ -140,7 +151,7 @@ class Contract:
     # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
     reads_pre_quant_scale: bool = False
     int4_groups: tuple[int, ...] = (32, 64, 128)
-    expert_limits: tuple[ExpertLimit, ...] = ()
+    mix_limits: tuple[MixLimit, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     placeholders: tuple[Placeholder, ...] = ()
     aliases: tuple[Alias, ...] = ()
@@ -174,16 +185,25 @@ def only_dynamic_blocks(source: str) -> ConfigLimit:
     )
 
 
+def experts_in(weights: Quantizer) -> Callable[[Mix], bool]:
+    return lambda mix: weights in weights_of(mix.experts)
+
+
+def heads_other_than(*weights: Quantizer) -> Callable[[Mix], bool]:
+    return lambda mix: mix.head is not None and mix.head.weights.kind not in weights
+
+
 def built_unquantized(glob: str, source: str, model: Models = any_model) -> Exclusion:
     return Exclusion(model, WEIGHTS, glob, BUILT_UNQUANTIZED, source, always=True)
 
 
-def scheme_in(layout: str, format: Format) -> Scheme:
+def scheme_in(layout: str, format: Scheme) -> Scheme:
     """What a format is in a layout."""
-    return format.in_modelopt if layout == MODELOPT and format.in_modelopt else format
+    in_modelopt = isinstance(format, Format) and layout == MODELOPT and format.in_modelopt
+    return in_modelopt or format
 
 
-def has_other_inputs(layout: str, formats: Iterable[str]) -> bool:
-    """Whether the layout rounds some of these formats' inputs otherwise than they say."""
-    known = (FORMATS[name] for name in {*formats} - {SOURCE})
-    return any(scheme_in(layout, format).inputs != format.inputs for format in known)
+def with_other_inputs(layout: str, formats: Iterable[str]) -> Format | None:
+    """One of these formats whose inputs the layout rounds otherwise than it says, if any."""
+    known = (FORMATS[name] for name in sorted({*formats} - {SOURCE}))
+    return next((one for one in known if scheme_in(layout, one).inputs != one.inputs), None)

@@ -30,6 +30,8 @@ class ModelClass:
     fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Regular expressions for tensors' names, in order. None drops the tensor.
     renames: Sequence[tuple[str, str | None]] = ()
+    # Whether its output head never gets the quantization config.
+    plain_head: bool = False
     # Whether its decoder is the class that `text_config` asks for.
     wraps_text_model: bool = False
     # Why nothing is known of it, if so.

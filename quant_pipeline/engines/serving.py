@@ -1,51 +1,77 @@
 """What the contracts imply for a request: layouts, mixes, exclusions and refusals."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 from quant_pipeline.checkpoint.config import Config, has_experts
 from quant_pipeline.engines.advice import Conflict, advised
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, Rejects, Serves, scheme_in
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MixLimit,
+    Rejects,
+    Serves,
+    scheme_in,
+)
 from quant_pipeline.engines.engine import Engine, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
+from quant_pipeline.engines.mix import Mix
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import Scheme
 from quant_pipeline.request import Request
 
 
-def layout_for(
-    engine: Engine | str, formats: Iterable[str], config: Config, gpu: str | None = None
-) -> str:
+def anywhere(formats: Iterable[str], config: Config) -> Mix:
+    """These formats, in every part of the model's decoder."""
+    schemes = {FORMATS[name] for name in {*formats} - {SOURCE}}
+    if not has_experts(config):
+        return Mix(schemes, searched={"dense"})
+    return Mix(schemes, schemes, searched={"dense", "experts"})
+
+
+def layout_for(engine: Engine | str, mix: Mix, config: Config, gpu: str | None = None) -> str:
     """The layout in which the engine gets a checkpoint that holds these formats."""
-    engine, wanted = parse_engine(engine), frozenset(formats) - {SOURCE}
-    obstacles = _obstacles(engine, wanted, config, gpu)
-    for layout, reason in obstacles.items():
-        if reason is None:
-            return layout
+    engine = parse_engine(engine)
+    obstacles = _obstacles(engine, mix, config, gpu)
+    if served := [layout for layout, reason in obstacles.items() if reason is None]:
+        return min(served, key=lambda layout: _is_doubted(engine, layout, mix))
     # A layout that only lacks the GPU comes nearer than one that the engine never reads.
     reason = max(obstacles.values(), key=lambda reason: "compute capability" in str(reason))
     raise Conflict(f"{engine} {reason}.", "")
 
 
-def layouts_for(request: Request, formats: Collection[str], config: Config) -> dict[str, str]:
+def layouts_for(request: Request, mix: Mix, config: Config) -> dict[str, str]:
     """Each engine's layout. The recipe's stage records this, and every later one follows it."""
-    return {engine: layout_for(engine, formats, config, request.gpu) for engine in request.engine}
+    return {engine: layout_for(engine, mix, config, request.gpu) for engine in request.engine}
 
 
-def _obstacles(
-    engine: Engine, formats: frozenset[str], config: Config, gpu: str | None
-) -> dict[str, str | None]:
-    """For each layout, why the engine cannot serve the formats in it, or None if it can."""
-    contract = engine.contract
-    weights = {FORMATS[name].weights for name in formats}
-    for limit in contract.expert_limits:
-        if has_experts(config) and limit.model(config) and limit.applies(weights, weights):
-            return dict.fromkeys(contract.schemes, limit.reason)
-    return {
-        layout: scheme_obstacle(
-            engine, layout, [scheme_in(layout, FORMATS[f]) for f in formats], gpu
+def _obstacles(engine: Engine, mix: Mix, config: Config, gpu: str | None) -> dict[str, str | None]:
+    """For each layout, why the engine cannot serve the mix in it, or None if it can."""
+    obstacles = {}
+    for layout in engine.contract.schemes:
+        stored = mix.mapped(partial(scheme_in, layout))
+        reasons = (limit.reason for limit in broken_limits(engine, layout, stored, config))
+        obstacles[layout] = next(reasons, None) or scheme_obstacle(
+            engine, layout, stored.schemes, gpu
         )
-        for layout in contract.schemes
-    }
+    return obstacles
+
+
+def broken_limits(engine: Engine, layout: str, mix: Mix, config: Config) -> list[MixLimit]:
+    limits = (limit for limit in engine.contract.mix_limits if layout in limit.layouts)
+    return [limit for limit in limits if limit.applies(mix) and limit.model(config)]
+
+
+def supports(layouts: Mapping[str, str], format: Scheme) -> list[Serves]:
+    """What each engine demands of a format, in its own layout."""
+    found = (
+        parse_engine(engine).contract.support(layout, scheme_in(layout, format))
+        for engine, layout in layouts.items()
+    )
+    return [support for support in found if isinstance(support, Serves)]
+
+
+def _is_doubted(engine: Engine, layout: str, mix: Mix) -> bool:
+    return any(one.doubt for s in mix.schemes for one in supports({str(engine): layout}, s))
 
 
 def scheme_obstacle(
@@ -54,7 +80,7 @@ def scheme_obstacle(
     """Why the engine cannot serve these schemes in this layout, whatever the model."""
     contract = engine.contract
     for scheme in sorted(schemes, key=lambda scheme: scheme.weights.name):
-        name, support = scheme.weights.name, contract.support(layout, scheme)
+        name, support = _name(scheme), contract.support(layout, scheme)
         if support is None:
             return f"is not known to read {name} in the {layout} layout"
         if isinstance(support, Rejects):
@@ -63,9 +89,15 @@ def scheme_obstacle(
             return f"serves {name} on {needed}"
     weights = {scheme.weights.kind for scheme in schemes}
     if len(weights) > 1 and not (layout in contract.mixes and contract.mixes[layout](weights)):
-        names = " and ".join(sorted(quantizer.name for quantizer in weights))
+        names = " and ".join(sorted({*map(_name, schemes)}))
         return f"cannot mix {names} in the {layout} layout"
     return None
+
+
+def _name(scheme: Scheme) -> str:
+    """As users know it: by our format that it is, or else by its weights."""
+    ours = (one for one in FORMATS.values() if scheme.is_like(one) or scheme == one.in_modelopt)
+    return next((format.name for format in ours), scheme.weights.name)
 
 
 def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
@@ -86,13 +118,13 @@ def is_weight_only(engine: Engine | str, layout: str, scheme: Scheme, gpu: str) 
 
 
 def wider_candidate(
-    engines: Iterable[Engine | str], format: str, config: Config, gpu: str | None = None
+    engines: Iterable[Engine | str], format: str, mix: Mix, config: Config, gpu: str | None = None
 ) -> str:
-    """The format's wider candidate if every engine serves the mix, else the source dtype."""
+    """The format's wider candidate if every engine serves it in this mix, else SOURCE."""
     wider = FORMATS[format].wider
-    mix = frozenset({format, wider}) - {SOURCE}
-    served = all(
-        None in _obstacles(parse_engine(engine), mix, config, gpu).values() for engine in engines
+    served = wider != SOURCE and all(
+        None in _obstacles(parse_engine(engine), mix.widened(FORMATS[wider]), config, gpu).values()
+        for engine in engines
     )
     return wider if served else SOURCE
 
@@ -103,7 +135,7 @@ def required_exclusions(engine: Engine | str, format: str, config: Config) -> di
     return {
         exclusion.glob: f"{engine} {exclusion.reason}"
         for exclusion in engine.contract.exclusions
-        if exclusion.model(config) and FORMATS[format].weights in exclusion.weights
+        if exclusion.model(config) and FORMATS[format].weights.kind in exclusion.weights
     }
 
 
@@ -129,22 +161,25 @@ def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[st
 def refuse_unservable(
     request: Request, config: Config, servers: Mapping[str, str] | None = None
 ) -> None:
-    """`served_layouts`, for its refusals alone and with advice."""
+    """The refusals of `served_layouts` that need no more than the config, with advice."""
     servers = servers or {}
-    advised(request, lambda one: served_layouts(one, config, servers), servers.values())
+
+    def attempt(one: Request) -> None:
+        served_layouts(one, anywhere([one.format], config), config, servers)
+
+    advised(request, attempt, servers.values())
 
 
-def served_layouts(request: Request, config: Config, servers: Mapping[str, str]) -> dict[str, str]:
-    """Each engine's layout. Refuses a format, GPU, rotation or cache that one cannot serve.
+def served_layouts(
+    request: Request, mix: Mix, config: Config, servers: Mapping[str, str]
+) -> dict[str, str]:
+    """Each engine's layout. Refuses a mix, GPU, rotation or cache that one cannot serve.
 
     `servers` has the GPU of each engine that the load test would start here.
     """
     if request.gpu:
         parse_gpu(request.gpu)
-    formats = {request.format}
-    if request.has_budget:
-        formats |= {wider_candidate(request.engine, request.format, config, request.gpu)} - {SOURCE}
-    layouts = layouts_for(request, formats, config)
+    layouts = layouts_for(request, mix, config)
     for text, layout in layouts.items():
         engine = parse_engine(text)
         if request.rotate and (reason := rotation_obstacle(engine, layout, request.tp)):
@@ -152,7 +187,7 @@ def served_layouts(request: Request, config: Config, servers: Mapping[str, str])
         if reason := _cache_obstacle(engine, request, request.gpu):
             raise Conflict(f"{engine} {reason}.", "")
         if gpu := servers.get(engine.name):
-            schemes = [scheme_in(layout, FORMATS[name]) for name in formats]
+            schemes = [scheme_in(layout, format) for format in mix.schemes]
             reason = scheme_obstacle(engine, layout, schemes, gpu)
             if reason := reason or _cache_obstacle(engine, request, gpu):
                 raise Conflict(

@@ -9,10 +9,12 @@ from quant_pipeline.engines.contract import (
     ConfigLimit,
     Contract,
     Exclusion,
-    ExpertLimit,
+    MixLimit,
     Rejects,
     Serves,
     built_unquantized,
+    experts_in,
+    heads_other_than,
     only_dynamic_blocks,
     only_methods,
 )
@@ -22,7 +24,9 @@ from quant_pipeline.formats.scheme import (
     FP8,
     FP8_BLOCKS,
     FP8_ROWS,
+    FP8_TOKENS,
     INT4_AWQ,
+    INT4_BYTES,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -52,6 +56,7 @@ _PLAIN_ROUTERS = one_of(
 )
 # Their loaders never rename k_scale and v_scale to the attention's parameters.
 _SKIPS_CACHE_SCALES = one_of("qwen2", "qwen2_moe", "qwen3_moe", "mixtral", "glm4_moe")
+_W4A8 = Scheme("", INT4_AWQ, FP8_TOKENS)
 _NEVER = float("inf")
 _NO_METHOD = Rejects("has no method for this algorithm of ModelOpt's layout", CONFIG)
 
@@ -62,10 +67,19 @@ CONTRACT = Contract(
     schemes={
         COMPRESSED_TENSORS: {
             FP8: Serves(LAYERS),
-            FP8_ROWS: Serves(LAYERS),
-            FP8_BLOCKS: Serves(LAYERS),
+            FP8_ROWS: Serves(LAYERS, lowest_gpu=8.0, activations_from=8.9),
+            FP8_BLOCKS: Serves(LAYERS, lowest_gpu=8.9),
             NVFP4: Serves(LAYERS, lowest_gpu=10.0),
+            Scheme("", NVFP4): Serves(LAYERS, lowest_gpu=8.0, expert_multiple=64),
             INT4_AWQ: Serves(LAYERS, lowest_gpu=8.0),
+            _W4A8: Serves(
+                "SGLang 1.0.1, srt/layers/moe/cutlass_w4a8_moe.py",
+                lowest_gpu=9.0,
+                highest_gpu=9.0,
+                doubt="scales w4a8 experts' inputs by tensor, where the config says by token",
+                group=128,
+            ),
+            INT4_BYTES: Rejects("takes int4 only packed", LAYERS),
             MXFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=_NEVER),
             Scheme("", MXFP8, DYNAMIC_MXFP8): Rejects(
                 "runs this layout's mxfp8 on no NVIDIA GPU",
@@ -118,9 +132,28 @@ CONTRACT = Contract(
             Serves(MODELS, doubt="ignores this model's cache scales, and uses 1"),
         ),
     ),
-    expert_limits=(
-        ExpertLimit(
-            lambda experts, _: MXFP4 in experts,
+    mix_limits=(
+        MixLimit(
+            lambda mix: (
+                any(map(_W4A8.is_like, mix.schemes))
+                and (bool(mix.dense or mix.head) or len(mix.schemes) > 1)
+            ),
+            "reads w4a8 only in routed experts, and only if nothing else is quantized",
+            f"{LAYERS}compressed_tensors/",
+        ),
+        MixLimit(
+            heads_other_than(FP8, FP8_ROWS, NVFP4),
+            "reads a quantized lm_head only in FP8 by tensor or row, or in NVFP4",
+            LAYERS,
+        ),
+        MixLimit(
+            heads_other_than(),
+            "builds this model's lm_head unquantized, and so drops its scale",
+            f"{MODELS}mixtral.py",
+            model=one_of("mixtral"),
+        ),
+        MixLimit(
+            experts_in(MXFP4),
             "finds no parameter for this model's mxfp4 experts, and leaves them zero or raises",
             f"{MODELS}, and resolve_expert_param_name in srt/model_loader/weight_utils.py",
             model=lambda config: not _LOADS_MXFP4_EXPERTS(config),

@@ -29,14 +29,35 @@ def block_obstacle(
     Read in vLLM 0.35.0, `validate_fp8_block_shape`.
     """
     leaf = linear.rpartition(".")[2]
-    if leaf in ("k_proj", "v_proj"):  # Ranks beyond the heads get copies.
-        tp = min(tp, text_config(config).get("num_key_value_heads") or tp)
+    tp = _ranks(config, leaf, tp)
     if leaf in COLUMN_PARALLEL and tp > 1 and rows % (tp * (block or 1)):
         return f"its {rows} outputs over {tp} ranks do not make whole blocks of {block}"
     # Only a fused matrix's last member may end in a partial block.
     if leaf in _NOT_LAST and not experts_name(linear) and rows % (block or 1):
         return f"its {rows} outputs do not make whole blocks of {block}, and others follow them"
     return None
+
+
+def width_obstacle(
+    config: Config, linear: str, rows: int, columns: int, multiple: int, tp: int
+) -> str | None:
+    """Why a kernel that works in tiles of `multiple` can't take a rank's part of a linear."""
+    leaf = linear.rpartition(".")[2]
+    tp = _ranks(config, leaf, tp)
+    shape = (
+        rows // (tp if leaf in COLUMN_PARALLEL else 1),
+        columns // (tp if leaf in ROW_PARALLEL else 1),
+    )
+    if not any(size % multiple for size in shape):
+        return None
+    each = " on each rank" if tp > 1 else ""
+    return f"it is {shape[0]} x {shape[1]}{each}, and the kernel takes only multiples of {multiple}"
+
+
+def _ranks(config: Config, leaf: str, tp: int) -> int:
+    """Ranks beyond the key and value heads get copies."""
+    heads = text_config(config).get("num_key_value_heads") if leaf in ("k_proj", "v_proj") else None
+    return min(tp, heads or tp)
 
 
 def head_obstacles(config: Config, tp: int) -> dict[str, str]:

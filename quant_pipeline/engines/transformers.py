@@ -7,11 +7,13 @@ from quant_pipeline.engines.contract import (
     MODELOPT,
     PLAIN_FP8,
     Contract,
-    ExpertLimit,
+    MixLimit,
     Rejects,
     Serves,
+    experts_in,
     only_methods,
 )
+from quant_pipeline.engines.mix import weights_of
 from quant_pipeline.engines.server import Launch, Server
 from quant_pipeline.formats.scheme import (
     FP8,
@@ -19,6 +21,7 @@ from quant_pipeline.formats.scheme import (
     FP8_INV,
     FP8_ROWS,
     INT4_AWQ,
+    INT4_BYTES,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -36,7 +39,7 @@ _METHODS = """
     auto-round bitsandbytes bitsandbytes_4bit bitsandbytes_8bit aqlm quanto quark eetq higgs hqq
     torchao bitnet vptq spqr gguf metal sinq gemma
 """
-_WEIGHTS = (FP8, FP8_ROWS, FP8_BLOCKS, NVFP4, INT4_AWQ, MXFP4, MXFP8)
+_WEIGHTS = (FP8, FP8_ROWS, FP8_BLOCKS, NVFP4, INT4_AWQ, INT4_BYTES, MXFP4, MXFP8)
 _NO_LOADER = Rejects(
     "has no loader for ModelOpt's layout: it runs 8-bit weights with their scales discarded, "
     "and fails on the shapes of 4-bit ones",
@@ -79,24 +82,31 @@ CONTRACT = Contract(
         (COMPRESSED_TENSORS, weights): ("float16", "float32") for weights in (NVFP4, MXFP4, MXFP8)
     },
     int4_groups=(),
-    expert_limits=(
-        ExpertLimit(
-            lambda experts, _: NVFP4 in experts,
+    mix_limits=(
+        MixLimit(
+            experts_in(NVFP4),
             "drops the global scale of nvfp4 experts, and runs them without a warning",
             EXPERTS,
         ),
-        ExpertLimit(
-            lambda experts, _: MXFP8 in experts,
+        MixLimit(
+            experts_in(MXFP8),
             "takes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
             EXPERTS,
         ),
-        ExpertLimit(
-            lambda experts, _: len(experts - {None}) > 1,
+        MixLimit(
+            experts_in(FP8_BLOCKS),
+            "multiplies fp8 experts by their block scales without spreading them, and fails",
+            EXPERTS,
+            layouts=(COMPRESSED_TENSORS,),
+        ),
+        MixLimit(experts_in(INT4_BYTES), "decodes int4 experts only if they are packed", EXPERTS),
+        MixLimit(
+            lambda mix: len(weights_of(mix.experts)) > 1,
             "decodes the experts of every layer with one scheme, so it cannot mix their formats",
             EXPERTS,
         ),
-        ExpertLimit(
-            lambda experts, whole: None in experts and whole <= {NVFP4, INT4_AWQ, MXFP4},
+        MixLimit(
+            lambda mix: None in mix.experts and weights_of(mix.schemes) <= {NVFP4, INT4_AWQ, MXFP4},
             "fails to load unquantized experts beside a packed format",
             EXPERTS,
         ),

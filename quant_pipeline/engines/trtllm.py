@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from quant_pipeline.checkpoint.config import is_dense_qwen3_5, is_qwen3_5
+from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import ORDINARY, one_of
 from quant_pipeline.engines.contract import (
@@ -19,10 +20,12 @@ from quant_pipeline.engines.contract import (
     ConfigLimit,
     Contract,
     Exclusion,
-    ExpertLimit,
+    MixLimit,
     Placeholder,
     Rejects,
     Serves,
+    experts_in,
+    heads_other_than,
     only_methods,
 )
 from quant_pipeline.engines.server import Launch, Server
@@ -32,11 +35,14 @@ from quant_pipeline.formats.scheme import (
     FP8_INV,
     FP8_ROWS,
     INT4_AWQ,
+    INT4_BYTES,
     MXFP4,
     MXFP8,
     NVFP4,
     NVFP4_AWQ,
+    W4A8_AWQ,
     W4A8_MXFP4,
+    Scheme,
 )
 from quant_pipeline.request import Options
 
@@ -48,6 +54,8 @@ MODEL = "TensorRT-LLM 00620eb0, _torch/models/modeling_qwen3_5.py"
 OLD_MAPPER = "TensorRT-LLM#14561, and pull requests #13716, #14579 and #15067"
 CT_CONFIG = "TensorRT-LLM (undated), models/quant_config_utils.py"
 HF_CONFIG = "TensorRT-LLM (undated), load_hf_quant_config in _torch/model_config.py"
+EXPERTS = "TensorRT-LLM 00611fb8, _torch/modules/fused_moe/quantization.py"
+HEAD = "TensorRT-LLM (undated), _torch/models/modeling_utils.py, and pull request #16833"
 
 _ONLY_BLOCKS = Rejects("reads this layout only with block scales", HF_CONFIG)
 _NOT_PARSED = Rejects("does not parse this scheme in compressed-tensors' layout", CT_CONFIG)
@@ -70,10 +78,19 @@ _CURRENT = Contract(
         MODELOPT: {
             FP8: Serves(SUPPORT, lowest_gpu=8.9),
             FP8_ROWS: Serves(SUPPORT, lowest_gpu=9.0),
-            FP8_BLOCKS: Serves(SUPPORT, lowest_gpu=9.0),
+            FP8_BLOCKS: Serves(
+                CONFIG,
+                lowest_gpu=9.0,
+                doubt="knows FP8_PB_WO in older revisions only in lower case",
+                needs_bfloat16=True,
+            ),
             NVFP4: Serves(SUPPORT, lowest_gpu=10.0),
+            Scheme("", NVFP4): Serves(
+                MODEL, lowest_gpu=8.0, doubt="has weight-only NVFP4 in recent revisions only"
+            ),
             NVFP4_AWQ: Serves(LINEAR, lowest_gpu=10.0),
             INT4_AWQ: Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
+            W4A8_AWQ: Serves(LINEAR, lowest_gpu=8.9, highest_gpu=9.0, group=128),
             W4A8_MXFP4: Serves(SUPPORT, lowest_gpu=10.0),
             MXFP8: Serves(
                 CONFIG,
@@ -84,8 +101,10 @@ _CURRENT = Contract(
         COMPRESSED_TENSORS: {
             FP8: Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
             FP8_ROWS: Serves(CT_CONFIG, lowest_gpu=9.0),
-            FP8_BLOCKS: Serves(CT_CONFIG, lowest_gpu=9.0),
+            FP8_BLOCKS: Serves(CT_CONFIG, lowest_gpu=9.0, needs_bfloat16=True),
+            Scheme("", NVFP4): _NOT_PARSED,
             INT4_AWQ: _NOT_PARSED,
+            INT4_BYTES: _NOT_PARSED,
             MXFP8: _NOT_PARSED,
         },
     },
@@ -121,9 +140,27 @@ _CURRENT = Contract(
     asserts_one_input_scale=True,
     never_quantizes=dict.fromkeys((MODELOPT, COMPRESSED_TENSORS, PLAIN_FP8), ("router",)),
     reads_pre_quant_scale=True,
-    expert_limits=(
-        ExpertLimit(
-            lambda experts, _: INT4_AWQ in experts,
+    mix_limits=(
+        MixLimit(experts_in(FP8_ROWS), "has no kernel for experts with row scales", EXPERTS),
+        MixLimit(
+            experts_in(FP8_BLOCKS),
+            "looks for experts' block scales only as weight_scale_inv, and runs without them",
+            EXPERTS,
+            layouts=(COMPRESSED_TENSORS, MODELOPT),
+        ),
+        MixLimit(
+            heads_other_than(FP8, NVFP4),
+            "is known to read a quantized lm_head only in fp8, nvfp4 or nvfp4a16",
+            HEAD,
+        ),
+        MixLimit(
+            lambda mix: mix.head is not None and mix.head.inputs is not None,
+            "keeps Qwen3.5's lm_head quantized only in nvfp4a16, and drops other formats' scales",
+            "TensorRT-LLM, pull request #17728",
+            model=is_qwen3_5,
+        ),
+        MixLimit(
+            lambda mix: any(one and one.is_like(Scheme("", INT4_AWQ)) for one in mix.experts),
             "has no weight-only int4 kernel for experts, and takes them for W4A8",
             "TensorRT-LLM (nine undated revisions), _torch/modules/fused_moe/fused_moe_cutlass.py",
         ),
@@ -137,6 +174,10 @@ _RC15 = replace(
     _CURRENT,
     version="1.3.0rc15",
     excludes=dict.fromkeys(_CURRENT.excludes, matching.glob),
+    mix_limits=(
+        *_CURRENT.mix_limits,
+        MixLimit(heads_other_than(), "builds lm_head unquantized, and so drops its scale", HEAD),
+    ),
     exclusions=(
         _AWQ_ROWS,
         Exclusion(
@@ -160,6 +201,12 @@ _RC15 = replace(
 )
 
 CONTRACT = replace(_CURRENT, before={"1.3.0rc22": _RC15})
+
+
+def needs_pre_quant_scale(linear: str, scheme: Scheme) -> bool:
+    """It demands AWQ's scales of every unfused int4 linear, and of all W4A8 experts."""
+    is_w4a8_expert = scheme.inputs is not None and experts_name(linear) is not None
+    return scheme.weights.is_integer and (is_w4a8_expert or fused_name(linear) is None)
 
 
 # The share of free GPU memory that the cache takes. The default leaves none for prompts' logits.

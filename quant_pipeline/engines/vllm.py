@@ -12,9 +12,11 @@ from quant_pipeline.engines.contract import (
     ConfigLimit,
     Contract,
     Exclusion,
+    MixLimit,
     Rejects,
     Serves,
     built_unquantized,
+    heads_other_than,
     only_dynamic_blocks,
     only_methods,
 )
@@ -26,6 +28,7 @@ from quant_pipeline.formats.scheme import (
     FP8_ROWS,
     FP8_TOKENS,
     INT4_AWQ,
+    INT4_BYTES,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -38,6 +41,7 @@ from quant_pipeline.request import Options
 MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
 PLAIN = "vLLM 0.35.0, model_executor/layers/quantization/fp8.py"
+HEAD = "vLLM 0.35.0, model_executor/layers/vocab_parallel_embedding.py"
 METHODS = "vLLM 0.35.0, model_executor/layers/quantization/__init__.py and inc/"
 INDEXER = "vLLM 0.35.0, model_executor/layers/sparse_attn_indexer.py"
 
@@ -72,6 +76,16 @@ CONTRACT = Contract(
             Scheme("", NVFP4, FP8): _NEEDS_NVFP4_INPUTS,
             Scheme("", NVFP4, FP8_TOKENS): _NEEDS_NVFP4_INPUTS,
             INT4_AWQ: Serves(CT, lowest_gpu=7.5),
+            Scheme("", INT4_AWQ, FP8_TOKENS): Serves(
+                f"{CT}schemes/, and kernels/linear/mixed_precision/cutlass.py",
+                lowest_gpu=9.0,
+                highest_gpu=9.0,
+                multiple=128,
+                expert_multiple=256,
+                group=128,
+                needs_bfloat16=True,
+            ),
+            INT4_BYTES: Rejects("takes int4 only packed, as weight_packed", CT),
             MXFP4: Serves(CT, lowest_gpu=8.0, activations_from=10.0),
             MXFP8: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
         },
@@ -135,6 +149,14 @@ CONTRACT = Contract(
     rotation=Serves(f"{CT}transform/"),
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
+    mix_limits=(
+        MixLimit(
+            heads_other_than(),
+            "builds this model's lm_head unquantized, whatever the config says",
+            "vLLM 0.35.0, model_executor/models/",
+            model=lambda config: vllm_class(config).plain_head,
+        ),
+    ),
     rotates_with_bias=(NVFP4,),
     # It looks for a rotation of each of this linear's three parts (transform/linear.py).
     cannot_rotate=("in_proj_qkv",),

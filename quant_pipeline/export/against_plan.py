@@ -9,7 +9,7 @@ from torch import Tensor
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes, LayerCodes
 from quant_pipeline.checkpoint.files import read_tensor
-from quant_pipeline.checks.numbers.reader import DecodedLinear
+from quant_pipeline.checks.numbers.reader import DecodedLinear, read_linear
 from quant_pipeline.checks.numbers.simulation import (
     hidden_states,
     layer_overlay,
@@ -18,9 +18,9 @@ from quant_pipeline.checks.numbers.simulation import (
     token_error,
 )
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
-from quant_pipeline.engines.contract import has_other_inputs, scheme_in
+from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import Format
 from quant_pipeline.models.driver import each_layer, run_model
 from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
@@ -51,7 +51,9 @@ def compare_with_plan(
             expected, outputs = fitted.run(states), []
             for checkpoint in checkpoints:
                 linears = read_layer(checkpoint, layer.index, device)
-                findings += _compare_linears(checkpoint, linears, planned, overlay)
+                for name, linear in linears.items():
+                    wanted = overlay.tensors[f"{name}.weight"], planned.weights[name].input_scale
+                    findings += _compare_linear(checkpoint, name, linear, *wanted)
                 findings += _compare_unquantized(model, checkpoint, fitted)
                 outputs.append(_run_files(checkpoint, layer, linears, planned, states))
                 error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
@@ -60,12 +62,20 @@ def compare_with_plan(
                     findings.append(_error(rules.FUNCTION_KEPT, checkpoint, layer.name, message))
         states = expected
     for checkpoint, output in zip(checkpoints, outputs, strict=True):
+        if planned.head and states.head:
+            name = model.inventory.head.name
+            linear = read_linear(checkpoint, name, device)
+            wanted = states.head.weight, planned.head.input_scale
+            findings += _compare_linear(checkpoint, name, linear, *wanted)
+            output = replace(output, head=states.head._replace(weight=linear.weight))
         kl = compare(model.log_probabilities(states), model.log_probabilities(output), tokens).kl
         if not kl <= KL_TOLERANCE:
             message = f"From the files, they are at KL {kl:.3g} from the plan's."
             findings.append(_error(rules.FUNCTION_KEPT, checkpoint, "logits", message))
-        if has_other_inputs(checkpoint.declared.layout, codes.plan.values()):
-            findings.append(_measure_own_activations(model, codes, checkpoint, tokens, states))
+        if format := with_other_inputs(checkpoint.declared.layout, codes.plan.values()):
+            findings.append(
+                _measure_own_activations(model, codes, checkpoint, format, tokens, states)
+            )
     return findings
 
 
@@ -98,19 +108,18 @@ def _whole_overlay(
     return replace(overlay, tensors=plain | overlay.tensors)
 
 
-def _compare_linears(
+def _compare_linear(
     checkpoint: StoredCheckpoint,
-    linears: dict[str, DecodedLinear],
-    planned: LayerCodes,
-    overlay: Overlay,
+    name: str,
+    linear: DecodedLinear,
+    weight: Tensor,
+    input_scale: Tensor | None,
 ) -> Iterator[Finding]:
-    for name, linear in linears.items():
-        weight = overlay.tensors[f"{name}.weight"].to(linear.weight.device)
-        if not torch.equal(weight, linear.weight):
-            yield _error(rules.PACKED_VALUES, checkpoint, name, "It decodes to other weights.")
-        scale = planned.weights[name].input_scale
-        if linear.input_scale is not None and (scale is None or scale != linear.input_scale.cpu()):
-            yield _error(rules.PACKED_VALUES, checkpoint, name, "It has another input scale.")
+    if not torch.equal(weight.to(linear.weight.device), linear.weight):
+        yield _error(rules.PACKED_VALUES, checkpoint, name, "It decodes to other weights.")
+    stored = linear.input_scale
+    if stored is not None and (input_scale is None or input_scale != stored.cpu()):
+        yield _error(rules.PACKED_VALUES, checkpoint, name, "It has another input scale.")
 
 
 def _compare_unquantized(
@@ -138,15 +147,18 @@ def _measure_own_activations(
     model: StreamedModel,
     codes: Codes,
     checkpoint: StoredCheckpoint,
+    format: Format,
     tokens: Tensor,
     plan: HiddenStates,
 ) -> Finding:
     def overlays(index: int) -> Overlay:
         overlay = layer_overlay(checkpoint, index, read_layer(checkpoint, index, str(model.device)))
-        return replace(overlay, tensors=codes.layer(index).tensors | overlay.tensors)
+        return replace(
+            overlay, tensors=codes.layer(index).tensors | overlay.tensors, head=plan.head
+        )
 
     own, planned = Reference.run(model, tokens).qualities(run_model(model, tokens, overlays), plan)
-    format, layout = FORMATS[codes.recipe.format], checkpoint.declared.layout
+    layout = checkpoint.declared.layout
     inputs = scheme_in(layout, format).inputs
     return rules.FUNCTION_KEPT.info(
         layout,

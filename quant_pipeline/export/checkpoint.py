@@ -21,7 +21,7 @@ from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.shards import ShardWriter
-from quant_pipeline.export.small_files import copy_small_files, with_dtype, write_json
+from quant_pipeline.export.small_files import copy_small_files, untied, with_dtype, write_json
 from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.inventory import EXPERT_PARTS, Inventory, take_inventory
@@ -78,7 +78,7 @@ def write_checkpoint(
         if parent.endswith(".experts") and len(remaining[name].shape) == 3
         for part in EXPERT_PARTS.get(leaf, (leaf,))
     ]
-    contents = Contents(config, inventory, codes.recipe, formats, matrices, engines)
+    contents = Contents(config, inventory, codes.recipe, formats, matrices, engines, layout_name)
     placeholders = [name for engine in engines for name in required_placeholders(engine, config)]
 
     # An interrupted export's shards must not be taken for this one's.
@@ -92,6 +92,10 @@ def write_checkpoint(
         replaced = {contents.inventory.linears[name].source for name in layer.weights}
         for name in replaced | changed.keys():
             del remaining[name]
+    if contents.head:
+        remaining.pop(inventory.head.weight, None)
+        # Loaders would put the embeddings in a tied head's place.
+        config = untied(config)
     for name in sorted(remaining):
         shards.add({name: read_tensor(remaining[name])})
     shards.close()
@@ -121,10 +125,18 @@ def _as_in_source(
 def _quantized_tensors(
     layout: ModuleType, contents: Contents, layer: LayerCodes, placeholders: list[str]
 ) -> dict[str, Tensor]:
+    weights, linears = dict(layer.weights), contents.inventory.linears
+    fused = defaultdict(list)
+    for name, weight in weights.items():
+        fused[linears[name].fused].append(weight)
+    siblings = {name: fused[linears[name].fused] for name in weights}
+    if layer.head:
+        head = contents.inventory.head.name
+        weights[head], siblings[head] = layer.head, [layer.head]
     modules = {
         name: dict.fromkeys(placeholders, torch.ones(()))
-        | layout.linear_tensors(contents, name, weight)
-        for name, weight in layer.weights.items()
+        | layout.linear_tensors(contents, name, weight, siblings[name])
+        for name, weight in weights.items()
     }
     for name, (key, value) in layer.cache_scales.items():
         modules[name] = layout.cache_tensors(key, value)

@@ -41,7 +41,9 @@ def check_export(
         findings += check_files(checkpoint, engines, request.tp, request.gpu)
         findings += compare_files(checkpoint, original)
         findings += _note_dtype(checkpoint, model)
-        findings += (departures := list(_check_formats(checkpoint, codes)))
+        findings += (
+            departures := list(_check_formats(checkpoint, codes, model.inventory.head.name))
+        )
         if is_decodable(checkpoint) and not departures:
             decodable.append(checkpoint)
         else:
@@ -65,9 +67,11 @@ def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[
         yield rules.FIRST_FORWARD.warning("config.json", message, "")
 
 
-def _check_formats(checkpoint: StoredCheckpoint, codes: Codes) -> Iterator[Finding]:
+def _check_formats(checkpoint: StoredCheckpoint, codes: Codes, head: str) -> Iterator[Finding]:
     stored = {name: scheme for name, (_, scheme) in checkpoint.known.items()}
-    formats = codes.recipe.schemes(codes.plan)
+    formats = codes.recipe.schemes(
+        codes.plan | ({head: codes.recipe.head} if codes.recipe.head else {})
+    )
     for name in formats | stored:
         planned, found = formats.get(name), stored.get(name)
         if not (

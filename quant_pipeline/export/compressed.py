@@ -19,7 +19,7 @@ from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_m
 from torch import Tensor
 
 from quant_pipeline.export.contents import Contents
-from quant_pipeline.export.patterns import layer_patterns, tower_pattern
+from quant_pipeline.export.patterns import head_pattern, layer_patterns, tower_pattern
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4
@@ -37,14 +37,17 @@ PACKINGS = dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), "float-quantized") | {
 def default_dtype(contents: Contents) -> torch.dtype:
     # The loader unpacks blocks with 8-bit scales to bfloat16 whatever the model's dtype, and any
     # other then fails at the first forward pass (auto-round#1657).
-    scales = {format.weights.scale_type for format in contents.formats.values()}
-    return torch.bfloat16 if scales & {"e4m3", "e8m0"} else contents.inventory.dtype
+    scales = {format.weights.scale_type for format in contents.schemes}
+    is_forced = scales & {"e4m3", "e8m0"} or contents.needs_bfloat16
+    return torch.bfloat16 if is_forced else contents.inventory.dtype
 
 
-def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+def linear_tensors(
+    contents: Contents, name: str, weight: QuantizedWeight, fused: list[QuantizedWeight]
+) -> dict[str, Tensor]:
     tensors = _packed(weight)
     if weight.block_scales is not None:
-        tensors["weight_scale"] = stored_block_scales(weight, contents.inventory.dtype)
+        tensors["weight_scale"] = stored_block_scales(weight, default_dtype(contents))
     input_scale = weight.input_scale if weight.format.has_input_scale else None
     for subject, quantizer, scale in (
         ("weight", weight.format.weights, weight.tensor_scale),
@@ -57,7 +60,7 @@ def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> di
         else:
             tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
     # vLLM computes the rotation itself, yet with weight tracking on it demands the matrix.
-    size = contents.recipe.rotate
+    size = contents.recipe.rotate if name in contents.formats else None
     if size and any(engine.name == "vllm" for engine in contents.engines):
         tensors[f"{ROTATION}_input.weight"] = deterministic_hadamard_matrix(size, torch.bfloat16)
     return tensors
@@ -101,12 +104,16 @@ def _schemes(contents: Contents) -> list[QuantizationScheme]:
     # and `shared_experts` holds it too. So the routed experts' format goes first.
     linears = sorted(contents.linears(), key=lambda linear: linear.expert is None)
     formats = list(dict.fromkeys(contents.formats[linear.name] for linear in linears))
-    if len(formats) == 1:
-        return [_scheme(formats[0], ["Linear"])]
-    return [
-        _scheme(format, layer_patterns(contents, (one.name for one in contents.linears(format))))
+    targets = {
+        format: layer_patterns(contents, (one.name for one in contents.linears(format)))
         for format in formats
-    ]
+    }
+    if contents.head:
+        # It is a Linear to transformers and none to a server, so everything goes by name.
+        targets.setdefault(contents.head, []).append(head_pattern(contents))
+    elif len(formats) == 1:
+        targets[formats[0]] = ["Linear"]
+    return [_scheme(format, own) for format, own in targets.items()]
 
 
 def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:

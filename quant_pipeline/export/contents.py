@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.serving import supports
 from quant_pipeline.formats import Format
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.recipe import Recipe
@@ -21,6 +23,21 @@ class Contents:
     matrices: list[str]
     # Those that read this layout.
     engines: list[Engine]
+    layout: str
+
+    @property
+    def head(self) -> Format | None:
+        return self.recipe.scheme(self.recipe.head) if self.recipe.head else None
+
+    @cached_property
+    def schemes(self) -> set[Format]:
+        return {*self.formats.values(), *filter(None, [self.head])}
+
+    @cached_property
+    def needs_bfloat16(self) -> bool:
+        """Whether some engine's kernel for one of the formats takes no other dtype."""
+        layouts = {str(engine): self.layout for engine in self.engines}
+        return any(one.needs_bfloat16 for s in self.schemes for one in supports(layouts, s))
 
     @property
     def stack(self) -> str:
@@ -46,7 +63,9 @@ class Contents:
         outside = (name for name in self.matrices if not name.startswith(f"{self.stack}."))
         roots = (_first_branch(name, trunk) for name in outside)
         # A tied head is in no file, but loaders build it.
-        return _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
+        towers = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
+        quantized = ("lm_head", self.inventory.head.name) if self.head else ()
+        return [tower for tower in towers if tower not in quantized]
 
 
 def _first_branch(name: str, trunk: set[str]) -> str:

@@ -12,34 +12,49 @@ from torch import Tensor
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.engines.serving import engine_aliases
+from quant_pipeline.engines.trtllm import needs_pre_quant_scale
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.export.small_files import write_json
-from quant_pipeline.formats.scheme import MXFP8
+from quant_pipeline.formats.rounding import global_scale
+from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_ROWS, INT4, MXFP8, W4A8_AWQ
 from quant_pipeline.formats.weights import QuantizedWeight
 
 
 def default_dtype(contents: Contents) -> torch.dtype:
     """The servers' kernels work in half precision, and those for mxfp8 in bfloat16 alone."""
-    has_mxfp8 = any(format.weights is MXFP8 for format in contents.formats.values())
-    keeps_float16 = contents.inventory.dtype == torch.float16 and not has_mxfp8
+    is_forced = contents.needs_bfloat16 or any(one.weights is MXFP8 for one in contents.schemes)
+    keeps_float16 = contents.inventory.dtype == torch.float16 and not is_forced
     return torch.float16 if keeps_float16 else torch.bfloat16
 
 
-def linear_tensors(contents: Contents, name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+def linear_tensors(
+    contents: Contents, name: str, weight: QuantizedWeight, fused: list[QuantizedWeight]
+) -> dict[str, Tensor]:
     tensors = {"weight": _packed(weight)}
     if weight.block_scales is not None:
-        tensors["weight_scale"] = stored_block_scales(weight, contents.inventory.dtype)
+        tensors["weight_scale"] = _weight_scale(weight, default_dtype(contents))
     if weight.tensor_scale is not None:
         key = "weight_scale" if weight.block_scales is None else "weight_scale_2"
         tensors[key] = weight.tensor_scale.reshape(())
+    if weight.format.in_modelopt is W4A8_AWQ:
+        # The kernel divides the weights by it to hold them in FP8, and multiplies the result back.
+        scales = [one.block_scales.max() for one in fused if one.block_scales is not None]
+        tensors["weight_scale_2"] = global_scale(-INT4.lowest * torch.stack(scales).max(), FP8)
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.reshape(())
-    # The AWQ scales are folded away, but TensorRT-LLM demands one on every unfused linear.
-    if weight.format.weights.awq and fused_name(name) is None:
+    # The AWQ scales are folded away, which leaves ones.
+    if needs_pre_quant_scale(name, weight.format):
         columns = weight.codes.shape[1]
         tensors["pre_quant_scale"] = torch.ones(columns, dtype=default_dtype(contents))
     return tensors
+
+
+def _weight_scale(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    scales, quantizer = stored_block_scales(weight, dtype), weight.format.weights
+    if quantizer is FP8_ROWS:
+        return scales.float()[:, 0]
+    return scales.float()[:, None, :, None] if quantizer is FP8_BLOCKS else scales
 
 
 def _packed(weight: QuantizedWeight) -> Tensor:
@@ -62,7 +77,8 @@ def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:
 def write_config(contents: Contents, folder: Path) -> None:
     """TensorRT-LLM prefers hf_quant_config.json and vLLM config.json, so write both."""
     layers: dict[str, Any] = {}
-    for linear, format in contents.formats.items():
+    head = {contents.inventory.head.name: contents.head} if contents.head else {}
+    for linear, format in (contents.formats | head).items():
         for name in _names(contents, linear):
             layers[f"{name}.quantization"] = format.modelopt
             layers[f"{name}.awq_block_size"] = format.weights.block[1] or 0
@@ -81,11 +97,11 @@ def _exclusions(contents: Contents) -> list[str]:
     """Whole names within the decoder: engines agree on what those match, and on little else."""
     towers = [f"{tower}*" if tower != "lm_head" else tower for tower in contents.towers]
     names = [name for linear in contents.unquantized for name in _names(contents, linear)]
-    # Engines hold a layer's experts as one module, and ask about it by that module's name.
-    return list(dict.fromkeys([*towers, *filter(None, map(experts_name, names)), *names]))
+    return list(dict.fromkeys([*towers, *names]))
 
 
 def _names(contents: Contents, linear: str) -> list[str]:
-    """Some engines look a linear up under a name of their own."""
-    aliases = (engine_aliases(engine, contents.config, linear) for engine in contents.engines)
-    return [linear, *(alias for own in aliases for alias in own)]
+    """Engines ask about a fused matrix, or a layer's experts, as a whole. Some rename it too."""
+    names = [*filter(None, [experts_name(linear) or fused_name(linear)]), linear]
+    renamed = (engine_aliases(e, contents.config, n) for e in contents.engines for n in names)
+    return [*names, *(alias for own in renamed for alias in own)]

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from quant_pipeline.checkpoint.names import experts_name
+from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.export.contents import Contents
 
 
@@ -18,7 +18,9 @@ def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for name in names:
         linear = contents.inventory.linears.get(name)
-        aliases = [_split(alias) for alias in (name, linear.module if linear else name)]
+        # Some of SGLang's classes ask about a fused matrix only by its own name.
+        known_as = (name, linear.module if linear else None, fused_name(name))
+        aliases = [_split(alias) for alias in known_as if alias]
         paths = _either(path for _, path in aliases)
         layers[paths][aliases[0][0]] = None
     *wrappers, stack = contents.stack.split(".")
@@ -37,6 +39,12 @@ def _split(name: str) -> tuple[str, str]:
 def _either(options: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(options))
     return distinct[0] if len(distinct) == 1 else f"({'|'.join(distinct)})"
+
+
+def head_pattern(contents: Contents) -> str:
+    head = contents.inventory.head
+    leaves = (name.rpartition(".")[2] for name in (head.name, head.module))
+    return rf"re:(.*\.)?{_either(map(re.escape, leaves))}$"
 
 
 def tower_pattern(tower: str) -> str:

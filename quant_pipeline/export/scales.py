@@ -7,15 +7,15 @@ from torch import Tensor
 from quant_pipeline.formats.weights import QuantizedWeight
 
 
-def stored_block_scales(weight: QuantizedWeight, source_dtype: torch.dtype) -> Tensor:
-    """Both layouts store a format's block scales alike."""
+def stored_block_scales(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Both layouts store a format's block scales alike. `dtype` is the checkpoint's."""
     scales = weight.block_scales
     assert scales is not None
     if weight.format.weights.scale_type == "e8m0":
         stored = compress_mx_scale(scales, torch.uint8)
         restored = torch.exp2(stored.float() - 127)
     else:
-        half = torch.float16 if source_dtype == torch.float16 else torch.bfloat16
+        half = torch.float16 if dtype == torch.float16 else torch.bfloat16
         stored = scales.to(
             torch.float8_e4m3fn if weight.format.weights.scale_type == "e4m3" else half
         )

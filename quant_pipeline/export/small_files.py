@@ -22,6 +22,12 @@ def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return changed if changed.keys() & DTYPE_KEYS else changed | {"dtype": dtype}
 
 
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """Said at every level, since many classes tie by default."""
+    text = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
+    return config | text | {"tie_word_embeddings": False}
+
+
 def _replace_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     parts = {
         key: _replace_dtype(part, dtype) for key, part in config.items() if isinstance(part, dict)

@@ -7,10 +7,16 @@ from quant_pipeline.formats.scheme import (
     DYNAMIC_MXFP4,
     DYNAMIC_MXFP8,
     FP8,
+    FP8_BLOCKS,
+    FP8_GROUPS,
+    FP8_ROWS,
+    FP8_TOKENS,
     INT4_AWQ,
+    INT4_FOR_FP8,
     MXFP4,
     MXFP8,
     NVFP4,
+    W4A8_AWQ,
     W4A8_MXFP4,
     Quantizer,
     Scheme,
@@ -46,14 +52,22 @@ FORMATS = {
         Format("mxfp4", MXFP4, DYNAMIC_MXFP4, preset="MXFP4", modelopt="w4a8_mxfp4_fp8",
                wider="mxfp8", in_modelopt=W4A8_MXFP4),
         Format("mxfp8", MXFP8, DYNAMIC_MXFP8, preset="MXFP8", modelopt="mxfp8"),
+        Format("fp8_dynamic", FP8_ROWS, FP8_TOKENS, preset="FP8_DYNAMIC", modelopt="fp8_pc_pt"),
+        Format("fp8_block", FP8_BLOCKS, FP8_GROUPS, preset="FP8_BLOCK", modelopt="fp8_pb_wo"),
+        Format("nvfp4a16", NVFP4, None, preset="NVFP4A16", modelopt="w4a16_nvfp4",
+               wider="fp8_dynamic"),
+        Format("w4a8", INT4_FOR_FP8, FP8_TOKENS, preset="W4AFP8", modelopt="w4a8_awq",
+               wider="fp8_dynamic", in_modelopt=W4A8_AWQ),
     )
 }  # fmt: skip
+# What `all` stands for. Scripts and watch lists count on it, so a new format doesn't join.
+ALL = ("fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
 
 
 def with_group(format: Format, group: int) -> Format:
-    """An integer format's group is chosen for each model. The others' blocks are fixed."""
+    """Weight-only int4's group is chosen for each model. The others' blocks are fixed."""
     weights = replace(format.weights, block=(1, group))
-    return replace(format, weights=weights) if weights.is_integer else format
+    return replace(format, weights=weights) if format.weights == INT4_AWQ else format
 
 
 def parse_format(text: str) -> str:

@@ -37,14 +37,30 @@ def round_to_grid(x: Tensor, element: Element) -> Tensor:
 
 
 def storable_scales(scales: Tensor, quantizer: Quantizer) -> Tensor:
-    """The nearest block scales that the quantizer stores. Powers of two are rounded up."""
+    """The nearest [..., row, block] scales that it stores. Powers of two are rounded up."""
     assert quantizer.scale_type is not None
     scales = scales.clamp(min=SMALLEST_SCALE[quantizer.scale_type])
     if quantizer.scale_type == "e4m3":
         return round_to_grid(scales, E4M3)
     if quantizer.scale_type == "e8m0":
         return ceil_power_of_two(scales)
+    if quantizer.scales_in_fp8:
+        return _in_fp8_by_row(scales)
     return scales.to(torch.bfloat16).float() if quantizer.scale_type == "half" else scales
+
+
+def _in_fp8_by_row(scales: Tensor) -> Tensor:
+    """Scales that vLLM's `convert_bf16_scales_to_fp8` leaves as they are.
+
+    It takes a row's largest for 448 and rounds the rest to E4M3. With four significant bits in the
+    row's factor too, each product fits the eight of a bfloat16.
+    """
+    largest = scales.amax(-1, keepdim=True)
+    octave = floor_power_of_two(largest / E4M3.highest)
+    factor = round_to_grid(largest / E4M3.highest / octave, E4M3) * octave
+    # It then divides by 8, which would round anything below E4M3's normal range.
+    codes = round_to_grid(scales / factor, E4M3).clamp(min=8 * E4M3.min_normal)
+    return torch.where(scales == largest, E4M3.highest, codes) * factor
 
 
 def range_scales(amax: Tensor, quantizer: Quantizer) -> Tensor:
@@ -73,8 +89,8 @@ def global_scale(amax: Tensor, quantizer: Quantizer) -> Tensor:
     return ceil_power_of_two(torch.where(amax > 0, amax.float() / reach(quantizer), 1.0))
 
 
-def static_input_scale(amax: Tensor, quantizer: Quantizer | None) -> Tensor | None:
-    return global_scale(amax * HEADROOM, quantizer) if quantizer else None
+def static_input_scale(amax: Tensor | None, quantizer: Quantizer | None) -> Tensor | None:
+    return global_scale(amax * HEADROOM, quantizer) if quantizer and amax is not None else None
 
 
 def in_blocks(x: Tensor, grid: tuple[int, ...]) -> Tensor:

@@ -41,6 +41,8 @@ class Quantizer:
     by_reciprocal: bool = False
     # Of weights: a layout may hold AWQ's scale for each input, as `pre_quant_scale`.
     awq: bool = False
+    # Of weights: a kernel keeps a row's block scales as E4M3 times one scale for the row.
+    scales_in_fp8: bool = False
 
     @property
     def is_integer(self) -> bool:
@@ -69,17 +71,21 @@ FP8_BLOCKS = Quantizer("fp8_blocks", E4M3, (128, 128), "half")
 NVFP4 = Quantizer("nvfp4", E2M1, (1, 16), "e4m3", global_scale=True)
 NVFP4_AWQ = replace(NVFP4, name="nvfp4_awq", awq=True)
 INT4_AWQ = Quantizer("int4_awq", INT4, (1, 128), "half", awq=True)
+INT4_FOR_FP8 = replace(INT4_AWQ, scales_in_fp8=True)
 MXFP4 = Quantizer("mxfp4", E2M1, (1, 32), "e8m0")
 MXFP8 = Quantizer("mxfp8", E4M3, (1, 32), "e8m0")
 # FP8 whose one scale is stored under the name of block scales, which not every engine looks for.
 FP8_INV = replace(FP8, name="fp8 with a scalar weight_scale_inv")
-WEIGHTS = (FP8, FP8_INV, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, MXFP4, MXFP8)
+# int4 with a byte for each code, as llm-compressor saves W4A8.
+INT4_BYTES = replace(INT4_AWQ, name="unpacked int4", awq=False)
+WEIGHTS = (FP8, FP8_INV, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, INT4_BYTES, MXFP4, MXFP8)
 # For weights that a stranger's config describes in a way that we can't read.
 UNKNOWN = Quantizer("unknown", Element(0, 0, 0, 0, 0))
 
 # For inputs, beside the static FP8 and NVFP4.
 DYNAMIC_FP8, DYNAMIC_MXFP4, DYNAMIC_MXFP8 = (replace(q, dynamic=True) for q in (FP8, MXFP4, MXFP8))
 FP8_TOKENS = Quantizer("fp8_tokens", E4M3, (1, None), "float32", dynamic=True)
+FP8_GROUPS = Quantizer("fp8_groups", E4M3, (1, 128), "float32", dynamic=True)
 
 
 @dataclass(frozen=True)
@@ -106,3 +112,5 @@ class Scheme:
 # TensorRT-LLM has no dense kernel for MXFP4 inputs. It scales each whole input by its largest
 # value and rounds it to FP8 (`W4A8MXFP4FP8LinearMethod` in _torch/modules/linear.py).
 W4A8_MXFP4 = Scheme("W4A8_MXFP4_FP8", MXFP4, DYNAMIC_FP8)
+# ModelOpt's layout has int4 with FP8 inputs only under one calibrated scale.
+W4A8_AWQ = Scheme("W4A8_AWQ", INT4_AWQ, FP8)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from quant_pipeline import rules
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import Format
 from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement, Distance
 from quant_pipeline.loadtest.load_client import LoadFigures
 from quant_pipeline.loadtest.logs import READ_THE_LOG
@@ -133,9 +133,8 @@ def check_original(engine: str, distance: float) -> list[Finding]:
     return [rules.ANSWERS_AGREE.error("the original", message, fix)]
 
 
-def check_quality(request: Request, kl: float, nearest_kl: float) -> list[Finding]:
-    """Limits are written as `not kl <= limit`, so that NaN fails them."""
-    format = FORMATS[request.format]
+def check_quality(request: Request, format: Format, kl: float, nearest_kl: float) -> list[Finding]:
+    """`format` is the mix's narrowest. Limits are written as `not kl <= limit`, so NaN fails."""
     limit = KL_LIMITS[format.weights.element.bits] if request.max_kl is None else request.max_kl
     widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
     if request.max_kl is not None:

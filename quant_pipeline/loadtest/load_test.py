@@ -10,7 +10,7 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.rtn import nearest_overlays
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.data.tokenizer import Tokenizer
-from quant_pipeline.engines.contract import has_other_inputs, scheme_in
+from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.facts import EngineFacts, LoadTestFacts
 from quant_pipeline.findings import Outcome
@@ -92,7 +92,12 @@ def load_test(
         "layer_error": layer_error,
         "engines": {name: cast(EngineFacts, one.facts) for name, one in verdicts.items()},
     }
-    judged = check_quality(request, quality.kl, scores.nearest.kl) if scores.nearest else []
+    narrowest = min(
+        map(FORMATS.__getitem__, sorted(plan.recipe.formats)), key=lambda one: one.weights.bits
+    )
+    judged = (
+        check_quality(request, narrowest, quality.kl, scores.nearest.kl) if scores.nearest else []
+    )
     unserved = [] if rehearsal or any(one.server for one in runners.values()) else [NO_SERVER]
     own = Outcome({}, {"within_quality_limit": judged, "serves_under_load": unserved})
     return Outcome(facts, join([own, *verdicts.values()]).checks)
@@ -102,8 +107,8 @@ def _as_served(setup: TrialSetup, reference: Reference, layout: str) -> Outcome:
     """What an engine computes from this layout. If not the plan, it has a quality of its own."""
     overlays = partial(setup.codes.overlay, inputs_of=lambda one: scheme_in(layout, one).inputs)
     facts: EngineFacts = {"layout": layout}
-    if has_other_inputs(layout, setup.codes.plan.values()) and not setup.rehearsal:
+    if not setup.rehearsal and (format := with_other_inputs(layout, setup.codes.plan.values())):
         (quality,) = reference.qualities(reference.follow(overlays)[0])
-        inputs = scheme_in(layout, FORMATS[setup.request.format]).inputs
+        inputs = scheme_in(layout, format).inputs
         facts |= {"activations": inputs.name if inputs else SOURCE, "quality": asdict(quality)}
     return Outcome(facts)

@@ -1,7 +1,7 @@
 """The linear layers of a model's decoder, known from its config alone."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from torch import nn
 from quant_pipeline.checkpoint.files import tensor_names
 from quant_pipeline.checkpoint.names import fused_groups
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.parameter_views import ParameterView, find_views
+from quant_pipeline.models.parameter_views import ParameterView, find_views, saved_names
 from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
+from quant_pipeline.models.token_mixers import find_token_mixers, without_numbers
 
 # What each expert's matrices are called once a 3-D tensor has been split.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
@@ -43,7 +44,7 @@ class Linear:
     @property
     def role(self) -> str:
         """Its name with the layer's and the expert's numbers left out."""
-        return re.sub(r"\.\d+(?=\.)", ".*", self.name)
+        return without_numbers(self.name)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Inventory:
     views: dict[str, ParameterView]
     # Those that transformers never loads, such as a layer for multi-token prediction.
     unloaded: list[str]
+    # It is none of `linears`. If it is tied, its `source` is the embeddings.
+    head: Linear
+    config: Any = field(repr=False, compare=False)
+
+    @cached_property
+    def token_mixers(self) -> set[str]:
+        return find_token_mixers(self.config)
 
     @property
     def stack(self) -> str:
@@ -98,7 +106,21 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
             "is not. Choose another model.",
         )
     ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
-    return Inventory({one.name: one for one in ordered}, len(layers), model.dtype, views, unloaded)
+    head = _head(model, views, len(layers))
+    by_name = {one.name: one for one in ordered}
+    return Inventory(by_name, len(layers), model.dtype, views, unloaded, head, model.config)
+
+
+def _head(model: Any, views: dict[str, ParameterView], layer: int) -> Linear:
+    head = model.get_output_embeddings()
+    module = next(name for name, one in model.named_modules() if one is head)
+    own = f"{module}.weight"
+    stored = {view.parameter: name for name, view in views.items()}
+    weight = stored.get(own) or saved_names(model, {own: head.weight})[0]
+    tied_to = model.get_expanded_tied_weights_keys(all_submodels=True).get(own)
+    source = weight if own in stored else stored.get(tied_to, weight)
+    name, (rows, columns) = weight.removesuffix(".weight"), head.weight.shape
+    return Linear(name, module, layer, rows, columns, name, name, None, source, None)
 
 
 def _matrices(

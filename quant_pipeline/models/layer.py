@@ -6,7 +6,7 @@ reaches `nn.Linear`, routers and experts held in 3-D tensors alike.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,13 @@ FusedLinears = tuple[Linear, ...]
 Transform = Callable[[Tensor], Tensor]
 
 
+class Head(NamedTuple):
+    """What stands in for the output head's weight, and what is done to its input."""
+
+    weight: Tensor
+    inputs: Transform
+
+
 @dataclass(frozen=True)
 class Overlay:
     """How a layer differs from the source's."""
@@ -35,6 +42,8 @@ class Overlay:
     inputs: dict[str, Transform] = field(default_factory=dict)
     # By attention module: the scales of an FP8 cache, for keys and for values.
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # Only the last layer has one. Its hidden states take it along to the logits.
+    head: Head | None = None
 
 
 # The overlay for each layer's index.
@@ -54,6 +63,7 @@ class HiddenStates:
     """The hidden states of some sequences, between two layers."""
 
     batches: list[Batch]
+    head: Head | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
@@ -104,6 +114,7 @@ class Layer:
             {},
             self.overlay.inputs | overlay.inputs,
             self.overlay.cache_scales | overlay.cache_scales,
+            overlay.head or self.overlay.head,
         )
         layer = replace(self, parameters=parameters, overlay=both)
         for name, tensor in overlay.tensors.items():
@@ -128,9 +139,8 @@ class Layer:
         return output if isinstance(output, Tensor) else output[0]
 
     def run(self, states: HiddenStates, hook: LayerHook | None = None) -> HiddenStates:
-        return HiddenStates(
-            [replace(batch, hidden=keep(self.call(batch, hook))) for batch in states]
-        )
+        batches = [replace(batch, hidden=keep(self.call(batch, hook))) for batch in states]
+        return HiddenStates(batches, self.overlay.head)
 
 
 class _Interception(TorchFunctionMode):

@@ -32,8 +32,7 @@ def find_views(model: Any, names: list[str] | None) -> dict[str, ParameterView]:
     """Follow transformers' own loading rules. Without names, assume the ones it would save."""
     state = model.state_dict()
     if names is None:
-        meta = {name: tensor.to("meta") for name, tensor in state.items()}
-        names = list(loading.revert_weight_conversion(model, meta))
+        names = saved_names(model, state)
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
@@ -48,6 +47,11 @@ def find_views(model: Any, names: list[str] | None) -> dict[str, ParameterView]:
         elif parameter in state or name in state:
             views[name] = ParameterView(parameter if parameter in state else name)
     return views
+
+
+def saved_names(model: Any, parameters: dict[str, Tensor]) -> list[str]:
+    meta = {name: tensor.to("meta") for name, tensor in parameters.items()}
+    return list(loading.revert_weight_conversion(model, meta))
 
 
 def _expert_view(name: str, parameter: str, pattern: str, rule: Any) -> ParameterView:

@@ -11,7 +11,7 @@ from torch import Tensor
 from quant_pipeline.formats.rounding import fake_quantize, global_scale, input_transform
 from quant_pipeline.formats.scheme import Quantizer, Scheme
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.models.layer import Layer, Overlay
+from quant_pipeline.models.layer import Head, Layer, Overlay
 
 
 def nearest_overlay(
@@ -30,6 +30,13 @@ def nearest_overlay(
                 scheme.inputs, input_scales.get(linear.name)
             )
     return overlay
+
+
+def nearest_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) -> Head:
+    whole, quantizer = weight.float(), scheme.weights
+    scale = global_scale(whole.abs().amax(), quantizer) if quantizer.global_scale else None
+    rounded = round_matrix(whole, quantizer, scale).to(weight.dtype)
+    return Head(rounded, input_transform(scheme.inputs, input_scale))
 
 
 def round_matrix(weight: Tensor, quantizer: Quantizer, scale: Tensor | None) -> Tensor:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from quant_pipeline.checkpoint.files import REFETCH, read_headers, read_tensor
 from quant_pipeline.errors import Refusal, SourceChanged
 from quant_pipeline.fs.files import file_state
 from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
+from quant_pipeline.models.inventory import Linear, take_inventory
+from quant_pipeline.models.layer import Batch, Head, HiddenStates, Layer, Overlay
 from quant_pipeline.models.memory import batch_size, keep
 from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
 
@@ -82,17 +83,47 @@ class StreamedModel:
             batches.append(Batch(chunk, keep(hidden), arguments))
         return HiddenStates(batches)
 
-    def logits(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor, hidden: Tensor, head: Head | None = None) -> Tensor:
         """The model's own ending, after the last layer: norm, head and any scaling or capping."""
         final = hidden.to(self.device)
-        with self._bypassing_layers(lambda *_, **__: final):
-            return self._forward(tokens).logits
+        with self._bypassing_layers(lambda *_, **__: final), ExitStack() as hooks:
+            if head is None:
+                return self._forward(tokens).logits
+            module = self.skeleton.get_output_embeddings()
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, x: head.inputs(x[0])))
+            weight = head.weight.to(self.device, self.inventory.dtype)
+            return self._forward(tokens, {f"{self.inventory.head.module}.weight": weight}).logits
+
+    def head_inputs(self, batch: Batch) -> Tensor:
+        seen = []
+
+        def record(x: Tensor) -> Tensor:
+            seen.append(x)
+            raise Stop
+
+        with suppress(Stop):
+            self.logits(batch.tokens, batch.hidden, Head(torch.empty(0), record))
+        return seen[0]
 
     def log_probabilities(self, states: HiddenStates) -> Iterator[Tensor]:
         """One [length, vocabulary] tensor for each sequence."""
         for batch in states:
             for tokens, hidden in zip(batch.tokens, batch.hidden, strict=True):
-                yield self.logits(tokens[None], hidden[None])[0].float().log_softmax(-1)
+                logits = self.logits(tokens[None], hidden[None], states.head)
+                yield logits[0].float().log_softmax(-1)
+
+    def weight(self, linear: Linear) -> Tensor:
+        """One matrix, read without the rest of its layer or of its 3-D tensor."""
+        if (info := self.headers.get(linear.source)) is None:
+            raise Refusal(f"The files in {self.folder} lack {linear.source}.", REFETCH)
+        view = self.inventory.views[linear.weight] if len(info.shape) == 3 else None
+        if view and view.expert is not None:
+            size = (info.end - info.start) // (info.shape[0] * view.parts)
+            start = info.start + size * (view.expert * view.parts + view.part)
+            shape = (info.shape[1] // view.parts, info.shape[2])
+            info = replace(info, shape=shape, start=start, end=start + size)
+        _refuse_other_shape(linear.weight, info.shape, (linear.rows, linear.columns))
+        return read_tensor(info).to(self.device, self.inventory.dtype)
 
     def _record_calls(self, tokens: Tensor) -> tuple[Tensor, list[Any]]:
         inputs, arguments = [], []
@@ -108,11 +139,12 @@ class StreamedModel:
             self._forward(tokens)
         return inputs[0], arguments
 
-    def _forward(self, tokens: Tensor) -> Any:
+    def _forward(self, tokens: Tensor, changed: Mapping[str, Tensor] | None = None) -> Any:
+        parameters = self.outer_parameters | dict(changed or {})
         inputs = {"input_ids": tokens.to(self.device), "use_cache": False}
         with NativeArithmetic():
             return torch.func.functional_call(
-                self.skeleton, self.outer_parameters, (), inputs, tie_weights=False
+                self.skeleton, parameters, (), inputs, tie_weights=False
             )
 
     @contextmanager
@@ -156,20 +188,24 @@ class StreamedModel:
             if view.parameter in parameters and name in self._names:
                 place = view.view(parameters[view.parameter])
                 stored = self._tensors[name] if self._tensors else read_tensor(self.headers[name])
-                if place.shape != stored.shape:
-                    raise Refusal(
-                        f"{name} has shape {tuple(stored.shape)}, but config.json implies "
-                        f"{tuple(place.shape)}.",
-                        REFETCH,
-                    )
+                _refuse_other_shape(name, stored.shape, place.shape)
                 place.copy_(stored)
                 unfilled[view.parameter] -= place.numel()
-        # So that no layer is calibrated, and kept for a resumed run, from other weights.
-        if self._tensors is None and any(_stamp(f) != old for f, old in self._stamps.items()):
-            raise SourceChanged(self.folder)
+        self.refuse_if_changed()
         if missing := [name for name, count in unfilled.items() if count > 0]:
             raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
         return parameters
+
+    def refuse_if_changed(self) -> None:
+        """So that no layer is calibrated, and kept for a resumed run, from other weights."""
+        if self._tensors is None and any(_stamp(f) != old for f, old in self._stamps.items()):
+            raise SourceChanged(self.folder)
+
+
+def _refuse_other_shape(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> None:
+    if stored != implied:
+        cause = f"{name} has shape {tuple(stored)}, but config.json implies {tuple(implied)}."
+        raise Refusal(cause, REFETCH)
 
 
 def _stamp(file: Path) -> str | None:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from quant_pipeline.checkpoint.names import fused_name
+from quant_pipeline.engines.trtllm import needs_pre_quant_scale
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats import FORMATS, SOURCE, Format
 from quant_pipeline.formats.scheme import SCALE_BITS
 from quant_pipeline.recipe import Recipe
 
@@ -30,28 +30,29 @@ def stored_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_nam
     return bits + SCALAR_BITS * (format.weights.global_scale + format.has_input_scale)
 
 
-def layout_extras(inventory: Inventory, recipe: Recipe) -> int:
+def layout_extras(inventory: Inventory, recipe: Recipe, integers_only: bool = False) -> int:
     """The most that either layout adds to a plan's codes and scales. A budget reserves it."""
-    format = FORMATS[recipe.format]
-    if not format.weights.is_integer:
-        # ModelOpt's mxfp4 has an input scale.
-        return len(recipe.linears) * SCALAR_BITS * (not format.has_input_scale)
-    # compressed-tensors records each int4 shape. ModelOpt's unfused layers scale their inputs.
-    linears = map(inventory.linears.__getitem__, recipe.linears)
-    return sum(_input_scale_bits(linear) or SHAPE_BITS for linear in linears)
+
+    def extra(linear: Linear, format: Format) -> int:
+        if not format.weights.is_integer:
+            # ModelOpt's mxfp4 has an input scale.
+            return SCALAR_BITS * (not format.has_input_scale and not integers_only)
+        # compressed-tensors records each int4 shape. ModelOpt scales some layers' inputs.
+        return _input_scale_bits(linear, format) or SHAPE_BITS
+
+    plan = recipe.plan()
+    return sum(extra(inventory.linears[name], FORMATS[plan[name]]) for name in plan)
 
 
 def modelopt_extra_bits(inventory: Inventory, plan: Mapping[str, str]) -> float:
     """What ModelOpt's layout adds to the mean: a scale for each input of an unfused int4 layer."""
-    integers = (
-        name for name in plan if plan[name] != SOURCE and FORMATS[plan[name]].weights.is_integer
-    )
-    extra = sum(_input_scale_bits(inventory.linears[name]) for name in integers)
+    quantized = (name for name in plan if plan[name] != SOURCE)
+    extra = sum(_input_scale_bits(inventory.linears[n], FORMATS[plan[n]]) for n in quantized)
     return extra / counted_weights(inventory)
 
 
-def _input_scale_bits(linear: Linear) -> int:
-    return 0 if fused_name(linear.name) else HALF_PRECISION_BITS * linear.columns
+def _input_scale_bits(linear: Linear, format: Format) -> int:
+    return HALF_PRECISION_BITS * linear.columns * needs_pre_quant_scale(linear.name, format)
 
 
 def _matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
@@ -93,13 +94,13 @@ def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
     """
 
     def mean(format: str) -> float:
-        plan = dict.fromkeys(recipe.linears, format)
+        plan = recipe.plan(format)
         return sum(
             _matrix_bits(inventory, recipe, linear, plan.get(linear.name, SOURCE))
             for linear in counted_linears(inventory)
         ) / counted_weights(inventory)
 
-    extras = layout_extras(inventory, recipe) if FORMATS[recipe.format].weights.is_integer else 0
+    extras = layout_extras(inventory, recipe, integers_only=True)
     low = mean(recipe.format) + extras / counted_weights(inventory)
     return low, max(low, mean(recipe.wider or recipe.format))
 
@@ -119,7 +120,8 @@ def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
 def refuse_budget_out_of_range(inventory: Inventory, recipe: Recipe, bits: float | None) -> None:
     """The same for one model, whose exclusions, group size and engines move the range."""
     low, high = bit_range(inventory, recipe)
-    _refuse_outside(bits, low, high, f"{recipe.format} on this model")
+    pins = ", with the layers that --layer pins" if recipe.pinned else ""
+    _refuse_outside(bits, low, high, f"{recipe.format} on this model{pins}")
 
 
 def _refuse_outside(bits: float | None, low: float, high: float, subject: str) -> None:

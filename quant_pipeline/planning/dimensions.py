@@ -17,15 +17,24 @@ NOTABLE_SHARE = 0.02
 MOST_UNREACHABLE = 0.25
 
 
-def describe_layers(inventory: Inventory, left: dict[str, str]) -> list[dict[str, Any]]:
-    """One row for each kind of linear and its fate. `left` is None for those to be quantized."""
+def describe_layers(
+    inventory: Inventory, recipe: Recipe, left: dict[str, str]
+) -> list[dict[str, Any]]:
+    """One row for each kind of linear and its fate.
+
+    `left` is None for those to be quantized, and `pinned` for those that take the recipe's format.
+    """
+    pinned, linears = dict(recipe.pinned), [*inventory.linears.values()]
+    if recipe.head:
+        pinned[inventory.head.name] = recipe.head
+        linears.append(inventory.head)
     counts = Counter(
-        (linear.role, linear.rows, linear.columns, left.get(name))
-        for name, linear in inventory.linears.items()
+        (one.role, one.rows, one.columns, left.get(one.name), pinned.get(one.name))
+        for one in linears
     )
     return [
-        {"name": role, "shape": [rows, columns], "count": count, "left": reason}
-        for (role, rows, columns, reason), count in counts.items()
+        {"name": role, "shape": [rows, columns], "count": count, "left": reason, "pinned": format}
+        for (role, rows, columns, reason, format), count in counts.items()
     ]
 
 
@@ -44,6 +53,13 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
     def share(linear: Linear) -> float:
         return 1 if linear.expert is None else routed_share
 
+    head, formats = inventory.head, recipe.schemes(recipe.plan())
+    head_bytes = (
+        head.rows * head.columns * recipe.scheme(recipe.head).weights.bits / 8 if recipe.head else 0
+    )
+    if recipe.head and head.source == head.weight:  # A tied head gains a copy, and loses nothing.
+        head_bytes -= head.rows * head.columns * inventory.dtype.itemsize
+    solved = [*chosen, head] if recipe.head else chosen
     return Dimensions(
         layers=len(layers),
         hidden=skeleton.get_input_embeddings().weight.shape[1],
@@ -57,9 +73,13 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
         active=round(sum(one.rows * one.columns * share(one) for one in chosen)),
         largest_hessians=max(hessians.values()),
         active_hessians=round(sum(one.columns**2 * share(one) for one in inputs)),
-        largest_solve=max((one.rows + one.columns) * one.columns for one in chosen),
+        largest_solve=max((one.rows + one.columns) * one.columns for one in solved),
         solver_products=sum(one.rows * one.columns**2 for one in chosen)
         + sum(one.columns**3 for one in inputs),
+        quantized_bits=sum(
+            one.rows * one.columns * formats[one.name].weights.bits for one in chosen
+        ),
+        head_bytes=round(head_bytes),
     )
 
 

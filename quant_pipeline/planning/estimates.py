@@ -47,6 +47,9 @@ class Dimensions:
     largest_solve: int
     # Multiplications in one solve of every layer.
     solver_products: int
+    # What those to be quantized take before any search, and what quantizing the head adds.
+    quantized_bits: float = 0
+    head_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,18 +67,20 @@ def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = No
     """The files' size also counts weights that no config describes."""
     model, recipe = Dimensions(**facts["dimensions"]), Recipe.from_json(facts["recipe"])
     source_bytes = source_bytes or model.weights * model.weight_bytes
-    narrow = recipe.scheme(recipe.format).weights.bits
+    # Older stores lack the first.
+    narrow = model.quantized_bits or model.quantized * recipe.scheme(recipe.format).weights.bits
     left = (model.counted - model.quantized) * model.weight_bytes * 8
     # With --max-kl the plan is not known beforehand, and this is the least that it can be.
-    bits = request.bits or (model.quantized * narrow + left) / model.counted
+    bits = request.bits or (narrow + left) / model.counted
     size = round(source_bytes + model.counted * (bits / 8 - model.weight_bytes))
+    size += model.head_bytes
     return Estimate(
         bits=bits,
         source_bytes=source_bytes,
         bytes=size,
         memory_bytes=_memory(request, model),
         disk_bytes=_disk(request, model, facts["layouts"], size),
-        operations=_operations(request, model),
+        operations=_operations(request, model, recipe.data_free),
     )
 
 
@@ -100,10 +105,12 @@ def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: in
     return round(codes + len(set(layouts.values())) * size + spilled)
 
 
-def _operations(request: Request, model: Dimensions) -> float:
+def _operations(request: Request, model: Dimensions, data_free: bool) -> float:
     parts = {
         name: n * (request.length or 0) for name, n in part_sizes(request.samples or 0).items()
     }
+    if data_free:
+        parts |= {"calibration": 0, "search": 0}
     body, head = 2 * model.active, 2 * model.vocabulary * model.hidden
     hessians = 0 if request.method == "rtn" else 2 * model.active_hessians
     calibration = parts["calibration"] * (PASSES[request.method] * body + hessians)

@@ -1,9 +1,8 @@
 """Turn a request into a recipe, by the model's real dimensions and the engines' contracts."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
-from fnmatch import fnmatchcase
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 from quant_pipeline import rules
@@ -11,25 +10,32 @@ from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised, works
-from quant_pipeline.engines.contract import BUILT_UNQUANTIZED
+from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, scheme_in
 from quant_pipeline.engines.doubts import stray_tensors
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import required_exclusions, served_layouts, wider_candidate
-from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
+from quant_pipeline.engines.kernels import slow_kernels
+from quant_pipeline.engines.mix import Mix
+from quant_pipeline.engines.serving import (
+    required_exclusions,
+    served_layouts,
+    supports,
+    wider_candidate,
+)
+from quant_pipeline.engines.sharding import head_obstacles
 from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.formats import FORMATS, with_group
-from quant_pipeline.formats.scheme import FP8, Quantizer
+from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats.scheme import FP8, FP8_ROWS, INT4_AWQ
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.skeleton import build_skeleton
+from quant_pipeline.planning.assignment import Named, assign, is_routed, linears_named, matching
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
+from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfit, uneven
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
-
-INT4_GROUPS = (128, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,9 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     refuse_unmerged_adapter(inventory.unloaded)
     selection = select(request, config, inventory)
     facts: RecipeFacts = {
-        "recipe": asdict(selection.recipe),
+        "recipe": selection.recipe.as_json(),
         "layouts": selection.layouts,
-        "layers": describe_layers(inventory, selection.left),
+        "layers": describe_layers(inventory, selection.recipe, selection.left),
         "dimensions": asdict(measure(skeleton, inventory, selection.recipe)),
     }
     if inventory.unloaded:
@@ -74,64 +80,78 @@ def select(
 
     `servers` has the GPU of each engine that the load test would start here.
     """
-    servers = servers or {}
-    attempt = partial(_select, config=config, inventory=inventory, servers=servers)
+    servers, named = servers or {}, cache(partial(linears_named, inventory))
+    attempt = partial(_select, config=config, inventory=inventory, named=named, servers=servers)
     _refuse_uneven_ranks(request, config, inventory, attempt)
     return advised(request, attempt, servers.values())
 
 
 def _select(
-    request: Request, config: Config, inventory: Inventory, servers: Mapping[str, str]
+    request: Request, config: Config, inventory: Inventory, named: Named, servers: Mapping[str, str]
 ) -> Selection:
-    layouts = served_layouts(request, config, servers)
-    linears = list(inventory.linears.values())
-
-    left = _with_their_groups(_left_by_choice(request, config, linears), linears)
+    linears, asked = list(inventory.linears.values()), assign(request, named, inventory)
+    plan = dict.fromkeys(inventory.linears, request.format)
+    plan |= {name: pin.format for name, pin in asked.pins.items()}
+    left = {name: f"--layer {asked.pins[name]}" for name in plan if plan[name] == SOURCE}
+    left = _with_their_groups(left | _left_by_choice(request, config, linears, plan), linears)
     wanted = [linear for linear in linears if linear.name not in left]
-    group = _int4_group(request, wanted)
-    quantizer = with_group(FORMATS[request.format], group).weights
-    misfits = _with_their_groups(_misfits(quantizer, wanted), wanted)
+    grouped = [one for one in wanted if FORMATS[plan[one.name]].weights == INT4_AWQ]
+    recipe = Recipe(
+        format=request.format,
+        method=request.method,
+        linears=tuple(linear.name for linear in wanted),
+        int4_group=int4_group(request, grouped) if grouped else INT4_GROUPS[0],
+        rotate=request.rotate,
+        kv_cache=request.kv_cache is not None,
+        pinned={one.name: plan[one.name] for one in wanted if one.name in asked.pins},
+        head=asked.head,
+    )
+
+    layouts = served_layouts(request, _mix(recipe, wanted), config, servers)
+    misfits = _with_their_groups(_misfits(recipe, wanted, layouts, config, tp=1), wanted)
     left |= misfits
     chosen = [linear for linear in wanted if linear.name not in misfits]
     if not chosen:
         reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")
-    _refuse_split_blocks(request, quantizer.block[1], chosen)
-    _refuse_impossible_rotation(request, chosen)
-    _refuse_unquantized_experts(request, linears, left)
+    pinned = {name: format for name, format in recipe.pinned.items() if name not in misfits}
+    recipe = replace(recipe, linears=tuple(linear.name for linear in chosen), pinned=pinned)
+    if request.has_budget:
+        if not recipe.searched:
+            raise Conflict("--layer pins every layer, so a budget has nothing to decide.", "")
+        mix = _mix(recipe, chosen)
+        wider = wider_candidate(request.engine, request.format, mix, config, request.gpu)
+        recipe = replace(recipe, wider=wider)
+        if wider != SOURCE:
+            layouts = served_layouts(request, mix.widened(FORMATS[wider]), config, servers)
 
-    wider = wider_candidate(request.engine, request.format, config, request.gpu)
-    recipe = Recipe(
-        format=request.format,
-        method=request.method,
-        linears=tuple(linear.name for linear in chosen),
-        wider=wider if request.has_budget else None,
-        int4_group=group,
-        rotate=request.rotate,
-        kv_cache=request.kv_cache is not None,
-    )
+    _refuse_split_blocks(request, recipe, chosen, layouts, config)
+    _refuse_misfit_head(recipe, inventory.head, layouts, config)
+    _refuse_impossible_rotation(request, chosen)
+    _refuse_unquantized_experts(request, recipe, linears, left)
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, recipe, request.bits)
-    return Selection(recipe, layouts, left, _warnings(request, misfits, linears))
+    recipe = replace(recipe, data_free=not _needs_text(recipe, layouts.values()))
+    warnings = asked.warnings + _warnings(request, recipe, layouts, misfits)
+    return Selection(recipe, layouts, left, warnings)
 
 
-def _left_by_choice(request: Request, config: Config, linears: list[Linear]) -> dict[str, str]:
-    globs = {glob: f"--exclude {glob}" for glob in request.exclude}
-    for engine in request.engine:
-        globs |= required_exclusions(engine, request.format, config)
-    left = {linear.name: linear.kept for linear in linears if linear.kept}
-    for engine in request.engine:
+def _left_by_choice(
+    request: Request, config: Config, linears: list[Linear], plan: Mapping[str, str]
+) -> dict[str, str]:
+    """Where there are several reasons, the one that the user can do least about."""
+    left: dict[str, str] = {}
+    for glob in reversed(request.exclude):
+        left |= {one.name: f"--exclude {glob}" for one in matching(glob, linears)}
+    for engine in reversed(request.engine):
+        for format in {*plan.values()} - {SOURCE}:
+            for glob, reason in required_exclusions(engine, format, config).items():
+                own = (one for one in linears if plan[one.name] == format)
+                left = {one.name: reason for one in matching(glob, own)} | left
         built = parse_engine(engine).contract.model_class(config)
         plain = (one.name for one in linears if built.leaves_unquantized(one.name))
-        left = dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}") | left
-    for glob, reason in globs.items():
-        left = dict.fromkeys(_matching(glob, linears), reason) | left
-    return left
-
-
-def _matching(glob: str, linears: list[Linear]) -> list[str]:
-    """A glob may name any run of whole parts: `down_proj`, `layers.0` or `*.mlp.*`."""
-    return [linear.name for linear in linears if fnmatchcase(f".{linear.name}.", f"*.{glob}.*")]
+        left |= dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}")
+    return left | {linear.name: linear.kept for linear in linears if linear.kept}
 
 
 def _with_their_groups(left: dict[str, str], linears: list[Linear]) -> dict[str, str]:
@@ -144,37 +164,48 @@ def _with_their_groups(left: dict[str, str], linears: list[Linear]) -> dict[str,
     }
 
 
-def _int4_group(request: Request, linears: list[Linear]) -> int:
-    """The largest of the groups that fit the most weights, on every engine and every rank."""
-    if not FORMATS[request.format].weights.is_integer:
-        return INT4_GROUPS[0]
-    accepted = [parse_engine(engine).contract.int4_groups for engine in request.engine]
-    groups = [size for size in INT4_GROUPS if all(size in own or not own for own in accepted)]
-
-    def weights_that_fit(size: int) -> int:
-        fitting = (linear for linear in linears if not _obstacle(linear, size, request.tp))
-        return sum(linear.rows * linear.columns for linear in fitting)
-
-    return max(groups, key=weights_that_fit)
+def _mix(recipe: Recipe, linears: list[Linear]) -> Mix:
+    places = {one.name: "experts" if is_routed(one) else "dense" for one in linears}
+    held = {(places[name], format) for name, format in recipe.plan().items()}
+    return Mix(
+        {FORMATS[format] for place, format in held if place == "dense"},
+        {FORMATS[format] for place, format in held if place == "experts"},
+        FORMATS[recipe.head] if recipe.head else None,
+        {places[name] for name in recipe.searched},
+    )
 
 
-def _misfits(quantizer: Quantizer, linears: list[Linear]) -> dict[str, str]:
-    misfits, (down, across) = {}, quantizer.block
-    for linear in linears:
-        if reason := _obstacle(linear, across, tp=1):
-            misfits[linear.name] = reason
-        elif linear.rows % (down or 1):
-            misfits[linear.name] = f"its {linear.rows} outputs do not make whole blocks of {down}"
-        elif quantizer.is_integer and linear.rows % 2:
-            misfits[linear.name] = f"its {linear.rows} outputs cannot be packed in pairs"
-    return misfits
+def _misfits(
+    recipe: Recipe, linears: list[Linear], layouts: Mapping[str, str], config: Config, tp: int
+) -> dict[str, str]:
+    formats = recipe.schemes(recipe.plan())
+    kernels = {name: supports(layouts, FORMATS[name]) for name in recipe.formats}
+    return {
+        linear.name: reason
+        for linear in linears
+        for format in [formats[linear.name]]
+        if (reason := misfit(linear, format.weights, kernels[format.name], config, tp))
+    }
+
+
+def _needs_text(recipe: Recipe, layouts: Collection[str]) -> bool:
+    """For a fit, a search, AWQ's scales, or a scale for the cache or for some layout's inputs."""
+    formats = [FORMATS[name] for name in recipe.formats]
+    stored = (scheme_in(layout, format) for layout in layouts for format in formats)
+    return (
+        recipe.method != "rtn"
+        or recipe.wider is not None
+        or recipe.kv_cache
+        or any(format.weights == INT4_AWQ for format in formats)
+        or any(scheme.inputs and scheme.inputs.global_scale for scheme in stored)
+    )
 
 
 def _refuse_uneven_ranks(
     request: Request, config: Config, inventory: Inventory, attempt: Callable[[Request], Selection]
 ) -> None:
     def obstacles(ranks: int) -> dict[str, str]:
-        return head_obstacles(config, ranks) | _obstacles(inventory.linears.values(), None, ranks)
+        return head_obstacles(config, ranks) | uneven(inventory.linears.values(), None, ranks)
 
     for subject, reason in obstacles(request.tp).items():
         even = [ranks for ranks in range(1, 17) if not obstacles(ranks)]
@@ -184,13 +215,30 @@ def _refuse_uneven_ranks(
         raise Refusal(f"--tp {request.tp} does not suit {subject}: {reason}.", fix)
 
 
-def _refuse_split_blocks(request: Request, block: int | None, linears: list[Linear]) -> None:
-    for name, reason in (split := _obstacles(linears, block, request.tp)).items():
+def _refuse_split_blocks(
+    request: Request,
+    recipe: Recipe,
+    linears: list[Linear],
+    layouts: Mapping[str, str],
+    config: Config,
+) -> None:
+    split = _misfits(recipe, linears, layouts, config, request.tp) if request.tp > 1 else {}
+    for name, reason in split.items():
         leaves = " --exclude ".join(sorted({name.rpartition(".")[2] for name in split}))
         raise Conflict(
-            f"With --tp {request.tp}, {request.format} does not fit {name}: {reason}.",
+            f"With --tp {request.tp}, {recipe.plan()[name]} does not fit {name}: {reason}.",
             f"The blocks may also fit with a smaller --tp, or --exclude {leaves}.",
         )
+
+
+def _refuse_misfit_head(
+    recipe: Recipe, head: Linear, layouts: Mapping[str, str], config: Config
+) -> None:
+    if recipe.head is None:
+        return
+    format = recipe.scheme(recipe.head)
+    if reason := misfit(head, format.weights, supports(layouts, format), config, tp=1):
+        raise Conflict(f"{format.name} does not fit {head.name}: {reason}.", "")
 
 
 def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None:
@@ -202,13 +250,13 @@ def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None
         )
     for engine in map(parse_engine, request.engine):
         for leaf in engine.contract.cannot_rotate:
-            if _matching(leaf, linears):
+            if matching(leaf, linears):
                 raise Conflict(
                     f"{engine} fails to load a rotated {leaf}.", f"Or add --exclude {leaf}."
                 )
-    for name, reason in _obstacles(linears, request.rotate, request.tp).items():
+    for name, reason in uneven(linears, request.rotate, request.tp).items():
         size = request.rotate
-        while size > 1 and _obstacles(linears, size, request.tp):
+        while size > 1 and uneven(linears, size, request.tp):
             size //= 2
         raise Refusal(
             f"--rotate {request.rotate} does not fit {name}: {reason}.",
@@ -217,46 +265,34 @@ def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None
 
 
 def _refuse_unquantized_experts(
-    request: Request, linears: list[Linear], left: dict[str, str]
+    request: Request, recipe: Recipe, linears: list[Linear], left: dict[str, str]
 ) -> None:
     """transformers unpacks every expert that has a tensor of its own, quantized or not."""
-    if FORMATS[request.format].weights is FP8 or all(
-        parse_engine(e).name != "transformers" for e in request.engine
-    ):
+    packed = sorted(name for name in recipe.formats if FORMATS[name].weights not in (FP8, FP8_ROWS))
+    if not packed or all(parse_engine(e).name != "transformers" for e in request.engine):
         return
     separate = [one for one in linears if one.expert is not None and one.source == one.weight]
     stays = next((left[one.name] for one in separate if one.name in left), None)
-    if stays or (separate and request.has_budget):
+    if stays or (request.has_budget and any(one.name not in recipe.pinned for one in separate)):
         raise Conflict(
-            f"transformers decodes the experts of every layer as {request.format}, and fails on "
+            f"transformers decodes the experts of every layer as {packed[0]}, and fails on "
             f"any that stay unquantized ({stays or 'a budget may leave some so'}).",
             "",
         )
 
 
-def _obstacle(linear: Linear, block: int | None, tp: int) -> str | None:
-    return shard_obstacle(linear.name, linear.rows, linear.columns, block, tp)
-
-
-def _obstacles(linears: Iterable[Linear], block: int | None, tp: int) -> dict[str, str]:
-    return {one.name: reason for one in linears if (reason := _obstacle(one, block, tp))}
-
-
-def _warnings(request: Request, misfits: dict[str, str], linears: list[Linear]) -> list[Finding]:
-    # Not refusals: a watch list gives one set of globs to models of many kinds.
-    unused = [
-        rules.LAYERS_QUANTIZED.warning(
-            f"--exclude {glob}",
-            "It matches no linear layer of the decoder, and nothing else is ever quantized.",
-            f"Names look like {linears[0].name}.",
-        )
-        for glob in request.exclude
-        if not _matching(glob, linears)
-    ]
-    left = [
-        rules.LAYERS_QUANTIZED.warning(
-            name, f"It stays unquantized, as {reason}.", "Only fp8 fits every width."
-        )
+def _warnings(
+    request: Request, recipe: Recipe, layouts: Mapping[str, str], misfits: dict[str, str]
+) -> list[Finding]:
+    rule, fix = rules.LAYERS_QUANTIZED, "Only fp8 and fp8_dynamic fit every width."
+    warnings = rules.summarized(
+        rule.warning(name, f"It stays unquantized, as {reason}.", fix)
         for name, reason in misfits.items()
-    ]
-    return unused + rules.summarized(left)
+    )
+    if request.format not in recipe.formats:
+        message = "No layer is left in this format, but the result is published under its name."
+        fix = f"Give --format one that it holds: {', '.join(sorted(recipe.formats))}."
+        warnings.append(rule.warning(f"--format {request.format}", message, fix))
+    for name in sorted(recipe.formats) if request.gpu else ():
+        warnings += slow_kernels(FORMATS[name], layouts, str(request.gpu))
+    return warnings

@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,20 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.facts import RehearsalFacts
 from quant_pipeline.findings import Finding, Outcome
+from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.loadtest.logs import READ_THE_LOG
-from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
+from quant_pipeline.models.shrink import VOCABULARY, WIDTH
 from quant_pipeline.planning.bits import bit_range
 from quant_pipeline.planning.feasibility import Selection, select
+from quant_pipeline.planning.shapes import misfit
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
-from quant_pipeline.rehearsal.shrink import VOCABULARY, WIDTH
 from quant_pipeline.rehearsal.twin import build_twin
 from quant_pipeline.request import Request
 from quant_pipeline.search.scores import score
@@ -69,7 +73,7 @@ def rehearse(
                 checks[name] = _explained(errors, stage, twin.parent)
                 break
     facts: RehearsalFacts = {
-        "recipe": asdict(selection.recipe),
+        "recipe": selection.recipe.as_json(),
         "engines": outcome.facts.get("engines", {}),
     }
     return Outcome(facts, checks)
@@ -87,7 +91,7 @@ def _stages(
     """Each stage is set up only when the one before it has passed."""
 
     def build() -> Outcome:
-        take_inventory(build_twin(config, twin, model))
+        take_inventory(build_twin(config, twin, model, _twin_width(chosen.recipe)))
         return Outcome()
 
     def folder(name: str) -> Path:
@@ -152,19 +156,46 @@ def _explained(errors: list[Finding], stage: str, scratch: Path) -> list[Finding
     return errors
 
 
+def _twin_width(recipe: Recipe) -> int:
+    """Twice the least if a kernel works in tiles: keys are half as wide as the model."""
+    weights = [FORMATS[name].weights for name in recipe.formats]
+    return WIDTH * (2 if any(one is FP8_BLOCKS or one.scales_in_fp8 for one in weights) else 1)
+
+
 def _twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
-    """Quantize the same kinds of linear. A kind that is left in some layers is left in one."""
-    chosen = set(recipe.linears)
-    quantized = {one.role for one in model.linears.values() if one.name in chosen}
-    left = {one.role for one in model.linears.values() if one.name not in chosen}
-    last = {one.role: one.layer for one in twin.linears.values()}
-    linears = tuple(
-        one.name
-        for one in twin.linears.values()
-        if not one.kept
-        and (one.role not in left or (one.role in quantized and one.layer == last[one.role]))
+    """Treat the same kinds of linear in the same ways.
+
+    A kind with several fates has them in turn, from the twin's last layer back.
+    """
+    fates: dict[str, dict[str | None, None]] = defaultdict(dict)
+    # None is the fate of those that the search may widen.
+    own = dict.fromkeys(recipe.linears) | dict(recipe.pinned)
+    for linear in model.linears.values():
+        fates[linear.role][own.get(linear.name, SOURCE)] = None
+    layers: dict[str, set[int]] = defaultdict(set)
+    for linear in twin.linears.values():
+        layers[linear.role].add(linear.layer)
+
+    def fate(linear: Linear) -> str | None:
+        turns = sorted(fates[linear.role] or [None], key=lambda one: (one == SOURCE, one or ""))
+        return turns[sum(layer > linear.layer for layer in layers[linear.role]) % len(turns)]
+
+    by_group = {linear.group: fate(linear) for linear in twin.linears.values()}
+    for linear in twin.linears.values():
+        format = by_group[linear.group] or recipe.format
+        if (
+            format == SOURCE
+            or linear.kept
+            or misfit(linear, recipe.scheme(format).weights, (), {}, 1)
+        ):
+            by_group[linear.group] = SOURCE
+    chosen = {name: by_group[one.group] for name, one in twin.linears.items()}
+    return replace(
+        recipe,
+        linears=tuple(name for name in chosen if chosen[name] != SOURCE),
+        pinned={name: format for name, format in chosen.items() if format and format != SOURCE},
+        rotate=recipe.rotate and min(recipe.rotate, WIDTH),
     )
-    return replace(recipe, linears=linears, rotate=recipe.rotate and min(recipe.rotate, WIDTH))
 
 
 def _twin_request(request: Request, recipe: Recipe, twin: Inventory) -> Request:
@@ -176,6 +207,7 @@ def _twin_request(request: Request, recipe: Recipe, twin: Inventory) -> Request:
         "tp": 1,
         "rotate": recipe.rotate,
         "exclude": [],
+        "layer": [],
     }
     return request.model_copy(
         update=changes | {"samples": SEQUENCES["calibration"], "length": LENGTH}

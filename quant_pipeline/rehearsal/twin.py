@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from quant_pipeline.models.inventory import Inventory
+from quant_pipeline.models.shrink import VOCABULARY, WIDTH, shrink_config
 from quant_pipeline.models.skeleton import load_config, model_class, remote_code_is_trusted
-from quant_pipeline.rehearsal.shrink import VOCABULARY, shrink_config
 from quant_pipeline.rehearsal.unloaded import add_unloaded_tensors
 
 LOGIT_SPREAD = 1.8
@@ -30,13 +30,15 @@ CHAT_TEMPLATE = (
 )
 
 
-def build_twin(config_folder: Path, out: Path, model: Inventory | None = None) -> Path:
+def build_twin(
+    config_folder: Path, out: Path, model: Inventory | None = None, width: int = WIDTH
+) -> Path:
     """Write a twin of the model that `config_folder` describes. Needs none of its weights.
 
     With the `model`'s inventory, the twin's files hold the same kinds of tensor as the model's.
     """
     stacked = model and any(one.source != one.weight for one in model.linears.values())
-    config = shrink_config(load_config(config_folder))
+    config = shrink_config(load_config(config_folder), width)
     random_model(config).save_pretrained(out, save_original_format=not stacked)
     byte_tokenizer().save_pretrained(out)
     for module in config_folder.glob("*.py") if remote_code_is_trusted() else ():

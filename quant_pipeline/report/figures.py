@@ -9,6 +9,8 @@ from rich.filesize import decimal
 
 from quant_pipeline.facts import EngineFacts, Facts
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.scheme import INT4_AWQ
+from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 
 VERDICTS = {
@@ -83,22 +85,26 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     recipe = facts["recipe"]["recipe"] if "recipe" in facts else {}
     shares = facts.get("search", {}).get("formats", {})
     reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
+    sources = ", ".join(map(_source_name, request.calibration))
+    calibration = f"{request.samples} x {request.length} tokens of {sources}"
+    formats = Recipe.from_json(recipe).formats if recipe else {request.format}
     texts = {
         "Format": request.format,
         "Method": request.method,
-        "Group size": FORMATS[request.format].weights.is_integer and recipe.get("int4_group"),
+        "Group size": any(FORMATS[name].weights == INT4_AWQ for name in formats)
+        and recipe.get("int4_group"),
         "Budget": request.bits and f"{request.bits:g} bits a weight",
         "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
         "Share of weights": len(shares) > 1
         and ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
         "Linear layers quantized": len(recipe.get("linears", ())),
         "Left alone": ", ".join(glob for glob in request.exclude if f"--exclude {glob}" in reasons),
+        "Pinned layers": ", ".join(request.layer),
         "Rotation": request.rotate and f"Hadamard blocks of {request.rotate}",
         "Key-value cache": request.kv_cache,
         "Tensor-parallel size": request.tp > 1 and request.tp,
         "Target GPU": request.gpu,
-        "Calibration": f"{request.samples} x {request.length} tokens of "
-        + ", ".join(map(_source_name, request.calibration)),
+        "Calibration": "no text" if recipe.get("data_free") else calibration,
         "Evaluation text": request.evaluation and _source_name(request.evaluation),
         "Digest of the tokens": facts.get("dataset", {}).get("digest", "")[:16],
     }

@@ -98,7 +98,7 @@ def _quietly() -> Iterator[None]:
 def linears_by_module(inventory: Inventory, recipe: Recipe) -> dict[str, list[Linear]]:
     """ModelOpt takes the experts of a layer as one module."""
     members = defaultdict(list)
-    for linear in map(inventory.linears.__getitem__, recipe.linears):
+    for linear in map(inventory.linears.__getitem__, recipe.searched):
         module = linear.module if linear.expert is None else linear.module.rsplit(".", 2)[0]
         members[module].append(linear)
     return dict(members)
@@ -115,14 +115,25 @@ def _forward(model: Any, ids: Tensor) -> Any:
 
 def _config(format: Format) -> dict[str, Any]:
     """ModelOpt tracks each tensor's range, and leaves blocks and rounding to our backend."""
-    quantizer = {
-        "num_bits": format.weights.element.bits,
-        "axis": None,
-        "backend": BACKEND,
-        "backend_extra_args": {"format": format.name, "group": format.weights.block[1]},
-    }
-    rounded = ["*weight_quantizer*", *["*input_quantizer"] * (format.inputs is not None)]
-    entries = [{"quantizer_name": pattern, "cfg": quantizer} for pattern in rounded]
+    sides = {"*weight_quantizer*": "weights"} | (
+        {"*input_quantizer": "inputs"} if format.inputs else {}
+    )
+    entries = [
+        {
+            "quantizer_name": pattern,
+            "cfg": {
+                "num_bits": getattr(format, side).element.bits,
+                "axis": None,
+                "backend": BACKEND,
+                "backend_extra_args": {
+                    "format": format.name,
+                    "group": format.weights.block[1],
+                    "side": side,
+                },
+            },
+        }
+        for pattern, side in sides.items()
+    ]
     return {
         "quant_cfg": [{"quantizer_name": "*", "enable": False}, *entries],
         "algorithm": "max",
@@ -133,7 +144,7 @@ def _config(format: Format) -> dict[str, Any]:
 def _fake_quantize(x: Tensor, quantizer: Any) -> Tensor:
     """Nearest rounding in plain torch, as ModelOpt's own NVFP4 and MX kernels need CUDA."""
     arguments = quantizer.backend_extra_args
-    ours = with_group(FORMATS[arguments["format"]], arguments["group"]).weights
+    ours = getattr(with_group(FORMATS[arguments["format"]], arguments["group"]), arguments["side"])
     values, scale = x.detach().float(), None
     if ours.global_scale:
         # An expert that calibration never reached has no range yet.

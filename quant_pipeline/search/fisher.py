@@ -51,7 +51,8 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
 
     def folded(index: int) -> Overlay:
         """Unquantized, in the basis that the codes are in. Rounding would stop gradients."""
-        return replace(_uniform(codes, SOURCE).overlay(index), cache_scales={})
+        unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
+        return replace(unquantized.overlay(index), cache_scales={})
 
     inputs = [model.embed(tokens), *run_layers(model, tokens, folded, "Running the folded model")]
     loss, gradients = _probe(model, inputs.pop())
@@ -70,7 +71,7 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
 
 
 def _uniform(codes: Codes, format: str) -> Codes:
-    return codes.with_plan(dict.fromkeys(codes.recipe.linears, format))
+    return codes.with_plan(codes.recipe.plan(format))
 
 
 def _probe(model: StreamedModel, states: HiddenStates) -> tuple[float, list[Tensor]]:

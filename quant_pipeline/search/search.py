@@ -96,7 +96,8 @@ def _search_mixed(
     facts |= _describe(space, chosen.codes.plan) | {"kl": chosen.kl, "refitted": chosen.refitted}
     facts["curve"] = {"predicted": curve.points(), "measured": measured}
     for group in facts["groups"]:
-        group["gain"] = curve.shares[group["name"]] * curve.drop
+        if group["name"] in curve.shares:
+            group["gain"] = curve.shares[group["name"]] * curve.drop
     checks = search_checks(
         loss_is_finite=check_loss(chosen.kl, {}),
         budget_holds=check_bits(space.charged_bits(chosen.codes.plan), request.bits)
@@ -114,7 +115,7 @@ def _describe(space: Space, plan: Plan) -> SearchFacts:
             "format": plan[group.members[0].name],
             "weights": group.weights,
         }
-        for group in space.groups
+        for group in space.groups + space.pinned
     ]
     weights: Counter[str] = Counter()
     for group in groups:

@@ -42,9 +42,12 @@ class Space:
         members: dict[str, list[Linear]] = {}
         for linear in map(inventory.linears.__getitem__, recipe.linears):
             members.setdefault(linear.group, []).append(linear)
-        self.groups = [
+        groups = [
             Group(name, linears, sum(map(self._cost, linears))) for name, linears in members.items()
         ]
+        # Those that the search decides, and those that --layer has.
+        self.groups = [one for one in groups if one.members[0].name not in recipe.pinned]
+        self.pinned = [one for one in groups if one.members[0].name in recipe.pinned]
         self.weights = counted_weights(inventory)
         self.uniform = self.widening(())
 
@@ -58,18 +61,15 @@ class Space:
         return self.bits(plan)
 
     def widening(self, groups: Collection[str]) -> Plan:
-        return {
-            linear.name: self.wide if group.name in groups else self.narrow
-            for group in self.groups
-            for linear in group.members
-        }
+        widened = (group for group in self.groups if group.name in groups)
+        return self.recipe.plan() | {one.name: self.wide for g in widened for one in g.members}
 
     def room(self, bits: float) -> int:
         """What a budget leaves to spend on widening."""
         spent = total_bits(self.inventory, self.recipe, self.uniform)
         spent += layout_extras(self.inventory, self.recipe)
         # An engine needs at least one quantized layer in a quantized checkpoint.
-        most = sum(group.cost for group in self.groups) - (self.wide == SOURCE)
+        most = sum(group.cost for group in self.groups) - (self.wide == SOURCE and not self.pinned)
         return max(0, math.floor(min(bits * self.weights - spent, most)))
 
     def best_within(self, bits: float, gains: Mapping[str, float]) -> Plan:

@@ -20,6 +20,7 @@ from quant_pipeline.loadtest.launch import engine_identity, installations
 from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.planning.estimates import refuse_if_too_large
 from quant_pipeline.progress import announce
+from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
@@ -28,7 +29,17 @@ from quant_pipeline.store.artifacts import Artifact
 
 FEASIBLE = "request_is_feasible"
 LIBRARIES = ("torch", "transformers", "compressed-tensors", "nvidia-modelopt")
-RECIPE_OPTIONS = ("format", "method", "engine", "kv_cache", "rotate", "tp", "gpu", "exclude")
+RECIPE_OPTIONS = (
+    "format",
+    "method",
+    "engine",
+    "kv_cache",
+    "rotate",
+    "tp",
+    "gpu",
+    "exclude",
+    "layer",
+)
 
 
 def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
@@ -41,22 +52,26 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     facts = chain.extended(rehearsed).facts(services.store)["recipe"]
     for shortage in server_shortages(request, facts, services.launchers):
         raise shortage
+    data_free = Recipe.from_json(facts["recipe"]).data_free
+    is_own = writes_own_text(request, data_free)
 
     def make(out: Path) -> Outcome:
-        if not writes_own_text(request):
-            return build_dataset(request, config, out, "cpu")
-        refuse_unaffordable(request, config, device_kind(request.device))
+        if not is_own:
+            return build_dataset(request, config, out, "cpu", data_free)
+        refuse_unaffordable(request, config, device_kind(request.device), data_free)
         refuse_if_too_large(request, facts, out)
         (source,) = services.inputs(chain)
-        return services.on_device(chain, lambda device: build_dataset(request, source, out, device))
+        return services.on_device(
+            chain, lambda device: build_dataset(request, source, out, device, data_free)
+        )
 
     # The format is not in the key, so the formats share one set of tokens.
-    is_own = writes_own_text(request)
     model = services.model_key(chain) if is_own else file_digest(config / "config.json")
     identity = {
         "version": steps.DATA.version,
         "model": model,
         "text": dataset_identity(request, config),
+        **({"parts": ["held_out"]} if data_free else {}),
     }
     return [*rehearsed, services.build(chain, "dataset", identity, make)]
 

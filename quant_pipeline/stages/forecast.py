@@ -188,7 +188,8 @@ def _warnings(
     lacking = shortages(request, facts, cache_folder("models"))
     lacking += server_shortages(request, facts, services.launchers)
     try:
-        refuse_unaffordable(request, config, device_kind(request.device))
+        data_free = Recipe.from_json(facts["recipe"]).data_free
+        refuse_unaffordable(request, config, device_kind(request.device), data_free)
     except Refusal as refusal:
         lacking.append(refusal)
     return [rules.RESOURCES.warning("this machine", each.cause, each.fix) for each in lacking]

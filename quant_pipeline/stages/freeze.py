@@ -54,7 +54,8 @@ def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Re
     }
     partition = {"model": model.name, "revision": model.revision, "format": format}
     request = Request.model_validate(options.model_dump() | settled | partition)
-    refuse_impossible_budget(format, request.bits)
+    if not request.layer:
+        refuse_impossible_budget(format, request.bits)
     if request.gpu:
         parse_gpu(request.gpu)
     return request

@@ -1,6 +1,7 @@
 """Refuses now what the load test's servers would fail on after all the work."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -22,17 +23,18 @@ def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers)
     config, gpus = read_config(folder), allowed_gpus(request.device)
     gpu = gpus and (gpus[0].capability or gpus[0].name)
     servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
-    try:
-        refuse_unservable(request, config, servers)
-    except Conflict:
-        # Advice must suit the model's dimensions too, which only a refusal is worth importing for.
-        from quant_pipeline.models.inventory import take_inventory
-        from quant_pipeline.models.skeleton import trusting_remote_code
-        from quant_pipeline.planning.feasibility import select
+    # Where --layer puts each format depends on the model's layers, and advice must suit their
+    # dimensions. Otherwise the config is enough, which saves importing torch.
+    if not request.layer:
+        with suppress(Conflict):
+            refuse_unservable(request, config, servers)
+            return
+    from quant_pipeline.models.inventory import take_inventory
+    from quant_pipeline.models.skeleton import trusting_remote_code
+    from quant_pipeline.planning.feasibility import select
 
-        with trusting_remote_code(request.trust_remote_code):
-            select(request, config, take_inventory(folder), servers)
-        raise
+    with trusting_remote_code(request.trust_remote_code):
+        select(request, config, take_inventory(folder), servers)
 
 
 def server_shortages(

@@ -24,8 +24,8 @@ LIMITS = ("max_active_runs", "checks_per_tick")
 # The gates decide what must have run, and the list's own recipe needs no promoting.
 OPTIONS = [name for name in Options.model_fields if name not in ("promote", "require_ran")]
 SETTINGS = ["format", *OPTIONS, *Rules.model_fields]
-LISTS = ("format", "engine", "calibration", "concurrency")
-PLURALS = {"formats": "format", "engines": "engine"}
+LISTS = ("format", "engine", "calibration", "concurrency", "layer")
+PLURALS = {"formats": "format", "engines": "engine", "layers": "layer"}
 # Misspelt, these still count as given, or their absence would hide mistakes or make false ones.
 NEEDED = ("defaults", "models", "model", "format", "evaluation")
 SEE_DOCS = "docs/operations.md describes every setting."
@@ -164,6 +164,8 @@ def _validated(model: type[Options] | type[Rules], values: dict[str, Any]) -> Op
         return model.model_validate(values)
     except ValidationError as error:
         mistake = error.errors()[0]
+        if mistake["type"] == "explained":
+            raise Refusal(**mistake["ctx"]) from None
         cause = re.sub(r"^(Value error,|Input|List) ", "", mistake["msg"])
         for name in map(str, mistake["loc"][:1]):
             # A command may hold a token.
@@ -178,7 +180,7 @@ def _report_conflicts(entry: Entry, fields: Fields, item: Value) -> None:
         _validated(Options, entry.options)
     if entry.model and "format" not in fields:
         item.report(f"{entry.model} has no formats.", "Add `formats: [fp8]` here or to defaults.")
-    for format in entry.formats:
+    for format in () if entry.options.get("layer") else entry.formats:
         with fields.get("bits", item).reporting():
             refuse_impossible_budget(format, entry.options.get("bits"))
     if entry.is_pattern and entry.options.get("trust_remote_code"):

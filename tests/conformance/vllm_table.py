@@ -74,6 +74,7 @@ def _caller_picks_a_class() -> bool:
 
 def describe(cls: type) -> dict[str, Any]:
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     from tests.conformance.vllm_constructors import CHOSEN_BY_CONFIG, QUANT_CONFIG, build
 
@@ -108,6 +109,8 @@ def describe(cls: type) -> dict[str, Any]:
         if whole != member and whole in leaves:
             fused[whole].add(member)
     row["fused"] = {whole: sorted(fused[whole]) for whole in sorted(fused)}
+    heads = (module for _, module in modules if module.cls is ParallelLMHead)
+    row["plain_head"] = all(set(head.quant_config or ()) == {None} for head in heads)
     row["renames"] = list(dict.fromkeys(r for each in classes for r in _renames(each, each is cls)))
     return {key: row[key] for key in sorted(row) if row[key]}
 

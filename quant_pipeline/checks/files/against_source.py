@@ -125,9 +125,10 @@ def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
             yield rules.CONFIG_KEPT.error("config.json", "transformers parses only the source's.")
         else:
             differences = list(_differences(parsed_source, parsed))
+    has_head = any(name.endswith("lm_head") for name in checkpoint.modules)
     for key, old, new in differences:
         # An untied copy of the head computes the same, and an unread key changes nothing.
-        untied = key.endswith("tie_word_embeddings") and not new and "lm_head" in checkpoint.modules
+        untied = key.endswith("tie_word_embeddings") and not new and has_head
         harmless = untied or key.endswith(_TOKEN_IDS) or new == _ABSENT
         yield rules.CONFIG_KEPT.finding(
             "warning" if harmless or (old == _ABSENT and "layer_types" not in key) else "error",

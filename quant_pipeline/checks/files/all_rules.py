@@ -17,7 +17,7 @@ from quant_pipeline.checks.files.folder import check_folder, compare_folders
 from quant_pipeline.checks.files.fusion import check_fusion
 from quant_pipeline.checks.files.known_writers import check_awq_fold
 from quant_pipeline.checks.files.scales import Scales
-from quant_pipeline.checks.files.shards import check_shards
+from quant_pipeline.checks.files.shards import check_shards, check_widths
 from quant_pipeline.checks.files.structure import check_completeness, check_config, check_names
 from quant_pipeline.checks.files.tensors import check_tensors, is_well_formed
 from quant_pipeline.checks.files.tokenizer import check_tokenizer, compare_tokenizers
@@ -46,6 +46,7 @@ def check_files(
     for engine in readers:
         yield from check_mapping(checkpoint, engine)
         yield from check_dtype(checkpoint, engine)
+        yield from check_widths(checkpoint, engine, tp)
     if not engines:
         stock = check_dtype(checkpoint, Engine("transformers"))
         yield from (replace(finding, severity="warning") for finding in stock)

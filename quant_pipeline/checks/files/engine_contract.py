@@ -61,11 +61,11 @@ def check_formats(
     if obstacle := scheme_obstacle(engine, layout, served):
         yield RULE.error("config.json", f"{engine} {obstacle} ({contract.mixes_source}).")
     for scheme in checkpoint.declared.schemes:
-        group = scheme.weights.block[1]
-        if scheme.weights.is_integer and group and group not in (contract.int4_groups or (group,)):
-            yield RULE.error(
-                scheme.name, f"{engine} takes int4 groups of {contract.int4_groups}, not {group}."
-            )
+        group, support = scheme.weights.block[1], contract.support(layout, scheme)
+        only = isinstance(support, Serves) and support.group
+        groups = (only,) if only else contract.int4_groups
+        if scheme.weights.is_integer and (group or only) and group not in (groups or (group,)):
+            yield RULE.error(scheme.name, f"{engine} takes int4 groups of {groups}, not {group}.")
     if checkpoint.declared.cache:
         yield from cache_doubts(engine, checkpoint.config)
     if not reads_layout(checkpoint, engine):
@@ -93,7 +93,8 @@ def _check_modelopt(
         if scheme not in served:
             continue
         if "pre_quant_scale" not in linear.tensors:
-            if applies and stands_alone and scheme.weights.is_integer:
+            is_w4a8_expert = experts_name(name) and scheme.inputs
+            if applies and (stands_alone or is_w4a8_expert) and scheme.weights.is_integer:
                 yield RULE.error(subject, f"{engine} requires it.", "Store a vector of ones.")
         elif not (applies and scheme.weights.awq and (stands_alone or experts_name(name))):
             yield rules.SCALES_CONSUMED.error(
@@ -140,8 +141,11 @@ def check_rotations(
 def check_dtype(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
     """A loader's default dtype is the config's."""
     dtype, declared = declared_dtype(checkpoint.config), checkpoint.declared
-    for weights in (scheme.weights.kind for scheme in declared.schemes):
-        if dtype in engine.contract.failing_dtypes.get((declared.layout, weights), ()):
+    for scheme in declared.schemes:
+        weights, support = scheme.weights.kind, engine.contract.support(declared.layout, scheme)
+        # Servers run a float32 model in bfloat16.
+        other = isinstance(support, Serves) and support.needs_bfloat16 and dtype == "float16"
+        if other or dtype in engine.contract.failing_dtypes.get((declared.layout, weights), ()):
             yield rules.FIRST_FORWARD.error(
                 "config.json: dtype",
                 f"It is {dtype}, in which {engine} fails on {weights.name} at the first forward.",

@@ -2,49 +2,57 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import is_tied
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, PLAIN_FP8
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.engines.serving import engine_aliases
+from quant_pipeline.engines.mix import Mix
+from quant_pipeline.engines.serving import broken_limits, engine_aliases
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats.scheme import (
-    FP8_BLOCKS,
-)
+from quant_pipeline.formats.scheme import FP8_BLOCKS
 
 RULE = rules.ENGINE_ARCHITECTURE
 FP8_BLOCK = 128
 
 
 def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    yield from _check_experts(checkpoint, engine)
+    yield from _check_mix(checkpoint, engine)
     yield from _check_placeholders(checkpoint, engine)
     yield from _check_exclusions(checkpoint, engine)
     yield from _check_model_class(checkpoint, engine)
     yield from _check_aliases(checkpoint, engine)
 
 
-def _check_experts(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    whole = {scheme.weights.kind for scheme in checkpoint.declared.schemes}
-    experts = {
-        name: linear.scheme.weights.kind if linear.is_quantized and linear.scheme else None
-        for name, linear in checkpoint.linears.items()
-        if experts_name(name) and checkpoint.is_in_decoder(name)
+def _check_mix(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    schemes = {
+        name: linear.scheme if linear.is_quantized else None
+        for name, linear in checkpoint.decoder_linears.items()
     }
-    for limit in engine.contract.expert_limits:
-        if (
-            experts
-            and limit.model(checkpoint.config)
-            and limit.applies(set(experts.values()), whole)
-        ):
-            yield RULE.error(
-                str(experts_name(next(iter(experts)))),
-                f"{engine} {limit.reason} ({limit.source}).",
-                "Serve it on another engine, or choose another format.",
-            )
+    experts = {name: scheme for name, scheme in schemes.items() if experts_name(name)}
+    dense = {scheme for name, scheme in schemes.items() if scheme and name not in experts}
+    head = checkpoint.quantized_head
+    mix = Mix(dense, {*experts.values()}, checkpoint.known[head][1] if head else None)
+    layout, config = checkpoint.declared.layout, checkpoint.config
+    headless = broken_limits(engine, layout, replace(mix, head=None), config)
+    for limit in broken_limits(engine, layout, mix, config):
+        first = next(map(experts_name, experts), None) if limit in headless else head
+        yield RULE.error(
+            first or "config.json",
+            f"{engine} {limit.reason} ({limit.source}).",
+            "Serve it on another engine, or choose another format.",
+        )
+    if head and is_tied(config):
+        yield rules.SCALES_CONSUMED.error(
+            head,
+            f"It is stored quantized, but config.json ties it to the embeddings. {engine} ignores "
+            "it or fails.",
+            "Set tie_word_embeddings to false.",
+        )
 
 
 def _check_placeholders(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:

@@ -26,10 +26,12 @@ from quant_pipeline.formats.scheme import (
     E2M1,
     FP8,
     FP8_BLOCKS,
+    FP8_GROUPS,
     FP8_ROWS,
     FP8_TOKENS,
     INT4,
     INT4_AWQ,
+    INT4_BYTES,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -46,6 +48,7 @@ _PACKINGS = {
     **dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), (("float-quantized", "naive-quantized"), None)),
     NVFP4: (("nvfp4-pack-quantized",), "float8_e4m3fn"),
     INT4_AWQ: (("pack-quantized",), None),
+    INT4_BYTES: (("int-quantized",), None),
     MXFP4: (("mxfp4-pack-quantized",), "uint8"),
     MXFP8: (("mxfp8-quantized",), "uint8"),
 }
@@ -86,13 +89,17 @@ def declare(config: Config) -> Declaration:
 
 def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
     """The rows and columns of a linear whose codes have this shape."""
+    if scheme.weights.kind is INT4_BYTES:
+        return stored
     return stored[0], stored[1] * {INT4: 8, E2M1: 2}.get(scheme.weights.element, 1)
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
     """Every tensor that a linear may have. The first holds its codes."""
     weights = scheme.weights
-    if weights.is_integer:
+    if weights.kind is INT4_BYTES:
+        expected = {"weight": Expected(("I8",), ((rows, columns),))}
+    elif weights.is_integer:
         expected = {
             "weight_packed": Expected(("I32",), ((rows, columns // 8),)),
             "weight_shape": Expected(("I64", "I32"), ((2,),)),
@@ -134,10 +141,13 @@ def _scheme(group: Config, packing: str | None) -> Scheme:
     exotic = weights.get("actorder") in ("group", "dynamic", True) or weights.get("dynamic")
     if exotic or packing not in _KNOWN_PACKINGS or (inputs and not activations):
         return Scheme(f"{label}, packed as {packing}")
-    if element == ("int", 4) and strategy in ("group", "channel") and not inputs:
-        return Scheme(
-            label, replace(INT4_AWQ, block=(1, size), symmetric=weights.get("symmetric", True))
-        )
+    if element == ("int", 4) and strategy in ("group", "channel"):
+        kind = INT4_BYTES if packing == "int-quantized" else INT4_AWQ
+        integers = replace(kind, block=(1, size), symmetric=weights.get("symmetric", True))
+        if activations in (None, FP8_TOKENS) and (integers.symmetric or kind is INT4_AWQ):
+            return Scheme(label, integers, activations)
+    if packing == "int-quantized" and element[0] == "int":
+        return Scheme(f"{label}, packed as {packing}")
     if not weights.get("symmetric", True):
         return Scheme(f"asymmetric {label}")
     if element == ("float", 8) and strategy == "tensor":
@@ -162,7 +172,7 @@ def _activations(inputs: Config) -> Quantizer | None:
         return pair[1]
     if _element(inputs) != ("float", 8) or not inputs.get("dynamic"):
         return None
-    return replace(FP8_TOKENS, block=(1, size)) if size and size > 0 else FP8_TOKENS
+    return replace(FP8_GROUPS, block=(1, size)) if size and size > 0 else FP8_TOKENS
 
 
 def _contradiction(scheme: Scheme, weights: Config, packing: str | None) -> str | None:

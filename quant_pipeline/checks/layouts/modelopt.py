@@ -21,6 +21,7 @@ from quant_pipeline.formats.scheme import (
     E2M1,
     FP8,
     FP8_BLOCKS,
+    FP8_GROUPS,
     FP8_ROWS,
     FP8_TOKENS,
     INT4_AWQ,
@@ -28,6 +29,7 @@ from quant_pipeline.formats.scheme import (
     MXFP8,
     NVFP4,
     NVFP4_AWQ,
+    W4A8_AWQ,
     W4A8_MXFP4,
     Scheme,
 )
@@ -42,11 +44,13 @@ _ALGORITHMS = {
     for scheme in (
         Scheme("FP8", FP8, FP8),
         Scheme("FP8_PER_CHANNEL_PER_TOKEN", FP8_ROWS, FP8_TOKENS),
-        Scheme("FP8_PB_WO", FP8_BLOCKS),
+        # "WO" is for weight-only, but every engine rounds its inputs.
+        Scheme("FP8_PB_WO", FP8_BLOCKS, FP8_GROUPS),
         Scheme("NVFP4", NVFP4, NVFP4),
         Scheme("NVFP4_AWQ", NVFP4_AWQ, NVFP4),
         Scheme("W4A16_NVFP4", NVFP4),
         Scheme("W4A16_AWQ", INT4_AWQ),
+        W4A8_AWQ,
         W4A8_MXFP4,
         Scheme("MXFP4", MXFP4, DYNAMIC_MXFP4),
         Scheme("W4A16_MXFP4", MXFP4),
@@ -99,11 +103,12 @@ def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
         codes = Expected(("U8",), ((rows, columns // 2),))
     else:
         codes = Expected(("F8_E4M3",), ((rows, columns),))
+    has_global_scale = scheme.weights.scale_type == "e4m3" or scheme.is_like(W4A8_AWQ)
     return {
         "weight": codes,
         "weight_scale": expected_weight_scale(scheme.weights, rows, columns),
         # Other formats may carry it as a placeholder, which only a weight mapper looks at.
-        GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=scheme.weights.scale_type == "e4m3"),
+        GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=has_global_scale),
         "input_scale": Expected(FLOATS, SCALAR, required=scheme.has_input_scale),
         "pre_quant_scale": Expected(FLOATS, ((columns,),), required=False),
     }

@@ -20,7 +20,7 @@ from quant_pipeline.checks.numbers.simulation import head_rounded_like, rounded_
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.driver import each_layer
-from quant_pipeline.models.layer import Layer
+from quant_pipeline.models.layer import Head, Layer
 from quant_pipeline.models.streaming import StreamedModel
 
 
@@ -51,13 +51,13 @@ class Comparison:
         if fault := _fault(self._embedded.hidden.float(), embedded.hidden.float(), usual):
             yield rules.PACKED_VALUES.error("embeddings", f"{fault} {cause}")
 
-        def logits(model: StreamedModel) -> Tensor:
-            raw = model.logits(tokens, self._batch.hidden.to(model.inventory.dtype)).float()
+        def logits(model: StreamedModel, head: Head | None = None) -> Tensor:
+            raw = model.logits(tokens, self._batch.hidden.to(model.inventory.dtype), head).float()
             return raw - raw.mean(-1, keepdim=True)
 
         expected = logits(self._original)
-        with head_rounded_like(self._checkpoint, self._original):
-            usual = max(usual, token_error(expected, logits(self._original)))
+        if head := head_rounded_like(self._checkpoint, self._original):
+            usual = max(usual, token_error(expected, logits(self._original, head)))
         if fault := _fault(expected, logits(self._model), usual):
             yield rules.ANSWERS_AGREE.error("logits", f"{fault} {cause}", "Quantize again.")
 

@@ -5,6 +5,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -73,8 +74,8 @@ def _compare_logits(
         original, tokens, lambda index: rounded_like(checkpoint, original.layer(index), True)
     )
     kl = compare(expected, model.log_probabilities(run.states), tokens).kl
-    with head_rounded_like(checkpoint, original):
-        nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
+    rounded = replace(rounded, head=head_rounded_like(checkpoint, original))
+    nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
     message = (
         f"On {tokens.numel()} probe tokens, their KL from the source's is {kl:.3g}. "
         f"Nearest rounding in the same formats gives {nearest:.3g}."

@@ -15,7 +15,7 @@ from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.layouts.declaration import WEIGHT_SCALES
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
-from quant_pipeline.formats.scheme import Scheme
+from quant_pipeline.formats.scheme import INT4_BYTES, Scheme
 
 # The value of each nibble: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -90,7 +90,7 @@ def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme,
 
 def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
     stored = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
-    if scheme.weights.element.bits == 8:
+    if scheme.weights.element.bits == 8 or scheme.weights.kind is INT4_BYTES:
         return stored.float()
     if not scheme.weights.is_integer:
         return _unpack(stored, E2M1)

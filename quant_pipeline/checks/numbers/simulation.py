@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -18,10 +15,9 @@ from quant_pipeline.checks.files.against_source import logical_shapes
 from quant_pipeline.checks.files.cache import attention_modules
 from quant_pipeline.checks.numbers.reader import DecodedLinear, read_cache_scales, read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.formats.rounding import global_scale, round_inputs
-from quant_pipeline.formats.scheme import Quantizer
-from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
-from quant_pipeline.models.rtn import nearest_overlay, round_matrix
+from quant_pipeline.formats.rounding import round_inputs
+from quant_pipeline.models.layer import Head, HiddenStates, Layer, Overlay
+from quant_pipeline.models.rtn import nearest_head, nearest_overlay
 from quant_pipeline.models.streaming import StreamedModel
 
 PROBE_SEQUENCES = 2
@@ -122,22 +118,12 @@ def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) 
     return overlay
 
 
-@contextmanager
-def head_rounded_like(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[None]:
-    """While this lasts, the source's head is rounded if the checkpoint's is."""
-
-    def rounded(weights: Quantizer, head: Any, inputs: tuple[Tensor], _output: Tensor) -> Tensor:
-        whole = head.weight.float()
-        scale = global_scale(whole.abs().amax(), weights) if weights.global_scale else None
-        weight = round_matrix(whole, weights, scale)
-        return F.linear(inputs[0], weight.to(head.weight.dtype), head.bias)
-
-    with ExitStack() as hooks:
-        for name, (_, scheme) in checkpoint.known.items():
-            if name.endswith("lm_head"):
-                head = model.skeleton.get_output_embeddings()
-                hooks.enter_context(head.register_forward_hook(partial(rounded, scheme.weights)))
-        yield
+def head_rounded_like(checkpoint: StoredCheckpoint, model: StreamedModel) -> Head | None:
+    """The source's head, rounded as the checkpoint's weights are if those are quantized."""
+    if (name := checkpoint.quantized_head) is None:
+        return None
+    scheme = replace(checkpoint.known[name][1], inputs=None)
+    return nearest_head(model.weight(model.inventory.head), scheme)
 
 
 def token_error(expected: Tensor, got: Tensor) -> float:

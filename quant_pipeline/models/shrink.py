@@ -45,15 +45,15 @@ CEILINGS = {
 }
 
 
-def shrink_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A config of the same class and features, WIDTH wide."""
+def shrink_config(config: PreTrainedConfig, width: int = WIDTH) -> PreTrainedConfig:
+    """A config of the same class and features, and of this width."""
     text = config.get_text_config()
     layers = _first_layer_of_each_kind(text)
     spare = (index for index in range(text.num_hidden_layers) if index not in layers)
     wanted = _parameter_kinds(config)
     # Some kinds follow from a layer's index alone, such as experts in every third layer.
     while True:
-        small = type(config).from_dict(_shrink(config, text, sorted(layers)))
+        small = type(config).from_dict(_shrink(config, text, sorted(layers), width))
         if len(layers) >= 2 and _parameter_kinds(small) >= wanted:
             return small
         if len(layers) >= MOST_LAYERS or (index := next(spare, None)) is None:
@@ -86,14 +86,16 @@ def _parameter_kinds(config: PreTrainedConfig) -> set[str]:
     return {re.sub(r"\.\d+\.", ".N.", name) for name, _ in model.named_parameters()}
 
 
-def _shrink(config: PreTrainedConfig, text: PreTrainedConfig, layers: list[int]) -> dict[str, Any]:
+def _shrink(
+    config: PreTrainedConfig, text: PreTrainedConfig, layers: list[int], width: int
+) -> dict[str, Any]:
     values = copy.deepcopy(config.to_dict())
-    sizes = _sizes(config)
+    sizes = _sizes(config, width)
     if config is text:
         sizes["num_hidden_layers"] = len(layers)
         for key, column in _per_layer_lists(values, text.num_hidden_layers).items():
             values[key] = [column[index] for index in layers]
-        _fit_rotary_tables(values.get("rope_parameters") or {}, text, WIDTH // HEADS)
+        _fit_rotary_tables(values.get("rope_parameters") or {}, text, width // HEADS)
     else:
         sizes["num_hidden_layers"] = 1
     for name, size in sizes.items():
@@ -103,11 +105,11 @@ def _shrink(config: PreTrainedConfig, text: PreTrainedConfig, layers: list[int])
     values |= {key: token for key, token in SPECIAL_TOKEN_IDS.items() if key in values}
     for key, part in vars(config).items():
         if isinstance(part, PreTrainedConfig):
-            values[key] = _shrink(part, text, layers)
+            values[key] = _shrink(part, text, layers, width)
     return values
 
 
-def _sizes(config: PreTrainedConfig) -> dict[str, int]:
+def _sizes(config: PreTrainedConfig, width: int) -> dict[str, int]:
     def value(key: str) -> int:
         found = getattr(config, key, None)
         return found if isinstance(found, int) else 0
@@ -116,16 +118,16 @@ def _sizes(config: PreTrainedConfig) -> dict[str, int]:
         return HEADS if value(keys) == value(queries) else min(value(keys), HEADS // 2)
 
     return {
-        **dict.fromkeys(AS_WIDE_AS_THE_MODEL.split(), WIDTH),
-        **dict.fromkeys(TWICE_AS_WIDE.split(), 2 * WIDTH),
-        **dict.fromkeys(AS_WIDE_AS_A_HEAD.split(), WIDTH // HEADS),
+        **dict.fromkeys(AS_WIDE_AS_THE_MODEL.split(), width),
+        **dict.fromkeys(TWICE_AS_WIDE.split(), 2 * width),
+        **dict.fromkeys(AS_WIDE_AS_A_HEAD.split(), width // HEADS),
         **{key: min(value(key), ceiling) for key, ceiling in CEILINGS.items()},
         "vocab_size": VOCABULARY,
         "num_attention_heads": HEADS,
         "num_key_value_heads": key_heads("num_key_value_heads", "num_attention_heads"),
         "linear_num_value_heads": HEADS,
         **dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), HEADS * (value("mamba_expand") or 2)),
-        "mamba_d_ssm": WIDTH * value("mamba_expand"),
+        "mamba_d_ssm": width * value("mamba_expand"),
         "linear_num_key_heads": key_heads("linear_num_key_heads", "linear_num_value_heads"),
     }
 

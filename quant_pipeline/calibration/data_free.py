@@ -1,0 +1,49 @@
+"""Nearest rounding straight from the files, a matrix at a time. The model is never run."""
+
+from collections import defaultdict
+
+import torch
+
+from quant_pipeline.calibration.codes import layer_file, write_head, write_layer
+from quant_pipeline.calibration.fitting import fit
+from quant_pipeline.calibration.job import Job
+from quant_pipeline.calibration.methods import RTN
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.finite import refuse_unusable_weights
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.progress import track
+
+
+def round_weights(job: Job) -> None:
+    model, recipe = job.model, job.recipe
+    # By layer. The members of a fused matrix share a global scale, so they are read together.
+    fused: dict[int, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))
+    for linear in map(model.inventory.linears.__getitem__, recipe.linears):
+        fused[linear.layer][linear.fused].append(linear)
+    plans = [recipe.schemes(plan) for plan in job.plans]
+    for index in track(range(model.inventory.layer_count), "Rounding"):
+        if (file := layer_file(job.out, index)).exists():  # From a run that was interrupted.
+            continue
+        candidates = [
+            _round(job, linears, formats[linears[0].name], recipe.rotate)
+            for linears in fused[index].values()
+            for formats in plans
+            if linears[0].name in formats
+        ]
+        model.refuse_if_changed()
+        write_layer(file, candidates, {}, {}, {}, {"fold_error": {}, "tokens": {}})
+    if recipe.head:
+        head = model.inventory.head
+        write_head(job.out, _round(job, [head], recipe.scheme(recipe.head), None)[head.name])
+        model.refuse_if_changed()
+
+
+def _round(
+    job: Job, linears: list[Linear], format: Format, rotation: int | None
+) -> dict[str, QuantizedWeight]:
+    weights = {linear.weight: job.model.weight(linear) for linear in linears}
+    refuse_unusable_weights(weights)
+    matrix = rotate(torch.cat([*weights.values()]).float(), rotation)
+    return fit([linears], matrix[None], None, None, format, RTN)

@@ -1,0 +1,43 @@
+"""`--layer WHICH=FORMAT`: some layers, pinned to a format of their own."""
+
+import re
+from typing import NamedTuple
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import SOURCE, parse_format
+
+HEAD = "lm_head"
+ROLES = ("attention", "mlp", "experts", "shared_experts", HEAD)
+# What users call SOURCE.
+NONE = "none"
+ENDS = re.compile(r"(first|last):([1-9][0-9]{0,5})")
+EXAMPLES = "Write it like experts=nvfp4, first:2=none or '*.down_proj=fp8'."
+
+
+class Pin(NamedTuple):
+    # One of ROLES, `first:N`, `last:N`, or a glob.
+    which: str
+    format: str
+
+    def __str__(self) -> str:
+        return f"{self.which}={NONE if self.format == SOURCE else self.format}"
+
+
+def parse_pin(text: str) -> Pin:
+    which, _, format = (part.strip() for part in text.partition("="))
+    if not which or not format:
+        raise Refusal(f"--layer {text!r} is not WHICH=FORMAT.", EXAMPLES)
+    if "=" in format or "," in text:
+        raise Refusal(f"--layer {text!r} holds several settings.", "Give --layer once for each.")
+    word = which.lower().replace("-", "_").replace(" ", "")
+    if word in ROLES or ENDS.fullmatch(word):
+        which = word
+    elif ":" in word or word in ("first", "last"):
+        raise Refusal(f"--layer {text!r} is not first:N or last:N, with N from 1 up.", EXAMPLES)
+    if format.lower() == NONE:
+        return Pin(which, SOURCE)
+    try:
+        return Pin(which, parse_format(format))
+    except Refusal as refusal:
+        fix = f"{refusal.fix.removesuffix('.')}, or {NONE}."
+        raise Refusal(f"--layer {text!r}: {refusal.cause}", fix) from None

@@ -1,0 +1,47 @@
+"""Whether a linear's shape suits a format, on every engine and every rank."""
+
+from collections.abc import Iterable, Sequence
+
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.engines.contract import Serves
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.sharding import block_obstacle, shard_obstacle, width_obstacle
+from quant_pipeline.formats.scheme import Quantizer
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.request import Request
+
+INT4_GROUPS = (128, 64, 32)
+
+
+def int4_group(request: Request, linears: list[Linear]) -> int:
+    """The largest of the groups that fit the most weights."""
+    accepted = [parse_engine(engine).contract.int4_groups for engine in request.engine]
+    groups = [size for size in INT4_GROUPS if all(size in own or not own for own in accepted)]
+
+    def weights_that_fit(size: int) -> int:
+        split = uneven(linears, size, request.tp)
+        return sum(linear.rows * linear.columns for linear in linears if linear.name not in split)
+
+    return max(groups, key=weights_that_fit)
+
+
+def uneven(linears: Iterable[Linear], block: int | None, tp: int) -> dict[str, str]:
+    """Those whose inputs make no whole blocks on each rank, with the reason."""
+    reasons = ((one, shard_obstacle(one.name, one.rows, one.columns, block, tp)) for one in linears)
+    return {linear.name: reason for linear, reason in reasons if reason}
+
+
+def misfit(
+    linear: Linear, quantizer: Quantizer, kernels: Sequence[Serves], config: Config, tp: int
+) -> str | None:
+    """Why the linear can't have these weights, if so. `kernels` are the engines' for them."""
+    name, rows, columns, (down, across) = linear.name, linear.rows, linear.columns, quantizer.block
+    if reason := shard_obstacle(name, rows, columns, across, tp):
+        return reason
+    if rows % (down or 1):
+        return f"its {rows} outputs do not make whole blocks of {down}"
+    if quantizer.is_integer and rows % 2:
+        return f"its {rows} outputs cannot be packed in pairs"
+    multiple = max((kernel.multiple_for(name) for kernel in kernels), default=1)
+    reason = block_obstacle(config, name, rows, down, tp)
+    return reason or width_obstacle(config, name, rows, columns, multiple, tp)
