@@ -12,7 +12,6 @@ from benchmarks.protocol import Protocol
 from benchmarks.rows import SUITES
 from benchmarks.work import Work
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS
 from quant_pipeline.request import parse_formats
 
 TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
@@ -22,7 +21,7 @@ TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub id or folder.")
 @click.option("--calibration", type=TEXT, required=True, help="JSON Lines with a `text` field.")
 @click.option("--evaluation", type=TEXT, required=True, help="The same, to score on.")
-@click.option("--format", "formats", default=",".join(FORMATS), help="Formats, comma-separated.")
+@click.option("--format", "formats", default="all", help="Formats, comma-separated.")
 @click.option("--samples", default=Protocol.samples, help="Documents to calibrate on.")
 @click.option("--windows", default=Protocol.windows, help="Documents to score on.")
 @click.option("--length", default=Protocol.length, help="Tokens of each document.")

@@ -34,6 +34,7 @@ VARIANTS = {
     "best without sequential fit": ("best", {"sequential": False}),
     "best with descent, not sequential": ("best", {"sequential": False, "descent_sweeps": 1}),
     "best with descent": ("best", {"descent_sweeps": 1}),
+    "best without scale search": ("best", {"search_scales": False}),
     "best without descent": ("best", {"descent_sweeps": 0}),
     "best without smoothing": ("best", {"smoothing": None}),
     "best with smoothing": ("best", {"smoothing": "balance"}),

@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from quant_pipeline.engines.serving import layouts_for
-
 LENGTH = 256
 # Layers and samples.
 SIZES = {"base": (2, 4), "ten times the layers": (20, 4), "ten times the samples": (2, 40)}
@@ -35,21 +33,23 @@ def build_models(folder: Path) -> None:
         byte_tokenizer().save_pretrained(folder / str(layers))
 
 
-def quantize(source: Path, samples: int, device: str) -> None:
+def quantize(source: Path, samples: int, format: str, method: str, device: str) -> None:
     import torch
 
     from quant_pipeline.calibration.calibrate import calibrate
+    from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+    from quant_pipeline.export import compressed  # noqa: F401 (Imports are not timed.)
     from quant_pipeline.export.checkpoint import export
     from quant_pipeline.planning.feasibility import make_recipe
     from quant_pipeline.request import Request
 
-    request = Request(model=str(source), revision="", format="nvfp4")
+    request = Request(model=str(source), revision="", format=format, method=method)
     recipe, tokens = make_recipe(request, source), torch.randint(3, 300, (samples, LENGTH))
     clock = time.process_time if device == "cpu" else time.perf_counter
     with tempfile.TemporaryDirectory() as work:
         started, codes = clock(), Path(work, "codes")
         assert calibrate(source, tokens, recipe, codes, device).passed
-        layouts = layouts_for(request, [request.format], {})
+        layouts = dict.fromkeys(request.engine, COMPRESSED_TENSORS)
         assert export(request, source, codes, layouts, Path(work, "export"), device).passed
         seconds = clock() - started
     print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
@@ -64,19 +64,22 @@ def in_own_process(*arguments: object) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--format", default="nvfp4")
+    parser.add_argument("--method", default="best")
     parser.add_argument("--build", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--quantize", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.build:
         return build_models(args.build)
     if args.quantize:
-        return quantize(Path(args.quantize[0]), int(args.quantize[1]), args.device)
+        source, samples = args.quantize
+        return quantize(Path(source), int(samples), args.format, args.method, args.device)
     with tempfile.TemporaryDirectory() as folder:
         in_own_process("--build", folder)
         base = None
         for name, (layers, samples) in SIZES.items():
-            work = ("--quantize", Path(folder, str(layers)), samples, "--device", args.device)
-            seconds, megabytes = json.loads(in_own_process(*work).splitlines()[-1])
+            work = ("--quantize", Path(folder, str(layers)), samples)
+            seconds, megabytes = json.loads(in_own_process(*sys.argv[1:], *work).splitlines()[-1])
             base = base or (seconds, megabytes)
             ratios = f"{seconds / base[0]:.1f} | {megabytes / base[1]:.2f}"
             print(f"| {name} | {layers} | {samples} | {seconds:.1f} | {megabytes:.0f} | {ratios} |")

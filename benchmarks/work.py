@@ -93,7 +93,7 @@ class Work:
             self._tokens["calibration"],
         )
         (folder / "job.json").write_text(json.dumps(asdict(job)))
-        python = _peers_python() if apart else sys.executable
+        python = peers_python() if apart else sys.executable
         command = [python, "-m", f"benchmarks.peers.{script}", str(folder / "job.json")]
         result: dict[str, Any] = measure(command, protocol, folder)
         if result["exit_status"] == 0:
@@ -142,6 +142,6 @@ class Work:
         (self._folder(row) / "run.json").write_text(json.dumps(result, indent=1))
 
 
-def _peers_python() -> str:
+def peers_python() -> str:
     subprocess.run(["make", "--silent", "peers"], cwd=ROOT, stdout=sys.stderr, check=True)
     return str(ROOT / ".venv-peers/bin/python")

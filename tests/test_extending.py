@@ -3,18 +3,17 @@
 from dataclasses import replace
 
 import pytest
+from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 
 from quant_pipeline import rules
 from quant_pipeline.checks.files import all_rules
 from quant_pipeline.engines import vllm
 from quant_pipeline.engines.engine import CONTRACTS, SERVERS
 from quant_pipeline.formats import FORMATS, Format
-from quant_pipeline.formats.scheme import FP8_BLOCKS, FP8_ROWS, FP8_TOKENS, NVFP4
+from quant_pipeline.formats.scheme import FP8_ROWS
 from quant_pipeline.rehearsal.rehearse import rehearse
 from tests.rehearsal.helpers import request
 from tests.tiny_models import build_tiny_model
-
-FP8_GROUPS = replace(FP8_TOKENS, block=(1, 128))
 
 
 @pytest.fixture(scope="module")
@@ -26,18 +25,12 @@ def errors(outcome):
     return [finding for finding in outcome.findings if finding.severity == "error"]
 
 
-@pytest.mark.parametrize(
-    ("row", "engines"),
-    [
-        (Format("nvfp4a16", NVFP4, preset="NVFP4A16", modelopt="w4a16_nvfp4"), ["trtllm"]),
-        (Format("fp8_dynamic", FP8_ROWS, FP8_TOKENS, preset="FP8_DYNAMIC", modelopt=""), []),
-        (Format("fp8_block", FP8_BLOCKS, FP8_GROUPS, preset="FP8_BLOCK", modelopt=""), []),
-    ],
-    ids=["weight-only", "dynamic inputs", "2-D blocks"],
-)
-def test_a_new_row_passes_the_whole_chain(row, engines, model, tmp_path, monkeypatch):
+def test_a_new_row_passes_the_whole_chain(model, tmp_path, monkeypatch):
+    row = Format("fp8a16", FP8_ROWS, None, preset="FP8A16", modelopt="")
+    weights = PRESET_SCHEMES["FP8_DYNAMIC"]["weights"]
+    monkeypatch.setitem(PRESET_SCHEMES, row.preset, {"weights": weights})
     monkeypatch.setitem(FORMATS, row.name, row)
-    wanted = request(row.name, engine=["transformers", *engines])
+    wanted = request(row.name, engine=["transformers", "vllm"])
     assert errors(rehearse(wanted, model, tmp_path, "cpu")) == []
 
 

@@ -20,10 +20,10 @@ from quant_pipeline.checks.files.all_rules import is_decodable
 from quant_pipeline.checks.numbers.simulation import DecodedTensors, layer_overlay, read_layer
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import write_checkpoint
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import ALL
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.streaming import StreamedModel
@@ -48,7 +48,7 @@ class Export:
 
 EXPORTS = [
     Export(*one)
-    for one in product(("llama", "qwen3_moe"), FORMATS, ("rtn", "gptq", "best"), ("vllm", "trtllm"))
+    for one in product(("llama", "qwen3_moe"), ALL, ("rtn", "gptq", "best"), ("vllm", "trtllm"))
     # TensorRT-LLM has no kernel for these, so they are never written.
     if (one[0], one[1], one[3]) != ("qwen3_moe", "int4_awq", "trtllm")
 ]
@@ -128,8 +128,9 @@ class Checkpoints:
         if not folder.exists():
             source, engine = self.source(export), export.engine
             options = {"format": export.format, "method": export.method, "engine": [engine]}
+            config = read_config(source)
             recipe = make_recipe(Request(model="tiny", revision="0", **options), source)
-            layout = layout_for(engine, {export.format}, read_config(source))
+            layout = layout_for(engine, anywhere([export.format], config), config)
             with TemporaryDirectory() as codes:
                 assert calibrate(source, CALIBRATION, recipe, Path(codes), "cpu").passed
                 write_checkpoint(source, Codes(Path(codes)), layout, [parse_engine(engine)], folder)

@@ -1,10 +1,10 @@
-"""llm-compressor's GPTQ, and AutoRound through llm-compressor's modifier."""
+"""llm-compressor's GPTQ and data-free path, and AutoRound through llm-compressor's modifier."""
 
 from typing import Any
 
 from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
-from llmcompressor import oneshot
+from llmcompressor import model_free_ptq, oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.transform import QuIPModifier
@@ -44,6 +44,10 @@ def modifiers(job: Job) -> list[Any]:
 
 
 def quantize(job: Job) -> dict[str, Any]:
+    if job.method == "model_free":
+        ignore = ["lm_head", "re:.*embed_tokens"]
+        model_free_ptq(job.model, job.checkpoint, PRESETS[job.format], ignore=ignore, device="cpu")
+        return {}
     model = AutoModelForCausalLM.from_pretrained(job.model)
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     masks = [[1] * len(ids) for ids in job.tokens]

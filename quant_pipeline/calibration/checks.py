@@ -7,7 +7,7 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Finding
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats import SOURCE, e4m3
 from quant_pipeline.formats.pins import HEAD
 from quant_pipeline.formats.weights import QuantizedWeight
 
@@ -85,7 +85,7 @@ def _check_scales(name: str, weight: QuantizedWeight) -> Iterator[Finding]:
         scale = getattr(weight, part)
         if scale is not None and not (scale.isfinite().all() and (scale > 0).all()):
             yield rules.SCALES_FINITE.error(f"{name}: {part}", "It is zero, NaN or infinite.")
-    if weight.codes.isnan().any():
+    if e4m3.has_nan(weight.codes):
         yield rules.SCALES_FINITE.error(name, "Some of its codes are NaN.")
 
 

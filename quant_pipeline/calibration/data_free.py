@@ -18,19 +18,18 @@ from quant_pipeline.progress import track
 
 def round_weights(job: Job) -> None:
     model, recipe = job.model, job.recipe
-    # By layer. The members of a fused matrix share a global scale, so they are read together.
-    fused: dict[int, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))
+    formats = recipe.schemes(recipe.plan())
+    # By layer. The members of a fused matrix are read together if they share a global scale.
+    matrices: dict[int, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))
     for linear in map(model.inventory.linears.__getitem__, recipe.linears):
-        fused[linear.layer][linear.fused].append(linear)
-    plans = [recipe.schemes(plan) for plan in job.plans]
+        is_shared = formats[linear.name].weights.global_scale
+        matrices[linear.layer][linear.fused if is_shared else linear.name].append(linear)
     for index in track(range(model.inventory.layer_count), "Rounding"):
         if (file := layer_file(job.out, index)).exists():  # From a run that was interrupted.
             continue
         candidates = [
             _round(job, linears, formats[linears[0].name], recipe.rotate)
-            for linears in fused[index].values()
-            for formats in plans
-            if linears[0].name in formats
+            for linears in matrices[index].values()
         ]
         model.refuse_if_changed()
         write_layer(file, candidates, {}, {}, {}, {"fold_error": {}, "tokens": {}})
@@ -45,5 +44,6 @@ def _round(
 ) -> dict[str, QuantizedWeight]:
     weights = {linear.weight: job.model.weight(linear) for linear in linears}
     refuse_unusable_weights(weights)
-    matrix = rotate(torch.cat([*weights.values()]).float(), rotation)
+    matrix = torch.cat([*weights.values()]) if len(linears) > 1 else weights[linears[0].weight]
+    matrix = rotate(matrix.float(), rotation) if rotation else matrix
     return fit([linears], matrix[None], None, None, format, RTN)

@@ -8,7 +8,7 @@ from torch import Tensor
 from quant_pipeline.calibration.gptq import damped, gptq
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import Format
+from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -35,10 +35,10 @@ def fit(
     if whole:
         weight = torch.cat([p / s for p, s in zip(weight.split(rows, 1), whole, strict=True)], 1)
     if hessian is None or not method.compensate:
-        codes, scales = round_to_nearest(weight, quantizer)
+        codes, scales = _nearest(weight, quantizer)
     else:
         codes, scales = _gptq_until_factored(groups, weight, hessian, quantizer, method)
-    codes = codes.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
+        codes = e4m3.encode(codes)
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
     input_scale = static_input_scale(input_amax, format.calibrated_inputs)
     return {
@@ -52,6 +52,18 @@ def fit(
         for i, group in enumerate(groups)
         for j, linear in enumerate(group)
     }
+
+
+def _nearest(weight: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | None]:
+    """A CPU takes a few rows at a time, which stay in its cache from the first step to the last."""
+    block = quantizer.block[0] or 1
+    rows = block * max(1, e4m3.CPU_CHUNK // (block * weight[:, 0].numel()))
+    codes, scales = [], []
+    for piece in weight.split(rows, 1) if weight.is_cpu else [weight]:
+        values, own = round_to_nearest(piece.float(), quantizer)
+        codes.append(e4m3.encode(values))
+        scales += [] if own is None else [own]
+    return torch.cat(codes, 1), torch.cat(scales, 1) if scales else None
 
 
 def _gptq_until_factored(

@@ -20,6 +20,7 @@ from quant_pipeline.engines.contract import (
     only_dynamic_blocks,
     only_methods,
 )
+from quant_pipeline.engines.mix import weights_of
 from quant_pipeline.engines.model_classes import vllm_class
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
@@ -150,6 +151,11 @@ CONTRACT = Contract(
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     mix_limits=(
+        MixLimit(
+            lambda mix: FP8_BLOCKS in weights_of([mix.head]),
+            "expects a row of lm_head's scales for each token, and so can't load them in blocks",
+            HEAD,
+        ),
         MixLimit(
             heads_other_than(),
             "builds this model's lm_head unquantized, whatever the config says",

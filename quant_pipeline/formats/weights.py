@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from quant_pipeline.formats import Format
+from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.rounding import scale_blocks_
 
 
@@ -24,5 +23,5 @@ class QuantizedWeight:
     input_scale: Tensor | None
 
     def dequantize(self) -> Tensor:
-        weight = scale_blocks_(self.codes.to(torch.float32, copy=True), self.block_scales)
-        return weight if self.tensor_scale is None else weight * self.tensor_scale
+        weight = scale_blocks_(e4m3.decode(self.codes), self.block_scales)
+        return weight if self.tensor_scale is None else weight.mul_(self.tensor_scale)

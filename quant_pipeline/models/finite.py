@@ -11,7 +11,8 @@ from quant_pipeline.errors import Refusal
 def refuse_unusable_weights(weights: Mapping[str, Tensor]) -> None:
     for name, weight in weights.items():
         # A scalar may be a bound, and then infinite on purpose.
-        if weight.numel() > 1 and (count := int(weight.isfinite().logical_not().sum())):
+        if weight.numel() > 1 and not torch.stack(weight.aminmax()).isfinite().all():
+            count = int(weight.isfinite().logical_not().sum())
             raise Refusal(
                 f"{count:,} of the values in the source's {name} are NaN or infinite.",
                 "Download the model again, or take a checkpoint from before training diverged.",

@@ -106,19 +106,19 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
             "is not. Choose another model.",
         )
     ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
-    head = _head(model, views, len(layers))
+    head = _head(model, views, len(layers), has_files=bool(names))
     by_name = {one.name: one for one in ordered}
     return Inventory(by_name, len(layers), model.dtype, views, unloaded, head, model.config)
 
 
-def _head(model: Any, views: dict[str, ParameterView], layer: int) -> Linear:
+def _head(model: Any, views: dict[str, ParameterView], layer: int, has_files: bool) -> Linear:
     head = model.get_output_embeddings()
     module = next(name for name, one in model.named_modules() if one is head)
     own = f"{module}.weight"
     stored = {view.parameter: name for name, view in views.items()}
     weight = stored.get(own) or saved_names(model, {own: head.weight})[0]
     tied_to = model.get_expanded_tied_weights_keys(all_submodels=True).get(own)
-    source = weight if own in stored else stored.get(tied_to, weight)
+    source = weight if has_files and own in stored else stored.get(tied_to, weight)
     name, (rows, columns) = weight.removesuffix(".weight"), head.weight.shape
     return Linear(name, module, layer, rows, columns, name, name, None, source, None)
 

@@ -126,7 +126,7 @@ def _select(
             layouts = served_layouts(request, mix.widened(FORMATS[wider]), config, servers)
 
     _refuse_split_blocks(request, recipe, chosen, layouts, config)
-    _refuse_misfit_head(recipe, inventory.head, layouts, config)
+    _refuse_misfit_head(recipe, inventory.head, layouts, config, request.tp)
     _refuse_impossible_rotation(request, chosen)
     _refuse_unquantized_experts(request, recipe, linears, left)
     if request.bits is not None:
@@ -232,12 +232,15 @@ def _refuse_split_blocks(
 
 
 def _refuse_misfit_head(
-    recipe: Recipe, head: Linear, layouts: Mapping[str, str], config: Config
+    recipe: Recipe, head: Linear, layouts: Mapping[str, str], config: Config, tp: int
 ) -> None:
     if recipe.head is None:
         return
     format = recipe.scheme(recipe.head)
-    if reason := misfit(head, format.weights, supports(layouts, format), config, tp=1):
+    # Servers pad the vocabulary before they divide it, which only a kernel's tiles don't survive.
+    kernels = supports(layouts, format)
+    share = replace(head, rows=head.rows // tp) if any(k.multiple > 1 for k in kernels) else head
+    if reason := misfit(share, format.weights, kernels, config, tp=1):
         raise Conflict(f"{format.name} does not fit {head.name}: {reason}.", "")
 
 

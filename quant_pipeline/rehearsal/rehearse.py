@@ -180,20 +180,19 @@ def _twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
         turns = sorted(fates[linear.role] or [None], key=lambda one: (one == SOURCE, one or ""))
         return turns[sum(layer > linear.layer for layer in layers[linear.role]) % len(turns)]
 
+    def fits(linear: Linear, format: str) -> bool:
+        return format != SOURCE and not misfit(linear, recipe.scheme(format).weights, (), {}, 1)
+
     by_group = {linear.group: fate(linear) for linear in twin.linears.values()}
     for linear in twin.linears.values():
-        format = by_group[linear.group] or recipe.format
-        if (
-            format == SOURCE
-            or linear.kept
-            or misfit(linear, recipe.scheme(format).weights, (), {}, 1)
-        ):
+        if linear.kept or not fits(linear, by_group[linear.group] or recipe.format):
             by_group[linear.group] = SOURCE
     chosen = {name: by_group[one.group] for name, one in twin.linears.items()}
     return replace(
         recipe,
         linears=tuple(name for name in chosen if chosen[name] != SOURCE),
         pinned={name: format for name, format in chosen.items() if format and format != SOURCE},
+        head=recipe.head if recipe.head and fits(twin.head, recipe.head) else None,
         rotate=recipe.rotate and min(recipe.rotate, WIDTH),
     )
 

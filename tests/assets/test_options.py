@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.request import Options, parse_formats, parse_options
 from quant_pipeline.stages.freeze import freeze_request, refuse_conflicts, with_watched_revision
@@ -76,7 +75,8 @@ def test_a_watched_model_takes_its_options_and_revision_from_the_list(tmp_path, 
 
 def test_formats_in_any_spelling():
     assert parse_formats(["NVFP4,int4-awq", "nvfp4"]) == ["nvfp4", "int4_awq"]
-    assert parse_formats(["All"]) == list(FORMATS)
+    assert parse_formats(["All"]) == ["fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8"]
+    assert parse_formats(["all,W4A8"])[4:] == ["mxfp8", "w4a8"]
 
 
 def test_freezing_fills_in_the_size_for_the_device():

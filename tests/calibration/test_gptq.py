@@ -7,8 +7,7 @@ from quant_pipeline.calibration.gptq import accumulate_hessian, damped, gptq, sy
 from quant_pipeline.calibration.methods import GPTQ, RTN
 from quant_pipeline.calibration.observer import token_weights
 from quant_pipeline.formats import FORMATS, with_group
-from quant_pipeline.formats.rounding import round_to_grid, round_to_nearest
-from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.formats.rounding import round_to_grid, round_to_nearest, scale_blocks_
 
 DESCENT = replace(GPTQ, descent_sweeps=2)
 each_format = pytest.mark.parametrize(
@@ -16,7 +15,7 @@ each_format = pytest.mark.parametrize(
 )
 
 
-def problem(batch=1, rows=40, columns=160):
+def problem(batch=1, rows=128, columns=256):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(batch, 800, columns, generator=generator)
     x = x @ torch.randn(batch, columns, columns, generator=generator)
@@ -30,10 +29,8 @@ def solve(weight, hessian, format, method):
 
 
 def loss(weight, hessian, format, method):
-    error = (
-        weight
-        - QuantizedWeight(format, *solve(weight, hessian, format, method), None, None).dequantize()
-    )
+    codes, scales = solve(weight, hessian, format, method)
+    error = weight - scale_blocks_(codes.contiguous(), scales)
     return (error @ hessian * error).sum().item()
 
 

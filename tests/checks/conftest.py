@@ -8,7 +8,7 @@ from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.request import Request
@@ -31,7 +31,10 @@ def healthy(tmp_path_factory):
         )
         outcome = calibrate(source, TOKENS, make_recipe(request, source), folder / "codes", "cpu")
         assert outcome.passed, outcome.findings
-        codes, layout = Codes(folder / "codes"), layout_for(engine, {format}, read_config(source))
+        codes, layout = (
+            Codes(folder / "codes"),
+            layout_for(engine, anywhere({format}, read_config(source)), read_config(source)),
+        )
         write_checkpoint(source, codes, layout, [parse_engine(engine)], folder / layout)
         return Checkpoint(folder / layout, source, request, codes, outcome.facts)
 

@@ -37,6 +37,7 @@ def llm_compressor(source, format, out):
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
     recipes = {
         "int4_awq": lambda: [GPTQModifier(targets="Linear", scheme="W4A16", ignore=ignore)],
+        "w4a8": lambda: [nearest("W4AFP8")],
         "fp8_cache": lambda: [nearest("FP8", kv_cache_scheme=cache)],
         "rotated": lambda: [
             QuIPModifier(rotations=["v"], transform_type="hadamard", transform_block_size=32),

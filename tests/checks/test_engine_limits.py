@@ -7,7 +7,7 @@ import pytest
 from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.engines.doubts import cache_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.launch import other_release_ran
 from quant_pipeline.planning.feasibility import make_recipe
@@ -62,7 +62,7 @@ def test_a_sparse_attentions_indexer_is_left_alone(tmp_path, engine):
 def test_sglang_fails_on_mxfp8_in_compressed_tensors_layout(healthy):
     assert "no NVIDIA" in caught(healthy("mxfp8").check("sglang"), "engine-format", "").message
     with pytest.raises(Refusal, match=r"10\.0 and up"):
-        layout_for("sglang", {"mxfp8"}, LLAMA, "h100")
+        layout_for("sglang", anywhere({"mxfp8"}, LLAMA), LLAMA, "h100")
 
 
 @pytest.mark.parametrize("model", ["qwen3_moe", "mixtral"])
@@ -71,8 +71,12 @@ def test_sglang_drops_most_models_mxfp4_experts_and_cache_scales(healthy, model)
     config = json.loads((made.folder / "config.json").read_text())
     caught(made.check("sglang"), "engine-architecture", "experts")
     with pytest.raises(Refusal, match="mxfp4 experts"):
-        layout_for("sglang", {"mxfp4"}, config)
-    assert layout_for("sglang", {"mxfp4"}, {"model_type": "qwen3_5_moe", "num_experts": 8})
+        layout_for("sglang", anywhere({"mxfp4"}, config), config)
+    assert layout_for(
+        "sglang",
+        anywhere({"mxfp4"}, {"model_type": "qwen3_5_moe", "num_experts": 8}),
+        {"model_type": "qwen3_5_moe", "num_experts": 8},
+    )
     caught(list(cache_doubts(parse_engine("sglang"), config)), "scales-consumed", "", "warning")
     assert not list(cache_doubts(parse_engine("sglang"), LLAMA))
 

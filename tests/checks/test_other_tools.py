@@ -11,12 +11,14 @@ from transformers import AutoModelForCausalLM
 from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.checks.numbers.reader import read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import ALL
 from tests.checks.helpers import Checkpoint, caught, errors, flatten, run_peer
+from tests.loadtest.exports import scale_weights
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 
 PEERS_PYTHON = Path(__file__).parents[2] / ".venv-peers/bin/python"
-FIVE = [f"llama:{format}" for format in FORMATS]
+FIVE = [f"llama:{format}" for format in ALL]
+DOWN = "model.layers.0.mlp.down_proj"
 RC15 = "trtllm@1.3.0rc15"
 
 MODELOPT = [*FIVE, "llama:fp8_cache", "gemma3:int4_awq", "qwen2:int4_awq", "qwen3_5:fp8"]
@@ -31,6 +33,8 @@ LLM_COMPRESSOR += [
     "qwen3_moe:fp8",
     "qwen3_moe:mxfp4",
 ]
+UNPACKED = "whole_heads:w4a8"
+DEPLOYED = ["llama:fp8_dynamic", "whole_heads:fp8_block", "llama:nvfp4a16", UNPACKED]
 FAULTY = ["float32:mxfp8", "qwen3_moe:nvfp4", "mixtral:fp8", "qwen3_5_multimodal:fp8"]
 
 
@@ -58,7 +62,7 @@ def in_peers_environment(tool, models, tmp_path_factory, cases):
 
 @pytest.fixture(scope="module")
 def llm_compressor(models, tmp_path_factory):
-    cases = [*LLM_COMPRESSOR, *FAULTY, "llama:rotated", "llama:w8a8"]
+    cases = [*LLM_COMPRESSOR, *FAULTY, UNPACKED, "llama:rotated", "llama:w8a8"]
     return in_peers_environment("llm_compressor", models, tmp_path_factory, cases)
 
 
@@ -125,7 +129,7 @@ def test_modelopts_silent_corruption_of_qwen3_5_is_caught(modelopt, case):
     assert "input_layernorm" in measured.message
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL)
 def test_our_qwen3_5_avoids_those_faults(healthy, format):
     made = healthy(format, RC15, "qwen3_5_multimodal", method="gptq", kv_cache="fp8")
     assert not errors(flatten(made.asset_checks()))
@@ -151,7 +155,9 @@ def test_llm_compressor_raises_no_false_alarm(llm_compressor, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in LLM_COMPRESSOR if case.startswith("llama")])
+@pytest.mark.parametrize(
+    "case", [*(c for c in LLM_COMPRESSOR if c.startswith(("llama", "whole"))), UNPACKED]
+)
 def test_the_reader_agrees_with_the_stock_loader(llm_compressor, case):
     model = AutoModelForCausalLM.from_pretrained(llm_compressor[case].folder)
     model(torch.arange(3, 9)[None])  # The first forward pass decompresses the weights.
@@ -160,6 +166,56 @@ def test_the_reader_agrees_with_the_stock_loader(llm_compressor, case):
     for name in stored.known:
         loaded = model.get_submodule(name).weight.float()
         torch.testing.assert_close(read_linear(stored, name).weight, loaded, rtol=0.01, atol=0)
+
+
+@pytest.mark.slow
+def test_llm_compressors_w4a8_is_healthy_but_not_packed_as_servers_need(llm_compressor):
+    made = llm_compressor[UNPACKED]
+    assert status(made.check(source=True, deep=True)) == "passed"
+    assert status(made.check("transformers", source=True, deep=True)) == "passed"
+    for engine in ("vllm", "sglang"):
+        assert "only packed" in caught(made.check(engine), "engine-format", "int4").message
+
+
+def scale_of(tensors):
+    return tensors[f"{DOWN}.weight_scale"]
+
+
+def with_nan(tensors):
+    values = scale_of(tensors).float()
+    values[0, 0] = torch.nan
+    tensors[f"{DOWN}.weight_scale"] = values.to(scale_of(tensors).dtype)
+
+
+def swap_key_and_value(tensors):
+    for key in [name for name in tensors if "layers.0.self_attn.k_proj" in name]:
+        value = key.replace("k_proj", "v_proj")
+        tensors[key], tensors[value] = tensors[value], tensors[key]
+
+
+PLANTED = {
+    "lost scale": (lambda tensors: tensors.pop(f"{DOWN}.weight_scale"), "tensors-match-scheme"),
+    "transposed scale": (
+        lambda tensors: tensors.update({f"{DOWN}.weight_scale": scale_of(tensors).T.contiguous()}),
+        "tensors-match-scheme",
+    ),
+    "NaN scale": (with_nan, "scales-finite"),
+    "lost norm": (lambda tensors: tensors.pop("model.norm.weight"), "weights-kept"),
+    "doubled scale": (scale_weights(DOWN, 2), "packed-values|function-kept"),
+    "swapped projections": (swap_key_and_value, "packed-values|function-kept"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.parametrize("case", DEPLOYED)
+def test_faults_planted_in_llm_compressors_exports(llm_compressor, case, fault, tmp_path):
+    healthy, (edit, rules) = llm_compressor[case], PLANTED[fault]
+    made = Checkpoint(shutil.copytree(healthy.folder, tmp_path / "damaged"), healthy.source)
+    with made.tensors() as tensors:
+        edit(tensors)
+    found = {finding.rule for finding in errors(made.check(source=True, deep=True))}
+    assert found & {*rules.split("|")}, found
 
 
 @pytest.mark.slow

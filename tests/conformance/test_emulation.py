@@ -59,6 +59,9 @@ def errors(findings):
     [
         *EXTRAS,
         ("qwen2", "mxfp8", {"layout": MODELOPT}),
+        ("qwen3_moe", "fp8_dynamic", {"layout": MODELOPT}),
+        ("llama", "fp8_block", {"layout": MODELOPT}),
+        ("qwen3", "nvfp4a16", {"layout": MODELOPT, "layer": ["attention=fp8", "lm_head=fp8"]}),
         ("qwen3_moe", "int4_awq", {}),
         ("qwen3_moe", "mxfp4", {}),
         ("qwen3_5_multimodal", "fp8", {}),

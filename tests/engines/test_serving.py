@@ -1,8 +1,11 @@
+from itertools import product
+
 import pytest
 
 from quant_pipeline.engines.engine import CONTRACTS, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.engines.serving import (
+    anywhere,
     layout_for,
     refuse_unservable,
     required_exclusions,
@@ -18,17 +21,20 @@ EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8}
 QWEN3_5 = {"model_type": "qwen3_5", "text_config": {"model_type": "qwen3_5_text"}}
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("engine", CONTRACTS)
+@pytest.mark.parametrize(
+    ("engine", "format"), [one for one in product(CONTRACTS, FORMATS) if one != ("sglang", "w4a8")]
+)
 def test_the_engine_decides_the_layout(engine, format):
-    modelopt = engine == "trtllm" or (engine, format) == ("sglang", "mxfp8")
+    modelopt = (engine == "trtllm") != (
+        f"{engine} {format}" in ("sglang mxfp8", "trtllm fp8_block")
+    )
     expected = "modelopt" if modelopt else "compressed-tensors"
-    assert layout_for(engine, {format, SOURCE}, {}) == expected
+    assert layout_for(engine, anywhere({format, SOURCE}, {}), {}) == expected
 
 
 def test_modelopts_layout_where_only_that_works():
-    assert layout_for("sglang", {"nvfp4"}, {}, "h100") == "modelopt"
-    assert layout_for("sglang", {"nvfp4"}, {}, "b200") == "compressed-tensors"
+    assert layout_for("sglang", anywhere({"nvfp4"}, {}), {}, "h100") == "modelopt"
+    assert layout_for("sglang", anywhere({"nvfp4"}, {}), {}, "b200") == "compressed-tensors"
 
 
 @pytest.mark.parametrize(
@@ -56,10 +62,13 @@ def test_refusals_name_the_cause_and_the_fix(options, config, cause, fix):
 
 
 def test_the_wider_candidate_is_one_that_every_engine_mixes():
-    assert wider_candidate(CONTRACTS, "int4_awq", {}) == "fp8"
-    assert wider_candidate(["trtllm"], "int4_awq", {}, "a100") == SOURCE
-    assert wider_candidate(["vllm"], "mxfp4", EXPERTS) == "mxfp8"
-    assert wider_candidate(["vllm", "transformers"], "mxfp4", EXPERTS) == SOURCE
+    assert wider_candidate(CONTRACTS, "int4_awq", anywhere(["int4_awq"], {}), {}) == "fp8"
+    assert wider_candidate(["trtllm"], "int4_awq", anywhere(["int4_awq"], {}), {}, "a100") == SOURCE
+    assert wider_candidate(["vllm"], "mxfp4", anywhere(["mxfp4"], EXPERTS), EXPERTS) == "mxfp8"
+    assert (
+        wider_candidate(["vllm", "transformers"], "mxfp4", anywhere(["mxfp4"], EXPERTS), EXPERTS)
+        == SOURCE
+    )
 
 
 def test_the_workaround_is_for_old_releases_and_qwen3_5_only():

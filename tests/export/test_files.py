@@ -12,7 +12,7 @@ from quant_pipeline.checkpoint.files import read_config, read_headers
 from quant_pipeline.checks.numbers.reader import read_linear
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.engines.serving import layouts_for
+from quant_pipeline.engines.serving import anywhere, layouts_for
 from quant_pipeline.export import shards
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.export.checks import check_export
@@ -38,7 +38,11 @@ def test_both_layouts_hold_exactly_the_calibrated_weights(calibrated, format, wi
 
 def test_export_reports_its_facts_and_passes_its_checks(calibrated, tmp_path):
     run = calibrated("llama", "int4_awq", engine=["transformers", "vllm", "trtllm"])
-    layouts = layouts_for(run.request, [run.request.format], read_config(run.source))
+    layouts = layouts_for(
+        run.request,
+        anywhere([run.request.format], read_config(run.source)),
+        read_config(run.source),
+    )
     outcome = export(run.request, run.source, run.codes.folder, layouts, tmp_path / "out", "cpu")
     assert outcome.passed, outcome.findings
     assert outcome.checks.keys() == EXPORT.checks.keys()

@@ -19,7 +19,9 @@ NAME = "layer"
 def config(layout, format):
     if layout is compressed:
         return test_reader.compressed(format.preset, compressed.PACKINGS[format.weights.kind])
-    algorithm = {"int4_awq": "W4A16_AWQ"}.get(format.name, format.modelopt.upper())
+    algorithm = {"int4_awq": "W4A16_AWQ", "fp8_dynamic": "FP8_PER_CHANNEL_PER_TOKEN"}.get(
+        format.name, format.modelopt.upper()
+    )
     return test_reader.modelopt(algorithm)
 
 
@@ -35,7 +37,7 @@ def config(layout, format):
 )
 def test_the_reader_gets_back_every_weight(layout, format, pairs, blocks, exponent, zeros, seed):
     torch.manual_seed(seed)
-    rows, columns = 2 * pairs, 128 * blocks
+    rows, columns = 2 * pairs * (format.weights.block[0] or 1), 128 * blocks
     # Rows of very different sizes, some of them empty.
     sizes = (3 * torch.randn(rows, 1)).exp() * (torch.rand(rows, 1) >= zeros) * 2.0**exponent
     linear = SimpleNamespace(name=NAME, fused=NAME, rows=rows)
@@ -45,9 +47,11 @@ def test_the_reader_gets_back_every_weight(layout, format, pairs, blocks, expone
         inventory=SimpleNamespace(dtype=torch.bfloat16),
         recipe=SimpleNamespace(rotate=None),
         formats={NAME: format},
+        schemes={format},
+        needs_bfloat16=False,
     )
 
-    tensors = layout.linear_tensors(contents, NAME, weight)
+    tensors = layout.linear_tensors(contents, NAME, weight, [weight])
     decoded = test_reader.decode(config(layout, format), **tensors)
 
     assert torch.equal(decoded.weight, weight.dequantize())

@@ -42,7 +42,7 @@ def test_a_healthy_export_runs(exported, format, tmp_path):
     assert all(sample["original"] and sample["quantized"] for sample in engine["samples"])
     assert 0 < facts["layer_error"][0] < facts["layer_error"][1] < 1
     assert engine["original_distance"] < 1e-4
-    runs_in_any_dtype = format in ("fp8", "int4_awq")
+    runs_in_any_dtype = format.startswith("fp8") or format in ("int4_awq", "w4a8")
     assert [*engine["failing_dtypes"]] == ([] if runs_in_any_dtype else ["float16", "float32"])
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from quant_pipeline.formats import FORMATS
 from quant_pipeline.loadtest.agreement import Agreement
 from quant_pipeline.loadtest.checks import check_answers, check_load, check_quality
 from quant_pipeline.loadtest.load_client import LoadFigures
@@ -41,7 +42,9 @@ def request(format="nvfp4", **options):
     ],
 )
 def test_quality_limits(asked, kl, nearest, expected):
-    assert [f"{f.severity} {f.rule}" for f in check_quality(asked, kl, nearest)] == expected
+    assert [
+        f"{f.severity} {f.rule}" for f in check_quality(asked, FORMATS[asked.format], kl, nearest)
+    ] == expected
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
-from quant_pipeline.engines.serving import layout_for
+from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
@@ -126,7 +126,7 @@ def test_on_the_real_engine(engine, format, request, tmp_path):
         pytest.skip(f"{launcher_variable(engine)} is not set")
     gpu = "{}.{}".format(*torch.cuda.get_device_capability())
     try:
-        layout = layout_for(engine, {format}, {}, gpu)
+        layout = layout_for(engine, anywhere({format}, {}), {}, gpu)
     except Refusal as refusal:
         pytest.skip(refusal.cause)
     source, tokens = map(request.getfixturevalue, ("source", "tokens"))

@@ -11,8 +11,8 @@ from pathlib import Path
 from quant_pipeline.api import Options, Refusal, quantize
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import CONTRACTS
-from quant_pipeline.engines.serving import layout_for
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.engines.serving import anywhere, layout_for
+from quant_pipeline.formats import ALL
 from tests.rehearsal.helpers import text_file
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 
@@ -22,7 +22,7 @@ TABLE = re.compile(r"^\| Architecture \|.*?\n\n", re.DOTALL | re.MULTILINE)
 
 def row(architecture, folder):
     model = build_tiny_model(architecture, folder / architecture, sharded=True)
-    return f"| `{architecture}` | {' | '.join(cell(model, format) for format in FORMATS)} |"
+    return f"| `{architecture}` | {' | '.join(cell(model, format) for format in ALL)} |"
 
 
 def cell(model, format):
@@ -40,15 +40,15 @@ def cell(model, format):
 
 def serves(engine, format, model):
     try:
-        layout_for(engine, {format}, read_config(model))
+        layout_for(engine, anywhere({format}, read_config(model)), read_config(model))
     except Refusal:
         return False
     return True
 
 
 def main():
-    lines = [f"| Architecture | {' | '.join(f'`{name}`' for name in FORMATS)} |"]
-    lines.append("|---" * (1 + len(FORMATS)) + "|")
+    lines = [f"| Architecture | {' | '.join(f'`{name}`' for name in ALL)} |"]
+    lines.append("|---" * (1 + len(ALL)) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["QUANT_PIPELINE_HOME"] = scratch
         for architecture in ARCHITECTURES:

@@ -3,7 +3,7 @@
 import pytest
 
 from quant_pipeline.checkpoint.files import read_headers
-from quant_pipeline.engines.serving import layouts_for
+from quant_pipeline.engines.serving import anywhere, layouts_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.models.inventory import take_inventory
@@ -47,7 +47,7 @@ def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, form
         request,
         tiny.source,
         codes.folder,
-        layouts_for(request, codes.plan.values(), {}),
+        layouts_for(request, anywhere(codes.plan.values(), {}), {}),
         out,
         "cpu",
     )
@@ -69,7 +69,7 @@ def test_int4s_least_budget_covers_modelopts_input_scales(case):
         request,
         tiny.source,
         codes.folder,
-        layouts_for(request, codes.plan.values(), {}),
+        layouts_for(request, anywhere(codes.plan.values(), {}), {}),
         out,
         "cpu",
     )

@@ -90,6 +90,9 @@ def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme,
 
 def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
     stored = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
+    if scheme.weights.element.bits == 8 and stored.is_cpu and stored.numel() % 2 == 0:
+        pairs = stored.reshape(-1).view(torch.uint16).int()
+        return _fp8_pairs().index_select(0, pairs).view(torch.float32).view(stored.shape)
     if scheme.weights.element.bits == 8 or scheme.weights.kind is INT4_BYTES:
         return stored.float()
     if not scheme.weights.is_integer:
@@ -98,6 +101,13 @@ def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tens
         return _unpack(stored, OFFSET_BY_EIGHT)
     # ModelOpt pairs rows, where every other packing pairs columns.
     return _unpack(stored.T, TWOS_COMPLEMENT).T.contiguous()
+
+
+@cache
+def _fp8_pairs() -> Tensor:
+    """torch's own values for every two bytes. A CPU looks them up several times sooner."""
+    every = torch.arange(1 << 16).to(torch.uint16).view(torch.float8_e4m3fn)
+    return every.float().view(torch.int64)
 
 
 def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:

@@ -1,0 +1,67 @@
+"""The recipes that people deploy, from the request to a published checkpoint that vLLM served."""
+
+from pathlib import Path
+
+import pytest
+
+from quant_pipeline import api
+from quant_pipeline.checks.stored import StoredCheckpoint
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+from quant_pipeline.formats import ALL, FORMATS
+from quant_pipeline.request import Options
+from tests.conformance.emulation import tiny_model
+from tests.conformance.test_emulation import configured, launcher  # noqa: F401
+from tests.rehearsal.helpers import text_file
+
+pytestmark = pytest.mark.slow
+
+# Wide enough for every kernel's tiles. The dense one's head is tied.
+WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256}
+MODELS = {
+    "qwen2": WIDE,
+    "qwen2_moe": WIDE | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+}
+# The options, and the format that the attention, the routed experts and other MLPs must then have.
+RECIPES = {
+    **{name: (name, {}, (name, name, name)) for name in FORMATS if name not in ALL},
+    "data-free": ("fp8_dynamic", {"method": "rtn"}, ("fp8_dynamic",) * 3),
+    "only experts": (
+        "nvfp4",
+        {"layer": ["attention=none", "shared_experts=none"]},
+        (None, "nvfp4", None),
+    ),
+    "fp8 attention": (
+        "nvfp4",
+        {"layer": ["attention=fp8"], "kv_cache": "fp8"},
+        ("fp8", "nvfp4", "nvfp4"),
+    ),
+    "blocks elsewhere": (
+        "nvfp4",
+        {"layer": ["attention=fp8_block", "shared_experts=fp8_block"]},
+        ("fp8_block", "nvfp4", "fp8_block"),
+    ),
+    "fp8 head": ("nvfp4", {"layer": ["lm_head=fp8"]}, ("nvfp4",) * 3),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    return tiny_model(request.param, tmp_path_factory.mktemp("model"), **MODELS[request.param])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_publishes_and_vllm_agrees(configured, model, recipe, tmp_path):  # noqa: F811
+    format, options, (attention, routed, shared) = RECIPES[recipe]
+    text = {"calibration": [text_file(tmp_path)], "samples": 8, "length": 64}
+    result = api.quantize(model, format, Options(engine=["vllm"], **text, **options))
+    assert result.status == "published", result.findings
+    assert result.engines["vllm"]["verdict"] == "emulated"
+
+    stored = StoredCheckpoint(Path(result.checkpoints[COMPRESSED_TENSORS]))
+    places = {"self_attn": attention, "shared_expert.": shared, ".mlp.": routed}
+    for name in stored.decoder_linears:
+        wanted = None if name.endswith("gate") else next(places[p] for p in places if p in name)
+        assert (name in stored.known) == bool(wanted), name
+        assert not wanted or FORMATS[wanted].is_like(stored.known[name][1]), name
+    assert bool(stored.quantized_head) == (recipe == "fp8 head")
+    assert not (stored.quantized_head and stored.config["tie_word_embeddings"])
