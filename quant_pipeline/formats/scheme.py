@@ -105,6 +105,11 @@ class Scheme:
         """Whether its inputs can't be rounded without a calibrated scale."""
         return self.inputs is not None and not self.inputs.dynamic
 
+    @property
+    def has_two_weight_scales(self) -> bool:
+        """Whether files hold a scale for the whole tensor, beside those of its blocks."""
+        return self.weights.scale_type == "e4m3" or self.is_like(W4A8_AWQ)
+
     def is_like(self, other: "Scheme") -> bool:
         return (self.weights.kind, self.inputs) == (other.weights.kind, other.inputs)
 

@@ -10,7 +10,6 @@ from rich.filesize import decimal
 from quant_pipeline.facts import EngineFacts, Facts
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import INT4_AWQ
-from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 
 VERDICTS = {
@@ -87,7 +86,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
     sources = ", ".join(map(_source_name, request.calibration))
     calibration = f"{request.samples} x {request.length} tokens of {sources}"
-    formats = Recipe.from_json(recipe).formats if recipe else {request.format}
+    formats = {request.format, *recipe.get("pinned", {}).values()}
     texts = {
         "Format": request.format,
         "Method": request.method,

@@ -33,7 +33,9 @@ def llama(tmp_path_factory):
 
 
 def recipe_for(model, format="nvfp4", method="best", **options):
-    linears = tuple(name for name, one in model.inventory.linears.items() if not one.kept)
+    known, rows = model.inventory.linears, FORMATS[format].weights.block[0] or 1
+    left = {one.group for one in known.values() if one.kept or one.rows % rows}
+    linears = tuple(name for name, one in known.items() if one.group not in left)
     return Recipe(format, method, linears, int4_group=32, **options)
 
 

@@ -11,7 +11,7 @@ from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.launch import other_release_ran
 from quant_pipeline.planning.feasibility import make_recipe
-from tests.checks.helpers import caught
+from tests.checks.helpers import caught, errors
 from tests.rehearsal.helpers import config_only, request
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -95,3 +95,40 @@ def test_a_scheme_that_only_the_engine_knows_to_reject(checkpoint, engine, decla
     with made.json() as config:
         config["quantization_config"] = declared
     caught(made.check(engine), "engine-format", "quantization_config")
+
+
+def test_a_quantized_head_that_is_still_tied_is_reported(checkpoint):
+    made = checkpoint("fp8", architecture="qwen2", layer=("lm_head=fp8",))
+    assert not errors(made.check("vllm", "transformers", source=True, deep=True))
+    with made.json() as config:
+        config["tie_word_embeddings"] = True
+    caught(made.check("vllm"), "scales-consumed", "lm_head")
+
+
+def test_a_head_that_the_engine_builds_unquantized_is_reported(checkpoint):
+    made = checkpoint("fp8", architecture="mixtral", layer=("lm_head=fp8",))
+    assert (
+        "drops its scale" in caught(made.check("sglang"), "engine-architecture", "lm_head").message
+    )
+
+
+@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+def test_an_export_whose_head_is_not_the_plans_is_stopped(checkpoint, engine):
+    made = checkpoint("nvfp4", engine, layer=("lm_head=fp8",))
+    with made.tensors() as tensors:
+        tensors["lm_head.weight_scale"] *= 2
+    findings = made.asset_checks()["logits_match_plan"]
+    caught(findings, "packed-values", "lm_head")
+    caught(findings, "function-kept", "logits")
+
+
+def test_w4a8_is_held_to_the_kernels_tiles_dtype_and_shared_scales(checkpoint):
+    narrow = checkpoint("w4a8", "transformers", "qwen3_moe", (("dtype", "float16"),))
+    findings = narrow.check("vllm")
+    assert "multiples of 256" in caught(findings, "shard-groups", "experts").message
+    caught(findings, "first-forward", "dtype")
+
+    made = checkpoint("w4a8", "trtllm")
+    with made.tensors() as tensors:
+        tensors["model.layers.0.self_attn.k_proj.weight_scale_2"] *= 2
+    caught(made.check("trtllm"), "fused-agree", "qkv_proj")

@@ -9,11 +9,11 @@ from itertools import cycle, product
 from pathlib import Path
 
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.formats import ALL
 from tests.conformance.emulation import emulate, quick_vllm
 from tests.tiny_models import ARCHITECTURES
 
-FIVE = ("fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
-READ = [(f, COMPRESSED_TENSORS) for f in FIVE] + [(f, MODELOPT) for f in ("fp8", "nvfp4", "mxfp8")]
+READ = [(f, COMPRESSED_TENSORS) for f in ALL] + [(f, MODELOPT) for f in ("fp8", "nvfp4", "mxfp8")]
 FAULTS = ("scale doubled", "gate and up swapped", "fused member unquantized", "expert dropped")
 EXTRAS = [
     ("llama", "fp8", {"kv_cache": "fp8"}),
@@ -24,19 +24,19 @@ EXTRAS = [
     ("mixtral", "nvfp4", {"wider": "fp8", "layout": MODELOPT}),
 ]
 GROUPS = {
-    "Every architecture, format and layout": [
+    "Every architecture and layout, in the first five formats": [
         (name, format, {"layout": layout}) for name in ARCHITECTURES for format, layout in READ
     ],
     "FP8 caches, rotations and mixed plans": EXTRAS,
     "20 other seeds, dense and with experts": [
         (name, format, {"seed": seed})
         for name in ("qwen3", "qwen3_moe")
-        for seed, format in zip(range(1, 21), cycle(FIVE))
+        for seed, format in zip(range(1, 21), cycle(ALL))
     ],
     **{
         fault.capitalize(): [
             (name, format, {"fault": fault})
-            for name, format in product(("llama", "qwen3_moe")["expert" in fault :], FIVE)
+            for name, format in product(("llama", "qwen3_moe")["expert" in fault :], ALL)
         ]
         for fault in FAULTS
     },

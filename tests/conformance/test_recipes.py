@@ -55,7 +55,7 @@ def test_it_publishes_and_vllm_agrees(configured, model, recipe, tmp_path):  # n
     text = {"calibration": [text_file(tmp_path)], "samples": 8, "length": 64}
     result = api.quantize(model, format, Options(engine=["vllm"], **text, **options))
     assert result.status == "published", result.findings
-    assert result.engines["vllm"]["verdict"] == "emulated"
+    assert result.engines == {"vllm": "emulated"}
 
     stored = StoredCheckpoint(Path(result.checkpoints[COMPRESSED_TENSORS]))
     places = {"self_attn": attention, "shared_expert.": shared, ".mlp.": routed}

@@ -14,6 +14,12 @@ from quant_pipeline.formats import FORMATS
 SAME = 0.005
 
 
+def limit(format):
+    """transformers finds dynamic FP8 scales in the model's dtype, and so rounds to other codes."""
+    inputs = FORMATS[format].inputs
+    return 3 * SAME if inputs and inputs.scale_type == "float32" else SAME
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_generates_with_default_options(calibrated, format, dtype):
@@ -23,13 +29,13 @@ def test_generates_with_default_options(calibrated, format, dtype):
     assert text.shape == (1, 7)
     assert run.kl(model, planned=False) < (0.05 if "fp8" in format else 0.5)
     if model.dtype == getattr(torch, dtype):
-        assert run.kl(model) < SAME
+        assert run.kl(model) < limit(format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_mixed_multimodal_model_loads_as_a_causal_one(calibrated, format):
     run = calibrated("qwen3_5_multimodal", format, widen=".mlp.", kv_cache="fp8")
-    assert run.kl(run.load()) < SAME
+    assert run.kl(run.load()) < limit(format)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_multimodal", "gemma3_multimodal"])

@@ -67,7 +67,7 @@ def test_the_first_refusal_already_knows_the_model_and_the_budget(tmp_path):
     folder = config_only(tmp_path, QWEN3_235B, num_hidden_layers=1, num_experts=8)
     with pytest.raises(Refusal, match=r"10\.0 and up") as refusal:
         refuse_mistakes(request(engine="trtllm", gpu="h100", bits=6), folder, {})
-    assert "--format fp8 with no --bits" in refusal.value.fix
+    assert "a --format out of nvfp4a16, w4a8;" in refusal.value.fix
     assert "int4_awq" not in refusal.value.fix
 
 

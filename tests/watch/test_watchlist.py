@@ -43,6 +43,21 @@ def test_entries_override_defaults(watch, tmp_path):
     assert entry_for("Qwen/Qwen2-7B", "fp8") is None
 
 
+@pytest.mark.parametrize(
+    "pins",
+    [
+        "layers: [Attention=FP8, 'first:1=none']",
+        "layer: {attention: fp8, 'first:1': none}",
+        "layers:\n      - attention: fp8\n      - first:1=none",
+    ],
+)
+def test_pins_are_a_setting_and_all_is_five_formats(watch, pins):
+    watch(f"models:\n  - model: org/a\n    formats: all\n    bits: 6\n    {pins}\n")
+    entry = load_watchlist().entry_for("org/a", "fp8")
+    assert entry.options["layer"] == ["attention=fp8", "first:1=none"]
+    assert entry.formats == ("fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
+
+
 def test_a_pattern_never_inherits_trust(watch):
     watch(CLEAN)
     found = load_watchlist().entry_for("Qwen/Qwen3-0.6B", "fp8")

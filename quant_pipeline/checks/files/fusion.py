@@ -34,7 +34,7 @@ def check_fusion(
         checkpoint.layout.INPUT_GLOBAL_SCALE: "error" if strict else "warning",
     }
     for group, members in _groups(checkpoint, fused.__getitem__):
-        if not all(m.is_known and _has_global_scales(checkpoint, m.name) for m in members):
+        if not all(m.is_known and m.scheme and m.scheme.has_two_weight_scales for m in members):
             continue
         for leaf, weight in shared.items():
             values = {
@@ -45,11 +45,6 @@ def check_fusion(
             ):
                 listing = ", ".join(f"{name} is {value:.4g}" for name, value in values.items())
                 yield RULE.finding(weight, group, f"It can have only one {leaf}, but {listing}.")
-
-
-def _has_global_scales(checkpoint: StoredCheckpoint, linear: str) -> bool:
-    expected = checkpoint.expected(linear).get(checkpoint.layout.GLOBAL_SCALE)
-    return expected is not None and expected.required
 
 
 def _add_groups_of_class(

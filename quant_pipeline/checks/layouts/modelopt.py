@@ -103,12 +103,11 @@ def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
         codes = Expected(("U8",), ((rows, columns // 2),))
     else:
         codes = Expected(("F8_E4M3",), ((rows, columns),))
-    has_global_scale = scheme.weights.scale_type == "e4m3" or scheme.is_like(W4A8_AWQ)
     return {
         "weight": codes,
         "weight_scale": expected_weight_scale(scheme.weights, rows, columns),
         # Other formats may carry it as a placeholder, which only a weight mapper looks at.
-        GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=has_global_scale),
+        GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=scheme.has_two_weight_scales),
         "input_scale": Expected(FLOATS, SCALAR, required=scheme.has_input_scale),
         "pre_quant_scale": Expected(FLOATS, ((columns,),), required=False),
     }
