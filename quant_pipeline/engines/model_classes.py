@@ -15,6 +15,7 @@ from quant_pipeline.checkpoint.config import Config, text_config
 from quant_pipeline.engines.architectures import architecture, family
 
 TABLE = Path(__file__).with_name("vllm_classes.json")
+RUNS_TRANSFORMERS = "it runs transformers' class, and finds what to fuse by tracing that"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 
-from quant_pipeline.checkpoint.config import Config, has_experts
+from quant_pipeline.checkpoint.config import Config, has_experts, text_config
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
 from quant_pipeline.engines.contract import (
@@ -21,7 +21,7 @@ from quant_pipeline.engines.contract import (
     only_methods,
 )
 from quant_pipeline.engines.mix import weights_of
-from quant_pipeline.engines.model_classes import vllm_class
+from quant_pipeline.engines.model_classes import RUNS_TRANSFORMERS, vllm_class
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
     FP8,
@@ -194,8 +194,6 @@ def serve(checkpoint: str, options: Options) -> list[str]:
 
 
 def test_flags(launch: Launch) -> list[str]:
-    # Weight-only NVFP4 experts have input scales that no file fills, and that nothing uses.
-    can_track = not (has_experts(launch.config) and _has_weight_only_nvfp4(launch.config))
     return [
         *("--max-model-len", str(launch.context)),
         *("--max-num-seqs", str(max(launch.options.concurrency))),
@@ -203,8 +201,22 @@ def test_flags(launch: Launch) -> list[str]:
         "--no-enable-prefix-caching",
         *(["--language-model-only"] if launch.text_only else []),
         # Without this, a quantized model that lacks a weight loads in silence.
-        *("--model-loader-extra-config", json.dumps({"enable_weights_track": can_track})),
+        *(
+            "--model-loader-extra-config",
+            json.dumps({"enable_weights_track": _can_track(launch.config)}),
+        ),
     ]
+
+
+def _can_track(config: Config) -> bool:
+    """In two cases, vLLM would call tensors missing that are not.
+
+    Weight-only NVFP4 experts have input scales that no file fills, and that nothing uses. Around
+    transformers' classes, shared experts are loaded under one name and looked for under another.
+    """
+    shares = any(size for key, size in text_config(config).items() if "shared" in key)
+    is_renamed = shares and vllm_class(config).unread == RUNS_TRANSFORMERS
+    return not (has_experts(config) and (is_renamed or _has_weight_only_nvfp4(config)))
 
 
 def _has_weight_only_nvfp4(config: Config) -> bool:

@@ -77,6 +77,14 @@ class Value:
         nodes = self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node]
         return [item for node in nodes if not (item := replace(self, node=node)).is_empty]
 
+    def pairs(self) -> list[str]:
+        """A list's items as text, with each `name: value` among them as `name=value`."""
+        texts = []
+        for item in self.items():
+            rows = item.node.value if item.is_mapping else [[item.node]]
+            texts += ["=".join(replace(self, node=node).text() for node in row) for row in rows]
+        return texts
+
     def fields(self, depth: int = 0) -> dict[str, "Value"]:
         """A mapping's values, by names that ignore letter case, hyphens and spaces."""
         if not self.is_mapping:

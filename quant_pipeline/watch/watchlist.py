@@ -141,9 +141,8 @@ def _setting(name: str, value: Value, folder: Location) -> Any:
         return int(value.text())
     if name == "format":
         return parse_formats([each.text() for each in value.items()])
-    setting = getattr(
-        _validated(Options if name in OPTIONS else Rules, {name: value.plain()}), name
-    )
+    plain = value.pairs() if name == "layer" else value.plain()
+    setting = getattr(_validated(Options if name in OPTIONS else Rules, {name: plain}), name)
     if name == "engine":
         return list(dict.fromkeys(str(parse_engine(engine)) for engine in setting))
     if name == "calibration":
@@ -180,7 +179,7 @@ def _report_conflicts(entry: Entry, fields: Fields, item: Value) -> None:
         _validated(Options, entry.options)
     if entry.model and "format" not in fields:
         item.report(f"{entry.model} has no formats.", "Add `formats: [fp8]` here or to defaults.")
-    for format in () if entry.options.get("layer") else entry.formats:
+    for format in () if "layer" in fields else entry.formats:
         with fields.get("bits", item).reporting():
             refuse_impossible_budget(format, entry.options.get("bits"))
     if entry.is_pattern and entry.options.get("trust_remote_code"):
