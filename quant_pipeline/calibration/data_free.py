@@ -8,6 +8,7 @@ from quant_pipeline.calibration.codes import layer_file, write_head, write_layer
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import RTN
+from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -24,6 +25,9 @@ def round_weights(job: Job) -> None:
     for linear in map(model.inventory.linears.__getitem__, recipe.linears):
         is_shared = formats[linear.name].weights.global_scale
         matrices[linear.layer][linear.fused if is_shared else linear.name].append(linear)
+    sources = {model.inventory.linears[name].source for name in recipe.linears}
+    for name in sorted(model.inventory.views.keys() & model.headers.keys() - sources):
+        refuse_unusable_weights({name: read_tensor(model.headers[name])})
     for index in track(range(model.inventory.layer_count), "Rounding"):
         if (file := layer_file(job.out, index)).exists():  # From a run that was interrupted.
             continue

@@ -20,7 +20,7 @@ def slow_kernels(format: Format, layouts: Mapping[str, str], gpu: str) -> Iterat
     engines = [
         engine
         for engine, layout in layouts.items()
-        if format.inputs and is_weight_only(engine, layout, scheme_in(layout, format), gpu)
+        if is_weight_only(engine, layout, scheme_in(layout, format), gpu)
     ]
     if format.inputs and capability < _first_tensor_cores(format.inputs):
         cause = "has no tensor cores for its inputs, so it saves memory but not arithmetic"

@@ -107,6 +107,7 @@ def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
     if (lowest or 0) <= capability <= (highest or capability):
         return None
     span = f"{lowest} to {highest}" if highest else f"{lowest} and up"
+    span = f"{lowest} only" if lowest == highest else span
     name = "the GPU" if gpu == str(capability) else gpu
     return f"compute capability {span}, and {name} has {capability}"
 
@@ -114,7 +115,8 @@ def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
 def is_weight_only(engine: Engine | str, layout: str, scheme: Scheme, gpu: str) -> bool:
     """Whether, on this GPU, the engine leaves the scheme's inputs unquantized."""
     support = parse_engine(engine).contract.support(layout, scheme)
-    return isinstance(support, Serves) and parse_gpu(gpu) < (support.activations_from or 0)
+    first = isinstance(support, Serves) and support.activations_from
+    return scheme.inputs is not None and parse_gpu(gpu) < (first or 0)
 
 
 def wider_candidate(

@@ -91,8 +91,8 @@ class StreamedModel:
                 return self._forward(tokens).logits
             module = self.skeleton.get_output_embeddings()
             hooks.enter_context(module.register_forward_pre_hook(lambda _, x: head.inputs(x[0])))
-            weight = head.weight.to(self.device, self.inventory.dtype)
-            return self._forward(tokens, {f"{self.inventory.head.module}.weight": weight}).logits
+            changed = {f"{self.inventory.head.module}.weight": head.weight}
+            return self._forward(tokens, changed).logits
 
     def head_inputs(self, batch: Batch) -> Tensor:
         seen = []
@@ -107,10 +107,11 @@ class StreamedModel:
 
     def log_probabilities(self, states: HiddenStates) -> Iterator[Tensor]:
         """One [length, vocabulary] tensor for each sequence."""
+        if head := states.head:
+            head = head._replace(weight=head.weight.to(self.device, self.inventory.dtype))
         for batch in states:
             for tokens, hidden in zip(batch.tokens, batch.hidden, strict=True):
-                logits = self.logits(tokens[None], hidden[None], states.head)
-                yield logits[0].float().log_softmax(-1)
+                yield self.logits(tokens[None], hidden[None], head)[0].float().log_softmax(-1)
 
     def weight(self, linear: Linear) -> Tensor:
         """One matrix, read without the rest of its layer or of its 3-D tensor."""

@@ -1,6 +1,6 @@
 """Turn a request into a recipe, by the model's real dimensions and the engines' contracts."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
-from quant_pipeline.engines.advice import Conflict, advised, works
+from quant_pipeline.engines.advice import Conflict, advised
 from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, scheme_in
 from quant_pipeline.engines.doubts import stray_tensors
 from quant_pipeline.engines.engine import parse_engine
@@ -18,22 +18,20 @@ from quant_pipeline.engines.mix import Mix
 from quant_pipeline.engines.serving import (
     required_exclusions,
     served_layouts,
-    supports,
     wider_candidate,
 )
-from quant_pipeline.engines.sharding import head_obstacles
-from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
-from quant_pipeline.formats.scheme import FP8, FP8_ROWS, INT4_AWQ
+from quant_pipeline.formats.scheme import INT4_AWQ
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.skeleton import build_skeleton
+from quant_pipeline.planning import refusals
 from quant_pipeline.planning.assignment import Named, assign, is_routed, linears_named, matching
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
-from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfit, uneven
+from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfits
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 
@@ -82,7 +80,7 @@ def select(
     """
     servers, named = servers or {}, cache(partial(linears_named, inventory))
     attempt = partial(_select, config=config, inventory=inventory, named=named, servers=servers)
-    _refuse_uneven_ranks(request, config, inventory, attempt)
+    refusals.refuse_uneven_ranks(request, config, inventory, attempt)
     return advised(request, attempt, servers.values())
 
 
@@ -108,13 +106,13 @@ def _select(
     )
 
     layouts = served_layouts(request, _mix(recipe, wanted), config, servers)
-    misfits = _with_their_groups(_misfits(recipe, wanted, layouts, config, tp=1), wanted)
-    left |= misfits
-    chosen = [linear for linear in wanted if linear.name not in misfits]
+    unfit = _with_their_groups(misfits(recipe, wanted, layouts, config, tp=1), wanted)
+    left |= unfit
+    chosen = [linear for linear in wanted if linear.name not in unfit]
     if not chosen:
         reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")
-    pinned = {name: format for name, format in recipe.pinned.items() if name not in misfits}
+    pinned = {name: format for name, format in recipe.pinned.items() if name not in unfit}
     recipe = replace(recipe, linears=tuple(linear.name for linear in chosen), pinned=pinned)
     if request.has_budget:
         if not recipe.searched:
@@ -125,14 +123,14 @@ def _select(
         if wider != SOURCE:
             layouts = served_layouts(request, mix.widened(FORMATS[wider]), config, servers)
 
-    _refuse_split_blocks(request, recipe, chosen, layouts, config)
-    _refuse_misfit_head(recipe, inventory.head, layouts, config, request.tp)
-    _refuse_impossible_rotation(request, chosen)
-    _refuse_unquantized_experts(request, recipe, linears, left)
+    refusals.refuse_split_blocks(request, recipe, chosen, layouts, config)
+    refusals.refuse_misfit_head(recipe, inventory.head, layouts, config, request.tp)
+    refusals.refuse_impossible_rotation(request, chosen)
+    refusals.refuse_unquantized_experts(request, recipe, linears, left)
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, recipe, request.bits)
     recipe = replace(recipe, data_free=not _needs_text(recipe, layouts.values()))
-    warnings = asked.warnings + _warnings(request, recipe, layouts, misfits)
+    warnings = asked.warnings + _warnings(request, recipe, layouts, unfit)
     return Selection(recipe, layouts, left, warnings)
 
 
@@ -175,19 +173,6 @@ def _mix(recipe: Recipe, linears: list[Linear]) -> Mix:
     )
 
 
-def _misfits(
-    recipe: Recipe, linears: list[Linear], layouts: Mapping[str, str], config: Config, tp: int
-) -> dict[str, str]:
-    formats = recipe.schemes(recipe.plan())
-    kernels = {name: supports(layouts, FORMATS[name]) for name in recipe.formats}
-    return {
-        linear.name: reason
-        for linear in linears
-        for format in [formats[linear.name]]
-        if (reason := misfit(linear, format.weights, kernels[format.name], config, tp))
-    }
-
-
 def _needs_text(recipe: Recipe, layouts: Collection[str]) -> bool:
     """For a fit, a search, AWQ's scales, or a scale for the cache or for some layout's inputs."""
     formats = [FORMATS[name] for name in recipe.formats]
@@ -201,96 +186,13 @@ def _needs_text(recipe: Recipe, layouts: Collection[str]) -> bool:
     )
 
 
-def _refuse_uneven_ranks(
-    request: Request, config: Config, inventory: Inventory, attempt: Callable[[Request], Selection]
-) -> None:
-    def obstacles(ranks: int) -> dict[str, str]:
-        return head_obstacles(config, ranks) | uneven(inventory.linears.values(), None, ranks)
-
-    for subject, reason in obstacles(request.tp).items():
-        even = [ranks for ranks in range(1, 17) if not obstacles(ranks)]
-        # With none that works, another option is at fault too, and its own refusal comes next.
-        sizes = [ranks for ranks in even if works(request, attempt, {"tp": ranks})] or even
-        fix = f"Give --tp a size that divides the model: {', '.join(map(str, sizes))}."
-        raise Refusal(f"--tp {request.tp} does not suit {subject}: {reason}.", fix)
-
-
-def _refuse_split_blocks(
-    request: Request,
-    recipe: Recipe,
-    linears: list[Linear],
-    layouts: Mapping[str, str],
-    config: Config,
-) -> None:
-    split = _misfits(recipe, linears, layouts, config, request.tp) if request.tp > 1 else {}
-    for name, reason in split.items():
-        leaves = " --exclude ".join(sorted({name.rpartition(".")[2] for name in split}))
-        raise Conflict(
-            f"With --tp {request.tp}, {recipe.plan()[name]} does not fit {name}: {reason}.",
-            f"The blocks may also fit with a smaller --tp, or --exclude {leaves}.",
-        )
-
-
-def _refuse_misfit_head(
-    recipe: Recipe, head: Linear, layouts: Mapping[str, str], config: Config, tp: int
-) -> None:
-    if recipe.head is None:
-        return
-    format = recipe.scheme(recipe.head)
-    # Servers pad the vocabulary before they divide it, which only a kernel's tiles don't survive.
-    kernels = supports(layouts, format)
-    share = replace(head, rows=head.rows // tp) if any(k.multiple > 1 for k in kernels) else head
-    if reason := misfit(share, format.weights, kernels, config, tp=1):
-        raise Conflict(f"{format.name} does not fit {head.name}: {reason}.", "")
-
-
-def _refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None:
-    if request.rotate is None:
-        return
-    if any(linear.expert is not None for linear in linears):
-        raise Conflict(
-            "No engine rotates the inputs of routed experts: they would silently skip it.", ""
-        )
-    for engine in map(parse_engine, request.engine):
-        for leaf in engine.contract.cannot_rotate:
-            if matching(leaf, linears):
-                raise Conflict(
-                    f"{engine} fails to load a rotated {leaf}.", f"Or add --exclude {leaf}."
-                )
-    for name, reason in uneven(linears, request.rotate, request.tp).items():
-        size = request.rotate
-        while size > 1 and uneven(linears, size, request.tp):
-            size //= 2
-        raise Refusal(
-            f"--rotate {request.rotate} does not fit {name}: {reason}.",
-            f"The largest rotation that fits is --rotate {size}." if size > 1 else "Drop --rotate.",
-        )
-
-
-def _refuse_unquantized_experts(
-    request: Request, recipe: Recipe, linears: list[Linear], left: dict[str, str]
-) -> None:
-    """transformers unpacks every expert that has a tensor of its own, quantized or not."""
-    packed = sorted(name for name in recipe.formats if FORMATS[name].weights not in (FP8, FP8_ROWS))
-    if not packed or all(parse_engine(e).name != "transformers" for e in request.engine):
-        return
-    separate = [one for one in linears if one.expert is not None and one.source == one.weight]
-    stays = next((left[one.name] for one in separate if one.name in left), None)
-    if stays or (request.has_budget and any(one.name not in recipe.pinned for one in separate)):
-        raise Conflict(
-            f"transformers decodes the experts of every layer as {packed[0]}, and fails on "
-            f"any that stay unquantized ({stays or 'a budget may leave some so'}).",
-            "",
-        )
-
-
 def _warnings(
-    request: Request, recipe: Recipe, layouts: Mapping[str, str], misfits: dict[str, str]
+    request: Request, recipe: Recipe, layouts: Mapping[str, str], unfit: dict[str, str]
 ) -> list[Finding]:
     rule, fix = rules.LAYERS_QUANTIZED, "Only fp8 and fp8_dynamic fit every width."
     warnings = rules.summarized(
         rule.warning(name, f"It stays unquantized, as {reason}.", fix)
-        for name, reason in misfits.items()
+        for name, reason in unfit.items()
     )
     if request.format not in recipe.formats:
         message = "No layer is left in this format, but the result is published under its name."

@@ -1,13 +1,16 @@
 """Whether a linear's shape suits a format, on every engine and every rank."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.contract import Serves
 from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import supports
 from quant_pipeline.engines.sharding import block_obstacle, shard_obstacle, width_obstacle
+from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.models.inventory import Linear
+from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 
 INT4_GROUPS = (128, 64, 32)
@@ -45,3 +48,16 @@ def misfit(
     multiple = max((kernel.multiple_for(name) for kernel in kernels), default=1)
     reason = block_obstacle(config, name, rows, down, tp)
     return reason or width_obstacle(config, name, rows, columns, multiple, tp)
+
+
+def misfits(
+    recipe: Recipe, linears: list[Linear], layouts: Mapping[str, str], config: Config, tp: int
+) -> dict[str, str]:
+    formats = recipe.schemes(recipe.plan())
+    kernels = {name: supports(layouts, FORMATS[name]) for name in recipe.formats}
+    return {
+        linear.name: reason
+        for linear in linears
+        for format in [formats[linear.name]]
+        if (reason := misfit(linear, format.weights, kernels[format.name], config, tp))
+    }

@@ -3,12 +3,10 @@
 import shutil
 import tempfile
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,30 +20,29 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.facts import RehearsalFacts
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.formats import FORMATS, SOURCE
-from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.loadtest.logs import READ_THE_LOG
-from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
-from quant_pipeline.models.shrink import VOCABULARY, WIDTH
-from quant_pipeline.planning.bits import bit_range
+from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.shrink import VOCABULARY
 from quant_pipeline.planning.feasibility import Selection, select
-from quant_pipeline.planning.shapes import misfit
-from quant_pipeline.recipe import Recipe
 from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
 from quant_pipeline.rehearsal.twin import build_twin
+from quant_pipeline.rehearsal.twin_recipe import (
+    LENGTH,
+    SEQUENCES,
+    twin_recipe,
+    twin_request,
+    twin_width,
+)
 from quant_pipeline.request import Request
 from quant_pipeline.search.scores import score
 from quant_pipeline.search.search import search
 
 LAYER_INPUTS = "layers_get_their_own_inputs"
 LAYER_BY_LAYER = "to run one layer at a time"
-
-LENGTH = 48  # Three sliding windows.
-SEQUENCES = {"calibration": 8, "search": 2, "held_out": 8}
 
 
 def rehearse(
@@ -91,7 +88,7 @@ def _stages(
     """Each stage is set up only when the one before it has passed."""
 
     def build() -> Outcome:
-        take_inventory(build_twin(config, twin, model, _twin_width(chosen.recipe)))
+        take_inventory(build_twin(config, twin, model, twin_width(chosen.recipe)))
         return Outcome()
 
     def folder(name: str) -> Path:
@@ -100,8 +97,8 @@ def _stages(
 
     yield "to be built", build
     inventory = take_inventory(twin)
-    recipe = _twin_recipe(chosen.recipe, model, inventory)
-    request = _twin_request(request, recipe, inventory)
+    recipe = twin_recipe(chosen.recipe, model, inventory)
+    request = twin_request(request, recipe, inventory)
     generator = torch.Generator().manual_seed(0)
     tokens = {
         part: torch.randint(VOCABULARY, (count, LENGTH), generator=generator)
@@ -154,60 +151,3 @@ def _explained(errors: list[Finding], stage: str, scratch: Path) -> list[Finding
         if error.rule == rules.RESOURCES.id:
             raise Unavailable(error.message, error.fix)
     return errors
-
-
-def _twin_width(recipe: Recipe) -> int:
-    """Twice the least if a kernel works in tiles: keys are half as wide as the model."""
-    weights = [FORMATS[name].weights for name in recipe.formats]
-    return WIDTH * (2 if any(one is FP8_BLOCKS or one.scales_in_fp8 for one in weights) else 1)
-
-
-def _twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
-    """Treat the same kinds of linear in the same ways.
-
-    A kind with several fates has them in turn, from the twin's last layer back.
-    """
-    fates: dict[str, dict[str | None, None]] = defaultdict(dict)
-    # None is the fate of those that the search may widen.
-    own = dict.fromkeys(recipe.linears) | dict(recipe.pinned)
-    for linear in model.linears.values():
-        fates[linear.role][own.get(linear.name, SOURCE)] = None
-    layers: dict[str, set[int]] = defaultdict(set)
-    for linear in twin.linears.values():
-        layers[linear.role].add(linear.layer)
-
-    def fate(linear: Linear) -> str | None:
-        turns = sorted(fates[linear.role] or [None], key=lambda one: (one == SOURCE, one or ""))
-        return turns[sum(layer > linear.layer for layer in layers[linear.role]) % len(turns)]
-
-    def fits(linear: Linear, format: str) -> bool:
-        return format != SOURCE and not misfit(linear, recipe.scheme(format).weights, (), {}, 1)
-
-    by_group = {linear.group: fate(linear) for linear in twin.linears.values()}
-    for linear in twin.linears.values():
-        if linear.kept or not fits(linear, by_group[linear.group] or recipe.format):
-            by_group[linear.group] = SOURCE
-    chosen = {name: by_group[one.group] for name, one in twin.linears.items()}
-    return replace(
-        recipe,
-        linears=tuple(name for name in chosen if chosen[name] != SOURCE),
-        pinned={name: format for name, format in chosen.items() if format and format != SOURCE},
-        head=recipe.head if recipe.head and fits(twin.head, recipe.head) else None,
-        rotate=recipe.rotate and min(recipe.rotate, WIDTH),
-    )
-
-
-def _twin_request(request: Request, recipe: Recipe, twin: Inventory) -> Request:
-    """The twin has neither the model's proportions nor its quality, so budgets don't carry over."""
-    bits = sum(bit_range(twin, recipe)) / 2 if request.has_budget else None
-    changes: dict[str, Any] = {
-        "bits": bits,
-        "max_kl": None,
-        "tp": 1,
-        "rotate": recipe.rotate,
-        "exclude": [],
-        "layer": [],
-    }
-    return request.model_copy(
-        update=changes | {"samples": SEQUENCES["calibration"], "length": LENGTH}
-    )

@@ -5,6 +5,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.facts import Facts, GroupFacts
@@ -86,7 +87,7 @@ def _layer_formats(axes: Any, groups: list[GroupFacts]) -> None:
         weights, key=lambda f: math.inf if f == SOURCE else FORMATS[f].weights.bits
     )
     bottoms = [0.0] * len(layers)
-    for format, colour in zip(narrowest_first, PALETTE, strict=False):
+    for format, colour in zip(narrowest_first, cycle(PALETTE)):
         shares = [100 * weights[format][at] / n for at, n in zip(layers, totals, strict=True)]
         colour, label = (GREY, "unquantized") if format == SOURCE else (colour, format)
         axes.bar(layers, shares, 0.85, bottom=bottoms, color=colour, label=label)

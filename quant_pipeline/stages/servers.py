@@ -23,9 +23,9 @@ def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers)
     config, gpus = read_config(folder), allowed_gpus(request.device)
     gpu = gpus and (gpus[0].capability or gpus[0].name)
     servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
-    # Where --layer puts each format depends on the model's layers, and advice must suit their
+    # Where a mix puts each format depends on the model's layers, and advice must suit their
     # dimensions. Otherwise the config is enough, which saves importing torch.
-    if not request.layer:
+    if not request.layer and not (request.has_budget and servers):
         with suppress(Conflict):
             refuse_unservable(request, config, servers)
             return

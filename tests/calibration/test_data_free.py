@@ -45,12 +45,13 @@ def test_the_codes_are_those_of_rtn(tmp_path, monkeypatch, architecture, model, 
     assert not got.head or torch.equal(got.head.weight, expected.head.weight)
 
 
-def test_a_weight_that_is_not_finite_is_named(tmp_path):
+@pytest.mark.parametrize("part", ["mlp.up_proj", "input_layernorm"])
+def test_a_weight_that_is_not_finite_is_named(tmp_path, part):
     source = build_tiny_model("llama", tmp_path / "source")
     tensors = {name: one.clone() for name, one in load_file(source / "model.safetensors").items()}
-    tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.nan
+    tensors[f"model.layers.1.{part}.weight"].view(-1)[5] = torch.nan
     (source / "model.safetensors").unlink()
     save_file(tensors, source / "model.safetensors")
     recipe = make_recipe(request("fp8_dynamic", method="rtn"), source)
-    with pytest.raises(Refusal, match=r"1 of the values in the source's .*1\.mlp\.up_proj"):
+    with pytest.raises(Refusal, match=rf"1 of the values in the source's .*1\.{part}"):
         calibrate(source, NO_TEXT, recipe, tmp_path / "codes", "cpu")

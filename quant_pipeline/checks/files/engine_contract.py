@@ -56,7 +56,7 @@ def check_formats(
             if isinstance(support, Serves) and support.doubt:
                 message = f"{engine} {support.doubt} ({support.source})."
                 yield RULE.warning(scheme.name, message, LOAD_TEST_IT)
-            if gpu and scheme.inputs and is_weight_only(engine, layout, scheme, gpu):
+            if gpu and is_weight_only(engine, layout, scheme, gpu):
                 yield RULE.info(name, f"With --gpu {gpu}, {engine} leaves its inputs unquantized.")
     if obstacle := scheme_obstacle(engine, layout, served):
         yield RULE.error("config.json", f"{engine} {obstacle} ({contract.mixes_source}).")

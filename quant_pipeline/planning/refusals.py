@@ -1,0 +1,103 @@
+"""What a recipe must not ask of a model's dimensions, or of its engines."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.engines.advice import Conflict, works
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.serving import (
+    supports,
+)
+from quant_pipeline.engines.sharding import head_obstacles
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.scheme import FP8, FP8_ROWS
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.planning.assignment import matching
+from quant_pipeline.planning.shapes import misfit, misfits, uneven
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.request import Request
+
+
+def refuse_uneven_ranks(
+    request: Request, config: Config, inventory: Inventory, attempt: Callable[[Request], object]
+) -> None:
+    def obstacles(ranks: int) -> dict[str, str]:
+        return head_obstacles(config, ranks) | uneven(inventory.linears.values(), None, ranks)
+
+    for subject, reason in obstacles(request.tp).items():
+        even = [ranks for ranks in range(1, 17) if not obstacles(ranks)]
+        # With none that works, another option is at fault too, and its own refusal comes next.
+        sizes = [ranks for ranks in even if works(request, attempt, {"tp": ranks})] or even
+        fix = f"Give --tp a size that divides the model: {', '.join(map(str, sizes))}."
+        raise Refusal(f"--tp {request.tp} does not suit {subject}: {reason}.", fix)
+
+
+def refuse_split_blocks(
+    request: Request,
+    recipe: Recipe,
+    linears: list[Linear],
+    layouts: Mapping[str, str],
+    config: Config,
+) -> None:
+    split = misfits(recipe, linears, layouts, config, request.tp) if request.tp > 1 else {}
+    for name, reason in split.items():
+        leaves = " --exclude ".join(sorted({name.rpartition(".")[2] for name in split}))
+        raise Conflict(
+            f"With --tp {request.tp}, {recipe.plan()[name]} does not fit {name}: {reason}.",
+            f"The blocks may also fit with a smaller --tp, or --exclude {leaves}.",
+        )
+
+
+def refuse_misfit_head(
+    recipe: Recipe, head: Linear, layouts: Mapping[str, str], config: Config, tp: int
+) -> None:
+    if recipe.head is None:
+        return
+    format = recipe.scheme(recipe.head)
+    # Servers pad the vocabulary before they divide it, which only a kernel's tiles don't survive.
+    kernels = supports(layouts, format)
+    share = replace(head, rows=head.rows // tp) if any(k.multiple > 1 for k in kernels) else head
+    if reason := misfit(share, format.weights, kernels, config, tp=1):
+        raise Conflict(f"{format.name} does not fit {head.name}: {reason}.", "")
+
+
+def refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None:
+    if request.rotate is None:
+        return
+    if any(linear.expert is not None for linear in linears):
+        raise Conflict(
+            "No engine rotates the inputs of routed experts: they would silently skip it.", ""
+        )
+    for engine in map(parse_engine, request.engine):
+        for leaf in engine.contract.cannot_rotate:
+            if matching(leaf, linears):
+                raise Conflict(
+                    f"{engine} fails to load a rotated {leaf}.", f"Or add --exclude {leaf}."
+                )
+    for name, reason in uneven(linears, request.rotate, request.tp).items():
+        size = request.rotate
+        while size > 1 and uneven(linears, size, request.tp):
+            size //= 2
+        raise Refusal(
+            f"--rotate {request.rotate} does not fit {name}: {reason}.",
+            f"The largest rotation that fits is --rotate {size}." if size > 1 else "Drop --rotate.",
+        )
+
+
+def refuse_unquantized_experts(
+    request: Request, recipe: Recipe, linears: list[Linear], left: dict[str, str]
+) -> None:
+    """transformers unpacks every expert that has a tensor of its own, quantized or not."""
+    packed = sorted(name for name in recipe.formats if FORMATS[name].weights not in (FP8, FP8_ROWS))
+    if not packed or all(parse_engine(e).name != "transformers" for e in request.engine):
+        return
+    separate = [one for one in linears if one.expert is not None and one.source == one.weight]
+    stays = next((left[one.name] for one in separate if one.name in left), None)
+    if stays or (request.has_budget and any(one.name not in recipe.pinned for one in separate)):
+        raise Conflict(
+            f"transformers decodes the experts of every layer as {packed[0]}, and fails on "
+            f"any that stay unquantized ({stays or 'a budget may leave some so'}).",
+            "",
+        )
