@@ -32,6 +32,11 @@ def block_obstacle(
     tp = _ranks(config, leaf, tp)
     if leaf in COLUMN_PARALLEL and tp > 1 and rows % (tp * (block or 1)):
         return f"its {rows} outputs over {tp} ranks do not make whole blocks of {block}"
+    # This one is fused in the files already, with its queries and keys first.
+    text = text_config(config)
+    keys = (text.get("linear_num_key_heads") or 0) * (text.get("linear_key_head_dim") or 0)
+    if leaf == "in_proj_qkv" and block and keys % (tp * block):
+        return f"its {keys // tp} key outputs on a rank do not make whole blocks of {block}"
     # Only a fused matrix's last member may end in a partial block.
     if leaf in _NOT_LAST and not experts_name(linear) and rows % (block or 1):
         return f"its {rows} outputs do not make whole blocks of {block}, and others follow them"

@@ -152,6 +152,15 @@ CONTRACT = Contract(
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     mix_limits=(
         MixLimit(
+            lambda mix: (
+                FP8_ROWS in (experts := weights_of(mix.experts))
+                or (FP8_BLOCKS in experts and len(mix.schemes) == 1)
+            ),
+            "takes this layout's FP8 experts for ones with a single scale",
+            MO,
+            layouts=(MODELOPT,),
+        ),
+        MixLimit(
             lambda mix: FP8_BLOCKS in weights_of([mix.head]),
             "expects a row of lm_head's scales for each token, and so can't load them in blocks",
             HEAD,
@@ -211,12 +220,15 @@ def test_flags(launch: Launch) -> list[str]:
 def _can_track(config: Config) -> bool:
     """In two cases, vLLM would call tensors missing that are not.
 
-    Weight-only NVFP4 experts have input scales that no file fills, and that nothing uses. Around
-    transformers' classes, shared experts are loaded under one name and looked for under another.
+    Weight-only NVFP4 has input scales that no file fills, and that nothing uses, in experts and in
+    ModelOpt's layout. Around transformers' classes, shared experts are loaded under one name and
+    looked for under another.
     """
+    is_modelopt = (config.get("quantization_config") or {}).get("quant_method") == MODELOPT
+    if _has_weight_only_nvfp4(config) and (is_modelopt or has_experts(config)):
+        return False
     shares = any(size for key, size in text_config(config).items() if "shared" in key)
-    is_renamed = shares and vllm_class(config).unread == RUNS_TRANSFORMERS
-    return not (has_experts(config) and (is_renamed or _has_weight_only_nvfp4(config)))
+    return not (has_experts(config) and shares and vllm_class(config).unread == RUNS_TRANSFORMERS)
 
 
 def _has_weight_only_nvfp4(config: Config) -> bool:

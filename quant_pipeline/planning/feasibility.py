@@ -78,10 +78,25 @@ def select(
 
     `servers` has the GPU of each engine that the load test would start here.
     """
-    servers, named = servers or {}, cache(partial(linears_named, inventory))
-    attempt = partial(_select, config=config, inventory=inventory, named=named, servers=servers)
+    servers = servers or {}
+    first_experts = {name: one for name, one in inventory.linears.items() if not one.expert}
+    whole, sample = (
+        partial(_select, config=config, inventory=one, named=_names_in(one), servers=servers)
+        for one in (inventory, replace(inventory, linears=first_experts))
+    )
+
+    def attempt(one: Request) -> Selection:
+        # Advice tries hundreds of requests, and one expert a layer is enough to refuse most.
+        if one is not request and len(first_experts) < len(inventory.linears):
+            sample(one.model_copy(update={"bits": None, "max_kl": one.bits or one.max_kl}))
+        return whole(one)
+
     refusals.refuse_uneven_ranks(request, config, inventory, attempt)
     return advised(request, attempt, servers.values())
+
+
+def _names_in(inventory: Inventory) -> Named:
+    return cache(partial(linears_named, inventory))
 
 
 def _select(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
 from quant_pipeline.loadtest.logs import read_log
@@ -33,7 +34,8 @@ def vllm(tmp_path_factory):
 
         def load(export, **options):
             request = export.request.model_copy(update=options)
-            launch, server = Launch(str(export.checkpoint), request, "cpu", 128), SERVERS["vllm"]
+            config, server = read_config(export.checkpoint), SERVERS["vllm"]
+            launch = Launch(str(export.checkpoint), request, "cpu", 128, config=config)
             flags = [*server.serve(launch.checkpoint, request)[2:], *server.test_flags(launch)]
             before = len(read_log(folder / "log"))
             print(json.dumps(["--model", *flags]), file=loader.stdin, flush=True)

@@ -59,7 +59,7 @@ def errors(findings):
     [
         *EXTRAS,
         ("qwen2", "mxfp8", {"layout": MODELOPT}),
-        ("qwen3_moe", "fp8_dynamic", {"layout": MODELOPT}),
+        ("qwen2", "fp8_dynamic", {"layout": MODELOPT}),
         ("llama", "fp8_block", {"layout": MODELOPT}),
         ("qwen3", "nvfp4a16", {"layout": MODELOPT, "layer": ["attention=fp8", "lm_head=fp8"]}),
         ("qwen3_moe", "int4_awq", {}),
@@ -219,7 +219,7 @@ def strangers(launcher, tmp_path_factory):
     for architecture in ("llama", "qwen3_moe"):
         build_tiny_model(architecture, models / architecture, num_key_value_heads=4)
     build_tiny_model("llama", models / "narrow_heads")
-    cases = [*PEERS, "narrow_heads:fp8_block", "llama:w8a8"]
+    cases = [*PEERS, "narrow_heads:fp8_block", "llama:w8a8", "llama:w4a8"]
     return in_peers_environment("llm_compressor", models, tmp_path_factory, cases)
 
 
@@ -240,6 +240,12 @@ def test_the_rules_reject_the_partial_blocks_that_it_does(configured, strangers)
     findings = api.check(strangers["narrow_heads:fp8_block"].folder, "vllm", deep=True)
     subjects = {finding.subject for finding in findings if finding.rule == "shard-groups"}
     assert {"vllm", "model.layers.0.self_attn.k_proj"} <= subjects
+
+
+def test_it_cannot_load_llm_compressors_unpacked_w4a8(configured, strangers):
+    findings = api.check(strangers["llama:w4a8"].folder, "vllm", deep=True)
+    said = [finding.message for finding in findings if finding.severity == "error"]
+    assert any("only packed" in one for one in said) and any("vllm failed" in one for one in said)
 
 
 def test_a_scheme_without_an_emulation_is_left_unchecked(configured, strangers):

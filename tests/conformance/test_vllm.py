@@ -65,7 +65,10 @@ def fused(name):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5"])
 def test_every_format_and_layout(vllm, export_for_vllm, architecture, layout, format):
     export = export_for_vllm(format, architecture, layout=layout)
-    if isinstance(CONTRACTS["vllm"].support(layout, scheme_in(layout, FORMATS[format])), Serves):
+    if (architecture, layout) == ("qwen3_moe", MODELOPT) and format.startswith("fp8_"):
+        assert vllm(export)["error"]
+        assert our_errors(export) == {"engine-architecture"}
+    elif isinstance(CONTRACTS["vllm"].support(layout, scheme_in(layout, FORMATS[format])), Serves):
         assert_both_accept(vllm, export)
     else:
         failure = EngineFailure("it did not load", vllm(export)["error"])

@@ -44,8 +44,12 @@ def replace_kernels():
     # Every checkpoint must get its own warnings.
     logger._print_warning_once = logger._print_warning_once.__wrapped__
 
-    import vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors
     import vllm.model_executor.layers.quantization.modelopt  # noqa: F401
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+
+    # vLLM takes W4A8 only on an H100.
+    config = compressed_tensors.CompressedTensorsConfig
+    config._is_fp8_w4a8_sm90 = staticmethod(config._is_fp8_w4a8)
 
     def any_kernel(*_, **__):
         kernel = MagicMock(__name__="kernel")

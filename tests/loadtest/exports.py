@@ -62,7 +62,8 @@ def make_export(
         tokens = torch.randint(VOCABULARY, (12, 64), generator=torch.Generator().manual_seed(0))
     calibration, held_out = tokens[:-4], tokens[-4:]
     save_tokens(folder / "dataset", {"held_out": held_out})
-    recipe = replace(make_recipe(request, source), wider=wider)
+    recipe = make_recipe(request, source)
+    recipe = replace(recipe, wider=wider, data_free=recipe.data_free and not wider)
     calibrate(source, calibration, recipe, folder / "candidates", "cpu")
     codes = Codes(folder / "candidates")
     if wider:
