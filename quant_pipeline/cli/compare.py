@@ -56,6 +56,7 @@ def _describe(store: Store, release: Release) -> dict[str, Any]:
         "format": release.format,
         "revision": release.revision,
         "method": release.request["method"],
+        "layer": release.request.get("layer", []),
         **kept | headline_numbers(facts),
         "tokens_per_second": max((level["tokens_per_second"] for level in levels), default=None),
         "engines": release.facts.get("engines", {}),
@@ -70,6 +71,8 @@ def _table(entries: list[dict[str, Any]]) -> Table:
     for entry in entries:
         table.add_column(entry["format"], justify="right", no_wrap=True)
     table.add_row("Method", *(entry["method"] for entry in entries))
+    if any(entry["layer"] for entry in entries):
+        table.add_row("Pinned layers", *("\n".join(entry["layer"]) for entry in entries))
     for key, measure in MEASURES.items():
         if any(key in entry for entry in entries):
             cells = (measure.show(entry[key]) if key in entry else "" for entry in entries)

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import asdict
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import click
@@ -59,7 +60,10 @@ def _print_forecast(forecast: "Forecast") -> None:
     layers.columns[0].overflow = "fold"
     for row in forecast.layers:
         fate = f"left: {row['left']}" if row["left"] else row["pinned"] or forecast.scheme
-        layers.add_row(row["name"], f"{row['count']:,}", "{} x {}".format(*row["shape"]), fate)
+        name = row["name"]
+        if sum(other["name"] == name for other in forecast.layers) > 1:
+            name = name.replace("*", f"[{_ranges(row['layers'])}]", 1)
+        layers.add_row(name, f"{row['count']:,}", "{} x {}".format(*row["shape"]), fate)
     console.print(layers)
 
     lines = Table.grid(padding=(0, 2))
@@ -77,6 +81,12 @@ def _print_forecast(forecast: "Forecast") -> None:
     console.print(lines)
     print_findings(forecast.findings)
     console.print()
+
+
+def _ranges(numbers: list[int]) -> str:
+    """`0-2,5` for [0, 1, 2, 5]."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _duration(seconds: float) -> str:

@@ -27,7 +27,7 @@ def parse_pin(text: str) -> Pin:
     which, _, format = (part.strip() for part in text.partition("="))
     if not which or not format:
         raise Refusal(f"--layer {text!r} is not WHICH=FORMAT.", EXAMPLES)
-    if "=" in format or "," in text:
+    if "=" in format or re.search(r",(?![^\[]*\])", text):
         raise Refusal(f"--layer {text!r} holds several settings.", "Give --layer once for each.")
     word = which.lower().replace("-", "_").replace(" ", "")
     if word in ROLES or ENDS.fullmatch(word):

@@ -30,7 +30,12 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
         return join([common, _by_contract(engine, setup)])
     reached = join(trials).facts.get("verdict", "ran")
     if reached == "contract":  # A server was meant to run, and its finding says why it didn't.
-        return join([common, _by_contract(engine, setup), *trials, Outcome(_no_run(engine))])
+        judged = join([common, _by_contract(engine, setup), *trials, Outcome(_no_run(engine))])
+        if not judged.facts.get("crashed"):
+            return judged
+        crash = f"{engine} was started, and crashed on this model even when it was unquantized."
+        said = f"{crash} {judged.facts.get('unverified', '')}".strip()
+        return join([judged, Outcome({"unverified": said})])
     # Too slow is not wrong. A broken load limit blocks publishing by its own check.
     ran = passed(
         finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id

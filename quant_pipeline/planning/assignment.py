@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from quant_pipeline import rules
@@ -32,7 +32,7 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     by_name: dict[str, Pin] = {}
     head, warnings = None, []
     for pin in request.pins:
-        if pin.which == HEAD:
+        if pin.which in (HEAD, inventory.head.name):
             head = None if pin.format == SOURCE else pin.format
         elif not (linears := named(pin.which)):
             warnings.append(_unmatched(f"--layer {pin}", pin.which, inventory))
@@ -44,7 +44,8 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     # One warning for each pin that took others along.
     taken = {
         pin: name
-        for name, pin in pins.items()
+        # A linear whose own pin lost comes last, and so is the one that is named.
+        for name, pin in sorted(pins.items(), key=lambda item: item[0] in by_name)
         if (by_name[name].format if name in by_name else request.format) != pin.format
     }
     warnings += [
@@ -56,13 +57,16 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
         )
         for pin, name in taken.items()
     ]
+    heads = [inventory.head, replace(inventory.head, name=HEAD)] if head else []
+    if any(matching(glob, heads) for glob in request.exclude):
+        head = None
     # Not refusals: a watch list gives one set of options to models of many kinds.
     warnings += [
         _unmatched(f"--exclude {glob}", glob, inventory)
         for glob in request.exclude
-        if not matching(glob, inventory.linears.values())
+        if not matching(glob, [*inventory.linears.values(), *heads])
     ]
-    return Assignment(pins, None if HEAD in request.exclude else head, warnings)
+    return Assignment(pins, head, warnings)
 
 
 def linears_named(inventory: Inventory, which: str) -> list[Linear]:

@@ -23,7 +23,7 @@ SHAPE_BITS = 128
 
 def stored_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
     """One linear layer's codes and scales."""
-    bits = _matrix_bits(inventory, recipe, linear, format_name)
+    bits = matrix_bits(inventory, recipe, linear, format_name)
     if format_name == SOURCE:
         return bits
     format = FORMATS[format_name]
@@ -55,7 +55,7 @@ def _input_scale_bits(linear: Linear, format: Format) -> int:
     return HALF_PRECISION_BITS * linear.columns * needs_pre_quant_scale(linear.name, format)
 
 
-def _matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
+def matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
     """Codes and block scales."""
     weights = linear.rows * linear.columns
     if format_name == SOURCE:
@@ -96,7 +96,7 @@ def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
     def mean(format: str) -> float:
         plan = recipe.plan(format)
         return sum(
-            _matrix_bits(inventory, recipe, linear, plan.get(linear.name, SOURCE))
+            matrix_bits(inventory, recipe, linear, plan.get(linear.name, SOURCE))
             for linear in counted_linears(inventory)
         ) / counted_weights(inventory)
 

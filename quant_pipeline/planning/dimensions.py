@@ -1,7 +1,7 @@
 """What a model's skeleton says of its size, and of the weights that quantization would miss."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from quant_pipeline import rules
@@ -9,6 +9,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.skeleton import decoder_layers
+from quant_pipeline.planning.bits import matrix_bits
 from quant_pipeline.planning.estimates import Dimensions
 from quant_pipeline.recipe import Recipe
 
@@ -28,13 +29,20 @@ def describe_layers(
     if recipe.head:
         pinned[inventory.head.name] = recipe.head
         linears.append(inventory.head)
-    counts = Counter(
-        (one.role, one.rows, one.columns, left.get(one.name), pinned.get(one.name))
-        for one in linears
-    )
+    layers = defaultdict(list)
+    for one in linears:
+        fate = left.get(one.name), pinned.get(one.name)
+        layers[one.role, one.rows, one.columns, *fate].append(one.layer)
     return [
-        {"name": role, "shape": [rows, columns], "count": count, "left": reason, "pinned": format}
-        for (role, rows, columns, reason, format), count in counts.items()
+        {
+            "name": role,
+            "shape": [rows, columns],
+            "count": len(own),
+            "layers": sorted({*own}),
+            "left": reason,
+            "pinned": format,
+        }
+        for (role, rows, columns, reason, format), own in layers.items()
     ]
 
 
@@ -53,10 +61,8 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
     def share(linear: Linear) -> float:
         return 1 if linear.expert is None else routed_share
 
-    head, formats = inventory.head, recipe.schemes(recipe.plan())
-    head_bytes = (
-        head.rows * head.columns * recipe.scheme(recipe.head).weights.bits / 8 if recipe.head else 0
-    )
+    head, plan = inventory.head, recipe.plan()
+    head_bytes = matrix_bits(inventory, recipe, head, recipe.head) // 8 if recipe.head else 0
     if recipe.head and head.source == head.weight:  # A tied head gains a copy, and loses nothing.
         head_bytes -= head.rows * head.columns * inventory.dtype.itemsize
     solved = [*chosen, head] if recipe.head else chosen
@@ -76,10 +82,8 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
         largest_solve=max((one.rows + one.columns) * one.columns for one in solved),
         solver_products=sum(one.rows * one.columns**2 for one in chosen)
         + sum(one.columns**3 for one in inputs),
-        quantized_bits=sum(
-            one.rows * one.columns * formats[one.name].weights.bits for one in chosen
-        ),
-        head_bytes=round(head_bytes),
+        quantized_bits=sum(matrix_bits(inventory, recipe, one, plan[one.name]) for one in chosen),
+        head_bytes=head_bytes,
     )
 
 

@@ -48,7 +48,7 @@ class Dimensions:
     # Multiplications in one solve of every layer.
     solver_products: int
     # What those to be quantized take before any search, and what quantizing the head adds.
-    quantized_bits: float = 0
+    quantized_bits: int = 0
     head_bytes: int = 0
 
 

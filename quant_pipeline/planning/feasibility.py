@@ -20,6 +20,7 @@ from quant_pipeline.engines.serving import (
     served_layouts,
     wider_candidate,
 )
+from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
@@ -124,6 +125,12 @@ def _select(
     unfit = _with_their_groups(misfits(recipe, wanted, layouts, config, tp=1), wanted)
     left |= unfit
     chosen = [linear for linear in wanted if linear.name not in unfit]
+    if not wanted and all(one.kept or plan[one.name] == SOURCE for one in linears):
+        unused = "".join(f" {one.subject}: {one.message}" for one in asked.warnings)
+        raise Refusal(
+            f"--layer leaves none of the decoder's layers to quantize.{unused}",
+            f"Give some a format, as with a last --layer mlp={request.format}.",
+        )
     if not chosen:
         reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")

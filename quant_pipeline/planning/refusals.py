@@ -43,10 +43,12 @@ def refuse_split_blocks(
 ) -> None:
     split = misfits(recipe, linears, layouts, config, request.tp) if request.tp > 1 else {}
     for name, reason in split.items():
-        leaves = " --exclude ".join(sorted({name.rpartition(".")[2] for name in split}))
+        leaves = sorted({name.rpartition(".")[2] for name in split})
+        is_all = all(one.name.endswith(tuple(leaves)) for one in linears)
+        fewer = "" if is_all else f", or --exclude {' --exclude '.join(leaves)}"
         raise Conflict(
             f"With --tp {request.tp}, {recipe.plan()[name]} does not fit {name}: {reason}.",
-            f"The blocks may also fit with a smaller --tp, or --exclude {leaves}.",
+            f"The blocks may also fit with a smaller --tp{fewer}.",
         )
 
 

@@ -14,6 +14,7 @@ import torch
 from modelopt.torch.quantization.nn.modules.tensor_quantizer import register_quant_backend
 from torch import Tensor
 
+from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
 from quant_pipeline.formats.rounding import fake_quantize, reach
@@ -33,7 +34,7 @@ def load_whole_model(streamed: StreamedModel) -> Any:
     # The backward pass can't be intercepted, and in an emulated dtype it would take hours.
     if is_emulated(torch.empty(0, dtype=dtype, device=streamed.device)):
         size, dtype = size * 4 // dtype.itemsize, torch.float32
-    if not has_room(size, streamed.device):
+    if not has_room(size, streamed.device) and 2 * size > device_memory(str(streamed.device)).free:
         raise Refusal(
             f"auto_quantize needs the whole model, {size / 1e9:.1f} GB, and as much again free "
             f"on {streamed.device}.",

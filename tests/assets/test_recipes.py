@@ -33,6 +33,7 @@ def test_a_budget_leaves_pins_alone(model, quick, budget):
     searched = {held[name] for name in held if "up_proj" in name}
     assert ("fp8" in searched) == ("bits" in budget) and result["bits"] <= 8.5
     assert "attention=mxfp8" in (folder / "README.md").read_text()
+    assert json_lines(invoke("compare", model, "--json").stdout)[0]["layer"] == pins
 
 
 def test_plan_shows_each_layers_format(model, quick):
@@ -47,6 +48,12 @@ def test_plan_shows_each_layers_format(model, quick):
     assert [one["subject"] for one in plan["findings"] if one["rule"] == "fast-kernels"] == [
         "nvfp4"
     ]
+
+
+def test_plan_numbers_the_layers_whose_fates_differ(model, quick):
+    words = as_flags(quick | {"layer": "last:1=none", "engine": "vllm"})
+    shown = invoke("plan", model, "--format", "fp8_dynamic", *words).stdout
+    assert "layers.[0].mlp" in shown and "layers.[1].mlp" in shown
 
 
 def test_data_free_rounding_is_measured_on_text_that_no_model_wrote(model, text, monkeypatch):

@@ -11,7 +11,7 @@ from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.launch import other_release_ran
 from quant_pipeline.planning.feasibility import make_recipe
-from tests.checks.helpers import caught, errors
+from tests.checks.helpers import caught
 from tests.rehearsal.helpers import config_only, request
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -99,7 +99,8 @@ def test_a_scheme_that_only_the_engine_knows_to_reject(checkpoint, engine, decla
 
 def test_a_quantized_head_that_is_still_tied_is_reported(checkpoint):
     made = checkpoint("fp8", architecture="qwen2", layer=("lm_head=fp8",))
-    assert not errors(made.check("vllm", "transformers", source=True, deep=True))
+    findings = made.check("vllm", "transformers", source=True, deep=True)
+    assert {finding.severity for finding in findings} == {"info"}
     with made.json() as config:
         config["tie_word_embeddings"] = True
     caught(made.check("vllm"), "scales-consumed", "lm_head")

@@ -51,6 +51,7 @@ def messages(selection):
         (" Experts = NVFP4 ", ["experts=nvfp4"]),
         (["shared-experts=FP8-Block", "LAST:2=None"], ["shared_experts=fp8_block", "last:2=none"]),
         ({"mlp": "nvfp4", "first:1": None}, ["mlp=nvfp4", "first:1=none"]),
+        ("layers.[0,1].mlp=fp8", ["layers.[0,1].mlp=fp8"]),
         ([{"*.Wqkv": "fp8"}], ["*.Wqkv=fp8"]),
     ],
 )
@@ -125,7 +126,9 @@ def test_a_pin_takes_its_fused_group_along_and_says_so(selected):
     chosen = selected(DENSE, "nvfp4", "k_proj=fp8_dynamic", "q_proj=fp8")
     assert formats_of(chosen, "[qkv]_proj") == {"fp8"}
     assert formats_of(chosen, "o_proj") == {"nvfp4"}
-    assert "--layer q_proj=fp8: It also applies to" in messages(chosen)
+    assert "--layer q_proj=fp8: It also applies to model.layers.*.self_attn.k_proj" in messages(
+        chosen
+    )
     assert formats_of(selected(SPARSE, "nvfp4", "0.mlp.experts.3=fp8"), r"0\.mlp\.exp") == {"fp8"}
 
 
@@ -135,10 +138,17 @@ def test_a_pin_that_names_nothing_is_reported(selected):
     assert "No layer is left in this format" in messages(selected(DENSE, "fp8", "*=nvfp4"))
 
 
+def test_pins_that_leave_nothing_are_refused_with_the_reason(selected):
+    with pytest.raises(Refusal, match=r"experts=nvfp4: It matches no.* --layer mlp=nvfp4"):
+        selected(DENSE, "nvfp4", "*=none", "experts=nvfp4")
+
+
 def test_the_head_is_quantized_only_by_name(selected):
     assert selected(DENSE, "fp8", "*=fp8", "last:9=fp8").recipe.head is None
     assert selected(DENSE, "nvfp4", "lm_head=fp8").recipe.head == "fp8"
     assert selected(DENSE, "nvfp4", "lm_head=fp8", "lm_head=none").recipe.head is None
+    excluded = selected(DENSE, "nvfp4", "lm_head=fp8", exclude=["lm_*"])
+    assert excluded.recipe.head is None and not excluded.warnings
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,11 @@ from quant_pipeline.search.scores import load_scores
         {},
         {"architecture": "qwen2", "format": "int4_awq", "method": "best"},
         {"architecture": "qwen3_moe"},
+        {"format": "w4a8"},
         {"architecture": "qwen3_5"},
         {"architecture": "qwen3_5_multimodal"},
     ],
-    ids=lambda setting: setting.get("architecture", "llama"),
+    ids=lambda setting: " ".join(setting.values()) or "llama",
 )
 def test_its_scores_make_a_plan_that_beats_the_uniform_one(case, setting):
     tiny = case(**setting)
@@ -29,7 +30,7 @@ def test_its_scores_make_a_plan_that_beats_the_uniform_one(case, setting):
 
     assert outcome.passed
     assert min(scores.gains.values()) > 0
-    assert set(codes.plan.values()) == {tiny.recipe.format, "fp8"}
+    assert set(codes.plan.values()) == {tiny.recipe.format, tiny.recipe.wider}
     assert outcome.facts["kl"] < outcome.facts["curve"]["measured"][0]["kl"]
 
 

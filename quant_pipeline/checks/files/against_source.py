@@ -9,7 +9,7 @@ from typing import Any
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config, is_tied
 from quant_pipeline.checks.layouts.declaration import FLOATS
-from quant_pipeline.checks.stored import StoredCheckpoint, natural_order
+from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, natural_order
 from quant_pipeline.findings import Finding, Severity
 
 # Keys that a quantizer sets, or that describe the saving and not the model.
@@ -129,6 +129,9 @@ def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
     for key, old, new in differences:
         # An untied copy of the head computes the same, and an unread key changes nothing.
         untied = key.endswith("tie_word_embeddings") and not new and has_head
+        if untied and checkpoint.method in LAYOUTS and checkpoint.quantized_head:
+            yield rules.CONFIG_KEPT.info(f"config.json: {key}", "The quantized head needs it off.")
+            continue
         harmless = untied or key.endswith(_TOKEN_IDS) or new == _ABSENT
         yield rules.CONFIG_KEPT.finding(
             "warning" if harmless or (old == _ABSENT and "layer_types" not in key) else "error",
