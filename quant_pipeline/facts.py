@@ -23,6 +23,8 @@ class RecipeFacts(TypedDict):
     unloaded: NotRequired[str]
     # The first of those that a server may fail on.
     strays: NotRequired[list[str]]
+    # The method by which the source is quantized already.
+    released_as: NotRequired[str]
 
 
 class DatasetFacts(TypedDict, total=False):
@@ -36,12 +38,16 @@ class DatasetFacts(TypedDict, total=False):
     examples: list[str]
     digest: str
     held_out_digest: str
+    # By part, if there are any.
+    images: dict[str, int]
 
 
 class CalibrationFacts(TypedDict, total=False):
     # By layer, and by linear.
     fold_error: dict[str, float]
     tokens: dict[str, int]
+    # How many linears have the source's own codes.
+    kept_as_released: int
 
 
 class GroupFacts(TypedDict, total=False):
@@ -108,6 +114,7 @@ class EngineFacts(TypedDict, total=False):
     unrounded_agreement: Record
     original_agreement: Record
     weight_only: bool
+    image_answer: str
     load: list[Record]
     original_load: list[Record]
     speed_up: float | None

@@ -31,7 +31,7 @@ from quant_pipeline.result import Result, Status
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.copies import copy_release, output_folder
 from quant_pipeline.stages.dataset import refuse_mistakes
-from quant_pipeline.stages.freeze import freeze_request
+from quant_pipeline.stages.freeze import settle_request
 from quant_pipeline.stages.summary import summarize
 from quant_pipeline.store.artifacts import Store
 
@@ -52,7 +52,7 @@ def run_partition(
         free_dead_runs(instance)
         if slot_holders(instance):
             # The first step would refuse these mistakes too, but only after waiting for its slot.
-            request = freeze_request(model, format, given)
+            request = settle_request(model, format, given, fetch_config)
             refuse_mistakes(request, fetch_config(model), EnginesResource().launchers())
             announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)

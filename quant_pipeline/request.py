@@ -35,7 +35,8 @@ class Options(BaseModel):
     engine: list[str] = Field(
         default=["transformers"],
         min_length=1,
-        description="Engines to serve on, as NAME[@VERSION]: transformers, trtllm, vllm, sglang.",
+        description="Engines to serve on, as NAME[@VERSION]: transformers, trtllm, vllm, sglang. "
+        "If none is named, the first of transformers, vllm, sglang and trtllm that can serve it.",
     )
     calibration: list[str] = Field(
         default=["self"],
@@ -194,6 +195,8 @@ class Request(Options):
     model: str
     revision: str
     format: str
+    # If no engine was named and the usual one can't serve the result: why not.
+    engine_reason: str | None = None
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:

@@ -16,7 +16,7 @@ class Step:
 REHEARSAL = Step(
     "Rehearsal",
     "calibration_dataset",
-    4,
+    5,
     {
         "request_is_feasible": "The model's real dimensions suit the format, the parallel size, "
         "the rotation, the budget and every chosen engine.",
@@ -76,7 +76,7 @@ EXPORT = Step(
 LOAD_TEST = Step(
     "Load test",
     "engine_load_test",
-    2,
+    3,
     {
         "loads_every_tensor": "Each engine consumes every tensor, with no warning of a fallback.",
         "generates_with_default_options": (

@@ -20,6 +20,7 @@ from quant_pipeline.findings import Outcome
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.driver import each_layer
 from quant_pipeline.models.finite import refuse_unusable_weights
+from quant_pipeline.models.images import Images
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
@@ -33,6 +34,7 @@ def calibrate(
     out: Path,
     device: str,
     method: Method | None = None,
+    images: Images | None = None,
 ) -> Outcome:
     """Codes for every linear in the recipe's format, and in the wider one if it has one."""
     method = method or method_for(recipe.method, recipe.scheme(recipe.format))
@@ -41,15 +43,23 @@ def calibrate(
         plans.append(recipe.plan(recipe.wider) | dict.fromkeys(recipe.pinned, SOURCE))
         # A candidate can't be fitted to neighbours that the search hasn't chosen yet.
         method = replace(method, sequential=False)
-    return _run(Job(StreamedModel(source, device), recipe, method, plans, out), tokens)
+    model = StreamedModel(source, device, images=images)
+    return _run(Job(model, recipe, method, plans, out), tokens)
 
 
 def refit(
-    source: Path, tokens: Tensor, recipe: Recipe, plan: dict[str, str], out: Path, device: str
+    source: Path,
+    tokens: Tensor,
+    recipe: Recipe,
+    plan: dict[str, str],
+    out: Path,
+    device: str,
+    images: Images | None = None,
 ) -> Outcome:
     """Codes for one mixed plan, each linear fitted to the neighbours that it really has."""
     method = method_for(recipe.method, recipe.scheme(recipe.format))
-    return _run(Job(StreamedModel(source, device), recipe, method, [plan], out), tokens)
+    model = StreamedModel(source, device, images=images)
+    return _run(Job(model, recipe, method, [plan], out), tokens)
 
 
 @torch.no_grad()
@@ -69,6 +79,8 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
         "fold_error": {name: e for layer in layers for name, e in layer["fold_error"].items()},
         "tokens": {name: count for layer in layers for name, count in layer["tokens"].items()},
     }
+    if kept := sum(layer.get("kept_as_released", 0) for layer in layers):
+        facts["kept_as_released"] = kept
     return Outcome(facts, check_calibration(codes, facts))
 
 
@@ -77,14 +89,17 @@ def _fit_to_text(job: Job, tokens: Tensor) -> None:
     torch.set_float32_matmul_precision("highest")
     model = job.model
     refuse_unusable_weights(model.outer_parameters)
-    probe = model.embed(tokens[:1, :PROBE_TOKENS]).batches[0]
-    tracer = Tracer(model, probe)
-    first, paths = resume.load(job.out, [model.embed(tokens)] * (1 + job.method.sequential))
+    tracer, start = Tracer(model), model.embed(tokens[:1, :PROBE_TOKENS])
+    fresh = [model.embed(tokens)] * (1 + job.method.sequential)
+    first, (*paths, probes) = resume.load(job.out, [*fresh, start])
+    del fresh
     for layer in each_layer(model, "Calibrating", part=slice(first, None)):
         hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
+        probe = replace(probes.batches[0], hidden=hidden)
         refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
-        wiring = tracer.wiring(layer)
-        paths = calibrate_layer(job, layer, wiring, paths, replace(probe, hidden=hidden))
-        resume.save(job.out, layer.index + 1, paths)
+        paths = calibrate_layer(job, layer, tracer.wiring(layer, probe), paths, probe)
+        # The probe needs what each layer hands on to the next.
+        probes = layer.run(probes) if probe.carries else probes
+        resume.save(job.out, layer.index + 1, [*paths, probes])
     if job.recipe.head:
         calibrate_head(job, job.recipe.scheme(job.recipe.head), paths[-1])

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quant_pipeline.calibration.methods import Method, method_for
+from quant_pipeline.calibration.released import released_codes
 from quant_pipeline.formats import Format
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
@@ -24,6 +27,11 @@ class Job:
         if format.name in (self.recipe.format, self.recipe.wider):
             return self.method
         return method_for(self.recipe.method, format)
+
+    def released(self, linears: list[Linear], plan: dict[str, str]) -> dict[str, QuantizedWeight]:
+        """The source's own codes, for those of these linears whose planned format holds them."""
+        formats = self.formats(plan, {linear.name for linear in linears} & plan.keys())
+        return {} if self.recipe.rotate else released_codes(self.model, linears, formats)
 
     def formats(self, plan: dict[str, str], names: set[str]) -> dict[str, Format]:
         """The format of each of these linears that the plan quantizes."""

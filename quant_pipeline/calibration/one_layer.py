@@ -1,5 +1,7 @@
 """Calibrating one decoder layer: observe, fold, fit, write."""
 
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
+from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.finite import refuse_overflow
 from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.models.streaming import StreamedModel
@@ -29,13 +32,15 @@ def calibrate_layer(
     recipe, method = job.recipe, job.method
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
     _refuse_unreached(layer, wiring, planned)
+    kept = [job.released(layer.linears, plan) for plan in job.plans]
+    wiring = wiring.without_links_to(_never_folded(job, layer, kept))
     # The two streams route tokens to different experts, so experts can't be fitted across them.
     experts = {linear.name for linear in layer.linears if linear.expert is not None}
-    in_order = planned - experts if method.sequential else set()
+    in_order = planned - experts - kept[0].keys() if method.sequential else set()
     alone = planned - in_order
 
     tokens = sum(batch.tokens.numel() for batch in paths[0])
-    hessians = alone if method.compensate else set()
+    hessians = alone - set.intersection(*map(set, kept)) if method.compensate else set()
     observer = Observer(wiring, tokens, hessians, in_order, method.weigh_tokens)
     following = [layer.run(paths[0], observer)]
     refuse_overflow(layer.name, (batch.hidden for batch in following[0]))
@@ -49,7 +54,9 @@ def calibrate_layer(
     cache_scales = _cache_scales(folded, paths[0]) if recipe.kv_cache else {}
 
     candidates = [
-        fit_independently(observed, job.formats(plan, alone), job.method_for) for plan in job.plans
+        fit_independently(observed, job.formats(plan, alone - own.keys()), job.method_for)
+        | _with_input_scales(own, observed)
+        for plan, own in zip(job.plans, kept, strict=True)
     ]
     if method.sequential:
         so_far = LayerCodes(candidates[0], {}, cache_scales).overlay(recipe.rotate)
@@ -67,9 +74,34 @@ def calibrate_layer(
     unquantized = {name: stored[name] for name in weights & stored.keys() if may_stay}
     facts = _input_facts(observed, planned)
     facts["fold_error"] = {layer.name: fold_error(layer, observed.folded | changed, probe)}
+    facts["kept_as_released"] = len(kept[0])
     file = layer_file(job.out, layer.index)
     write_layer(file, candidates, unquantized, changed, cache_scales, facts)
     return following
+
+
+def _never_folded(job: Job, layer: Layer, kept: list[dict[str, QuantizedWeight]]) -> set[str]:
+    """A refit must fold as the first calibration did, so it goes by the recipe's candidates."""
+    plans = [job.recipe.plan(format) for format in {job.recipe.format, job.recipe.wider}]
+    others = (job.released(layer.linears, plan) for plan in plans if plan not in job.plans)
+    return set().union(*kept, *others)
+
+
+def _with_input_scales(
+    weights: dict[str, QuantizedWeight], observed: ObservedLayer
+) -> dict[str, QuantizedWeight]:
+    """Engines keep one input scale for all of a layer's experts."""
+    peaks, roles = defaultdict(list), {}
+    for group in observed.groups() if weights else ():
+        peaks[group[0].role].append(observed.inputs(group[0]).amax.max())
+        roles |= {linear.name: group[0].role for linear in group}
+    amax = {role: torch.stack(own).max() for role, own in peaks.items()}
+    return {
+        name: replace(
+            one, input_scale=static_input_scale(amax[roles[name]], one.format.calibrated_inputs)
+        )
+        for name, one in weights.items()
+    }
 
 
 def _refuse_unreached(layer: Layer, wiring: Wiring, planned: set[str]) -> None:

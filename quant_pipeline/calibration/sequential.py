@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -46,7 +45,7 @@ class PartialForward(LayerHook):
 
     def finish(self, layer: Layer) -> Batch:
         self.stop_at, self.attentions = None, 0
-        return replace(self.batch, hidden=keep(layer.call(self.batch, self)))
+        return layer.advance(self.batch, self)
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         name = fused[0].name

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from quant_pipeline.calibration.folds import Fold, Link, folded_tensors
 from quant_pipeline.models.layer import Batch, FusedLinears, Layer, LayerHook, Overlay, Transform
+from quant_pipeline.models.skeleton import layer_kind
 from quant_pipeline.models.streaming import StreamedModel
 
 # Far above float32's noise, and far below what a wrong fold does.
@@ -34,6 +36,10 @@ class Wiring:
     def leaders(self, linears: set[str]) -> set[str]:
         """The first linear of each group that has one of these."""
         return {group[0] for group in self.inputs if linears.intersection(group)}
+
+    def without_links_to(self, linears: set[str]) -> "Wiring":
+        free = (link for link in self.links if linears.isdisjoint((link.producer, *link.readers)))
+        return replace(self, links=list(free))
 
     def renumbered(self, old: int, new: int) -> "Wiring":
         """The same wiring, for another layer of the same kind."""
@@ -69,26 +75,32 @@ class Recorder(LayerHook):
 class Tracer:
     """Traces the first layer of each kind, and renumbers its wiring for the others."""
 
-    def __init__(self, model: StreamedModel, probe: Batch) -> None:
+    def __init__(self, model: StreamedModel) -> None:
         config = model.skeleton.config.get_text_config()
-        self.head_size = getattr(config, "head_dim", None) or (
-            config.hidden_size // getattr(config, "num_attention_heads", 1)
-        )
-        # Noise excites every path alike, which a real token with a few huge channels does not.
-        noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
-        self.model, self.probe = model, replace(probe, hidden=noise.to(model.device))
+        self.model, self.config = model, config
         self.kinds = [
-            [(name, tensor.shape) for name, tensor in layer.state_dict().items()]
+            (layer_kind(layer), [tensor.shape for tensor in layer.state_dict().values()])
             for layer in model.layers
         ]
         self.traced: dict[int, Wiring] = {}
 
-    def wiring(self, layer: Layer) -> Wiring:
+    def wiring(self, layer: Layer, probe: Batch) -> Wiring:
         first = self.kinds.index(self.kinds[layer.index])
         if first not in self.traced:
             example = layer if first == layer.index else self.model.layer(first)
-            self.traced[first] = trace(example, self.probe, self.head_size)
+            # Noise excites every path alike, which a real token with a few huge channels does not.
+            noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
+            probe = replace(probe, hidden=noise.to(layer.device))
+            self.traced[first] = trace(example, probe, _head_size(example, self.config))
         return self.traced[first].renumbered(first, layer.index)
+
+
+def _head_size(layer: Layer, config: Any) -> int:
+    """Gemma 4's differs from layer to layer."""
+    sizes = (getattr(part, "head_dim", None) for part in (*layer.module.children(), config))
+    return next(filter(None, sizes), None) or (
+        config.hidden_size // getattr(config, "num_attention_heads", 1)
+    )
 
 
 def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
@@ -99,14 +111,19 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
         for child in layer.module.children()
     ]
     try:
-        output = layer.call(probe, baseline)
+        output, carried = layer.outputs(probe, baseline)
     finally:
         for hook in hooks:
             hook.remove()
 
     def keeps_function(folds: list[Fold]) -> bool:
         folded = Recorder()
-        result = layer.with_overlay(Overlay(folded_tensors(layer, folds))).call(probe, folded)
+        changed = layer.with_overlay(Overlay(folded_tensors(layer, folds)))
+        result, handed_on = changed.outputs(probe, folded)
+        # Later layers may read this one's values, and know nothing of the fold.
+        pairs = zip(tree_leaves(handed_on), tree_leaves(carried), strict=True)
+        if not all(new is old or _close(new.float(), old.float()) for new, old in pairs):
+            return False
         readers = {reader for fold in folds for reader in fold.link.readers}
         return _close(result - probe.hidden, output - probe.hidden) and all(
             fused in folded.outputs and _close(folded.outputs[fused], y)

@@ -7,7 +7,7 @@ Config = Mapping[str, Any]
 
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def text_config(config: Config) -> Config:
@@ -35,6 +35,10 @@ def has_experts(config: Config) -> bool:
 
 def is_dense_qwen3_5(config: Config) -> bool:
     return is_qwen3_5(config) and not has_experts(config)
+
+
+def sees_images(config: Config) -> bool:
+    return bool(config.get("vision_config"))
 
 
 def is_tied(config: Config) -> bool:

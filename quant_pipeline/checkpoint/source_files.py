@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from quant_pipeline.checkpoint.files import REFETCH, folder_weights, read_json, read_object
 from quant_pipeline.checkpoint.parts import MODULES, is_part, named_parts
@@ -28,7 +27,10 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # Mistral's own config, which some vLLM releases prefer to config.json.
 PARAMS = "params.json"
 # These describe the source's weights, or an earlier quantization of them, and not an export's.
-OTHER_CONFIGS = (PARAMS, "quantize_config.json", "quant_config.json", "quantization_config.json")
+OTHER_CONFIGS = (
+    *(PARAMS, "quantize_config.json", "quant_config.json", "quantization_config.json"),
+    "hf_quant_config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -164,15 +166,3 @@ def _no_weights(model: str, names: Iterable[str]) -> Refusal:
         f"{model} holds no safetensors weights.",
         "Give the folder or repository that has config.json and the weights at its top.",
     )
-
-
-def refuse_quantized(model: str, config: dict[str, Any], names: Collection[str]) -> None:
-    parts = [config, config.get("text_config")]
-    keys = ("quantization_config", "compression_config", "quantization")
-    declared = any(isinstance(part, dict) and part.get(key) for part in parts for key in keys)
-    fix = "Give the model that it was made from, or inspect it with `quant-pipeline check`."
-    if declared:
-        raise Refusal(f"{model} is already quantized.", fix)
-    if "hf_quant_config.json" in names:
-        cause = f"{model} is already quantized, by its hf_quant_config.json."
-        raise Refusal(cause, f"{fix} If that file is left over, remove it.")

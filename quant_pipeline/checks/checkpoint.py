@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.encoded import plain_headers, refuse_undecodable
 from quant_pipeline.checkpoint.source_files import refuse_adapter
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.files.engine_contract import check_limits
@@ -47,7 +48,15 @@ def check_checkpoint(
         if original:
             refuse_adapter(str(source), original.files.names)
         if original and original.method:
-            raise Refusal(f"{source} is itself quantized.", "Give --source the original model.")
+            if original.folder.resolve() == stored.folder.resolve():
+                raise Refusal(
+                    f"{source} is the quantized checkpoint itself.",
+                    "Give --source the original model.",
+                )
+            refuse_undecodable(str(source), original.config, original.files.names)
+            original = StoredCheckpoint(
+                original.folder, plain_headers(original.folder), original.files
+            )
         findings = list(_check_layout(stored))
         understood = not findings
         if understood:

@@ -24,10 +24,14 @@ def check_dataset(
 ) -> dict[str, list[Finding]]:
     """`fillers` are the ids that stand for no text: padding and the unknown token."""
     decoder = text_config(config)
+    image_token = config.get("image_token_id", config.get("image_token_index"))
     enough = [*_shortfalls(parts, sizes, length), *_too_long(length, decoder)]
     for name, part in parts.items():
         if part.sequences:
-            enough += _unreal_tokens(name, np.concatenate(part.sequences), fillers, decoder)
+            ids = np.concatenate(part.sequences)
+            # An image is one token, many times over.
+            text = ids[ids != image_token] if part.illustrated else ids
+            enough += _unreal_tokens(name, text, fillers, decoder)
     enough += [_media_left_out(tally) for tally in tallies if tally.media]
     return {"enough_real_tokens": enough, "no_overlap": list(_overlaps(parts))}
 
@@ -82,9 +86,9 @@ def _media_left_out(tally: Tally) -> Finding:
     media = " and ".join(sorted(set().union(*kinds)))
     return rules.ENOUGH_TOKENS.warning(
         tally.source,
-        f"Calibration reads only text, and left out the {media} in {len(places):,} of the "
-        f"{tally.rows_read:,} rows read, starting at {places[0]}.",
-        "The reported quality is for text alone. Test the checkpoint on such inputs too.",
+        f"Calibration left out the {media} in {len(places):,} of the {tally.rows_read:,} rows "
+        f"read, starting at {places[0]}, and used their text. {tally.unusable or ''}".strip(),
+        "The reported quality doesn't cover them. Test the checkpoint on such inputs too.",
     )
 
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from numpy import ndarray
     from torch import Tensor
 
+    from quant_pipeline.data.parts import Part
+
 TOKENS_FILE = "tokens.safetensors"
 TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "chat_template*", "*.model")
 EXAMPLES = 3
@@ -25,7 +27,9 @@ def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
     """All that the tokens depend on, but for the weights of a model that writes its own."""
     samples, length = _size(request)
     files = {file for pattern in TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()}
+    processor = {file.name: file_digest(file) for file in source.glob("*processor_config.json")}
     return {
+        **({"processor": value_digest(processor)} if processor else {}),
         "calibration": [_source_identity(text) for text in request.calibration],
         "evaluation": request.evaluation and _source_identity(request.evaluation),
         "column": request.column,
@@ -64,6 +68,7 @@ def build_dataset(
     from quant_pipeline.data.gathering import gather_parts
     from quant_pipeline.data.parts import Part, part_sizes
     from quant_pipeline.data.tokenizer import Tokenizer
+    from quant_pipeline.models.images import save_images
 
     samples, length = _size(request)
     sizes = part_sizes(samples)
@@ -90,6 +95,15 @@ def build_dataset(
         "digest": _digest(*ids.values()),
         "held_out_digest": _digest(ids["held_out"]),
     }
+    if images := [bundle for part in parts.values() for bundle in part.illustrated]:
+        save_images(
+            out,
+            [(torch.from_numpy(b.sequences[0]), b.illustrated) for b in images if b.illustrated],
+        )
+        files = {name: _image_files(part) for name, part in parts.items()}
+        facts["images"] = {name: len(own) for name, own in files.items()}
+        held_out = (np.frombuffer(file, np.uint8) for file in files["held_out"])
+        facts["held_out_digest"] = _digest(ids["held_out"], *held_out)
     fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
     checks = check_dataset(parts, needed, length, fillers, read_config(source), tallies)
     return Outcome(facts, checks)
@@ -114,6 +128,10 @@ def load_tokens(folder: Path, part: str) -> "Tensor":
 
     with safe_open(folder / TOKENS_FILE, "pt") as file:
         return file.get_tensor(part)
+
+
+def _image_files(part: "Part") -> list[bytes]:
+    return [file for one in part.illustrated if one.illustrated for file in one.illustrated.files]
 
 
 def _digest(*parts: "ndarray") -> str:

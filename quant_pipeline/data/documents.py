@@ -7,14 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.data.chats import Chat
 from quant_pipeline.data.columns import Content, choose_columns, extract, has_column
+from quant_pipeline.data.image_files import Unusable
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.data.media import media_in
 from quant_pipeline.data.rows import Row
 from quant_pipeline.data.token_ids import TokenIds
+
+if TYPE_CHECKING:
+    from quant_pipeline.models.images import Illustrated
 
 ROWS_TO_JUDGE_BY = 8
 # Half of an emoji, as left by cutting UTF-16 text. Tokenizers raise on it.
@@ -30,6 +34,8 @@ class Document:
     is_chat: bool
     # In place of the text, for a row that is tokenized already.
     tokens: TokenIds | None = None
+    # The same chat with its images, for a model that sees them.
+    illustrated: "Illustrated | None" = None
 
 
 @dataclass
@@ -44,13 +50,17 @@ class Tally:
     first_skipped: dict[str, str] = field(default_factory=dict)
     # The place of each row that gave its text but not its images, video or audio, and which.
     media: list[tuple[str, set[str]]] = field(default_factory=list)
+    # Why the first images that a vision-language model could have used were left out.
+    unusable: str | None = None
 
     def skip(self, row: Row, reason: str) -> None:
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, row.place)
 
     def as_json(self) -> dict[str, Any]:
-        facts = {name: value for name, value in vars(self).items() if name != "media"}
+        facts = {
+            name: value for name, value in vars(self).items() if name not in ("media", "unusable")
+        }
         return facts | {"skipped": dict(self.skipped)}
 
 
@@ -65,6 +75,7 @@ def read_documents(
     seen: set[bytes],
     column: str | None = None,
     column_is_required: bool = True,
+    illustrate: Callable[[Row, Content, Document], Document] | None = None,
 ) -> Iterator[Document]:
     """Yield each document that isn't in `seen`, which sources share, and add it there."""
     for row, content in _contents(rows, column, column_is_required, tally):
@@ -77,11 +88,17 @@ def read_documents(
         except Unrenderable as error:
             tally.skip(row, f"rejected by the chat template ({error})")
             continue
+        kinds = media_in(row.value)
+        if illustrate and "images" in kinds and not isinstance(content, TokenIds):
+            try:
+                document, kinds = illustrate(row, content, document), kinds - {"images"}
+            except Unusable as reason:
+                tally.unusable = tally.unusable or f"At {row.place}, {reason}."
         if document.fingerprint in seen:
             tally.skip(row, "duplicate")
             continue
         seen.add(document.fingerprint)
-        if kinds := media_in(row.value):
+        if kinds:
             tally.media.append((row.place, kinds))
         yield document
 

@@ -78,7 +78,7 @@ def read_files(paths: list[Location], column: str | None) -> Iterator[Row]:
         if collection and reader is read_text and _is_small(path):
             yield Row(path.name, "line 1", "".join(read_chunks(path)).rstrip())
         else:
-            yield from reader(path, column)
+            yield from (row._replace(folder=path.parent) for row in reader(path, column))
 
 
 def _is_small(path: Location) -> bool:

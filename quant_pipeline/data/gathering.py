@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from quant_pipeline.checkpoint.config import sees_images
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.documents import Tally, read_documents
+from quant_pipeline.data.image_chats import ImageChats
 from quant_pipeline.data.packing import Bundle, bundle_documents, unseen
 from quant_pipeline.data.parts import Part, fill_parts, interleave
 from quant_pipeline.data.rows import fold
@@ -79,6 +82,8 @@ class _Mix:
     ) -> Iterator[Bundle]:
         source = open_source(text)
         self.tallies.append(tally := Tally(source.name))
+        sees = sees_images(read_config(self.model))
+        images = ImageChats(self.model, self.length) if sees else None
         documents = read_documents(
             source.rows(self.column),
             self.tokenizer.render,
@@ -86,8 +91,12 @@ class _Mix:
             seen_documents,
             self.column,
             self.column_is_required,
+            images.illustrate if images else None,
         )
-        yield from bundle_documents(documents, self.tokenizer, self.length, depth, seen_sequences)
+        pack = images.pack if images else None
+        yield from bundle_documents(
+            documents, self.tokenizer, self.length, depth, seen_sequences, pack
+        )
 
     def _generate(self, seen: set[bytes]) -> Iterator[Bundle]:
         from quant_pipeline.data.generation import generate_sequences

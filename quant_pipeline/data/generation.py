@@ -21,6 +21,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.models.arithmetic import is_emulated, linear
 from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.skeleton import build_skeleton
+from quant_pipeline.models.source import load_whole
 from quant_pipeline.progress import track
 
 SEED = 0
@@ -157,14 +158,8 @@ def _stop_tokens(model: Any, tokenizer: Tokenizer) -> set[int]:
 
 
 def _load(source: Path, device: torch.device) -> Any:
-    skeleton = build_skeleton(source)
-    return type(skeleton).from_pretrained(
-        source,
-        config=skeleton.config,
-        dtype=_working_dtype(skeleton, device),
-        device_map=device,
-        use_safetensors=True,
-    )
+    dtype = _working_dtype(build_skeleton(source), device)
+    return load_whole(source, dtype=dtype, device_map=device)
 
 
 def _working_dtype(model: Any, device: torch.device) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Notices the images, video and audio in a row, which calibration leaves out."""
+"""Notices the images, video and audio in a row."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,9 +19,9 @@ SPELLINGS = {
 def media_in(row: Any) -> set[str]:
     """The kinds that a row holds, in columns of their own or within its messages."""
     names = _filled_keys(row)
-    for message in _messages(row):
+    for message in messages_in(row):
         names += _filled_keys(message)
-        for part in _parts(message):
+        for part in parts_of(message):
             names += [*_filled_keys(part), fold(part.get("type"))]
     return {SPELLINGS[name] for name in names if name in SPELLINGS}
 
@@ -32,18 +32,18 @@ def _filled_keys(record: Any) -> list[str]:
     return [fold(key) for key, cell in cells if fold(key) in SPELLINGS and unpack(cell)]
 
 
-def _messages(cell: Any) -> Iterator[dict[str, Any]]:
+def messages_in(cell: Any) -> Iterator[dict[str, Any]]:
     if is_message(value := unpack(cell)):
         yield value
     elif isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _messages(inner)
+            yield from messages_in(inner)
 
 
-def _parts(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def parts_of(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A message's parts, and those of a tool's result among them."""
     for content in (cell for key, cell in record.items() if fold(key) in CONTENT_KEYS):
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict):
                 yield part
-                yield from _parts(part)
+                yield from parts_of(part)

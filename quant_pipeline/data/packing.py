@@ -1,14 +1,18 @@
 """Cuts and joins documents into sequences of one length, so that nothing is ever padded."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quant_pipeline.data.documents import Document
 from quant_pipeline.data.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from quant_pipeline.models.images import Illustrated
 
 
 @dataclass(frozen=True)
@@ -17,15 +21,26 @@ class Bundle:
 
     sequences: list[np.ndarray]
     fingerprints: list[bytes]
+    # For a single sequence of chats with images.
+    illustrated: "Illustrated | None" = None
 
 
 def bundle_documents(
-    documents: Iterable[Document], tokenizer: Tokenizer, length: int, depth: int, seen: set[bytes]
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    length: int,
+    depth: int,
+    seen: set[bytes],
+    pack_images: Callable[[Document], Bundle | None] | None = None,
 ) -> Iterator[Bundle]:
     """Take up to `depth` windows from each long document. No sequence in `seen` is repeated."""
     pack: list[int] = []
     packed: list[bytes] = []
     for document in documents:
+        if pack_images and document.illustrated:
+            if (bundle := pack_images(document)) and list(unseen(bundle.sequences, seen)):
+                yield bundle
+            continue
         ids = tokenizer.stream(document, length)
         opening = list(islice(ids, length))
         if len(opening) == length:
@@ -41,7 +56,7 @@ def bundle_documents(
             yield Bundle(sequences, members)
 
 
-def unseen(sequences: Iterable[list[int]], seen: set[bytes]) -> Iterator[np.ndarray]:
+def unseen(sequences: Iterable[list[int] | np.ndarray], seen: set[bytes]) -> Iterator[np.ndarray]:
     """Chats that share a long system prompt differ only after their first window."""
     for ids in sequences:
         sequence = np.array(ids, dtype=np.int32)

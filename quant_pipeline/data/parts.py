@@ -17,6 +17,8 @@ MAX_SCORING_SEQUENCES = 16
 class Part:
     sequences: list[np.ndarray]
     fingerprints: frozenset[bytes]
+    # Those of its sequences that have images.
+    illustrated: tuple[Bundle, ...] = ()
 
 
 def part_sizes(samples: int) -> dict[str, int]:
@@ -79,4 +81,5 @@ def _take(bundles: list[Bundle], skip: int, count: int) -> Part:
     windows = interleave(iter([(s, bundle) for s in bundle.sequences]) for bundle in bundles)
     taken = list(islice(windows, skip, skip + count))
     fingerprints = frozenset(f for _, bundle in taken for f in bundle.fingerprints)
-    return Part([sequence for sequence, _ in taken], fingerprints)
+    illustrated = tuple(bundle for _, bundle in taken if bundle.illustrated)
+    return Part([sequence for sequence, _ in taken], fingerprints, illustrated)

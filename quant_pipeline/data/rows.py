@@ -10,6 +10,8 @@ class Row(NamedTuple):
     position: str
     # A record, a bare string or a list of chat messages.
     value: Any
+    # What paths in it are relative to. A hub data set has no folder.
+    folder: Any = None
 
     @property
     def place(self) -> str:

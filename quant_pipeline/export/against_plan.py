@@ -21,6 +21,9 @@ from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import Format
+from quant_pipeline.formats.rounding import floor_power_of_two
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.driver import each_layer, run_model
 from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
@@ -32,6 +35,7 @@ PROBE_LENGTH = 32
 # sum in no fixed order.
 LAYER_TOLERANCE = 1e-2
 KL_TOLERANCE = 1e-3
+LAST_BITS = 2.0**-21
 EXPORT_AGAIN = "This is a fault in the export. Please report it, with the model's config."
 
 
@@ -52,7 +56,7 @@ def compare_with_plan(
             for checkpoint in checkpoints:
                 linears = read_layer(checkpoint, layer.index, device)
                 for name, linear in linears.items():
-                    wanted = overlay.tensors[f"{name}.weight"], planned.weights[name].input_scale
+                    wanted = overlay.tensors[f"{name}.weight"], planned.weights[name]
                     findings += _compare_linear(checkpoint, name, linear, *wanted)
                 findings += _compare_unquantized(model, checkpoint, fitted)
                 outputs.append(_run_files(checkpoint, layer, linears, planned, states))
@@ -65,7 +69,7 @@ def compare_with_plan(
         if planned.head and states.head:
             name = model.inventory.head.name
             linear = read_linear(checkpoint, name, device)
-            wanted = states.head.weight, planned.head.input_scale
+            wanted = states.head.weight, planned.head
             findings += _compare_linear(checkpoint, name, linear, *wanted)
             output = replace(output, head=states.head._replace(weight=linear.weight))
         kl = compare(model.log_probabilities(states), model.log_probabilities(output), tokens).kl
@@ -113,9 +117,20 @@ def _compare_linear(
     name: str,
     linear: DecodedLinear,
     weight: Tensor,
-    input_scale: Tensor | None,
+    codes: QuantizedWeight,
 ) -> Iterator[Finding]:
-    if not torch.equal(weight.to(linear.weight.device), linear.weight):
+    weight, whole, input_scale = (
+        weight.to(linear.weight.device),
+        codes.tensor_scale,
+        codes.input_scale,
+    )
+    # A source's own global scale is no power of two, so storing its reciprocal moves a last bit.
+    is_inexact = whole is not None and whole != floor_power_of_two(whole)
+    if not (
+        torch.equal(weight, linear.weight)
+        or (is_inexact
+        and weight.allclose(linear.weight, LAST_BITS, 0))
+    ):
         yield _error(rules.PACKED_VALUES, checkpoint, name, "It decodes to other weights.")
     stored = linear.input_scale
     if stored is not None and (input_scale is None or input_scale != stored.cpu()):
@@ -134,7 +149,9 @@ def _compare_unquantized(
         if name not in checkpoint.headers or name.removesuffix(".weight") in checkpoint.known:
             continue
         stored = read_tensor(checkpoint.headers[name])
-        wanted = read_tensor(model.headers[name]) if layer is None else layer.tensor(name).cpu()
+        wanted = read_plain(model.headers[name]) if layer is None else layer.tensor(name).cpu()
+        if layer:
+            stored = layer.views[name].oriented(stored, wanted.shape)
         if not _same(stored.to(wanted.dtype), wanted):
             yield _error(rules.PACKED_VALUES, checkpoint, name, "It holds other values.")
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes, LayerCodes
-from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_tensor
+from quant_pipeline.checkpoint.encoded import plain_headers, without_quantization
+from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers
 from quant_pipeline.checkpoint.weight_files import WEIGHTS_KEY
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.engines.engine import Engine, parse_engine
@@ -24,7 +25,9 @@ from quant_pipeline.export.shards import ShardWriter
 from quant_pipeline.export.small_files import copy_small_files, untied, with_dtype, write_json
 from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
-from quant_pipeline.models.inventory import EXPERT_PARTS, Inventory, take_inventory
+from quant_pipeline.models.decoding import read_plain
+from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.parameter_views import EXPERT_PARTS
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
 from quant_pipeline.progress import track
 from quant_pipeline.request import Request
@@ -61,7 +64,7 @@ def write_checkpoint(
     source: Path, codes: Codes, layout_name: str, engines: list[Engine], folder: Path
 ) -> None:
     layout = importlib.import_module(LAYOUTS[layout_name])
-    config, remaining = read_config(source), dict(read_headers(source))
+    config, remaining = without_quantization(read_config(source)), plain_headers(source)
     config.pop(WEIGHTS_KEY, None)  # Ours have the usual names.
     formats = codes.recipe.schemes(codes.plan)
     matrices = [
@@ -97,7 +100,7 @@ def write_checkpoint(
         # Loaders would put the embeddings in a tied head's place.
         config = untied(config)
     for name in sorted(remaining):
-        shards.add({name: read_tensor(remaining[name])})
+        shards.add({name: read_plain(remaining[name])})
     shards.close()
 
     copy_small_files(source, folder)
@@ -117,8 +120,10 @@ def _as_in_source(
             continue
         stacked = inventory.linears[name.removesuffix(".weight")].source
         if stacked not in tensors:
-            tensors[stacked] = read_tensor(headers[stacked])
-        inventory.views[name].view(tensors[stacked]).copy_(tensor)
+            tensors[stacked] = read_plain(headers[stacked])
+        view, whole = inventory.views[name], tensors[stacked]
+        is_flipped = view.view(whole).shape != tensor.shape
+        view.view(whole.mT if is_flipped else whole).copy_(tensor)
     return tensors
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.config import declared_dtype
+from quant_pipeline.checkpoint.encoded import plain_headers
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import scheme_in
@@ -33,7 +34,7 @@ def check_export(
     request: Request, source: Path, codes: Codes, readers: Mapping[Path, list[Engine]], device: str
 ) -> dict[str, list[Finding]]:
     """`readers` has each layout's folder, with the engines that it was written for."""
-    original, model = StoredCheckpoint(source), StreamedModel(source, device)
+    original, model = StoredCheckpoint(source, plain_headers(source)), StreamedModel(source, device)
     findings: list[Finding] = []
     decodable = []
     for folder, engines in readers.items():

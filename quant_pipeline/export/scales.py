@@ -4,6 +4,7 @@ import torch
 from compressed_tensors.compressors.mx_utils import compress_mx_scale
 from torch import Tensor
 
+from quant_pipeline.formats.scheme import FP8_BLOCKS, FP8_ROWS
 from quant_pipeline.formats.weights import QuantizedWeight
 
 
@@ -21,5 +22,7 @@ def stored_block_scales(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         )
         restored = stored.float()
     if not torch.equal(restored, scales):
+        if weight.format.weights in (FP8_ROWS, FP8_BLOCKS):  # A source's own, kept as released.
+            return scales
         raise ValueError(f"Storing these {weight.format.name} scales would round them.")
     return stored

@@ -18,7 +18,7 @@ class QuantizedWeight:
     codes: Tensor
     # Float32, one for each block.
     block_scales: Tensor | None
-    # Float32 scalars. Both are powers of two, so their reciprocals are exact as well.
+    # Float32 scalars. Ours are powers of two, so their reciprocals are exact as well.
     tensor_scale: Tensor | None
     input_scale: Tensor | None
 

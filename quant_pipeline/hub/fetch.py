@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import cast
 
 from quant_pipeline.checkpoint.config import declared_dtype
+from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import first_float_dtype, read_config, read_header
 from quant_pipeline.checkpoint.source_files import (
     ModelFiles,
     is_paperwork,
     local_files,
     model_files,
-    refuse_quantized,
     refuse_unusable_source,
 )
 from quant_pipeline.checkpoint.weight_files import INDEX
@@ -88,7 +88,7 @@ def fetch_config(ref: ModelRef) -> Path:
         files.write_note(_cached(ref) / "used", time.time())
         small = [name for name in source.files.others if not name.endswith(".safetensors")]
         _gather(ref, source, small, folder)
-    refuse_quantized(ref.name, read_config(folder), source.files.names)
+    refuse_undecodable(ref.name, read_config(folder), source.files.names)
     if folder != Path(ref.name):
         _write_index(ref, source, folder)
     return folder

@@ -25,6 +25,7 @@ from quant_pipeline.loadtest.server_trial import try_server
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.loadtest.verdict import give_verdict, join
 from quant_pipeline.models.driver import run_model
+from quant_pipeline.models.images import load_images
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
@@ -50,7 +51,8 @@ def load_test(
     `server_devices` are all the GPUs leased for --tp.
     A rehearsal times nothing, and sets no limit on quality, which means nothing in a twin.
     """
-    model, plan = StreamedModel(source, device), Codes(codes)
+    images = load_images(source, dataset)
+    model, plan = StreamedModel(source, device, images=images), Codes(codes)
     runners = {name: runners_for(name, request, launchers, model.source_bytes) for name in layouts}
     embedded = next((engine for engine in runners if runners[engine].embedded), None)
     if embedded:
@@ -58,7 +60,9 @@ def load_test(
     out.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(source, request.trust_remote_code).inner
     held_out, devices = load_tokens(dataset, "held_out"), tuple(server_devices) or (device,)
-    setup = TrialSetup(request, model, plan, tokenizer, held_out, devices, out, rehearsal)
+    text = images.text_only(held_out) if images else held_out
+    illustrated = next((row for row in held_out if images and row in images), None)
+    setup = TrialSetup(request, model, plan, tokenizer, text, devices, out, rehearsal, illustrated)
 
     reference = (
         Reference.load(model, held_out, original) if original else Reference.run(model, held_out)
@@ -75,13 +79,13 @@ def load_test(
     scores = scores or scorer()
 
     verdicts = {}
-    for text, layout in layouts.items():
-        engine, served = parse_engine(text), _as_served(setup, reference, layout)
-        launcher = runners[text].server
+    for name, layout in layouts.items():
+        engine, served = parse_engine(name), _as_served(setup, reference, layout)
+        launcher = runners[name].server
         if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
             installed = find_installation(engine.name, launcher)
-            trials[text].append(try_server(installed, setup, layout, checkpoints[layout]))
-        verdicts[engine.name] = join([served, give_verdict(engine, setup, trials[text])])
+            trials[name].append(try_server(installed, setup, layout, checkpoints[layout]))
+        verdicts[engine.name] = join([served, give_verdict(engine, setup, trials[name])])
 
     quality = scores.engine or scores.planned
     facts: LoadTestFacts = {

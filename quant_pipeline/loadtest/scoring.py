@@ -37,13 +37,14 @@ def score(
     """Make every comparison in one pass, since the output head is the costly part."""
     columns: dict[str, list[Tensor]] = defaultdict(list)
     for tokens, original, planned, *rounded in reference.beside(*filter(None, (plan, nearest))):
-        columns["planned"].append(measure_tokens(original, planned, tokens))
+        labels = reference.model.labels(tokens)
+        columns["planned"].append(measure_tokens(original, planned, labels))
         if rounded:
-            columns["nearest"].append(measure_tokens(original, rounded[0], tokens))
+            columns["nearest"].append(measure_tokens(original, rounded[0], labels))
         if engine_logits:
             served = engine_logits(tokens).to(original.device).float().log_softmax(-1)
-            columns["engine"].append(measure_tokens(original, served, tokens))
-            columns["distance"].append(measure_tokens(planned, served, tokens))
+            columns["engine"].append(measure_tokens(original, served, labels))
+            columns["distance"].append(measure_tokens(planned, served, labels))
     qualities = {name: summarize(measured) for name, measured in columns.items()}
     agreement = None
     if engine_logits:
@@ -69,7 +70,7 @@ def weights_distance(model: StreamedModel, codes: Codes, tokens: Tensor, logits:
 def original_distance(reference: Reference, engine_logits: Callable[[Tensor], Tensor]) -> float:
     """Median KL from our original to the engine's, on the first sequence."""
     tokens, ours = next(reference.beside())
-    return _median_kl(ours, engine_logits(tokens), tokens)
+    return _median_kl(ours, engine_logits(tokens), reference.model.labels(tokens))
 
 
 def _median_kl(expected: Tensor, logits: Tensor, tokens: Tensor) -> float:

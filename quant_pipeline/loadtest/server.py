@@ -24,6 +24,8 @@ from quant_pipeline.request import Options
 logger = logging.getLogger(__name__)
 
 CONTEXT = 1024
+# A processor may cut one image into thousands of tokens.
+CONTEXT_WITH_IMAGE = 8192
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 # The first opens /collective_rpc. Another target device would switch the plugin off.
 EMULATION = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}
@@ -38,6 +40,7 @@ class ServerUnderTest:
     # The folder for its logs.
     out: Path
     text_only: bool = False
+    with_image: bool = False
 
     @property
     def name(self) -> str:
@@ -104,7 +107,8 @@ class ServerUnderTest:
 
     def _launch(self, folder: Path) -> Launch:
         config = read_config(folder)
-        context = min(CONTEXT, text_config(config).get("max_position_embeddings") or CONTEXT)
+        wanted = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else CONTEXT
+        context = min(wanted, text_config(config).get("max_position_embeddings") or wanted)
         options = self.with_options(tp=1).options if self.emulated else self.options
         text_only = self.text_only or self.emulated
         return Launch(str(folder.absolute()), options, self.devices[0], context, text_only, config)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checkpoint.encoded import released_as
 from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.serving import is_weight_only
 from quant_pipeline.facts import EngineFacts
@@ -15,6 +16,7 @@ from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest import correctness, speed
 from quant_pipeline.loadtest.checks import check_agreement, check_distance, check_own_deviation
+from quant_pipeline.loadtest.image_question import ask_about_image
 from quant_pipeline.loadtest.launch import emulation_obstacle
 from quant_pipeline.loadtest.launcher import Installation
 from quant_pipeline.loadtest.logs import (
@@ -40,7 +42,14 @@ def try_server(
     """Its verdict is the one that it earns if no check fails."""
     if obstacle := emulation_obstacle(installed, setup.model.source_bytes):
         return _not_run(rules.ENGINE_NOT_RUN.unchecked(installed.engine, *obstacle))
-    server = ServerUnderTest(installed, setup.request, setup.devices, setup.out, setup.rehearsal)
+    server = ServerUnderTest(
+        installed,
+        setup.request,
+        setup.devices,
+        setup.out,
+        setup.rehearsal,
+        setup.illustrated is not None,
+    )
     facts: EngineFacts = {
         "verdict": "emulated" if server.emulated else "ran",
         "version": installed.version,
@@ -51,6 +60,7 @@ def try_server(
         with server.serving(checkpoint) as running:
             scores = server.score(running, checkpoint, tokens)
             choices = _greedy_choices(server, running, setup, checkpoint)
+            described = ask_about_image(server, running, setup, checkpoint)
             levels = speed.measure(server, running, setup, checkpoint)
             unrounded = server.score_unrounded(running, checkpoint, tokens)
         # The server has gone by now, and left its GPUs to the probe and the simulation.
@@ -68,7 +78,9 @@ def try_server(
     else:
         judged = _judge_scores(server, setup, plan, tokens, scores, unrounded)
     logged = _judge_log(server, setup, layout)
-    return join([Outcome(facts), judged, logged, speed.judge_speed(server, setup, levels)])
+    return join(
+        [Outcome(facts), judged, logged, described, speed.judge_speed(server, setup, levels)]
+    )
 
 
 def _greedy_choices(
@@ -106,6 +118,8 @@ def _judge_scores(
     judged = Outcome(facts, {"agrees_with_reference": findings})
     # Unrounded agreement vouches for the engine's model code. On a GPU, only the twin's source can.
     if not findings and (server.emulated or not setup.rehearsal):
+        return judged
+    if released_as(setup.source):  # The server would round its inputs, and ours doesn't.
         return judged
     try:
         own = _compare_originals(server, setup, tokens, original)

@@ -19,12 +19,15 @@ class TrialSetup:
     model: StreamedModel
     codes: Codes
     tokenizer: Any
+    # Without images, which only the embedded engine is scored on.
     held_out: Tensor
     # The leased devices. A server gets all of them, and everything else runs on the first.
     devices: tuple[str, ...]
     # Where the engines' logs are kept.
     out: Path
     rehearsal: bool = False
+    # A held-out sequence that has images, if any has.
+    illustrated: Tensor | None = None
 
     @property
     def source(self) -> Path:

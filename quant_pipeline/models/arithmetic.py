@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-PRODUCTS = {F.linear, F.scaled_dot_product_attention, F.conv1d, torch.matmul, Tensor.matmul}
+PRODUCTS = {
+    *(F.linear, F.scaled_dot_product_attention, F.conv1d, F.conv2d, F.conv3d),
+    *(torch.matmul, Tensor.matmul, torch.bmm),
+}
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 LARGE_PRODUCT = 1 << 24
 

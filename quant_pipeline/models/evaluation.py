@@ -25,9 +25,14 @@ def compare(expected: Iterable[Tensor], got: Iterable[Tensor], tokens: Tensor) -
 
 
 def measure_tokens(want: Tensor, have: Tensor, ids: Tensor) -> Tensor:
-    """For each predicted token of a sequence: KL, loss, the original's loss, and agreement."""
+    """For each predicted token of a sequence: KL, loss, the original's loss, and agreement.
+
+    A negative id is not predicted.
+    """
     targets = ids[1:, None].to(want.device)
     want, have = want[: len(targets)], have[: len(targets)].to(want.device)
+    if not (scored := targets[:, 0] >= 0).all():
+        want, have, targets = want[scored], have[scored], targets[scored]
     divergence = (want - have).mul_(want.exp()).sum(-1)
     losses = (-have.gather(1, targets)[:, 0], -want.gather(1, targets)[:, 0])
     return torch.stack([divergence, *losses, want.argmax(-1) == have.argmax(-1)])

@@ -1,5 +1,6 @@
 """The linear layers of a model's decoder, known from its config alone."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -9,15 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from quant_pipeline.checkpoint.files import tensor_names
+from quant_pipeline.checkpoint.encoded import plain_names
 from quant_pipeline.checkpoint.names import fused_groups
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.parameter_views import ParameterView, find_views, saved_names
-from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
+from quant_pipeline.models.parameter_views import Conversion, ParameterView, Placement, saved_names
+from quant_pipeline.models.skeleton import build_skeleton, decoder_layers, output_head
 from quant_pipeline.models.token_mixers import find_token_mixers, without_numbers
-
-# What each expert's matrices are called once a 3-D tensor has been split.
-EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,17 @@ class Inventory:
     # It is none of `linears`. If it is tied, its `source` is the embeddings.
     head: Linear
     config: Any = field(repr=False, compare=False)
+    conversions: list[Conversion] = field(default_factory=list)
+    # Whether transformers can load the experts from a tensor each, which is how they are exported.
+    restacks_experts: bool = True
 
     @cached_property
     def token_mixers(self) -> set[str]:
         return find_token_mixers(self.config)
+
+    @cached_property
+    def parameters(self) -> set[str]:
+        return {view.parameter for view in self.views.values()}
 
     @property
     def stack(self) -> str:
@@ -74,12 +79,14 @@ class Inventory:
 def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None = None) -> Inventory:
     model = build_skeleton(folder) if skeleton is None else skeleton
     stack, layers = decoder_layers(model)
-    names = names or tensor_names(folder)
-    views = find_views(model, names)
-    unloaded = sorted({*(names or ())} - views.keys())
-    state = model.state_dict()
+    names, placement = names or plain_names(folder), Placement(model)
+    state = placement.state
+    # Without names, assume the ones that transformers would save.
+    views, conversions = placement.place(names or saved_names(model, state))
+    converted = (name for conversion in conversions for name in conversion.sources)
+    unloaded = sorted({*(names or ())} - {*views, *converted})
     matrices = {
-        source: _matrices(model, source, view, state[view.parameter])
+        source: _matrices(placement, source, view)
         for source, view in views.items()
         if view.parameter.startswith(f"{stack}.")
     }
@@ -91,7 +98,7 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
             views[f"{name}.weight"] = part
             rows, columns = part.view(state[part.parameter]).shape
             module, fused = part.parameter.rpartition(".")[0], groups[name]
-            kept = "router" if _is_router(model, module) else None
+            kept = None if part.expert is not None else _reason_to_keep(model, module)
             group = fused
             if part.expert is not None:
                 group = name.rsplit(".", 2)[0]
@@ -108,11 +115,22 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
     ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
     head = _head(model, views, len(layers), has_files=bool(names))
     by_name = {one.name: one for one in ordered}
-    return Inventory(by_name, len(layers), model.dtype, views, unloaded, head, model.config)
+    restacks = all(placement.loads(one.weight) for one in ordered if one.expert == 0)
+    return Inventory(
+        by_name,
+        len(layers),
+        model.dtype,
+        views,
+        unloaded,
+        head,
+        model.config,
+        conversions,
+        restacks,
+    )
 
 
 def _head(model: Any, views: dict[str, ParameterView], layer: int, has_files: bool) -> Linear:
-    head = model.get_output_embeddings()
+    head = output_head(model)
     module = next(name for name, one in model.named_modules() if one is head)
     own = f"{module}.weight"
     stored = {view.parameter: name for name, view in views.items()}
@@ -123,28 +141,15 @@ def _head(model: Any, views: dict[str, ParameterView], layer: int, has_files: bo
     return Linear(name, module, layer, rows, columns, name, name, None, source, None)
 
 
-def _matrices(
-    model: Any, source: str, view: ParameterView, parameter: torch.Tensor
-) -> dict[str, ParameterView]:
+def _matrices(placement: Placement, source: str, view: ParameterView) -> dict[str, ParameterView]:
     """The linear layers that one checkpoint tensor holds."""
+    model, parameter = placement.model, placement.state[view.parameter]
     path, _, leaf = view.parameter.rpartition(".")
     module = model.get_submodule(path)
     if view.expert is not None:
         return {source.removesuffix(".weight"): view}
     if parameter.ndim == 3 and _holds_experts(module):
-        if getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True):
-            raise Refusal(
-                f"{source} holds its experts transposed or interleaved.",
-                "No layout that we write describes such experts. Choose another model.",
-            )
-        parts = EXPERT_PARTS.get(leaf, (leaf,))
-        return {
-            f"{source.rpartition('.')[0]}.{expert}.{name}": ParameterView(
-                view.parameter, expert, part, len(parts)
-            )
-            for expert in range(len(parameter))
-            for part, name in enumerate(parts)
-        }
+        return placement.split(source, view.parameter)
     is_matrix = leaf == "weight" and parameter.ndim == 2
     if is_matrix and (isinstance(module, nn.Linear) or _is_router(model, path)):
         return {source.removesuffix(".weight"): view}
@@ -156,10 +161,25 @@ def _holds_experts(module: nn.Module) -> bool:
     return stacked and "expert" in type(module).__name__.lower()
 
 
+def _reason_to_keep(model: Any, path: str) -> str | None:
+    if _is_router(model, path):
+        return "router"
+    module = model.get_submodule(path)
+    if type(module).forward is nn.Linear.forward:
+        return None
+    x = module.weight.new_empty(1, 7, module.in_features)
+    with suppress(RuntimeError):
+        if module(x).shape == (1, 7, module.out_features):
+            return None
+    return "not one matrix product"
+
+
 def _is_router(model: Any, path: str) -> bool:
     """A lone matrix beside the experts decides how much each of them counts."""
+    if ".router." in path:
+        return True
     parent = model.get_submodule(path.rpartition(".")[0])
-    is_layer = any(parent is layer for layer in getattr(model.get_decoder(), "layers", ()))
+    is_layer = path.rpartition(".")[0].rpartition(".")[2].isdigit()
     beside_experts = any(
         _holds_experts(child) or name == "experts" for name, child in parent.named_children()
     )

@@ -1,7 +1,7 @@
 """One decoder layer with its weights, run with its matrix products in view.
 
 The layer's modules stay as transformers built them. Products are caught as torch calls, which
-reaches `nn.Linear`, routers and experts held in 3-D tensors alike.
+reaches `nn.Linear`, routers and experts held in 3-D tensors alike, whichever way round.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.models.arithmetic import call_natively
+from quant_pipeline.models.carried import Arguments, State, fill_in, handed_on, places
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.memory import keep
 from quant_pipeline.models.parameter_views import ParameterView
@@ -55,7 +56,14 @@ class Batch:
     tokens: Tensor
     hidden: Tensor
     # For each layer, what the model passes it beside the hidden states: mask, positions...
-    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]
+    arguments: list[Arguments]
+    carried: State = field(default_factory=dict)
+    # By layer: what the model adds to its output, as Qwen3-VL does its tower's deeper features.
+    added: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def carries(self) -> bool:
+        return any(map(places, self.arguments))
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,7 @@ class Layer:
     # By name in the whole model.
     parameters: dict[str, Tensor]
     overlay: Overlay = field(default_factory=Overlay)
+    wide: bool = False
 
     def __enter__(self) -> "Layer":
         return self
@@ -103,7 +112,7 @@ class Layer:
 
     def in_float32(self) -> "Layer":
         wide = {n: p.float() if p.is_floating_point() else p for n, p in self.parameters.items()}
-        return replace(self, parameters=wide)
+        return replace(self, parameters=wide, wide=True)
 
     def with_overlay(self, overlay: Overlay) -> "Layer":
         """A second layer. It shares the parameters that the overlay leaves alone."""
@@ -131,37 +140,50 @@ class Layer:
         return found
 
     def call(self, batch: Batch, hook: LayerHook | None = None) -> Tensor:
-        args, kwargs = batch.arguments[self.index]
+        return self.outputs(batch, hook)[0]
+
+    def outputs(self, batch: Batch, hook: LayerHook | None = None) -> tuple[Tensor, State]:
+        """The hidden states, and whatever else the next layer gets of this one."""
         state = {name.removeprefix(f"{self.name}."): p for name, p in self.parameters.items()}
         hidden = batch.hidden.to(self.device)
+        args, kwargs = fill_in(batch.arguments[self.index], batch.carried, self.device, self.wide)
         with _Interception(self, hook or LayerHook()):
             output = torch.func.functional_call(self.module, state, (hidden, *args), kwargs)
-        return output if isinstance(output, Tensor) else output[0]
+        following = batch.arguments[self.index + 1 :]
+        carried = handed_on(output, kwargs, following[0] if following else ((), {}))
+        return output if isinstance(output, Tensor) else output[0], carried
+
+    def advance(self, batch: Batch, hook: LayerHook | None = None) -> Batch:
+        hidden, carried = self.outputs(batch, hook)
+        if self.index in batch.added:
+            hidden = hidden + batch.added[self.index].to(hidden.device)
+        return replace(batch, hidden=keep(hidden), carried=carried)
 
     def run(self, states: HiddenStates, hook: LayerHook | None = None) -> HiddenStates:
-        batches = [replace(batch, hidden=keep(self.call(batch, hook))) for batch in states]
-        return HiddenStates(batches, self.overlay.head)
+        return HiddenStates([self.advance(batch, hook) for batch in states], self.overlay.head)
 
 
 class _Interception(TorchFunctionMode):
     def __init__(self, layer: Layer, hook: LayerHook) -> None:
         super().__init__()
-        self.overlay, self.hook = layer.overlay, hook
+        self.layer, self.overlay, self.hook = layer, layer.overlay, hook
         self.fused_by_address = layer.fused_by_address()
         self.last: tuple[Tensor, Transform, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            func is F.linear
-            and len(args) > 1
-            and (fused := self.fused_by_address.get(args[1].data_ptr()))
-        ):
-
-            def multiply(x: Tensor) -> Tensor:
-                return call_natively(func, self.transformed(fused, x), *args[1:], **kwargs)
-
-            return self.hook.linear(fused, args[0], multiply)
+        is_product = func in (F.linear, torch.matmul, Tensor.matmul, torch.bmm) and len(args) > 1
+        if is_product and (fused := self.fused_by_address.get(args[1].data_ptr())):
+            x, weight, *rest = args
+            if func is F.linear:
+                return self.product(fused, x, weight, *rest, **kwargs)
+            if weight.ndim == 3 and fused[0].expert is not None:
+                return torch.stack([*map(self.routed_product, x, weight.mT)])
+            if (
+                weight.ndim == 2
+                and weight.T.stride() == self.layer.tensor(fused[0].weight).stride()
+            ):
+                return self.product(fused, x, weight.T)
         if func is F.scaled_dot_product_attention:
             query, keys, values, *rest = args
 
@@ -170,6 +192,19 @@ class _Interception(TorchFunctionMode):
 
             return self.hook.attention(keys, values, attend)
         return call_natively(func, *args, **kwargs)
+
+    def product(self, fused: FusedLinears, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def multiply(x: Tensor) -> Tensor:
+            return call_natively(F.linear, self.transformed(fused, x), *args, **kwargs)
+
+        return self.hook.linear(fused, x, multiply)
+
+    def routed_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Llama 4 gives every expert every token, with zeros for those that go elsewhere."""
+        y, routed = x.new_zeros(len(x), len(weight)), x.any(-1)
+        if routed.any():
+            y[routed] = self.product(self.fused_by_address[weight.data_ptr()], x[routed], weight)
+        return y
 
     def transformed(self, fused: FusedLinears, x: Tensor) -> Tensor:
         transform = self.overlay.inputs.get(fused[0].name)

@@ -1,52 +1,137 @@
-"""Where each tensor of a checkpoint goes in transformers' model."""
+"""Where each tensor of a checkpoint goes in transformers' model, by that library's own rules."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from quant_pipeline.errors import Refusal
-
 STACKING = (loading.MergeModulelist, loading.Concatenate)
+# What each expert's matrices are called once a 3-D tensor has been split.
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)\.weight")
 
 
 @dataclass(frozen=True)
 class ParameterView:
-    """A whole parameter, or one of `parts` equal runs of rows in one expert's matrix."""
+    """A whole parameter, or one of `parts` equal runs of rows in it or in one expert's matrix."""
 
     parameter: str
     expert: int | None = None
     part: int = 0
     parts: int = 1
+    # The parameter holds its experts as [inputs, outputs].
+    transposed: bool = False
+    # The files may hold them the other way round than the parameter. Only their shape tells.
+    flips: bool = False
 
     def view(self, parameter: Tensor) -> Tensor:
-        if self.expert is None:
-            return parameter
-        return parameter[self.expert].chunk(self.parts)[self.part]
+        matrix = parameter if self.expert is None else parameter[self.expert]
+        matrix = matrix.T if self.transposed else matrix
+        return matrix if self.parts == 1 else matrix.chunk(self.parts)[self.part]
+
+    def oriented(self, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A view of a stored tensor that has the parameter's `shape`."""
+        return stored.mT if self.flips and stored.shape != shape else stored
 
 
-def find_views(model: Any, names: list[str] | None) -> dict[str, ParameterView]:
-    """Follow transformers' own loading rules. Without names, assume the ones it would save."""
-    state = model.state_dict()
-    if names is None:
-        names = saved_names(model, state)
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    views = {}
-    for name in names:
-        parameter, pattern = loading.rename_source_key(
-            name, renamings, converters, model.base_model_prefix, state
+@dataclass(frozen=True)
+class Conversion:
+    """Stored tensors that transformers rearranges into parameters. They are left as they are."""
+
+    rule: Any = field(repr=False)
+    first: str
+    parameters: list[str]
+    # Each one's name, and the pattern of the rule that it matched.
+    sources: dict[str, str]
+
+
+class Placement:
+    def __init__(self, model: Any) -> None:
+        self.model, self.state = model, model.state_dict()
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._rule_of = {p: rule for rule in self._converters for p in rule.source_patterns}
+
+    def place(self, names: Iterable[str]) -> tuple[dict[str, ParameterView], list[Conversion]]:
+        """A name that is in neither is never loaded."""
+        views: dict[str, ParameterView] = {}
+        conversions: dict[str, Conversion] = {}
+        for name in names:
+            parameter, pattern = self._renamed(name)
+            if parameter not in self.state or pattern is None:
+                if own := next((n for n in (parameter, name) if n in self.state), None):
+                    views[name] = ParameterView(own)
+                elif view := self._split_expert(name):
+                    views[name] = view
+            elif view := self._converted(name, parameter, pattern):
+                views[name] = view
+            else:
+                rule = self._rule_of[pattern]
+                made = [parameter.replace(rule.target_patterns[0], t) for t in rule.target_patterns]
+                new = Conversion(rule, parameter, made, {})
+                conversions.setdefault(parameter, new).sources[name] = pattern
+        return views, [*conversions.values()]
+
+    def loads(self, name: str) -> bool:
+        """Whether `from_pretrained` would find a place for it."""
+        return self._renamed(name)[0] in self.state
+
+    def split(self, stacked: str, parameter: str) -> dict[str, ParameterView]:
+        """Each expert's linears in a 3-D tensor, under the names that they are exported by."""
+        path, _, leaf = parameter.rpartition(".")
+        if ".experts." in stacked:
+            prefix = stacked.rpartition(".experts.")[0] + ".experts"
+        else:  # Granite's `input_linear` is a module of its own in the files.
+            layer = re.split(r"(\.\d+\.)", stacked, maxsplit=1)
+            prefix = "".join(layer[:2]) + re.split(r"\.\d+\.", path, maxsplit=1)[1]
+        experts = self.model.get_submodule(path)
+        # Where gates and values alternate, engines take the two as one matrix.
+        is_split = getattr(experts, "is_concatenated", True)
+        parts = EXPERT_PARTS.get(leaf, (leaf,)) if is_split else (leaf,)
+        return {
+            f"{prefix}.{expert}.{name}": ParameterView(
+                parameter, expert, part, len(parts), _is_transposed(experts)
+            )
+            for expert in range(len(self.state[parameter]))
+            for part, name in enumerate(parts)
+        }
+
+    def _renamed(self, name: str) -> tuple[str, str | None]:
+        prefix = self.model.base_model_prefix
+        return loading.rename_source_key(
+            name, self._renamings, self._converters, prefix, self.state
         )
-        if parameter in state and pattern is not None:
-            views[name] = _expert_view(name, parameter, pattern, by_pattern[pattern])
-        elif parameter in state or name in state:
-            views[name] = ParameterView(parameter if parameter in state else name)
-    return views
+
+    def _converted(self, name: str, parameter: str, pattern: str) -> ParameterView | None:
+        """For the conversions that a view can express."""
+        rule, dimensions = self._rule_of[pattern], self.state[parameter].ndim
+        (first, *_), patterns = rule.operations, rule.source_patterns
+        part = {"part": patterns.index(pattern), "parts": len(patterns)}
+        expert = re.search(r"\.(\d+)\.[^.]+\.weight$", name)
+        if expert and dimensions == 3 and all(isinstance(op, STACKING) for op in rule.operations):
+            return ParameterView(parameter, int(expert[1]), **part)
+        if len(rule.operations) > 1:
+            return None
+        if isinstance(first, loading.Transpose) and first.check_dims and dimensions == 3:
+            return ParameterView(parameter, flips=True)
+        joins_rows = isinstance(first, loading.Concatenate) and first.dim == 0 and dimensions == 2
+        return ParameterView(parameter, **part) if joins_rows and len(patterns) == 2 else None
+
+    def _split_expert(self, name: str) -> ParameterView | None:
+        """The reverse of `split`, for an export whose experts transformers can't stack again."""
+        if not (match := _ONE_EXPERT.fullmatch(name)):
+            return None
+        wholes = [leaf for leaf, parts in EXPERT_PARTS.items() if match[3] in parts]
+        for leaf in (*wholes, match[3]):
+            parameter = self._renamed(f"{match[1]}.{leaf}")[0]
+            if parameter in self.state and self.state[parameter].ndim == 3:
+                return self.split(name, parameter).get(name.removesuffix(".weight"))
+        return None
 
 
 def saved_names(model: Any, parameters: dict[str, Tensor]) -> list[str]:
@@ -54,13 +139,9 @@ def saved_names(model: Any, parameters: dict[str, Tensor]) -> list[str]:
     return list(loading.revert_weight_conversion(model, meta))
 
 
-def _expert_view(name: str, parameter: str, pattern: str, rule: Any) -> ParameterView:
-    expert = re.search(r"\.(\d+)\.[^.]+\.weight$", name)
-    if expert is None or not all(isinstance(step, STACKING) for step in rule.operations):
-        raise Refusal(
-            f"transformers rearranges {name} as it loads it, so quantized codes for it "
-            "would not be read back in place.",
-            "This architecture can't be quantized from these files.",
-        )
-    patterns = rule.source_patterns
-    return ParameterView(parameter, int(expert[1]), patterns.index(pattern), len(patterns))
+def _is_transposed(experts: nn.Module) -> bool:
+    """Llama 4's class doesn't say so. Its down projection reads half of what the first writes."""
+    first, last = (getattr(experts, name, None) for name in ("gate_up_proj", "down_proj"))
+    if first is None or last is None:
+        return bool(getattr(experts, "is_transposed", False))
+    return first.shape[1:] == (last.shape[2], 2 * last.shape[1])

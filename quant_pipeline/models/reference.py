@@ -66,7 +66,7 @@ class Reference:
     def qualities(self, *others: HiddenStates) -> list[Quality]:
         """In one pass, since the output head is the costly part."""
         measured = [
-            [measure_tokens(want, have, ids) for have in rest]
+            [measure_tokens(want, have, self.model.labels(ids)) for have in rest]
             for ids, want, *rest in self.beside(*others)
         ]
         return [summarize(list(column)) for column in zip(*measured, strict=True)]

@@ -1,144 +1,154 @@
-"""Shrink a model's config to a few narrow layers that still include every kind of layer."""
+"""Shrink a model's config to a few narrow layers that still include every kind of layer.
+
+The kinds are read off the model itself. The config's keys are understood by their form and their
+names, whatever the family: sizes in `twin_sizes.py`, and here all that refers to layers.
+"""
 
 import copy
 import re
+from bisect import bisect_left
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
-from quant_pipeline.models.skeleton import model_class
+from quant_pipeline.models.skeleton import decoder_layers, layer_kind, model_class, text_model
+from quant_pipeline.models.twin_sizes import HEADS, WIDTH, twin_size
 
-WIDTH = 128  # The least that every format's block, and int4's largest group, divides.
-HEADS = 4
-VOCABULARY = 320
 SPECIAL_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 MOST_KINDS = 4
 MOST_LAYERS = 12
 
-# Config keys by what they measure. A key that a config lacks, or leaves unset, stays that way.
-AS_WIDE_AS_THE_MODEL = (
-    "hidden_size out_hidden_size word_embed_proj_dim moe_intermediate_size q_lora_rank "
-    "kv_lora_rank shared_expert_intermediate_size shared_intermediate_size"
-)
-TWICE_AS_WIDE = "intermediate_size intermediate_size_mlp ffn_dim ffn_hidden_size n_inner"
-AS_WIDE_AS_A_HEAD = (
-    "head_dim query_pre_attn_scalar linear_key_head_dim linear_value_head_dim "
-    "qk_nope_head_dim qk_rope_head_dim v_head_dim mamba_d_head mamba_head_dim"
-)
-CEILINGS = {
-    "num_experts": 4,
-    "num_local_experts": 4,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "experts_per_token": 2,
-    "n_group": 1,
-    "topk_group": 1,
-    "first_k_dense_replace": 1,
-    "sliding_window": 16,  # Shorter than any test sequence, so that a wrong mask shows.
-    "attention_chunk_size": 16,
-    "rotary_dim": 16,
-    **dict.fromkeys(("mamba_d_state", "ssm_state_size", "mamba_chunk_size", "chunk_size"), 16),
-    **dict.fromkeys(("mamba_n_groups", "n_groups"), 2),
-    "num_position_embeddings": 16,
-    "vocab_size_per_layer_input": VOCABULARY,
-}
+DEPTH = r"(conf_)?num_(hidden_)?layers|n_layers?|depth|encoder_layers"
+FIRST_LAYERS = r"first_k_.*|num_(dense|hash)_layers|max_window_layers|.*layer_start_index"
+LAST_LAYERS = r".*shared_layers"
+# Every so many layers are of another kind. Engines may count for themselves.
+PERIOD = r".*(layer|sparse)_(step|interval|freq)"
 
 
 def shrink_config(config: PreTrainedConfig, width: int = WIDTH) -> PreTrainedConfig:
     """A config of the same class and features, and of this width."""
-    text = config.get_text_config()
-    layers = _first_layer_of_each_kind(text)
-    spare = (index for index in range(text.num_hidden_layers) if index not in layers)
-    wanted = _parameter_kinds(config)
+    config = copy.deepcopy(config)
+    text, model = config.get_text_config(), _on_meta(config)
+    kinds = _layer_kinds(model)
+    # Left out of the config, these default to what suits the real heads.
+    sections = (getattr(part, "mrope_section", None) for part in text_model(model).modules())
+    if isinstance(section := next(filter(None, sections), None), list):
+        text.rope_parameters.setdefault("mrope_section", section)
+    layers = _first_layer_of_each_kind(text.to_dict(), kinds)
+    spare = (index for index in range(len(kinds)) if index not in layers)
     # Some kinds follow from a layer's index alone, such as experts in every third layer.
     while True:
-        small = type(config).from_dict(_shrink(config, text, sorted(layers), width))
-        if len(layers) >= 2 and _parameter_kinds(small) >= wanted:
+        small = type(config).from_dict(_shrink(config, text, sorted(layers), len(kinds), width))
+        if len(layers) >= 2 and {*_layer_kinds(_on_meta(small))} >= {*kinds}:
             return small
         if len(layers) >= MOST_LAYERS or (index := next(spare, None)) is None:
             return small
         layers.add(index)
 
 
-def _first_layer_of_each_kind(text: PreTrainedConfig) -> set[int]:
-    lists = _per_layer_lists(text.to_dict(), text.num_hidden_layers).values()
+def _on_meta(config: PreTrainedConfig) -> Any:
+    with torch.device("meta"):
+        return model_class(config)(copy.deepcopy(config))
+
+
+def _layer_kinds(model: Any) -> list[frozenset[str]]:
+    return [layer_kind(layer) for layer in decoder_layers(model)[1]]
+
+
+def _first_layer_of_each_kind(values: dict[str, Any], kinds: list[frozenset[str]]) -> set[int]:
+    lists = (value for key, value in values.items() if _is_by_layer(key, value, len(kinds)))
     # A list with a value of its own for each layer holds indices or sizes, not kinds.
     columns = [column for column in lists if len(set(map(repr, column))) <= MOST_KINDS]
-    kinds = [repr([column[i] for column in columns]) for i in range(text.num_hidden_layers)]
-    return {kinds.index(kind) for kind in kinds}
+    rows = [(kind, [column[i] for column in columns]) for i, kind in enumerate(kinds)]
+    firsts = {rows.index(row) for row in rows}
+    is_periodic = any(re.fullmatch(PERIOD, key) and values[key] not in (1, None) for key in values)
+    return {*range(max(firsts) + 1)} if is_periodic and max(firsts) < MOST_LAYERS else firsts
 
 
-def _per_layer_lists(values: dict[str, Any], layer_count: int) -> dict[str, list[Any]]:
-    return {
-        key: value
-        for key, value in values.items()
-        if isinstance(value, list)
-        and len(value) == layer_count
-        and key != "architectures"
-        and not key.endswith("_token_id")
-    }
+def _is_by_layer(key: str, value: Any, depth: int) -> bool:
+    is_other = key == "architectures" or key.endswith("_token_id") or _lists_layers(key, value)
+    return isinstance(value, list) and len(value) == depth and not is_other
 
 
-def _parameter_kinds(config: PreTrainedConfig) -> set[str]:
-    with torch.device("meta"):
-        model = model_class(config)(copy.deepcopy(config))
-    return {re.sub(r"\.\d+\.", ".N.", name) for name, _ in model.named_parameters()}
+def _lists_layers(key: str, value: Any) -> bool:
+    """Whether it names some layers by their indices. `no_rope_layers` has a flag for each."""
+    is_named = re.search(r"(?<!no_rope)_(layers|layer_ids|idxs)$", key)
+    return bool(is_named) and isinstance(value, list) and all(type(i) is int for i in value)
 
 
 def _shrink(
-    config: PreTrainedConfig, text: PreTrainedConfig, layers: list[int], width: int
+    config: PreTrainedConfig, text: PreTrainedConfig, layers: list[int], depth: int, width: int
 ) -> dict[str, Any]:
-    values = copy.deepcopy(config.to_dict())
-    sizes = _sizes(config, width)
+    real = copy.deepcopy(config.to_dict())
     if config is text:
-        sizes["num_hidden_layers"] = len(layers)
-        for key, column in _per_layer_lists(values, text.num_hidden_layers).items():
-            values[key] = [column[index] for index in layers]
-        _fit_rotary_tables(values.get("rope_parameters") or {}, text, width // HEADS)
+        values = {key: _for_layers(key, value, layers, depth) for key, value in real.items()}
+        _fit_rotary_tables(values.get("rope_parameters") or {}, real, width // HEADS)
     else:
-        sizes["num_hidden_layers"] = 1
-    for name, size in sizes.items():
-        key = config.attribute_map.get(name, name)
-        if isinstance(values.get(key), int) and values[key] > 0:
-            values[key] = size
+        own = next((real[key] for key in real if re.fullmatch(DEPTH, key) and real[key]), 1)
+        values = {key: _for_layers(key, value, [0], own) for key, value in real.items()}
+    values = _narrowed(values, real, width)
+    if overrides := values.get("per_layer_config"):
+        values["per_layer_config"] = {
+            index: _override(own, real, width) for index, own in overrides.items()
+        }
     values |= {key: token for key, token in SPECIAL_TOKEN_IDS.items() if key in values}
     for key, part in vars(config).items():
         if isinstance(part, PreTrainedConfig):
-            values[key] = _shrink(part, text, layers, width)
+            values[key] = _shrink(part, text, layers, depth, width)
     return values
 
 
-def _sizes(config: PreTrainedConfig, width: int) -> dict[str, int]:
-    def value(key: str) -> int:
-        found = getattr(config, key, None)
-        return found if isinstance(found, int) else 0
+def _for_layers(key: str, value: Any, layers: list[int], depth: int) -> Any:
+    """What a key says once only these of the `depth` layers are left."""
+    if re.search(r"feature_layers?$", key) and value:  # Those of a tower that the decoder reads.
+        return [-1] * len(value) if isinstance(value, list) else -1
+    if _is_by_layer(key, value, depth):
+        return [value[index] for index in layers]
+    if _lists_layers(key, value):
+        return [new for new, old in enumerate(layers) if old in value]
+    if isinstance(value, dict) and value and all(str(index).isdigit() for index in value):
+        by_index = {int(index): own for index, own in value.items()}
+        is_layers = "layer" in key
+        kept = {new: by_index[old] for new, old in enumerate(layers) if old in by_index}
+        return kept if is_layers else value
+    if type(value) is not int or value <= 0:
+        return value
+    if re.fullmatch(DEPTH, key):
+        return max(1, len(layers) * value // depth)
+    if re.fullmatch(FIRST_LAYERS, key):
+        return bisect_left(layers, value)
+    if re.fullmatch(LAST_LAYERS, key):
+        return len(layers) - bisect_left(layers, depth - value)
+    return bisect_left(layers, value + 1) - 1 if key.endswith("layer_end_index") else value
 
-    def key_heads(keys: str, queries: str) -> int:
-        return HEADS if value(keys) == value(queries) else min(value(keys), HEADS // 2)
 
-    return {
-        **dict.fromkeys(AS_WIDE_AS_THE_MODEL.split(), width),
-        **dict.fromkeys(TWICE_AS_WIDE.split(), 2 * width),
-        **dict.fromkeys(AS_WIDE_AS_A_HEAD.split(), width // HEADS),
-        **{key: min(value(key), ceiling) for key, ceiling in CEILINGS.items()},
-        "vocab_size": VOCABULARY,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": key_heads("num_key_value_heads", "num_attention_heads"),
-        "linear_num_value_heads": HEADS,
-        **dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), HEADS * (value("mamba_expand") or 2)),
-        "mamba_d_ssm": width * value("mamba_expand"),
-        "linear_num_key_heads": key_heads("linear_num_key_heads", "linear_num_value_heads"),
-    }
+def _narrowed(values: dict[str, Any], real: dict[str, Any], width: int) -> dict[str, Any]:
+    def narrowed(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [narrowed(key, each) for each in value]
+        return twin_size(key, real, value, width) if type(value) is int and value > 0 else value
+
+    return {key: narrowed(key, value) for key, value in values.items()}
 
 
-def _fit_rotary_tables(rope: dict[str, Any], text: PreTrainedConfig, head_dim: int) -> None:
+def _override(own: dict[str, Any], real: dict[str, Any], width: int) -> dict[str, Any]:
+    """A layer whose heads are wider than the others' stays so."""
+    small = _narrowed(own, real | own, width)
+    is_wider = own.get("head_dim", 0) > (real.get("head_dim") or float("inf"))
+    return small | {"head_dim": 2 * width // HEADS} if is_wider else small
+
+
+def _fit_rotary_tables(rope: dict[str, Any], text: dict[str, Any], head_dim: int) -> None:
     """These lists have an entry for each rotary frequency, or share the frequencies out."""
-    share = rope.get("partial_rotary_factor") or getattr(text, "partial_rotary_factor", None) or 1
+    share = rope.get("partial_rotary_factor") or text.get("partial_rotary_factor") or 1
     frequencies = int(head_dim * share) // 2
     for key in ("short_factor", "long_factor"):
         if key in rope:
             rope[key] = rope[key][:frequencies]
     if "mrope_section" in rope:
-        rest = [frequencies // len(rope["mrope_section"])] * (len(rope["mrope_section"]) - 1)
-        rope["mrope_section"] = [frequencies - sum(rest), *rest]
+        sections = rope["mrope_section"]
+        small = [frequencies // len(sections)] * len(sections)
+        # Height and width must stay equal, wherever they are.
+        small[sections.index(min(sections, key=sections.count))] += frequencies - sum(small)
+        rope["mrope_section"] = small

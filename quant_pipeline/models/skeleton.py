@@ -1,5 +1,6 @@
 """A model's modules without its weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,10 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers import core_model_loading
 
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.encoded import without_quantization
 from quant_pipeline.checkpoint.files import read_config, weights_dtype
 from quant_pipeline.errors import Refusal
 
@@ -51,8 +55,10 @@ def refusing_bad_config() -> Iterator[None]:
 
 @refusing_bad_config()
 def load_config(folder: Path) -> Any:
+    """That of the unquantized model, whatever its files hold."""
     raw = read_config(folder)
-    known = raw.get("model_type") in transformers.CONFIG_MAPPING
+    borrowed = borrowed_class(raw)
+    known = borrowed or raw.get("model_type") in transformers.CONFIG_MAPPING
     if not known and "auto_map" not in raw:
         raise Refusal(
             f"transformers {transformers.__version__} has no model type {raw.get('model_type')!r}.",
@@ -63,10 +69,26 @@ def load_config(folder: Path) -> Any:
             f"The model type {raw.get('model_type')!r} needs the model's own code.",
             "Read that code, then pass --trust-remote-code.",
         )
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
+    if borrowed:
+        own = {key: raw[key] for key in raw if key not in ("model_type", "auto_map")}
+        config = borrowed.config_class.from_dict(without_quantization(own))
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
     if not (config.dtype or config.get_text_config().dtype) and (dtype := weights_dtype(folder)):
         config.dtype = getattr(torch, dtype)
     return config
+
+
+def borrowed_class(config: Config) -> Any:
+    """A class of transformers that a model of an unknown type names, as Kimi K2 does DeepSeek-V3's.
+
+    Servers go by that name too, and never run the model's own copy of the code.
+    """
+    if config.get("model_type") in transformers.CONFIG_MAPPING or "auto_map" not in config:
+        return None
+    return getattr(transformers, str((config.get("architectures") or ["?"])[0]), None)
 
 
 def model_class(config: Any) -> Any:
@@ -99,6 +121,7 @@ def build_skeleton(folder: Path) -> Any:
         model = model_class(config)._from_config(
             config, dtype=dtype, experts_implementation="eager"
         )
+    _keep_in_float32(model, dtype)
     # Buffers that no file holds are computed by the model's own initializer, as on loading.
     for name, buffer in model.named_non_persistent_buffers():
         path, _, leaf = name.rpartition(".")
@@ -107,11 +130,35 @@ def build_skeleton(folder: Path) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """What `from_pretrained` loads so, such as the biases that decide between experts."""
+    if plan := model._get_dtype_plan(dtype):
+        wide = core_model_loading.build_glob_alternation(list(plan))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and wide.search(name):
+                tensor.data = tensor.data.float()
+
+
+def text_model(model: Any) -> nn.Module:
+    """All but the towers. A head may lie outside it."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def output_head(model: Any) -> Any:
+    head = model.get_output_embeddings() or text_model(model).get_output_embeddings()
+    if head is None:
+        cause = f"{type(model).__name__} has no output head."
+        raise Refusal(cause, "Choose a model that generates text with a causal decoder.")
+    return head
+
+
 @refusing_bad_config()
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The decoder's stack of layers, and its name in the model."""
-    depth = model.config.get_text_config().num_hidden_layers
-    inside = set(model.get_decoder().modules())
+    text = model.config.get_text_config()
+    # LongCat counts each layer's two halves in the other.
+    depth = getattr(text, "num_layers", None) or text.num_hidden_layers
+    inside = set(text_model(model).modules())
     for name, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == depth and module in inside:
             return name, module
@@ -119,3 +166,15 @@ def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
         f"{type(model).__name__} has no single stack of {depth} decoder layers.",
         "Only models that can be run one layer at a time are supported.",
     )
+
+
+def layer_kind(layer: nn.Module) -> frozenset[str]:
+    """The same for layers that differ only in their weights' values and sizes."""
+    switches = (
+        f"{path}.{name}={value}"
+        for path, module in layer.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, bool | str) and not name.startswith("_") and name != "training"
+    )
+    names = (name for name, _ in layer.named_parameters())
+    return frozenset(re.sub(r"\.\d+\.", ".*.", trait) for trait in (*names, *switches))

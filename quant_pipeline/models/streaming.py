@@ -1,6 +1,6 @@
 """A model that is read from its files one decoder layer at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -12,36 +12,36 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from quant_pipeline.checkpoint.files import REFETCH, read_headers, read_tensor
-from quant_pipeline.errors import Refusal, SourceChanged
-from quant_pipeline.fs.files import file_state
+from quant_pipeline.errors import Refusal
 from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.inventory import Linear, take_inventory
+from quant_pipeline.models.carried import Carried, mark_shared, stand_in_result
+from quant_pipeline.models.images import Images
+from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Head, HiddenStates, Layer, Overlay
 from quant_pipeline.models.memory import batch_size, keep
-from quant_pipeline.models.skeleton import build_skeleton, decoder_layers
+from quant_pipeline.models.skeleton import decoder_layers, output_head, text_model
+from quant_pipeline.models.source import Source
+
+# What a layer may return: a tensor, or a tuple of so many things.
+RESULT_COUNTS = (None, 1, 2, 3, 4)
 
 
 class Stop(Exception):
     """Ends a forward pass that has given all that was wanted of it."""
 
 
-class StreamedModel:
+class StreamedModel(Source):
     def __init__(
-        self, folder: Path, device: str, tensors: Mapping[str, Tensor] | None = None
+        self,
+        folder: Path,
+        device: str,
+        tensors: Mapping[str, Tensor] | None = None,
+        images: Images | None = None,
     ) -> None:
-        """`tensors`, by checkpoint name, stands in for the folder's own if given."""
-        self.folder = folder
-        self.device = torch.device(device)
-        self.skeleton = build_skeleton(folder)
-        self.headers = read_headers(folder)
-        self._stamps = {file: _stamp(file) for file in {one.file for one in self.headers.values()}}
-        self.source_bytes = sum(info.end - info.start for info in self.headers.values())
-        self._tensors = tensors
-        self._names = set(self.headers if tensors is None else tensors)
-        self.inventory = take_inventory(folder, self.skeleton, sorted(self._names))
+        super().__init__(folder, tensors)
+        self.device, self.images = torch.device(device), images
         self._stack, self.layers = decoder_layers(self.skeleton)
-        self._state = self.skeleton.state_dict()
+        self._seen: dict[bytes, Batch] = {}
         self._reader = ThreadPoolExecutor(1)
         self._prefetched: dict[int, Future[dict[str, Tensor]]] = {}
         for module in self.skeleton.modules():
@@ -56,10 +56,10 @@ class StreamedModel:
         """Load one layer, and start reading the next one while this one is in use."""
         name = self.layer_name(index)
         ready = self._prefetched.pop(index, None)
-        parameters = ready.result() if ready else self._read(f"{name}.")
+        parameters = ready.result() if ready else self.read(f"{name}.")
         self._prefetched.clear()
         if index + 1 < len(self.layers):
-            upcoming = self._reader.submit(self._read, f"{self.layer_name(index + 1)}.")
+            upcoming = self._reader.submit(self.read, f"{self.layer_name(index + 1)}.")
             self._prefetched[index + 1] = upcoming
         layer = Layer(
             index,
@@ -75,24 +75,33 @@ class StreamedModel:
     def embed(self, tokens: Tensor) -> HiddenStates:
         """The first layer's input, with the mask and positions that each layer is given."""
         batches: list[Batch] = []
-        for chunk in tokens.split(batch_size(tokens.shape[1], self.device)):
-            hidden, arguments = self._record_calls(chunk)
+        # Each sequence's images give it masks and positions of its own.
+        size = 1 if self.images else batch_size(tokens.shape[1], self.device)
+        for chunk in tokens.split(size):
+            if self.images and chunk[0] in self.images:
+                batches.append(self._with_images(self.images, chunk))
+                continue
+            batch = self._record_calls(chunk, {})
             # Masks and positions rarely depend on the tokens, and then one copy serves all.
-            if batches and _equal(arguments, batches[-1].arguments):
-                arguments = batches[-1].arguments
-            batches.append(Batch(chunk, keep(hidden), arguments))
+            if batches and _equal(batch.arguments, batches[-1].arguments):
+                batch = replace(batch, arguments=batches[-1].arguments)
+            batches.append(batch)
         return HiddenStates(batches)
+
+    def labels(self, tokens: Tensor) -> Tensor:
+        """The tokens, with -1 for an image's: no model is trained to predict those."""
+        return self.images.masked(tokens) if self.images else tokens
 
     def logits(self, tokens: Tensor, hidden: Tensor, head: Head | None = None) -> Tensor:
         """The model's own ending, after the last layer: norm, head and any scaling or capping."""
-        final = hidden.to(self.device)
+        final = stand_in_result(hidden.to(self.device), self._result_count)
         with self._bypassing_layers(lambda *_, **__: final), ExitStack() as hooks:
             if head is None:
                 return self._forward(tokens).logits
-            module = self.skeleton.get_output_embeddings()
+            module = output_head(self.skeleton)
             hooks.enter_context(module.register_forward_pre_hook(lambda _, x: head.inputs(x[0])))
             changed = {f"{self.inventory.head.module}.weight": head.weight}
-            return self._forward(tokens, changed).logits
+            return self._forward(tokens, changed=changed).logits
 
     def head_inputs(self, batch: Batch) -> Tensor:
         seen = []
@@ -114,42 +123,84 @@ class StreamedModel:
                 yield self.logits(tokens[None], hidden[None], head)[0].float().log_softmax(-1)
 
     def weight(self, linear: Linear) -> Tensor:
-        """One matrix, read without the rest of its layer or of its 3-D tensor."""
-        if (info := self.headers.get(linear.source)) is None:
-            raise Refusal(f"The files in {self.folder} lack {linear.source}.", REFETCH)
-        view = self.inventory.views[linear.weight] if len(info.shape) == 3 else None
-        if view and view.expert is not None:
-            size = (info.end - info.start) // (info.shape[0] * view.parts)
-            start = info.start + size * (view.expert * view.parts + view.part)
-            shape = (info.shape[1] // view.parts, info.shape[2])
-            info = replace(info, shape=shape, start=start, end=start + size)
-        _refuse_other_shape(linear.weight, info.shape, (linear.rows, linear.columns))
-        return read_tensor(info).to(self.device, self.inventory.dtype)
+        return self.matrix(linear).to(self.device, self.inventory.dtype)
 
-    def _record_calls(self, tokens: Tensor) -> tuple[Tensor, list[Any]]:
-        inputs, arguments = [], []
+    def _with_images(self, images: Images, tokens: Tensor) -> Batch:
+        """Remembered, as the tower may take longer than the whole decoder."""
+        if (key := tokens.numpy().tobytes()) not in self._seen:
+            inputs = images.inputs(tokens[0], self.device, self.inventory.dtype)
+            self._seen[key] = self._record_calls(tokens, inputs)
+        return self._seen[key]
 
-        def record(index: int, *args: Any, **kwargs: Any) -> Tensor:
+    def _record_calls(self, tokens: Tensor, images: dict[str, Any]) -> Batch:
+        count, inputs, arguments = self._result_count, [], []
+
+        def record(index: int, *args: Any, **kwargs: Any) -> Any:
             inputs.append(args[0] if args else kwargs.pop("hidden_states"))
-            arguments.append((args[1:], kwargs))
+            arguments.append((args[1:], mark_shared(kwargs)))
             if index == len(self.layers) - 1:
                 raise Stop
-            return inputs[0]
+            # After zeros, the next layer's input is what the model adds in between.
+            return stand_in_result(torch.zeros_like(inputs[0]) if images else inputs[0], count)
 
         with self._bypassing_layers(record), suppress(Stop):
-            self._forward(tokens)
-        return inputs[0], arguments
+            self._forward(tokens, images, self._tower_parameters if images else {})
+        added = {i: keep(x) for i, x in enumerate(inputs[1:]) if images and x.any()}
+        return Batch(tokens, keep(inputs[0]), arguments, added=added)
 
-    def _forward(self, tokens: Tensor, changed: Mapping[str, Tensor] | None = None) -> Any:
-        parameters = self.outer_parameters | dict(changed or {})
-        inputs = {"input_ids": tokens.to(self.device), "use_cache": False}
+    @cached_property
+    def _result_count(self) -> int | None:
+        """Which of RESULT_COUNTS the model expects of its layers, found by trying each."""
+        tokens, parameters = torch.zeros(1, 3, dtype=torch.long), self.outer_parameters
+        shapes: list[tuple[int, ...]] = []
+
+        def bypass(count: int | None, _: int, *args: Any, **kwargs: Any) -> Any:
+            shapes.append((hidden := args[0] if args else kwargs["hidden_states"]).shape)
+            return stand_in_result(hidden, count)
+
+        def stop(_: Any, args: Any) -> None:
+            shapes.append(args[0].shape)
+            raise Stop
+
+        failure = "its hidden states are not laid out by sequence and token"
+        with output_head(self.skeleton).register_forward_pre_hook(stop):
+            for count in RESULT_COUNTS:
+                shapes.clear()
+                try:
+                    with self._bypassing_layers(partial(bypass, count)):
+                        self._forward(tokens, changed=parameters)
+                except Stop:
+                    once_each = len(shapes) == len(self.layers) + 1
+                    if once_each and all(shape[:2] == tokens.shape for shape in shapes):
+                        return count
+                    failure = failure if once_each else "it runs some of them twice, or never"
+                except torch.OutOfMemoryError:
+                    raise
+                except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
+                    failure = failure if count else f"{type(error).__name__}: {error}"
+        raise Refusal(
+            f"{type(self.skeleton).__name__} can't be run one layer at a time: {failure}.",
+            "Choose another model.",
+        )
+
+    def _forward(
+        self,
+        tokens: Tensor,
+        images: Mapping[str, Any] | None = None,
+        changed: Mapping[str, Tensor] | None = None,
+    ) -> Any:
+        # A model takes its own device from its first parameter, which may be a tower's.
+        first, like = next(self.skeleton.named_parameters())
+        parameters = {first: torch.empty(0, dtype=like.dtype, device=self.device)}
+        parameters |= self.outer_parameters | dict(changed or {})
+        inputs = {"input_ids": tokens.to(self.device), "use_cache": False, **(images or {})}
         with NativeArithmetic():
             return torch.func.functional_call(
                 self.skeleton, parameters, (), inputs, tie_weights=False
             )
 
     @contextmanager
-    def _bypassing_layers(self, forward: Callable[..., Tensor]) -> Iterator[None]:
+    def _bypassing_layers(self, forward: Callable[..., Any]) -> Iterator[None]:
         """The layers stay in place, so that the model still finds their attributes."""
         for index, layer in enumerate(self.layers):
             layer.forward = partial(forward, index)
@@ -164,53 +215,25 @@ class StreamedModel:
         """What a text needs outside the layers: embeddings, the final norm and the head."""
         model = self.skeleton
         names = {module: name for name, module in model.named_modules()}
-        inside = tuple(
-            f"{names[part]}." for part in (model.get_decoder(), model.get_output_embeddings())
-        )
-        ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-        stored = {s.parameter for n, s in self.inventory.views.items() if n in self._names}
+        parts = (names[text_model(model)], names[output_head(model)])
+        inside = tuple(name and f"{name}." for name in parts)
+        return self._read_outside_layers(name for name in self._state if name.startswith(inside))
+
+    @cached_property
+    def _tower_parameters(self) -> dict[str, Tensor]:
+        """All the others outside the layers, which only images need."""
+        return self._read_outside_layers(self._state.keys() - self.outer_parameters.keys())
+
+    def _read_outside_layers(self, names: Iterable[str]) -> dict[str, Tensor]:
+        ties = self.skeleton.get_expanded_tied_weights_keys(all_submodels=True)
         origins = {
-            name: name if name in stored else ties.get(name, name)
-            for name in self._state
-            if name.startswith(inside) and not name.startswith(f"{self._stack}.")
+            name: name if name in self.stored_parameters else ties.get(name, name)
+            for name in names
+            if not name.startswith(f"{self._stack}.")
         }
-        read = self._read(tuple(origins.values()))
+        read = self.read(tuple(origins.values()))
         loaded = {name: tensor.to(self.device) for name, tensor in read.items()}
         return {name: loaded[origin] for name, origin in origins.items()}
-
-    def _read(self, prefix: str | tuple[str, ...]) -> dict[str, Tensor]:
-        parameters = {
-            name: torch.empty_like(like, device="cpu")
-            for name, like in self._state.items()
-            if name.startswith(prefix)
-        }
-        unfilled = {name: tensor.numel() for name, tensor in parameters.items()}
-        for name, view in self.inventory.views.items():
-            if view.parameter in parameters and name in self._names:
-                place = view.view(parameters[view.parameter])
-                stored = self._tensors[name] if self._tensors else read_tensor(self.headers[name])
-                _refuse_other_shape(name, stored.shape, place.shape)
-                place.copy_(stored)
-                unfilled[view.parameter] -= place.numel()
-        self.refuse_if_changed()
-        if missing := [name for name, count in unfilled.items() if count > 0]:
-            raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
-        return parameters
-
-    def refuse_if_changed(self) -> None:
-        """So that no layer is calibrated, and kept for a resumed run, from other weights."""
-        if self._tensors is None and any(_stamp(f) != old for f, old in self._stamps.items()):
-            raise SourceChanged(self.folder)
-
-
-def _refuse_other_shape(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> None:
-    if stored != implied:
-        cause = f"{name} has shape {tuple(stored)}, but config.json implies {tuple(implied)}."
-        raise Refusal(cause, REFETCH)
-
-
-def _stamp(file: Path) -> str | None:
-    return file_state(file).stamp if file.exists() else None
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -218,6 +241,8 @@ def _equal(a: Any, b: Any) -> bool:
     # Layers are mostly handed the very same objects, so compare each pair once.
     pairs = {(id(x), id(y)): (x, y) for x, y in zip(left, right, strict=False)}
     return left_shape == right_shape and all(
-        torch.equal(x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else x is y
+        torch.equal(x, y)
+        if isinstance(x, Tensor) and isinstance(y, Tensor)
+        else x is y or (isinstance(x, Carried) and x == y)
         for x, y in pairs.values()
     )

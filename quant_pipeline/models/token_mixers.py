@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from quant_pipeline.models.shrink import VOCABULARY, shrink_config
+from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.skeleton import decoder_layers, model_class
+from quant_pipeline.models.twin_sizes import VOCABULARY
 
 TOKENS = 8
 # As a share of the first token's own change. Regrouping the experts' tokens moves last bits.

@@ -55,7 +55,9 @@ class Dimensions:
 @dataclass(frozen=True)
 class Estimate:
     bits: float
+    # The source's files, and what they take in memory once decoded.
     source_bytes: int
+    loaded_bytes: int
     bytes: int
     memory_bytes: int
     disk_bytes: int
@@ -66,17 +68,20 @@ class Estimate:
 def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None) -> Estimate:
     """The files' size also counts weights that no config describes."""
     model, recipe = Dimensions(**facts["dimensions"]), Recipe.from_json(facts["recipe"])
-    source_bytes = source_bytes or model.weights * model.weight_bytes
+    described = model.weights * model.weight_bytes
+    source_bytes = source_bytes or described
+    loaded_bytes = described if "released_as" in facts else source_bytes
     # Older stores lack the first.
     narrow = model.quantized_bits or model.quantized * recipe.scheme(recipe.format).weights.bits
     left = (model.counted - model.quantized) * model.weight_bytes * 8
     # With --max-kl the plan is not known beforehand, and this is the least that it can be.
     bits = request.bits or (narrow + left) / model.counted
-    size = round(source_bytes + model.counted * (bits / 8 - model.weight_bytes))
+    size = round(loaded_bytes + model.counted * (bits / 8 - model.weight_bytes))
     size += model.head_bytes
     return Estimate(
         bits=bits,
         source_bytes=source_bytes,
+        loaded_bytes=loaded_bytes,
         bytes=size,
         memory_bytes=_memory(request, model),
         disk_bytes=_disk(request, model, facts["layouts"], size),

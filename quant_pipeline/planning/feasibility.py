@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.encoded import released_as, released_groups
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
@@ -69,7 +70,37 @@ def assess(request: Request, config_folder: Path) -> Outcome:
         facts["unloaded"] = value_digest(inventory.unloaded)
         facts["strays"] = stray_tensors(config, inventory.unloaded)[:1]
     findings = selection.warnings + unreachable_weights(skeleton, inventory)
+    if method := released_as(config_folder):
+        facts["released_as"] = method
+        findings += _left_decoded(method, inventory, selection)
+    if request.engine_reason:
+        message = f"No engine was named, so the checkpoint is for {request.engine[0]}."
+        fix = "Name others with --engine."
+        findings.append(
+            rules.ENGINE_FORMAT.finding(
+                "info", "--engine", f"{message} {request.engine_reason}", fix
+            )
+        )
     return Outcome(facts, {"request_is_feasible": findings})
+
+
+def _left_decoded(method: str, inventory: Inventory, selection: Selection) -> list[Finding]:
+    left = [name for name in selection.left if not inventory.linears[name].kept]
+    message = (
+        f"The source is quantized by {method}, and the {len(left):,} linear layers that the recipe "
+        "leaves are written decoded. They may take more room than they do in the source."
+    )
+    fix = "Give them the format that they were released in, with --layer."
+    return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in left[:1]]
+
+
+def obstacle(request: Request, config: Config, inventory: Inventory) -> str | None:
+    """Why `select` would refuse the request, without the search for advice."""
+    try:
+        _select(request, config, inventory, _names_in(inventory), {})
+    except Refusal as refusal:
+        return refusal.cause
+    return None
 
 
 def select(
@@ -110,17 +141,19 @@ def _select(
     left = _with_their_groups(left | _left_by_choice(request, config, linears, plan), linears)
     wanted = [linear for linear in linears if linear.name not in left]
     grouped = [one for one in wanted if FORMATS[plan[one.name]].weights == INT4_AWQ]
+    released = released_groups(config)
     recipe = Recipe(
         format=request.format,
         method=request.method,
         linears=tuple(linear.name for linear in wanted),
-        int4_group=int4_group(request, grouped) if grouped else INT4_GROUPS[0],
+        int4_group=int4_group(request, grouped, released) if grouped else INT4_GROUPS[0],
         rotate=request.rotate,
         kv_cache=request.kv_cache is not None,
         pinned={one.name: plan[one.name] for one in wanted if one.name in asked.pins},
         head=asked.head,
     )
 
+    refusals.refuse_unloadable(request, config, inventory, wanted)
     layouts = served_layouts(request, _mix(recipe, wanted), config, servers)
     unfit = _with_their_groups(misfits(recipe, wanted, layouts, config, tp=1), wanted)
     left |= unfit

@@ -14,6 +14,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import FP8, FP8_ROWS
 from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.skeleton import borrowed_class
 from quant_pipeline.planning.assignment import matching
 from quant_pipeline.planning.shapes import misfit, misfits, uneven
 from quant_pipeline.recipe import Recipe
@@ -85,6 +86,34 @@ def refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None:
         raise Refusal(
             f"--rotate {request.rotate} does not fit {name}: {reason}.",
             f"The largest rotation that fits is --rotate {size}." if size > 1 else "Drop --rotate.",
+        )
+
+
+def refuse_unloadable(
+    request: Request, config: Config, inventory: Inventory, quantized: list[Linear]
+) -> None:
+    """What an engine's loader has no way in for, in any format."""
+    experts = next((one for one in quantized if one.expert is not None), None)
+    leave_them = "Or quantize only the rest, with --layer experts=none."
+    if experts and f"{inventory.views[experts.weight].parameter}_bias" in inventory.parameters:
+        # vLLM 0.35.0's methods in compressed_tensors_moe/ and modelopt.py drop them, but for
+        # int4, whose tensors gpt_oss.py takes only under vLLM's internal names.
+        raise Conflict(
+            "These experts have biases, and no engine is known to load such experts from either "
+            "layout that is written.",
+            leave_them,
+        )
+    if all(parse_engine(engine).name != "transformers" for engine in request.engine):
+        return
+    if experts and not inventory.restacks_experts:
+        raise Conflict(
+            "transformers loads this model's experts only from one unquantized tensor a layer.", ""
+        )
+    if borrowed := borrowed_class(config):
+        raise Conflict(
+            f"transformers has no model type {config.get('model_type')!r}, and only servers open "
+            f"it as {borrowed.__name__}.",
+            "",
         )
 
 

@@ -1,6 +1,6 @@
 """Whether a linear's shape suits a format, on every engine and every rank."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.contract import Serves
@@ -16,8 +16,8 @@ from quant_pipeline.request import Request
 INT4_GROUPS = (128, 64, 32)
 
 
-def int4_group(request: Request, linears: list[Linear]) -> int:
-    """The largest of the groups that fit the most weights."""
+def int4_group(request: Request, linears: list[Linear], released: Collection[int] = ()) -> int:
+    """Of the groups that fit the most weights, a source's own, or else the largest."""
     accepted = [parse_engine(engine).contract.int4_groups for engine in request.engine]
     groups = [size for size in INT4_GROUPS if all(size in own or not own for own in accepted)]
 
@@ -25,7 +25,7 @@ def int4_group(request: Request, linears: list[Linear]) -> int:
         split = uneven(linears, size, request.tp)
         return sum(linear.rows * linear.columns for linear in linears if linear.name not in split)
 
-    return max(groups, key=weights_that_fit)
+    return max(groups, key=lambda size: (weights_that_fit(size), size in released))
 
 
 def uneven(linears: Iterable[Linear], block: int | None, tp: int) -> dict[str, str]:

@@ -26,7 +26,7 @@ from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.loadtest.logs import READ_THE_LOG
 from quant_pipeline.models.inventory import Inventory, take_inventory
-from quant_pipeline.models.shrink import VOCABULARY
+from quant_pipeline.models.twin_sizes import VOCABULARY
 from quant_pipeline.planning.feasibility import Selection, select
 from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
 from quant_pipeline.rehearsal.twin import build_twin

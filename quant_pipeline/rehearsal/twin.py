@@ -13,9 +13,17 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.models.inventory import Inventory
-from quant_pipeline.models.shrink import VOCABULARY, WIDTH, shrink_config
-from quant_pipeline.models.skeleton import load_config, model_class, remote_code_is_trusted
+from quant_pipeline.models.parameter_views import saved_names
+from quant_pipeline.models.shrink import shrink_config
+from quant_pipeline.models.skeleton import (
+    load_config,
+    model_class,
+    output_head,
+    remote_code_is_trusted,
+)
+from quant_pipeline.models.twin_sizes import VOCABULARY, WIDTH
 from quant_pipeline.rehearsal.unloaded import add_unloaded_tensors
 
 LOGIT_SPREAD = 1.8
@@ -38,8 +46,9 @@ def build_twin(
     With the `model`'s inventory, the twin's files hold the same kinds of tensor as the model's.
     """
     stacked = model and any(one.source != one.weight for one in model.linears.values())
-    config = shrink_config(load_config(config_folder), width)
-    random_model(config).save_pretrained(out, save_original_format=not stacked)
+    twin = random_model(shrink_config(load_config(config_folder), width))
+    would_split = any(map(experts_name, saved_names(twin, twin.state_dict())))
+    twin.save_pretrained(out, save_original_format=not (stacked and would_split))
     byte_tokenizer().save_pretrained(out)
     for module in config_folder.glob("*.py") if remote_code_is_trusted() else ():
         shutil.copyfile(module, out / module.name)
@@ -54,7 +63,7 @@ def random_model(config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = model_class(config)._from_config(config, dtype=torch.float32)
-        ends = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+        ends = (model.get_input_embeddings().weight, output_head(model).weight)
         width = ends[0].shape[1]
         for name, weight in model.named_parameters():
             if any(weight is end for end in ends):

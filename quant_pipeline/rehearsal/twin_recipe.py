@@ -7,7 +7,7 @@ from typing import Any
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.models.inventory import Inventory, Linear
-from quant_pipeline.models.shrink import WIDTH
+from quant_pipeline.models.twin_sizes import WIDTH
 from quant_pipeline.planning.bits import bit_range
 from quant_pipeline.planning.shapes import misfit
 from quant_pipeline.recipe import Recipe

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.weight_files import SINGLE
 from quant_pipeline.models.inventory import Inventory, take_inventory
-from quant_pipeline.models.shrink import WIDTH
+from quant_pipeline.models.twin_sizes import WIDTH
 
 _IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")

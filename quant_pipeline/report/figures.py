@@ -76,7 +76,14 @@ def how_measured(request: Request, facts: Facts) -> str:
         by = "on the compressed-tensors export, loaded by transformers"
     else:
         by = "by simulating the exported codes a layer at a time"
-    return f"Measured against the original on {amount}{text}, {by}. KL is in nats a token."
+    original, notes = "the original", ""
+    if method := facts["recipe"].get("released_as") if "recipe" in facts else None:
+        original = f"the source as released (its {method} weights, with inputs unrounded)"
+    if images := dataset.get("images", {}).get("held_out"):
+        notes = f" The text has {images} images, whose own tokens are not scored."
+    if kept := facts.get("calibration", {}).get("kept_as_released"):
+        notes += f" {kept:,} linear layers keep the source's own codes."
+    return f"Measured against {original} on {amount}{text}, {by}. KL is in nats a token.{notes}"
 
 
 def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:

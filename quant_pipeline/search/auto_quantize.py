@@ -21,6 +21,7 @@ from quant_pipeline.formats.rounding import fake_quantize, reach
 from quant_pipeline.models.arithmetic import is_emulated
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.memory import has_room
+from quant_pipeline.models.source import load_whole
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.search.fisher import Sensitivity
@@ -40,9 +41,7 @@ def load_whole_model(streamed: StreamedModel) -> Any:
             f"on {streamed.device}.",
             "Use --scorer streamed, which holds one layer at a time.",
         )
-    model = type(streamed.skeleton).from_pretrained(
-        streamed.folder, dtype=dtype, experts_implementation="eager"
-    )
+    model = load_whole(streamed.folder, dtype=dtype, experts_implementation="eager")
     return model.to(streamed.device)
 
 

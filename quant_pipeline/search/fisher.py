@@ -85,8 +85,10 @@ def _probe(model: StreamedModel, states: HiddenStates) -> tuple[float, list[Tens
             with torch.enable_grad():
                 logits = model.logits(ids[None], hidden[None])
             values = logits.detach()[0].float()
-            losses.append(F.cross_entropy(values[:-1], ids[1:].to(model.device)))
+            targets = model.labels(ids)[1:].to(model.device)
+            losses.append(F.cross_entropy(values[:-1], targets, ignore_index=-1))
             direction = fisher_direction(values.softmax(-1), generator)
+            direction[:-1][targets < 0] = 0
             rows += torch.autograd.grad(logits, hidden, direction[None].to(logits.dtype))
         gradients.append(keep(torch.stack(rows)))
     return torch.stack(losses).mean().item(), gradients

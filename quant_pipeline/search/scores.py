@@ -11,6 +11,7 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.findings import Outcome
+from quant_pipeline.models.images import load_images
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
@@ -36,13 +37,15 @@ class Scores:
 def score(
     request: Request, source: Path, dataset: Path, codes: Path, out: Path, device: str
 ) -> Outcome:
-    model, calibrated = StreamedModel(source, device), Codes(codes)
+    model = StreamedModel(source, device, images=load_images(source, dataset))
+    calibrated = Codes(codes)
     space, tokens = Space(model.inventory, calibrated.recipe), load_tokens(dataset, "search")
     if request.scorer == "auto_quantize":
         # Importing ModelOpt takes seconds, which the default scorer shouldn't pay.
         from quant_pipeline.search.auto_quantize import auto_quantize_sensitivity, load_whole_model
 
         calibration = load_tokens(dataset, "calibration")
+        calibration = model.images.text_only(calibration) if model.images else calibration
         sensitivity = auto_quantize_sensitivity(
             load_whole_model(model), model.inventory, calibrated.recipe, calibration
         )

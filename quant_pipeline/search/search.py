@@ -8,6 +8,7 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.facts import GroupFacts, Record, SearchFacts
 from quant_pipeline.findings import Outcome
+from quant_pipeline.models.images import load_images
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
@@ -39,9 +40,8 @@ def search(
 ) -> Outcome:
     calibrated = Codes(codes)
     if scores is not None and (request.bits is not None or request.max_kl is not None):
-        return _search_mixed(
-            request, StreamedModel(source, device), dataset, calibrated, scores, out
-        )
+        model = StreamedModel(source, device, images=load_images(source, dataset))
+        return _search_mixed(request, model, dataset, calibrated, scores, out)
     space = Space(take_inventory(source), calibrated.recipe)
     calibrated.with_plan(space.uniform).save(out)
     checks = search_checks(

@@ -31,7 +31,8 @@ class Trial:
 @torch.no_grad()
 def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Trial:
     sequences = reference.beside(run_model(reference.model, reference.tokens, codes.overlay))
-    kls = [measure_tokens(want, got, ids)[0].mean().item() for ids, want, got in sequences]
+    labels = reference.model.labels
+    kls = [measure_tokens(want, got, labels(ids))[0].mean().item() for ids, want, got in sequences]
     return Trial(codes, kls, refitted)
 
 
@@ -42,5 +43,6 @@ def measure_refit(
     # Named after the plan, so that an interrupted search resumes the right refit.
     folder = scratch / hashlib.sha256(json.dumps(plan).encode()).hexdigest()[:16]
     model = reference.model
-    outcome = refit(model.folder, calibration, codes.recipe, plan, folder, str(model.device))
+    device = str(model.device)
+    outcome = refit(model.folder, calibration, codes.recipe, plan, folder, device, model.images)
     return measure(reference, Codes(folder), refitted=True) if outcome.passed else None

@@ -1,5 +1,6 @@
 """The second stage: from weights and tokens to codes and scales."""
 
+from functools import partial
 from pathlib import Path
 
 from quant_pipeline import steps
@@ -18,6 +19,7 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
     def make(out: Path) -> Outcome:
         from quant_pipeline.calibration.calibrate import calibrate
         from quant_pipeline.data.dataset import load_tokens
+        from quant_pipeline.models.images import load_images
 
         # A resumed run already holds part of the disk that it needs.
         if not any(out.iterdir()):
@@ -26,9 +28,8 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
         memory = 0 if request.ignore_estimates else estimate(request, assessment).memory_bytes
-        return services.on_device(
-            chain, lambda device: calibrate(source, tokens, recipe, out, device), memory
-        )
+        run = partial(calibrate, source, tokens, recipe, out, images=load_images(source, dataset))
+        return services.on_device(chain, run, memory)
 
     # The recipe holds the candidates and not the budget, so another budget reuses this.
     identity = {

@@ -45,6 +45,8 @@ RECIPE_OPTIONS = (
 def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     """No weights are fetched until the rehearsal has passed."""
     request, config = chain.request, services.hub.fetch_config(chain.model)
+    if request.engine_reason:
+        announce(request.format, f"for {request.engine[0]}", request.engine_reason)
     refuse_mistakes(request, config, services.launchers)
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:
@@ -104,6 +106,7 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
         "version": steps.REHEARSAL.version,
         "model": services.model_key(chain),
         **chain.options(*RECIPE_OPTIONS, "bits", "max_kl", "scorer", "trust_remote_code"),
+        **(chain.options("engine_reason") if chain.request.engine_reason else {}),
     }
     recipe = services.build(chain, "recipe", identity, assess)
     facts = recipe.outcome.facts

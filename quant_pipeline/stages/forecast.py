@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checkpoint.source_files import refuse_quantized
 from quant_pipeline.data.dataset import refuse_unaffordable
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
@@ -63,7 +63,7 @@ class ConfigOnlyHub:
 
     def resolve(self, text: str) -> ModelRef:
         folder = Path(model_name(text))
-        refuse_quantized(text, read_config(folder), [file.name for file in folder.iterdir()])
+        refuse_undecodable(text, read_config(folder), [file.name for file in folder.iterdir()])
         return ModelRef(str(folder), file_digest(folder / "config.json"))
 
     def content_digest(self, ref: ModelRef) -> str:
@@ -147,12 +147,12 @@ def _verdict(
 ) -> dict[str, Any]:
     """The best that the model could get, and what its twin did get."""
     name = parse_engine(engine).name
-    embedded, server = runners_for(engine, request, services.launchers, needs.source_bytes)
+    embedded, server = runners_for(engine, request, services.launchers, needs.loaded_bytes)
     installed = find_installation(name, server) if server else None
     verdict, why = "contract", f"it is not configured. {how_to_run(engine, or_emulate=True)}"
     if installed and installed.emulated:
         verdict, why = "emulated", "its own code will run on the CPU, with torch for its kernels."
-        if obstacle := emulation_obstacle(installed, needs.source_bytes):
+        if obstacle := emulation_obstacle(installed, needs.loaded_bytes):
             verdict, why = "contract", f"the model is too large. {' '.join(obstacle)}"
         elif twin.get("verdict") == "contract":
             verdict, why = "contract", f"its twin was not emulated. {twin['how_to_run']}"

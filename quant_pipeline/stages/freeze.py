@@ -1,7 +1,8 @@
 """Turns a partition and some options into the one request that a whole run follows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from quant_pipeline.devices.gpus import device_kind
@@ -13,6 +14,7 @@ from quant_pipeline.hub.names import parse_model
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.request import Request, flag, parse_options
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.default_engine import with_default_engine
 from quant_pipeline.stages.services import Hub
 from quant_pipeline.watch.recipes import with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist
@@ -26,7 +28,17 @@ def start_chain(
     hub: Hub, model: str, revision: str | None, format: str, given: Mapping[str, Any]
 ) -> Chain:
     ref = pin_model(hub, model, revision, format)
-    return Chain(freeze_request(ref, format, given), hub.content_digest(ref))
+    return Chain(settle_request(ref, format, given, hub.fetch_config), hub.content_digest(ref))
+
+
+def settle_request(
+    model: ModelRef, format: str, given: Mapping[str, Any], config_of: Callable[[ModelRef], Path]
+) -> Request:
+    """The frozen request, with an engine that suits the model if none was named."""
+    request = freeze_request(model, format, given)
+    if "engine" in with_watched_options(model.name, format, given):
+        return request
+    return with_default_engine(request, config_of(model))
 
 
 def pin_model(hub: Hub, model: str, revision: str | None, format: str) -> ModelRef:

@@ -61,13 +61,15 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
 def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.data.dataset import load_tokens
+        from quant_pipeline.models.images import load_images
         from quant_pipeline.models.reference import Reference
         from quant_pipeline.models.streaming import StreamedModel
 
         source, dataset = services.inputs(chain, "dataset")
 
         def run(device: str) -> Outcome:
-            Reference.run(StreamedModel(source, device), load_tokens(dataset, "held_out")).save(out)
+            model = StreamedModel(source, device, images=load_images(source, dataset))
+            Reference.run(model, load_tokens(dataset, "held_out")).save(out)
             return Outcome()
 
         return services.on_device(chain, run)

@@ -6,10 +6,10 @@ from typing import cast
 
 from pydantic import BaseModel
 
+from quant_pipeline.checkpoint.encoded import quantization_method, refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config, read_headers
 from quant_pipeline.checkpoint.source_files import (
     refuse_adapter,
-    refuse_quantized,
     refuse_unusable_files,
 )
 from quant_pipeline.errors import Refusal, Unavailable
@@ -30,12 +30,12 @@ class Sighting(BaseModel):
     checked: float = 0
 
 
-def look_again(last: Sighting, branch: str | None) -> Sighting:
+def look_again(last: Sighting, branch: str | None, is_named: bool = True) -> Sighting:
     """A model's trouble, whatever it is, becomes its `problem` and stops no other model."""
     seen = Sighting(name=last.name, checked=time.time())
     try:
         if is_on_hub(last.name):
-            _look_on_hub(seen, last, branch)
+            _look_on_hub(seen, last, branch, is_named)
         else:
             _look_in_folder(seen, last)
     except hub_api.RateLimited:
@@ -47,7 +47,7 @@ def look_again(last: Sighting, branch: str | None) -> Sighting:
     return seen
 
 
-def _look_on_hub(seen: Sighting, last: Sighting, branch: str | None) -> None:
+def _look_on_hub(seen: Sighting, last: Sighting, branch: str | None, is_named: bool) -> None:
     info = hub_api.describe(last.name, branch)
     if comparable(info.id) != comparable(last.name):
         raise Refusal(f"{last.name} has moved to {info.id}.", "Name that in the watch list.")
@@ -58,7 +58,10 @@ def _look_on_hub(seen: Sighting, last: Sighting, branch: str | None) -> None:
     files = [file.rfilename for file in info.siblings or []]
     refuse_adapter(seen.name, files)
     refuse_unusable_files(seen.name, files)
-    refuse_quantized(seen.name, info.config or {}, files)
+    refuse_undecodable(seen.name, info.config or {}, files)
+    # An organisation's quantized models are mostly copies of ones that its pattern matches too.
+    if not is_named and quantization_method(info.config or {}, files):
+        raise Refusal(f"{seen.name} is already quantized.", "List it by name to take it anyway.")
     if info.gated:
         hub_api.refuse_without_access(seen.name)
     seen.content = fetch.content_digest(ModelRef(seen.name, seen.revision))
@@ -70,6 +73,6 @@ def _look_in_folder(seen: Sighting, last: Sighting) -> None:
         folder = cast(Path, locate(last.name))
         with explain_storage_faults(folder):
             names = [path.name for path in folder.iterdir()]
-            refuse_quantized(last.name, read_config(folder), names)
+            refuse_undecodable(last.name, read_config(folder), names)
             read_headers(folder)  # Refuses a copy that is still under way.
     seen.content = seen.revision

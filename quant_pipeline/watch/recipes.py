@@ -30,7 +30,9 @@ def may_publish(request: Request, watched: Request) -> bool:
     entry = load_watchlist().entry_for(request.model, request.format)
     if request.promote or entry is None:
         return True
-    same_recipe = all(getattr(request, name) == getattr(watched, name) for name in RECIPE)
+    # An engine that was chosen for the request is the one that a watched run would get.
+    compared = (name for name in RECIPE if not (name == "engine" and request.engine_reason))
+    same_recipe = all(getattr(request, name) == getattr(watched, name) for name in compared)
     # Nothing would keep the pointer of an unlisted format up to date.
     return same_recipe and request.format in entry.formats
 

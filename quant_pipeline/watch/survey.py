@@ -131,8 +131,9 @@ def _look_at_models(survey: Survey, watchlist: Watchlist, checks: int, deadline:
     def look(key: str) -> Sighting | None:
         if not is_due(key):
             return None
+        is_named = not all(entry.is_pattern for entry in watched[key])
         try:
-            return look_again(known[key], watched[key][0].revision)
+            return look_again(known[key], watched[key][0].revision, is_named)
         except hub_api.RateLimited as limit:
             survey.paused_until = time.time() + limit.seconds
             return None

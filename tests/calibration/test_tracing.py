@@ -8,12 +8,16 @@ from tests.tiny_models import build_tiny_model
 
 def tracer_for(architecture, folder):
     model = StreamedModel(build_tiny_model(architecture, folder), "cpu")
-    return Tracer(model, model.embed(torch.arange(3, 35)[None]).batches[0])
+    return Tracer(model)
+
+
+def probe(tracer):
+    return tracer.model.embed(torch.arange(3, 35)[None]).batches[0]
 
 
 def first_layer(architecture, folder):
     tracer = tracer_for(architecture, folder)
-    wiring = tracer.wiring(tracer.model.layer(0))
+    wiring = tracer.wiring(tracer.model.layer(0), probe(tracer))
     return wiring, {link.producer.removeprefix("model.layers.0."): link for link in wiring.links}
 
 
@@ -62,4 +66,4 @@ def test_norms_that_feed_the_residual_stream_take_no_fold(tmp_path):
 def test_a_renumbered_wiring_is_what_tracing_would_find(tmp_path, architecture):
     tracer = tracer_for(architecture, tmp_path)
     layer = tracer.model.layer(1)
-    assert tracer.wiring(layer) == trace(layer, tracer.probe, tracer.head_size)
+    assert tracer.wiring(layer, probe(tracer)) == trace(layer, probe(tracer), 32)

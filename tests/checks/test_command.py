@@ -98,7 +98,7 @@ def test_refusals(checkpoint, tmp_path):
         ([folder, "--engine", "vlm"], "Unknown engine"),
         ([folder, "--tp", "0"], "parallel size"),
         ([folder, "--gpu", "h100"], "--engine"),
-        ([folder, "--source", folder], "itself quantized"),
+        ([folder, "--source", folder], "checkpoint itself"),
     ):
         result = check(*arguments)
         assert result.exit_code == 2 and words in result.stderr

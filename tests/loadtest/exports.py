@@ -16,7 +16,7 @@ from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.models.shrink import VOCABULARY
+from quant_pipeline.models.twin_sizes import VOCABULARY
 from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.request import Request
 

@@ -1,6 +1,7 @@
 """Whether the source's tensors and config came through."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from quant_pipeline.findings import Finding, Severity
 _MAY_CHANGE = {
     "quantization_config",
     "compression_config",
+    "quantization",
     "dtype",
     "torch_dtype",
     "transformers_version",
@@ -108,7 +110,9 @@ def _restacked_experts(lost: dict[str, Any], new: dict[str, Any]) -> set[str | N
 
 
 def _experts(name: str) -> str | None:
-    return name.partition(".experts.")[0] if ".experts." in name else None
+    """The module above them. Granite stacks its experts under the names of two linears."""
+    match = re.match(r"(.*?)\.(experts\.|(in|out)put_linear\.weight$)", name)
+    return match[1] if match else None
 
 
 def _ending(name: str) -> tuple[str, ...]:

@@ -65,7 +65,7 @@ class Comparison:
         checkpoint, batch, changes = self._checkpoint, self._batch, layer_changes(before, after)
         untouched = {name for name, change in changes.items() if change.distance <= limits.CAST}
         expected = LayerOutputs(before, batch, untouched)
-        self._batch = replace(batch, hidden=expected.hidden)
+        self._batch = replace(batch, hidden=expected.hidden, carried=expected.carried)
 
         def outputs(layer: Layer) -> dict[str, Tensor]:
             return LayerOutputs(layer, batch, untouched, expected).outputs

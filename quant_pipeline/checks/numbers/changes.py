@@ -12,6 +12,7 @@ from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.simulation import DecodedTensors
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
 from quant_pipeline.findings import Finding, Severity
+from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.layer import Layer
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -38,7 +39,7 @@ def layer_changes(before: Layer, after: Layer) -> dict[str, Change]:
         name: Change.between(before.tensor(name), after.tensor(name))
         for name in sorted(before.views.keys() & after.views.keys(), key=natural_order)
         # Stacked experts are compared one by one, under their own names.
-        if not (before.tensor(name).ndim == 3 and ".experts." in name)
+        if not (before.tensor(name).ndim == 3 and ".experts." in before.views[name].parameter)
         and before.tensor(name).shape == after.tensor(name).shape
     }
 
@@ -53,7 +54,7 @@ def compare_outside_layers(
     for name, info in original.headers.items():
         if name not in tensors or (decoder_layer(name) and name in original.inventory.views):
             continue
-        before, after = read_tensor(info), tensors[name]
+        before, after = read_plain(info), tensors[name]
         if before.shape != after.shape:
             continue
         distance = Change.between(before, after).distance if _differ(before, after) else 0

@@ -40,7 +40,7 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
             for name, count in counts.items():
                 experts = layer.module.get_submodule(name.removeprefix(f"{layer.name}."))
                 hooks.enter_context(_reaching_every_expert(experts, count))
-            self.hidden = layer.call(batch, self)
+            self.hidden, self.carried = layer.outputs(batch, self)
         self.outputs[layer.name] = self.hidden - batch.hidden.to(self.hidden.device)
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
@@ -80,7 +80,10 @@ def _reaching_every_expert(experts: Any, count: int) -> Iterator[None]:
     """
     forward = experts.forward
 
-    def with_more(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def with_more(x: Tensor, *routing: Tensor) -> Tensor:
+        if not routing:  # Llama 4's router has done the sending.
+            return forward(x)
+        chosen, weights = routing
         each, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
         groups = torch.arange(count + -count % each, device=x.device).view(-1, each) % count
         more = groups.repeat_interleave(len(last), 0)

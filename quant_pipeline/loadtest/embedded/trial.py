@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.encoded import released_as
 from quant_pipeline.facts import EngineFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.loadtest.checks import (
@@ -25,6 +26,7 @@ from quant_pipeline.loadtest.launcher import own_evidence
 from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_log
 from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
 from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.models.images import QUESTION
 from quant_pipeline.models.reference import Reference
 
 ENGINE = "transformers"
@@ -34,6 +36,7 @@ PROMPTS = (
     "Write a Python function that reverses a string.",
     "What is 17 plus 26?",
 )
+IMAGE_PROMPT = f"{QUESTION} (with the first held-out image)"
 # On a CPU, compressed-tensors takes a large part of a second over each step.
 ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
 REHEARSAL_ANSWER_TOKENS = 4
@@ -60,8 +63,6 @@ def try_embedded(
     score: Callable[[Callable[[Tensor], Tensor]], Scores],
 ) -> tuple[Outcome, Scores | None]:
     """`score` takes the engine's logits. The scores are None if it failed before giving them."""
-    prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
-    length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
     facts: EngineFacts = {
         "version": transformers.__version__,
         "evidence": own_evidence(transformers.__version__, setup.device),
@@ -71,8 +72,10 @@ def try_embedded(
     try:
         # What the loader says of the original too, such as unused vision weights, is no fault.
         with fresh_process(setup.out / "transformers-original.log") as process:
-            usual = _load(process, setup, setup.source, _loader(setup))
-            originals = process.call("generate", prompts=prompts, length=length)
+            # transformers can't read every quantized source, and rounds the inputs of some.
+            loader = None if released_as(setup.source) else _loader(setup)
+            usual = _load(process, setup, setup.source, loader)
+            originals = _answers(process, setup)
             # Every other figure compares with our own reading of the source.
             facts["original_distance"] = original_distance(reference, process.logits)
             checks["agrees_with_reference"] = check_original(ENGINE, facts["original_distance"])
@@ -83,7 +86,7 @@ def try_embedded(
                 [name for name in loading.unexpected if name not in usual.unexpected],
                 [line for line in loading.warnings if line not in usual.warnings],
             )
-            answers = process.call("generate", prompts=prompts, length=length)
+            answers = _answers(process, setup)
             scores = score(process.logits)
             process.call("stop_rounding")
             tokens = setup.held_out[0, :WEIGHTS_TOKENS]
@@ -115,10 +118,21 @@ def try_embedded(
         "weights_distance": distance,
         "samples": [
             {"prompt": prompt, "original": decode(original), "quantized": decode(answer)}
-            for prompt, original, answer in zip(PROMPTS, originals, answers, strict=True)
+            for prompt, original, answer in zip(
+                (*PROMPTS, IMAGE_PROMPT), originals, answers, strict=False
+            )
         ],
     }
     return Outcome(facts, checks), scores
+
+
+def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
+    prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
+    length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
+    answers = process.call("generate", prompts=prompts, length=length)
+    if setup.illustrated is not None:
+        answers.append(process.call("describe", tokens=setup.illustrated.tolist(), length=length))
+    return answers
 
 
 def _encode(tokenizer: Any, prompt: str) -> list[int]:
@@ -136,14 +150,20 @@ def _loader(setup: TrialSetup) -> str:
     config, declared = setup.model.skeleton.config, type(setup.model.skeleton).__name__
     has_auto_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_remote = not hasattr(transformers, declared)
-    return "AutoModelForCausalLM" if has_auto_class or is_remote else declared
+    return (
+        "AutoModelForCausalLM"
+        if (has_auto_class and not setup.model.images) or is_remote
+        else declared
+    )
 
 
 def _load(
-    process: FreshProcess, setup: TrialSetup, folder: Path, loader: str, **options: Any
+    process: FreshProcess, setup: TrialSetup, folder: Path, loader: str | None, **options: Any
 ) -> Loading:
     if setup.request.trust_remote_code:
         options["trust_remote_code"] = True
+    if setup.model.images:
+        options["dataset"] = str(setup.model.images.dataset.absolute())
     before = len(read_log(process.log))
     report = process.call(
         "load", loader=loader, folder=str(folder.absolute()), device=setup.device, **options

@@ -18,6 +18,9 @@ from compressed_tensors.transform import TransformConfig, apply_transform_config
 from transformers import GenerationConfig
 
 from quant_pipeline.models.arithmetic import NativeArithmetic, is_emulated
+from quant_pipeline.models.images import Images, on_device
+from quant_pipeline.models.skeleton import trusting_remote_code
+from quant_pipeline.models.source import load_whole
 
 # For so few, widening a matrix takes longer than multiplying by it in an emulated dtype.
 FEW_TOKENS = 4
@@ -39,6 +42,7 @@ class Worker:
     """Tensors that a method returns are sent as raw rows, after their dtype and shape."""
 
     model: Any = None
+    images: Images | None = None
 
     def start(self, threads: int) -> int:
         torch.set_num_threads(threads)
@@ -47,16 +51,27 @@ class Worker:
             warnings.simplefilter("ignore", harmless)
         return os.getpid()
 
-    def load(self, loader: str, folder: str, device: str, **options: Any) -> dict[str, Any]:
-        """With no options, this is a bare `from_pretrained`."""
+    def load(
+        self,
+        loader: str | None,
+        folder: str,
+        device: str,
+        dataset: str | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """With no options, this is a bare `from_pretrained`. No `loader` decodes the folder first.
+
+        The images in `dataset` go through the folder's own processor.
+        """
         self.model = None
         gc.collect()
         if device != "cpu":
             torch.cuda.empty_cache()
             options["device_map"] = device
-        self.model, report = getattr(transformers, loader).from_pretrained(
-            folder, output_loading_info=True, **options
-        )
+        with trusting_remote_code(options.get("trust_remote_code", False)):
+            load = getattr(transformers, loader).from_pretrained if loader else load_whole
+            self.model, report = load(Path(folder), output_loading_info=True, **options)
+            self.images = Images(Path(folder), Path(dataset)) if dataset else None
         _apply_online_transforms(self.model, Path(folder))
         return {
             "model_class": type(self.model).__name__,
@@ -66,7 +81,18 @@ class Worker:
         }
 
     def forward(self, tokens: list[int]) -> torch.Tensor:
-        return self.model(torch.tensor([tokens], device=self.model.device)).logits[0]
+        ids, device, images = torch.tensor(tokens), self.model.device, {}
+        if self.images and ids in self.images:
+            images = self.images.inputs(ids, device, self.model.dtype)
+        return self.model(ids[None].to(device), **images).logits[0]
+
+    def describe(self, tokens: list[int], length: int) -> list[int]:
+        """The greedy answer about a sequence's first image. `generate` has set where it ends."""
+        assert self.images
+        prompt = self.images.processor(self.images.question(torch.tensor(tokens)))
+        inputs = {k: on_device(v, self.model.device, self.model.dtype) for k, v in prompt.items()}
+        output = self.model.generate(**inputs, max_new_tokens=length)
+        return output[0, prompt["input_ids"].shape[1] :].tolist()
 
     def stop_rounding(self) -> None:
         """From now on, activations and the cache keep their precision."""
@@ -94,7 +120,7 @@ class Worker:
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
         """Intercepting every torch call has a cost, so do it only where the dtype is emulated."""
-        running = method in ("forward", "generate")
+        running = method in ("forward", "generate", "describe")
         slow = running and is_emulated(self.model.get_input_embeddings().weight)
         with StrictArithmetic() if slow else nullcontext():
             return getattr(self, method)(**arguments)

@@ -1,0 +1,81 @@
+"""The images that a row names or holds. Nothing is ever fetched for them."""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from quant_pipeline.data.chats import CONTENT_KEYS, unpack
+from quant_pipeline.data.media import SPELLINGS, messages_in, parts_of
+from quant_pipeline.data.rows import fold
+from quant_pipeline.fs.files import Location
+
+MAX_IMAGE_BYTES = 64 << 20
+# LLaVA's mark for where an image of the row's own column goes.
+PLACEHOLDER = "<image>"
+_IMAGE_KEYS = {spelling for spelling, kind in SPELLINGS.items() if kind == "images"}
+# Where a part, or a data set's image cell, has the image itself: the first that is filled.
+_WITHIN = ("bytes", "data", "base64", *sorted(_IMAGE_KEYS), "source", "path", "url")
+_BASE64 = re.compile(r"(?:data:[^,]*;base64,)?([A-Za-z0-9+/\s]{64,}=*)\s*")
+
+
+class Unusable(Exception):
+    """Why a row's images can't be used. Its text still is."""
+
+
+def image_references(row: Any) -> list[tuple[int | None, Any]]:
+    """Each image, after the number of the row's message that it belongs to, if one is known."""
+    columns, found = list(_under_image_keys(row)), []
+    for number, message in enumerate(messages_in(row)):
+        own = list(_under_image_keys(message))
+        parts = [part for part in parts_of(message) if fold(part.get("type")) in _IMAGE_KEYS]
+        texts = [cell for key, cell in message.items() if fold(key) in CONTENT_KEYS]
+        own += filter(None, map(_reference, parts))
+        places = sum(not _reference(part) for part in parts) + str(texts).count(PLACEHOLDER)
+        own, columns = own + columns[:places], columns[places:]
+        found += [(number, reference) for reference in own]
+    return [*((None, reference) for reference in columns), *found]
+
+
+def read_image(reference: Any, folder: Location | None) -> bytes:
+    """`folder` is that of the data file. A hub data set has none, and so can't name paths."""
+    if isinstance(reference, bytes):
+        return reference
+    if not isinstance(reference, str):
+        raise Unusable("an image is neither a path, a data URL nor bytes")
+    encoded = _BASE64.fullmatch(reference)
+    if encoded and (reference.startswith("data:") or len(reference) > 255):
+        try:
+            return base64.b64decode(encoded[1])
+        except binascii.Error:
+            raise Unusable("an image's base64 is damaged") from None
+    name = reference.removeprefix("file://").replace("\\", "/")
+    if re.match(r"\w{2,}:|//", name):
+        raise Unusable("an image is a URL, which is never fetched")
+    leaves_folder = name.startswith("/") or ".." in PurePosixPath(name).parts
+    if folder is None or (leaves_folder and not isinstance(folder, Path)):
+        raise Unusable("an image is a path outside the data set")
+    try:
+        if not (file := folder / name).is_file():
+            raise FileNotFoundError
+        if file.stat().st_size > MAX_IMAGE_BYTES:
+            raise Unusable(f"the image {name[:80]} is over {MAX_IMAGE_BYTES >> 20} MB")
+        return file.read_bytes()
+    except (OSError, ValueError):
+        raise Unusable(f"the image {name[:80]} can't be read from {folder}") from None
+
+
+def _under_image_keys(record: Any) -> Iterator[Any]:
+    for key, cell in record.items() if isinstance(record, dict) else ():
+        if fold(key) in _IMAGE_KEYS:
+            value = unpack(cell)
+            yield from filter(None, map(_reference, value if isinstance(value, list) else [value]))
+
+
+def _reference(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value.strip() if isinstance(value, str) else value
+    fields = {fold(key): cell for key, cell in value.items()}
+    return next(filter(None, (_reference(fields.get(key)) for key in _WITHIN)), None)

@@ -1,0 +1,42 @@
+"""Asking a server about one of the held-out images, as a chat client would."""
+
+import base64
+import io
+from pathlib import Path
+
+from quant_pipeline import rules
+from quant_pipeline.findings import Outcome
+from quant_pipeline.loadtest.runner import RunningServer
+from quant_pipeline.loadtest.server import ServerUnderTest
+from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.models.images import QUESTION, open_image
+
+LONGEST_SIDE = 448
+ANSWER_TOKENS = 32
+CHECK = "generates_with_default_options"
+
+
+def ask_about_image(
+    server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
+) -> Outcome:
+    if setup.model.images is None or setup.illustrated is None:
+        return Outcome()
+    if server.emulated:
+        message = "The emulation runs no vision tower, so it was asked only about text."
+        return Outcome({}, {CHECK: [rules.FIRST_FORWARD.info(server.name, message)]})
+    png = io.BytesIO()
+    open_image(setup.model.images.chats(setup.illustrated).files[0], LONGEST_SIDE).save(png, "png")
+    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+    body = {
+        "model": str(folder.absolute()),
+        "messages": [{"role": "user", "content": parts}],
+        "max_tokens": ANSWER_TOKENS,
+        "temperature": 0,
+    }
+    with running.expecting_usual_answers():
+        reply = running.post("/v1/chat/completions", body)["choices"][0]["message"]
+    # A reasoning model may not get past its thoughts.
+    answer = "".join(reply.get(key) or "" for key in ("reasoning", "reasoning_content", "content"))
+    silent = rules.FIRST_FORWARD.error(server.name, "Asked about an image, it answers nothing.")
+    return Outcome({"image_answer": answer}, {CHECK: [] if answer.strip() else [silent]})

@@ -1,0 +1,121 @@
+"""Reading a source's tensors, and decoding those that were released quantized."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.checkpoint.encoded import GIVE_ORIGINAL, EncodedInfo, one_expert
+from quant_pipeline.checkpoint.files import DTYPES, TensorInfo, read_tensor
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import e4m3
+from quant_pipeline.formats.scheme import E2M1, E4M3, INT4, Element
+
+FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+@dataclass(frozen=True)
+class Released:
+    """One matrix as its maker quantized it: weight = codes * scales * whole, all in float32."""
+
+    # [output, input]
+    codes: Tensor
+    # One for each block.
+    scales: Tensor
+    block: tuple[int, int]
+    whole: Tensor
+    # None if zero points or smoothing have moved the codes off any format's grid.
+    element: Element | None
+
+    def weight(self) -> Tensor:
+        """It uses the codes up."""
+        (rows, columns), (down, across) = self.codes.shape, self.block
+        scales = (self.scales * self.whole).repeat_interleave(down, 0)[:rows]
+        whole_blocks = columns // across
+        body, tail = self.codes.split([whole_blocks * across, columns % across], 1)
+        body.unflatten(1, (whole_blocks, across)).mul_(scales[:, :whole_blocks, None])
+        tail.mul_(scales[:, -1:])
+        return self.codes
+
+    def flipped(self) -> "Released":
+        return replace(self, codes=self.codes.T, scales=self.scales.T, block=self.block[::-1])
+
+    def part(self, rows: slice) -> "Released | None":
+        """Some of its rows. None if they start within a block."""
+        first, last, _ = rows.indices(len(self.codes))
+        down = min(self.block[0], last - first) if len(self.scales) == 1 else self.block[0]
+        if first % down:
+            return None
+        scales = (
+            self.scales if len(self.scales) == 1 else self.scales[first // down : -(-last // down)]
+        )
+        return replace(self, codes=self.codes[rows], scales=scales, block=(down, self.block[1]))
+
+
+def read_plain(info: TensorInfo) -> Tensor:
+    """The tensor, as an unquantized model would hold it."""
+    if not isinstance(info, EncodedInfo):
+        return read_tensor(info)
+    plain = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]))
+    if plain.ndim == 3:
+        for expert, matrix in enumerate(plain):
+            matrix.copy_(read_plain(one_expert(info, expert, len(plain))))
+        return plain
+    weight = read_released(info).weight()
+    if "smoothing" in info.parts:
+        weight *= read_tensor(info.parts["smoothing"]).float()
+    return plain.copy_(weight.T if info.transposed else weight)
+
+
+def element_of(info: TensorInfo | None) -> Element | None:
+    """The grid of its codes, if it has any and one of our formats has that too."""
+    if not isinstance(info, EncodedInfo):
+        return None
+    by_packing = {"fp4": E2M1, "int4": INT4, "int4 by rows": INT4}
+    return E4M3 if info.parts["codes"].dtype == "F8_E4M3" else by_packing.get(info.packing)
+
+
+def read_released(info: EncodedInfo) -> Released:
+    parts = {name: read_tensor(part) for name, part in info.parts.items()}
+    codes, element = _unpacked(parts["codes"], info), element_of(info)
+    scales = parts["scales"]
+    whole = torch.ones(())
+    if scales.dtype == torch.float8_e4m3fn:  # Other formats hold a second scale for kernels only.
+        whole = parts["multiplier"] if "multiplier" in parts else 1 / parts["divisor"].float()
+    scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
+    down, across = (_block(*sizes, info) for sizes in zip(codes.shape, scales.shape, strict=True))
+    if "zeros" in parts:
+        zeros = parts["zeros"]
+        zeros = _unpacked(zeros.T, info).T if zeros.dtype == torch.int32 else zeros.float()
+        if (zeros := zeros[: len(codes)].reshape(scales.shape)).any():
+            codes, element = codes - zeros.repeat_interleave(across, 1), None
+    element = None if "smoothing" in parts and (parts["smoothing"] != 1).any() else element
+    return Released(codes, scales, (down, across), whole.float().reshape(()), element)
+
+
+def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:
+    if stored.dtype == torch.float8_e4m3fn:
+        return e4m3.decode(stored)
+    if info.packing == "none":
+        return stored.float()
+    octets = stored.contiguous().view(torch.uint8).flatten(1)
+    if info.packing == "int8":
+        return octets.float() - 128
+    # The low half of a byte comes first.
+    axis = 0 if info.packing == "int4 by rows" else 1
+    nibbles = torch.stack([octets & 15, octets >> 4], axis + 1).flatten(axis, axis + 1)
+    if info.packing == "fp4":
+        return torch.cat([FP4_MAGNITUDES, -FP4_MAGNITUDES])[nibbles.int()]
+    # compressed-tensors adds 8, and ModelOpt stores two's complement.
+    return (nibbles if axis else nibbles ^ 8).float() - 8
+
+
+def _block(size: int, count: int, info: EncodedInfo) -> int:
+    """How many of `size` rows or columns share each of `count` scales."""
+    named = (block for block in sorted(info.block_sizes) if math.ceil(size / block) == count)
+    if block := size if count == 1 else next(named, 0 if size % count else size // count):
+        return block
+    cause = f"In {info.file.name}, {count} scales don't make blocks of a width of {size}."
+    raise Refusal(cause, GIVE_ORIGINAL)

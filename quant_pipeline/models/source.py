@@ -1,0 +1,133 @@
+"""A source's files, read as the parameters of the unquantized model."""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.checkpoint.encoded import EncodedInfo, one_expert, plain_headers, released_as
+from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, read_headers
+from quant_pipeline.errors import Refusal, SourceChanged
+from quant_pipeline.fs.files import file_state
+from quant_pipeline.models.decoding import Released, read_plain, read_released
+from quant_pipeline.models.inventory import Linear, take_inventory
+from quant_pipeline.models.parameter_views import Conversion
+from quant_pipeline.models.skeleton import build_skeleton
+
+
+class Source:
+    def __init__(self, folder: Path, tensors: Mapping[str, Tensor] | None = None) -> None:
+        """`tensors`, by checkpoint name, stands in for the folder's own if given."""
+        self.folder = folder
+        self.skeleton = build_skeleton(folder)
+        self.headers = plain_headers(folder) if tensors is None else read_headers(folder)
+        self._stamps = {file: _stamp(file) for file in {one.file for one in self.headers.values()}}
+        # In memory, so once decoded.
+        self.source_bytes = sum(info.end - info.start for info in self.headers.values())
+        self._tensors = tensors
+        self._names = set(self.headers if tensors is None else tensors)
+        self.inventory = take_inventory(folder, self.skeleton, sorted(self._names))
+        self._state = self.skeleton.state_dict()
+
+    @cached_property
+    def stored_parameters(self) -> set[str]:
+        views, conversions = self.inventory.views, self.inventory.conversions
+        converted = {name for conversion in conversions for name in conversion.parameters}
+        return converted | {views[name].parameter for name in self._names & views.keys()}
+
+    def read(self, prefix: str | tuple[str, ...]) -> dict[str, Tensor]:
+        """The parameters whose names start so, in host memory."""
+        parameters = {
+            name: torch.empty_like(like, device="cpu")
+            for name, like in self._state.items()
+            if name.startswith(prefix)
+        }
+        unfilled = {name: tensor.numel() for name, tensor in parameters.items()}
+
+        def fill(parameter: str, place: Tensor, name: str, stored: Tensor) -> None:
+            _refuse_other_shape(name, stored.shape, place.shape)
+            place.copy_(stored)
+            unfilled[parameter] -= place.numel()
+
+        for name, view in self.inventory.views.items():
+            if view.parameter in parameters and name in self._names:
+                place = view.view(parameters[view.parameter])
+                fill(view.parameter, place, name, view.oriented(self._tensor(name), place.shape))
+        for conversion in self.inventory.conversions:
+            if not parameters.keys().isdisjoint(conversion.parameters):
+                for name, tensor in self._convert(conversion).items():
+                    fill(name, parameters[name], name, tensor)
+        self.refuse_if_changed()
+        if missing := [name for name, count in unfilled.items() if count > 0]:
+            raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
+        return parameters
+
+    def matrix(self, linear: Linear) -> Tensor:
+        """One linear's weight, read without the rest of its layer or of its 3-D tensor."""
+        info, transposed, rows = self._locate(linear)
+        matrix = read_plain(info)
+        matrix = (matrix.T if transposed else matrix)[rows].contiguous()
+        _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
+        return matrix
+
+    def released(self, linear: Linear) -> Released | None:
+        """Its codes and scales, if the source has it quantized."""
+        info, transposed, rows = self._locate(linear)
+        if not isinstance(info, EncodedInfo):
+            return None
+        whole = read_released(info)
+        return (whole.flipped() if transposed != info.transposed else whole).part(rows)
+
+    def refuse_if_changed(self) -> None:
+        """So that no layer is calibrated, and kept for a resumed run, from other weights."""
+        if self._tensors is None and any(_stamp(f) != old for f, old in self._stamps.items()):
+            raise SourceChanged(self.folder)
+
+    def _locate(self, linear: Linear) -> tuple[TensorInfo, bool, slice]:
+        """The stored matrix that holds it, whether that is [inputs, outputs], and its outputs."""
+        if (info := self.headers.get(linear.source)) is None:
+            raise Refusal(f"The files in {self.folder} lack {linear.source}.", REFETCH)
+        if len(info.shape) != 3 or linear.expert is None:
+            return info, False, slice(None)
+        view, first = self.inventory.views[linear.weight], self.inventory.views[linear.source]
+        is_flipped = first.flips and info.shape != self._state[view.parameter].shape
+        rows = slice(view.part * linear.rows, (view.part + 1) * linear.rows)
+        return one_expert(info, linear.expert, info.shape[0]), view.transposed != is_flipped, rows
+
+    def _tensor(self, name: str) -> Tensor:
+        return self._tensors[name] if self._tensors else read_plain(self.headers[name])
+
+    def _convert(self, conversion: Conversion) -> dict[str, Tensor]:
+        rule = copy.deepcopy(conversion.rule)
+        for name in sorted(conversion.sources, key=lambda name: (len(name), name)):
+            rule.add_tensor(conversion.first, name, conversion.sources[name], self._tensor(name))
+        made = rule.convert(conversion.first, model=self.skeleton, config=self.skeleton.config)
+        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+
+
+def load_whole(folder: Path, **options: Any) -> Any:
+    """All of the model at once, by `from_pretrained`, and decoded if it was released quantized."""
+    skeleton = build_skeleton(folder)
+    options = {"config": skeleton.config, "dtype": skeleton.dtype} | options
+    if not released_as(folder):
+        return type(skeleton).from_pretrained(folder, use_safetensors=True, **options)
+    tensors = {name: read_plain(info) for name, info in plain_headers(folder).items()}
+    loaded = type(skeleton).from_pretrained(None, state_dict=tensors, **options)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = model.generation_config.from_pretrained(folder)
+    return loaded
+
+
+def _refuse_other_shape(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> None:
+    if stored != implied:
+        cause = f"{name} has shape {tuple(stored)}, but config.json implies {tuple(implied)}."
+        raise Refusal(cause, REFETCH)
+
+
+def _stamp(file: Path) -> str | None:
+    return file_state(file).stamp if file.exists() else None
