@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -19,6 +21,27 @@ from quant_pipeline.errors import Refusal
 UNSETTLED_TOKENS = 64
 # Some templates print today's date, which would change the tokens every day.
 FIXED_DATE = datetime(2025, 1, 1)
+PROBE = "Is this shown?"
+
+
+def as_template_reads(tokenizer: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A vision-language model's template may take only lists of parts, and drop a plain string."""
+    if _keeps_strings(tokenizer.get_chat_template()):
+        return messages
+    return [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
+
+
+@cache
+def _keeps_strings(template: str) -> bool:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def shows(content: Any) -> bool:
+        with suppress(TemplateError, TypeError, ValueError):
+            chat = [{"role": "user", "content": content}]
+            return PROBE in render_jinja_template([chat], chat_template=template)[0][0]
+        return False
+
+    return shows(PROBE) or not shows([{"type": "text", "text": PROBE}])
 
 
 class Tokenizer:
@@ -50,7 +73,7 @@ class Tokenizer:
         try:
             return str(
                 self.inner.apply_chat_template(
-                    chat.messages,
+                    as_template_reads(self.inner, chat.messages),
                     tools=[*chat.tools] if chat.tools else None,
                     tokenize=False,
                     add_generation_prompt=add_generation_prompt,

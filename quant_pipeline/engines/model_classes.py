@@ -16,6 +16,7 @@ from quant_pipeline.engines.architectures import architecture, family
 
 TABLE = Path(__file__).with_name("vllm_classes.json")
 RUNS_TRANSFORMERS = "it runs transformers' class, and finds what to fuse by tracing that"
+NOT_REGISTERED = "it registers no such class"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def no_class(config: Config) -> ModelClass:
 
 
 def vllm_class(config: Config) -> ModelClass:
-    found = _classes().get(architecture(config), ModelClass(unread="it registers no such class"))
+    found = _classes().get(architecture(config), ModelClass(unread=NOT_REGISTERED))
     if not config.get("architectures"):
         found = _classes().get(family(architecture(config)), found)
     if not found.wraps_text_model:

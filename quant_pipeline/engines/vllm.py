@@ -21,7 +21,7 @@ from quant_pipeline.engines.contract import (
     only_methods,
 )
 from quant_pipeline.engines.mix import weights_of
-from quant_pipeline.engines.model_classes import RUNS_TRANSFORMERS, vllm_class
+from quant_pipeline.engines.model_classes import NOT_REGISTERED, RUNS_TRANSFORMERS, vllm_class
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
     FP8,
@@ -161,6 +161,13 @@ CONTRACT = Contract(
             layouts=(MODELOPT,),
         ),
         MixLimit(
+            lambda mix: any(one and one.inputs == NVFP4 for one in mix.experts),
+            "finds no place for the input_global_scale of this model's experts",
+            "vLLM 0.35.0, model_executor/models/granitemoehybrid.py",
+            model=one_of("granitemoehybrid"),
+            layouts=(COMPRESSED_TENSORS,),
+        ),
+        MixLimit(
             lambda mix: FP8_BLOCKS in weights_of([mix.head]),
             "expects a row of lm_head's scales for each token, and so can't load them in blocks",
             HEAD,
@@ -218,17 +225,20 @@ def test_flags(launch: Launch) -> list[str]:
 
 
 def _can_track(config: Config) -> bool:
-    """In two cases, vLLM would call tensors missing that are not.
+    """In three cases, vLLM would call tensors missing that are not.
 
     Weight-only NVFP4 has input scales that no file fills, and that nothing uses, in experts and in
     ModelOpt's layout. Around transformers' classes, shared experts are loaded under one name and
-    looked for under another.
+    looked for under another. Granite's hybrid loads quantized experts without saying so.
     """
+    if has_experts(config) and one_of("granitemoehybrid")(config):
+        return False
     is_modelopt = (config.get("quantization_config") or {}).get("quant_method") == MODELOPT
     if _has_weight_only_nvfp4(config) and (is_modelopt or has_experts(config)):
         return False
     shares = any(size for key, size in text_config(config).items() if "shared" in key)
-    return not (has_experts(config) and shares and vllm_class(config).unread == RUNS_TRANSFORMERS)
+    wraps = vllm_class(config).unread in (RUNS_TRANSFORMERS, NOT_REGISTERED)
+    return not (has_experts(config) and shares and wraps)
 
 
 def _has_weight_only_nvfp4(config: Config) -> bool:

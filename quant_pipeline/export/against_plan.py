@@ -128,8 +128,7 @@ def _compare_linear(
     is_inexact = whole is not None and whole != floor_power_of_two(whole)
     if not (
         torch.equal(weight, linear.weight)
-        or (is_inexact
-        and weight.allclose(linear.weight, LAST_BITS, 0))
+        or (is_inexact and weight.allclose(linear.weight, LAST_BITS, 0))
     ):
         yield _error(rules.PACKED_VALUES, checkpoint, name, "It decodes to other weights.")
     stored = linear.input_scale

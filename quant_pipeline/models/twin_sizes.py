@@ -15,6 +15,7 @@ CEILINGS = {
     r".*shared_experts|.*_groups|mamba_ngroups": 2,
     r".*_experts|zero_expert_num": 4,
     r"n_group|topk_group|num_expert_group": 1,
+    r"attention_chunk_size": 32,  # vLLM's cache blocks must divide it.
     r"sliding_window(_size)?|local_attention|(.*_)?chunk_size": 16,
     r"index(er)?_(topk|block_size|budget)": 16,
     r"rotary_dim|.*_state|(.*_)?state_size|num_position_embeddings": 16,

@@ -50,8 +50,10 @@ def build_twin(
     would_split = any(map(experts_name, saved_names(twin, twin.state_dict())))
     twin.save_pretrained(out, save_original_format=not (stacked and would_split))
     byte_tokenizer().save_pretrained(out)
-    for module in config_folder.glob("*.py") if remote_code_is_trusted() else ():
-        shutil.copyfile(module, out / module.name)
+    # Some of vLLM's classes open the processor even if they are to serve only text.
+    for pattern in ("preprocessor_config.json", *["*.py"] * remote_code_is_trusted()):
+        for file in config_folder.glob(pattern):
+            shutil.copyfile(file, out / file.name)
     if model and model.unloaded:
         add_unloaded_tensors(model, out)
     return out

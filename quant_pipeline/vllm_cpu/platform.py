@@ -1,5 +1,6 @@
 """The platform that vLLM is told it runs on."""
 
+import math
 import os
 from typing import Any
 
@@ -43,6 +44,9 @@ class TorchCpuPlatform(CpuPlatform):
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or _cache_bytes(
             config.model_config
         )
+        # A twin's chunks are shorter than a CPU's usual block, which must divide them.
+        if chunk := config.model_config and config.model_config.attention_chunk_size:
+            cache.block_size, cache.user_specified_block_size = math.gcd(chunk, 128), True
         parallel.worker_cls = f"{__package__}.worker.EmulatingWorker"
         executor = parallel.distributed_executor_backend
         super().check_and_update_config(config)

@@ -10,12 +10,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from quant_pipeline.resources.gpu import GpuResource
-
-from quant_pipeline.resources.engines import EnginesResource
-from quant_pipeline.stages.forecast import ConfigOnlyHub, forecast
-from quant_pipeline.stages.services import Services
-from quant_pipeline.store.artifacts import Store
+from quant_pipeline.resources.services import local_services
+from quant_pipeline.stages.forecast import forecast
 from tests.rehearsal.model_types import real_config, shared_types
 
 PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
@@ -27,8 +23,7 @@ FORMAT, OPTIONS = "fp8", {"engine": ["vllm"], "device": "cpu"}
 def plan(model_type, folder, format=FORMAT, **options):
     """What `plan` says of a folder with this type's config. A crash is raised."""
     real_config(model_type).save_pretrained(folder / model_type)
-    launchers = EnginesResource().launchers()
-    services = Services(Store(str(folder / "store")), ConfigOnlyHub(), GpuResource(), launchers)
+    services = local_services(str(folder / "store"))
     return forecast(services, str(folder / model_type), format, OPTIONS | options)
 
 

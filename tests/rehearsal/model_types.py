@@ -7,8 +7,12 @@ from transformers import AutoConfig
 from transformers.models.auto import modeling_auto as auto
 
 from quant_pipeline.engines.model_classes import TABLE
+from quant_pipeline.models.shrink import shrink_config
+from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
 
 HUNYUAN_7B = {"head_dim": 128, "num_key_value_heads": 8, "intermediate_size": 14336}
+ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
+ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 # What a class's defaults lack to make a model, from a published one.
 PUBLISHED = {
     # tencent/Hunyuan-7B-Instruct and Hunyuan-A13B-Instruct
@@ -24,6 +28,30 @@ PUBLISHED = {
     "deepseek_v2": {"num_experts_per_tok": 6, "first_k_dense_replace": 1},
     # stepfun-ai/Step-3.5-Flash
     "step3p7": {"text_config": {"sliding_window": 512}},
+    # google/gemma-4-26B-A4B-it, with the shared cache of gemma-4-E4B-it
+    "gemma4": {
+        "vision_config": {},
+        "text_config": {
+            "enable_moe_block": True,
+            "num_experts": 128,
+            "top_k_experts": 8,
+            "moe_intermediate_size": 704,
+            "num_kv_shared_layers": 12,
+        },
+    },
+    # zai-org/GLM-4.7-Flash and moonshotai/Kimi-K2.5. vLLM routes by keys that transformers omits.
+    "glm4_moe_lite": ROUTING | {"first_k_dense_replace": 1},
+    "kimi_k25": {"text_config": ROUTING | {"model_type": "deepseek_v3"}},
+    # Qwen/Qwen3-VL-30B-A3B-Instruct
+    "qwen3_vl_moe": {
+        "text_config": {
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "rope_parameters": ROTARY | {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
+        }
+    },
     # LiquidAI/LFM2-8B-A1B
     "lfm2_moe": {
         "num_hidden_layers": 24,
@@ -55,7 +83,6 @@ INDEXER = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
-ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
 COMPLETED = {
     "qwen4_exp_text": INDEXER,
     "qwen4_exp": {"text_config": INDEXER},
@@ -83,3 +110,12 @@ def real_config(model_type):
     )
     config.architectures, config.dtype = [shared_types()[model_type]], "bfloat16"
     return config
+
+
+def small_model(model_type, folder, **changes):
+    """A random model with the features of that config. `changes` go to its text part."""
+    config = shrink_config(real_config(model_type))
+    config.get_text_config().update(changes)
+    random_model(config).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

@@ -147,6 +147,14 @@ def test_a_pattern_takes_what_can_be_quantized_and_trouble_stops_nothing(daemon,
     assert not [url for url in hub.requests if "org/m-" in url]
 
 
+def test_a_quantized_model_is_taken_only_by_name(daemon, hub, watch):
+    for name in ("org/named", "org/matched"):
+        hub.commit(name, model_files(quantization_config={"quant_method": "fp8"}))
+    watch(f"{DEFAULTS}models: [org/*, org/named]")
+    assert daemon.tick() == ["fp8|org/named"]
+    assert "List it by name" in load_survey(Store()).problems()["org/matched"]
+
+
 def test_a_new_organisation_is_paged_through_and_trickles_in(daemon, hub, watch):
     for number in range(250):
         hub.commit(f"org/{'wanted' if number % 50 == 49 else 'other'}-{number}", model_files())

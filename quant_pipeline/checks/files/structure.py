@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import expert_count, is_qwen3_5, is_tied, text_config
@@ -46,7 +47,7 @@ def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
         # A few architectures do nest a module in a namesake, but never above the layers.
         if drift and not (drift[2] and re.search(r"\.\d+\.", name[: drift.start() + 1])):
             fault = f"No architecture has {drift[0].strip('.')!r} in its names."
-        elif _HALF_RENAMED.search(name):
+        elif _HALF_RENAMED.search(name) and _beside_a_gate(name, checkpoint):
             fault = "Loaders know these experts as w1, w2 and w3."
         elif "language_model." in name and not has_parts:
             fault = "The config describes a plain decoder, which has no language_model level."
@@ -55,6 +56,11 @@ def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
         else:
             continue
         yield rules.TENSOR_NAMES.error(name, fault)
+
+
+def _beside_a_gate(expert: str, checkpoint: StoredCheckpoint) -> bool:
+    """Granite has a `router` there instead, and its experts do go by these names."""
+    return f"{expert.partition('.experts.')[0]}.gate" in checkpoint.modules
 
 
 def check_config(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
@@ -108,7 +114,7 @@ def _missing_from_layers(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, st
     for index, modules in sorted(layers.items()):
         absent = _absent_companions(modules, expert_count(checkpoint.config))
         if not shares_keys:
-            absent |= _absent_siblings(modules, everything)
+            absent |= _absent_siblings(modules, layers.values())
         for norm, reader in _NORMS.items():
             if norm in everything - modules and any(m.startswith(reader) for m in modules):
                 absent.add(norm)
@@ -137,13 +143,17 @@ def _pairs(parent: str, leaf: str) -> bool:
     return leaf != "gate_proj" or not re.search("att|mixer", parent)
 
 
-def _absent_siblings(modules: set[str], everything: set[str]) -> set[str]:
-    """Projections that other layers have, in a module that has some of them here too."""
+def _absent_siblings(modules: set[str], layers: Iterable[set[str]]) -> set[str]:
+    """Projections that another layer has, in a module that has nothing here that it lacks there.
+
+    Hybrids give different kinds of module one name, and those differ both ways.
+    """
     parents = {m.rpartition(".")[0] for m in modules if m.rpartition(".")[2] in _PROJECTIONS}
-    return {
-        module
-        for module in everything - modules
-        for parent, _, leaf in [module.rpartition(".")]
-        # Hybrids call every kind of layer's one module `mixer`.
-        if parent in parents and leaf in _PROJECTIONS and not parent.endswith("mixer")
-    }
+    absent = set()
+    for parent, other in product(parents, {frozenset(layer) for layer in layers}):
+        here, there = (
+            {m for m in own if m.rpartition(".")[0] == parent} for own in (modules, other)
+        )
+        if here < there and not parent.endswith("mixer"):
+            absent |= {m for m in there - here if m.rpartition(".")[2] in _PROJECTIONS}
+    return absent

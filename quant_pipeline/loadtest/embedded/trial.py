@@ -11,6 +11,7 @@ from torch import Tensor
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.data.tokenizer import as_template_reads
 from quant_pipeline.facts import EngineFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.loadtest.checks import (
@@ -138,7 +139,7 @@ def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
 def _encode(tokenizer: Any, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt)
-    turn = [{"role": "user", "content": prompt}]
+    turn = as_template_reads(tokenizer, [{"role": "user", "content": prompt}])
     chat = tokenizer.apply_chat_template(
         turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
     )
