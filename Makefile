@@ -9,7 +9,7 @@ WORKERS ?= 2
 # One thread a worker: tiny models gain nothing from more, and the workers would fight for cores.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench peers conformance vllm-table engine-vllm-cpu
+.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench peers coverage conformance vllm-table engine-vllm-cpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
@@ -60,6 +60,9 @@ peers: .venv-peers/requirements.txt
 .venv-triton/.installed: | install
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target .venv-triton triton==3.7.1
 	touch $@
+
+coverage: install ## Rehearse every model type that transformers and vLLM share, and write the table
+	$(BIN)/python -m tests.rehearsal.coverage $(ARGS)
 
 conformance: engine-vllm-cpu peers ## Have vLLM load and serve exports and planted faults, on the CPU
 	$(PYTEST) tests/conformance $(ARGS)

@@ -12,7 +12,7 @@ BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_bloc
 
 def block_fp8(weight):
     """Codes, float32 scales and what they stand for. The last blocks may be partial."""
-    *stack, rows, columns = weight.shape
+    rows, columns = weight.shape[-2:]
     padded = torch.nn.functional.pad(weight.float(), (0, -columns % 128, 0, -rows % 128))
     scales = padded.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128)).abs().amax((-3, -1)) / 448
     spread = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]

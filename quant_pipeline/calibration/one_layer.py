@@ -36,7 +36,8 @@ def calibrate_layer(
     wiring = wiring.without_links_to(_never_folded(job, layer, kept))
     # The two streams route tokens to different experts, so experts can't be fitted across them.
     experts = {linear.name for linear in layer.linears if linear.expert is not None}
-    in_order = planned - experts - kept[0].keys() if method.sequential else set()
+    unordered = {*experts, *kept[0], *wiring.sharing_inputs_with(wiring.repeated)}
+    in_order = planned - unordered if method.sequential else set()
     alone = planned - in_order
 
     tokens = sum(batch.tokens.numel() for batch in paths[0])
@@ -91,7 +92,8 @@ def _with_input_scales(
     weights: dict[str, QuantizedWeight], observed: ObservedLayer
 ) -> dict[str, QuantizedWeight]:
     """Engines keep one input scale for all of a layer's experts."""
-    peaks, roles = defaultdict(list), {}
+    peaks: dict[str, list[Tensor]] = defaultdict(list)
+    roles: dict[str, str] = {}
     for group in observed.groups() if weights else ():
         peaks[group[0].role].append(observed.inputs(group[0]).amax.max())
         roles |= {linear.name: group[0].role for linear in group}

@@ -21,7 +21,8 @@ FILE = "resume.safetensors"
 
 def save(folder: Path, finished: int, paths: list[HiddenStates]) -> None:
     # By sequence, since a retry after running out of memory uses smaller batches.
-    tensors, shapes = {}, {}
+    tensors: dict[str, Tensor] = {}
+    shapes = {}
     for kind, states in enumerate(paths):
         flat = [tree_flatten(batch.carried) for batch in states]
         columns = {f"{kind}": [batch.hidden for batch in states]} | {

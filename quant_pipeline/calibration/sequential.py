@@ -36,15 +36,16 @@ class PartialForward(LayerHook):
         self.results: dict[object, Tensor] = {}
         self.stop_at: str | None = None
         self.attentions = 0
+        self.reached: set[str] = set()
 
     def input_of(self, layer: Layer, linear: Linear) -> Tensor:
-        self.stop_at, self.attentions = linear.name, 0
+        self.stop_at, self.attentions, self.reached = linear.name, 0, set()
         with suppress(Stop):
             layer.call(self.batch, self)
         return self.results.pop(Stop)
 
     def finish(self, layer: Layer) -> Batch:
-        self.stop_at, self.attentions = None, 0
+        self.stop_at, self.attentions, self.reached = None, 0, set()
         return layer.advance(self.batch, self)
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
@@ -52,6 +53,9 @@ class PartialForward(LayerHook):
         if name == self.stop_at:
             self.results[Stop] = keep(x.flatten(0, -2))
             raise Stop
+        if name in self.reached:
+            return multiply(x)
+        self.reached.add(name)
         return self._once(name, lambda: multiply(x))
 
     def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:

@@ -27,6 +27,8 @@ class Wiring:
     links: list[Link]
     # Linears outside the experts that the layer never multiplied by.
     unreached: list[str]
+    # Those that it multiplies by more than once, and so has no one place in the order for.
+    repeated: list[str]
 
     @property
     def attention_input(self) -> str:
@@ -36,6 +38,9 @@ class Wiring:
     def leaders(self, linears: set[str]) -> set[str]:
         """The first linear of each group that has one of these."""
         return {group[0] for group in self.inputs if linears.intersection(group)}
+
+    def sharing_inputs_with(self, linears: list[str]) -> set[str]:
+        return {name for group in self.inputs if {*linears} & {*group} for name in group}
 
     def without_links_to(self, linears: set[str]) -> "Wiring":
         free = (link for link in self.links if linears.isdisjoint((link.producer, *link.readers)))
@@ -64,8 +69,12 @@ class Recorder(LayerHook):
         self.baseline = baseline
         self.inputs: dict[FusedLinears, Tensor] = {}
         self.outputs: dict[FusedLinears, Tensor] = {}
+        self.repeated: set[FusedLinears] = set()
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        if fused in self.inputs:
+            self.repeated.add(fused)
+            return multiply(x)
         self.inputs[fused] = x
         y = multiply(self.baseline.inputs.get(fused, x) if self.baseline else x)
         self.outputs[fused] = y.clone()
@@ -142,6 +151,7 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
         _residual_writers(baseline, probe.hidden, [*between, output]),
         links,
         [linear.name for linear in layer.linears if linear.role not in reached],
+        sorted(linear.name for fused in baseline.repeated for linear in fused),
     )
 
 
@@ -150,7 +160,7 @@ def _shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
     for fused, x in baseline.inputs.items():
         if fused[0].expert is None:
             key = (x.data_ptr(), x.numel())
-            groups[key] = (*groups.get(key, ()), fused[0].name)
+            groups[key] = (*groups.get(key, ()), *(linear.name for linear in fused))
     experts = [fused for fused in layer.fused_by_address().values() if fused[0].expert is not None]
     # A router never leads: some cast their weight first, and then only float32 runs show them.
     routers = {linear.name for linear in layer.linears if linear.kept}

@@ -123,7 +123,7 @@ def plain_headers(folder: Path) -> dict[str, TensorInfo]:
     blocks, bits = frozenset(sizes), {*declared_values(declared, "num_bits")}
     floats = {DTYPES[dtype][1]: dtype for dtype in ("BF16", "F16", "F32")}
     dtype = floats.get(str(declared_dtype(config)), "BF16")
-    plain = {}
+    plain: dict[str, TensorInfo] = {}
     for name, own in _parts(headers).items():
         parts = {part: headers[stored] for part, stored in own.items()}
         codes = parts["codes"]

@@ -24,7 +24,7 @@ LAYOUTS: dict[str, ModuleType] = {
 }
 
 _LAYER = re.compile(r"(?:[a-z_]+\.)*?(?:layers|h|blocks)\.(\d+)(?=\.)")
-_OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|audio|^(model\.)?mtp")
+_OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|\bvit\b|audio|^(model\.)?mtp")
 # Matrices that are no linear's weight: embeddings, and those that a transform stores.
 _NOT_LINEAR = re.compile(r"embed(?!_out)[^.]*$|\b(wte|wpe)$|\.\w+_(in|out)put$")
 # A config names modules as the library that wrote it held them in memory, which can differ

@@ -87,7 +87,10 @@ def _with_images(
     row: Row, content: Content, found: list[tuple[int | None, bytes]]
 ) -> tuple[list[dict[str, Any]], tuple[bytes, ...]]:
     """Messages as processors read them, with images before a turn's text, and those in order."""
-    caption = [{"role": "user", "content": ""}, {"role": "assistant", "content": content}]
+    caption: list[dict[str, Any]] = [
+        {"role": "user", "content": ""},
+        {"role": "assistant", "content": content},
+    ]
     messages = content.messages if isinstance(content, Chat) else caption
     first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     # A system prompt from another column comes before the row's own messages.

@@ -61,7 +61,7 @@ class Contents:
         """The modules beside the decoder's stack: the head, a vision tower, `mtp` and the like."""
         trunk = set(self.stack.split("."))
         outside = (name for name in self.matrices if not name.startswith(f"{self.stack}."))
-        roots = (_first_branch(name, trunk) for name in outside)
+        roots = (n if n.startswith("lm_head.") else _first_branch(n, trunk) for n in outside)
         # A tied head is in no file, but loaders build it.
         towers = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
         quantized = ("lm_head", self.inventory.head.name) if self.head else ()

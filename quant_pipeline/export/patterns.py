@@ -50,4 +50,4 @@ def head_pattern(contents: Contents) -> str:
 def tower_pattern(tower: str) -> str:
     """Everything within a module, wherever a loader hangs it."""
     leaf = tower.rpartition(".")[2]
-    return leaf if tower == "lm_head" else rf"re:(.*\.)?{re.escape(leaf)}(\..*)?$"
+    return tower if tower.startswith("lm_head") else rf"re:(.*\.)?{re.escape(leaf)}(\..*)?$"

@@ -29,9 +29,29 @@ class Carried:
         return self.key.isdigit()
 
 
-def stand_in_result(hidden: Tensor, count: int | None) -> Any:
-    """What a bypassed layer returns, if the model expects a tuple of `count`, or None."""
-    return hidden if count is None else (hidden, *(Carried(str(i)) for i in range(1, count)))
+@dataclass(frozen=True)
+class Convention:
+    """How a model and its layers pass hidden states. We hold them as [sequence, token, ...]."""
+
+    # A layer returns a tuple of so many things, or else a bare tensor.
+    results: int | None = None
+    # Gemma 3n has several residual streams, along a first axis.
+    streams_first: bool = False
+
+    def theirs(self, hidden: Tensor) -> Tensor:
+        return hidden.movedim(2, 0) if self.streams_first else hidden
+
+    def ours(self, hidden: Tensor) -> Tensor:
+        return hidden.movedim(0, 2).contiguous() if self.streams_first else hidden
+
+    def stand_in(self, hidden: Tensor) -> Any:
+        """What a bypassed layer returns."""
+        if self.results is None:
+            return hidden
+        return hidden, *(Carried(str(position)) for position in range(1, self.results))
+
+
+CONVENTIONS = [Convention(n, first) for first in (False, True) for n in (None, 1, 2, 3)]
 
 
 def mark_shared(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +76,7 @@ def fill_in(arguments: Arguments, state: State, device: torch.device, wide: bool
 
     def value(place: Any) -> Any:
         if not isinstance(place, Carried):
-            return place
+            return moved(place) if wide and isinstance(place, Tensor) else place
         stored = state.get(place.key, None if place.is_result else {})
         return tree_map_only(Tensor, moved, stored)
 

@@ -148,7 +148,7 @@ def _matrices(placement: Placement, source: str, view: ParameterView) -> dict[st
     module = model.get_submodule(path)
     if view.expert is not None:
         return {source.removesuffix(".weight"): view}
-    if parameter.ndim == 3 and _holds_experts(module):
+    if parameter.ndim == 3 and _holds_experts(module) and path.endswith(".experts"):
         return placement.split(source, view.parameter)
     is_matrix = leaf == "weight" and parameter.ndim == 2
     if is_matrix and (isinstance(module, nn.Linear) or _is_router(model, path)):

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.models.arithmetic import call_natively
-from quant_pipeline.models.carried import Arguments, State, fill_in, handed_on, places
+from quant_pipeline.models.carried import Arguments, Convention, State, fill_in, handed_on, places
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.memory import keep
 from quant_pipeline.models.parameter_views import ParameterView
@@ -98,6 +98,7 @@ class Layer:
     # By name in the whole model.
     parameters: dict[str, Tensor]
     overlay: Overlay = field(default_factory=Overlay)
+    convention: Convention = field(default_factory=Convention)
     wide: bool = False
 
     def __enter__(self) -> "Layer":
@@ -145,13 +146,13 @@ class Layer:
     def outputs(self, batch: Batch, hook: LayerHook | None = None) -> tuple[Tensor, State]:
         """The hidden states, and whatever else the next layer gets of this one."""
         state = {name.removeprefix(f"{self.name}."): p for name, p in self.parameters.items()}
-        hidden = batch.hidden.to(self.device)
+        hidden = self.convention.theirs(batch.hidden.to(self.device))
         args, kwargs = fill_in(batch.arguments[self.index], batch.carried, self.device, self.wide)
         with _Interception(self, hook or LayerHook()):
             output = torch.func.functional_call(self.module, state, (hidden, *args), kwargs)
         following = batch.arguments[self.index + 1 :]
         carried = handed_on(output, kwargs, following[0] if following else ((), {}))
-        return output if isinstance(output, Tensor) else output[0], carried
+        return self.convention.ours(output if isinstance(output, Tensor) else output[0]), carried
 
     def advance(self, batch: Batch, hook: LayerHook | None = None) -> Batch:
         hidden, carried = self.outputs(batch, hook)

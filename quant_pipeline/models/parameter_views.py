@@ -111,16 +111,16 @@ class Placement:
         """For the conversions that a view can express."""
         rule, dimensions = self._rule_of[pattern], self.state[parameter].ndim
         (first, *_), patterns = rule.operations, rule.source_patterns
-        part = {"part": patterns.index(pattern), "parts": len(patterns)}
+        part, parts = patterns.index(pattern), len(patterns)
         expert = re.search(r"\.(\d+)\.[^.]+\.weight$", name)
         if expert and dimensions == 3 and all(isinstance(op, STACKING) for op in rule.operations):
-            return ParameterView(parameter, int(expert[1]), **part)
+            return ParameterView(parameter, int(expert[1]), part, parts)
         if len(rule.operations) > 1:
             return None
         if isinstance(first, loading.Transpose) and first.check_dims and dimensions == 3:
             return ParameterView(parameter, flips=True)
         joins_rows = isinstance(first, loading.Concatenate) and first.dim == 0 and dimensions == 2
-        return ParameterView(parameter, **part) if joins_rows and len(patterns) == 2 else None
+        return ParameterView(parameter, None, part, parts) if joins_rows and parts == 2 else None
 
     def _split_expert(self, name: str) -> ParameterView | None:
         """The reverse of `split`, for an export whose experts transformers can't stack again."""

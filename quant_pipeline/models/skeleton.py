@@ -139,7 +139,7 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
                 tensor.data = tensor.data.float()
 
 
-def text_model(model: Any) -> nn.Module:
+def text_model(model: Any) -> Any:
     """All but the towers. A head may lie outside it."""
     return model if model.config.get_text_config() is model.config else model.get_decoder()
 

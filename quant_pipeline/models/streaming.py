@@ -14,16 +14,13 @@ from torch.utils._pytree import tree_flatten
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.carried import Carried, mark_shared, stand_in_result
+from quant_pipeline.models.carried import CONVENTIONS, Carried, Convention, mark_shared
 from quant_pipeline.models.images import Images
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Head, HiddenStates, Layer, Overlay
 from quant_pipeline.models.memory import batch_size, keep
 from quant_pipeline.models.skeleton import decoder_layers, output_head, text_model
 from quant_pipeline.models.source import Source
-
-# What a layer may return: a tensor, or a tuple of so many things.
-RESULT_COUNTS = (None, 1, 2, 3, 4)
 
 
 class Stop(Exception):
@@ -69,6 +66,7 @@ class StreamedModel(Source):
             [linear for linear in self.inventory.linears.values() if linear.layer == index],
             {n: view for n, view in self.inventory.views.items() if view.parameter in parameters},
             {key: tensor.to(self.device) for key, tensor in parameters.items()},
+            convention=self._convention,
         )
         return layer if overlay is None else layer.with_overlay(overlay)
 
@@ -94,7 +92,7 @@ class StreamedModel(Source):
 
     def logits(self, tokens: Tensor, hidden: Tensor, head: Head | None = None) -> Tensor:
         """The model's own ending, after the last layer: norm, head and any scaling or capping."""
-        final = stand_in_result(hidden.to(self.device), self._result_count)
+        final = self._convention.stand_in(self._convention.theirs(hidden.to(self.device)))
         with self._bypassing_layers(lambda *_, **__: final), ExitStack() as hooks:
             if head is None:
                 return self._forward(tokens).logits
@@ -133,7 +131,7 @@ class StreamedModel(Source):
         return self._seen[key]
 
     def _record_calls(self, tokens: Tensor, images: dict[str, Any]) -> Batch:
-        count, inputs, arguments = self._result_count, [], []
+        convention, inputs, arguments = self._convention, [], []
 
         def record(index: int, *args: Any, **kwargs: Any) -> Any:
             inputs.append(args[0] if args else kwargs.pop("hidden_states"))
@@ -141,47 +139,52 @@ class StreamedModel(Source):
             if index == len(self.layers) - 1:
                 raise Stop
             # After zeros, the next layer's input is what the model adds in between.
-            return stand_in_result(torch.zeros_like(inputs[0]) if images else inputs[0], count)
+            return convention.stand_in(torch.zeros_like(inputs[0]) if images else inputs[0])
 
         with self._bypassing_layers(record), suppress(Stop):
             self._forward(tokens, images, self._tower_parameters if images else {})
-        added = {i: keep(x) for i, x in enumerate(inputs[1:]) if images and x.any()}
-        return Batch(tokens, keep(inputs[0]), arguments, added=added)
+        added = {
+            i: keep(convention.ours(x)) for i, x in enumerate(inputs[1:]) if images and x.any()
+        }
+        return Batch(tokens, keep(convention.ours(inputs[0])), arguments, added=added)
 
     @cached_property
-    def _result_count(self) -> int | None:
-        """Which of RESULT_COUNTS the model expects of its layers, found by trying each."""
-        tokens, parameters = torch.zeros(1, 3, dtype=torch.long), self.outer_parameters
-        shapes: list[tuple[int, ...]] = []
-
-        def bypass(count: int | None, _: int, *args: Any, **kwargs: Any) -> Any:
-            shapes.append((hidden := args[0] if args else kwargs["hidden_states"]).shape)
-            return stand_in_result(hidden, count)
-
-        def stop(_: Any, args: Any) -> None:
-            shapes.append(args[0].shape)
-            raise Stop
-
-        failure = "its hidden states are not laid out by sequence and token"
-        with output_head(self.skeleton).register_forward_pre_hook(stop):
-            for count in RESULT_COUNTS:
-                shapes.clear()
-                try:
-                    with self._bypassing_layers(partial(bypass, count)):
-                        self._forward(tokens, changed=parameters)
-                except Stop:
-                    once_each = len(shapes) == len(self.layers) + 1
-                    if once_each and all(shape[:2] == tokens.shape for shape in shapes):
-                        return count
-                    failure = failure if once_each else "it runs some of them twice, or never"
-                except torch.OutOfMemoryError:
-                    raise
-                except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
-                    failure = failure if count else f"{type(error).__name__}: {error}"
+    def _convention(self) -> Convention:
+        """Found by trying each."""
+        failures = []
+        for convention in CONVENTIONS:
+            if not (failure := self._failure_under(convention)):
+                return convention
+            failures.append(failure)
         raise Refusal(
-            f"{type(self.skeleton).__name__} can't be run one layer at a time: {failure}.",
+            f"{type(self.skeleton).__name__} can't be run one layer at a time: {failures[0]}.",
             "Choose another model.",
         )
+
+    def _failure_under(self, convention: Convention) -> str | None:
+        tokens, parameters = torch.zeros(1, 3, dtype=torch.long), self.outer_parameters
+        shapes = []
+
+        def bypass(_: int, *args: Any, **kwargs: Any) -> Any:
+            hidden = args[0] if args else kwargs["hidden_states"]
+            shapes.append(convention.ours(hidden).shape[:2])
+            return convention.stand_in(hidden)
+
+        def stop(_: Any, args: Any) -> None:
+            shapes.append(args[0].shape[:2])
+            raise Stop
+
+        at_the_head = output_head(self.skeleton).register_forward_pre_hook(stop)
+        try:
+            with at_the_head, self._bypassing_layers(bypass), suppress(Stop):
+                self._forward(tokens, changed=parameters)
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
+            return f"{type(error).__name__}: {error}"
+        if shapes == [tokens.shape] * (len(self.layers) + 1):
+            return None
+        return "it doesn't pass each token through each layer once"
 
     def _forward(
         self,

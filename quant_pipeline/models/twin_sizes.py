@@ -62,5 +62,5 @@ def _tied_size(key: str, config: Mapping[str, Any], size: int, width: int) -> in
         return width * (expand or 2)
     # Latent attention's head has a rotary part and a plain one.
     both = (config.get("qk_nope_head_dim") or 0) + (config.get("qk_rope_head_dim") or 0)
-    is_both = key in ("head_dim", "qk_head_dim") and size == both and "qk_nope_head_dim" in config
+    is_both = key in ("head_dim", "qk_head_dim") and size >= both and "qk_nope_head_dim" in config
     return 2 * width // HEADS if is_both else None

@@ -90,6 +90,15 @@ COMPLETED = {
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 3, "<image>": 4, "<|visual token 000000|>": 5}},
 }
+# vLLM reads this even to serve text.
+KIMI_PROCESSOR = {
+    "media_proc_cfg": {
+        "merge_kernel_size": 2,
+        "temporal_merge_kernel_size": 4,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+}
 
 
 def shared_types():
@@ -118,4 +127,6 @@ def small_model(model_type, folder, **changes):
     config.get_text_config().update(changes)
     random_model(config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
+    if model_type == "kimi_k25":
+        (folder / "preprocessor_config.json").write_text(json.dumps(KIMI_PROCESSOR))
     return folder

@@ -1,0 +1,38 @@
+"""The model types that people serve today, from a request to a checkpoint that vLLM served."""
+
+import pytest
+
+from quant_pipeline import api
+from tests.conformance.test_emulation import configured, launcher  # noqa: F401
+from tests.rehearsal.helpers import text_file
+from tests.rehearsal.model_types import small_model
+
+pytestmark = pytest.mark.slow
+
+EMULATED = "glm4_moe_lite kimi_k25 qwen3_vl_moe gpt_oss llama4 gemma4 mistral4 granitemoe"
+EMULATED += " granitemoehybrid idefics3"
+# Their attention needs kernels that the plugin lacks, so vLLM isn't started for them.
+BY_CONTRACT = "deepseek_v4 glm_moe_dsa kimi_linear"
+OPTIONS = {"gpt_oss": {"layer": ["experts=none"]}}
+
+
+def publish(model_type, format, folder):
+    text = {"calibration": [text_file(folder)], "samples": 8, "length": 64}
+    options = api.Options(engine=["vllm"], **text, **OPTIONS.get(model_type, {}))
+    result = api.quantize(small_model(model_type, folder), format, options, store=folder / "store")
+    assert result.status == "published", result.findings
+    assert result.kl <= result.nearest_kl
+    return result.engines["vllm"]
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("model_type", EMULATED.split())
+def test_vllm_agrees(configured, model_type, format, tmp_path):  # noqa: F811
+    assert publish(model_type, format, tmp_path) == "emulated"
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("model_type", BY_CONTRACT.split())
+def test_it_meets_the_rules(model_type, format, tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANT_PIPELINE_ENGINE_VLLM", raising=False)
+    assert publish(model_type, format, tmp_path) == "contract"
