@@ -80,10 +80,15 @@ def refuse_undecodable(model: str, config: Config, files: Collection[str]) -> No
         cause = f"{model} is already quantized by {method}. Only {', '.join(METHODS)} are decoded."
         raise Refusal(cause, GIVE_ORIGINAL)
     declared = _declared(config) if method else None
-    for key in ("transform_config", "sparsity_config"):
-        if isinstance(declared, dict) and any((declared.get(key) or {}).values()):
-            cause = f"{model} is already quantized, with a {key}, which is not decoded."
-            raise Refusal(cause, GIVE_ORIGINAL)
+    declared = declared if isinstance(declared, dict) else {}
+    unread = {
+        "transform_config": any((declared.get("transform_config") or {}).values()),
+        "sparsity_config": (declared.get("sparsity_config") or {}).get("format", "dense")
+        != "dense",
+    }
+    for key in filter(unread.get, unread):
+        cause = f"{model} is already quantized, with a {key}, which is not decoded."
+        raise Refusal(cause, GIVE_ORIGINAL)
 
 
 def released_as(folder: Path) -> str | None:
@@ -92,18 +97,18 @@ def released_as(folder: Path) -> str | None:
     return quantization_method(read_config(folder), files)
 
 
-def declared_values(config: Any, *keys: str) -> Iterator[int]:
+def _declared_values(config: Any, *keys: str) -> Iterator[int]:
     """The positive numbers that a quantization config has under these keys, at any depth."""
     for key, value in config.items() if isinstance(config, dict) else ():
         numbers = value if isinstance(value, list) else [value]
         if key in keys:
             yield from (one for one in numbers if type(one) is int and one > 0)
         if key != "input_activations":
-            yield from declared_values(value, *keys)
+            yield from _declared_values(value, *keys)
 
 
 def released_groups(config: Config) -> set[int]:
-    return {*declared_values(_declared(config), "group_size")}
+    return {*_declared_values(_declared(config), "group_size")}
 
 
 def plain_names(folder: Path) -> list[str] | None:
@@ -119,8 +124,8 @@ def plain_headers(folder: Path) -> dict[str, TensorInfo]:
         return headers
     file = folder / MODELOPT_CONFIG
     declared = {"inline": _declared(config), "file": read_object(file) if file.is_file() else {}}
-    sizes = declared_values(declared, "weight_block_size", "block_structure", "group_size")
-    blocks, bits = frozenset(sizes), {*declared_values(declared, "num_bits")}
+    sizes = _declared_values(declared, "weight_block_size", "block_structure", "group_size")
+    blocks, bits = frozenset(sizes), _integer_bits(declared["inline"] or {})
     floats = {DTYPES[dtype][1]: dtype for dtype in ("BF16", "F16", "F32")}
     dtype = floats.get(str(declared_dtype(config)), "BF16")
     plain: dict[str, TensorInfo] = {}
@@ -160,6 +165,12 @@ def _declared(config: Config) -> Any:
     return next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), None)
 
 
+def _integer_bits(declared: Config) -> set[int]:
+    groups = (declared.get("config_groups") or {}).values()
+    weights = (group.get("weights") or {} for group in groups if isinstance(group, dict))
+    return {one.get("num_bits", 8) for one in weights if one.get("type", "int") == "int"}
+
+
 def _parts(names: Collection[str]) -> dict[str, dict[str, str]]:
     """For each decoded tensor, the stored ones that it is made of."""
     stored = dict.fromkeys(name for name in names if not name.endswith(DROPPED))
@@ -180,6 +191,8 @@ def _packing(name: str, parts: dict[str, TensorInfo], bits: set[int]) -> Packing
     codes, has_float_scales = parts["codes"].dtype, DTYPES[parts["scales"].dtype][0] > 8
     if "groups" in parts:
         fault = "has its columns in shuffled groups"
+    elif parts["scales"].dtype == "F8_E4M3" and not {"multiplier", "divisor"} & parts.keys():
+        fault = "has no global scale"
     elif codes in ("F8_E4M3", "F8_E5M2") or (codes == "I8" and has_float_scales):
         return "none"
     elif codes in ("U8", "I8"):

@@ -3,6 +3,7 @@
 import pytest
 
 from quant_pipeline import api
+from quant_pipeline.store.artifacts import Store
 from tests.conformance.test_emulation import configured, launcher  # noqa: F401
 from tests.rehearsal.helpers import text_file
 from tests.rehearsal.model_types import small_model
@@ -21,7 +22,9 @@ def publish(model_type, format, folder):
     options = api.Options(engine=["vllm"], **text, **OPTIONS.get(model_type, {}))
     result = api.quantize(small_model(model_type, folder), format, options, store=folder / "store")
     assert result.status == "published", result.findings
-    assert result.kl <= result.nearest_kl
+    (manifest,) = (folder / "store").glob("artifacts/load_test/*/manifest.json")
+    facts = Store(str(folder / "store")).outcome("load_test", manifest.parent.name).facts
+    assert facts["simulated_kl"] <= facts["nearest_kl"]
     return result.engines["vllm"]
 
 

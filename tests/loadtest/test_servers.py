@@ -97,6 +97,8 @@ def test_a_server_that_fails_on_any_twin_is_tried_again(exported, tmp_path, monk
     outcome = exported("fp8").load_test(tmp_path, {"vllm": HERE}, rehearsal=True, engine=["vllm"])
     assert outcome.passed and outcome.facts["engines"]["vllm"]["verdict"] == "contract"
     assert server_crashed(outcome) and may_pass_again(outcome)
+    (engine,) = outcome.facts["engines"].values()
+    assert "crashed on this model even when it was unquantized" in engine["unverified"]
 
 
 @pytest.fixture

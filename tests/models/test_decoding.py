@@ -71,6 +71,12 @@ def test_both_layouts_decode_as_the_checks_read_them(wide, tmp_path, format, lay
     torch.testing.assert_close(decoded_tensors(folder), expected, rtol=0, atol=0)
 
 
+def test_int4_beside_fp8_is_not_taken_for_two_widths(wide, tmp_path):
+    folder = make_export(wide, tmp_path, "int4_awq", layer=["attention=fp8"]).checkpoint
+    theirs = DecodedTensors(StoredCheckpoint(folder))
+    assert all(torch.equal(t, theirs[name].to(t)) for name, t in decoded_tensors(folder).items())
+
+
 @pytest.mark.parametrize(
     ("declared", "words"),
     [

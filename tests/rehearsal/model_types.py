@@ -13,7 +13,7 @@ from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
 HUNYUAN_7B = {"head_dim": 128, "num_key_value_heads": 8, "intermediate_size": 14336}
 ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
 ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-# What a class's defaults lack to make a model, from a published one.
+# What a class's defaults lack to make a model, or to suit vLLM, modelled on a published one.
 PUBLISHED = {
     # tencent/Hunyuan-7B-Instruct and Hunyuan-A13B-Instruct
     "hunyuan_v1_dense": HUNYUAN_7B,
