@@ -29,7 +29,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-c", BUILD, Path(folder, "source")], check=True)
         runs = (
-            in_own_process("--method", "rtn", "--quantize", Path(folder, name), 4)
+            in_own_process(
+                "--format", "fp8", "--method", "rtn", "--quantize", Path(folder, name), 4
+            )
             for name in ("released", "decoded")
         )
         released, decoded = (json.loads(run.splitlines()[-1]) for run in runs)

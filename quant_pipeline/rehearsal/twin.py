@@ -10,11 +10,13 @@ import string
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.models.inventory import Inventory
+from quant_pipeline.checkpoint.weight_files import SINGLE
+from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.models.parameter_views import saved_names
 from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.skeleton import (
@@ -46,17 +48,34 @@ def build_twin(
     With the `model`'s inventory, the twin's files hold the same kinds of tensor as the model's.
     """
     stacked = model and any(one.source != one.weight for one in model.linears.values())
-    twin = random_model(shrink_config(load_config(config_folder), width))
+    config = load_config(config_folder)
+    twin = random_model(shrink_config(config, width))
     would_split = any(map(experts_name, saved_names(twin, twin.state_dict())))
     twin.save_pretrained(out, save_original_format=not (stacked and would_split))
+    # Saving names transformers' class. A server goes by the source's name, which may differ.
+    twin.config.architectures = config.architectures or twin.config.architectures
+    twin.config.save_pretrained(out)
     byte_tokenizer().save_pretrained(out)
     # Some of vLLM's classes open the processor even if they are to serve only text.
     for pattern in ("preprocessor_config.json", *["*.py"] * remote_code_is_trusted()):
         for file in config_folder.glob(pattern):
             shutil.copyfile(file, out / file.name)
+    if model:
+        rename_stack(out, model.stack)
     if model and model.unloaded:
         add_unloaded_tensors(model, out)
     return out
+
+
+def rename_stack(folder: Path, stack: str) -> None:
+    """transformers may save layers under a name that it reads, but that no server does."""
+    saved = take_inventory(folder).stack
+    if saved == stack or saved.rpartition(".")[0] != stack.rpartition(".")[0]:
+        return
+    tensors = load_file(folder / SINGLE)
+    (folder / SINGLE).unlink()  # It is still mapped.
+    renamed = {name.replace(f"{saved}.", f"{stack}.", 1): one for name, one in tensors.items()}
+    save_file(renamed, folder / SINGLE, {"format": "pt"})
 
 
 @torch.no_grad()

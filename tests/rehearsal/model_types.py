@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from quant_pipeline.engines.model_classes import TABLE
 from quant_pipeline.models.shrink import shrink_config
-from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
+from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model, rename_stack
 
 HUNYUAN_7B = {"head_dim": 128, "num_key_value_heads": 8, "intermediate_size": 14336}
 ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
@@ -125,8 +125,11 @@ def small_model(model_type, folder, **changes):
     """A random model with the features of that config. `changes` go to its text part."""
     config = shrink_config(real_config(model_type))
     config.get_text_config().update(changes)
-    random_model(config).save_pretrained(folder)
+    (model := random_model(config)).save_pretrained(folder)
+    model.config.architectures = [shared_types()[model_type]]
+    model.config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     if model_type == "kimi_k25":
+        rename_stack(folder, "language_model.model.layers")
         (folder / "preprocessor_config.json").write_text(json.dumps(KIMI_PROCESSOR))
     return folder
