@@ -10,13 +10,11 @@ import string
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.checkpoint.weight_files import SINGLE
-from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.inventory import Inventory
 from quant_pipeline.models.parameter_views import saved_names
 from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.skeleton import (
@@ -26,6 +24,7 @@ from quant_pipeline.models.skeleton import (
     remote_code_is_trusted,
 )
 from quant_pipeline.models.twin_sizes import VOCABULARY, WIDTH
+from quant_pipeline.rehearsal.names import name_as_in
 from quant_pipeline.rehearsal.unloaded import add_unloaded_tensors
 
 LOGIT_SPREAD = 1.8
@@ -61,21 +60,10 @@ def build_twin(
         for file in config_folder.glob(pattern):
             shutil.copyfile(file, out / file.name)
     if model:
-        rename_stack(out, model.stack)
+        name_as_in(model, out)
     if model and model.unloaded:
         add_unloaded_tensors(model, out)
     return out
-
-
-def rename_stack(folder: Path, stack: str) -> None:
-    """transformers may save layers under a name that it reads, but that no server does."""
-    saved = take_inventory(folder).stack
-    if saved == stack or saved.rpartition(".")[0] != stack.rpartition(".")[0]:
-        return
-    tensors = load_file(folder / SINGLE)
-    (folder / SINGLE).unlink()  # It is still mapped.
-    renamed = {name.replace(f"{saved}.", f"{stack}.", 1): one for name, one in tensors.items()}
-    save_file(renamed, folder / SINGLE, {"format": "pt"})
 
 
 @torch.no_grad()

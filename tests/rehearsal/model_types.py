@@ -8,7 +8,8 @@ from transformers.models.auto import modeling_auto as auto
 
 from quant_pipeline.engines.model_classes import TABLE
 from quant_pipeline.models.shrink import shrink_config
-from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model, rename_stack
+from quant_pipeline.rehearsal.names import rename_tensors
+from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
 
 HUNYUAN_7B = {"head_dim": 128, "num_key_value_heads": 8, "intermediate_size": 14336}
 ROTARY = {"rope_type": "default", "rope_theta": 10000.0}
@@ -130,6 +131,9 @@ def small_model(model_type, folder, **changes):
     model.config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     if model_type == "kimi_k25":
-        rename_stack(folder, "language_model.model.layers")
+        # The published names, which transformers reads but doesn't save.
+        rename_tensors(
+            folder, lambda name: name.removeprefix("model.").replace("model.blocks", "model.layers")
+        )
         (folder / "preprocessor_config.json").write_text(json.dumps(KIMI_PROCESSOR))
     return folder
