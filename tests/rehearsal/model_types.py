@@ -42,7 +42,10 @@ PUBLISHED = {
     },
     # zai-org/GLM-4.7-Flash and moonshotai/Kimi-K2.5. vLLM routes by keys that transformers omits.
     "glm4_moe_lite": ROUTING | {"first_k_dense_replace": 1},
-    "kimi_k25": {"text_config": ROUTING | {"model_type": "deepseek_v3"}},
+    "kimi_k25": {
+        "text_config": ROUTING | {"model_type": "deepseek_v3"},
+        "tie_word_embeddings": False,
+    },
     # Qwen/Qwen3-VL-30B-A3B-Instruct
     "qwen3_vl_moe": {
         "text_config": {
