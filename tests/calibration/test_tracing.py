@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,7 +14,8 @@ def tracer_for(architecture, folder):
 
 
 def probe(tracer):
-    return tracer.model.embed(torch.arange(3, 35)[None]).batches[0]
+    (batch,) = tracer.model.embed(torch.arange(3, 35)[None])
+    return replace(batch, hidden=torch.randn(batch.hidden.shape, generator=torch.manual_seed(0)))
 
 
 def first_layer(architecture, folder):
