@@ -117,6 +117,12 @@ def plain_names(folder: Path) -> list[str] | None:
     return [*_parts(names)] if names and released_as(folder) else names
 
 
+def encoded_names(folder: Path) -> set[str] | None:
+    """Those of `plain_names` that are stored quantized. None where only a config is there."""
+    names = tensor_names(folder)
+    return {name for name, own in _parts(names).items() if "scales" in own} if names else None
+
+
 def plain_headers(folder: Path) -> dict[str, TensorInfo]:
     """Like `read_headers`, once decoded."""
     headers, config = read_headers(folder), read_config(folder)

@@ -75,7 +75,8 @@ def _print_facts(facts: DatasetFacts) -> None:
             )
     for part, count in facts["sequences"].items():
         tokens = f"{count:,} x {facts['length']:,} = {count * facts['length']:,} tokens"
-        _print_line(part.replace("_", "-"), tokens)
+        images = f", with {facts['images'][part]:,} images" if "images" in facts else ""
+        _print_line(part.replace("_", "-"), tokens + images)
     _print_line("digest", facts["digest"])
     for number, example in enumerate(facts["examples"], 1):
         console.print(f"\nSample {number} begins:", style="bold")

@@ -83,12 +83,13 @@ def _unreal_tokens(
 
 def _media_left_out(tally: Tally) -> Finding:
     places, kinds = zip(*tally.media, strict=True)
+    reasons = "".join(f" At {row}, {reason}." for reason, row in tally.unusable.items())
     media = " and ".join(sorted(set().union(*kinds)))
     return rules.ENOUGH_TOKENS.warning(
         tally.source,
         f"Calibration left out the {media} in {len(places):,} of the {tally.rows_read:,} rows "
-        f"read, starting at {places[0]}, and used their text. {tally.unusable or ''}".strip(),
-        "The reported quality doesn't cover them. Test the checkpoint on such inputs too.",
+        f"read, starting at {places[0]}, and used their text.{reasons}",
+        "Correct any rows that are at fault. The reported quality doesn't cover what was left out.",
     )
 
 

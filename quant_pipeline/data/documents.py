@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from quant_pipeline.models.images import Illustrated
 
 ROWS_TO_JUDGE_BY = 8
+MOST_REASONS = 3
 # Half of an emoji, as left by cutting UTF-16 text. Tokenizers raise on it.
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -50,8 +51,8 @@ class Tally:
     first_skipped: dict[str, str] = field(default_factory=dict)
     # The place of each row that gave its text but not its images, video or audio, and which.
     media: list[tuple[str, set[str]]] = field(default_factory=list)
-    # Why the first images that a vision-language model could have used were left out.
-    unusable: str | None = None
+    # The first row whose images were left out, for each of the first few reasons.
+    unusable: dict[str, str] = field(default_factory=dict)
 
     def skip(self, row: Row, reason: str) -> None:
         self.skipped[reason] += 1
@@ -89,11 +90,14 @@ def read_documents(
             tally.skip(row, f"rejected by the chat template ({error})")
             continue
         kinds = media_in(row.value)
-        if illustrate and "images" in kinds and not isinstance(content, TokenIds):
+        if "images" in kinds and not isinstance(content, TokenIds):
             try:
+                if illustrate is None:
+                    raise Unusable("this model sees no images")
                 document, kinds = illustrate(row, content, document), kinds - {"images"}
             except Unusable as reason:
-                tally.unusable = tally.unusable or f"At {row.place}, {reason}."
+                if len(tally.unusable) < MOST_REASONS:
+                    tally.unusable.setdefault(str(reason), row.position)
         if document.fingerprint in seen:
             tally.skip(row, "duplicate")
             continue

@@ -1,6 +1,7 @@
 """Chats with images, rendered by the model's own processor and packed into whole sequences."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +69,8 @@ class ImageChats:
         ids, end = self._tokens(chat)
         if pack and end >= self.length:
             # Its images would cross the end, so its text alone fills the rest.
-            chat = replace(pack, text=f"{pack.text}\n{document.text.replace(PLACEHOLDER, '')}")
+            text = re.sub(rf"{PLACEHOLDER}\s*", "", document.text)
+            chat = replace(pack, text=f"{pack.text}\n{text}")
             ids, _ = self._tokens(chat)
         self._pack, self._packed = chat, [*self._packed, document.fingerprint]
         if len(ids) < self.length:

@@ -59,7 +59,7 @@ def read_image(reference: Any, folder: Location | None) -> bytes:
         raise Unusable("an image is a path outside the data set")
     try:
         if not (file := folder / name).is_file():
-            raise FileNotFoundError
+            raise Unusable(f"there is no file {name[:80]} in {folder}")
         if file.stat().st_size > MAX_IMAGE_BYTES:
             raise Unusable(f"the image {name[:80]} is over {MAX_IMAGE_BYTES >> 20} MB")
         return file.read_bytes()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
-from quant_pipeline.checkpoint.encoded import released_as, released_groups
+from quant_pipeline.checkpoint.encoded import encoded_names, released_as, released_groups
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
@@ -72,7 +72,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     findings = selection.warnings + unreachable_weights(skeleton, inventory)
     if method := released_as(config_folder):
         facts["released_as"] = method
-        findings += _left_decoded(method, inventory, selection)
+        findings += _left_decoded(method, encoded_names(config_folder), inventory, selection)
     if request.engine_reason:
         message = f"No engine was named, so the checkpoint is for {request.engine[0]}."
         fix = "Name others with --engine."
@@ -84,13 +84,16 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     return Outcome(facts, {"request_is_feasible": findings})
 
 
-def _left_decoded(method: str, inventory: Inventory, selection: Selection) -> list[Finding]:
-    left = [name for name in selection.left if not inventory.linears[name].kept]
+def _left_decoded(
+    method: str, encoded: set[str] | None, inventory: Inventory, selection: Selection
+) -> list[Finding]:
+    linears = (inventory.linears[name] for name in selection.left)
+    left = [x.name for x in linears if not x.kept and (encoded is None or x.source in encoded)]
     message = (
-        f"The source is quantized by {method}, and the {len(left):,} linear layers that the recipe "
-        "leaves are written decoded. They may take more room than they do in the source."
+        f"The recipe leaves {len(left):,} linear layers that the source holds in {method}. They "
+        "are written decoded, and so take more room than they do there."
     )
-    fix = "Give them the format that they were released in, with --layer."
+    fix = "`quant-pipeline plan` shows why each is left, and the size of the result."
     return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in left[:1]]
 
 

@@ -94,7 +94,10 @@ def refuse_unloadable(
 ) -> None:
     """What an engine's loader has no way in for, in any format."""
     experts = next((one for one in quantized if one.expert is not None), None)
-    leave_them = "Or quantize only the rest, with --layer experts=none."
+    leave_them = (
+        "Or quantize only the rest, with --layer experts=none. Experts that were released in 4 "
+        "bits are then written in 16."
+    )
     if experts and f"{inventory.views[experts.weight].parameter}_bias" in inventory.parameters:
         # vLLM 0.35.0's methods in compressed_tensors_moe/ and modelopt.py drop them, but for
         # int4, whose tensors gpt_oss.py takes only under vLLM's internal names.

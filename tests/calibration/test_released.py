@@ -17,9 +17,10 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import E2M1
 from quant_pipeline.models.decoding import Released
 from quant_pipeline.models.source import Source
+from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.recipe import Recipe
 from tests.loadtest.exports import make_export
-from tests.rehearsal.helpers import text_file
+from tests.rehearsal.helpers import request, text_file
 from tests.released_models import as_gpt_oss, release
 from tests.tiny_models import build_tiny_model
 
@@ -74,6 +75,14 @@ def test_an_export_as_the_source_keeps_its_weights(tmp_path, format, layout):
     before, after = tensors(first), tensors(again)
     assert before.keys() == after.keys()
     assert all(same_bytes(before[name], after[name]) for name in before if ".input_" not in name)
+
+
+def test_only_layers_that_grow_are_warned_of(tmp_path):
+    source = build_tiny_model("gpt_oss", tmp_path / "source")
+    released, _ = release(source, as_gpt_oss, {"quant_method": "mxfp4"})
+    outcome = assess(request("fp8", layer=["experts=none"], exclude=["o_proj"]), released)
+    (finding,) = outcome.findings
+    assert "leaves 16 linear layers that the source holds in mxfp4" in finding.message
 
 
 def test_gpt_oss_experts_cast_to_nvfp4_exactly(tmp_path):

@@ -52,7 +52,7 @@ def test_the_table_leaves_nothing_of_the_models_that_were_read(tmp_path, model):
 @pytest.mark.parametrize(
     ("model", "left"),
     [
-        ("afmoe", {"gate"}),  # Its files call it `router.gate`.
+        ("afmoe", set()),  # Its `router.gate` is a router, which no engine gets quantized.
         ("deepseek_v32", {"wk", "weights_proj"}),
         ("deepseek_v4", {"wkv", "wgate", "weights_proj"}),
         ("glm4_moe", set()),

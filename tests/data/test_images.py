@@ -123,7 +123,7 @@ def test_every_way_of_giving_an_image_gives_the_same(model, usual, tmp_path, sha
     [
         ("http://127.0.0.1:1/a.png", "URL, which is never fetched"),
         ("s3://bucket/a.png", "URL, which is never fetched"),
-        ("pictures/none.png", "can't be read"),
+        ("pictures/none.png", "there is no file"),
         ("chats.jsonl", "not an image"),
     ],
 )

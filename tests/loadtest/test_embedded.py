@@ -100,8 +100,8 @@ def test_quantizing_other_weights_than_the_engine_loads_is_caught(tmp_path, monk
     """Our reader is made to take an older model's, so that all of our own figures agree."""
     source = build_tiny_model("llama", tmp_path / "source")
     older = read_headers(build_tiny_model("llama", tmp_path / "older", seed=1))
-    for reader in ("models.streaming", "export.checkpoint"):
-        monkeypatch.setattr(f"quant_pipeline.{reader}.read_headers", lambda _: older)
+    for reader in ("models.source", "export.checkpoint"):
+        monkeypatch.setattr(f"quant_pipeline.{reader}.plain_headers", lambda _: dict(older))
     outcome = make_export(source, tmp_path, "fp8").load_test(tmp_path / "out", rehearsal=True)
     (error,) = (finding for finding in outcome.findings if finding.severity == "error")
     assert (error.rule, error.subject) == ("answers-agree", "the original")

@@ -54,7 +54,8 @@ def test_planned_size_is_within_two_percent(tmp_path):
 
 def test_a_refused_format_does_not_stop_the_others(tmp_path):
     folder = build_tiny_model("mixtral", tmp_path)
-    result = invoke("plan", folder, "--format", "nvfp4,fp8", "--method", "rtn", "--json")
+    options = ("--engine", "transformers", "--method", "rtn", "--json")
+    result = invoke("plan", folder, "--format", "nvfp4,fp8", *options)
     statuses = [json.loads(line)["status"] for line in result.stdout.splitlines()]
     assert (result.exit_code, statuses) == (2, ["refused", "feasible"])
     assert "--engine" in result.stderr
