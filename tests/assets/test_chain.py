@@ -119,6 +119,8 @@ def test_a_failed_check_stops_its_partition_for_good_and_no_other(
             tensors["model.layers.0.mlp.down_proj.weight_scale"] *= 16
             save_file(tensors, file, {"format": "pt"})
 
+    datasets = Store().root / "artifacts/dataset"
+    before = {*datasets.iterdir()}
     monkeypatch.setattr(checkpoint, "write_checkpoint", write_with_a_wrong_scale)
     done = invoke("run", new_model, "--format", "fp8,nvfp4", *as_flags(quick), "--json")
     broken, sound = json_lines(done.stdout)
@@ -127,7 +129,7 @@ def test_a_failed_check_stops_its_partition_for_good_and_no_other(
     assert "Failed fp8" in done.stderr
     assert Path(broken["report"]).exists()
     # The formats share their tokens.
-    assert len(list((Store().root / "artifacts/dataset").iterdir())) == 1
+    assert {*datasets.iterdir()} == before
 
     downstream = materialize(new_model, "fp8", ["engine_load_test"])
     assert not downstream.success
