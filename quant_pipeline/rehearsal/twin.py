@@ -85,6 +85,11 @@ def random_model(config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
                 in_a_layer = any(part.isdigit() for part in name.split("."))
                 # Adding keeps each norm's convention, be its gain `weight` or `1 + weight`.
                 weight.add_(_norm_gain(len(weight), width, in_a_layer) - 1)
+        for module in model.modules():
+            # Gemma 4 leaves the scaling of its scores to this gain. Unscaled, attention is chaotic.
+            gain = getattr(getattr(module, "q_norm", None), "weight", None)
+            if getattr(module, "scaling", None) == 1 and gain is not None:
+                gain.div_(math.sqrt(len(gain)))
     for part in (model.config, *vars(model.config).values()):
         if isinstance(part, PreTrainedConfig):
             part.dtype = dtype

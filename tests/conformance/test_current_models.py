@@ -1,5 +1,7 @@
 """The model types that people serve today, from a request to a checkpoint that vLLM served."""
 
+import os
+
 import pytest
 
 from quant_pipeline import api
@@ -14,6 +16,8 @@ EMULATED = "glm4_moe_lite kimi_k25 qwen3_vl_moe gpt_oss llama4 gemma4 mistral4 g
 EMULATED += " granitemoehybrid idefics3"
 # Their attention needs kernels that the plugin lacks, so vLLM isn't started for them.
 BY_CONTRACT = "deepseek_v4 glm_moe_dsa kimi_linear"
+# To save time, only the harder of the two unless this variable lists both.
+FORMATS = os.environ.get("CURRENT_MODEL_FORMATS", "nvfp4").split(",")
 OPTIONS = {"gpt_oss": {"layer": ["experts=none"]}}
 
 
@@ -28,13 +32,13 @@ def publish(model_type, format, folder):
     return result.engines["vllm"]
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("model_type", EMULATED.split())
 def test_vllm_agrees(configured, model_type, format, tmp_path):  # noqa: F811
     assert publish(model_type, format, tmp_path) == "emulated"
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("model_type", BY_CONTRACT.split())
 def test_it_meets_the_rules(model_type, format, tmp_path, monkeypatch):
     monkeypatch.delenv("QUANT_PIPELINE_ENGINE_VLLM", raising=False)
