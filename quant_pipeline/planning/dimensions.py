@@ -9,6 +9,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.skeleton import decoder_layers
+from quant_pipeline.models.token_mixers import without_numbers
 from quant_pipeline.planning.bits import matrix_bits
 from quant_pipeline.planning.estimates import Dimensions
 from quant_pipeline.recipe import Recipe
@@ -100,6 +101,11 @@ def unreachable_weights(skeleton: Any, inventory: Inventory) -> list[Finding]:
         return []
     largest = missed.most_common(1)[0][0]
     cause = f"{share:.0%} of the decoder's weights, such as {largest}, are in no linear layer."
+    converted = {name for conversion in inventory.conversions for name in conversion.parameters}
+    if is_converted := largest in map(without_numbers, converted):
+        cause = f"transformers rearranges {share:.0%} of the decoder's weights as it loads them."
+    if share > MOST_UNREACHABLE and is_converted:
+        raise Refusal(cause, f"Codes for {largest} would not be read back. Choose another model.")
     if share > MOST_UNREACHABLE:
         raise Refusal(
             cause,
