@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from quant_pipeline.device_names import parse_devices
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import ALL, FORMATS, parse_format
 from quant_pipeline.formats.pins import ROLES, Pin, parse_pin
@@ -86,7 +87,11 @@ class Options(BaseModel):
         description="Another format, or none, for some layers, as WHICH=FORMAT. WHICH is a glob, "
         f"{', '.join(ROLES)}, first:N or last:N. The last match wins.",
     )
-    device: str = Field(default="auto", description="Where to compute: auto, cpu or cuda:N.")
+    device: str = Field(
+        default="auto",
+        description="Where to compute: auto (one free GPU), cpu or cuda:N. Several GPUs share the "
+        "work with a list, such as cuda:0,cuda:1, or with all.",
+    )
     require_ran: bool = Field(default=False, description="Fail unless every engine really ran.")
     concurrency: list[PositiveInt] = Field(
         default=[1, 4, 16], min_length=1, description="Concurrent requests in a load test."
@@ -145,7 +150,12 @@ class Options(BaseModel):
     def _comma_separated(cls, value: Any) -> list[str]:
         return split_commas(value if isinstance(value, list | tuple) else [value])
 
-    @field_validator("method", "scorer", "kv_cache", "gpu", "device", mode="before")
+    @field_validator("device", mode="before")
+    @classmethod
+    def _list_as_text(cls, value: Any) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+    @field_validator("method", "scorer", "kv_cache", "gpu", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> str | None:
         return None if value is None else str(value).strip().lower()
@@ -163,9 +173,10 @@ class Options(BaseModel):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-            raise ValueError("should be auto, cpu or cuda:N")
-        return "cuda:0" if device == "cuda" else device
+        try:
+            return ",".join(parse_devices(device))
+        except Refusal as refusal:
+            raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
     @field_validator("rotate")
     @classmethod

@@ -7,8 +7,8 @@ from typing import Self, TypeVar
 import dagster as dg
 from pydantic import Field
 
+from quant_pipeline.devices.attempts import retry_smaller
 from quant_pipeline.devices.gpus import lease_devices
-from quant_pipeline.devices.memory import retry_smaller
 from quant_pipeline.resources.liveness import showing_life
 
 T = TypeVar("T")

@@ -1,30 +1,37 @@
 """Calibration from the first layer to the last, with one layer in memory."""
 
-from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration import resume
 from quant_pipeline.calibration.checks import check_calibration
-from quant_pipeline.calibration.codes import Codes, write_description
+from quant_pipeline.calibration.codes import (
+    Codes,
+    layer_file,
+    write_description,
+    write_head,
+    write_layer,
+)
 from quant_pipeline.calibration.data_free import round_weights
 from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
+from quant_pipeline.calibration.streams import Streams
 from quant_pipeline.calibration.tracing import Tracer
 from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Outcome
-from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.driver import each_layer
 from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.images import Images
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
-PROBE_TOKENS = 32
+# Where earlier releases kept the hidden states of an unfinished run.
+OLD_RESUME_FILE = "resume.safetensors"
 
 
 def calibrate(
@@ -37,14 +44,8 @@ def calibrate(
     images: Images | None = None,
 ) -> Outcome:
     """Codes for every linear in the recipe's format, and in the wider one if it has one."""
-    method = method or method_for(recipe.method, recipe.scheme(recipe.format))
-    plans = [recipe.plan()]
-    if recipe.wider is not None:
-        plans.append(recipe.plan(recipe.wider) | dict.fromkeys(recipe.pinned, SOURCE))
-        # A candidate can't be fitted to neighbours that the search hasn't chosen yet.
-        method = replace(method, sequential=False)
     model = StreamedModel(source, device, images=images)
-    return _run(Job(model, recipe, method, plans, out), tokens)
+    return _run(Job.for_recipe(model, recipe, out, method), tokens)
 
 
 def refit(
@@ -64,20 +65,24 @@ def refit(
 
 @torch.no_grad()
 def _run(job: Job, tokens: Tensor) -> Outcome:
-    count = job.model.inventory.layer_count
     job.out.mkdir(parents=True, exist_ok=True)
+    if ranks().is_first:
+        write_description(job.out, job.recipe, job.plans[0], job.model.inventory.layer_count)
+        (job.out / OLD_RESUME_FILE).unlink(missing_ok=True)
     if job.recipe.data_free:
         round_weights(job)
     else:
         _fit_to_text(job, tokens)
-    write_description(job.out, job.recipe, job.plans[0], count)
-    resume.forget(job.out)
+    ranks().wait()
+    outcome = _judge(Codes(job.out, device=job.model.device)) if ranks().is_first else Outcome()
+    return ranks().gather(outcome)[0]
 
-    codes = Codes(job.out)
-    layers = [codes.facts(index) for index in range(count)]
+
+def _judge(codes: Codes) -> Outcome:
+    layers = [codes.facts(index) for index in range(codes.layer_count)]
     facts: CalibrationFacts = {
         "fold_error": {name: e for layer in layers for name, e in layer["fold_error"].items()},
-        "tokens": {name: count for layer in layers for name, count in layer["tokens"].items()},
+        "tokens": {name: n for layer in layers for name, n in layer["tokens"].items()},
     }
     if kept := sum(layer.get("kept_as_released", 0) for layer in layers):
         facts["kept_as_released"] = kept
@@ -89,17 +94,22 @@ def _fit_to_text(job: Job, tokens: Tensor) -> None:
     torch.set_float32_matmul_precision("highest")
     model = job.model
     refuse_unusable_weights(model.outer_parameters)
-    tracer, start = Tracer(model), model.embed(tokens[:1, :PROBE_TOKENS])
-    fresh = [model.embed(tokens)] * (1 + job.method.sequential)
-    first, (*paths, probes) = resume.load(job.out, [*fresh, start])
-    del fresh
-    for layer in each_layer(model, "Calibrating", part=slice(first, None)):
-        hidden = paths[0].batches[0].hidden[:1, :PROBE_TOKENS].to(model.device, torch.float32)
-        probe = replace(probes.batches[0], hidden=hidden)
+    tracer, streams = Tracer(model), Streams.start(job, tokens)
+    # No hidden states are ever saved. They would be many times the size of the codes, and
+    # running the finished layers again takes a small part of the time that fitting them did.
+    finished = ranks().gather(next(n for n in count() if not layer_file(job.out, n).exists()))[0]
+    for layer in each_layer(model, "Resuming", part=slice(finished)):
+        if finished < model.inventory.layer_count:
+            tracer.wiring(layer, streams.probe)  # While the first of each kind is at hand.
+        streams.replay(layer, Codes(job.out, device=model.device).overlay(layer.index, head=False))
+    for layer in each_layer(model, "Calibrating", part=slice(finished, None)):
         refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
-        paths = calibrate_layer(job, layer, tracer.wiring(layer, probe), paths, probe)
-        # The probe needs what each layer hands on to the next.
-        probes = layer.run(probes) if probe.carries else probes
-        resume.save(job.out, layer.index + 1, [*paths, probes])
+        fitted = calibrate_layer(job, layer, tracer.wiring(layer, streams.probe), streams)
+        if ranks().is_first:
+            write_layer(layer_file(job.out, layer.index), fitted)
+        del fitted
     if job.recipe.head:
-        calibrate_head(job, job.recipe.scheme(job.recipe.head), paths[-1])
+        last = streams.quantized or streams.original
+        head = calibrate_head(job, job.recipe.scheme(job.recipe.head), last, streams.tokens)
+        if ranks().is_first:
+            write_head(job.out, head)

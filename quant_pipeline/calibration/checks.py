@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quant_pipeline import rules
-from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.codes import Codes, on_device
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.facts import CalibrationFacts
 from quant_pipeline.findings import Finding
@@ -27,7 +27,7 @@ def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[F
             fitted |= layer.weights.keys()
             head = {HEAD: layer.head} if layer.head else {}
             for name, weight in (layer.weights | head).items():
-                scales += _check_scales(name, weight)
+                scales += _check_scales(name, on_device(weight, codes.device))
                 coverage += _check_parts(name, weight)
             for name, pair in layer.cache_scales.items():
                 if not all(scale.isfinite() and scale > 0 for scale in pair):

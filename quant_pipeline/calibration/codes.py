@@ -6,8 +6,9 @@ that a plan may leave unquantized, `changed/TENSOR` for the other tensors that f
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,9 @@ from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.rounding import input_transform
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.fs.files import link_file
+from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.layer import Head, Overlay
+from quant_pipeline.models.lazy import LazyTensors, merged
 from quant_pipeline.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -42,13 +44,16 @@ class LayerCodes:
 
     weights: dict[str, QuantizedWeight]
     # Unquantized tensors that differ from the source's. Experts go by their per-expert names.
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # With the last layer, if it is quantized.
     head: QuantizedWeight | None = None
 
-    def overlay(self, rotation: int | None, inputs_of: InputsOf = own_inputs) -> Overlay:
-        dequantized = {f"{name}.weight": w.dequantize() for name, w in self.weights.items()}
+    def overlay(
+        self, rotation: int | None, device: torch.device, inputs_of: InputsOf = own_inputs
+    ) -> Overlay:
+        """Codes go to the device as they are, and are dequantized there, one matrix at a time."""
+        makers = {f"{n}.weight": partial(dequantized, w, device) for n, w in self.weights.items()}
         inputs = {
             name: input_transform(inputs_of(w.format), w.input_scale, rotation)
             for name, w in self.weights.items()
@@ -56,24 +61,47 @@ class LayerCodes:
         head = None
         if self.head:
             rounding = input_transform(inputs_of(self.head.format), self.head.input_scale)
-            head = Head(self.head.dequantize(), rounding)
-        return Overlay(self.tensors | dequantized, inputs, self.cache_scales, head)
+            head = Head(dequantized(self.head, device), rounding)
+        return Overlay(merged(self.tensors, LazyTensors(makers)), inputs, self.cache_scales, head)
+
+
+@dataclass(frozen=True)
+class FittedLayer:
+    """What a layer's file holds."""
+
+    candidates: list[dict[str, QuantizedWeight]]
+    # Folded weights that a plan may leave unquantized, and the other tensors that folding changed.
+    unquantized: dict[str, Tensor]
+    changed: dict[str, Tensor]
+    cache_scales: dict[str, tuple[Tensor, Tensor]]
+    facts: dict[str, Any]
+
+
+def on_device(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
+    return weight.moved(partial(to_device, device=device))
+
+
+def dequantized(weight: QuantizedWeight, device: torch.device) -> Tensor:
+    return on_device(weight, device).dequantize()
 
 
 class Codes:
-    def __init__(self, folder: Path, plan: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, folder: Path, plan: dict[str, str] | None = None, device: torch.device | str = "cpu"
+    ) -> None:
         stored = json.loads((folder / DESCRIPTION).read_text())
-        self.folder = folder
+        self.folder, self.device = folder, torch.device(device)
         self.recipe = Recipe.from_json(stored["recipe"])
         self.plan: dict[str, str] = stored["plan"] if plan is None else plan
         self.layer_count: int = stored["layer_count"]
 
     def with_plan(self, plan: dict[str, str]) -> "Codes":
         """The same codes, with another choice among each linear's candidates."""
-        return Codes(self.folder, plan)
+        return Codes(self.folder, plan, self.device)
 
-    def layer(self, index: int) -> LayerCodes:
-        layer = LayerCodes({})
+    def layer(self, index: int, head: bool = True) -> LayerCodes:
+        tensors: dict[str, Tensor] = {}
+        layer = LayerCodes({}, tensors)
         parts: dict[str, dict[str, Tensor]] = {}
         for key, info in read_header(layer_file(self.folder, index)).items():
             kind, name, *part = key.split("/")
@@ -81,12 +109,12 @@ class Codes:
                 keys, values = read_tensor(info)
                 layer.cache_scales[name] = (keys.clone(), values.clone())
             elif kind == "changed" or kind == SOURCE == self.plan[name.removesuffix(".weight")]:
-                layer.tensors[name] = read_tensor(info)
+                tensors[name] = read_tensor(info)
             elif kind == self.plan.get(name):
                 parts.setdefault(name, {})[part[0]] = read_tensor(info)
         for name, found in sorted(parts.items()):
             layer.weights[name] = self._weight(self.plan[name], found)
-        if self.recipe.head is None or index < self.layer_count - 1:
+        if not head or self.recipe.head is None or index < self.layer_count - 1:
             return layer
         stored = read_header(self.folder / HEAD_FILE)
         found = {part: read_tensor(info) for part, info in stored.items()}
@@ -95,19 +123,22 @@ class Codes:
     def _weight(self, format: str, parts: dict[str, Tensor]) -> QuantizedWeight:
         return QuantizedWeight(self.recipe.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]
 
-    def overlay(self, index: int, inputs_of: InputsOf = own_inputs) -> Overlay:
-        return self.layer(index).overlay(self.recipe.rotate, inputs_of)
+    def overlay(self, index: int, inputs_of: InputsOf = own_inputs, head: bool = True) -> Overlay:
+        return self.layer(index, head).overlay(self.recipe.rotate, self.device, inputs_of)
 
     def facts(self, index: int) -> dict[str, Any]:
         with safe_open(layer_file(self.folder, index), "pt") as file:
             return json.loads(file.metadata()["facts"])
 
     def save(self, folder: Path) -> None:
+        # Here, so that the numerical core imports without the storage libraries.
+        from quant_pipeline.fs.digests import link_with_digest
+
         folder.mkdir(parents=True, exist_ok=True)
         for index in range(self.layer_count):
-            link_file(layer_file(self.folder, index), layer_file(folder, index))
+            link_with_digest(layer_file(self.folder, index), layer_file(folder, index))
         if self.recipe.head:
-            link_file(self.folder / HEAD_FILE, folder / HEAD_FILE)
+            link_with_digest(self.folder / HEAD_FILE, folder / HEAD_FILE)
         write_description(folder, self.recipe, self.plan, self.layer_count)
 
 
@@ -125,25 +156,19 @@ def write_description(folder: Path, recipe: Recipe, plan: dict[str, str], layers
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=1))
 
 
-def write_layer(
-    file: Path,
-    candidates: list[dict[str, QuantizedWeight]],
-    unquantized: dict[str, Tensor],
-    changed: dict[str, Tensor],
-    cache_scales: dict[str, tuple[Tensor, Tensor]],
-    facts: dict[str, Any],
-) -> None:
+def write_layer(file: Path, layer: FittedLayer) -> None:
     tensors = {
         f"{weight.format.name}/{name}/{part}": tensor
-        for weights in candidates
+        for weights in layer.candidates
         for name, weight in weights.items()
         for part, tensor in _parts(weight).items()
     }
-    tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in unquantized.items()}
-    tensors |= {f"changed/{name}": tensor for name, tensor in changed.items()}
-    tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in cache_scales.items()}
-    # Fused linears hold views of one tensor, which safetensors won't store.
-    save_whole(file, {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, facts)
+    tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in layer.unquantized.items()}
+    tensors |= {f"changed/{name}": tensor for name, tensor in layer.changed.items()}
+    tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in layer.cache_scales.items()}
+    # Fused linears share their scalars, and safetensors won't store a tensor twice.
+    apart = {key: one.cpu() if one.ndim else one.cpu().clone() for key, one in tensors.items()}
+    save_whole(file, apart, layer.facts)
 
 
 def write_head(folder: Path, head: QuantizedWeight) -> None:

@@ -5,16 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quant_pipeline.formats.scheme import Element
-
 ROWS = 32
 
 
 def quantize_block_with_triton(
-    targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
-) -> Tensor:
+    targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, grid: list[float]
+) -> None:
     batches, columns, rows = targets.shape
-    grid = (element.lowest, element.highest, element.min_normal, 2.0**-element.mantissa)
     launch = quantize_block_kernel[triton.cdiv(rows, ROWS), batches]
     with torch.cuda.device(targets.get_device()):
         launch(
@@ -28,7 +25,6 @@ def quantize_block_with_triton(
             triton.next_power_of_2(columns),
             ROWS,
         )
-    return targets
 
 
 @triton.jit

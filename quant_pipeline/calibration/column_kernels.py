@@ -1,53 +1,54 @@
-"""`gptq.quantize_block`, compiled: by Numba for a CPU, and by Triton for CUDA."""
+"""`gptq.quantize_block`, compiled: by Numba for a CPU, and by Triton for CUDA.
+
+It is a torch operator, so that the profiler and the estimator each see it as one step.
+"""
 
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from shutil import which
 
-import numba
-import numpy as np
+import torch
 from torch import Tensor
 
-from quant_pipeline.formats.rounding import EXPONENT_BITS
 from quant_pipeline.formats.scheme import Element
+
+OPERATOR = "quant_pipeline::quantize_block"
+SCHEMA = "(Tensor(a!) targets, Tensor anchor, Tensor scales, Tensor feedback, float[] grid) -> ()"
+
+torch.library.define(OPERATOR, SCHEMA)
+
+
+@torch.library.impl(OPERATOR, "default")
+def _launch(targets: Tensor, *others: object) -> None:
+    # Importing either compiler takes a second or so.
+    if targets.is_cuda:
+        from quant_pipeline.calibration.column_kernel_triton import quantize_block_with_triton
+
+        quantize_block_with_triton(targets, *others)  # type: ignore[arg-type]
+    elif targets.is_cpu:
+        from quant_pipeline.calibration.column_kernel_numba import quantize_block_with_numba
+
+        quantize_block_with_numba(targets, *others)  # type: ignore[arg-type]
 
 
 @cache
 def compiled_kernel(device: str) -> Callable[..., Tensor] | None:
-    if device == "cpu":
-        return quantize_block_with_numba
     # Triton builds its launcher with a C compiler, which a slim image may lack.
-    if device == "cuda" and find_spec("triton") and (which("gcc") or which("clang")):
-        from quant_pipeline.calibration.column_kernel_triton import quantize_block_with_triton
+    compilers = {
+        "cpu": find_spec("numba"),
+        "cuda": find_spec("triton") and (which("gcc") or which("clang")),
+        "meta": True,
+    }
+    return _quantize_block if compilers.get(device) else None
 
-        return quantize_block_with_triton
-    return None
+
+def grid_of(element: Element) -> list[float]:
+    return [element.lowest, element.highest, element.min_normal, 2.0**-element.mantissa]
 
 
-def quantize_block_with_numba(
+def _quantize_block(
     targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
 ) -> Tensor:
-    grid = (element.lowest, element.highest, element.min_normal, 2.0**-element.mantissa)
-    arrays = (tensor.numpy() for tensor in (targets, anchor, scales, feedback))
-    _quantize_block(*arrays, *map(np.float32, grid))
+    torch.ops.quant_pipeline.quantize_block(targets, anchor, scales, feedback, grid_of(element))
     return targets
-
-
-@numba.njit(cache=True, error_model="numpy")
-def _quantize_block(targets, anchor, scales, feedback, lowest, highest, min_normal, spacing):  # type: ignore[no-untyped-def]
-    batches, columns, rows = targets.shape
-    scaled, octave, error = np.empty((3, rows), np.float32)
-    for b in range(batches):
-        for j in range(columns):
-            for r in range(rows):
-                scaled[r] = min(max(targets[b, j, r] / scales[b, j, r], lowest), highest)
-            np.bitwise_and(scaled.view(np.int32), np.int32(EXPONENT_BITS), octave.view(np.int32))
-            for r in range(rows):
-                step = max(octave[r], min_normal) * spacing
-                targets[b, j, r] = np.rint(scaled[r] / step) * step * scales[b, j, r]
-                error[r] = anchor[b, j, r] - targets[b, j, r]
-            for later in range(j + 1, columns):
-                share, target = feedback[b, later, j], targets[b, later]
-                for r in range(rows):
-                    target[r] += share * error[r]

@@ -1,11 +1,10 @@
 """Nearest rounding straight from the files, a matrix at a time. The model is never run."""
 
 from collections import defaultdict
-from itertools import chain
 
 import torch
 
-from quant_pipeline.calibration.codes import layer_file, write_head, write_layer
+from quant_pipeline.calibration.codes import FittedLayer, layer_file, write_head, write_layer
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import RTN
@@ -15,36 +14,52 @@ from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.ranks import Ranks, acting_as, ranks
 from quant_pipeline.progress import track
 
 
 def round_weights(job: Job) -> None:
+    """The ranks take the layers in turn, and each writes its own."""
+    group = ranks()
+    with acting_as(Ranks()):
+        _round_layers(
+            job, range(group.index, job.model.inventory.layer_count, group.count), group.is_first
+        )
+
+
+def _round_layers(job: Job, layers: range, is_first: bool) -> None:
     model, recipe = job.model, job.recipe
-    formats = recipe.schemes(recipe.plan())
-    # By layer. The members of a fused matrix are read together if they share a global scale.
-    matrices: dict[int, dict[str, list[Linear]]] = defaultdict(lambda: defaultdict(list))
+    by_layer: dict[int, list[Linear]] = defaultdict(list)
     for linear in map(model.inventory.linears.__getitem__, recipe.linears):
-        is_shared = formats[linear.name].weights.global_scale
-        matrices[linear.layer][linear.fused if is_shared else linear.name].append(linear)
+        by_layer[linear.layer].append(linear)
     sources = {model.inventory.linears[name].source for name in recipe.linears}
     for name in sorted(model.inventory.views.keys() & model.headers.keys() - sources):
         refuse_unusable_weights({name: read_plain(model.headers[name])})
-    for index in track(range(model.inventory.layer_count), "Rounding"):
+    for index in track(layers, "Rounding") if is_first else layers:
         if (file := layer_file(job.out, index)).exists():  # From a run that was interrupted.
             continue
-        kept = job.released([*chain(*matrices[index].values())], job.plans[0])
-        candidates = [
-            _round(job, linears, formats[linears[0].name], recipe.rotate)
-            for linears in matrices[index].values()
-            if linears[0].name not in kept
-        ]
+        fitted = round_matrices(job, by_layer[index])
         model.refuse_if_changed()
-        facts = {"fold_error": {}, "tokens": {}, "kept_as_released": len(kept)}
-        write_layer(file, [*candidates, kept], {}, {}, {}, facts)
-    if recipe.head:
+        write_layer(file, fitted)
+    if recipe.head and is_first:
         head = model.inventory.head
         write_head(job.out, _round(job, [head], recipe.scheme(recipe.head), None)[head.name])
         model.refuse_if_changed()
+
+
+def round_matrices(job: Job, linears: list[Linear]) -> FittedLayer:
+    """Of one layer. The members of a fused matrix are read together if they share a scale."""
+    formats = job.formats(job.plans[0], {linear.name for linear in linears})
+    kept, matrices = job.released(linears, job.plans[0]), defaultdict(list)
+    for linear in (linear for linear in linears if linear.name not in kept):
+        is_shared = formats[linear.name].weights.global_scale
+        matrices[linear.fused if is_shared else linear.name].append(linear)
+    with acting_as(Ranks()):
+        rounded = [
+            _round(job, own, formats[own[0].name], job.recipe.rotate) for own in matrices.values()
+        ]
+    facts = {"fold_error": {}, "tokens": {}, "kept_as_released": len(kept)}
+    return FittedLayer([*rounded, kept], {}, {}, {}, facts)
 
 
 def _round(

@@ -1,22 +1,31 @@
 """Quantizing linears that share an input as one matrix, and equal-sized experts as one batch."""
 
 import logging
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.gptq import damped, gptq
+from quant_pipeline.calibration.gptq import Factors, damped, factorize, gptq
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.memory import how_many
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.rtn import global_scales
 
 # Shares of the diagonal to add to a Hessian that rounding has left without a Cholesky factor.
 EXTRA_DAMPING = (0.0, 0.1, 1.0)
+# The float32 copies of its rows that the solver holds at its peak.
+SOLVER_COPIES = 10
+# Each piece of a matrix takes a loop over its columns, so it is better to run out than to crawl.
+MOST_PIECES = 8
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +38,28 @@ def fit(
     format: Format,
     method: Method,
 ) -> dict[str, QuantizedWeight]:
-    """`weight[i]` holds the rows of all of `groups[i]`, whose inputs have `hessian[i]`."""
+    """`weight[i]` holds the rows of all of `groups[i]`, whose inputs have `hessian[i]`.
+
+    The ranks each round some rows, and all get every code, in host memory.
+    """
     quantizer, rows = format.weights, [linear.rows for linear in groups[0]]
     whole = global_scales(groups[0], weight.split(rows, 1), quantizer)
     if whole:
         weight = torch.cat([p / s for p, s in zip(weight.split(rows, 1), whole, strict=True)], 1)
-    if hessian is None or not method.compensate:
-        codes, scales = _nearest(weight, quantizer)
-    else:
-        codes, scales = _gptq_until_factored(groups, weight, hessian, quantizer, method)
-        codes = e4m3.encode(codes)
+        whole = [scales.cpu() for scales in whole]
+    factors = (
+        _factors(groups, hessian, method) if hessian is not None and method.compensate else None
+    )
+    own = weight[:, ranks().share(weight.shape[1], quantizer.block[0] or 1)]
+    pieces = [*_round_rows(own, factors, quantizer, method)]
+    codes, scales = to_host(ranks().join([one for one, _ in pieces], 1, sum(rows))), None
+    if quantizer.scale_type:
+        size = quantizer.scale_grid(sum(rows), 1)[0]
+        scales = to_host(ranks().join([one for _, one in pieces], 1, size))
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
-    input_scale = static_input_scale(input_amax, format.calibrated_inputs)
+    input_scale = static_input_scale(
+        input_amax if input_amax is None else input_amax.cpu(), format.calibrated_inputs
+    )
     return {
         linear.name: QuantizedWeight(
             format,
@@ -54,32 +73,33 @@ def fit(
     }
 
 
-def _nearest(weight: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | None]:
-    """A CPU takes a few rows at a time, which stay in its cache from the first step to the last."""
+def _round_rows(
+    weight: Tensor, factors: Factors | None, quantizer: Quantizer, method: Method
+) -> Iterator[tuple[Tensor, Any]]:
+    """E4M3 codes and any block scales, for as many rows at a time as there is memory for."""
     block = quantizer.block[0] or 1
-    rows = block * max(1, e4m3.CPU_CHUNK // (block * weight[:, 0].numel()))
-    codes, scales = [], []
-    for piece in weight.split(rows, 1) if weight.is_cpu else [weight]:
-        values, own = round_to_nearest(piece.float(), quantizer)
-        codes.append(e4m3.encode(values))
-        scales += [] if own is None else [own]
-    return torch.cat(codes, 1), torch.cat(scales, 1) if scales else None
-
-
-def _gptq_until_factored(
-    groups: list[list[Linear]],
-    weight: Tensor,
-    hessian: Tensor,
-    quantizer: Quantizer,
-    method: Method,
-) -> tuple[Tensor, Tensor | None]:
-    for share in EXTRA_DAMPING:
-        codes, scales = gptq(
-            weight, damped(hessian, share) if share else hessian, quantizer, method
+    in_a_block = block * weight.shape[0] * weight.shape[2]
+    most = max(1, weight.shape[1] // block)
+    if factors is None and weight.is_cpu:  # So few stay in the cache from first step to last.
+        most = max(1, e4m3.CPU_CHUNK // in_a_block)
+    fitting = how_many(4 * SOLVER_COPIES * in_a_block, most, weight.device)
+    rows = block * max(fitting, most // MOST_PIECES)
+    for first in range(0, weight.shape[1], rows):
+        piece = weight[:, first : first + rows].float()
+        values, scales = (
+            gptq(piece, factors, quantizer, method)
+            if factors
+            else round_to_nearest(piece, quantizer)
         )
-        if not (failed := codes[:, 0, 0].isnan()).any():
-            return codes, scales
-        name = groups[int(failed.int().argmax())][0].name
+        yield e4m3.encode(values), scales
+
+
+def _factors(groups: list[list[Linear]], hessian: Tensor, method: Method) -> Factors:
+    for share in EXTRA_DAMPING:
+        factors = factorize(damped(hessian, share) if share else hessian, method)
+        if not factors.failed.any():
+            return factors
+        name = groups[int(factors.failed.argmax())][0].name
         logger.warning("The Hessian of %s could not be factored, and needs more damping.", name)
     raise Refusal(
         f"The Hessian of {name} has no Cholesky factor, however it is damped.",

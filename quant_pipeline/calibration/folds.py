@@ -1,11 +1,14 @@
 """Changing the basis of the channels between two parts of a layer, without changing the layer."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.models.layer import Layer
+from quant_pipeline.models.layer import Layer, Transform
+from quant_pipeline.models.lazy import LazyTensors
 
 
 @dataclass(frozen=True)
@@ -58,22 +61,22 @@ def storable(fold: Fold, layer: Layer) -> Fold:
     return replace(fold, scale=torch.where(nudged.isfinite() & (nudged > 0), nudged, 1.0))
 
 
-def folded_tensors(layer: Layer, folds: list[Fold]) -> dict[str, Tensor]:
+def folded_tensors(layer: Layer, folds: list[Fold]) -> LazyTensors:
     """The float32 tensors that these folds change, by checkpoint name."""
-    changed: dict[str, Tensor] = {}
-
-    def current(name: str) -> Tensor:
-        return changed[name] if name in changed else layer.tensor(name).float()
-
-    def tensors_of(module: str) -> list[str]:
-        return [name for name in (f"{module}.weight", f"{module}.bias") if name in layer.views]
-
+    steps: dict[str, list[Transform]] = defaultdict(list)
     for fold in folds:
         link = fold.link
-        for name in tensors_of(link.producer):
-            offset = link.gain_offset if link.gain_offset and name.endswith(".weight") else 0.0
-            channels_last = current(name).movedim(0, -1) + offset
-            changed[name] = (fold.activations(channels_last) - offset).movedim(-1, 0)
+        for part, offset in (("weight", link.gain_offset or 0.0), ("bias", 0.0)):
+            if (name := f"{link.producer}.{part}") in layer.views:
+                steps[name].append(partial(_fold_outputs, fold, offset))
         for reader in link.readers:
-            changed[f"{reader}.weight"] = fold.weights(current(f"{reader}.weight"))
-    return changed
+            steps[f"{reader}.weight"].append(fold.weights)
+
+    def folded(name: str) -> Tensor:
+        return reduce(lambda tensor, step: step(tensor), steps[name], layer.tensor(name).float())
+
+    return LazyTensors({name: partial(folded, name) for name in steps})
+
+
+def _fold_outputs(fold: Fold, offset: float, tensor: Tensor) -> Tensor:
+    return (fold.activations(tensor.movedim(0, -1) + offset) - offset).movedim(-1, 0)

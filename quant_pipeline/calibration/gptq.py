@@ -5,12 +5,15 @@ tokens. Each column's rounding error is made up for by the columns not yet round
 
 1. `accumulate_hessian` sums H while the layer runs.
 2. `damped` makes it invertible.
-3. `gptq` sorts the columns (act order), factors H and fixes the scales.
-4. `quantize_columns` rounds the columns in lazy batches, and `quantize_block` those of one batch.
+3. `factorize` sorts the columns (act order) and factors H.
+4. `gptq` fixes the scales of some rows. Rows don't affect each other.
+5. `quantize_columns` rounds the columns in lazy batches, and `quantize_block` those of one batch.
 
 This is the LDLQ form (Chee et al., 2023), which gives the same codes from one Cholesky factor
 and no inverse. Tensors have a leading batch axis, so that equal-sized experts are solved at once.
 """
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,25 +23,40 @@ from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.scales import block_scales
 from quant_pipeline.formats.rounding import round_to_grid, scale_blocks_
 from quant_pipeline.formats.scheme import Element, Quantizer
-from quant_pipeline.models.arithmetic import linear
+from quant_pipeline.models.arithmetic import linear, wide_product
 
-# Rows of H that a CPU computes at a time, skipping what lies below the diagonal.
-PANEL = 384
+# Rows of H that are computed at a time, skipping what lies below the diagonal.
+PANEL_ON_CPU, PANEL_ON_GPU = 384, 4096
 # Columns in one lazy batch.
 BLOCK = 64
 
 
+@dataclass(frozen=True)
+class Factors:
+    """All that rounding needs of H. Matrices are in act order."""
+
+    act_order: Tensor
+    # How much of each earlier column's error a column makes up for.
+    feedback: Tensor
+    # What each column's rounding error costs, in the weights' own order.
+    importance: Tensor
+    # H over its diagonal, for descent.
+    coupling: Tensor | None
+    # Nonzero for each H that has no factor. Raising here would make a GPU wait.
+    failed: Tensor
+
+
 def accumulate_hessian(upper: Tensor, x: Tensor) -> None:
-    """Add x' x, for float32 x [token, column], to the upper panels. `symmetric` completes them."""
-    channels = x.T.contiguous()
-    panel = PANEL if x.is_cpu else len(channels)
+    """Add x' x, for x [token, column], to the upper panels. `symmetric_` completes them."""
+    channels = x.T.contiguous().float() if x.is_cpu else x.T
+    panel = PANEL_ON_CPU if x.is_cpu else PANEL_ON_GPU
     for first in range(0, len(channels), panel):
         rows = slice(first, first + panel)
-        upper[rows, first:] += linear(channels[rows], channels[first:])
+        upper[rows, first:] += wide_product(channels[rows], channels[first:])
 
 
-def symmetric(upper: Tensor) -> Tensor:
-    return upper.triu() + upper.triu(1).T
+def symmetric_(upper: Tensor) -> Tensor:
+    return upper.triu_().add_(upper.triu(1).T)
 
 
 def damped(hessian: Tensor, share: float) -> Tensor:
@@ -52,44 +70,45 @@ def damped(hessian: Tensor, share: float) -> Tensor:
     return hessian
 
 
-def gptq(
-    weight: Tensor, hessian: Tensor, quantizer: Quantizer, method: Method
-) -> tuple[Tensor, Tensor | None]:
-    """Codes and block scales for weights [batch, row, column], once divided by a global scale.
-
-    Codes are NaN where H can't be factored: raising here would make a GPU wait.
-    """
+def factorize(hessian: Tensor, method: Method) -> Factors:
     # The busiest inputs go first, while the most columns remain to absorb their errors. Blocks
     # stay where they are (static groups), so the order is never exported.
     act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
-    restore = act_order.argsort()
-    hessian = _take(_take(hessian, act_order).mT, act_order)
 
-    # H = U U', with U upper triangular. Column j of U, over its pivot, says how much of each
-    # earlier column's error column j makes up for.
-    lower, failed = torch.linalg.cholesky_ex(hessian.flip(1, 2))
-    factor = lower.flip(1, 2)
-    pivots = factor.diagonal(dim1=1, dim2=2)
-    feedback = (factor / pivots[:, None]).mT
-
+    # H = U U', with U upper triangular. Column j of U, over its pivot, is column j's feedback.
+    factor, failed = torch.linalg.cholesky_ex(_reordered(hessian, act_order.flip(1)))
+    factor = factor.flip(1, 2)
+    pivots = factor.diagonal(dim1=1, dim2=2).clone()
     # A column's rounding error costs its pivot squared: the rest of it is compensated.
-    importance = pivots.square().gather(1, restore) if method.search_scales else None
+    importance = pivots.square().gather(1, act_order.argsort())
+    coupling = None
+    if method.descent_sweeps:
+        coupling = _reordered(hessian, act_order)
+        coupling /= coupling.diagonal(dim1=1, dim2=2)[..., None].clone()
+    return Factors(act_order, factor.div_(pivots[:, None]).mT, importance, coupling, failed)
+
+
+def gptq(
+    weight: Tensor, factors: Factors, quantizer: Quantizer, method: Method
+) -> tuple[Tensor, Tensor | None]:
+    """Codes and block scales for weights [batch, row, column], once divided by a global scale."""
+    act_order, coupling = factors.act_order, factors.coupling
+    importance = factors.importance if method.search_scales else None
     scales = block_scales(weight, quantizer, importance) if quantizer.scale_type else None
 
     # From here on, tensors are [batch, column, row].
     steps = _take(scale_blocks_(torch.ones_like(weight), scales).mT, act_order)
     wanted = _take(weight.mT, act_order)
-    values = quantize_columns(wanted, wanted, steps, feedback, quantizer.element)
+    values = quantize_columns(wanted, wanted, steps, factors.feedback, quantizer.element)
 
     # Beyond the paper: coordinate descent on the same loss, by the same loop.
     for _ in range(method.descent_sweeps):
-        coupling = hessian / hessian.diagonal(dim1=1, dim2=2)[..., None]
+        assert coupling is not None
         optimum = values + linear(coupling, (wanted - values).mT)
         values = quantize_columns(optimum, values, steps, coupling, quantizer.element)
 
     codes = round_to_grid(values / steps, quantizer.element)
-    codes.masked_fill_(failed[:, None, None] != 0, torch.nan)
-    return _take(codes, restore).mT, scales
+    return _take(codes, act_order.argsort()).mT, scales
 
 
 def quantize_columns(
@@ -126,6 +145,10 @@ def quantize_block(
         error = anchor[:, j] - targets[:, j]
         targets[:, j + 1 :].addcmul_(feedback[:, j + 1 :, j, None], error[:, None])
     return targets
+
+
+def _reordered(hessian: Tensor, order: Tensor) -> Tensor:
+    return _take(hessian, order).gather(2, order[:, None].expand_as(hessian))
 
 
 def _take(matrices: Tensor, order: Tensor) -> Tensor:

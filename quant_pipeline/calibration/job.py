@@ -1,11 +1,12 @@
 """One calibration: what it reads, what it is asked for, and where it writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.released import released_codes
-from quant_pipeline.formats import Format
+from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.streaming import StreamedModel
@@ -21,6 +22,18 @@ class Job:
     # The plan to fit, then any others whose codes are wanted on the same folds.
     plans: list[dict[str, str]]
     out: Path
+
+    @classmethod
+    def for_recipe(
+        cls, model: StreamedModel, recipe: Recipe, out: Path, method: Method | None = None
+    ) -> Self:
+        method = method or method_for(recipe.method, recipe.scheme(recipe.format))
+        plans = [recipe.plan()]
+        if recipe.wider is not None:
+            plans.append(recipe.plan(recipe.wider) | dict.fromkeys(recipe.pinned, SOURCE))
+            # A candidate can't be fitted to neighbours that the search hasn't chosen yet.
+            method = replace(method, sequential=False)
+        return cls(model, recipe, method, plans, out)
 
     def method_for(self, format: Format) -> Method:
         """A pinned format gets the steps that suit it. The search's candidates share theirs."""

@@ -1,19 +1,23 @@
 """The first half of calibrating a layer: watch the original run, then fold."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, folded_tensors, storable
 from quant_pipeline.calibration.methods import Methods
-from quant_pipeline.calibration.observer import Inputs, Observer
+from quant_pipeline.calibration.observer import Inputs
 from quant_pipeline.calibration.smoothing import choose_fold
 from quant_pipeline.calibration.tracing import Wiring
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Layer, Overlay
+from quant_pipeline.models.ranks import ranks
 
 SAMPLE_WEIGHT_ROWS = 1024
 # Fewer sampled tokens than this say too little about a channel to scale it by.
@@ -24,42 +28,50 @@ FEWEST_SAMPLED_TOKENS = 16
 class ObservedLayer:
     original: Layer
     wiring: Wiring
-    observer: Observer
+    # By the first linear of each group.
+    inputs: dict[str, Inputs]
     # By each linear that reads the folded channels.
     folds: dict[str, Fold]
     # Float32, by checkpoint name.
-    folded: dict[str, Tensor]
+    folded: Mapping[str, Tensor]
     rotation: int | None
 
+    @cached_property
     def groups(self) -> list[list[Linear]]:
         """Linears that share an input."""
         linears = {linear.name: linear for linear in self.original.linears}
         return [[linears[name] for name in group] for group in self.wiring.inputs]
 
-    def inputs(self, leader: Linear) -> Inputs:
-        unseen = Inputs(torch.zeros(leader.columns, device=self.original.device))
-        return self.observer.inputs.get(leader.name, unseen)
-
     def fold_input(self, leader: Linear, x: Tensor) -> Tensor:
-        return self.folds[leader.name].activations(x) if leader.name in self.folds else x
+        """In the basis that the codes are in."""
+        folded = self.folds[leader.name].activations(x) if leader.name in self.folds else x
+        return rotate(folded, self.rotation)
+
+    def input_amax(self, leader: Linear) -> Tensor:
+        return self.inputs[leader.name].amax_after(lambda x: self.fold_input(leader, x))
 
     def weight(self, linears: list[Linear]) -> Tensor:
         """Their folded and rotated weights, as one float32 matrix."""
-        parts = [self.folded.get(one.weight, self.original.tensor(one.weight)) for one in linears]
+        parts = [
+            self.folded[one.weight]
+            if one.weight in self.folded
+            else self.original.tensor(one.weight)
+            for one in linears
+        ]
         return rotate(torch.cat(parts).float(), self.rotation)
 
 
 def fold_layer(
     layer: Layer,
     wiring: Wiring,
-    observer: Observer,
+    inputs: dict[str, Inputs],
     formats: dict[str, Format],
     methods: Methods,
     rotation: int | None,
 ) -> ObservedLayer:
-    folds = []
-    for link in wiring.links:
-        seen = [observer.inputs[name] for name in link.readers if name in observer.inputs]
+    folds = {}
+    for number, link in [*enumerate(wiring.links)][ranks().index :: ranks().count]:
+        seen = [inputs[name] for name in link.readers if name in inputs and inputs[name].tokens]
         readers = [name for name in link.readers if name in formats]
         if not (seen and readers):
             continue
@@ -69,20 +81,21 @@ def fold_layer(
         if not (method.smoothing or (method.rotate_heads and link.mixable)):
             continue
         weights = [layer.tensor(f"{name}.weight") for name in readers]
-        x = torch.cat(max(seen, key=lambda inputs: inputs.tokens).sample)
+        x = torch.cat(max(seen, key=lambda one: one.tokens).sample).float()
         if len(x) >= FEWEST_SAMPLED_TOKENS:
             stride = max(1, sum(map(len, weights)) // SAMPLE_WEIGHT_ROWS) | 1
             sample = torch.cat([weight[::stride] for weight in weights]).float()
-            folds.append(storable(choose_fold(link, x, sample, format, method), layer))
-    by_reader = {reader: fold for fold in folds for reader in fold.link.readers}
-    return ObservedLayer(layer, wiring, observer, by_reader, folded_tensors(layer, folds), rotation)
+            folds[number] = storable(choose_fold(link, x, sample, format, method), layer)
+    chosen = [fold for _, fold in sorted(chain(*(one.items() for one in ranks().gather(folds))))]
+    by_reader = {reader: fold for fold in chosen for reader in fold.link.readers}
+    return ObservedLayer(layer, wiring, inputs, by_reader, folded_tensors(layer, chosen), rotation)
 
 
-def fold_error(layer: Layer, tensors: dict[str, Tensor], probe: Batch) -> float:
+def fold_error(layer: Layer, tensors: Mapping[str, Tensor], probe: Batch) -> float:
     """How far these tensors move what the layer adds to its input, as a share of it."""
     if not tensors:
         return 0.0
-    wide = layer.in_float32()
+    wide, probe = layer.in_float32(), replace(probe, hidden=probe.hidden.float())
     before = wide.call(probe) - probe.hidden
     after = wide.with_overlay(Overlay(tensors)).call(probe) - probe.hidden
     errors = (after - before).norm(dim=-1) / before.norm(dim=-1).clamp(min=1e-30)

@@ -1,15 +1,16 @@
 """What calibration needs to know of the inputs that a layer's linears get."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.gptq import accumulate_hessian, symmetric
+from quant_pipeline.calibration.gptq import accumulate_hessian, symmetric_
 from quant_pipeline.calibration.tracing import Wiring
-from quant_pipeline.models.layer import FusedLinears, LayerHook, Transform
-from quant_pipeline.models.memory import keep
+from quant_pipeline.models.layer import FusedLinears, Layer, LayerHook, Transform
+from quant_pipeline.models.ranks import ranks
 
 # A token whose input is this many times the median's size counts as if it were no larger.
 # Attention sinks are thousands of times larger, and would otherwise be all that gets fitted.
@@ -24,23 +25,20 @@ class Inputs:
 
     # The largest magnitude of each channel.
     amax: Tensor
-    hessian: Tensor | None = None
     tokens: int = 0
     # Evenly spaced tokens, weighted as in the Hessian.
     sample: list[Tensor] = field(default_factory=list)
 
-    def transformed(self, transform: Transform) -> "Inputs":
-        """The peaks and Hessian after a linear change of basis."""
+    def amax_after(self, transform: Transform) -> Tensor:
+        """The largest magnitude after a linear change of basis."""
         # Under mixed signs, a rotation of the peaks bounds those of the rotated tokens in practice.
         signs = torch.randint(2, self.amax.shape, generator=torch.Generator().manual_seed(0))
-        amax = transform(self.amax * (2 * signs.to(self.amax.device) - 1)).abs()
-        hessian = None if self.hessian is None else transform(transform(self.hessian).T)
-        return replace(self, amax=amax, hessian=hessian)
+        return transform(self.amax * (2 * signs.to(self.amax.device) - 1)).abs().max()
 
 
 def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
     """What to multiply each token by before fitting to it, as a column."""
-    sizes = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
+    sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     weights = (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
     if feeds_attention:
         # Every later token attends to the first, so an error in its key or value reaches them all.
@@ -48,54 +46,60 @@ def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
     return weights.view(-1, 1)
 
 
+def weighted(x: Tensor, weights: Tensor | None) -> Tensor:
+    """[token, channel]. Half precision becomes bfloat16, whose products a GPU sums quickly."""
+    x = x.flatten(0, -2).to(torch.float32 if x.dtype == torch.float32 else torch.bfloat16)
+    return x if weights is None else x * weights.to(x.dtype)
+
+
 class Observer(LayerHook):
-    """Gathers all of it in the one pass that also advances the original model."""
+    """Gathers it in one pass. Linears with one input go by the first of them, their leader."""
 
     def __init__(
-        self, wiring: Wiring, tokens: int, hessians: set[str], whole: set[str], weigh: bool
+        self,
+        layer: Layer,
+        wiring: Wiring,
+        leaders: Collection[str],
+        hessians: Collection[str],
+        tokens: int,
+        weigh: bool,
     ) -> None:
-        """`hessians` and `whole` name the linears that need a Hessian, and every input kept."""
-        self.leaders = {group[0] for group in wiring.inputs}
-        self.attention_input = wiring.attention_input
-        self.writers = set(wiring.writers) if whole else set()
+        """`hessians` names the `leaders` that need one, and `tokens` counts those of all ranks."""
+        self.attention_input, self.weigh = wiring.attention_input, weigh
         self.stride = max(1, tokens // SAMPLE_ROWS) | 1
-        self.hessians, self.whole = wiring.leaders(hessians), wiring.leaders(whole)
-        self.weigh = weigh
-        # By the first linear of each group that shares an input.
-        self.inputs: dict[str, Inputs] = {}
-        # For a sequential fit: each batch's inputs, and what it added to the residual stream.
-        self.batches: dict[str, list[Tensor]] = {}
-        self.written: dict[str, list[Tensor]] = {}
+        zeros = partial(torch.zeros, device=layer.device)
+        widths = {linear.name: linear.columns for linear in layer.linears}
+        self.inputs = {name: Inputs(zeros(widths[name])) for name in leaders}
+        self.hessians = {name: zeros(widths[name], widths[name]) for name in hessians}
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
-        name = fused[0].name
-        if name in self.leaders:
-            self._observe(name, x)
-        y = multiply(x)
-        if name in self.writers:
-            self.written.setdefault(name, []).append(keep(y.clone()))
-        return y
+        if fused[0].name in self.inputs:
+            self._observe(fused[0].name, x)
+        return multiply(x)
 
     def _observe(self, name: str, x: Tensor) -> None:
-        if name in self.whole:
-            self.batches.setdefault(name, []).append(keep(x.clone()))
-        x = x.float()
-        weights = token_weights(x, name == self.attention_input) if self.weigh else 1.0
-        x = x.flatten(0, -2)
-        amax = x.abs().amax(0)
-        seen = self.inputs.setdefault(name, Inputs(amax))
-        seen.amax = torch.maximum(seen.amax, amax)
-        x = x * weights
+        seen = self.inputs[name]
+        torch.maximum(seen.amax, x.flatten(0, -2).abs().amax(0), out=seen.amax)
+        x = weighted(x, token_weights(x, name == self.attention_input) if self.weigh else None)
         seen.sample.append(x[-seen.tokens % self.stride :: self.stride].clone())
         seen.tokens += len(x)
         if name in self.hessians:
-            if seen.hessian is None:
-                seen.hessian = x.new_zeros(x.shape[1], x.shape[1])
-            accumulate_hessian(seen.hessian, x)
+            accumulate_hessian(self.hessians[name], x)
 
     def finish(self) -> None:
+        """Join what the ranks saw."""
+        for hessian in self.hessians.values():
+            symmetric_(ranks().sum_(hessian))
         for seen in self.inputs.values():
-            seen.hessian = None if seen.hessian is None else symmetric(seen.hessian)
+            seen.sample = seen.sample and [torch.cat(seen.sample)]
+        everyones = ranks().gather(self.inputs)
+        self.inputs = {name: _joined([one[name] for one in everyones]) for name in self.inputs}
+
+
+def _joined(parts: list[Inputs]) -> Inputs:
+    amax = torch.stack([one.amax for one in parts]).amax(0)
+    samples = [rows for one in parts for rows in one.sample]
+    return Inputs(amax, sum(one.tokens for one in parts), samples)
 
 
 class CacheRanges(LayerHook):

@@ -1,18 +1,28 @@
-"""Calibrating one decoder layer: observe, fold, fit, write."""
+"""Calibrating one decoder layer.
 
-from collections import defaultdict
+1. Run the original, and observe the inputs of its linears.
+2. Choose the folds.
+3. Fit the linears that stand alone, a chunk at a time. Each further chunk takes another pass.
+4. With a sequential method, fit the others in order.
+5. Advance the streams, each in its own buffers.
+"""
+
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import LayerCodes, layer_file, write_layer
-from quant_pipeline.calibration.independent import fit_independently
+from quant_pipeline.calibration.chunks import Chunk, hessian_chunks, solver_bytes
+from quant_pipeline.calibration.codes import FittedLayer, LayerCodes
+from quant_pipeline.calibration.independent import fit_independently, shared_input_amax
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.observed import ObservedLayer, fold_error, fold_layer
 from quant_pipeline.calibration.observer import CacheRanges, Observer
+from quant_pipeline.calibration.partial_forward import RESULT, Key, PartialForward, nothing
 from quant_pipeline.calibration.sequential import fit_sequentially
+from quant_pipeline.calibration.streams import Streams
 from quant_pipeline.calibration.tracing import Wiring
 from quant_pipeline.checkpoint.files import DTYPES
 from quant_pipeline.errors import Refusal
@@ -20,16 +30,16 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.finite import refuse_overflow
-from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.models.layer import HiddenStates, Layer, LayerHook, Overlay
+from quant_pipeline.models.lazy import LazyTensors, merged
+from quant_pipeline.models.memory import has_room
+from quant_pipeline.models.ranks import ranks
 
 
-def calibrate_layer(
-    job: Job, layer: Layer, wiring: Wiring, paths: list[HiddenStates], probe: Batch
-) -> list[HiddenStates]:
-    """Write the layer's file, and advance the original's stream and any quantized one."""
-    recipe, method = job.recipe, job.method
+def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) -> FittedLayer:
+    recipe, method, original = job.recipe, job.method, streams.original
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
     _refuse_unreached(layer, wiring, planned)
     kept = [job.released(layer.linears, plan) for plan in job.plans]
@@ -38,47 +48,107 @@ def calibrate_layer(
     experts = {linear.name for linear in layer.linears if linear.expert is not None}
     unordered = {*experts, *kept[0], *wiring.sharing_inputs_with(wiring.repeated)}
     in_order = planned - unordered if method.sequential else set()
-    alone = planned - in_order
+    alone = planned - in_order - set.intersection(*map(set, kept))
 
-    tokens = sum(batch.tokens.numel() for batch in paths[0])
-    hessians = alone - set.intersection(*map(set, kept)) if method.compensate else set()
-    observer = Observer(wiring, tokens, hessians, in_order, method.weigh_tokens)
-    following = [layer.run(paths[0], observer)]
-    refuse_overflow(layer.name, (batch.hidden for batch in following[0]))
-    observer.finish()
+    chunks = hessian_chunks(layer, wiring, alone) if method.compensate else [Chunk(alone, [])]
+    is_one_pass = len(chunks) == 1 and not in_order and not recipe.kv_cache
+    forwards = _forwards(layer, wiring, streams, in_order, is_one_pass, chunks)
+
+    def observe(leaders: list[str], chunk: Chunk) -> Observer:
+        observer = Observer(
+            layer, wiring, leaders, chunk.leaders, streams.tokens, method.weigh_tokens
+        )
+        for index, batch in enumerate(original):
+            if chunk is not chunks[0]:
+                layer.call(batch, observer)
+            else:
+                _run_original(layer, original, index, forwards[index], observer, is_one_pass)
+        observer.finish()
+        return observer
+
+    observer = observe([group[0] for group in wiring.inputs], chunks[0])
     # A refit keeps the folds that its plan was chosen on.
     folded_for = job.formats(recipe.plan(), planned)
-    observed = fold_layer(layer, wiring, observer, folded_for, job.method_for, recipe.rotate)
-    stored = {name: _as_stored(job.model, name, t) for name, t in observed.folded.items()}
+    observed = fold_layer(layer, wiring, observer.inputs, folded_for, job.method_for, recipe.rotate)
+    stored = LazyTensors(
+        {name: partial(_as_stored, job, observed, name) for name in observed.folded}
+    )
     refuse_overflow(f"Once smoothed, {layer.name}", stored.values())
-    folded = layer.with_overlay(Overlay(stored))
-    cache_scales = _cache_scales(folded, paths[0]) if recipe.kv_cache else {}
 
-    candidates = [
-        fit_independently(observed, job.formats(plan, alone - own.keys()), job.method_for)
-        | _with_input_scales(own, observed)
-        for plan, own in zip(job.plans, kept, strict=True)
-    ]
-    if method.sequential:
-        so_far = LayerCodes(candidates[0], {}, cache_scales).overlay(recipe.rotate)
-        formats = job.formats(job.plans[0], in_order)
-        original, quantized = paths
-        fitted, quantized = fit_sequentially(
-            observed, folded.with_overlay(so_far), original, quantized, formats, job.method_for
+    amax = shared_input_amax(observed)
+    candidates = [_with_input_scales(own, observed, amax) for own in kept]
+    for chunk in chunks:
+        hessians = (observer if chunk is chunks[0] else observe(chunk.leaders, chunk)).hessians
+        for plan, fitted in zip(job.plans, candidates, strict=True):
+            formats = job.formats(plan, chunk.linears - fitted.keys())
+            fitted |= fit_independently(observed, formats, hessians, amax, job.method_for)
+        hessians.clear()
+    cache_scales = _cache_scales(layer, stored, original) if recipe.kv_cache else {}
+
+    if streams.quantized:
+        so_far = LayerCodes(candidates[0], stored, cache_scales).overlay(
+            recipe.rotate, layer.device
         )
-        candidates.append(fitted)
-        refuse_overflow(f"Once quantized, {layer.name}", (batch.hidden for batch in quantized))
-        following.append(quantized)
+        candidates[0] |= fit_sequentially(
+            observed,
+            layer.with_overlay(so_far),
+            forwards,
+            streams.quantized,
+            job.formats(job.plans[0], in_order),
+            job.method_for,
+            streams.probe,
+            solver_bytes(layer.linears),
+        )
+        refuse_overflow(f"Once quantized, {layer.name}", (one.hidden for one in streams.quantized))
+    for index, _ in () if is_one_pass else enumerate(original):
+        original.overwrite(index, forwards[index].finish(layer))
+
     weights = {f"{name}.weight" for name in planned}
-    changed = {name: tensor for name, tensor in stored.items() if name not in weights}
+    changed = {name: to_host(stored[name]) for name in stored if name not in weights}
     may_stay = recipe.wider is not None or SOURCE in job.plans[0].values()
-    unquantized = {name: stored[name] for name in weights & stored.keys() if may_stay}
-    facts = _input_facts(observed, planned)
-    facts["fold_error"] = {layer.name: fold_error(layer, observed.folded | changed, probe)}
-    facts["kept_as_released"] = len(kept[0])
-    file = layer_file(job.out, layer.index)
-    write_layer(file, candidates, unquantized, changed, cache_scales, facts)
-    return following
+    unquantized = {name: to_host(stored[name]) for name in stored if may_stay and name in weights}
+    facts = _input_facts(observed, planned) | {"kept_as_released": len(kept[0])}
+    if ranks().is_first:
+        error = fold_error(layer, merged(observed.folded, changed), streams.probe)
+        facts["fold_error"] = {layer.name: error}
+    streams.advance_probe(layer)
+    return FittedLayer(candidates, unquantized, changed, cache_scales, facts)
+
+
+def _forwards(
+    layer: Layer,
+    wiring: Wiring,
+    streams: Streams,
+    in_order: set[str],
+    is_one_pass: bool,
+    chunks: list[Chunk],
+) -> list[PartialForward]:
+    """The original's batches. If there is room, they remember what is needed of them later."""
+    needed: set[Key] = {RESULT}
+    needed.update(("input", name) for name in wiring.leaders(in_order))
+    needed.update(("output", name) for name in wiring.writers if in_order)
+    remembers = nothing
+    if not is_one_pass and len(chunks) == 1:
+        trial = PartialForward(streams.probe, needed.__contains__)
+        trial.run(layer, LayerHook())
+        size = trial.nbytes * streams.original.token_count // streams.probe.tokens.numel()
+        later = chunks[0].nbytes + layer.nbytes + solver_bytes(layer.linears)
+        remembers = needed.__contains__ if has_room(size + later, layer.device) else nothing  # type: ignore[assignment]
+    return [PartialForward(batch, remembers) for batch in streams.original.batches]
+
+
+def _run_original(
+    layer: Layer,
+    states: HiddenStates,
+    index: int,
+    forward: PartialForward,
+    observer: Observer,
+    advance: bool,
+) -> None:
+    following = forward.run(layer, observer)
+    refuse_overflow(layer.name, [following.hidden])
+    if advance:
+        states.overwrite(index, following)
 
 
 def _never_folded(job: Job, layer: Layer, kept: list[dict[str, QuantizedWeight]]) -> set[str]:
@@ -89,18 +159,13 @@ def _never_folded(job: Job, layer: Layer, kept: list[dict[str, QuantizedWeight]]
 
 
 def _with_input_scales(
-    weights: dict[str, QuantizedWeight], observed: ObservedLayer
+    weights: dict[str, QuantizedWeight], observed: ObservedLayer, amax: dict[str, Tensor]
 ) -> dict[str, QuantizedWeight]:
-    """Engines keep one input scale for all of a layer's experts."""
-    peaks: dict[str, list[Tensor]] = defaultdict(list)
-    roles: dict[str, str] = {}
-    for group in observed.groups() if weights else ():
-        peaks[group[0].role].append(observed.inputs(group[0]).amax.max())
-        roles |= {linear.name: group[0].role for linear in group}
-    amax = {role: torch.stack(own).max() for role, own in peaks.items()}
+    peaks = {role: peak.cpu() for role, peak in amax.items()}
+    roles = {linear.name: group[0].role for group in observed.groups for linear in group}
     return {
         name: replace(
-            one, input_scale=static_input_scale(amax[roles[name]], one.format.calibrated_inputs)
+            one, input_scale=static_input_scale(peaks[roles[name]], one.format.calibrated_inputs)
         )
         for name, one in weights.items()
     }
@@ -115,27 +180,30 @@ def _refuse_unreached(layer: Layer, wiring: Wiring, planned: set[str]) -> None:
         )
 
 
-def _as_stored(model: StreamedModel, name: str, tensor: Tensor) -> Tensor:
-    linear = model.inventory.linears.get(name.removesuffix(".weight"))
-    dtype = model.headers[linear.source if linear else name].dtype
-    return tensor.to(getattr(torch, DTYPES[dtype][1]))
+def _as_stored(job: Job, observed: ObservedLayer, name: str) -> Tensor:
+    linear = job.model.inventory.linears.get(name.removesuffix(".weight"))
+    dtype = job.model.headers[linear.source if linear else name].dtype
+    return observed.folded[name].to(getattr(torch, DTYPES[dtype][1]))
 
 
-def _cache_scales(layer: Layer, states: HiddenStates) -> dict[str, tuple[Tensor, Tensor]]:
+def _cache_scales(
+    layer: Layer, folded: LazyTensors, states: HiddenStates
+) -> dict[str, tuple[Tensor, Tensor]]:
     """Measured on the folded layer, since a fold may have changed the values' basis."""
     attention = next((name for name in layer.views if ".self_attn." in name), None)
     if attention is None:
         return {}
-    ranges = CacheRanges()
+    layer, ranges = layer.with_overlay(Overlay(folded)), CacheRanges()
     for batch in states:
         layer.call(batch, ranges)
-    scales = None if ranges.amax is None else static_input_scale(ranges.amax, FP8)
+    peaks = [one for one in ranks().gather(ranges.amax) if one is not None]
+    scales = static_input_scale(torch.stack(peaks).amax(0).cpu(), FP8) if peaks else None
     module = attention.partition(".self_attn.")[0] + ".self_attn"
     return {} if scales is None else {module: (scales[0], scales[1])}
 
 
 def _input_facts(observed: ObservedLayer, planned: set[str]) -> dict[str, Any]:
-    inputs = {one.name: observed.inputs(group[0]) for group in observed.groups() for one in group}
+    inputs = {one.name: observed.inputs[own[0].name] for own in observed.groups for one in own}
     return {
         "tokens": {name: inputs[name].tokens for name in sorted(planned)},
         "input_peak": {name: inputs[name].amax.max().item() for name in sorted(planned)},

@@ -10,6 +10,7 @@ from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.rounding import ceil_power_of_two, in_blocks, storable_scales
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.decoding import Released, element_of
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.streaming import StreamedModel
@@ -31,7 +32,11 @@ def released_codes(
     for (_, format), group in fused.items():
         released = [one for one in map(model.released, group) if one and one.element]
         if len(released) == len(group) and (weights := recast(released, format)):
-            kept |= zip((linear.name for linear in group), weights, strict=True)
+            kept |= zip(
+                (linear.name for linear in group),
+                (one.moved(to_host) for one in weights),
+                strict=True,
+            )
     return kept
 
 

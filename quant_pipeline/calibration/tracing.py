@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +11,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from quant_pipeline.calibration.folds import Fold, Link, folded_tensors
-from quant_pipeline.models.layer import Batch, FusedLinears, Layer, LayerHook, Overlay, Transform
+from quant_pipeline.models.layer import (
+    Batch,
+    FusedLinears,
+    Layer,
+    LayerHook,
+    Overlay,
+    Transform,
+    address,
+)
+from quant_pipeline.models.lazy import LazyTensors
 from quant_pipeline.models.skeleton import layer_kind
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -93,8 +103,11 @@ class Tracer:
         ]
         self.traced: dict[int, Wiring] = {}
 
+    def first_of_its_kind(self, index: int) -> int:
+        return self.kinds.index(self.kinds[index])
+
     def wiring(self, layer: Layer, probe: Batch) -> Wiring:
-        first = self.kinds.index(self.kinds[layer.index])
+        first = self.first_of_its_kind(layer.index)
         if first not in self.traced:
             example = layer if first == layer.index else self.model.layer(first)
             # Noise excites every path alike, which a real token with a few huge channels does not.
@@ -147,7 +160,7 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
     ]
     reached = {linear.role for fused in baseline.inputs for linear in fused}
     return Wiring(
-        _shared_inputs(layer, baseline),
+        shared_inputs(layer, baseline),
         _residual_writers(baseline, probe.hidden, [*between, output]),
         links,
         [linear.name for linear in layer.linears if linear.role not in reached],
@@ -155,13 +168,13 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
     )
 
 
-def _shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
-    groups: dict[tuple[int, int], tuple[str, ...]] = {}
+def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
+    groups: dict[object, tuple[str, ...]] = {}
     for fused, x in baseline.inputs.items():
         if fused[0].expert is None:
-            key = (x.data_ptr(), x.numel())
+            key = (address(x), x.numel())
             groups[key] = (*groups.get(key, ()), *(linear.name for linear in fused))
-    experts = [fused for fused in layer.fused_by_address().values() if fused[0].expert is not None]
+    experts = [fused for fused in layer.fused_by_address.values() if fused[0].expert is not None]
     # A router never leads: some cast their weight first, and then only float32 runs show them.
     routers = {linear.name for linear in layer.linears if linear.kept}
     shared = [tuple(sorted(group, key=routers.__contains__)) for group in groups.values()]
@@ -182,7 +195,7 @@ def _residual_writers(baseline: Recorder, residual: Tensor, later: list[Tensor])
 def _producers(layer: Layer) -> Iterator[list[str]]:
     """Each module that might absorb a scale. One matrix of all the experts is tried together."""
     for name in layer.views:
-        if name.endswith(".weight") and layer.tensor(name).ndim == 1:
+        if name.endswith(".weight") and layer.parameters[layer.views[name].parameter].ndim == 1:
             yield [name.removesuffix(".weight")]
     by_role = sorted((one for one in layer.linears if not one.kept), key=lambda one: one.role)
     for _, linears in groupby(by_role, key=lambda one: one.role):
@@ -227,7 +240,10 @@ def _find_links(
 
 
 def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: list[str]) -> set[str]:
-    doubled = {f"{name}.weight": 2 * layer.tensor(f"{name}.weight") + 0.01 for name in producers}
+    def double(name: str) -> Tensor:
+        return 2 * layer.tensor(name) + 0.01
+
+    doubled = LazyTensors({f"{one}.weight": partial(double, f"{one}.weight") for one in producers})
     disturbed = Recorder(baseline)
     layer.with_overlay(Overlay(doubled)).call(probe, disturbed)
     return {

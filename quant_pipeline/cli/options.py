@@ -50,8 +50,11 @@ class Invocation:
         return watched_formats(parse_model(self.model)[0]) or [DEFAULT_FORMAT]
 
 
-def run_options(function: Callable[[Invocation], None]) -> Callable[..., None]:
-    """Give a command the model argument and every option, gathered into one `Invocation`."""
+def run_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the model argument and every option, gathered into one `Invocation`.
+
+    Any options of its own come after that, by name.
+    """
 
     @functools.wraps(function)
     def gather(
@@ -62,8 +65,9 @@ def run_options(function: Callable[[Invocation], None]) -> Callable[..., None]:
         as_json: bool,
         **options: Any,
     ) -> None:
+        own = {name: options.pop(name) for name in options.keys() - Options.model_fields.keys()}
         typed = {name: value for name, value in options.items() if value}
-        function(Invocation(model, format, typed, store, output, as_json))
+        function(Invocation(model, format, typed, store, output, as_json), **own)
 
     parameters = [
         click.argument("model"),

@@ -13,6 +13,7 @@ from rich.table import Table
 from quant_pipeline import rules
 from quant_pipeline.cli.options import Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.estimator.machines import GPUS, parse_machine
 from quant_pipeline.report.figures import evidence_text
 
 if TYPE_CHECKING:
@@ -20,8 +21,13 @@ if TYPE_CHECKING:
 
 
 @click.command("plan")
+@click.option(
+    "--calibrate-on",
+    metavar="[Nx]GPU",
+    help=f"Estimate for another machine, such as h100 or 8xh100: {', '.join(GPUS)}.",
+)
 @run_options
-def command(invocation: Invocation) -> None:
+def command(invocation: Invocation, calibrate_on: str | None) -> None:
     """Rehearse a run on a small twin of MODEL, and estimate its size, memory, disk and time.
 
     No weights are fetched. MODEL may also be a folder that holds only a config.json.
@@ -30,13 +36,15 @@ def command(invocation: Invocation) -> None:
     from quant_pipeline.stages.copies import output_folder
     from quant_pipeline.stages.forecast import forecast
 
-    forecasts = []
+    forecasts, rented = [], None if calibrate_on is None else parse_machine(calibrate_on)
     with json_lines() as emit:
         services = local_services(invocation.store)
         for format in invocation.formats:
             if invocation.output:
                 output_folder(invocation.output, format)  # Refuses what `run` would.
-            forecasts.append(forecast(services, invocation.model, format, invocation.options))
+            forecasts.append(
+                forecast(services, invocation.model, format, invocation.options, rented)
+            )
             if invocation.as_json:
                 emit(asdict(forecasts[-1]))
     for each in forecasts:
@@ -70,9 +78,20 @@ def _print_forecast(forecast: "Forecast") -> None:
     least = "at least " if forecast.size_is_minimum else ""
     sizes = f"{decimal(forecast.source_bytes)} -> {least}{decimal(forecast.bytes)}"
     lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits a weight")
-    lines.add_row("memory", f"about {decimal(forecast.memory_bytes)} on {forecast.device}")
     lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source")
-    lines.add_row("time", f"roughly {_duration(forecast.seconds)}, besides the download")
+    if forecast.memory_bytes:
+        where = f"each GPU of {forecast.device}" if forecast.device_bytes else forecast.device
+        stages = (
+            f"{name} {_duration(time)}" for name, time in forecast.stage_seconds.items() if time
+        )
+        lines.add_row("memory", f"about {decimal(forecast.memory_bytes)} on {where}")
+        lines.add_row(
+            "time",
+            f"roughly {_duration(forecast.seconds)}, besides the download and any server's test",
+        )
+        lines.add_row("", ", ".join(stages))
+    if forecast.device_bytes:
+        lines.add_row("", "These are projections, which no GPU has confirmed.")
     for engine, verdict in forecast.engines.items():
         outlook = f"at best `{verdict['verdict']}`, as {verdict['why']}"
         lines.add_row(engine, f"{verdict['layout']} layout; {outlook}")

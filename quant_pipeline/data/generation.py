@@ -10,13 +10,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from rich.filesize import decimal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.data.chats import Chat
 from quant_pipeline.data.documents import Unrenderable
+from quant_pipeline.data.limits import too_large_to_write
 from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
 from quant_pipeline.data.tokenizer import Tokenizer
-from quant_pipeline.devices.memory import batch_size, device_memory
+from quant_pipeline.devices.attempts import batch_size
+from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.models.arithmetic import is_emulated, linear
 from quant_pipeline.models.finite import refuse_unusable_weights
@@ -27,26 +31,27 @@ from quant_pipeline.progress import track
 SEED = 0
 TOP_K = 50
 # A sequence is written as passages of this many tokens, side by side. On a CPU, attending to a
-# long cache would take longer than the model's own products.
-PASSAGE_TOKENS = {"cpu": 128, "cuda": 2048}
-MAX_BATCH = 128
-CACHE_BYTES = {"cpu": 1 << 30, "cuda": 8 << 30}
+# long cache would take longer than the model's own products. On a GPU, a step takes about as long
+# for hundreds of rows as for one, so the fewer steps the better.
+PASSAGE_TOKENS = {"cpu": 128, "cuda": 512}
+MOST_ROWS = {"cpu": 128, "cuda": 1024}
+# What the cache needs at least. On a GPU it takes up to this share of what the weights leave.
+CACHE_BYTES, CACHE_SHARE = 1 << 30, 0.4
+# cuDNN's attention would make a new plan for each length of the cache.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
     """Needs only the config, so it can be asked before the weights are fetched."""
-    skeleton, target = build_skeleton(folder), torch.device(device)
+    skeleton, target = build_skeleton(folder), torch.device(device_kind(device))
     skeleton.tie_weights()
     weights = skeleton.num_parameters() * _working_dtype(skeleton, target).itemsize
-    needed = weights + CACHE_BYTES[target.type]
+    needed = weights + CACHE_BYTES
     total, free = device_memory(device)
     if needed > free:
         # Memory that others hold comes free, so the nightly run may try again.
-        raise (Refusal if needed > total else Unavailable)(
-            f"To write its own calibration text the whole model must be loaded, which takes "
-            f"{decimal(needed)}, and {device} has {decimal(free)} free.",
-            "Give --calibration a file or a hub data set: the rest works a layer at a time.",
-        )
+        kind = Refusal if needed > total else Unavailable
+        raise too_large_to_write(needed, f"{target} has {decimal(free)} free", kind)
 
 
 def generate_sequences(
@@ -61,7 +66,8 @@ def generate_sequences(
     per_sequence = 1 + -(-(length - passage) // (passage - len(tokenizer.start)))
     prompts = _prompts(tokenizer, passage // 2)
     chance = torch.Generator(model.device).manual_seed(SEED)
-    batch, total = _passages_at_once(model, passage), count * per_sequence
+    batch = _passages_at_once(model, passage, model.device.type, device_memory(device).total)
+    total = count * per_sequence
     while True:
         passages: list[list[int]] = []
         for done in range(0, total, batch):
@@ -94,7 +100,7 @@ def _write(
     cache = None
     for _ in track(range(length - 1), label):
         last = torch.tensor([row[-1:] for row in written], device=model.device)
-        with _QuickLinears():
+        with _QuickLinears(), sdpa_kernel(ATTENTION):
             output = model(input_ids=last, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         # An output head may be wider than the vocabulary.
@@ -167,11 +173,27 @@ def _working_dtype(model: Any, device: torch.device) -> torch.dtype:
     return torch.float32 if emulated else model.dtype
 
 
-def _passages_at_once(model: Any, length: int) -> int:
-    """It ignores free memory, so that a second run writes the same text."""
+def planned_writing(
+    folder: Path, count: int, length: int, kind: str, memory: int
+) -> tuple[int, int, int]:
+    """For the estimator: the rows of a step, the steps, and the bytes of the cache."""
+    skeleton, passage = build_skeleton(folder), min(length, PASSAGE_TOKENS[kind])
+    skeleton.tie_weights()
+    passages = count * -(-length // passage)
+    rows = min(passages, _passages_at_once(skeleton, passage, kind, memory))
+    return rows, -(-passages // rows) * passage, rows * _cache_bytes(skeleton, passage)
+
+
+def _passages_at_once(model: Any, length: int, kind: str, memory: int) -> int:
+    """It goes by total memory, so that a second run writes the same text."""
+    spare = CACHE_SHARE * (memory - model.get_memory_footprint())
+    room = CACHE_BYTES if kind == "cpu" else max(CACHE_BYTES, int(spare))
+    return batch_size(max(1, min(MOST_ROWS[kind], room // _cache_bytes(model, length))))
+
+
+def _cache_bytes(model: Any, length: int) -> int:
     config = model.config.get_text_config()
     heads = config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
-    cache = 2 * config.num_hidden_layers * length * width * model.dtype.itemsize
-    return batch_size(max(1, min(MAX_BATCH, CACHE_BYTES[model.device.type] // cache)))
+    return 2 * config.num_hidden_layers * length * width * model.dtype.itemsize

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from rich.filesize import decimal
+
 from quant_pipeline.errors import Refusal
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -44,3 +46,11 @@ def is_too_deep(value: Any) -> bool:
             for child in (item.values() if isinstance(item, dict) else item)
         ]
     return True
+
+
+def too_large_to_write(needed: int, there: str, kind: type[Refusal] = Refusal) -> Refusal:
+    return kind(
+        "To write its own calibration text the whole model must be loaded, which takes "
+        f"{decimal(needed)}, and {there}.",
+        "Give --calibration a file or a hub data set: the rest works a layer at a time.",
+    )

@@ -1,10 +1,7 @@
 """Which GPUs there are, and who may use them."""
 
-import gc
 import logging
 import os
-import re
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +15,8 @@ from typing import Any
 import pynvml
 from filelock import FileLock, Timeout
 
+from quant_pipeline.device_names import parse_devices
+from quant_pipeline.devices.attempts import release_cached_memory
 from quant_pipeline.errors import Refusal, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -77,18 +76,26 @@ def _describe(index: int, handle: Any) -> Gpu:
 
 
 def allowed_gpus(device: str) -> list[Gpu]:
-    """The GPUs that `device` allows, a named one first. None of them means the CPU."""
-    device = device.strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise Refusal(f"There is no device {device!r}.", "Use --device auto, cpu or cuda:N.")
-    gpus = [] if device == "cpu" else visible_gpus()
-    first = int(device.partition(":")[2] or 0)
-    if device.startswith("cuda") and first >= len(gpus):
+    """The GPUs that `device` allows, the named ones first. None of them means the CPU.
+
+    After a single name come the GPUs that follow it, which a server may need for --tp.
+    """
+    names = parse_devices(device)
+    gpus = [] if names[0] == "cpu" else visible_gpus()
+    numbers = [int(name.partition(":")[2]) for name in names if ":" in name]
+    if max(numbers, default=-1) >= len(gpus):
         raise Refusal(
             f"--device {device} was asked for, but {len(gpus)} GPUs are visible to torch.",
             "Check CUDA_VISIBLE_DEVICES and torch's build, or use --device auto.",
         )
-    return gpus[first:]
+    return [gpus[n] for n in numbers] if len(numbers) > 1 else gpus[max(numbers, default=0) :]
+
+
+def device_names(device: str) -> list[str]:
+    """One for each rank that shares the work."""
+    if device == "all":
+        return [gpu.device for gpu in visible_gpus()] or ["cpu"]
+    return parse_devices(device)
 
 
 def device_kind(device: str) -> str:
@@ -103,14 +110,14 @@ def gpu_name(device: str) -> str | None:
 def lease_devices(
     device: str = "auto", count: int = 1, memory: int = 0, wait_seconds: float = 6 * 3600
 ) -> Iterator[list[str]]:
-    """Hold `count` GPUs that each have `memory` bytes free, or yield ["cpu"] if there are none.
+    """Hold `count` GPUs that each have `memory` bytes free, or yield CPUs if there are none.
 
     A lease is a file lock, which the kernel frees however its holder ends.
     """
     deadline = time.monotonic() + wait_seconds
     announced = False
     while gpus := allowed_gpus(device):
-        if ":" in device:
+        if ":" in device and "," not in device:
             gpus = gpus[:count]
         wanted = f"{count} GPU(s) with {memory / 2**30:.1f} GiB free"
         if sum(gpu.total_bytes >= memory for gpu in gpus) < count:
@@ -132,7 +139,7 @@ def lease_devices(
             logger.warning("Waiting for %s.", wanted)
             announced = True
         time.sleep(1)
-    yield ["cpu"]
+    yield ["cpu"] * min(count, len(device_names(device)))
 
 
 def _lock_some(gpus: list[Gpu], count: int, locks: ExitStack) -> list[str]:
@@ -145,9 +152,3 @@ def _lock_some(gpus: list[Gpu], count: int, locks: ExitStack) -> list[str]:
                 locks.enter_context(FileLock(path, mode=0o666, blocking=False))
                 leased.append(gpu.device)
     return leased
-
-
-def release_cached_memory() -> None:
-    gc.collect()
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
 from quant_pipeline import rules
-from quant_pipeline.calibration.codes import Codes, LayerCodes
+from quant_pipeline.calibration.codes import Codes, LayerCodes, dequantized
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.numbers.reader import DecodedLinear, read_linear
 from quant_pipeline.checks.numbers.simulation import (
     hidden_states,
     layer_overlay,
     probe_tokens,
-    read_layer,
     token_error,
 )
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
@@ -27,6 +27,7 @@ from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.driver import each_layer, run_model
 from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
+from quant_pipeline.models.lazy import LazyTensors, merged
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -47,23 +48,22 @@ def compare_with_plan(
     findings = [f for one in checkpoints for f in _compare_unquantized(model, one, None)]
     states = model.embed(tokens)
     outputs: list[HiddenStates] = []
-    for layer in each_layer(model, "Checking the files"):
-        planned = codes.layer(layer.index)
-        overlay = planned.overlay(codes.recipe.rotate)
-        with layer.with_overlay(overlay) as fitted:
-            # Each layer is given the plan's input, so a fault shows only where it lies.
-            expected, outputs = fitted.run(states), []
-            for checkpoint in checkpoints:
-                linears = read_layer(checkpoint, layer.index, device)
-                for name, linear in linears.items():
-                    wanted = overlay.tensors[f"{name}.weight"], planned.weights[name]
-                    findings += _compare_linear(checkpoint, name, linear, *wanted)
-                findings += _compare_unquantized(model, checkpoint, fitted)
-                outputs.append(_run_files(checkpoint, layer, linears, planned, states))
-                error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
-                if error > LAYER_TOLERANCE:
-                    message = f"From the files, its output is {error:.1%} off the plan's."
-                    findings.append(_error(rules.FUNCTION_KEPT, checkpoint, layer.name, message))
+    read_codes = lru_cache(1)(codes.layer)
+
+    def overlays(index: int) -> Overlay:
+        return read_codes(index).overlay(codes.recipe.rotate, model.device)
+
+    for fitted in each_layer(model, "Checking the files", overlays):
+        planned = read_codes(fitted.index)
+        # Each layer is given the plan's input, so a fault shows only where it lies.
+        expected, outputs = fitted.run(states), []
+        for checkpoint in checkpoints:
+            findings += _compare_unquantized(model, checkpoint, fitted)
+            outputs.append(_run_files(checkpoint, fitted, planned, states, findings))
+            error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
+            if error > LAYER_TOLERANCE:
+                message = f"From the files, its output is {error:.1%} off the plan's."
+                findings.append(_error(rules.FUNCTION_KEPT, checkpoint, fitted.name, message))
         states = expected
     for checkpoint, output in zip(checkpoints, outputs, strict=True):
         if planned.head and states.head:
@@ -86,30 +86,43 @@ def compare_with_plan(
 def _run_files(
     checkpoint: StoredCheckpoint,
     layer: Layer,
-    linears: dict[str, DecodedLinear],
     planned: LayerCodes,
     states: HiddenStates,
+    findings: list[Finding],
 ) -> HiddenStates:
-    # A layout may round inputs otherwise than the plan. That is measured apart, and is no fault.
-    linears = {
-        name: replace(one, scheme=replace(one.scheme, inputs=planned.weights[name].format.inputs))
-        for name, one in linears.items()
+    """Every tensor of the layer comes from the files. Those that differ are added to `findings`."""
+    device, linears, others = str(layer.device), {}, {}
+    names = checkpoint.names_by_layer.get(layer.index, ())
+    for name in (name for name in names if name in checkpoint.known):
+        linear, own = read_linear(checkpoint, name, device), planned.weights[name]
+        wanted = dequantized(own, layer.device)
+        findings += _compare_linear(checkpoint, name, linear, wanted, own)
+        # An equal matrix is in the layer already.
+        if not torch.equal(linear.weight, wanted):
+            others[f"{name}.weight"] = partial(_read_weight, checkpoint, name, device)
+        # A layout may round inputs otherwise than the plan. That is measured apart: no fault.
+        scheme = replace(linear.scheme, inputs=own.format.inputs)
+        linears[name] = replace(_without_weight(linear), scheme=scheme)
+    plain = {
+        name: read_tensor(checkpoint.headers[name])
+        for name in layer.views.keys() & checkpoint.headers.keys()
+        if name.removesuffix(".weight") not in linears
+        and checkpoint.headers[name].shape == layer.tensor(name).shape
     }
-    with layer.with_overlay(_whole_overlay(checkpoint, layer, linears)) as stored:
+    overlay = replace(
+        layer_overlay(checkpoint, layer.index, linears), tensors=merged(plain, LazyTensors(others))
+    )
+    with replace(layer, overlay=Overlay()).with_overlay(overlay) as stored:
         return stored.run(states)
 
 
-def _whole_overlay(
-    checkpoint: StoredCheckpoint, layer: Layer, linears: dict[str, DecodedLinear]
-) -> Overlay:
-    """Every tensor of the layer comes from the files, so none of the source's shows through."""
-    overlay = layer_overlay(checkpoint, layer.index, linears)
-    plain = {
-        name: read_tensor(checkpoint.headers[name])
-        for name in layer.views.keys() & checkpoint.headers.keys() - overlay.tensors.keys()
-        if checkpoint.headers[name].shape == layer.tensor(name).shape
-    }
-    return replace(overlay, tensors=plain | overlay.tensors)
+def _read_weight(checkpoint: StoredCheckpoint, name: str, device: str) -> Tensor:
+    return read_linear(checkpoint, name, device).weight
+
+
+def _without_weight(linear: DecodedLinear) -> DecodedLinear:
+    """A whole layer's in float32 may not fit."""
+    return replace(linear, weight=torch.empty(0))
 
 
 def _compare_linear(
@@ -168,10 +181,16 @@ def _measure_own_activations(
     plan: HiddenStates,
 ) -> Finding:
     def overlays(index: int) -> Overlay:
-        overlay = layer_overlay(checkpoint, index, read_layer(checkpoint, index, str(model.device)))
-        return replace(
-            overlay, tensors=codes.layer(index).tensors | overlay.tensors, head=plan.head
+        """The files' own rounding of inputs. Their weights have proved to be the plan's."""
+        names = (
+            name for name in checkpoint.names_by_layer.get(index, ()) if name in checkpoint.known
         )
+        linears = {
+            name: _without_weight(read_linear(checkpoint, name, str(model.device)))
+            for name in names
+        }
+        overlay = layer_overlay(checkpoint, index, linears)
+        return replace(overlay, tensors=codes.overlay(index, head=False).tensors, head=plan.head)
 
     own, planned = Reference.run(model, tokens).qualities(run_model(model, tokens, overlays), plan)
     layout = checkpoint.declared.layout

@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import Codes, LayerCodes
+from quant_pipeline.calibration.codes import Codes, LayerCodes, on_device
 from quant_pipeline.checkpoint.encoded import plain_headers, without_quantization
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers
 from quant_pipeline.checkpoint.weight_files import WEIGHTS_KEY
@@ -25,6 +25,7 @@ from quant_pipeline.export.shards import ShardWriter
 from quant_pipeline.export.small_files import copy_small_files, untied, with_dtype, write_json
 from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
+from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.models.parameter_views import EXPERT_PARTS
@@ -44,7 +45,7 @@ def export(
     request: Request, source: Path, codes: Path, layouts: dict[str, str], out: Path, device: str
 ) -> Outcome:
     """Write `out/LAYOUT` for each engine's layout, and check the files."""
-    fitted, readers = Codes(codes), defaultdict(list)
+    fitted, readers = Codes(codes, device=device), defaultdict(list)
     for engine, layout in layouts.items():
         readers[out / layout].append(parse_engine(engine))
     for folder, engines in readers.items():
@@ -91,7 +92,9 @@ def write_checkpoint(
     for index in track(range(codes.layer_count), f"Writing {layout_name}"):
         layer = codes.layer(index)
         changed = _as_in_source(layer.tensors, contents.inventory, remaining)
-        shards.add(changed | _quantized_tensors(layout, contents, layer, placeholders))
+        shards.add(
+            changed | _quantized_tensors(layout, contents, layer, placeholders, codes.device)
+        )
         replaced = {contents.inventory.linears[name].source for name in layer.weights}
         for name in replaced | changed.keys():
             del remaining[name]
@@ -128,7 +131,11 @@ def _as_in_source(
 
 
 def _quantized_tensors(
-    layout: ModuleType, contents: Contents, layer: LayerCodes, placeholders: list[str]
+    layout: ModuleType,
+    contents: Contents,
+    layer: LayerCodes,
+    placeholders: list[str],
+    device: torch.device,
 ) -> dict[str, Tensor]:
     weights, linears = dict(layer.weights), contents.inventory.linears
     fused = defaultdict(list)
@@ -138,11 +145,14 @@ def _quantized_tensors(
     if layer.head:
         head = contents.inventory.head.name
         weights[head], siblings[head] = layer.head, [layer.head]
-    modules = {
-        name: dict.fromkeys(placeholders, torch.ones(()))
-        | layout.linear_tensors(contents, name, weight, siblings[name])
-        for name, weight in weights.items()
-    }
+
+    def packed(name: str) -> dict[str, Tensor]:
+        own = layout.linear_tensors(
+            contents, name, on_device(weights[name], device), siblings[name]
+        )
+        return {key: to_host(tensor) for key, tensor in own.items()}
+
+    modules = {name: dict.fromkeys(placeholders, torch.ones(())) | packed(name) for name in weights}
     for name, (key, value) in layer.cache_scales.items():
         modules[name] = layout.cache_tensors(key, value)
     return {f"{name}.{key}": own[key] for name, own in modules.items() for key in own}

@@ -1,5 +1,6 @@
 """compressed-tensors' layout, which transformers, vLLM and SGLang read."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from torch import Tensor
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.patterns import head_pattern, layer_patterns, tower_pattern
 from quant_pipeline.export.scales import stored_block_scales
-from quant_pipeline.formats import Format
+from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4
 from quant_pipeline.formats.weights import QuantizedWeight
 
@@ -69,13 +70,22 @@ def linear_tensors(
 def _packed(weight: QuantizedWeight) -> dict[str, Tensor]:
     if weight.format.weights.element.bits == 8:
         return {"weight": weight.codes}
-    values = weight.codes.to(torch.bfloat16)
     if not weight.format.weights.is_integer:
-        return {"weight_packed": pack_fp4_to_uint8(values)}
+        pairs = weight.codes.contiguous().view(torch.uint16).int()
+        packed = _packed_pairs(pairs.device).index_select(0, pairs.flatten())
+        return {"weight_packed": packed.view(pairs.shape)}
+    values = e4m3.decode(weight.codes)
     return {
         "weight_packed": pack_to_int32(values.to(torch.int8), num_bits=4),
         "weight_shape": torch.tensor(values.shape),
     }
+
+
+@cache
+def _packed_pairs(device: torch.device) -> Tensor:
+    """The library's byte for every two codes. Its packer takes 30 times as long as looking up."""
+    every = torch.arange(1 << 16).to(torch.uint16).view(torch.float8_e4m3fn).view(-1, 2)
+    return pack_fp4_to_uint8(every.to(torch.bfloat16).nan_to_num()).flatten().to(device)
 
 
 def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:
@@ -85,7 +95,7 @@ def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:
 def write_config(contents: Contents, folder: Path) -> None:
     """Add `quantization_config` to the folder's config.json."""
     schemes = _schemes(contents)
-    cache = QuantizationArgs(num_bits=8, type="float", strategy="tensor", dynamic=False)
+    cache_scheme = QuantizationArgs(num_bits=8, type="float", strategy="tensor", dynamic=False)
     quantization = QuantizationConfig(
         config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes)},
         format=schemes[0].format if len(schemes) == 1 else CompressionFormat.mixed_precision.value,
@@ -93,7 +103,7 @@ def write_config(contents: Contents, folder: Path) -> None:
             *map(tower_pattern, contents.towers),
             *layer_patterns(contents, contents.unquantized),
         ],
-        kv_cache_scheme=cache if contents.recipe.kv_cache else None,
+        kv_cache_scheme=cache_scheme if contents.recipe.kv_cache else None,
         quantization_status=QuantizationStatus.COMPRESSED,
     )
     ModelCompressor(quantization, _rotation(contents)).update_config(str(folder))

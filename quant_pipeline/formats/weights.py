@@ -1,6 +1,7 @@
 """A quantized weight matrix, before any layout has packed it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -21,6 +22,11 @@ class QuantizedWeight:
     # Float32 scalars. Ours are powers of two, so their reciprocals are exact as well.
     tensor_scale: Tensor | None
     input_scale: Tensor | None
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        """Scalars stay on the host, where any device's arithmetic takes them."""
+        scales = None if self.block_scales is None else move(self.block_scales)
+        return replace(self, codes=move(self.codes), block_scales=scales)
 
     def dequantize(self) -> Tensor:
         weight = scale_blocks_(e4m3.decode(self.codes), self.block_scales)

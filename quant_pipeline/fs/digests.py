@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ from quant_pipeline.fs.files import (
     Location,
     cache_folder,
     file_state,
+    link_file,
+    list_files,
     read_json,
     write_note,
 )
 
 # Below this size, hashing a local file is as quick as looking its digest up.
 ALWAYS_HASHED_BYTES = 1 << 20
+HASHING_THREADS = 8
 
 
 def value_digest(value: Any) -> str:
@@ -32,6 +36,27 @@ def file_digest(path: Location) -> str:
         digest = _hash(path)
         remember_digest(path, state, digest)
     return digest
+
+
+def link_with_digest(source: Path, target: Path) -> None:
+    """`link_file`. A new link changes a file's stamp, which would have it hashed again."""
+    known = recall_digest(source, file_state(source))
+    link_file(source, target)
+    if known:
+        remember_digest(target, file_state(target), known)
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Give `target` the files of `source` at no cost in disk. Replace them; never write to them."""
+    for name in list_files(source):
+        link_with_digest(source / name, target / name)
+
+
+def folder_digests(folder: Location) -> dict[str, str]:
+    """By relative name. hashlib lets go of the interpreter, so threads hash side by side."""
+    names = list(list_files(folder))
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        return dict(zip(names, pool.map(file_digest, (folder / n for n in names)), strict=True))
 
 
 def recall_digest(path: Location, state: FileState) -> str | None:

@@ -178,9 +178,3 @@ def link_file(source: Path, target: Path) -> None:
             draft.hardlink_to(source.resolve())
         except OSError:
             shutil.copyfile(source, draft)
-
-
-def link_tree(source: Path, target: Path) -> None:
-    """Give `target` the files of `source` at no cost in disk. Replace them; never write to them."""
-    for name in list_files(source):
-        link_file(source / name, target / name)

@@ -17,6 +17,7 @@ from quant_pipeline.loadtest.agreement import (
 )
 from quant_pipeline.loadtest.simulation import Simulated
 from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.layer import Overlays
 from quant_pipeline.models.reference import Reference
 
@@ -78,7 +79,7 @@ def compare_greedy_choices(setup: TrialSetup, plan: Overlays, answers: Sequence[
     def spell(token: int) -> str:
         return str(setup.tokenizer.decode([token], skip_special_tokens=True))
 
-    regrets, sequences = [], reference.beside(reference.follow(plan)[0])
+    regrets, sequences = [], reference.beside(run_model(setup.model, reference.tokens, plan))
     for prompt, answer, (_, *both) in zip(prompts, answers, sequences, strict=True):
         original, planned = (rows[len(prompt) - 1] for rows in both)
         choices = ((original, spell(int(planned.argmax()))), (original, answer), (planned, answer))

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.rtn import nearest_overlays
-from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.calibration.variants import NEAREST, ORIGINAL
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.engines.engine import SERVERS, parse_engine
@@ -18,13 +17,13 @@ from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.loadtest.embedded.trial import try_embedded
+from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
 from quant_pipeline.loadtest.launch import runners_for
 from quant_pipeline.loadtest.launcher import Launchers, find_installation
 from quant_pipeline.loadtest.scoring import score
 from quant_pipeline.loadtest.server_trial import try_server
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.loadtest.verdict import give_verdict, join
-from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.images import load_images
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
@@ -43,44 +42,43 @@ def load_test(
     device: str,
     *,
     server_devices: Sequence[str] = (),
-    original: Path | None = None,
+    passed: HeldOut | None = None,
     rehearsal: bool = False,
 ) -> Outcome:
-    """`layouts` are by engine, and `checkpoints` by layout. `original` holds a saved reference.
+    """`layouts` are by engine, and `checkpoints` by layout. `passed` is run here if not given.
 
     `server_devices` are all the GPUs leased for --tp.
     A rehearsal times nothing, and sets no limit on quality, which means nothing in a twin.
     """
     images = load_images(source, dataset)
-    model, plan = StreamedModel(source, device, images=images), Codes(codes)
+    model, plan = StreamedModel(source, device, images=images), Codes(codes, device=device)
     runners = {name: runners_for(name, request, launchers, model.source_bytes) for name in layouts}
     embedded = next((engine for engine in runners if runners[engine].embedded), None)
     if embedded:
         warm_up()
     out.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(source, request.trust_remote_code).inner
-    held_out, devices = load_tokens(dataset, "held_out"), tuple(server_devices) or (device,)
+    passed = passed or run_held_out(source, dataset, codes, checkpoints, None, device, rehearsal)
+    held_out, devices = passed.tokens, tuple(server_devices) or (device,)
     text = images.text_only(held_out) if images else held_out
     illustrated = next((row for row in held_out if images and row in images), None)
     setup = TrialSetup(request, model, plan, tokenizer, text, devices, out, rehearsal, illustrated)
 
-    reference = (
-        Reference.load(model, held_out, original) if original else Reference.run(model, held_out)
-    )
-    planned, layer_error = reference.follow(plan.overlay)
-    nearest = None if rehearsal else run_model(model, held_out, nearest_overlays(model, plan))
-    scorer = partial(score, reference, planned, nearest)
+    reference = Reference(model, held_out, passed.last[ORIGINAL])
+    states = partial(passed.states, model=model, codes=plan)
+    scorer = partial(score, reference, states(PLANNED), None if rehearsal else states(NEAREST))
 
     trials: dict[str, list[Outcome]] = {engine: [] for engine in layouts}
     scores = None
     if embedded:
-        trial, scores = try_embedded(setup, checkpoints[layouts[embedded]], reference, scorer)
+        checkpoint = checkpoints[layouts[embedded]]
+        trial, scores = try_embedded(setup, checkpoint, reference, states(UNROUNDED), scorer)
         trials[embedded].append(trial)
     scores = scores or scorer()
 
     verdicts = {}
     for name, layout in layouts.items():
-        engine, served = parse_engine(name), _as_served(setup, reference, layout)
+        engine, served = parse_engine(name), _as_served(setup, reference, passed, layout)
         launcher = runners[name].server
         if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
             installed = find_installation(engine.name, launcher)
@@ -93,7 +91,7 @@ def load_test(
         "quality_from": "transformers" if scores.engine else "simulation",
         "simulated_kl": scores.planned.kl,
         "nearest_kl": scores.nearest.kl if scores.nearest else None,
-        "layer_error": layer_error,
+        "layer_error": passed.layer_error,
         "engines": {name: cast(EngineFacts, one.facts) for name, one in verdicts.items()},
     }
     narrowest = min(
@@ -107,12 +105,11 @@ def load_test(
     return Outcome(facts, join([own, *verdicts.values()]).checks)
 
 
-def _as_served(setup: TrialSetup, reference: Reference, layout: str) -> Outcome:
+def _as_served(setup: TrialSetup, reference: Reference, passed: HeldOut, layout: str) -> Outcome:
     """What an engine computes from this layout. If not the plan, it has a quality of its own."""
-    overlays = partial(setup.codes.overlay, inputs_of=lambda one: scheme_in(layout, one).inputs)
     facts: EngineFacts = {"layout": layout}
     if not setup.rehearsal and (format := with_other_inputs(layout, setup.codes.plan.values())):
-        (quality,) = reference.qualities(reference.follow(overlays)[0])
+        (quality,) = reference.qualities(passed.states(layout, setup.model, setup.codes))
         inputs = scheme_in(layout, format).inputs
         facts |= {"activations": inputs.name if inputs else SOURCE, "quality": asdict(quality)}
     return Outcome(facts)

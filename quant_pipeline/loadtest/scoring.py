@@ -3,14 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.loadtest.agreement import Agreement
-from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import Quality, measure_tokens, summarize
 from quant_pipeline.models.layer import HiddenStates
 from quant_pipeline.models.reference import Reference
@@ -56,14 +53,16 @@ def score(
 
 
 @torch.no_grad()
-def weights_distance(model: StreamedModel, codes: Codes, tokens: Tensor, logits: Tensor) -> float:
+def weights_distance(
+    model: StreamedModel, states: HiddenStates, engine_logits: Callable[[Tensor], Tensor]
+) -> float:
     """Median KL from the plan to an engine's logits, neither rounding its activations.
 
     Without that rounding nothing is chaotic, so a single misread layer shows. The median
     ignores the few tokens at which a last-bit difference picks another expert.
     """
-    states = run_model(model, tokens[None], partial(codes.overlay, inputs_of=lambda _: None))
-    return _median_kl(next(model.log_probabilities(states)), logits, tokens)
+    (tokens,) = states.batches[0].tokens
+    return _median_kl(next(model.log_probabilities(states)), engine_logits(tokens), tokens)
 
 
 @torch.no_grad()

@@ -45,6 +45,7 @@ def simulate(model: StreamedModel, tokens: Tensor, *plans: Overlays | None) -> l
         for number, (plan, (exact, other)) in enumerate(zip(plans, runs, strict=True)):
             planned = layer.with_overlay(plan(layer.index)) if plan else layer
             runs[number] = planned.run(exact), planned.run(other, hook)
+            del planned  # Before the next copy is made.
     scored = ([_chosen(model, tokens, states) for states in run] for run in runs)
     return [Simulated(exact, (exact - other).abs()) for exact, other in scored]
 

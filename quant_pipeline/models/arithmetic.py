@@ -53,6 +53,13 @@ class NativeArithmetic(TorchFunctionMode):
         return call_natively(func, *args, **(kwargs or {}))
 
 
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T in float32. A GPU's tensor cores multiply bfloat16 exactly, and sum in float32."""
+    if a.is_cpu or a.dtype == torch.float32:
+        return linear(a.float(), b.float())
+    return torch.mm(a, b.T, out_dtype=torch.float32)
+
+
 def linear(a: Tensor, b: Tensor) -> Tensor:
     """a @ b.mT. On AMD CPUs oneDNN is twice as fast in float32 as torch's default, MKL."""
     if is_emulated(a):

@@ -11,6 +11,7 @@ from quant_pipeline.checkpoint.files import DTYPES, TensorInfo, read_tensor
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import e4m3
 from quant_pipeline.formats.scheme import E2M1, E4M3, INT4, Element
+from quant_pipeline.models.copies import to_device
 
 FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -53,18 +54,18 @@ class Released:
         return replace(self, codes=self.codes[rows], scales=scales, block=(down, self.block[1]))
 
 
-def read_plain(info: TensorInfo) -> Tensor:
-    """The tensor, as an unquantized model would hold it."""
+def read_plain(info: TensorInfo, device: torch.device | str = "cpu") -> Tensor:
+    """The tensor, as an unquantized model would hold it. Codes are decoded on the device."""
     if not isinstance(info, EncodedInfo):
-        return read_tensor(info)
-    plain = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]))
+        return to_device(read_tensor(info), device)
+    plain = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device=device)
     if plain.ndim == 3:
         for expert, matrix in enumerate(plain):
-            matrix.copy_(read_plain(one_expert(info, expert, len(plain))))
+            matrix.copy_(read_plain(one_expert(info, expert, len(plain)), device))
         return plain
-    weight = read_released(info).weight()
+    weight = read_released(info, device).weight()
     if "smoothing" in info.parts:
-        weight *= read_tensor(info.parts["smoothing"]).float()
+        weight *= read_plain(info.parts["smoothing"], device).float()
     return plain.copy_(weight.T if info.transposed else weight)
 
 
@@ -76,8 +77,8 @@ def element_of(info: TensorInfo | None) -> Element | None:
     return E4M3 if info.parts["codes"].dtype == "F8_E4M3" else by_packing.get(info.packing)
 
 
-def read_released(info: EncodedInfo) -> Released:
-    parts = {name: read_tensor(part) for name, part in info.parts.items()}
+def read_released(info: EncodedInfo, device: torch.device | str = "cpu") -> Released:
+    parts = {name: read_plain(part, device) for name, part in info.parts.items()}
     codes, element = _unpacked(parts["codes"], info), element_of(info)
     scales = parts["scales"]
     whole = torch.ones(())
@@ -107,7 +108,7 @@ def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:
     axis = 0 if info.packing == "int4 by rows" else 1
     nibbles = torch.stack([octets & 15, octets >> 4], axis + 1).flatten(axis, axis + 1)
     if info.packing == "fp4":
-        return torch.cat([FP4_MAGNITUDES, -FP4_MAGNITUDES])[nibbles.int()]
+        return torch.cat([FP4_MAGNITUDES, -FP4_MAGNITUDES]).to(stored.device)[nibbles.int()]
     # compressed-tensors adds 8, and ModelOpt stores two's complement.
     return (nibbles if axis else nibbles ^ 8).float() - 8
 

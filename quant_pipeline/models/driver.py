@@ -2,7 +2,7 @@
 
 1. `StreamedModel.embed` turns tokens into the first layer's hidden states, and records the mask
    and positions that the model gives each layer.
-2. `each_layer` reads a layer from the files, and starts on the next. An overlay puts quantized
+2. `each_layer` reads a layer from the files, and prefetches the next. An overlay puts quantized
    weights and input rounding in place of the source's.
 3. `Layer.run` advances the hidden states, with each matrix product in view of a `LayerHook`.
 4. The layer's weights are dropped, so memory doesn't grow with depth.
@@ -10,11 +10,14 @@
 
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
+from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlays
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
 
@@ -22,9 +25,14 @@ from quant_pipeline.progress import track
 def each_layer(
     model: StreamedModel, title: str, overlays: Overlays | None = None, part: slice = slice(None)
 ) -> Iterator[Layer]:
-    for index in track(range(model.inventory.layer_count)[part], title):
-        with model.layer(index, overlays(index) if overlays else None) as layer:
-            yield layer
+    indices = range(model.inventory.layer_count)[part]
+    with ThreadPoolExecutor(1) as reader:
+        for index in track(indices, title) if ranks().is_first else indices:
+            with model.layer(index, overlays(index) if overlays else None) as layer:
+                # Under an overlay, next to nothing is read of the source.
+                if index + indices.step in indices and ranks().is_first and not overlays:
+                    reader.submit(model.prefetch, f"{model.layer_name(index + indices.step)}.")
+                yield layer
 
 
 @torch.no_grad()
@@ -37,8 +45,14 @@ def run_layers(
         yield (states := layer.run(states))
 
 
+def gather_hidden(states: HiddenStates) -> Tensor:
+    """[sequence, token, hidden] of all the ranks, in host memory."""
+    everyones = ranks().gather([to_host(batch.hidden) for batch in states.batches])
+    return torch.cat([hidden for own in everyones for hidden in own])
+
+
 def run_model(
-    model: StreamedModel, tokens: Tensor, overlays: Overlays | None = None
+    model: StreamedModel, tokens: Tensor, overlays: Overlays | None = None, title: str = "Scoring"
 ) -> HiddenStates:
     """The last layer's hidden states, which are far smaller than the logits that they give."""
-    return deque(run_layers(model, tokens, overlays), maxlen=1).pop()
+    return deque(run_layers(model, tokens, overlays, title), maxlen=1).pop()

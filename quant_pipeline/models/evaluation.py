@@ -35,7 +35,8 @@ def measure_tokens(want: Tensor, have: Tensor, ids: Tensor) -> Tensor:
         want, have, targets = want[scored], have[scored], targets[scored]
     divergence = (want - have).mul_(want.exp()).sum(-1)
     losses = (-have.gather(1, targets)[:, 0], -want.gather(1, targets)[:, 0])
-    return torch.stack([divergence, *losses, want.argmax(-1) == have.argmax(-1)])
+    # On a CPU, `max` finds the index in a fraction of the time that `argmax` takes.
+    return torch.stack([divergence, *losses, want.max(-1).indices == have.max(-1).indices])
 
 
 def summarize(columns: list[Tensor]) -> Quality:

@@ -4,8 +4,10 @@ The layer's modules stay as transformers built them. Products are caught as torc
 reaches `nn.Linear`, routers and experts held in 3-D tensors alike, whichever way round.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +19,16 @@ from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.models.arithmetic import call_natively
 from quant_pipeline.models.carried import Arguments, Convention, State, fill_in, handed_on, places
+from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.models.memory import keep
+from quant_pipeline.models.lazy import merged
+from quant_pipeline.models.memory import has_room, keep
 from quant_pipeline.models.parameter_views import ParameterView
 
 # The linears that one product computes: a single one, or an expert's gate and up together.
 FusedLinears = tuple[Linear, ...]
 Transform = Callable[[Tensor], Tensor]
+Address = tuple[int, int]
 
 
 class Head(NamedTuple):
@@ -38,7 +43,7 @@ class Overlay:
     """How a layer differs from the source's."""
 
     # By checkpoint name.
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
     # By linear: what is done to its input, such as rounding.
     inputs: dict[str, Transform] = field(default_factory=dict)
     # By attention module: the scales of an FP8 cache, for keys and for values.
@@ -76,6 +81,20 @@ class HiddenStates:
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
 
+    @property
+    def token_count(self) -> int:
+        return sum(batch.tokens.numel() for batch in self.batches)
+
+    def map(self, change: Callable[[Batch], Batch]) -> "HiddenStates":
+        batches = list(self.batches)
+        for index, batch in enumerate(self):
+            batches[index] = change(batch)
+        return replace(self, batches=batches)
+
+    def overwrite(self, index: int, batch: Batch) -> None:
+        """Advance one batch in its own buffer, wherever that is, so that no second one is held."""
+        self.batches[index] = replace(batch, hidden=self.batches[index].hidden.copy_(batch.hidden))
+
 
 class LayerHook:
     """Sees each product of a layer, and decides its result. By default it changes nothing."""
@@ -100,6 +119,8 @@ class Layer:
     overlay: Overlay = field(default_factory=Overlay)
     convention: Convention = field(default_factory=Convention)
     wide: bool = False
+    # Experts' matrices that there was no room to copy in. Each is made when it is multiplied by.
+    substitutes: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __enter__(self) -> "Layer":
         return self
@@ -107,37 +128,64 @@ class Layer:
     def __exit__(self, *_: object) -> None:
         self.parameters.clear()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters.values())
+
     def tensor(self, name: str) -> Tensor:
-        view = self.views[name]
-        return view.view(self.parameters[view.parameter])
+        own = self._place(name)
+        dtype = torch.float32 if self.wide and own.is_floating_point() else own.dtype
+        tensor = to_device(self.substitutes[name], self.device) if name in self.substitutes else own
+        return tensor.to(dtype)
 
     def in_float32(self) -> "Layer":
-        wide = {n: p.float() if p.is_floating_point() else p for n, p in self.parameters.items()}
-        return replace(self, parameters=wide, wide=True)
+        stacked = {view.parameter for view in self.views.values() if view.expert is not None}
+        parameters = {
+            name: p.float()
+            if p.is_floating_point()
+            and (name not in stacked or has_room(4 * p.numel(), self.device))
+            else p
+            for name, p in self.parameters.items()
+        }
+        return replace(self, parameters=parameters, wide=True)
 
-    def with_overlay(self, overlay: Overlay) -> "Layer":
-        """A second layer. It shares the parameters that the overlay leaves alone."""
-        parameters = dict(self.parameters)
-        for name in {self.views[tensor].parameter for tensor in overlay.tensors}:
-            parameters[name] = parameters[name].clone()
+    def with_overlay(self, overlay: Overlay, in_place: bool = False) -> "Layer":
+        """A second layer. It shares the parameters that the overlay leaves alone.
+
+        `in_place` spoils this one instead of copying any.
+        """
+        parameters, names, deferred = dict(self.parameters), defaultdict(list), set()
+        for name in overlay.tensors:
+            names[self.views[name].parameter].append(name)
+        for parameter, own in () if in_place else names.items():
+            old = parameters[parameter]
+            is_narrow = self.wide and old.dtype != torch.float32
+            are_experts = all(self.views[name].expert is not None for name in own)
+            if are_experts and (is_narrow or not has_room(old.nbytes, self.device)):
+                deferred.update(own)
+            else:
+                parameters[parameter] = old.clone()
         both = Overlay(
             {},
             self.overlay.inputs | overlay.inputs,
             self.overlay.cache_scales | overlay.cache_scales,
             overlay.head or self.overlay.head,
         )
-        layer = replace(self, parameters=parameters, overlay=both)
-        for name, tensor in overlay.tensors.items():
-            layer.tensor(name).copy_(tensor)
+        copied = [name for name in overlay.tensors if name not in deferred]
+        substitutes = merged(self.substitutes, overlay.tensors).without(copied)
+        layer = replace(self, parameters=parameters, overlay=both, substitutes=substitutes)
+        for name in copied:
+            layer._place(name).copy_(to_device(overlay.tensors[name], self.device))
         return layer
 
-    def fused_by_address(self) -> dict[int, FusedLinears]:
+    @cached_property
+    def fused_by_address(self) -> dict[Address, FusedLinears]:
         """The linears of each product, by the address of the matrix that it multiplies by."""
-        found: dict[int, FusedLinears] = {}
+        found: dict[Address, FusedLinears] = {}
         for linear in sorted(self.linears, key=lambda one: self.views[one.weight].part):
             whole = replace(self.views[linear.weight], part=0, parts=1)
-            address = whole.view(self.parameters[whole.parameter]).data_ptr()
-            found[address] = (*found.get(address, ()), linear)
+            place = address(whole.view(self.parameters[whole.parameter]))
+            found[place] = (*found.get(place, ()), linear)
         return found
 
     def call(self, batch: Batch, hook: LayerHook | None = None) -> Tensor:
@@ -146,7 +194,7 @@ class Layer:
     def outputs(self, batch: Batch, hook: LayerHook | None = None) -> tuple[Tensor, State]:
         """The hidden states, and whatever else the next layer gets of this one."""
         state = {name.removeprefix(f"{self.name}."): p for name, p in self.parameters.items()}
-        hidden = self.convention.theirs(batch.hidden.to(self.device))
+        hidden = self.convention.theirs(to_device(batch.hidden, self.device))
         args, kwargs = fill_in(batch.arguments[self.index], batch.carried, self.device, self.wide)
         with _Interception(self, hook or LayerHook()):
             output = torch.func.functional_call(self.module, state, (hidden, *args), kwargs)
@@ -158,23 +206,36 @@ class Layer:
         hidden, carried = self.outputs(batch, hook)
         if self.index in batch.added:
             hidden = hidden + batch.added[self.index].to(hidden.device)
-        return replace(batch, hidden=keep(hidden), carried=carried)
+        return replace(batch, hidden=hidden, carried=carried)
 
     def run(self, states: HiddenStates, hook: LayerHook | None = None) -> HiddenStates:
-        return HiddenStates([self.advance(batch, hook) for batch in states], self.overlay.head)
+        def advance(batch: Batch) -> Batch:
+            following = self.advance(batch, hook)
+            return replace(following, hidden=keep(following.hidden))
+
+        return replace(states.map(advance), head=self.overlay.head)
+
+    def _place(self, name: str) -> Tensor:
+        view = self.views[name]
+        return view.view(self.parameters[view.parameter])
+
+
+def address(tensor: Tensor) -> Address:
+    """Where it starts. Unlike `data_ptr`, this tells meta tensors apart."""
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
 
 
 class _Interception(TorchFunctionMode):
     def __init__(self, layer: Layer, hook: LayerHook) -> None:
         super().__init__()
         self.layer, self.overlay, self.hook = layer, layer.overlay, hook
-        self.fused_by_address = layer.fused_by_address()
+        self.fused_by_address = layer.fused_by_address
         self.last: tuple[Tensor, Transform, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_product = func in (F.linear, torch.matmul, Tensor.matmul, torch.bmm) and len(args) > 1
-        if is_product and (fused := self.fused_by_address.get(args[1].data_ptr())):
+        if is_product and (fused := self.fused_by_address.get(address(args[1]))):
             x, weight, *rest = args
             if func is F.linear:
                 return self.product(fused, x, weight, *rest, **kwargs)
@@ -182,7 +243,7 @@ class _Interception(TorchFunctionMode):
                 return torch.stack([*map(self.routed_product, x, weight.mT)])
             if (
                 weight.ndim == 2
-                and weight.T.stride() == self.layer.tensor(fused[0].weight).stride()
+                and weight.T.stride() == self.layer._place(fused[0].weight).stride()
             ):
                 return self.product(fused, x, weight.T)
         if func is F.scaled_dot_product_attention:
@@ -194,17 +255,29 @@ class _Interception(TorchFunctionMode):
             return self.hook.attention(keys, values, attend)
         return call_natively(func, *args, **kwargs)
 
-    def product(self, fused: FusedLinears, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def product(
+        self, fused: FusedLinears, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         def multiply(x: Tensor) -> Tensor:
-            return call_natively(F.linear, self.transformed(fused, x), *args, **kwargs)
+            matrix = self.matrix(fused, weight)
+            return call_natively(F.linear, self.transformed(fused, x), matrix, *args, **kwargs)
 
         return self.hook.linear(fused, x, multiply)
 
+    def matrix(self, fused: FusedLinears, own: Tensor) -> Tensor:
+        layer = self.layer
+        is_narrow = layer.wide and own.dtype != torch.float32
+        if is_narrow or any(linear.weight in layer.substitutes for linear in fused):
+            joined = torch.cat([layer.tensor(linear.weight) for linear in fused])
+            # Laid out alike, it is summed in the same order.
+            return joined if own.is_contiguous() else joined.T.contiguous().T
+        return own
+
     def routed_product(self, x: Tensor, weight: Tensor) -> Tensor:
         """Llama 4 gives every expert every token, with zeros for those that go elsewhere."""
-        y, routed = x.new_zeros(len(x), len(weight)), x.any(-1)
-        if routed.any():
-            y[routed] = self.product(self.fused_by_address[weight.data_ptr()], x[routed], weight)
+        y, (routed,) = x.new_zeros(len(x), len(weight)), x.any(-1).nonzero(as_tuple=True)
+        if len(routed):
+            y[routed] = self.product(self.fused_by_address[address(weight)], x[routed], weight)
         return y
 
     def transformed(self, fused: FusedLinears, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -12,24 +13,28 @@ from quant_pipeline.formats.rounding import fake_quantize, global_scale, input_t
 from quant_pipeline.formats.scheme import Quantizer, Scheme
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Head, Layer, Overlay
+from quant_pipeline.models.lazy import LazyTensors
 
 
 def nearest_overlay(
     layer: Layer, schemes: Mapping[str, Scheme], input_scales: Mapping[str, Tensor | None]
 ) -> Overlay:
     """Ranges alone: no folds, rotation or compensation. Linears with no scheme are left alone."""
-    overlay = Overlay()
+    rounded, inputs = {}, {}
+
+    def round_linear(linear: Linear, scale: Tensor | None) -> Tensor:
+        weight = layer.tensor(linear.weight).float()
+        return round_matrix(weight, schemes[linear.name].weights, scale)
+
     chosen = sorted((one for one in layer.linears if one.name in schemes), key=lambda x: x.fused)
     for (_, scheme), group in groupby(chosen, lambda one: (one.fused, schemes[one.name])):
         linears = list(group)
-        weights = [layer.tensor(one.weight).float() for one in linears]
+        weights = [layer.tensor(one.weight) for one in linears]
         scale = next(iter(global_scales(linears, weights, scheme.weights)), None)
-        for linear, weight in zip(linears, weights, strict=True):
-            overlay.tensors[linear.weight] = round_matrix(weight, scheme.weights, scale)
-            overlay.inputs[linear.name] = input_transform(
-                scheme.inputs, input_scales.get(linear.name)
-            )
-    return overlay
+        for linear in linears:
+            rounded[linear.weight] = partial(round_linear, linear, scale)
+            inputs[linear.name] = input_transform(scheme.inputs, input_scales.get(linear.name))
+    return Overlay(LazyTensors(rounded), inputs)
 
 
 def nearest_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) -> Head:

@@ -1,7 +1,8 @@
 """A source's files, read as the parameters of the unquantized model."""
 
 import copy
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from quant_pipeline.checkpoint.encoded import EncodedInfo, one_expert, plain_headers, released_as
 from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, read_headers
 from quant_pipeline.errors import Refusal, SourceChanged
-from quant_pipeline.fs.files import file_state
+from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.decoding import Released, read_plain, read_released
 from quant_pipeline.models.inventory import Linear, take_inventory
 from quant_pipeline.models.parameter_views import Conversion
@@ -20,15 +21,16 @@ from quant_pipeline.models.skeleton import build_skeleton
 
 
 class Source:
-    def __init__(self, folder: Path, tensors: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(
+        self, folder: Path, tensors: Mapping[str, Tensor] | None = None, device: str = "cpu"
+    ) -> None:
         """`tensors`, by checkpoint name, stands in for the folder's own if given."""
-        self.folder = folder
+        self.folder, self.device, self._tensors = folder, torch.device(device), tensors
         self.skeleton = build_skeleton(folder)
-        self.headers = plain_headers(folder) if tensors is None else read_headers(folder)
+        self.headers = self._read_headers()
         self._stamps = {file: _stamp(file) for file in {one.file for one in self.headers.values()}}
         # In memory, so once decoded.
         self.source_bytes = sum(info.end - info.start for info in self.headers.values())
-        self._tensors = tensors
         self._names = set(self.headers if tensors is None else tensors)
         self.inventory = take_inventory(folder, self.skeleton, sorted(self._names))
         self._state = self.skeleton.state_dict()
@@ -39,10 +41,10 @@ class Source:
         converted = {name for conversion in conversions for name in conversion.parameters}
         return converted | {views[name].parameter for name in self._names & views.keys()}
 
-    def read(self, prefix: str | tuple[str, ...]) -> dict[str, Tensor]:
-        """The parameters whose names start so, in host memory."""
+    def read(self, prefix: str | tuple[str, ...], skip: Container[str] = ()) -> dict[str, Tensor]:
+        """The parameters whose names start so. The caller fills in the tensors to `skip`."""
         parameters = {
-            name: torch.empty_like(like, device="cpu")
+            name: torch.empty(like.shape, dtype=like.dtype, device=self.device)
             for name, like in self._state.items()
             if name.startswith(prefix)
         }
@@ -56,6 +58,9 @@ class Source:
         for name, view in self.inventory.views.items():
             if view.parameter in parameters and name in self._names:
                 place = view.view(parameters[view.parameter])
+                if all(part in skip for part in self._parts.get(name, [name])):
+                    unfilled[view.parameter] -= place.numel()
+                    continue
                 fill(view.parameter, place, name, view.oriented(self._tensor(name), place.shape))
         for conversion in self.inventory.conversions:
             if not parameters.keys().isdisjoint(conversion.parameters):
@@ -66,10 +71,21 @@ class Source:
             raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
         return parameters
 
+    def prefetch(self, prefix: str) -> None:
+        """Read what `read` soon will, and leave it in the page cache, which all ranks share."""
+        views, buffer = self.inventory.views, memoryview(bytearray(1 << 22))
+        for name in (name for name in self.headers if name in views and self._tensors is None):
+            if views[name].parameter.startswith(prefix):
+                info = self.headers[name]
+                for part in info.parts.values() if isinstance(info, EncodedInfo) else [info]:
+                    with part.file.open("rb", buffering=0) as file:
+                        for start in range(file.seek(part.start), part.end, len(buffer)):
+                            file.readinto(buffer[: part.end - start])
+
     def matrix(self, linear: Linear) -> Tensor:
         """One linear's weight, read without the rest of its layer or of its 3-D tensor."""
         info, transposed, rows = self._locate(linear)
-        matrix = read_plain(info)
+        matrix = self._read(info)
         matrix = (matrix.T if transposed else matrix)[rows].contiguous()
         _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
         return matrix
@@ -79,7 +95,7 @@ class Source:
         info, transposed, rows = self._locate(linear)
         if not isinstance(info, EncodedInfo):
             return None
-        whole = read_released(info)
+        whole = read_released(info, self.device)
         return (whole.flipped() if transposed != info.transposed else whole).part(rows)
 
     def refuse_if_changed(self) -> None:
@@ -98,8 +114,24 @@ class Source:
         rows = slice(view.part * linear.rows, (view.part + 1) * linear.rows)
         return one_expert(info, linear.expert, info.shape[0]), view.transposed != is_flipped, rows
 
+    @cached_property
+    def _parts(self) -> dict[str, list[str]]:
+        """The linears' weights that each stored tensor holds."""
+        parts = defaultdict(list)
+        for linear in self.inventory.linears.values():
+            parts[linear.source].append(linear.weight)
+        return dict(parts)
+
+    def _read_headers(self) -> dict[str, TensorInfo]:
+        return plain_headers(self.folder) if self._tensors is None else read_headers(self.folder)
+
+    def _read(self, info: TensorInfo) -> Tensor:
+        return read_plain(info, self.device)
+
     def _tensor(self, name: str) -> Tensor:
-        return self._tensors[name] if self._tensors else read_plain(self.headers[name])
+        if self._tensors is None:
+            return self._read(self.headers[name])
+        return to_device(self._tensors[name], self.device)
 
     def _convert(self, conversion: Conversion) -> dict[str, Tensor]:
         rule = copy.deepcopy(conversion.rule)
@@ -129,5 +161,6 @@ def _refuse_other_shape(name: str, stored: tuple[int, ...], implied: tuple[int, 
         raise Refusal(cause, REFETCH)
 
 
-def _stamp(file: Path) -> str | None:
-    return file_state(file).stamp if file.exists() else None
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    stat = file.stat() if file.exists() else None
+    return stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

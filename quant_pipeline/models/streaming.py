@@ -1,7 +1,6 @@
 """A model that is read from its files one decoder layer at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,10 +14,11 @@ from torch.utils._pytree import tree_flatten
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.arithmetic import NativeArithmetic
 from quant_pipeline.models.carried import CONVENTIONS, Carried, Convention, mark_shared
+from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.images import Images
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, Head, HiddenStates, Layer, Overlay
-from quant_pipeline.models.memory import batch_size, keep
+from quant_pipeline.models.memory import keep, sequences_in_a_batch
 from quant_pipeline.models.skeleton import decoder_layers, output_head, text_model
 from quant_pipeline.models.source import Source
 
@@ -35,12 +35,11 @@ class StreamedModel(Source):
         tensors: Mapping[str, Tensor] | None = None,
         images: Images | None = None,
     ) -> None:
-        super().__init__(folder, tensors)
-        self.device, self.images = torch.device(device), images
+        super().__init__(folder, tensors, device)
+        self.images = images
         self._stack, self.layers = decoder_layers(self.skeleton)
         self._seen: dict[bytes, Batch] = {}
-        self._reader = ThreadPoolExecutor(1)
-        self._prefetched: dict[int, Future[dict[str, Tensor]]] = {}
+        self._batch_sizes: dict[int, int] = {}
         for module in self.skeleton.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 if not buffer.is_meta:
@@ -50,14 +49,9 @@ class StreamedModel(Source):
         return f"{self._stack}.{index}"
 
     def layer(self, index: int, overlay: Overlay | None = None) -> Layer:
-        """Load one layer, and start reading the next one while this one is in use."""
+        """One layer on the device. What the overlay replaces is never read."""
         name = self.layer_name(index)
-        ready = self._prefetched.pop(index, None)
-        parameters = ready.result() if ready else self.read(f"{name}.")
-        self._prefetched.clear()
-        if index + 1 < len(self.layers):
-            upcoming = self._reader.submit(self.read, f"{self.layer_name(index + 1)}.")
-            self._prefetched[index + 1] = upcoming
+        parameters = self.read(f"{name}.", overlay.tensors if overlay else ())
         layer = Layer(
             index,
             name,
@@ -65,17 +59,23 @@ class StreamedModel(Source):
             self.device,
             [linear for linear in self.inventory.linears.values() if linear.layer == index],
             {n: view for n, view in self.inventory.views.items() if view.parameter in parameters},
-            {key: tensor.to(self.device) for key, tensor in parameters.items()},
+            parameters,
             convention=self._convention,
         )
-        return layer if overlay is None else layer.with_overlay(overlay)
+        return layer if overlay is None else layer.with_overlay(overlay, in_place=True)
+
+    def batch_size(self, length: int) -> int:
+        """Decided once, so that every pass over the same tokens has the same batches."""
+        if length not in self._batch_sizes:
+            width = max(max(one.rows, one.columns) for one in self.inventory.linears.values())
+            self._batch_sizes[length] = sequences_in_a_batch(length, width, self.device)
+        # Each sequence's images give it masks and positions of its own.
+        return 1 if self.images else self._batch_sizes[length]
 
     def embed(self, tokens: Tensor) -> HiddenStates:
         """The first layer's input, with the mask and positions that each layer is given."""
         batches: list[Batch] = []
-        # Each sequence's images give it masks and positions of its own.
-        size = 1 if self.images else batch_size(tokens.shape[1], self.device)
-        for chunk in tokens.split(size):
+        for chunk in tokens.split(self.batch_size(tokens.shape[1])) if len(tokens) else ():
             if self.images and chunk[0] in self.images:
                 batches.append(self._with_images(self.images, chunk))
                 continue
@@ -92,7 +92,7 @@ class StreamedModel(Source):
 
     def logits(self, tokens: Tensor, hidden: Tensor, head: Head | None = None) -> Tensor:
         """The model's own ending, after the last layer: norm, head and any scaling or capping."""
-        final = self._convention.stand_in(self._convention.theirs(hidden.to(self.device)))
+        final = self._convention.stand_in(self._convention.theirs(to_device(hidden, self.device)))
         with self._bypassing_layers(lambda *_, **__: final), ExitStack() as hooks:
             if head is None:
                 return self._forward(tokens).logits
@@ -121,7 +121,7 @@ class StreamedModel(Source):
                 yield self.logits(tokens[None], hidden[None], head)[0].float().log_softmax(-1)
 
     def weight(self, linear: Linear) -> Tensor:
-        return self.matrix(linear).to(self.device, self.inventory.dtype)
+        return self.matrix(linear).to(self.inventory.dtype)
 
     def _with_images(self, images: Images, tokens: Tensor) -> Batch:
         """Remembered, as the tower may take longer than the whole decoder."""
@@ -234,8 +234,7 @@ class StreamedModel(Source):
             for name in names
             if not name.startswith(f"{self._stack}.")
         }
-        read = self.read(tuple(origins.values()))
-        loaded = {name: tensor.to(self.device) for name, tensor in read.items()}
+        loaded = self.read(tuple(origins.values()))
         return {name: loaded[origin] for name, origin in origins.items()}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from quant_pipeline import rules
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
-from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.inventory import Inventory
 from quant_pipeline.models.skeleton import decoder_layers
 from quant_pipeline.models.token_mixers import without_numbers
 from quant_pipeline.planning.bits import matrix_bits
@@ -48,7 +48,6 @@ def describe_layers(
 
 
 def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
-    text = skeleton.config.get_text_config()
     _, layers = decoder_layers(skeleton)
     chosen = [inventory.linears[name] for name in recipe.linears]
     # The members of a fused group read one input, and so have one Hessian.
@@ -56,12 +55,6 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
     hessians: Counter[int] = Counter()
     for linear in inputs:
         hessians[linear.layer] += linear.columns**2
-    experts = 1 + max(linear.expert or 0 for linear in inventory.linears.values())
-    routed_share = (getattr(text, "num_experts_per_tok", None) or experts) / experts
-
-    def share(linear: Linear) -> float:
-        return 1 if linear.expert is None else routed_share
-
     head, plan = inventory.head, recipe.plan()
     head_bytes = matrix_bits(inventory, recipe, head, recipe.head) // 8 if recipe.head else 0
     if recipe.head and head.source == head.weight:  # A tied head gains a copy, and loses nothing.
@@ -77,12 +70,8 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
         largest_layer=max(map(_count, layers)),
         counted=sum(one.rows * one.columns for one in inventory.linears.values() if not one.kept),
         quantized=sum(one.rows * one.columns for one in chosen),
-        active=round(sum(one.rows * one.columns * share(one) for one in chosen)),
         largest_hessians=max(hessians.values()),
-        active_hessians=round(sum(one.columns**2 * share(one) for one in inputs)),
         largest_solve=max((one.rows + one.columns) * one.columns for one in solved),
-        solver_products=sum(one.rows * one.columns**2 for one in chosen)
-        + sum(one.columns**3 for one in inputs),
         quantized_bits=sum(matrix_bits(inventory, recipe, one, plan[one.name]) for one in chosen),
         head_bytes=head_bytes,
     )

@@ -1,14 +1,13 @@
-"""A run's size, memory, disk and time, from the model's dimensions. Imports no torch."""
+"""A run's size and disk, by the model's dimensions, and what a machine lacks. Has no torch."""
 
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from itertools import islice
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from quant_pipeline.data.parts import part_sizes
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
@@ -16,13 +15,8 @@ from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request, flag
 
-# The libraries, and one batch's temporaries.
-BASE_BYTES = 800 * 10**6
-# Float32 copies of one matrix and its Hessian that the solver holds at its peak.
-SOLVER_COPIES = {"rtn": 1, "gptq": 6, "best": 9}
-# The work of each method, in passes over the calibration text and in solves of every layer.
-PASSES = {"rtn": 2, "gptq": 2, "best": 5}
-SOLVES = {"rtn": 0, "gptq": 1, "best": 4}
+# A run's peak on each device, or None if that can't be told.
+PeakOf = Callable[[Request], int | None]
 
 
 @dataclass(frozen=True)
@@ -33,23 +27,25 @@ class Dimensions:
     # Bytes of one weight in the source.
     weight_bytes: int
     # Counts of weights: all, the decoder's layers, its largest layer, the linears that count
-    # towards `bits`, those to be quantized, and those of them that one token meets.
+    # towards `bits`, and those to be quantized.
     weights: int
     decoder_weights: int
     largest_layer: int
     counted: int
     quantized: int
-    active: int
-    # Entries of the Hessians: those of the largest layer, and those that one token adds to.
+    # Entries of the largest layer's Hessians.
     largest_hessians: int
-    active_hessians: int
     # Entries of the largest matrix and its Hessian.
     largest_solve: int
-    # Multiplications in one solve of every layer.
-    solver_products: int
     # What those to be quantized take before any search, and what quantizing the head adds.
     quantized_bits: int = 0
     head_bytes: int = 0
+
+    @classmethod
+    def of(cls, facts: RecipeFacts) -> "Dimensions":
+        """Older stores hold more."""
+        known = {one.name for one in fields(cls)}
+        return cls(**{name: value for name, value in facts["dimensions"].items() if name in known})
 
 
 @dataclass(frozen=True)
@@ -59,15 +55,12 @@ class Estimate:
     source_bytes: int
     loaded_bytes: int
     bytes: int
-    memory_bytes: int
     disk_bytes: int
-    # Floating-point operations. `plan` turns them into time.
-    operations: float
 
 
 def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None) -> Estimate:
     """The files' size also counts weights that no config describes."""
-    model, recipe = Dimensions(**facts["dimensions"]), Recipe.from_json(facts["recipe"])
+    model, recipe = Dimensions.of(facts), Recipe.from_json(facts["recipe"])
     described = model.weights * model.weight_bytes
     source_bytes = source_bytes or described
     loaded_bytes = described if "released_as" in facts else source_bytes
@@ -83,21 +76,19 @@ def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = No
         source_bytes=source_bytes,
         loaded_bytes=loaded_bytes,
         bytes=size,
-        memory_bytes=_memory(request, model),
         disk_bytes=_disk(request, model, facts["layouts"], size),
-        operations=_operations(request, model, recipe.data_free),
     )
 
 
-def _memory(request: Request, model: Dimensions) -> int:
-    """The peak of calibration. Activations are not in it, as they spill to disk."""
-    ends = min(model.weights - model.decoder_weights, 2 * model.vocabulary * model.hidden)
-    loaded = (ends + 2 * model.largest_layer) * model.weight_bytes
-    hessians = 0 if request.method == "rtn" else model.largest_hessians
-    copies = SOLVER_COPIES[request.method] * model.largest_solve
-    solver = 4 * (2 * model.largest_layer + hessians + copies)
-    logits = 4 * 4 * (request.length or 0) * model.vocabulary
-    return BASE_BYTES + loaded + max(solver, logits)
+def memory_bound(request: Request, facts: RecipeFacts) -> int:
+    """Far more than a run can need of a device, with nothing taken in pieces.
+
+    It only spares small models the estimator's second or two. Streams are not in it: they spill.
+    """
+    model, length = Dimensions.of(facts), request.length or 0
+    ends = model.weights - model.decoder_weights + model.vocabulary * model.hidden
+    floats = 8 * ends + 4 * model.largest_layer + model.largest_hessians + 16 * model.largest_solve
+    return 2 * 10**9 + 4 * (floats + 8 * length * (model.vocabulary + 16 * model.hidden))
 
 
 def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: int) -> int:
@@ -110,59 +101,44 @@ def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: in
     return round(codes + len(set(layouts.values())) * size + spilled)
 
 
-def _operations(request: Request, model: Dimensions, data_free: bool) -> float:
-    parts = {
-        name: n * (request.length or 0) for name, n in part_sizes(request.samples or 0).items()
-    }
-    if data_free:
-        parts |= {"calibration": 0, "search": 0}
-    body, head = 2 * model.active, 2 * model.vocabulary * model.hidden
-    hessians = 0 if request.method == "rtn" else 2 * model.active_hessians
-    calibration = parts["calibration"] * (PASSES[request.method] * body + hessians)
-    calibration += SOLVES[request.method] * 2 * model.solver_products
-    # The original, the plan, nearest rounding and the engine each see the held-out text.
-    testing = 4 * parts["held_out"] * (body + head)
-    searching = 2 * calibration + 12 * parts["search"] * (body + head) if request.has_budget else 0
-    writing = sum(parts.values()) * (body + head) if "self" in request.calibration else 0
-    return calibration + testing + searching + writing
-
-
-def shortages(request: Request, facts: RecipeFacts, folder: Path) -> list[Refusal]:
+def shortages(request: Request, facts: RecipeFacts, folder: Path, peak_of: PeakOf) -> list[Refusal]:
     """What this machine lacks for the run. `folder` is on the disk that it would write to."""
     memory = "GPU memory" if device_kind(request.device) == "cuda" else "memory"
+    total = device_memory(request.device).total
     limits = (
-        (Refusal, memory, attrgetter("memory_bytes"), device_memory(request.device).total),
+        (Refusal, memory, peak_of, total),
         # A full disk passes, so the nightly run may try again.
-        (Unavailable, "free disk", attrgetter("disk_bytes"), shutil.disk_usage(folder).free),
+        (
+            Unavailable,
+            "free disk",
+            lambda one: estimate(one, facts).disk_bytes,
+            shutil.disk_usage(folder).free,
+        ),
     )
-    lacking = []
-    for refusal, what, need, there in limits:
-        if (needed := need(estimate(request, facts))) > there:
-            enough = [
-                f"{flag(option)} {value}"
-                for option, value in _savings(request)
-                if need(estimate(request.model_copy(update={option: value}), facts)) <= there
-            ]
-            choices = [*enough[:1], f"a machine with more {what}"]
-            lacking.append(
-                refusal(
-                    f"The run needs about {decimal(needed)} of {what}, and there is "
-                    f"{decimal(there)}.",
-                    f"Use {', or '.join(choices)}. --ignore-estimates tries anyway.",
-                )
-            )
-    return lacking
+    return [one for limit in limits for one in shortage(request, *limit)]
 
 
-def _savings(request: Request) -> Iterator[tuple[str, int | str]]:
+def shortage(
+    request: Request, refusal: type[Refusal], what: str, need: PeakOf, there: int
+) -> Iterator[Refusal]:
+    if (needed := need(request) or 0) <= there:
+        return
+    enough = (
+        f"{flag(option)} {value}"
+        for option, value in _savings(request, by_samples=refusal is Unavailable)
+        if (need(request.model_copy(update={option: value})) or 0) <= there
+    )
+    choices = [*islice(enough, 1), f"a machine with more {what}"]
+    yield refusal(
+        f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}.",
+        f"Use {', or '.join(choices)}. --ignore-estimates tries anyway.",
+    )
+
+
+def _savings(request: Request, by_samples: bool) -> Iterator[tuple[str, int | str]]:
     """Changes to one option that may make a run smaller, those that cost least accuracy first."""
-    for option in ("samples", "length"):
+    for option in ("samples", "length") if by_samples else ("length",):
         yield from (
             (option, max(8, (getattr(request, option) or 0) >> halvings)) for halvings in (1, 2)
         )
-    yield from (("method", method) for method in ("gptq", "rtn"))
-
-
-def refuse_if_too_large(request: Request, facts: RecipeFacts, folder: Path) -> None:
-    if not request.ignore_estimates and (lacking := shortages(request, facts, folder)):
-        raise lacking[0]
+    yield from (("method", method) for method in ("gptq", "rtn") if method != request.method)

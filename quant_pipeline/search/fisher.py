@@ -7,6 +7,7 @@ the damage, and one backward pass serves every layer and format. The errors are 
 the calibrated codes, times inputs rounded as the engine rounds them.
 """
 
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -18,6 +19,7 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.arithmetic import call_natively
+from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.driver import each_layer, run_layers
 from quant_pipeline.models.layer import (
     Batch,
@@ -29,6 +31,7 @@ from quant_pipeline.models.layer import (
     Transform,
 )
 from quant_pipeline.models.memory import keep
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 
 # Every layer's input waits for the backward pass, so this bounds memory and disk.
@@ -52,46 +55,55 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
     def folded(index: int) -> Overlay:
         """Unquantized, in the basis that the codes are in. Rounding would stop gradients."""
         unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
-        return replace(unquantized.overlay(index), cache_scales={})
+        return replace(unquantized.overlay(index, head=False), cache_scales={})
 
-    inputs = [model.embed(tokens), *run_layers(model, tokens, folded, "Running the folded model")]
-    loss, gradients = _probe(model, inputs.pop())
-    damage: dict[str, dict[str, float]] = {format: {} for format in formats}
+    own = tokens[ranks().share(len(tokens))]
+    inputs = [model.embed(own), *run_layers(model, own, folded, "Running the folded model")]
+    losses, gradients = _probe(model, inputs.pop())
+    damage: dict[str, dict[str, float]] = {format: defaultdict(float) for format in formats}
     for layer in each_layer(model, "Scoring the layers", folded, slice(None, None, -1)):
-        hook = _ErrorHook(
-            {f: layer.with_overlay(_uniform(codes, f).overlay(layer.index)) for f in formats}
-        )
-        gradients = [
-            _backward(layer, batch, gradient, hook)
-            for batch, gradient in zip(inputs.pop(), gradients, strict=True)
-        ]
-        for (format, name), total in hook.squares.items():
-            damage[format][name] = float(total) / (2 * tokens.numel())
-    return Sensitivity(loss, damage)
+        candidates = {f: _uniform(codes, f).overlay(layer.index, head=False) for f in formats}
+        gradients, squares = score_layer(layer, candidates, inputs.pop(), gradients)
+        for some in ranks().gather(squares):
+            for (format, name), total in some.items():
+                damage[format][name] += total / (2 * tokens.numel())
+    loss = statistics.fmean(loss for some in ranks().gather(losses) for loss in some)
+    return Sensitivity(loss, {format: dict(one) for format, one in damage.items()})
+
+
+def score_layer(
+    layer: Layer, candidates: dict[str, Overlay], inputs: HiddenStates, gradients: list[Tensor]
+) -> tuple[list[Tensor], dict[tuple[str, str], float]]:
+    """The gradients at the layer's input, and the sum of (g . e)^2 by format and linear."""
+    hook = _ErrorHook(layer, candidates)
+    earlier = list(gradients)
+    for index, batch in enumerate(inputs):
+        earlier[index] = _backward(layer, batch, gradients[index], hook)
+    return earlier, {key: float(total) for key, total in hook.squares.items()}
 
 
 def _uniform(codes: Codes, format: str) -> Codes:
     return codes.with_plan(codes.recipe.plan(format))
 
 
-def _probe(model: StreamedModel, states: HiddenStates) -> tuple[float, list[Tensor]]:
-    """The loss, and for each batch a gradient at the last layer's output."""
-    generator = torch.Generator(model.device).manual_seed(0)
+def _probe(model: StreamedModel, states: HiddenStates) -> tuple[list[float], list[Tensor]]:
+    """Each sequence's loss, and for each batch a gradient at the last layer's output."""
+    generator = torch.Generator(model.device).manual_seed(ranks().index)
     losses, gradients = [], []
     for batch in states:
         rows = []
         for ids, hidden in zip(batch.tokens, batch.hidden, strict=True):
-            hidden = hidden.detach().to(model.device).requires_grad_()
+            hidden = to_device(hidden, model.device).detach().requires_grad_()
             with torch.enable_grad():
                 logits = model.logits(ids[None], hidden[None])
             values = logits.detach()[0].float()
             targets = model.labels(ids)[1:].to(model.device)
-            losses.append(F.cross_entropy(values[:-1], targets, ignore_index=-1))
+            losses.append(F.cross_entropy(values[:-1], targets, ignore_index=-1).item())
             direction = fisher_direction(values.softmax(-1), generator)
             direction[:-1][targets < 0] = 0
             rows += torch.autograd.grad(logits, hidden, direction[None].to(logits.dtype))
         gradients.append(keep(torch.stack(rows)))
-    return torch.stack(losses).mean().item(), gradients
+    return losses, gradients
 
 
 def fisher_direction(probabilities: Tensor, generator: torch.Generator) -> Tensor:
@@ -103,16 +115,22 @@ def fisher_direction(probabilities: Tensor, generator: torch.Generator) -> Tenso
 
 @torch.enable_grad()
 def _backward(layer: Layer, batch: Batch, gradient: Tensor, hook: LayerHook) -> Tensor:
-    hidden = batch.hidden.detach().to(layer.device).requires_grad_()
+    hidden = to_device(batch.hidden, layer.device).detach().requires_grad_()
     output = layer.call(replace(batch, hidden=hidden), hook)
-    return keep(torch.autograd.grad(output, hidden, gradient.to(layer.device))[0])
+    return keep(torch.autograd.grad(output, hidden, to_device(gradient, layer.device))[0])
 
 
 class _ErrorHook(LayerHook):
     """Sums (g . e)^2 over the tokens, for each format and linear."""
 
-    def __init__(self, candidates: dict[str, Layer]) -> None:
-        self.candidates = candidates
+    def __init__(self, layer: Layer, candidates: dict[str, Overlay]) -> None:
+        # Copies of the experts would crowd out the backward pass, which has few batches.
+        self.candidates = {
+            format: replace(layer, overlay=overlay, substitutes=overlay.tensors)
+            if any(linear.expert is not None for linear in layer.linears)
+            else layer.with_overlay(overlay)
+            for format, overlay in candidates.items()
+        }
         self.squares: dict[tuple[str, str], Tensor | float] = defaultdict(float)
         # Query, key and value round the same input in the same way.
         self.transformed = lru_cache(len(candidates))(lambda transform, x: transform(x))

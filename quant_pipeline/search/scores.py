@@ -12,6 +12,7 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.images import load_images
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
@@ -38,7 +39,7 @@ def score(
     request: Request, source: Path, dataset: Path, codes: Path, out: Path, device: str
 ) -> Outcome:
     model = StreamedModel(source, device, images=load_images(source, dataset))
-    calibrated = Codes(codes)
+    calibrated = Codes(codes, device=device)
     space, tokens = Space(model.inventory, calibrated.recipe), load_tokens(dataset, "search")
     if request.scorer == "auto_quantize":
         # Importing ModelOpt takes seconds, which the default scorer shouldn't pay.
@@ -57,10 +58,12 @@ def score(
     ends: list[list[float]] = [[], []]
     if not (findings := check_loss(sensitivity.loss, gains)):
         reference = Reference.run(model, tokens)
-        save_file({"hidden": reference.last}, out / REFERENCE)
+        if ranks().is_first:
+            save_file({"hidden": reference.last}, out / REFERENCE)
         plans = (space.uniform, space.best_within(math.inf, gains))
         ends = [measure(reference, calibrated.with_plan(plan)).sequence_kls for plan in plans]
-    (out / SCORES).write_text(json.dumps(asdict(Scores(sensitivity.loss, gains, *ends))))
+    if ranks().is_first:
+        (out / SCORES).write_text(json.dumps(asdict(Scores(sensitivity.loss, gains, *ends))))
     return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
 
 

@@ -10,6 +10,7 @@ from quant_pipeline.facts import GroupFacts, Record, SearchFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.images import load_images
 from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 from quant_pipeline.search import max_kl
@@ -38,7 +39,7 @@ def search(
     out: Path,
     device: str,
 ) -> Outcome:
-    calibrated = Codes(codes)
+    calibrated = Codes(codes, device=device)
     if scores is not None and (request.bits is not None or request.max_kl is not None):
         model = StreamedModel(source, device, images=load_images(source, dataset))
         return _search_mixed(request, model, dataset, calibrated, scores, out)
@@ -85,8 +86,10 @@ def _search_mixed(
         facts["margin"] = max_kl.margin(scored.uniform_kls, len(load_tokens(dataset, "held_out")))
         target = request.max_kl * (1 - facts["margin"])
         chosen = max_kl.smallest_within(target, curve, uniform, widest, attempt)
-    chosen.codes.save(out)
-    shutil.rmtree(scratch, ignore_errors=True)
+    ranks().wait()
+    if ranks().is_first:
+        chosen.codes.save(out)
+        shutil.rmtree(scratch, ignore_errors=True)
 
     labels = {id(uniform): "uniform", id(widest): "widest", id(chosen): "chosen"}
     measured: list[Record] = [

@@ -13,6 +13,7 @@ from quant_pipeline.calibration.calibrate import refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import measure_tokens
+from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.search.space import Plan
 
@@ -30,10 +31,11 @@ class Trial:
 
 @torch.no_grad()
 def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Trial:
+    reference = reference.own_share()
     sequences = reference.beside(run_model(reference.model, reference.tokens, codes.overlay))
     labels = reference.model.labels
     kls = [measure_tokens(want, got, labels(ids))[0].mean().item() for ids, want, got in sequences]
-    return Trial(codes, kls, refitted)
+    return Trial(codes, [kl for own in ranks().gather(kls) for kl in own], refitted)
 
 
 def measure_refit(
@@ -45,4 +47,6 @@ def measure_refit(
     model = reference.model
     device = str(model.device)
     outcome = refit(model.folder, calibration, codes.recipe, plan, folder, device, model.images)
-    return measure(reference, Codes(folder), refitted=True) if outcome.passed else None
+    return (
+        measure(reference, Codes(folder, device=device), refitted=True) if outcome.passed else None
+    )

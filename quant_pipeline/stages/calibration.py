@@ -5,9 +5,9 @@ from pathlib import Path
 
 from quant_pipeline import steps
 from quant_pipeline.findings import Outcome
-from quant_pipeline.planning.estimates import estimate, refuse_if_too_large
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.needs import Needs, this_machine
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 
@@ -21,15 +21,17 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         from quant_pipeline.data.dataset import load_tokens
         from quant_pipeline.models.images import load_images
 
+        config = services.hub.fetch_config(chain.model)
+        needs = Needs(assessment, config, this_machine(request.device))
         # A resumed run already holds part of the disk that it needs.
         if not any(out.iterdir()):
-            refuse_if_too_large(request, assessment, out)
+            needs.refuse_if_too_large(request, out)
         recipe = Recipe.from_json(fields)
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
-        memory = 0 if request.ignore_estimates else estimate(request, assessment).memory_bytes
+        memory = 0 if request.ignore_estimates else needs.peak(request) or 0
         run = partial(calibrate, source, tokens, recipe, out, images=load_images(source, dataset))
-        return services.on_device(chain, run, memory)
+        return services.on_ranks(chain, run, memory)
 
     # The recipe holds the candidates and not the budget, so another budget reuses this.
     identity = {

@@ -11,18 +11,17 @@ from quant_pipeline.data.dataset import (
     refuse_unaffordable,
     writes_own_text,
 )
-from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.loadtest import server_crashed
 from quant_pipeline.loadtest.launch import engine_identity, installations
 from quant_pipeline.loadtest.launcher import Launchers
-from quant_pipeline.planning.estimates import refuse_if_too_large
 from quant_pipeline.progress import announce
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.needs import Needs, this_machine
 from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
@@ -60,8 +59,8 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     def make(out: Path) -> Outcome:
         if not is_own:
             return build_dataset(request, config, out, "cpu", data_free)
-        refuse_unaffordable(request, config, device_kind(request.device), data_free)
-        refuse_if_too_large(request, facts, out)
+        refuse_unaffordable(request, config, request.device, data_free)
+        Needs(facts, config, this_machine(request.device)).refuse_if_too_large(request, out)
         (source,) = services.inputs(chain)
         return services.on_device(
             chain, lambda device: build_dataset(request, source, out, device, data_free)

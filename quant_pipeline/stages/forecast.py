@@ -3,23 +3,28 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from rich.filesize import decimal
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.data.dataset import refuse_unaffordable
-from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.data.dataset import refuse_unaffordable, writes_own_text
+from quant_pipeline.data.limits import too_large_to_write
+from quant_pipeline.devices.gpus import allowed_gpus
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
+from quant_pipeline.estimator.machines import Machine
 from quant_pipeline.facts import EngineFacts, RecipeFacts, facts_of
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import cache_folder
 from quant_pipeline.hub.fetch import ModelRef, model_name, weights_bytes
+from quant_pipeline.loadtest.embedded.capacity import holds
 from quant_pipeline.loadtest.launch import (
     emulation_obstacle,
     how_to_run,
@@ -27,13 +32,24 @@ from quant_pipeline.loadtest.launch import (
     runners_for,
 )
 from quant_pipeline.loadtest.launcher import find_installation
-from quant_pipeline.planning.estimates import Estimate, estimate, shortages
+from quant_pipeline.planning.estimates import Estimate, estimate, shortage, shortages
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
+from quant_pipeline.request import Request, parse_options
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
-from quant_pipeline.stages.freeze import start_chain
+from quant_pipeline.stages.freeze import DEFAULT_SIZE, start_chain
+from quant_pipeline.stages.needs import Needs, this_machine
 from quant_pipeline.stages.servers import server_shortages
 from quant_pipeline.stages.services import Services
+from quant_pipeline.watch.recipes import with_watched_options
+
+if TYPE_CHECKING:
+    from quant_pipeline.estimator.whole_run import Projection
+
+NOT_ESTIMATED = rules.RESOURCES.unchecked(
+    "estimate",
+    "Memory and time could not be estimated, as the model's code needs real values to run.",
+    "A run will start whatever its size, and take smaller batches if memory runs out.",
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,10 @@ class Forecast:
     memory_bytes: int = 0
     disk_bytes: int = 0
     seconds: float = 0
+    # The peak on each GPU, and what calibrating one layer copies to and from it. 0 on a CPU.
+    device_bytes: int = 0
+    copied_bytes: int = 0
+    stage_seconds: dict[str, int] = field(default_factory=dict)
 
 
 class ConfigOnlyHub:
@@ -76,19 +96,33 @@ class ConfigOnlyHub:
         raise Refusal(f"{ref.name} holds no weights.", "Only `plan` works from a config alone.")
 
 
-def forecast(services: Services, model: str, format: str, options: Mapping[str, Any]) -> Forecast:
+def forecast(
+    services: Services,
+    model: str,
+    format: str,
+    options: Mapping[str, Any],
+    rented: Machine | None = None,
+) -> Forecast:
+    """For this machine, or for one that is yet to be `rented`. The rehearsal runs here."""
     try:
-        return _forecast(services, model, format, options)
+        return _forecast(services, model, format, options, rented)
     except Refusal as refusal:
         reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
         return Forecast(model, format, "refused", [reason])
 
 
-def _forecast(services: Services, model: str, format: str, options: Mapping[str, Any]) -> Forecast:
+def _forecast(
+    services: Services, model: str, format: str, options: Mapping[str, Any], rented: Machine | None
+) -> Forecast:
     config_only = _holds_only_a_config(model_name(model))
     if config_only:
         services = replace(services, hub=ConfigOnlyHub())
     chain = start_chain(services.hub, model, None, format, options)
+    if rented:
+        given = parse_options(with_watched_options(chain.request.model, format, options))
+        samples, length = DEFAULT_SIZE["cuda"]
+        size = {"samples": given.samples or samples, "length": given.length or length}
+        chain = replace(chain, request=chain.request.model_copy(update=size))
     request = chain.request
     config = services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
@@ -97,34 +131,55 @@ def _forecast(services: Services, model: str, format: str, options: Mapping[str,
     if not passed(findings):
         return Forecast(request.model, format, "refused", findings)
 
-    from quant_pipeline.planning.speed import run_seconds
-
-    facts, device = facts_of(outcomes)["recipe"], device_kind(request.device)
+    facts = facts_of(outcomes)["recipe"]
+    machine = rented or _measured(request.device)
+    counted = Needs(facts, config, machine)
     needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
     twins = facts_of(outcomes)["rehearsal"].get("engines", {})
     engines = {
-        engine: {"layout": layout, **_verdict(engine, request, services, needs, twin)}
+        engine: {"layout": layout, **_verdict(engine, request, services, needs, twin, rented)}
         for engine, layout in facts["layouts"].items()
         for twin in [twins.get(parse_engine(engine).name, {})]
     }
     findings += _doubts(request, engines, read_config(config), facts)
+    lacking = (
+        _lacking_there(request, counted) if rented else _lacking_here(request, counted, services)
+    )
+    where = rented.name if rented else "this machine"
+    findings += [rules.RESOURCES.warning(where, each.cause, each.fix) for each in lacking]
     return Forecast(
         request.model,
         format,
         "feasible",
-        findings + _warnings(request, facts, config, services),
+        findings + ([] if (projection := counted.projection(request)) else [NOT_ESTIMATED]),
         scheme=_scheme(Recipe.from_json(facts["recipe"])),
         layers=facts["layers"],
         engines=engines,
-        device=device,
+        device=machine.name,
         bits=needs.bits,
         size_is_minimum=request.max_kl is not None,
         source_bytes=needs.source_bytes,
         bytes=needs.bytes,
-        memory_bytes=needs.memory_bytes,
         disk_bytes=needs.disk_bytes,
-        seconds=round(run_seconds(needs.operations, device)),
+        **(_costs(projection, machine) if projection else {}),
     )
+
+
+def _measured(device: str) -> Machine:
+    from quant_pipeline.estimator.rates import with_measured_rates
+
+    first = next((gpu.device for gpu in allowed_gpus(device)), "cpu")
+    return with_measured_rates(this_machine(device), first)
+
+
+def _costs(projection: "Projection", machine: Machine) -> dict[str, Any]:
+    return {
+        "memory_bytes": projection.peak_bytes * (1 if machine.is_gpu else machine.count),
+        "device_bytes": projection.peak_bytes * machine.is_gpu,
+        "copied_bytes": round(projection.layer.copied_bytes),
+        "seconds": round(projection.seconds),
+        "stage_seconds": {stage: round(cost.seconds) for stage, cost in projection.costs.items()},
+    }
 
 
 def _holds_only_a_config(name: str) -> bool:
@@ -143,11 +198,18 @@ def _scheme(recipe: Recipe) -> str:
 
 
 def _verdict(
-    engine: str, request: Request, services: Services, needs: Estimate, twin: EngineFacts
+    engine: str,
+    request: Request,
+    services: Services,
+    needs: Estimate,
+    twin: EngineFacts,
+    rented: Machine | None,
 ) -> dict[str, Any]:
     """The best that the model could get, and what its twin did get."""
     name = parse_engine(engine).name
     embedded, server = runners_for(engine, request, services.launchers, needs.loaded_bytes)
+    if rented:
+        embedded = name == "transformers" and holds(needs.loaded_bytes, "cuda", rented.memory)
     installed = find_installation(name, server) if server else None
     verdict, why = "contract", f"it is not configured. {how_to_run(engine, or_emulate=True)}"
     if installed and installed.emulated:
@@ -159,9 +221,9 @@ def _verdict(
     elif installed:
         verdict, why = "ran", "its server will be started and tested."
     elif embedded:
-        verdict, why = "ran", "the model fits this machine's total memory."
+        verdict, why = "ran", "the model fits the device's total memory."
     elif name == "transformers":
-        why = "the embedded engine cannot hold the model here."
+        why = "the embedded engine cannot hold the model."
     seen = {"twin": twin.get("verdict"), "evidence": twin.get("evidence")}
     return {"verdict": verdict, "why": why, **seen}
 
@@ -181,15 +243,24 @@ def _doubts(
             yield from cache_doubts(engine, config)
 
 
-def _warnings(
-    request: Request, facts: RecipeFacts, config: Path, services: Services
-) -> list[Finding]:
+def _lacking_here(request: Request, needs: Needs, services: Services) -> list[Refusal]:
     """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
-    lacking = shortages(request, facts, cache_folder("models"))
-    lacking += server_shortages(request, facts, services.launchers)
+    lacking = shortages(request, needs.facts, cache_folder("models"), needs.peak)
+    lacking += server_shortages(request, needs.facts, services.launchers)
     try:
-        data_free = Recipe.from_json(facts["recipe"]).data_free
-        refuse_unaffordable(request, config, device_kind(request.device), data_free)
+        data_free = Recipe.from_json(needs.facts["recipe"]).data_free
+        refuse_unaffordable(request, needs.config, request.device, data_free)
     except Refusal as refusal:
         lacking.append(refusal)
-    return [rules.RESOURCES.warning("this machine", each.cause, each.fix) for each in lacking]
+    return lacking
+
+
+def _lacking_there(request: Request, needs: Needs) -> list[Refusal]:
+    memory, whole = int(needs.machine.memory), estimate(request, needs.facts).loaded_bytes
+    lacking = [*shortage(request, Refusal, "GPU memory", needs.peak, memory)]
+    if (
+        writes_own_text(request, Recipe.from_json(needs.facts["recipe"]).data_free)
+        and whole >= memory
+    ):
+        lacking.append(too_large_to_write(whole, f"one GPU has {decimal(memory)}"))
+    return lacking

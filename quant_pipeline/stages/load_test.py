@@ -1,7 +1,9 @@
 """The fifth stage: try the export on its engines, and publish it if it holds up."""
 
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quant_pipeline import steps
 from quant_pipeline.devices.gpus import gpu_name
@@ -12,6 +14,9 @@ from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.release import release_checkpoint
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
+
+if TYPE_CHECKING:
+    from quant_pipeline.loadtest.held_out import HeldOut
 
 
 def load_test_and_publish(services: Services, chain: Chain) -> list[Artifact]:
@@ -28,15 +33,13 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.loadtest.load_test import load_test
 
-        original = _run_original(services, chain, setup["embedded"]).folder
         source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
         layouts = chain.facts(services.store)["export"]["layouts"]
         folders = {layout: export / layout for layout in layouts.values()}
+        passed = _run_held_out(services, chain, setup["embedded"], list(folders))
         inputs = (request, source, dataset, codes, layouts, folders, launchers, out)
         return services.gpus.run(
-            lambda devices: load_test(
-                *inputs, devices[0], server_devices=devices, original=original
-            ),
+            lambda devices: load_test(*inputs, devices[0], server_devices=devices, passed=passed),
             request.device,
             # Only a server spreads the model over several GPUs.
             count=request.tp if setup["servers"] else 1,
@@ -58,21 +61,21 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
     )
 
 
-def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -> Artifact:
+def _run_held_out(
+    services: Services, chain: Chain, libraries: dict[str, str], layouts: list[str]
+) -> "HeldOut":
+    """The original's part is stored, for the other formats and budgets."""
+    from quant_pipeline.loadtest.held_out import run_held_out
+
+    inputs, passes = services.inputs(chain, "dataset", "search"), []
+
+    def run(original: Path | None) -> "HeldOut":
+        return services.on_ranks(chain, partial(run_held_out, *inputs, layouts, original))
+
     def make(out: Path) -> Outcome:
-        from quant_pipeline.data.dataset import load_tokens
-        from quant_pipeline.models.images import load_images
-        from quant_pipeline.models.reference import Reference
-        from quant_pipeline.models.streaming import StreamedModel
-
-        source, dataset = services.inputs(chain, "dataset")
-
-        def run(device: str) -> Outcome:
-            model = StreamedModel(source, device, images=load_images(source, dataset))
-            Reference.run(model, load_tokens(dataset, "held_out")).save(out)
-            return Outcome()
-
-        return services.on_device(chain, run)
+        passes.append(run(None))
+        passes[0].save_original(out)
+        return Outcome()
 
     # Neither the format nor the budget is in the key.
     identity = {
@@ -82,4 +85,5 @@ def _run_original(services: Services, chain: Chain, libraries: dict[str, str]) -
         "model": services.model_key(chain),
         **chain.inputs("dataset"),
     }
-    return services.build(chain, "original", identity, make)
+    original = services.build(chain, "original", identity, make)
+    return passes[0] if passes else run(original.folder)

@@ -6,7 +6,8 @@ from pathlib import Path
 from quant_pipeline import rules, steps
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome, passed
-from quant_pipeline.fs.files import link_tree, list_files
+from quant_pipeline.fs.digests import link_tree
+from quant_pipeline.fs.files import list_files
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity

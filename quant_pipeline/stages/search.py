@@ -1,5 +1,6 @@
 """The third stage: choose each group's format."""
 
+from functools import partial
 from pathlib import Path
 
 from quant_pipeline import steps
@@ -24,9 +25,9 @@ def _score(services: Services, chain: Chain) -> Artifact:
         from quant_pipeline.search.scores import score
 
         source, dataset, codes = services.inputs(chain, "dataset", "calibration")
-        return services.on_device(
-            chain, lambda device: score(chain.request, source, dataset, codes, out, device)
-        )
+        # ModelOpt's scorer holds the whole model on one device.
+        run = services.on_ranks if chain.request.scorer == "streamed" else services.on_device
+        return run(chain, partial(score, chain.request, source, dataset, codes, out))
 
     identity = {
         "version": steps.SEARCH.version,
@@ -42,9 +43,8 @@ def _choose(services: Services, chain: Chain, scores: Artifact | None) -> Artifa
 
         source, dataset, codes = services.inputs(chain, "dataset", "calibration")
         folder = scores.folder if scores else None
-        return services.on_device(
-            chain, lambda device: search(chain.request, source, dataset, codes, folder, out, device)
-        )
+        run = services.on_ranks if scores else services.on_device
+        return run(chain, partial(search, chain.request, source, dataset, codes, folder, out))
 
     identity = {
         "version": steps.SEARCH.version,

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from quant_pipeline.checkpoint.files import implied_dtype
+from quant_pipeline.devices.gpus import device_names
 from quant_pipeline.errors import SourceChanged
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import value_digest
@@ -18,6 +19,8 @@ from quant_pipeline.progress import transient_library_bars
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Artifact, Store
 
+T = TypeVar("T")
+
 
 class Hub(Protocol):
     def resolve(self, text: str) -> ModelRef: ...
@@ -28,8 +31,8 @@ class Hub(Protocol):
 
 class Gpus(Protocol):
     def run(
-        self, work: Callable[[list[str]], Outcome], device: str, count: int = 1, memory: int = 0
-    ) -> Outcome: ...
+        self, work: Callable[[list[str]], T], device: str, count: int = 1, memory: int = 0
+    ) -> T: ...
 
 
 @dataclass(frozen=True)
@@ -59,15 +62,29 @@ class Services:
 
         return self.store.build(stage, identity, make_as_requested, resume, redo)
 
-    def on_device(self, chain: Chain, work: Callable[[str], Outcome], memory: int = 0) -> Outcome:
+    def on_device(self, chain: Chain, work: Callable[[str], T], memory: int = 0) -> T:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""
+        return self._on_devices(chain, work, 1, memory)
 
-        def run(devices: list[str]) -> Outcome:
+    def on_ranks(self, chain: Chain, work: Callable[[str], T], memory: int = 0) -> T:
+        """The same, with a rank on each of the request's devices, which are leased together."""
+        return self._on_devices(chain, work, len(device_names(chain.request.device)), memory)
+
+    def _on_devices(self, chain: Chain, work: Callable[[str], T], count: int, memory: int) -> T:
+        trust = chain.request.trust_remote_code
+
+        def run(devices: list[str]) -> T:
+            from quant_pipeline.models.skeleton import trusting_remote_code
+
             # The wait for a device can be long.
-            with unchanged(chain.model, self.hub.resolve):
-                return work(devices[0])
+            with unchanged(chain.model, self.hub.resolve), trusting_remote_code(trust):
+                if count == 1:
+                    return work(devices[0])
+                from quant_pipeline.stages.rank_processes import run_on_ranks
 
-        return self.gpus.run(run, chain.request.device, memory=memory)
+                return run_on_ranks(work, devices, trust)
+
+        return self.gpus.run(run, chain.request.device, count, memory)
 
     def inputs(self, chain: Chain, *stages: str) -> list[Path]:
         """The local folders of the source model, and then of these stages' artifacts."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs import files
-from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.fs.digests import folder_digests
 from quant_pipeline.fs.files import Location
 from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
 from quant_pipeline.store.shared_progress import shared_progress
@@ -31,7 +31,7 @@ def do_work(
         outcome = make(folder)
     for leftover in list(folder.rglob(f"*{files.PARTIAL}")):
         files.remove(leftover)
-    digests = _digests(folder)
+    digests = folder_digests(folder)
     for name in digests:
         files.flush(folder / name)
     sizes = {name: (folder / name).stat().st_size for name in digests}
@@ -44,8 +44,8 @@ def finished_work(work: Path) -> Manifest | None:
     """What an earlier attempt made but could not commit, as when S3 went down."""
     manifest = read_manifest(work / MANIFEST)
     folder = work / "files"
-    return manifest if manifest and folder.is_dir() and _digests(folder) == manifest.files else None
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    return {name: file_digest(folder / name) for name in files.list_files(folder)}
+    return (
+        manifest
+        if manifest and folder.is_dir() and folder_digests(folder) == manifest.files
+        else None
+    )

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration import observed, one_layer, sequential
+from quant_pipeline.calibration import calibrate as driver
+from quant_pipeline.calibration import chunks, observed
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.rtn import nearest_overlays
+from quant_pipeline.calibration.variants import rounded_to_nearest
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.models import memory
 from quant_pipeline.models.driver import run_model
@@ -48,6 +49,12 @@ def calibrated(model, out, *args, device="cpu", **options):
 def kl(model, overlays):
     runs = (model.log_probabilities(run_model(model, HELD_OUT, one)) for one in (None, overlays))
     return compare(*runs, HELD_OUT).kl
+
+
+def nearest_overlays(model, codes):
+    return lambda index: rounded_to_nearest(
+        model.layer(index), codes.layer(index), codes.facts(index)["input_peak"]
+    )
 
 
 def contents(folder):
@@ -155,7 +162,7 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     llama, tmp_path, monkeypatch, method, device
 ):
     calibrated(llama, tmp_path / "undisturbed", "nvfp4", method, device=device)
-    write, written = one_layer.write_layer, []
+    write, written = driver.write_layer, []
 
     def crash_once(file, *args):
         written.append(file.name)
@@ -163,7 +170,7 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
             raise KeyboardInterrupt
         write(file, *args)
 
-    monkeypatch.setattr(one_layer, "write_layer", crash_once)
+    monkeypatch.setattr(driver, "write_layer", crash_once)
     with pytest.raises(KeyboardInterrupt):
         calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
     calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
@@ -171,10 +178,17 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     assert contents(tmp_path / "resumed") == contents(tmp_path / "undisturbed")
 
 
-def test_spilling_to_disk_changes_nothing(llama, tmp_path, monkeypatch):
-    calibrated(llama, tmp_path / "in-memory")
-    for module in (memory, sequential):
-        monkeypatch.setattr(module, "has_room", lambda size, device: False)
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen3_moe", "deepseek_v3", "llama4_text", "granitemoe", "gpt_oss"]
+)
+def test_a_lack_of_memory_changes_no_byte(tmp_path, monkeypatch, architecture):
+    """Streams go to disk, nothing is remembered, and experts are taken singly and never copied."""
+    model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
+    # A batch of experts sums in another order than one does.
+    monkeypatch.setattr("quant_pipeline.calibration.independent.MOST_ON_CPU", 1)
+    calibrated(model, tmp_path / "roomy", kv_cache=True)
+    for module in (memory, chunks):
+        monkeypatch.setattr(module, "room", lambda device: 0)
     assert memory.keep(TOKENS).data_ptr() != TOKENS.data_ptr()
-    calibrated(llama, tmp_path / "spilled")
-    assert contents(tmp_path / "spilled") == contents(tmp_path / "in-memory")
+    calibrated(model, tmp_path / "cramped", kv_cache=True)
+    assert contents(tmp_path / "cramped") == contents(tmp_path / "roomy")

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration.gptq import accumulate_hessian, damped, gptq, symmetric
+from quant_pipeline.calibration.gptq import accumulate_hessian, damped, factorize, gptq, symmetric_
 from quant_pipeline.calibration.methods import GPTQ, RTN
 from quant_pipeline.calibration.observer import token_weights
 from quant_pipeline.formats import FORMATS, with_group
@@ -25,7 +25,7 @@ def problem(batch=1, rows=128, columns=256):
 def solve(weight, hessian, format, method):
     if method is RTN:
         return round_to_nearest(weight, format.weights)
-    return gptq(weight, hessian, format.weights, method)
+    return gptq(weight, factorize(hessian, method), format.weights, method)
 
 
 def loss(weight, hessian, format, method):
@@ -89,7 +89,7 @@ def test_panels_add_up_to_the_whole_hessian():
     upper = torch.zeros(500, 500)
     for part in x.chunk(2):
         accumulate_hessian(upper, part)
-    torch.testing.assert_close(symmetric(upper), x.T @ x, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(symmetric_(upper), x.T @ x, atol=1e-3, rtol=1e-4)
 
 
 def test_a_huge_token_is_turned_down_and_the_first_is_turned_up():

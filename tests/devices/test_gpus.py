@@ -9,8 +9,9 @@ import pynvml
 import pytest
 
 from quant_pipeline.devices import gpus
-from quant_pipeline.devices.gpus import lease_devices, visible_gpus
-from quant_pipeline.devices.memory import batch_size, retry_smaller
+from quant_pipeline.devices.attempts import batch_size, retry_smaller
+from quant_pipeline.devices.gpus import device_names, lease_devices, visible_gpus
+from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
 
 GIB = 2**30
@@ -53,6 +54,16 @@ def test_a_lease_takes_free_gpus_all_at_once(three_gpus):
             pass
         with lease_devices(wait_seconds=0) as second, lease_devices("cpu", count=2) as cpu:
             assert (second, cpu) == (["cuda:0"], ["cpu"])
+
+
+def test_named_gpus_are_leased_together_and_judged_by_their_own_memory(three_gpus):
+    with lease_devices("cuda:2,cuda:0", count=2) as both:
+        assert both == ["cuda:2", "cuda:0"]
+        with pytest.raises(Unavailable), lease_devices("all", count=3, wait_seconds=0):
+            pass
+    assert device_names("all") == ["cuda:0", "cuda:1", "cuda:2"]
+    free = [device_memory(one).free // GIB for one in ("cuda:0", "cuda:1", "cuda:1,cuda:2", "all")]
+    assert free == [10, 80, 80, 10]
 
 
 @pytest.mark.parametrize("wish", [{"count": 4}, {"memory": 99 * GIB}, {"device": "cuda:3"}])

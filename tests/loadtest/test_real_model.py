@@ -75,7 +75,7 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
     held_out = load_tokens(export.dataset, "held_out")
     reference = Reference.run(model, held_out)
     plan = codes.overlay
-    planned, _ = reference.follow(plan)
+    planned = run_model(model, held_out, plan)
 
     def engine(linear, factor, overlays, index):
         """The plan with one linear scaled. A factor near 1 stands for other arithmetic."""
@@ -88,6 +88,8 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
 
     unrounded = partial(codes.overlay, inputs_of=lambda _: None)
     original, simulated, exact = simulate(model, held_out, None, plan, unrounded)
+
+    exact_opening = run_model(model, held_out[:1], unrounded)
 
     def chosen(rows):
         pairs = zip(rows, held_out, strict=True)
@@ -108,7 +110,8 @@ def test_tolerances_part_healthy_engines_from_damaged_ones(source, tokens, tmp_p
         limit = correctness.distance_from(simulated, served, False, exact).distance_limit
         prompt = correctness.compare_log_probabilities(original, simulated, served, limit)
         stream = run_model(model, held_out[:1], partial(engine, linear, factor, unrounded))
-        weights = weights_distance(model, codes, held_out[0], next(model.log_probabilities(stream)))
+        logits = next(model.log_probabilities(stream))
+        weights = weights_distance(model, exact_opening, lambda _, logits=logits: logits)
         print(name, kl, prompt, f"weights: {weights:.4f}", sep="\n  ")
         if healthy:
             assert kl.holds

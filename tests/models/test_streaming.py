@@ -9,6 +9,7 @@ from quant_pipeline.models import arithmetic
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.layer import Overlay
 from quant_pipeline.models.skeleton import load_config, model_class, trusting_remote_code
 from quant_pipeline.models.streaming import StreamedModel
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
@@ -36,6 +37,17 @@ def test_streaming_computes_what_the_whole_model_does(tmp_path, architecture, op
     whole = loader.from_pretrained(folder, experts_implementation="eager")
     expected = whole(TOKENS).logits.log_softmax(-1)
     torch.testing.assert_close(streamed(folder), expected, atol=1e-3, rtol=0)
+
+
+def test_what_an_overlay_replaces_is_never_read(tmp_path, monkeypatch):
+    model = StreamedModel(build_tiny_model("qwen3_moe", tmp_path, stacked_experts=True), "cpu")
+    linears = model.layer(0).linears
+    overlay = Overlay({one.weight: torch.ones(one.rows, one.columns) for one in linears})
+    read, shapes = model._read, []
+    monkeypatch.setattr(model, "_read", lambda info: shapes.append(info.shape) or read(info))
+    layer = model.layer(0, overlay)
+    assert {len(shape) for shape in shapes} == {1}
+    assert all(layer.tensor(one.weight).eq(1).all() for one in linears)
 
 
 def test_a_cpu_without_bfloat16_gives_the_same_predictions(tmp_path, monkeypatch):

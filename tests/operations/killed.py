@@ -26,10 +26,10 @@ def die_once_written(folder):
 def fatally(make):
     def make_and_die(folder):
         if fatal_stage == "calibration":
-            from quant_pipeline.calibration import resume
+            from quant_pipeline.calibration import calibrate
 
-            save = resume.save
-            resume.save = lambda *arguments: die(save(*arguments))
+            write = calibrate.write_layer
+            calibrate.write_layer = lambda *arguments: die(write(*arguments))
         else:
             threading.Thread(target=die_once_written, args=[folder]).start()
         die(make(folder))

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -7,8 +8,10 @@ from click.testing import CliRunner
 from quant_pipeline.cli.main import main
 from quant_pipeline.devices.memory import Memory
 from quant_pipeline.errors import Refusal
+from quant_pipeline.estimator.machines import GPUS
 from quant_pipeline.planning import estimates
 from quant_pipeline.planning.feasibility import assess
+from quant_pipeline.stages.needs import Needs
 from tests.rehearsal.helpers import LLAMA_8B, LLAMA_70B, QWEN3_235B, config_only, request, text_file
 from tests.tiny_models import build_tiny_model
 
@@ -64,7 +67,7 @@ def test_a_refused_format_does_not_stop_the_others(tmp_path):
 @pytest.mark.plants("resources")
 @pytest.mark.parametrize(("memory", "disk", "said"), [(4, 999, "of memory"), (999, 4, "free disk")])
 def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, memory, disk, said):
-    facts = assess(request(), config_only(tmp_path, LLAMA_70B)).facts
+    facts = assess(request(), config_only(tmp_path, LLAMA_8B)).facts
     usage = estimates.shutil.disk_usage(tmp_path)
 
     def with_gigabytes(memory, disk, **options):
@@ -72,7 +75,8 @@ def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, me
         monkeypatch.setattr(
             estimates.shutil, "disk_usage", lambda _: usage._replace(free=disk * 10**9)
         )
-        estimates.refuse_if_too_large(request(**options), facts, tmp_path)
+        machine = replace(GPUS["h100"], memory=memory * 10**9)
+        Needs(facts, tmp_path, machine).refuse_if_too_large(request(**options), tmp_path)
 
     with_gigabytes(999, 999)
     with_gigabytes(memory, disk, ignore_estimates=True)
@@ -80,14 +84,29 @@ def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, me
         with_gigabytes(memory, disk)
 
 
-@pytest.mark.parametrize("gigabytes", [5, 20, 45])
-def test_the_advice_for_too_little_memory_works(tmp_path, monkeypatch, gigabytes):
-    wanted = request(samples=256, length=2048)
+@pytest.mark.parametrize(("gigabytes", "advice"), [(5, None), (16, "rtn")])
+def test_the_advice_for_too_little_memory_works(tmp_path, monkeypatch, gigabytes, advice):
+    wanted = request(samples=256, length=2048, calibration=["text.jsonl"])
     facts = assess(wanted, config_only(tmp_path, LLAMA_70B)).facts
-    monkeypatch.setattr(estimates, "device_memory", lambda _: Memory(gigabytes * 10**9, 0))
-    fix = estimates.shortages(wanted, facts, tmp_path)[0].fix
-    method = re.search(r"--method (\w+)", fix)
-    assert "--samples" not in fix and bool(method) == (gigabytes > 5)
-    if method:
-        simpler = wanted.model_copy(update={"method": method[1]})
-        assert estimates.estimate(simpler, facts).memory_bytes <= gigabytes * 10**9
+    needs = Needs(facts, tmp_path, replace(GPUS["h100"], memory=gigabytes * 10**9))
+    (lack,) = estimates.shortage(wanted, Refusal, "memory", needs.peak, gigabytes * 10**9)
+    method = re.search(r"--method (\w+)", lack.fix)
+    assert "--samples" not in lack.fix and (method and method[1]) == advice
+    if advice:
+        assert needs.peak(wanted.model_copy(update={"method": advice})) <= gigabytes * 10**9
+
+
+def test_plan_estimates_for_a_machine_that_is_yet_to_be_rented(tmp_path):
+    folder = config_only(tmp_path, LLAMA_70B)
+    one, eight = (
+        json.loads(invoke("plan", folder, "--calibrate-on", gpus, "--json").stdout)
+        for gpus in ("H100", "8xh100")
+    )
+    assert (one["device"], eight["device"]) == ("h100", "8xh100")
+    assert 20e9 < one["device_bytes"] < 70e9 and 2e9 < one["copied_bytes"] < 10e9
+    assert eight["stage_seconds"]["calibration"] < one["stage_seconds"]["calibration"] / 2
+    # The default text is the model's own, which it is too large to write there.
+    (warning,) = [each for each in one["findings"] if each["rule"] == "resources"]
+    assert warning["subject"] == "h100" and "--calibration" in warning["fix"]
+    unknown = invoke("plan", folder, "--calibrate-on", "0xh100")
+    assert unknown.exit_code == 2 and "8xh100" in unknown.stderr

@@ -58,8 +58,8 @@ def test_damage_predicts_the_kl_of_quantizing_one_group(case, setting):
 def test_scoring_keeps_no_layer_that_it_has_finished(case, monkeypatch):
     made, with_overlay = [], Layer.with_overlay
 
-    def watched(layer, overlay):
-        made.append(weakref.ref(candidate := with_overlay(layer, overlay)))
+    def watched(layer, *args, **options):
+        made.append(weakref.ref(candidate := with_overlay(layer, *args, **options)))
         return candidate
 
     monkeypatch.setattr(Layer, "with_overlay", watched)

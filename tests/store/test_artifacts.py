@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -127,7 +128,7 @@ def test_another_machine_goes_on_with_unfinished_work(minio, tmp_path, monkeypat
 
 def test_linked_trees_share_their_bytes(tmp_path):
     writes()(tmp_path)
-    files.link_tree(tmp_path / "layout", tmp_path / "copy")
+    digests.link_tree(tmp_path / "layout", tmp_path / "copy")
     assert (tmp_path / "copy" / "weights").samefile(tmp_path / "layout" / "weights")
 
 
@@ -147,3 +148,13 @@ def test_a_failure_is_made_again_only_if_that_is_asked_for(store):
 
     assert store.build("rehearsal", {}, writes(), redo=failed).outcome.passed
     assert store.build("rehearsal", {}, never, redo=failed).reused
+
+
+def test_a_linked_file_is_not_hashed_again(tmp_path, monkeypatch):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/large").write_bytes(bytes(2 * digests.ALWAYS_HASHED_BYTES))
+    known = digests.folder_digests(tmp_path / "first")
+    time.sleep(0.02)  # Past a tick of the clock that stamps files.
+    monkeypatch.setattr(digests, "_hash", None)
+    digests.link_tree(tmp_path / "first", tmp_path / "second")
+    assert [digests.folder_digests(tmp_path / one) for one in ("first", "second")] == [known] * 2

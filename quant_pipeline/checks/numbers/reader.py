@@ -16,6 +16,7 @@ from quant_pipeline.checks.layouts.declaration import WEIGHT_SCALES
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.formats.scheme import INT4_BYTES, Scheme
+from quant_pipeline.models.copies import to_device
 
 # The value of each nibble: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -85,7 +86,9 @@ def count_lost_blocks(checkpoint: StoredCheckpoint, name: str) -> int:
 
 def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme, dict[str, Tensor]]:
     linear, scheme = checkpoint.known[name]
-    return scheme, {leaf: read_tensor(info).to(device) for leaf, info in linear.tensors.items()}
+    return scheme, {
+        leaf: to_device(read_tensor(info), device) for leaf, info in linear.tensors.items()
+    }
 
 
 def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
@@ -112,9 +115,19 @@ def _fp8_pairs() -> Tensor:
 
 def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
     """Two values from each byte of a row, the low nibble first. Words are little-endian."""
-    table = torch.tensor([(values[byte & 15], values[byte >> 4]) for byte in range(256)])
     indices = packed.reshape(-1).contiguous().view(torch.uint8).int()
-    return table.float().to(packed.device).index_select(0, indices).view(len(packed), -1)
+    return (
+        _nibbles(values, packed.device)
+        .index_select(0, indices)
+        .view(torch.float32)
+        .view(len(packed), -1)
+    )
+
+
+@cache
+def _nibbles(values: tuple[float, ...], device: torch.device) -> Tensor:
+    pairs = [(values[byte & 15], values[byte >> 4]) for byte in range(256)]
+    return torch.tensor(pairs, dtype=torch.float32, device=device).flatten().view(torch.int64)
 
 
 def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:

@@ -11,5 +11,8 @@ WORKING_BYTES = {"cpu": 2 * 2**30, "cuda": 10 * 2**30}
 
 def embedded_engine_holds(source_bytes: int, device: str) -> bool:
     """It goes by total memory, so that the verdict doesn't depend on what else is running."""
-    needed = OVERHEAD_RATIO * source_bytes + WORKING_BYTES[device_kind(device)]
-    return needed <= device_memory(device).total
+    return holds(source_bytes, device_kind(device), device_memory(device).total)
+
+
+def holds(source_bytes: int, kind: str, memory: float) -> bool:
+    return OVERHEAD_RATIO * source_bytes + WORKING_BYTES[kind] <= memory

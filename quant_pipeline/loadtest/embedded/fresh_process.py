@@ -20,6 +20,7 @@ from quant_pipeline.loadtest.logs import EngineFailure, read_log
 
 # For one call. Loading a model that fills a GPU takes minutes, never this long.
 TIMEOUT_SECONDS = 3600
+ENGINE_ENTRY = "quant_pipeline.loadtest.embedded.worker:answer_calls"
 
 
 class Spawner:
@@ -47,6 +48,13 @@ class Spawner:
                 start_new_session=True,
             )
         atexit.register(self.stop)
+
+    def fork(self, entry: str, output: int) -> Connection:
+        """A new process calls `module:function` with the other end, and prints to `output`."""
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(BrokenPipeError):
+            socket.send_fds(self.requests, [entry.encode()], [theirs.fileno(), output])
+        return Connection(ours.detach())
 
     def stop(self) -> None:
         self.requests.close()
@@ -101,10 +109,9 @@ class FreshProcess:
 @contextlib.contextmanager
 def fresh_process(log: Path) -> Iterator[FreshProcess]:
     spawner = warm_up()
-    ours, theirs = socket.socketpair()
-    with theirs, log.open("wb") as output, contextlib.suppress(BrokenPipeError):
-        socket.send_fds(spawner.requests, [b"+"], [theirs.fileno(), output.fileno()])
-    with Connection(ours.detach()) as connection:
+    with log.open("wb") as output:
+        connection = spawner.fork(ENGINE_ENTRY, output.fileno())
+    with connection:
         process = FreshProcess(connection, log)
         try:
             child = psutil.Process(process.call("start", threads=torch.get_num_threads()))

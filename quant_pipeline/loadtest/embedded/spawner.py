@@ -1,8 +1,8 @@
 """Imports the loader once, then forks a clean process for each socket that arrives on stdin.
 
 Importing torch and transformers takes longer than a whole trial of a small model, and a run
-makes several trials. This process never loads a model, so each fork is as fresh as a new one.
-multiprocessing's own fork server would import the caller's main module again.
+makes several trials, or starts several ranks. This process never loads a model, so each fork is as
+fresh as a new one. multiprocessing's own fork server would import the caller's main module again.
 """
 
 import faulthandler
@@ -12,7 +12,12 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
+
+# Of a request, which names the function that the fork is to call.
+MOST_BYTES = 200
 
 
 def reap(*_: object) -> None:
@@ -25,21 +30,21 @@ def reap(*_: object) -> None:
 def main() -> None:
     # Collecting garbage while importing costs a fifth of the time, and again in every fork.
     gc.disable()
-    from quant_pipeline.loadtest.embedded.worker import answer_calls
+    import_module("quant_pipeline.loadtest.embedded.worker")
 
     gc.freeze()
     gc.enable()
     requests = socket.socket(fileno=sys.stdin.fileno())
     signal.signal(signal.SIGCHLD, reap)
-    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
-        channel, log = descriptors
+    while (request := socket.recv_fds(requests, MOST_BYTES, 2))[1]:
+        entry, (channel, log), *_ = request
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.dup2(log, sys.stdout.fileno())
             os.dup2(log, sys.stderr.fileno())
             faulthandler.enable()
             try:
-                answer_calls(Connection(channel))
+                resolve_name(entry.decode())(Connection(channel))
             finally:
                 os._exit(0)
         os.close(channel)

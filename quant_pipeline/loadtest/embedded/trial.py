@@ -28,6 +28,7 @@ from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, read_lo
 from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
 from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.models.images import QUESTION
+from quant_pipeline.models.layer import HiddenStates
 from quant_pipeline.models.reference import Reference
 
 ENGINE = "transformers"
@@ -41,7 +42,6 @@ IMAGE_PROMPT = f"{QUESTION} (with the first held-out image)"
 # On a CPU, compressed-tensors takes a large part of a second over each step.
 ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
 REHEARSAL_ANSWER_TOKENS = 4
-WEIGHTS_TOKENS = 256
 # Progress bars, and the table that repeats the missing and unexpected weights.
 NOT_WARNINGS = r"(?m)^.*(it/s|s/it)\]\s*$|^.*LOAD REPORT(?s:.*)"
 
@@ -61,6 +61,7 @@ def try_embedded(
     setup: TrialSetup,
     checkpoint: Path,
     reference: Reference,
+    unrounded: HiddenStates,
     score: Callable[[Callable[[Tensor], Tensor]], Scores],
 ) -> tuple[Outcome, Scores | None]:
     """`score` takes the engine's logits. The scores are None if it failed before giving them."""
@@ -90,8 +91,7 @@ def try_embedded(
             answers = _answers(process, setup)
             scores = score(process.logits)
             process.call("stop_rounding")
-            tokens = setup.held_out[0, :WEIGHTS_TOKENS]
-            distance = weights_distance(setup.model, setup.codes, tokens, process.logits(tokens))
+            distance = weights_distance(setup.model, unrounded, process.logits)
             checks["loads_every_tensor"] += _try_declared_class(process, setup, checkpoint, loading)
             others = _other_dtypes(setup, loading.dtype)
             failing = _failing_dtypes(process, setup, checkpoint, others)

@@ -17,6 +17,7 @@ from compressed_tensors.quantization import disable_quantization
 from compressed_tensors.transform import TransformConfig, apply_transform_config
 from transformers import GenerationConfig
 
+from quant_pipeline.loadtest.embedded.fp4_table import look_up_fp4_roundings
 from quant_pipeline.models.arithmetic import NativeArithmetic, is_emulated
 from quant_pipeline.models.images import Images, on_device
 from quant_pipeline.models.skeleton import trusting_remote_code
@@ -47,6 +48,7 @@ class Worker:
     def start(self, threads: int) -> int:
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
+        look_up_fp4_roundings()
         for harmless in (DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", harmless)
         return os.getpid()

@@ -1,0 +1,80 @@
+"""Whether a device computes what the CPU does. Each check gives a difference and its limit."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.models import SMALL, Calibration, RandomModel, random_tokens, write_config
+from quant_pipeline.calibration.codes import LayerCodes
+from quant_pipeline.calibration.column_kernels import grid_of
+from quant_pipeline.calibration.gptq import accumulate_hessian, quantize_block, symmetric_
+from quant_pipeline.formats import FORMATS, e4m3
+from quant_pipeline.formats.rounding import round_to_nearest
+from quant_pipeline.formats.scheme import E2M1, E4M3, INT4
+
+Check = tuple[str, float, float]
+
+
+def checks(device: str, folder: Path) -> Iterator[Check]:
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(4096, 512, generator=generator).bfloat16()
+    accumulate_hessian(hessian := torch.zeros(512, 512, device=device), x.to(device))
+    exact = x.double().T @ x.double()
+    yield "Hessian", float((symmetric_(hessian).cpu() - exact).norm() / exact.norm()), 1e-4
+
+    for name, format in FORMATS.items():
+        codes = [
+            e4m3.encode(round_to_nearest(x[:256].float().to(one), format.weights)[0]).cpu()
+            for one in ("cpu", device)
+        ]
+        # A GPU divides by a constant through its reciprocal, which moves a few ties.
+        yield f"{name} codes that differ", _share(*(one.view(torch.uint8) for one in codes)), 2e-3
+
+    if find_spec("triton"):
+        yield "Triton's values that differ", _triton_difference(device), 0
+
+    for name, config in SMALL.items():
+        for method in ("gptq", "best"):
+            cpu, ours = (
+                _layer_error(write_config(config, folder), method, d) for d in ("cpu", device)
+            )
+            yield f"{name}, {method}: error of the layer", abs(ours / cpu - 1), 0.05
+
+
+def _triton_difference(device: str) -> float:
+    from quant_pipeline.calibration.column_kernel_triton import quantize_block_with_triton
+
+    generator = torch.Generator().manual_seed(0)
+    # Quarters keep the arithmetic exact, and put many values on ties of either sign.
+    weight = torch.randint(-30, 30, (2, 12, 40), generator=generator) / 4
+    inputs = (
+        weight,
+        torch.full_like(weight, 0.5),
+        torch.randint(-1, 2, (2, 12, 12), generator=generator) / 2,
+    )
+    shares = []
+    for element in (E2M1, E4M3, INT4):
+        got = weight.to(device, copy=True)
+        quantize_block_with_triton(got, *(one.to(device) for one in inputs), grid_of(element))
+        shares.append(_share(got.cpu(), quantize_block(weight.clone(), *inputs, element)))
+    return max(shares)
+
+
+def _layer_error(folder: Path, method: str, device: str) -> float:
+    """Codes are chaotic, so two devices' are compared by how well they do on other tokens."""
+    model = RandomModel(folder, device)
+    tokens, others = random_tokens(model, 24, 128).split(16)
+    fitted = Calibration(model, method, tokens).run()
+    overlay = LayerCodes(fitted.candidates[0], fitted.changed).overlay(None, model.device)
+    states = model.embed(others)
+    original, quantized = (
+        torch.cat([batch.hidden for batch in model.layer(0, one).run(states)]).float()
+        for one in (None, overlay)
+    )
+    return float((quantized - original).norm(dim=-1).median())
+
+
+def _share(a: torch.Tensor, b: torch.Tensor) -> float:
+    return float((a != b).float().mean())

@@ -1,0 +1,74 @@
+"""Trying a step again with less at a time, when it runs out of memory."""
+
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+from quant_pipeline.devices.faults import describe, is_out_of_memory
+from quant_pipeline.errors import Unavailable
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Attempt:
+    halvings: int = 0
+    largest_batch: int = 1
+
+
+_attempt: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+
+def current_attempt() -> Attempt:
+    return _attempt.get() or Attempt()
+
+
+@contextmanager
+def attempting(attempt: Attempt) -> Iterator[None]:
+    token = _attempt.set(attempt)
+    try:
+        yield
+    finally:
+        _attempt.reset(token)
+
+
+def batch_size(preferred: int) -> int:
+    """`preferred`, halved once for each time that this step has run out of memory."""
+    attempt = current_attempt()
+    size = max(1, preferred >> attempt.halvings)
+    attempt.largest_batch = max(attempt.largest_batch, size)
+    return size
+
+
+def retry_smaller(work: Callable[[], T]) -> T:
+    """Run `work`, again with smaller batches for as long as it runs out of memory."""
+    attempt = Attempt()
+    while True:
+        try:
+            with attempting(attempt):
+                return work()
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(describe(error)):
+                raise
+            if attempt.largest_batch == 1:
+                raise Unavailable(
+                    "The device ran out of memory, even with the smallest batch.",
+                    "Free the device or use a larger one. A shorter --length or a simpler --method "
+                    "needs less, and fewer --samples do not.",
+                ) from error
+        # Only here, past the handler, has the traceback let go of its tensors.
+        release_cached_memory()
+        logger.warning("Out of memory; trying again with half the batch.")
+        attempt = Attempt(attempt.halvings + 1)
+
+
+def release_cached_memory() -> None:
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,192 @@
+"""Each kind of pass that a run makes, counted on one layer of each kind."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import LayerCodes, dequantized, own_inputs
+from quant_pipeline.calibration.data_free import round_matrices
+from quant_pipeline.calibration.head import calibrate_head
+from quant_pipeline.calibration.job import Job
+from quant_pipeline.calibration.methods import method_for
+from quant_pipeline.calibration.one_layer import calibrate_layer
+from quant_pipeline.calibration.streams import Streams
+from quant_pipeline.calibration.tracing import Tracer
+from quant_pipeline.calibration.variants import NEAREST, ORIGINAL, variants
+from quant_pipeline.estimator.ledger import Cost
+from quant_pipeline.estimator.stand_ins import HollowModel, assumed_wiring
+from quant_pipeline.formats import SOURCE, Format
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.evaluation import measure_tokens
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.models.layer import Batch, HiddenStates
+from quant_pipeline.models.memory import keep
+from quant_pipeline.models.ranks import ranks
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.search.fisher import MOST_TOKENS, score_layer
+
+
+@dataclass
+class Pass:
+    whole: Cost = field(default_factory=Cost)
+    # The slowest single layer.
+    layer: Cost = field(default_factory=Cost)
+
+
+class Passes:
+    """To be used while counting. Every method drops its tensors before it returns."""
+
+    def __init__(self, model: HollowModel, recipe: Recipe, length: int) -> None:
+        self.model, self.ledger, self.recipe, self.length = model, model.ledger, recipe, length
+        self.plan, tracer = recipe.plan(), Tracer(model)
+        self.linears: dict[int, list[Linear]] = defaultdict(list)
+        for name in self.plan:
+            self.linears[model.inventory.linears[name].layer].append(model.inventory.linears[name])
+        alike = defaultdict(list)
+        for index in range(model.inventory.layer_count):
+            formats = frozenset((one.role, self.plan[one.name]) for one in self.linears[index])
+            alike[tracer.first_of_its_kind(index), formats].append(index)
+        # The first layer of each kind, and how many it stands for.
+        self.kinds = {own[0]: len(own) for own in alike.values()}
+
+    def calibration(self, samples: int, refit: bool = False) -> Pass:
+        job = Job.for_recipe(self.model, self.recipe, Path())
+        if refit:
+            method = method_for(self.recipe.method, self.recipe.scheme(self.recipe.format))
+            job = replace(job, method=method, plans=job.plans[:1])
+        if self.recipe.data_free:
+            return self._each_kind(
+                lambda index: round_matrices(job, self.linears[index]), 1 / ranks().count
+            )
+        with self.ledger.apart() as start:
+            streams = Streams.start(job, self._tokens(samples))
+
+        def one_layer(index: int) -> None:
+            with self.model.layer(index) as layer:
+                with self.ledger.apart():
+                    wiring = assumed_wiring(layer, streams.probe)
+                calibrate_layer(job, layer, wiring, streams)
+
+        counted = self._each_kind(one_layer)
+        with self.ledger.apart() as end:
+            if self.recipe.head:
+                last = streams.quantized or streams.original
+                calibrate_head(job, self.recipe.scheme(self.recipe.head), last, streams.tokens)
+        counted.whole.add(start)
+        counted.whole.add(end)
+        return counted
+
+    def scoring(self, sequences: int, names: tuple[str, ...] = ()) -> Pass:
+        """The plan's pass, with the `ORIGINAL` or `NEAREST` rounding beside it."""
+        start = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
+        states = dict.fromkeys([*names, "plan"], start)
+
+        def one_layer(index: int) -> None:
+            codes, rotation = self._codes(index, self.plan), self.recipe.rotate
+            if not names:
+                with self.model.layer(index, codes.overlay(rotation, self.model.device)) as layer:
+                    states["plan"] = layer.run(states["plan"])
+                return
+            with self.model.layer(index) as layer:
+                for name, one in variants(layer, codes, {}, rotation, names, {"plan": own_inputs}):
+                    states[name] = one.run(states[name])
+
+        return self._each_kind(one_layer)
+
+    def held_out(self, sequences: int) -> Pass:
+        return self.scoring(sequences, (ORIGINAL, NEAREST))
+
+    def logits(self, models: int) -> Cost:
+        """For one sequence: the log probabilities of so many models, each against the first."""
+        with self.ledger.apart() as cost:
+            (batch,) = self.model.embed(self._tokens(1)).batches
+            states = HiddenStates([Batch(batch.tokens, batch.hidden, [])])
+            first, *others = [next(self.model.log_probabilities(states)) for _ in range(models)]
+            for other in others:
+                measure_tokens(first, other, batch.tokens[0])
+        return cost
+
+    def sensitivity(self, sequences: int) -> Pass:
+        sequences = min(sequences, max(1, MOST_TOKENS // self.length))
+        inputs = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
+        hidden = [batch.hidden for batch in inputs.batches]
+        waiting = [keep(one.clone()) for one in hidden * self.model.inventory.layer_count]
+        formats = {self.recipe.format, self.recipe.wider or SOURCE} - {SOURCE}
+
+        def one_layer(index: int) -> None:
+            candidates = {
+                one: self._codes(index, self.recipe.plan(one)).overlay(
+                    self.recipe.rotate, self.model.device
+                )
+                for one in formats
+            }
+            with self.model.layer(index) as layer:
+                layer.run(inputs)
+                score_layer(layer, candidates, inputs, waiting[: len(hidden)])
+
+        return self._each_kind(one_layer)
+
+    def decoding(self) -> Pass:
+        """All codes to the device, and dequantized there."""
+
+        def one_layer(index: int) -> None:
+            for weight in self._codes(index, self.plan).weights.values():
+                dequantized(weight, self.model.device)
+
+        return self._each_kind(one_layer)
+
+    def generating(self, rows: int) -> Pass:
+        """One step of a model that is loaded already, but for attention to its cache."""
+        states = [self.model.embed(torch.zeros(rows, 1, dtype=torch.long))]
+        counted = Pass()
+        for index, count in self.kinds.items():
+            with self.model.layer(index) as layer, self.ledger.apart() as cost:
+                states.append(layer.run(states.pop()))
+            counted.whole.add(cost, count)
+        return counted
+
+    def _each_kind(self, one_layer: Callable[[int], object], share: float = 1) -> Pass:
+        counted = Pass()
+        for index, count in self.kinds.items():
+            with self.ledger.apart() as cost:
+                one_layer(index)
+            counted.whole.add(cost, count * share)
+            counted.layer = max(counted.layer, cost, key=lambda one: one.seconds)
+        return counted
+
+    def _tokens(self, count: int) -> Tensor:
+        return torch.zeros(1, self.length, dtype=torch.long).expand(count, -1)
+
+    def _codes(self, index: int, plan: dict[str, str]) -> LayerCodes:
+        """As read from their file."""
+        formats = self.recipe.schemes({one.name: plan[one.name] for one in self.linears[index]})
+        weights = {
+            one.name: _hollow_codes(one, formats[one.name])
+            for one in self.linears[index]
+            if one.name in formats
+        }
+        self.ledger.use_disk(
+            sum(one.codes.nbytes + _nbytes(one.block_scales) for one in weights.values())
+        )
+        return LayerCodes(weights)
+
+
+def _hollow_codes(linear: Linear, format: Format) -> QuantizedWeight:
+    quantizer, one = format.weights, torch.tensor(1.0)
+    codes = torch.empty(linear.rows, linear.columns, dtype=torch.float8_e4m3fn)
+    scales = torch.empty(quantizer.scale_grid(*codes.shape)) if quantizer.scale_type else None
+    return QuantizedWeight(
+        format,
+        codes,
+        scales,
+        one if quantizer.global_scale else None,
+        one if format.calibrated_inputs else None,
+    )
+
+
+def _nbytes(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.nbytes

@@ -1,0 +1,135 @@
+"""A model, its text and its peers, as far as a config describes them."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.folds import Link
+from quant_pipeline.calibration.tracing import Recorder, Wiring, shared_inputs
+from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
+from quant_pipeline.estimator.ledger import Ledger
+from quant_pipeline.models.copies import to_device
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.layer import Batch, HiddenStates, Layer
+from quant_pipeline.models.ranks import Packer, Ranks
+from quant_pipeline.models.streaming import StreamedModel
+
+T = TypeVar("T")
+
+
+class UnreadModel(StreamedModel):
+    """Needs only the config. A subclass says what is in place of each stored tensor."""
+
+    def prefetch(self, prefix: str) -> None:
+        pass
+
+    def _read_headers(self) -> dict[str, TensorInfo]:
+        inventory, state = take_inventory(self.folder, self.skeleton), self.skeleton.state_dict()
+        parts = {one.weight for one in inventory.linears.values() if one.source != one.weight}
+        likes = {
+            n: view.view(state[view.parameter])
+            for n, view in inventory.views.items()
+            if n not in parts
+        }
+        # What transformers would rearrange is taken to be stored as it ends up.
+        likes |= {name: state[name] for one in inventory.conversions for name in one.parameters}
+        names = {getattr(torch, name): code for code, (_, name) in DTYPES.items()}
+        return {
+            name: TensorInfo(Path(name), names[like.dtype], tuple(like.shape), 0, like.nbytes)
+            for name, like in likes.items()
+        }
+
+
+class HollowModel(UnreadModel):
+    def __init__(self, folder: Path, ledger: Ledger) -> None:
+        self.ledger = ledger
+        super().__init__(folder, str(ledger.device))
+
+    def embed(self, tokens: Tensor) -> HiddenStates:
+        size = self.batch_size(tokens.shape[1])
+        count = -(-len(tokens) // size)
+        _ = self.outer_parameters  # They are read once, not for each batch.
+        with self.ledger.repeated(count):
+            batches = super().embed(tokens[:size]).batches
+        return _SameBatches(batches * count, ledger=self.ledger)
+
+    def _read(self, info: TensorInfo) -> Tensor:
+        self.ledger.use_disk(info.end - info.start)
+        stored = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]))
+        return to_device(stored, self.device)
+
+
+@dataclass(frozen=True)
+class _SameBatches(HiddenStates):
+    """Only the first is run, and it counts for all."""
+
+    ledger: Ledger = field(kw_only=True)
+
+    def __iter__(self) -> Iterator[Batch]:
+        with self.ledger.repeated(len(self.batches)):
+            yield self.batches[0]
+
+    def map(self, change: Callable[[Batch], Batch]) -> HiddenStates:
+        changed = super().map(change)
+        changed.batches[1:] = changed.batches[:1] * (len(self.batches) - 1)
+        return changed
+
+
+@dataclass(frozen=True)
+class FirstOfMany(Ranks):
+    """The other ranks are taken to do just as this one does."""
+
+    ledger: Ledger = field(kw_only=True)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        self._send(2 * tensor.nbytes / self.count)  # Around a ring, and then the sums are.
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        (packer := Packer(io.BytesIO())).dump(value)
+        self._send(packer.size)
+        return [value] * self.count
+
+    def join(self, own: list[Tensor], axis: int, size: int) -> Tensor:
+        self.gather(own)
+        return own[0].new_empty(*own[0].shape[:axis], size, *own[0].shape[axis + 1 :])
+
+    def _send(self, size: float) -> None:
+        self.ledger.spend("links", (self.count - 1) * size / self.ledger.machine.links)
+
+
+def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
+    """Tracing needs values. Without them, whatever the shapes allow is taken to hold."""
+    layer.call(probe, recorder := Recorder())
+    inputs, linears = shared_inputs(layer, recorder), {one.name: one for one in layer.linears}
+    alone = {group[0] for group in inputs if len(group) == 1}
+    outputs = {fused[0].name: y.shape for fused, y in recorder.outputs.items()}
+    writers = [name for name in outputs if name in alone and outputs[name] == probe.hidden.shape]
+    # By expert and width: what might absorb a scale.
+    producers: dict[tuple[int | None, int], str] = {
+        (None, len(layer.tensor(name))): name.removesuffix(".weight")
+        for name in layer.views
+        if name.endswith(".weight") and layer.tensor(name).ndim == 1
+    }
+    producers = {
+        (one.expert, one.rows): name for name, one in linears.items() if name not in alone
+    } | producers
+    links = [
+        Link(producer, group, leader.columns, leader.columns, None if producer in linears else 0.0)
+        for group in inputs
+        for leader in [linears[group[0]]]
+        if (
+            producer := producers.get((leader.expert, leader.columns))
+            or producers.get((None, leader.columns))
+        )
+    ]
+    reached = {name for group in inputs for name in group}
+    repeated = sorted(one.name for fused in recorder.repeated for one in fused)
+    return Wiring(
+        inputs, writers, links, [name for name in linears if name not in reached], repeated
+    )

@@ -1,0 +1,101 @@
+"""What a request would take of a machine, by the estimator."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quant_pipeline.data.dataset import writes_own_text
+from quant_pipeline.data.parts import part_sizes
+from quant_pipeline.devices.faults import describe
+from quant_pipeline.devices.gpus import device_kind, device_names
+from quant_pipeline.devices.memory import device_memory
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.estimator.machines import GPUS, Machine
+from quant_pipeline.facts import RecipeFacts
+from quant_pipeline.loadtest.embedded.capacity import holds
+from quant_pipeline.planning.estimates import estimate, memory_bound, shortages
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.request import Request
+
+if TYPE_CHECKING:
+    from quant_pipeline.estimator.whole_run import Projection, Run
+
+# What --max-kl usually takes.
+KL_TRIALS = 3
+
+logger = logging.getLogger(__name__)
+
+
+def this_machine(device: str) -> Machine:
+    """With its own memory. The rates are an H100's until they are measured."""
+    kind, count = device_kind(device), len(device_names(device))
+    # Ranks on a CPU share its memory.
+    memory = device_memory(device).total / (count if kind == "cpu" else 1)
+    host = device_memory("cpu").total / count
+    machine = replace(GPUS["h100"], name=kind, memory=memory, host_memory=host, count=count)
+    return machine if kind == "cuda" else replace(machine, is_gpu=False, links=machine.pageable)
+
+
+@dataclass
+class Needs:
+    facts: RecipeFacts
+    config: Path
+    machine: Machine
+    _projections: dict[str, "Projection | None"] = field(default_factory=dict)
+
+    def projection(self, request: Request) -> "Projection | None":
+        """None for a model whose code needs values that the estimator can't make up."""
+        from quant_pipeline.estimator.whole_run import project
+        from quant_pipeline.models.skeleton import trusting_remote_code
+
+        if (key := request.model_dump_json()) not in self._projections:
+            try:
+                with trusting_remote_code(request.trust_remote_code):
+                    self._projections[key] = project(self.machine, self.config, self._run(request))
+            except (RuntimeError, ValueError, IndexError, KeyError, TypeError) as error:
+                logger.warning("The run could not be estimated (%s).", describe(error)[:200])
+                self._projections[key] = None
+        return self._projections[key]
+
+    def peak(self, request: Request) -> int | None:
+        """On each GPU, or on the host. It is only a bound where even that fits easily."""
+        sharing = 1 if self.machine.is_gpu else self.machine.count
+        if (bound := memory_bound(request, self.facts)) < self.machine.memory / 2:
+            return sharing * bound
+        projection = self.projection(request)
+        return projection and sharing * projection.peak_bytes
+
+    def refuse_if_too_large(self, request: Request, folder: Path) -> None:
+        for lack in (
+            () if request.ignore_estimates else shortages(request, self.facts, folder, self.peak)
+        ):
+            raise lack
+
+    def _run(self, request: Request) -> "Run":
+        from quant_pipeline.data.generation import planned_writing
+        from quant_pipeline.estimator.whole_run import Run, Writing
+
+        recipe = Recipe.from_json(self.facts["recipe"])
+        if request.method != recipe.method:  # As advice.
+            recipe = replace(recipe, method=request.method, data_free=False)
+        sizes, length = estimate(request, self.facts), request.length or 0
+        parts, machine = part_sizes(request.samples or 0), self.machine
+        kind, writing = "cuda" if machine.is_gpu else "cpu", None
+        if writes_own_text(request, recipe.data_free) and sizes.loaded_bytes < machine.memory:
+            count = parts["held_out"] if recipe.data_free else sum(parts.values())
+            writing = Writing(
+                *planned_writing(self.config, count, length, kind, int(machine.memory))
+            )
+        engines = {parse_engine(engine).name for engine in request.engine}
+        return Run(
+            recipe,
+            parts["calibration"],
+            length,
+            parts["held_out"],
+            sizes.bytes,
+            len({*self.facts["layouts"].values()}),
+            1 if request.bits else KL_TRIALS if request.max_kl else 0,
+            "transformers" in engines and holds(sizes.loaded_bytes, kind, machine.memory),
+            writing,
+        )
