@@ -6,6 +6,7 @@ No model is built, so names, unused weights and small files survive by construct
 import importlib
 import shutil
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -113,7 +114,7 @@ def write_checkpoint(
 
 
 def _as_in_source(
-    changed: dict[str, Tensor], inventory: Inventory, headers: dict[str, TensorInfo]
+    changed: Mapping[str, Tensor], inventory: Inventory, headers: dict[str, TensorInfo]
 ) -> dict[str, Tensor]:
     """Unquantized experts that a fold changed go back into their 3-D tensor, if they had one."""
     tensors = {}

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,10 +10,11 @@ from torch import Tensor
 @cache
 def hadamard(size: int, device: torch.device) -> Tensor:
     """Sylvester's matrix, normalized. It is symmetric and its own inverse."""
-    matrix = torch.ones(1, 1, device=device)
+    # By NumPy, so that what is cached has values even if the estimator was the first to ask.
+    matrix = np.ones((1, 1), np.float32)
     while len(matrix) < size:
-        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    return matrix / size**0.5
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return torch.from_numpy(matrix / np.float32(size**0.5)).to(device)
 
 
 def rotate(x: Tensor, size: int | None) -> Tensor:

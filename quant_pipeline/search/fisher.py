@@ -91,7 +91,7 @@ def _probe(model: StreamedModel, states: HiddenStates) -> tuple[list[float], lis
     generator = torch.Generator(model.device).manual_seed(ranks().index)
     losses, gradients = [], []
     for batch in states:
-        rows = []
+        rows: list[Tensor] = []
         for ids, hidden in zip(batch.tokens, batch.hidden, strict=True):
             hidden = to_device(hidden, model.device).detach().requires_grad_()
             with torch.enable_grad():

@@ -67,10 +67,13 @@ def _run_held_out(
     """The original's part is stored, for the other formats and budgets."""
     from quant_pipeline.loadtest.held_out import run_held_out
 
-    inputs, passes = services.inputs(chain, "dataset", "search"), []
+    source, dataset, codes = services.inputs(chain, "dataset", "search")
+    passes = []
 
     def run(original: Path | None) -> "HeldOut":
-        return services.on_ranks(chain, partial(run_held_out, *inputs, layouts, original))
+        return services.on_ranks(
+            chain, partial(run_held_out, source, dataset, codes, layouts, original)
+        )
 
     def make(out: Path) -> Outcome:
         passes.append(run(None))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from quant_pipeline.devices.faults import describe
 from quant_pipeline.devices.gpus import device_kind, device_names
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.errors import Unavailable
 from quant_pipeline.estimator.machines import GPUS, Machine
 from quant_pipeline.facts import RecipeFacts
 from quant_pipeline.loadtest.embedded.capacity import holds
@@ -37,6 +39,12 @@ def this_machine(device: str) -> Machine:
     return machine if kind == "cuda" else replace(machine, is_gpu=False, links=machine.pageable)
 
 
+def _project(machine: Machine, config: Path, run: "Run", _: str) -> "Projection":
+    from quant_pipeline.estimator.whole_run import project
+
+    return project(machine, config, run)
+
+
 @dataclass
 class Needs:
     facts: RecipeFacts
@@ -46,15 +54,17 @@ class Needs:
 
     def projection(self, request: Request) -> "Projection | None":
         """None for a model whose code needs values that the estimator can't make up."""
-        from quant_pipeline.estimator.whole_run import project
         from quant_pipeline.models.skeleton import trusting_remote_code
+        from quant_pipeline.stages.rank_processes import run_on_ranks
 
         if (key := request.model_dump_json()) not in self._projections:
+            with trusting_remote_code(trust := request.trust_remote_code):
+                work = partial(_project, self.machine, self.config, self._run(request))
             try:
-                with trusting_remote_code(request.trust_remote_code):
-                    self._projections[key] = project(self.machine, self.config, self._run(request))
-            except (RuntimeError, ValueError, IndexError, KeyError, TypeError) as error:
-                logger.warning("The run could not be estimated (%s).", describe(error)[:200])
+                # In a process of its own, so that no library's cache keeps a tensor without values.
+                self._projections[key] = run_on_ranks(work, ["cpu"], trust)
+            except (RuntimeError, Unavailable) as error:
+                logger.warning("The run could not be estimated (%s).", describe(error)[:300])
                 self._projections[key] = None
         return self._projections[key]
 
@@ -64,7 +74,7 @@ class Needs:
         if (bound := memory_bound(request, self.facts)) < self.machine.memory / 2:
             return sharing * bound
         projection = self.projection(request)
-        return projection and sharing * projection.peak_bytes
+        return sharing * projection.peak_bytes if projection else None
 
     def refuse_if_too_large(self, request: Request, folder: Path) -> None:
         for lack in (

@@ -63,6 +63,7 @@ def be_a_rank(connection: Connection) -> None:
         with joined(index, devices, meeting), trusting_remote_code(trust), attempting(attempt):
             result = work(devices[index])
     except (Refusal, OSError) as error:
+        # Not every kind of `Unavailable` can be built again from its arguments.
         failure = Unavailable(error.cause, error.fix) if isinstance(error, Unavailable) else error
     except Exception as error:
         failure = RuntimeError(f"Rank {index}, on {devices[index]}: {describe(error)}")
@@ -72,7 +73,8 @@ def be_a_rank(connection: Connection) -> None:
 
 
 def _first_result(waiting: dict[Connection, int], devices: list[str], attempt: Attempt) -> Any:
-    results, failures = {}, []
+    results: dict[int, Any] = {}
+    failures: list[Exception] = []
     while waiting and (ready := wait(waiting, SECONDS_TO_HEAR_ALL if failures else None)):
         for connection in cast(list[Connection], ready):
             index = waiting.pop(connection)

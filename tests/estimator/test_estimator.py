@@ -8,6 +8,7 @@ from quant_pipeline.estimator.counting import counting
 from quant_pipeline.estimator.ledger import Ledger
 from quant_pipeline.estimator.machines import GPUS
 from quant_pipeline.estimator.whole_run import Run, passes_on, project
+from quant_pipeline.formats.hadamard import hadamard, rotate
 from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.recipe import Recipe
@@ -47,6 +48,13 @@ def test_a_known_piece_of_work_is_counted_exactly():
         size / H100.pinned + 2 * size / H100.host_elementwise, rel=0.01
     )
     assert (product.operations, product.peak_bytes) == (10 * 2 * 4096**3, size + 10 * kept.nbytes)
+
+
+def test_a_rotation_that_is_first_made_while_counting_has_values():
+    hadamard.cache_clear()
+    with counting(Ledger(replace(H100, is_gpu=False)), experts=1):
+        rotate(torch.empty(4, 64), 64)
+    torch.testing.assert_close(rotate(rotate(torch.eye(64), 64), 64), torch.eye(64))
 
 
 def test_a_tensor_that_was_left_on_the_host_is_an_error():
