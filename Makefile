@@ -23,8 +23,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PIP) --editable '.[dev,celery,k8s]'
 	touch $@
 
-run: install ## Quantize the demo model to nvfp4, prove it and publish it
-	$(BIN)/quant-pipeline run $(MODEL) --format nvfp4 --method gptq $(ARGS)
+run: install ## Quantize the demo model to FP8, prove it and publish it
+	$(BIN)/quant-pipeline run $(MODEL) --format fp8_dynamic --method gptq --samples 8 --length 256 $(ARGS)
 
 ui: install ## Open the Dagster UI
 	$(BIN)/quant-pipeline ui $(ARGS)

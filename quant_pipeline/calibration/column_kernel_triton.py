@@ -29,8 +29,8 @@ def quantize_block_with_triton(
 
 @triton.jit
 def quantize_block_kernel(  # type: ignore[no-untyped-def]
-    targets, anchor, scales, feedback, columns, rows, lowest, highest, min_normal, spacing,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    targets, anchor, scales, feedback, columns: tl.constexpr, rows,
+    lowest, highest, min_normal, spacing, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     first = tl.program_id(1) * columns
