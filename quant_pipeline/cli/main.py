@@ -36,6 +36,9 @@ LIBRARY_SETTINGS = {
     # Huge pages for torch's large tensors. Without them, page faults are a third of a CPU's time
     # over the logits.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN keeps compiled code for each shape of product, and each expert's tokens make another.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
 }
 
 

@@ -21,11 +21,11 @@ from quant_pipeline.estimator.ledger import Cost
 from quant_pipeline.estimator.stand_ins import HollowModel, assumed_wiring
 from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.evaluation import measure_tokens
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, HiddenStates
 from quant_pipeline.models.memory import keep
 from quant_pipeline.models.ranks import ranks
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.search.fisher import MOST_TOKENS, score_layer
 
@@ -102,12 +102,13 @@ class Passes:
 
     def logits(self, models: int) -> Cost:
         """For one sequence: the log probabilities of so many models, each against the first."""
-        with self.ledger.apart() as cost:
+        # Two are run, as one's results are still held while the next one's are computed.
+        with self.ledger.apart() as both:
             (batch,) = self.model.embed(self._tokens(1)).batches
-            states = HiddenStates([Batch(batch.tokens, batch.hidden, [])])
-            first, *others = [next(self.model.log_probabilities(states)) for _ in range(models)]
-            for other in others:
-                measure_tokens(first, other, batch.tokens[0])
+            tokens, hidden = self._tokens(2), batch.hidden.expand(2, *batch.hidden.shape[1:])
+            states = HiddenStates([Batch(tokens, hidden, [])])
+            Reference(self.model, tokens, hidden).qualities(*[states] * (models - 1))
+        (cost := Cost()).add(both, 1 / 2)
         return cost
 
     def sensitivity(self, sequences: int) -> Pass:

@@ -17,9 +17,13 @@ from torch import Tensor
 
 from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.layer import HiddenStates, Layer, Overlays
+from quant_pipeline.models.memory import return_free_pages
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
+
+# A layer's bytes, below which it leaves little behind.
+WORTH_TRIMMING = 1 << 25
 
 
 def each_layer(
@@ -32,7 +36,10 @@ def each_layer(
                 # Under an overlay, next to nothing is read of the source.
                 if index + indices.step in indices and ranks().is_first and not overlays:
                     reader.submit(model.prefetch, f"{model.layer_name(index + indices.step)}.")
+                size = layer.nbytes
                 yield layer
+            if size > WORTH_TRIMMING:
+                return_free_pages()
 
 
 @torch.no_grad()

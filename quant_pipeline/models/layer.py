@@ -139,12 +139,10 @@ class Layer:
         return tensor.to(dtype)
 
     def in_float32(self) -> "Layer":
+        """Experts are widened one at a time, as they are multiplied by."""
         stacked = {view.parameter for view in self.views.values() if view.expert is not None}
         parameters = {
-            name: p.float()
-            if p.is_floating_point()
-            and (name not in stacked or has_room(4 * p.numel(), self.device))
-            else p
+            name: p.float() if p.is_floating_point() and name not in stacked else p
             for name, p in self.parameters.items()
         }
         return replace(self, parameters=parameters, wide=True)

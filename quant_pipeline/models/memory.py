@@ -1,5 +1,6 @@
 """How much is processed at once, and where activations wait between layers."""
 
+import ctypes
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -94,6 +95,12 @@ def keep(tensor: Tensor) -> Tensor:
     if tensor.requires_grad or has_room(tensor.nbytes, tensor.device):
         return tensor
     return home_for(tensor.nbytes, tensor.device)(tensor)
+
+
+def return_free_pages() -> None:
+    """Thousands of experts' matrices riddle glibc's heap with holes, which it would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _on_disk(tensor: Tensor) -> Tensor:
