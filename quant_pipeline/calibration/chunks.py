@@ -12,7 +12,7 @@ from quant_pipeline.models.ranks import ranks
 # Of the largest matrix and its Hessian, in float32: what the solver holds before it splits rows.
 WHOLE_COPIES = 4
 # Each chunk costs a pass over the text, so beyond this many it is better to run out of memory.
-MOST_CHUNKS = 64
+MOST_CHUNKS = 16
 
 
 @dataclass

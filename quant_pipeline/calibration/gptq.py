@@ -21,6 +21,7 @@ from torch import Tensor
 from quant_pipeline.calibration.column_kernels import compiled_kernel
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.scales import block_scales
+from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.rounding import round_to_grid, scale_blocks_
 from quant_pipeline.formats.scheme import Element, Quantizer
 from quant_pipeline.models.arithmetic import linear, wide_product
@@ -46,6 +47,7 @@ class Factors:
     failed: Tensor
 
 
+@shapes_decide_cost
 def accumulate_hessian(upper: Tensor, x: Tensor) -> None:
     """Add x' x, for x [token, column], to the upper panels. `symmetric_` completes them."""
     channels = x.T.contiguous().float() if x.is_cpu else x.T
@@ -59,6 +61,7 @@ def symmetric_(upper: Tensor) -> Tensor:
     return upper.triu_().add_(upper.triu(1).T)
 
 
+@shapes_decide_cost
 def damped(hessian: Tensor, share: float) -> Tensor:
     """Trust correlations a little less than the sample does, and make the matrix invertible."""
     hessian = hessian.clone()
@@ -88,6 +91,7 @@ def factorize(hessian: Tensor, method: Method) -> Factors:
     return Factors(act_order, factor.div_(pivots[:, None]).mT, importance, coupling, failed)
 
 
+@shapes_decide_cost
 def gptq(
     weight: Tensor, factors: Factors, quantizer: Quantizer, method: Method
 ) -> tuple[Tensor, Tensor | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quant_pipeline.calibration.gptq import accumulate_hessian, symmetric_
 from quant_pipeline.calibration.tracing import Wiring
+from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.models.layer import FusedLinears, Layer, LayerHook, Transform
 from quant_pipeline.models.ranks import ranks
 
@@ -36,6 +37,7 @@ class Inputs:
         return transform(self.amax * (2 * signs.to(self.amax.device) - 1)).abs().max()
 
 
+@shapes_decide_cost
 def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
     """What to multiply each token by before fitting to it, as a column."""
     sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.formats.e4m3 import CPU_CHUNK
+from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.rounding import in_blocks, range_scales, round_to_grid, storable_scales
 from quant_pipeline.formats.scheme import Quantizer
 
@@ -38,6 +39,7 @@ def block_scales(weight: Tensor, quantizer: Quantizer, importance: Tensor | None
     return storable_scales(found, quantizer)
 
 
+@shapes_decide_cost
 def _search(
     blocks: Tensor, quantizer: Quantizer, importance: Tensor, trials: tuple[float, ...]
 ) -> Tensor:

@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quant_pipeline.estimator.ledger import Ledger
+from quant_pipeline.estimator.recalling import Recall
+from quant_pipeline.formats.repeats import recall
 
 MOST_REAL_BYTES = 1 << 23
 # The kernel may refuse a larger allocation, even one that is never touched.
@@ -38,8 +40,12 @@ ATTENTION_BACKWARD = 2.5
 
 @contextmanager
 def counting(ledger: Ledger, experts: int) -> Iterator[None]:
-    with _FusedAttention(ledger), _Operators(ledger, experts):
-        yield
+    token = recall.set(Recall(ledger))
+    try:
+        with _FusedAttention(ledger), _Operators(ledger, experts):
+            yield
+    finally:
+        recall.reset(token)
 
 
 class _Operators(TorchDispatchMode):

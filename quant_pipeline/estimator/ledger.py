@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -51,6 +51,10 @@ class Ledger:
         self._live = {True: 0, False: 0}
         self._times, self._born = 1, list[tuple[int, Storage]]()
 
+    @property
+    def held(self) -> int:
+        return self._live[True]
+
     def memory(self, device: torch.device) -> tuple[int, int]:
         """A `Meter`."""
         if device != self.device:
@@ -77,17 +81,22 @@ class Ledger:
         self.cost.operations += self._times * operations
         self.cost.copied_bytes += self._times * copied
 
+    def incur(self, cost: Cost) -> None:
+        """Its peak comes on top of what is held."""
+        self.cost.add(replace(cost, peak_bytes=self.held + cost.peak_bytes), self._times)
+
     def use_disk(self, size: float) -> None:
         self.spend("disk", size / self.machine.disk)
 
     @contextmanager
     def apart(self) -> Iterator[Cost]:
-        """What is counted inside goes into a cost of its own."""
+        """What is counted inside goes into a cost of its own, once."""
         outer, self.cost = self.cost, Cost(peak_bytes=self._live[True])
+        times, self._times = self._times, 1
         try:
             yield self.cost
         finally:
-            self.cost = outer
+            self.cost, self._times = outer, times
 
     @contextmanager
     def repeated(self, times: int) -> Iterator[None]:

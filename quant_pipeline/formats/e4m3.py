@@ -7,11 +7,14 @@ included, so whole vectors can be shifted instead.
 import torch
 from torch import Tensor
 
+from quant_pipeline.formats.repeats import shapes_decide_cost
+
 SHIFT, FACTOR = 7, 256.0
 # Values at a time, so that each step finds the last one's result in the cache.
 CPU_CHUNK = 1 << 17
 
 
+@shapes_decide_cost
 def encode(values: Tensor) -> Tensor:
     """For float32 values that E4M3 holds exactly."""
     if not values.is_cpu:
@@ -25,6 +28,7 @@ def encode(values: Tensor) -> Tensor:
     )
 
 
+@shapes_decide_cost
 def decode(codes: Tensor) -> Tensor:
     """As float32. On a CPU, NaN comes out as 480: `has_nan` finds it."""
     if not codes.is_cpu:

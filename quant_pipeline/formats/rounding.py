@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.scheme import E4M3, Element, Quantizer
 
 EXPONENT_BITS = 0x7F800000
@@ -98,6 +99,7 @@ def in_blocks(x: Tensor, grid: tuple[int, ...]) -> Tensor:
     return x.unflatten(-1, (grid[-1], -1)).unflatten(-3, (grid[-2], -1))
 
 
+@shapes_decide_cost
 def round_to_nearest(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | None]:
     """Codes and block scales for float32 [..., row, column], once divided by any global scale."""
     if quantizer.scale_type is None:

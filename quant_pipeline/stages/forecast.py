@@ -13,7 +13,7 @@ from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import refuse_unaffordable, writes_own_text
 from quant_pipeline.data.limits import too_large_to_write
-from quant_pipeline.devices.gpus import allowed_gpus
+from quant_pipeline.devices.gpus import allowed_gpus, device_kind
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
@@ -102,17 +102,23 @@ def forecast(
     format: str,
     options: Mapping[str, Any],
     rented: Machine | None = None,
+    with_costs: bool = True,
 ) -> Forecast:
     """For this machine, or for one that is yet to be `rented`. The rehearsal runs here."""
     try:
-        return _forecast(services, model, format, options, rented)
+        return _forecast(services, model, format, options, rented, with_costs)
     except Refusal as refusal:
         reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
         return Forecast(model, format, "refused", [reason])
 
 
 def _forecast(
-    services: Services, model: str, format: str, options: Mapping[str, Any], rented: Machine | None
+    services: Services,
+    model: str,
+    format: str,
+    options: Mapping[str, Any],
+    rented: Machine | None,
+    with_costs: bool,
 ) -> Forecast:
     config_only = _holds_only_a_config(model_name(model))
     if config_only:
@@ -132,8 +138,6 @@ def _forecast(
         return Forecast(request.model, format, "refused", findings)
 
     facts = facts_of(outcomes)["recipe"]
-    machine = rented or _measured(request.device)
-    counted = Needs(facts, config, machine)
     needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
     twins = facts_of(outcomes)["rehearsal"].get("engines", {})
     engines = {
@@ -142,26 +146,33 @@ def _forecast(
         for twin in [twins.get(parse_engine(engine).name, {})]
     }
     findings += _doubts(request, engines, read_config(config), facts)
-    lacking = (
-        _lacking_there(request, counted) if rented else _lacking_here(request, counted, services)
-    )
-    where = rented.name if rented else "this machine"
-    findings += [rules.RESOURCES.warning(where, each.cause, each.fix) for each in lacking]
+    costs = {}
+    if with_costs:
+        counted = Needs(facts, config, rented or _measured(request.device))
+        lacking = (
+            _lacking_there(request, counted)
+            if rented
+            else _lacking_here(request, counted, services)
+        )
+        where = rented.name if rented else "this machine"
+        findings += [rules.RESOURCES.warning(where, each.cause, each.fix) for each in lacking]
+        findings += [] if (projection := counted.projection(request)) else [NOT_ESTIMATED]
+        costs = _costs(projection, counted.machine) if projection else {}
     return Forecast(
         request.model,
         format,
         "feasible",
-        findings + ([] if (projection := counted.projection(request)) else [NOT_ESTIMATED]),
+        findings,
         scheme=_scheme(Recipe.from_json(facts["recipe"])),
         layers=facts["layers"],
         engines=engines,
-        device=machine.name,
+        device=rented.name if rented else device_kind(request.device),
         bits=needs.bits,
         size_is_minimum=request.max_kl is not None,
         source_bytes=needs.source_bytes,
         bytes=needs.bytes,
         disk_bytes=needs.disk_bytes,
-        **(_costs(projection, machine) if projection else {}),
+        **costs,
     )
 
 

@@ -24,7 +24,7 @@ def plan(model_type, folder, format=FORMAT, **options):
     """What `plan` says of a folder with this type's config. A crash is raised."""
     real_config(model_type).save_pretrained(folder / model_type)
     services = local_services(str(folder / "store"))
-    return forecast(services, str(folder / model_type), format, OPTIONS | options)
+    return forecast(services, str(folder / model_type), format, OPTIONS | options, with_costs=False)
 
 
 def refusal(planned):
