@@ -4,9 +4,11 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
+import psutil
 
 from quant_pipeline import rules
 from quant_pipeline.assets.jobs import GROUP
@@ -123,5 +125,9 @@ def _findings(artifacts: list[Artifact], check: str) -> list[Finding] | None:
 
 
 def _cpu_seconds() -> float:
-    """Of this process and the children that it has waited for."""
-    return sum(os.times()[:4])
+    """Of this process and all below it, such as ranks, which the fork server waits for."""
+    seconds = sum(os.times()[:4])
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            seconds += sum(child.cpu_times()[:4])
+    return seconds

@@ -12,6 +12,8 @@ def parse_devices(text: str) -> list[str]:
     names = [name.strip() for name in text.lower().split(",")]
     names = ["cuda:0" if name == "cuda" else re.sub(r":0+(?=\d)", ":", name) for name in names]
     are_gpus = all(re.fullmatch(r"cuda:[0-9]{1,4}", name) for name in names)
+    if "cpu" in names and any(name.startswith("cuda") for name in names):
+        raise Refusal(f"--device {text} mixes the CPU with GPUs.", "Name only GPUs, or only cpu.")
     if not (are_gpus or {*names} == {"cpu"} or names in (["auto"], ["all"])):
         raise Refusal(
             f"--device can't be {text!r}.",

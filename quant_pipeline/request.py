@@ -90,7 +90,7 @@ class Options(BaseModel):
     device: str = Field(
         default="auto",
         description="Where to compute: auto (one free GPU), cpu or cuda:N. Several GPUs share the "
-        "work with a list, such as cuda:0,cuda:1, or with all.",
+        "work with a list, such as cuda:0,cuda:1, or with all. cpu,cpu does so on the CPU.",
     )
     require_ran: bool = Field(default=False, description="Fail unless every engine really ran.")
     concurrency: list[PositiveInt] = Field(

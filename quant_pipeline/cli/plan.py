@@ -13,7 +13,7 @@ from rich.table import Table
 from quant_pipeline import rules
 from quant_pipeline.cli.options import Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
-from quant_pipeline.estimator.machines import GPUS, parse_machine
+from quant_pipeline.estimator.machines import GPUS
 from quant_pipeline.report.figures import evidence_text
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
     from quant_pipeline.stages.copies import output_folder
     from quant_pipeline.stages.forecast import forecast
 
-    forecasts, rented = [], None if calibrate_on is None else parse_machine(calibrate_on)
+    forecasts = []
     with json_lines() as emit:
         services = local_services(invocation.store)
         for format in invocation.formats:
             if invocation.output:
                 output_folder(invocation.output, format)  # Refuses what `run` would.
             forecasts.append(
-                forecast(services, invocation.model, format, invocation.options, rented)
+                forecast(services, invocation.model, format, invocation.options, calibrate_on)
             )
             if invocation.as_json:
                 emit(asdict(forecasts[-1]))
@@ -63,7 +63,12 @@ def _print_refusal(forecast: "Forecast") -> None:
 
 
 def _print_forecast(forecast: "Forecast") -> None:
-    console.print(f"{forecast.model} as {forecast.format}: the rehearsal passed", style="bold")
+    title = f"{forecast.model} as {forecast.format}: the rehearsal passed"
+    for one in forecast.findings:
+        if one.rule == rules.RESOURCES.id and one.severity == "warning":
+            title += f", but `run` would be refused on {one.subject}"
+            break
+    console.print(title, style="bold")
     layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
     layers.columns[0].overflow = "fold"
     for row in forecast.layers:
@@ -80,7 +85,7 @@ def _print_forecast(forecast: "Forecast") -> None:
     lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits a weight")
     lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source")
     if forecast.memory_bytes:
-        where = f"each GPU of {forecast.device}" if forecast.device_bytes else forecast.device
+        where = f"each GPU ({forecast.device})" if forecast.device_bytes else forecast.device
         stages = (
             f"{name} {_duration(time)}" for name, time in forecast.stage_seconds.items() if time
         )

@@ -46,9 +46,9 @@ GPUS = {
 
 def parse_machine(text: str) -> Machine:
     """From `h100` or `8xh100`."""
-    found = re.fullmatch(r"(?:([0-9]{1,4})x)?(.*)", re.sub(r"[\s_-]", "", text.lower()))
+    found = re.fullmatch(r"\s*(?:([0-9]{1,4})\s*x)?(.*)", text.lower(), re.DOTALL)
     assert found
-    count, name = int(found[1] or 1), found[2]
+    count, name = int(found[1] or 1), re.sub(r"[\s_-]", "", found[2])
     if name not in GPUS or not 1 <= count <= MOST_GPUS:
         raise Refusal(
             f"--calibrate-on can't be {text!r}.",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quant_pipeline import steps
 from quant_pipeline.findings import Outcome
+from quant_pipeline.progress import announce
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.needs import Needs, this_machine
@@ -23,8 +24,9 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
 
         config = services.hub.fetch_config(chain.model)
         needs = Needs(assessment, config, this_machine(request.device))
-        # A resumed run already holds part of the disk that it needs.
-        if not any(out.iterdir()):
+        if finished := len([*out.glob("layer-*.safetensors")]):
+            announce(request.format, "resuming", f"after {finished} finished layers")
+        else:  # A resumed run already holds part of the disk that it needs.
             needs.refuse_if_too_large(request, out)
         recipe = Recipe.from_json(fields)
         source, dataset = services.inputs(chain, "dataset")

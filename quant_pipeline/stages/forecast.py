@@ -17,7 +17,7 @@ from quant_pipeline.devices.gpus import allowed_gpus, device_kind
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
-from quant_pipeline.estimator.machines import Machine
+from quant_pipeline.estimator.machines import Machine, parse_machine
 from quant_pipeline.facts import EngineFacts, RecipeFacts, facts_of
 from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import FORMATS, SOURCE
@@ -33,6 +33,7 @@ from quant_pipeline.loadtest.launch import (
 )
 from quant_pipeline.loadtest.launcher import find_installation
 from quant_pipeline.planning.estimates import Estimate, estimate, shortage, shortages
+from quant_pipeline.progress import announce
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request, parse_options
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
@@ -101,11 +102,12 @@ def forecast(
     model: str,
     format: str,
     options: Mapping[str, Any],
-    rented: Machine | None = None,
+    calibrate_on: str | None = None,
     with_costs: bool = True,
 ) -> Forecast:
-    """For this machine, or for one that is yet to be `rented`. The rehearsal runs here."""
+    """For this machine, or for the one that `calibrate_on` names. The rehearsal runs here."""
     try:
+        rented = None if calibrate_on is None else parse_machine(calibrate_on)
         return _forecast(services, model, format, options, rented, with_costs)
     except Refusal as refusal:
         reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
@@ -148,6 +150,7 @@ def _forecast(
     findings += _doubts(request, engines, read_config(config), facts)
     costs = {}
     if with_costs:
+        announce(format, "estimating", "by running its code without values")
         counted = Needs(facts, config, rented or _measured(request.device))
         lacking = (
             _lacking_there(request, counted)

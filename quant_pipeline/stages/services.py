@@ -15,7 +15,7 @@ from quant_pipeline.fs.files import remove
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.hub.pinned import unchanged
 from quant_pipeline.loadtest.launcher import Launchers
-from quant_pipeline.progress import transient_library_bars
+from quant_pipeline.progress import announce, transient_library_bars
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Artifact, Store
 
@@ -82,6 +82,7 @@ class Services:
                     return work(devices[0])
                 from quant_pipeline.stages.rank_processes import run_on_ranks
 
+                announce(chain.request.format, f"{count} ranks", f"on {', '.join(devices)}")
                 return run_on_ranks(work, devices, trust)
 
         return self.gpus.run(run, chain.request.device, count, memory)

@@ -46,7 +46,7 @@ def test_options_are_read_as_people_type_them(name, typed, meant):
         ({"rotate": 48}, "power of two"),
         ({"tp": 0}, "--tp"),
         ({"device": "gpu"}, "auto, cpu or cuda:N"),
-        ({"device": "cpu,cuda:0"}, "such as cuda:0,cuda:1"),
+        ({"device": "cpu,cuda:0"}, "mixes the CPU with GPUs"),
         ({"device": "cuda:1,cuda:1"}, "a GPU twice"),
         ({"method": "awq"}, "'rtn', 'gptq' or 'best'"),
         ({"engine": ""}, "--engine"),

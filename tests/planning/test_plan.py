@@ -108,5 +108,6 @@ def test_plan_estimates_for_a_machine_that_is_yet_to_be_rented(tmp_path):
     # The default text is the model's own, which it is too large to write there.
     (warning,) = [each for each in one["findings"] if each["rule"] == "resources"]
     assert warning["subject"] == "h100" and "--calibration" in warning["fix"]
-    unknown = invoke("plan", folder, "--calibrate-on", "0xh100")
+    unknown = invoke("plan", folder, "--calibrate-on", "1-6xh100", "--json")
+    assert json.loads(unknown.stdout)["status"] == "refused"
     assert unknown.exit_code == 2 and "8xh100" in unknown.stderr

@@ -111,4 +111,5 @@ def test_a_whole_run_with_a_budget_on_two_ranks(spawner, tmp_path):
         for one in ("cpu", "cpu,cpu")
     )
     assert shared["status"] == "published" and 5.5 < shared["bits"] <= 6
+    assert shared["cpu_seconds"]["calibrated_model"] > alone["cpu_seconds"]["calibrated_model"] / 2
     assert shared["kl"] == pytest.approx(alone["kl"], rel=0.25)
