@@ -15,6 +15,7 @@ from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import save_tokens
 from quant_pipeline.devices.faults import describe, explain_machine_faults
+from quant_pipeline.devices.gpus import device_names
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export.checkpoint import export
@@ -53,7 +54,8 @@ def rehearse(
     launchers: Launchers | None = None,
 ) -> Outcome:
     """Stops at the first stage that raises or fails a check, and reports it with its reason."""
-    if any(parse_engine(engine).name == "transformers" for engine in request.engine):
+    has_ranks = len(device_names(request.device)) > 1
+    if has_ranks or any(parse_engine(engine).name == "transformers" for engine in request.engine):
         warm_up()
     inventory = take_inventory(config_folder)
     selection = select(request, read_config(config_folder), inventory)
