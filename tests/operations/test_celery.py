@@ -12,7 +12,7 @@ import dagster as dg
 import pytest
 
 from quant_pipeline.assets.partitions import add_model, partition_key
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import ALL
 from quant_pipeline.fs import files
 from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
@@ -45,7 +45,7 @@ def start_worker(home, watchlist):
 
 
 def backfill(url, models):
-    keys = [str(partition_key(model, format)) for model in models for format in FORMATS]
+    keys = [str(partition_key(model, format)) for model in models for format in ALL]
     assets = ", ".join(f'{{path: ["{name}"]}}' for name in ASSETS)
     params = f"{{assetSelection: [{assets}], partitionNames: {json.dumps(keys)}}}"
     answer = graphql(
@@ -93,7 +93,7 @@ def test_a_backfill_across_two_workers_into_s3(minio, home, quick, text, tmp_pat
 
     assert all("succeeded" in worker.with_suffix(".log").read_text() for worker in workers)
     releases = all_current(Store())
-    assert {(r.model, r.format) for r in releases} == {(m, f) for m in models for f in FORMATS}
+    assert {(r.model, r.format) for r in releases} == {(m, f) for m in models for f in ALL}
     for release in releases:
         assert release.checkpoints["compressed-tensors"].startswith(f"{bucket}")
         assert list(Store().open(release.stage, release.key).folder.glob("*/*.safetensors"))
