@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline import rules
-from quant_pipeline.calibration.codes import Codes, LayerCodes, dequantized
+from quant_pipeline.calibration.codes import Codes, dequantized
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.numbers.reader import DecodedLinear, read_linear
 from quant_pipeline.checks.numbers.simulation import (
@@ -49,17 +49,36 @@ def compare_with_plan(
     states = model.embed(tokens)
     outputs: list[HiddenStates] = []
     read_codes = lru_cache(1)(codes.layer)
+    # For each checkpoint: the current layer's linears. Only one that differs keeps its weight.
+    decoded: list[dict[str, DecodedLinear]] = [{} for _ in checkpoints]
+
+    def compared(name: str, own: QuantizedWeight) -> Tensor:
+        """Each matrix is dequantized once, on its way into the layer."""
+        wanted = dequantized(own, model.device)
+        for checkpoint, linears in zip(checkpoints, decoded, strict=True):
+            linear = read_linear(checkpoint, name, device)
+            findings.extend(faults := [*_compare_linear(checkpoint, name, linear, wanted, own)])
+            # A layout may round inputs otherwise than the plan. That is measured apart: no fault.
+            linear = replace(linear, scheme=replace(linear.scheme, inputs=own.format.inputs))
+            linears[name] = (
+                replace(linear, weight=linear.weight.cpu()) if faults else _without_weight(linear)
+            )
+        return wanted
 
     def overlays(index: int) -> Overlay:
-        return read_codes(index).overlay(codes.recipe.rotate, model.device)
+        planned = read_codes(index)
+        weights = {f"{n}.weight": partial(compared, n, w) for n, w in planned.weights.items()}
+        overlay = planned.overlay(codes.recipe.rotate, model.device)
+        return replace(overlay, tensors=merged(planned.tensors, LazyTensors(weights)))
 
     for fitted in each_layer(model, "Checking the files", overlays):
         planned = read_codes(fitted.index)
         # Each layer is given the plan's input, so a fault shows only where it lies.
         expected, outputs = fitted.run(states), []
-        for checkpoint in checkpoints:
+        for checkpoint, linears in zip(checkpoints, decoded, strict=True):
             findings += _compare_unquantized(model, checkpoint, fitted)
-            outputs.append(_run_files(checkpoint, fitted, planned, states, findings))
+            outputs.append(_run_files(checkpoint, fitted, linears, states))
+            linears.clear()
             error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
             if error > LAYER_TOLERANCE:
                 message = f"From the files, its output is {error:.1%} off the plan's."
@@ -86,38 +105,20 @@ def compare_with_plan(
 def _run_files(
     checkpoint: StoredCheckpoint,
     layer: Layer,
-    planned: LayerCodes,
+    linears: dict[str, DecodedLinear],
     states: HiddenStates,
-    findings: list[Finding],
 ) -> HiddenStates:
-    """Every tensor of the layer comes from the files. Those that differ are added to `findings`."""
-    device, linears, others = str(layer.device), {}, {}
-    names = checkpoint.names_by_layer.get(layer.index, ())
-    for name in (name for name in names if name in checkpoint.known):
-        linear, own = read_linear(checkpoint, name, device), planned.weights[name]
-        wanted = dequantized(own, layer.device)
-        findings += _compare_linear(checkpoint, name, linear, wanted, own)
-        # An equal matrix is in the layer already.
-        if not torch.equal(linear.weight, wanted):
-            others[f"{name}.weight"] = partial(_read_weight, checkpoint, name, device)
-        # A layout may round inputs otherwise than the plan. That is measured apart: no fault.
-        scheme = replace(linear.scheme, inputs=own.format.inputs)
-        linears[name] = replace(_without_weight(linear), scheme=scheme)
+    """Every tensor of the layer comes from the files, or has proved equal to theirs."""
+    others = {f"{name}.weight": one.weight for name, one in linears.items() if one.weight.numel()}
     plain = {
         name: read_tensor(checkpoint.headers[name])
         for name in layer.views.keys() & checkpoint.headers.keys()
         if name.removesuffix(".weight") not in linears
         and checkpoint.headers[name].shape == layer.tensor(name).shape
     }
-    overlay = replace(
-        layer_overlay(checkpoint, layer.index, linears), tensors=merged(plain, LazyTensors(others))
-    )
+    overlay = replace(layer_overlay(checkpoint, layer.index, linears), tensors=plain | others)
     with replace(layer, overlay=Overlay()).with_overlay(overlay) as stored:
         return stored.run(states)
-
-
-def _read_weight(checkpoint: StoredCheckpoint, name: str, device: str) -> Tensor:
-    return read_linear(checkpoint, name, device).weight
 
 
 def _without_weight(linear: DecodedLinear) -> DecodedLinear:
