@@ -17,7 +17,7 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checks.checkpoint import check_checkpoint, status
 from quant_pipeline.checks.files.all_rules import is_decodable
-from quant_pipeline.checks.numbers.simulation import DecodedTensors, layer_overlay, read_layer
+from quant_pipeline.checks.numbers.simulation import as_unquantized, layer_overlay, read_layer
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import anywhere, layout_for
@@ -112,7 +112,7 @@ class Checkpoints:
         stored = StoredCheckpoint(folder)
         if not is_decodable(stored):
             return math.inf
-        model = StreamedModel(folder, "cpu", DecodedTensors(stored))
+        model = StreamedModel(folder, "cpu", as_unquantized(stored))
         states = run_model(
             model, HELD_OUT, lambda i: layer_overlay(stored, i, read_layer(stored, i, "cpu"))
         )

@@ -101,7 +101,7 @@ def _fit_to_text(job: Job, tokens: Tensor) -> None:
     for layer in each_layer(model, "Resuming", part=slice(finished)):
         if finished < model.inventory.layer_count:
             tracer.wiring(layer, streams.probe)  # While the first of each kind is at hand.
-        streams.replay(layer, Codes(job.out, device=model.device).overlay(layer.index, head=False))
+        streams.replay(layer, Codes(job.out, device=model.device))
     for layer in each_layer(model, "Calibrating", part=slice(finished, None)):
         refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
         fitted = calibrate_layer(job, layer, tracer.wiring(layer, streams.probe), streams)

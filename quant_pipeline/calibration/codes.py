@@ -114,11 +114,14 @@ class Codes:
                 parts.setdefault(name, {})[part[0]] = read_tensor(info)
         for name, found in sorted(parts.items()):
             layer.weights[name] = self._weight(self.plan[name], found)
-        if not head or self.recipe.head is None or index < self.layer_count - 1:
-            return layer
+        return replace(layer, head=self.head()) if head and index == self.layer_count - 1 else layer
+
+    def head(self) -> QuantizedWeight | None:
+        if self.recipe.head is None:
+            return None
         stored = read_header(self.folder / HEAD_FILE)
         found = {part: read_tensor(info) for part, info in stored.items()}
-        return replace(layer, head=self._weight(self.recipe.head, found))
+        return self._weight(self.recipe.head, found)
 
     def _weight(self, format: str, parts: dict[str, Tensor]) -> QuantizedWeight:
         return QuantizedWeight(self.recipe.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]

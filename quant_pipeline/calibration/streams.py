@@ -7,8 +7,9 @@ from typing import Self
 from torch import Tensor
 
 from quant_pipeline.calibration.chunks import solver_bytes
+from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.job import Job
-from quant_pipeline.models.layer import Batch, HiddenStates, Layer, Overlay
+from quant_pipeline.models.layer import Batch, HiddenStates, Layer
 from quant_pipeline.models.memory import home_for
 from quant_pipeline.models.ranks import ranks
 
@@ -49,13 +50,13 @@ class Streams:
     def advance_probe(self, layer: Layer) -> None:
         self.probe = layer.advance(self.probe)
 
-    def replay(self, layer: Layer, fitted: Overlay) -> None:
+    def replay(self, layer: Layer, codes: Codes) -> None:
         """Pass a layer that an interrupted run has finished. It is used up."""
         self.advance_probe(layer)
         for index, batch in enumerate(self.original):
             self.original.overwrite(index, layer.advance(batch))
         if self.quantized:
-            layer = layer.with_overlay(fitted, in_place=True)
+            layer = layer.with_overlay(codes.overlay(layer.index, head=False), in_place=True)
             for index, batch in enumerate(self.quantized):
                 self.quantized.overwrite(index, layer.advance(batch))
 

@@ -3,12 +3,13 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
+from quant_pipeline.context import set_to
 from quant_pipeline.devices.faults import describe, is_out_of_memory
 from quant_pipeline.errors import Unavailable
 
@@ -29,13 +30,8 @@ def current_attempt() -> Attempt:
     return _attempt.get() or Attempt()
 
 
-@contextmanager
-def attempting(attempt: Attempt) -> Iterator[None]:
-    token = _attempt.set(attempt)
-    try:
-        yield
-    finally:
-        _attempt.reset(token)
+def attempting(attempt: Attempt) -> AbstractContextManager[None]:
+    return set_to(_attempt, attempt)
 
 
 def batch_size(preferred: int) -> int:

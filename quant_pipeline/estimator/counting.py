@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from quant_pipeline.context import set_to
 from quant_pipeline.estimator.ledger import Ledger
 from quant_pipeline.estimator.recalling import Recall
 from quant_pipeline.formats.repeats import recall
@@ -40,12 +41,8 @@ ATTENTION_BACKWARD = 2.5
 
 @contextmanager
 def counting(ledger: Ledger, experts: int) -> Iterator[None]:
-    token = recall.set(Recall(ledger))
-    try:
-        with _FusedAttention(ledger), _Operators(ledger, experts):
-            yield
-    finally:
-        recall.reset(token)
+    with set_to(recall, Recall(ledger)), _FusedAttention(ledger), _Operators(ledger, experts):
+        yield
 
 
 class _Operators(TorchDispatchMode):

@@ -44,7 +44,7 @@ class HeldOut:
     def states(self, name: str, model: StreamedModel, codes: Codes) -> HiddenStates:
         """One model's last hidden states, with its output head if that is quantized."""
         batches = [Batch(self.opening if name == UNROUNDED else self.tokens, self.last[name], [])]
-        if not codes.recipe.head or not (own := codes.layer(codes.layer_count - 1).head):
+        if not (own := codes.head()):
             return HiddenStates(batches)
         if name == NEAREST:
             weight = model.weight(model.inventory.head)

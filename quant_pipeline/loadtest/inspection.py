@@ -14,7 +14,7 @@ from torch import Tensor
 from quant_pipeline import rules
 from quant_pipeline.checks.numbers.deep import PROBE_LENGTH
 from quant_pipeline.checks.numbers.simulation import (
-    DecodedTensors,
+    as_unquantized,
     layer_overlay,
     probe_tokens,
     read_layer,
@@ -89,7 +89,7 @@ def _load(server: ServerUnderTest, checkpoint: StoredCheckpoint) -> Iterator[Fin
 def _compare(
     server: ServerUnderTest, checkpoint: StoredCheckpoint, source: Path | None
 ) -> Iterator[Finding]:
-    model = StreamedModel(folder := checkpoint.folder, "cpu", DecodedTensors(checkpoint))
+    model = StreamedModel(folder := checkpoint.folder, "cpu", as_unquantized(checkpoint))
     tokens = probe_tokens(model, PROBE_LENGTH)
     with server.serving(folder) as running:
         scores = server.score(running, folder, tokens)

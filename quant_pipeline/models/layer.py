@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.models.arithmetic import call_natively
-from quant_pipeline.models.carried import Arguments, Convention, State, fill_in, handed_on, places
+from quant_pipeline.models.carried import Arguments, Convention, State, fill_in, handed_on
 from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.lazy import merged
@@ -65,10 +65,6 @@ class Batch:
     carried: State = field(default_factory=dict)
     # By layer: what the model adds to its output, as Qwen3-VL does its tower's deeper features.
     added: dict[int, Tensor] = field(default_factory=dict)
-
-    @property
-    def carries(self) -> bool:
-        return any(map(places, self.arguments))
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 import ctypes
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from quant_pipeline.context import set_to
 from quant_pipeline.devices.attempts import batch_size, current_attempt
 from quant_pipeline.models.copies import pinned
 from quant_pipeline.models.ranks import ranks
@@ -45,14 +46,9 @@ def measure_memory(device: torch.device) -> tuple[int, int]:
 _meter: ContextVar[Meter] = ContextVar("meter", default=measure_memory)
 
 
-@contextmanager
-def metered_by(meter: Meter) -> Iterator[None]:
+def metered_by(meter: Meter) -> AbstractContextManager[None]:
     """Decide as on another machine."""
-    token = _meter.set(meter)
-    try:
-        yield
-    finally:
-        _meter.reset(token)
+    return set_to(_meter, meter)
 
 
 def room(device: torch.device) -> int:

@@ -8,7 +8,7 @@ import io
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from quant_pipeline.context import set_to
 from quant_pipeline.models.copies import to_host
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Ranks:
         return self.index == 0
 
     def share(self, size: int, unit: int = 1) -> slice:
-        """This rank's run of `size` things, in whole units. The last ranks' may be empty."""
+        """This rank's run of `size` things, in whole units. Any but the first's may be empty."""
         units = -(-size // unit)
         first, last = (-(-units * place // self.count) for place in (self.index, self.index + 1))
         return slice(min(first * unit, size), min(last * unit, size))
@@ -69,13 +70,8 @@ def ranks() -> Ranks:
     return _current.get() or Ranks()
 
 
-@contextmanager
-def acting_as(rank: Ranks) -> Iterator[None]:
-    token = _current.set(rank)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def acting_as(rank: Ranks) -> AbstractContextManager[None]:
+    return set_to(_current, rank)
 
 
 @contextmanager

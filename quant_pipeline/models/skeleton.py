@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,15 @@ from transformers import core_model_loading
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import without_quantization
 from quant_pipeline.checkpoint.files import read_config, weights_dtype
+from quant_pipeline.context import set_to
 from quant_pipeline.errors import Refusal
 
 _trusted = ContextVar("trust_remote_code", default=False)
 
 
-@contextmanager
-def trusting_remote_code(trusted: bool) -> Iterator[None]:
+def trusting_remote_code(trusted: bool) -> AbstractContextManager[None]:
     """A model's own code runs only inside this block, and only if `trusted`."""
-    token = _trusted.set(trusted)
-    try:
-        yield
-    finally:
-        _trusted.reset(token)
+    return set_to(_trusted, trusted)
 
 
 def remote_code_is_trusted() -> bool:

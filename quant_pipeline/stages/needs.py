@@ -77,10 +77,10 @@ class Needs:
         return sharing * projection.peak_bytes if projection else None
 
     def refuse_if_too_large(self, request: Request, folder: Path) -> None:
-        for lack in (
-            () if request.ignore_estimates else shortages(request, self.facts, folder, self.peak)
-        ):
-            raise lack
+        if request.ignore_estimates:
+            return
+        if lacking := shortages(request, self.facts, folder, self.peak):
+            raise lacking[0]
 
     def _run(self, request: Request) -> "Run":
         from quant_pipeline.data.generation import planned_writing

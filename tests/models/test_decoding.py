@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline.checkpoint.encoded import plain_headers, refuse_undecodable
-from quant_pipeline.checks.numbers.simulation import DecodedTensors
+from quant_pipeline.checks.numbers.simulation import as_unquantized
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.errors import Refusal
@@ -66,14 +66,14 @@ def test_transformers_reads_a_release_alike(tmp_path, case):
 @pytest.mark.parametrize("format", FORMATS)
 def test_both_layouts_decode_as_the_checks_read_them(wide, tmp_path, format, layout):
     folder = make_export(wide, tmp_path, format, layout).checkpoint
-    theirs = DecodedTensors(StoredCheckpoint(folder))
+    theirs = as_unquantized(StoredCheckpoint(folder))
     expected = {name: theirs[name].bfloat16() for name in theirs}
     torch.testing.assert_close(decoded_tensors(folder), expected, rtol=0, atol=0)
 
 
 def test_int4_beside_fp8_is_not_taken_for_two_widths(wide, tmp_path):
     folder = make_export(wide, tmp_path, "int4_awq", layer=["attention=fp8"]).checkpoint
-    theirs = DecodedTensors(StoredCheckpoint(folder))
+    theirs = as_unquantized(StoredCheckpoint(folder))
     assert all(torch.equal(t, theirs[name].to(t)) for name, t in decoded_tensors(folder).items())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.checks.numbers import limits
-from quant_pipeline.checks.numbers.simulation import DecodedTensors
+from quant_pipeline.checks.numbers.simulation import as_unquantized
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
 from quant_pipeline.findings import Finding, Severity
 from quant_pipeline.models.decoding import read_plain
@@ -48,7 +48,7 @@ def compare_outside_layers(
     checkpoint: StoredCheckpoint, original: StreamedModel
 ) -> tuple[list[Finding], list[str]]:
     """Findings on what text never runs through, and the changed tensors that it does."""
-    tensors, findings, changed = DecodedTensors(checkpoint), [], []
+    tensors, findings, changed = as_unquantized(checkpoint), [], []
     # A tower that is quantized may have been smoothed, and there is no input to run it on.
     has_folds = any(not decoder_layer(name) and "lm_head" not in name for name in checkpoint.known)
     for name, info in original.headers.items():

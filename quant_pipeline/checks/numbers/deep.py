@@ -17,7 +17,7 @@ from quant_pipeline.checks.numbers.against_source import Comparison
 from quant_pipeline.checks.numbers.changes import compare_outside_layers, wrong_shapes
 from quant_pipeline.checks.numbers.forward_pass import ForwardPass
 from quant_pipeline.checks.numbers.simulation import (
-    DecodedTensors,
+    as_unquantized,
     head_rounded_like,
     probe_tokens,
     rounded_like,
@@ -37,7 +37,7 @@ PROBE_LENGTH = 96
 def check_numbers(
     checkpoint: StoredCheckpoint, source: Path | None, deep: bool, device: str
 ) -> list[Finding]:
-    model = StreamedModel(checkpoint.folder, device, DecodedTensors(checkpoint))
+    model = StreamedModel(checkpoint.folder, device, as_unquantized(checkpoint))
     if source is None:
         return [*wrong_shapes(checkpoint), *_run_alone(checkpoint, model)]
     original = StreamedModel(source, device)

@@ -1,7 +1,6 @@
 """Running decoded weights as an engine would, on a short fixed text."""
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from quant_pipeline.checks.numbers.reader import DecodedLinear, read_cache_scale
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.models.layer import Head, HiddenStates, Layer, Overlay
+from quant_pipeline.models.lazy import LazyTensors
 from quant_pipeline.models.rtn import nearest_head, nearest_overlay
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -58,26 +58,15 @@ def _encode(file: Path) -> list[int]:
         return []
 
 
-class DecodedTensors(Mapping[str, Tensor]):
+def as_unquantized(checkpoint: StoredCheckpoint) -> LazyTensors:
     """The checkpoint as an unquantized model's tensors, each decoded when it is asked for."""
 
-    def __init__(self, checkpoint: StoredCheckpoint) -> None:
-        self._checkpoint = checkpoint
-        self._names = logical_shapes(checkpoint)
+    def decode(name: str) -> Tensor:
+        if (linear := name.removesuffix(".weight")) in checkpoint.known:
+            return read_linear(checkpoint, linear).effective_weight()
+        return read_tensor(checkpoint.headers[name])
 
-    def __getitem__(self, name: str) -> Tensor:
-        if (linear := name.removesuffix(".weight")) in self._checkpoint.known:
-            return read_linear(self._checkpoint, linear).effective_weight()
-        return read_tensor(self._checkpoint.headers[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    return LazyTensors({name: partial(decode, name) for name in logical_shapes(checkpoint)})
 
 
 def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[str, DecodedLinear]:
