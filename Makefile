@@ -20,7 +20,7 @@ install: $(INSTALLED) ## Create .venv and install the pinned dependencies
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable '.[dev,celery,k8s]'
+	$(PIP) --editable '.[dev,celery,k8s,tasks]'
 	touch $@
 
 run: install ## Quantize the demo model to FP8, prove it and publish it

@@ -4,15 +4,14 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline.assets.metadata import figures, plots, table
+from quant_pipeline.assets.metadata import figures, plots
+from quant_pipeline.assets.result_metadata import describe_result
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
-from quant_pipeline.report.figures import headline_numbers
 from quant_pipeline.stages.calibration import calibrate_model
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.dataset import prepare_dataset
 from quant_pipeline.stages.export import export_checkpoint
 from quant_pipeline.stages.load_test import load_test_and_publish
-from quant_pipeline.stages.reports import report_url
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
 
@@ -62,7 +61,7 @@ def engine_load_test(context: dg.AssetExecutionContext) -> Events:
     `ran`: the engine generated text and agreed with the reference. `contract`: the files meet
     the engine's known rules, but it isn't configured here and didn't run.
     """
-    yield from run_stage(context, load_test_and_publish, _describe_load_test)
+    yield from run_stage(context, load_test_and_publish, describe_result)
 
 
 def _describe_dataset(store: Store, chain: Chain) -> dict[str, Any]:
@@ -88,14 +87,3 @@ def _describe_export(store: Store, chain: Chain) -> dict[str, Any]:
     facts = chain.facts(store).get("export", {})
     layouts = {f"layout/{engine}": layout for engine, layout in facts["layouts"].items()}
     return figures(facts) | layouts
-
-
-def _describe_load_test(store: Store, chain: Chain) -> dict[str, Any]:
-    facts = chain.facts(store)
-    metadata: dict[str, Any] = {"published": chain.is_published(store), **headline_numbers(facts)}
-    for name, engine in facts["load_test"]["engines"].items():
-        metadata[f"verdict/{name}"] = engine["verdict"]
-        if levels := engine.get("load"):
-            metadata[f"load/{name}"] = table(levels)
-    report = dg.MetadataValue.path(report_url(store, chain))
-    return metadata | {"report": report} | plots(store, chain)

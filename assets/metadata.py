@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 import dagster as dg
 
-from quant_pipeline.findings import Finding, passed
+from quant_pipeline.findings import Finding, Severity
+from quant_pipeline.report.verdicts import Verdict
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.reports import build_plots
 from quant_pipeline.store.artifacts import Artifact, Store
@@ -14,22 +15,19 @@ from quant_pipeline.store.artifacts import Artifact, Store
 # The entry of a materialization's metadata that the next step continues from.
 CHAIN = "chain"
 MAX_ROWS = 100
+# Dagster knows only a pass, an error and a warning. A check with any other verdict is not reported,
+# which it shows as skipped.
+DESCRIPTIONS = {"passed": None, "failed": None, "warning": None, "unchecked": "Not fully checked."}
 
 
-def check_result(name: str, findings: list[Finding] | None) -> dg.AssetCheckResult:
-    """`findings` is None where an earlier check stopped the stage before this one could run."""
-    if findings is None:
-        return dg.AssetCheckResult(
-            check_name=name, passed=False, description="Not reached: another check failed first."
-        )
-    errors_first = sorted(findings, key=lambda finding: finding.severity != "error")
-    rows = [asdict(finding) for finding in errors_first]
-    # Dagster knows only passed and failed, so what was not tried is said in words.
-    unchecked = any(finding.severity == "unchecked" for finding in findings)
+def check_result(name: str, verdict: Verdict, findings: list[Finding]) -> dg.AssetCheckResult:
+    worst_first = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    rows = [asdict(finding) for finding in worst_first]
     return dg.AssetCheckResult(
         check_name=name,
-        passed=passed(findings),
-        description="Not fully checked: see the findings." if unchecked else None,
+        passed=verdict == "passed",
+        severity=dg.AssetCheckSeverity["ERROR" if verdict in ("passed", "failed") else "WARN"],
+        description=DESCRIPTIONS[verdict],
         metadata={"findings": table(rows)} if findings else {},
     )
 
@@ -60,4 +58,5 @@ def plots(store: Store, chain: Chain) -> dict[str, Any]:
 
 def figures(facts: Mapping[str, Any]) -> dict[str, Any]:
     """The facts that are a single value. Dagster plots the numbers across materializations."""
-    return {name: value for name, value in facts.items() if isinstance(value, int | float | str)}
+    single = {name: value for name, value in facts.items() if isinstance(value, int | float | str)}
+    return {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in single.items()}

@@ -7,17 +7,20 @@ A refusal or a failed check would only happen again.
 import dagster as dg
 
 from quant_pipeline.resources.dagster_private import tag_run
-from quant_pipeline.result import Status
 
 STATUS_TAG = "quant-pipeline/status"
 MESSAGE_TAG = "quant-pipeline/message"
 REVISION_TAG = "quant-pipeline/revision"
+# The run came from the command line or from Python, and not from Dagster.
+TYPED_TAG = "quant-pipeline/typed"
+# The status of a run that passed every check, and moved no pointer.
+TRIAL = "trial"
 
 # Databases index tag values, and an index entry is limited in size.
 MAX_MESSAGE = 500
 
 
-def record_outcome(context: dg.AssetExecutionContext, status: Status | None, message: str) -> None:
+def record_outcome(context: dg.AssetExecutionContext, status: str | None, message: str) -> None:
     tags = {MESSAGE_TAG: " ".join(message.split())[:MAX_MESSAGE]}
     if status:
         tags[STATUS_TAG] = status

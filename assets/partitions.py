@@ -33,9 +33,12 @@ def add_model(instance: dg.DagsterInstance, model: str) -> None:
     instance.add_dynamic_partitions(MODELS, [model])
 
 
-@dg.sensor(default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=3600)
+@dg.sensor(
+    description="Adds a small demo model to an instance that has none, once.",
+    default_status=dg.DefaultSensorStatus.RUNNING,
+    minimum_interval_seconds=3600,
+)
 def demo_model(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-    """Adds a small demo model to an instance that has none, once."""
     if context.cursor or context.instance.get_dynamic_partitions(MODELS):
         return dg.SensorResult(skip_reason="There are models already.", cursor="seeded")
     return dg.SensorResult(

@@ -1,25 +1,35 @@
 """What the five assets share: how they are declared, and how a stage's result is reported."""
 
+import inspect
 import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
 import psutil
 
 from quant_pipeline import rules
-from quant_pipeline.assets.jobs import GROUP
-from quant_pipeline.assets.metadata import check_result, provenance
-from quant_pipeline.assets.outcomes import forget_copied_outcome, record_outcome
+from quant_pipeline.assets.config_keys import with_config_keys
+from quant_pipeline.assets.jobs import GROUP, quantize_job
+from quant_pipeline.assets.metadata import DESCRIPTIONS, check_result, provenance
+from quant_pipeline.assets.outcomes import TRIAL, TYPED_TAG, forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
+from quant_pipeline.assets.progress_log import logging_progress
 from quant_pipeline.assets.upstream import chain_so_far
 from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.findings import Finding
+from quant_pipeline.findings import Outcome
 from quant_pipeline.progress import announce
+from quant_pipeline.report.verdicts import findings_of_check, verdict_of
+from quant_pipeline.resources.dagster_private import (
+    allow_unreported_checks,
+    list_under_job,
+    withdraw_unreported_checks,
+)
 from quant_pipeline.resources.gpu import POOL
 from quant_pipeline.result import Status
 from quant_pipeline.stages.chain import Chain
@@ -32,6 +42,7 @@ Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
 Stage = Callable[[Services, Chain], list[Artifact]]
 # An asset's metadata, from the chain as its stage left it.
 Describe = Callable[[Store, Chain], dict[str, Any]]
+Reword = Callable[[str], str]
 
 
 def stage_asset(
@@ -54,11 +65,18 @@ def stage_asset(
                 if step.asset == body.__name__
                 for name, description in step.checks.items()
             ]
-            return dg.asset(
+            asset = dg.AssetSpec(
+                body.__name__,
                 deps=[after] if after else None,
-                check_specs=specs,
-                partitions_def=partitions,
+                description=inspect.getdoc(body),
                 group_name=GROUP,
+                partitions_def=partitions,
+            )
+            return dg.multi_asset(
+                specs=[asset],
+                check_specs=specs,
+                # Only then may a check go unreported.
+                can_subset=True,
                 pool=POOL,
                 required_resource_keys={"options", "store", "hub", "gpu", "engines"},
             )(body)
@@ -68,39 +86,69 @@ def stage_asset(
 
 def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describe) -> Events:
     """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
-    checks = [spec.name for spec in context.assets_def.check_specs]
+    if not context.selected_asset_keys:
+        raise dg.Failure("These checks run with their asset. Materialize it; its work is reused.")
     forget_copied_outcome(context)
+    allow_unreported_checks()
+    list_under_job(context, quantize_job.name)
+    reword = (lambda text: text) if TYPED_TAG in context.run.tags else with_config_keys
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
-        with explain_machine_faults():
+        with explain_machine_faults(), logging_progress(context.log.info):
             services = _services(context)
             chain = chain_so_far(context, services)
             artifacts = stage(services, chain)
             seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
             chain = chain.extended(artifacts)
-            metadata = describe(services.store, chain)
+            metadata, outcomes = describe(services.store, chain), chain.outcomes(services.store)
     except Refusal as refusal:
-        passing = isinstance(refusal, Unavailable)
-        record_outcome(context, None if passing else "refused", str(refusal))
-        if not passing and FEASIBLE in checks:
-            yield check_result(
-                FEASIBLE, [rules.REQUEST.error(context.partition_key, refusal.cause, refusal.fix)]
-            )
-        reason = {"cause": refusal.cause, "fix": refusal.fix}
-        raise dg.Failure(str(refusal), reason, allow_retries=passing) from refusal
+        yield from _refuse(context, type(refusal), reword(refusal.cause), reword(refusal.fix))
+    except Exception:
+        withdraw_unreported_checks(context, [])
+        raise
 
     last = artifacts[-1]
-    _record_ending(context, last)
-    # The gates are only a verdict, and are judged anew each time.
-    made = [each for each in artifacts if each.stage != "gates"]
+    _record_ending(context, last, reword)
+    # These two only record what happened, and the gates are judged anew each time.
+    made = [each for each in artifacts if each.stage not in ("gates", "delivery")]
     reused = all(each.reused for each in made)
     ending = "failed" if not last.outcome.passed else "reused" if reused else f"{seconds:.0f} s"
     announce(chain.request.format, context.asset_key.to_user_string(), ending)
+    results = [*_check_results(context, chain, outcomes, reword)]
+    if not last.outcome.passed:
+        withdraw_unreported_checks(context, results)
     yield dg.MaterializeResult(
         metadata=metadata | provenance(chain, made[-1], reused, seconds, cpu_seconds),
         data_version=dg.DataVersion(made[-1].key),
-        check_results=[check_result(check, _findings(artifacts, check)) for check in checks],
+        check_results=results,
     )
+
+
+def _refuse(context: dg.AssetExecutionContext, kind: type, cause: str, fix: str) -> Events:
+    passing = issubclass(kind, Unavailable)
+    record_outcome(context, None if passing else "refused", f"{cause} {fix}")
+    results = []
+    if not passing and any(key.name == FEASIBLE for key in context.selected_asset_check_keys):
+        reason = rules.REQUEST.error(context.partition_key, cause, fix)
+        results.append(check_result(FEASIBLE, "failed", [reason]))
+    withdraw_unreported_checks(context, results)
+    yield from results
+    # The cause is all that there is to say, so its own traceback is left out.
+    raise dg.Failure(
+        f"{cause} {fix}", {"cause": cause, "fix": fix}, allow_retries=passing
+    ) from None
+
+
+def _check_results(
+    context: dg.AssetExecutionContext, chain: Chain, outcomes: dict[str, Outcome], reword: Reword
+) -> Iterator[dg.AssetCheckResult]:
+    for name in (spec.name for spec in context.assets_def.check_specs):
+        if (verdict := verdict_of(name, chain.request, outcomes)) in DESCRIPTIONS:
+            findings = [
+                replace(one, message=reword(one.message), fix=reword(one.fix))
+                for one in findings_of_check(name, outcomes) or []
+            ]
+            yield check_result(name, verdict, findings)
 
 
 def _services(context: dg.AssetExecutionContext) -> Services:
@@ -108,20 +156,16 @@ def _services(context: dg.AssetExecutionContext) -> Services:
     return Services(given.store.open(), given.hub, given.gpu, given.engines.launchers())
 
 
-def _record_ending(context: dg.AssetExecutionContext, last: Artifact) -> None:
+def _record_ending(context: dg.AssetExecutionContext, last: Artifact, reword: Reword) -> None:
     """A stage stops at the first artifact that fails, so only its last can end the run."""
     if errors := [each for each in last.outcome.findings if each.severity == "error"]:
         # A failed rehearsal cost seconds, and judges the request rather than a checkpoint.
         status: Status = "refused" if last.stage == "rehearsal" else "failed"
         passing = all(error.rule == rules.RESOURCES.id for error in errors)
-        record_outcome(context, None if passing else status, errors[0].message)
+        record_outcome(context, None if passing else status, reword(errors[0].message))
     elif last.stage == "gates":
-        record_outcome(context, "published", "Every check passed.")
-
-
-def _findings(artifacts: list[Artifact], check: str) -> list[Finding] | None:
-    found = [each.outcome.checks[check] for each in artifacts if check in each.outcome.checks]
-    return list(dict.fromkeys(finding for each in found for finding in each)) if found else None
+        is_trial = any(each.rule == rules.TRIAL.id for each in last.outcome.findings)
+        record_outcome(context, TRIAL if is_trial else "published", "No check failed.")
 
 
 def _cpu_seconds() -> float:

@@ -9,7 +9,7 @@ import click
 from benchmarks import table
 from benchmarks.process import ROOT
 from benchmarks.protocol import Protocol
-from benchmarks.rows import SUITES
+from benchmarks.rows import SUITES, USUAL_SUITES
 from benchmarks.work import Work
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import parse_formats
@@ -28,7 +28,8 @@ TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 @click.option("--int4-group", default=Protocol.int4_group, help="The peers' int4 group size.")
 @click.option("--device", default=Protocol.device, help="cpu or cuda:N.")
 @click.option("--threads", default=Protocol.threads, help="CPU threads for every tool.")
-@click.option("--suite", "suites", type=click.Choice(SUITES), multiple=True, default=list(SUITES))
+@click.option("--widen", is_flag=True, help="Peers multiply in float32 where bfloat16 is emulated.")
+@click.option("--suite", "suites", type=click.Choice(SUITES), multiple=True, default=USUAL_SUITES)
 @click.option("--work", type=Path, default=ROOT / "build/bench", help="Keeps the finished rows.")
 @click.option("--only", multiple=True, default=["*"], help="Run only rows named like this glob.")
 @click.option("--redo", is_flag=True, help="Run the chosen rows again, finished or not.")

@@ -40,6 +40,11 @@ VARIANTS = {
     "best with smoothing": ("best", {"smoothing": "balance"}),
     "best without head rotation": ("best", {"rotate_heads": False}),
     "best with head rotation": ("best", {"rotate_heads": True}),
+    "best with experts apart": ("best", {"sequential_experts": False}),
+    "max": ("max", {}),
+    "max without saliency": ("max", {"saliency": False}),
+    "max without two sides": ("max", {"two_sided": False}),
+    "max without octaves": ("max", {"align_octaves": False}),
 }
 
 
@@ -49,6 +54,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", metavar="FORMAT:VARIANT")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--int4-group", type=int, default=Protocol.int4_group)
     args = parser.parse_args()
 
     source = fetch_model(resolve_model(args.model))
@@ -61,7 +67,7 @@ def main() -> None:
     for row in args.rows:
         format, _, variant = row.partition(":")
         method, changes = VARIANTS[variant]
-        recipe = Recipe(format, method, linears, int4_group=64)
+        recipe = Recipe(format, method, linears, int4_group=args.int4_group)
         chosen = replace(method_for(method, FORMATS[format]), **changes)
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()

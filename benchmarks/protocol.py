@@ -1,6 +1,10 @@
-"""What every row of one benchmark run shares."""
+"""What every row of one benchmark run shares.
+
+python -m benchmarks.protocol JSON   prints that protocol's calibration tokens
+"""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,9 +22,20 @@ class Protocol:
     int4_group: int = 64
     device: str = "cpu"
     threads: int = 1
+    widen: bool = False
 
     def calibration_tokens(self) -> list[list[int]]:
-        return self._openings(Path(self.calibration), self.samples)
+        """Those that `run` takes: each document's opening, and later windows if those run out."""
+        from quant_pipeline.data.gathering import gather_parts
+        from quant_pipeline.data.parts import part_sizes
+        from quant_pipeline.data.tokenizer import Tokenizer
+        from quant_pipeline.hub.fetch import fetch_config, resolve_model
+        from quant_pipeline.request import Options
+
+        folder, sizes = fetch_config(resolve_model(self.model)), part_sizes(self.samples)
+        options, tokenizer = Options(calibration=[self.calibration]), Tokenizer(folder, False)
+        parts, _ = gather_parts(options, sizes, self.length, folder, tokenizer, "cpu")
+        return [sequence.tolist() for sequence in parts["calibration"].sequences]
 
     def evaluation_tokens(self) -> list[list[int]]:
         return self._openings(Path(self.evaluation), self.windows)
@@ -45,3 +60,7 @@ class Protocol:
             f"{file} has {len(openings)} documents of {self.length} tokens, not {count}.",
             "Give a longer file, or lower --length.",
         )
+
+
+if __name__ == "__main__":
+    print(json.dumps(Protocol(**json.loads(sys.argv[1])).calibration_tokens()))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 OURS = "quant-pipeline"
 FOUR_BIT_FORMATS = ("nvfp4", "int4_awq", "mxfp4")
+RIVALRY_FORMATS, MORE_SAMPLES, SEEDS = ("nvfp4", "int4_awq"), 128, 3
 BUDGETS = {"nvfp4": (5, 5.5, 6.5), "mxfp4": (5, 6), "int4_awq": (5,)}
 
 
@@ -16,6 +17,10 @@ class Row:
     rotate: int | None = None
     bits: float | None = None
     max_kl: float | None = None
+    # In place of the protocol's.
+    samples: int | None = None
+    # Shuffles the calibration file's documents. 0 leaves them in order.
+    seed: int = 0
 
     @property
     def mixed(self) -> bool:
@@ -25,7 +30,10 @@ class Row:
     def recipe(self) -> str:
         """Rows of one recipe differ only in their budget."""
         rotation = f"-rotate{self.rotate}" if self.rotate else ""
-        return f"{self.tool}-{self.method}-{self.format}{rotation}"
+        text = f"-{self.samples}samples" * bool(self.samples) + f"-seed{self.seed}" * bool(
+            self.seed
+        )
+        return f"{self.tool}-{self.method}-{self.format}{rotation}{text}"
 
     @property
     def name(self) -> str:
@@ -39,6 +47,8 @@ def uniform_rows(format: str) -> Iterator[Row]:
     if format in FOUR_BIT_FORMATS:
         yield Row("llm-compressor", "autoround", format)
     yield from (Row(OURS, method, format) for method in ("gptq", "best"))
+    if format in FOUR_BIT_FORMATS:
+        yield Row(OURS, "max", format)
     if format == "mxfp4":
         yield Row("llm-compressor", "gptq", format, rotate=32)
         yield from (Row(OURS, method, format, rotate=32) for method in ("gptq", "best"))
@@ -52,11 +62,31 @@ def mixed_rows(format: str) -> Iterator[Row]:
         yield from (Row(OURS, method, format, bits=bits) for bits in (None, *BUDGETS[format]))
     if format == "nvfp4":
         yield from (Row(OURS, method, format, max_kl=0.1) for method in ("gptq", "best"))
+        yield Row(OURS, "max", format, bits=5.5)
         yield Row("modelopt", "auto_quantize", format, bits=5.5)
         yield from (Row("plans", method, format, bits=5.5) for method in ("gptq", "best"))
     if format == "mxfp4":
         yield Row("auto-round", "autoscheme", format, bits=5)
 
 
-# Each suite has a section of docs/benchmarks.md, and can be run without the other.
-SUITES = {"uniform": uniform_rows, "mixed": mixed_rows}
+def rival_rows(format: str) -> Iterator[Row]:
+    """The peers at their strongest: with all of AutoRound's steps, and with more text."""
+    if format not in RIVALRY_FORMATS:
+        return
+    yield from (Row("llm-compressor", "autoround_defaults", format), Row(OURS, "max", format))
+    for tool, method in (
+        ("llm-compressor", "gptq"),
+        ("llm-compressor", "autoround"),
+        (OURS, "best"),
+    ):
+        yield Row(tool, method, format, samples=MORE_SAMPLES)
+
+
+def noise_rows(format: str) -> Iterator[Row]:
+    if format in RIVALRY_FORMATS:
+        yield from (Row(OURS, "best", format, seed=seed) for seed in range(SEEDS))
+
+
+# Each suite has a section of docs/benchmarks.md, and can be run without the others.
+SUITES = {"uniform": uniform_rows, "mixed": mixed_rows, "rivals": rival_rows, "noise": noise_rows}
+USUAL_SUITES = ["uniform", "mixed"]

@@ -28,10 +28,9 @@ def predict(model: Any, ids: torch.Tensor, device: str) -> torch.Tensor:
 
 
 def prepare(work: Path, protocol: Protocol) -> None:
-    """Tokenize the text and run the original, once for the whole benchmark."""
+    """Run the original, once for the whole benchmark."""
     if (work / EXPECTED).exists():
         return
-    (work / "tokens.json").write_text(json.dumps({"calibration": protocol.calibration_tokens()}))
     windows = torch.tensor(protocol.evaluation_tokens())
     original = AutoModelForCausalLM.from_pretrained(protocol.model).to(protocol.device)
     expected = torch.stack([predict(original, ids, protocol.device) for ids in windows])
@@ -77,13 +76,15 @@ def bits_in_files(checkpoint: Path, original: str) -> float:
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
     }
+    experts = sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
     size = sum(
         tensor.nbytes
         for file in checkpoint.glob("*.safetensors")
         for name, tensor in load_file(file).items()
-        if name.rpartition(".")[0] in weights and not name.endswith(".bias")
+        if (name.rpartition(".")[0] in weights or ".experts." in name)
+        and not name.endswith(".bias")
     )
-    return 8 * size / sum(weights.values())
+    return 8 * size / (sum(weights.values()) + experts)
 
 
 def main(work: Path, checkpoint: Path | None = None) -> None:

@@ -2,7 +2,9 @@
 
 import platform
 import re
+import statistics
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,13 @@ Results = dict[Row, dict[str, Any]]
 NAMES = {
     ("llm-compressor", "gptq"): "llm-compressor GPTQ",
     ("llm-compressor", "autoround"): "AutoRound",
+    ("llm-compressor", "autoround_defaults"): "AutoRound at its defaults",
     ("auto-round", "autoscheme"): "AutoRound AutoScheme",
     ("modelopt", "auto_quantize"): "ModelOpt `auto_quantize`",
 }
 # The peer that each of our methods is held against. GPTQ stands in where AutoRound has no row.
-RIVALS = {"gptq": ("gptq",), "best": ("autoround", "gptq")}
+STRONGEST_FIRST = ("autoround_defaults", "autoround", "gptq")
+RIVALS = {"gptq": ("gptq",), "best": STRONGEST_FIRST, "max": STRONGEST_FIRST}
 
 
 def render(suite: str, protocol: Protocol, results: Results) -> str:
@@ -26,8 +30,10 @@ def render(suite: str, protocol: Protocol, results: Results) -> str:
         f"{protocol.model}, calibrated on {protocol.samples} x {protocol.length} tokens of "
         f"`{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
         f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
-        f"({_processor()}). Threads: {protocol.threads}.",
-        _mixed_table(scored) if suite == "mixed" else _uniform_table(scored),
+        f"({_processor()}). Threads: {protocol.threads}."
+        + " The peers multiply in float32."
+        * protocol.widen,
+        {"mixed": _mixed_table, "noise": _noise_table}.get(suite, _uniform_table)(scored),
         *(_plans_table(row, result) for row, result in results.items() if "plans" in result),
         *(f"`{row.name}` stopped: {r['error']}" for row, r in results.items() if "error" in r),
     ]
@@ -42,9 +48,7 @@ def write_into(page: Path, suite: str, tables: str) -> None:
 def _uniform_table(results: Results) -> str:
     def cells(row: Row) -> list[str]:
         result, ratios = results[row], ["", "", ""]
-        rivals = [
-            Row("llm-compressor", m, row.format, row.rotate) for m in RIVALS.get(row.method, ())
-        ]
+        rivals = [replace(row, tool="llm-compressor", method=m) for m in RIVALS.get(row.method, ())]
         rival = next((one for one in rivals if one in results), None)
         if row.tool == OURS and rival is not None:
             theirs = results[rival]
@@ -80,6 +84,22 @@ def _mixed_table(results: Results) -> str:
     return _table(columns + costs, list(map(cells, results)))
 
 
+def _noise_table(results: Results) -> str:
+    kls: dict[Row, list[float]] = {}
+    for row, result in results.items():
+        kls.setdefault(replace(row, seed=0), []).append(result["score"]["kl"])
+    rows = [
+        [
+            _format(row),
+            _name(row),
+            ", ".join(f"{kl:#.3g}" for kl in own),
+            f"{statistics.stdev(own) / statistics.fmean(own):.1%}" if len(own) > 1 else "",
+        ]
+        for row, own in kls.items()
+    ]
+    return _table(["Format", "Method", "KL, by seed", "Standard deviation"], rows)
+
+
 def _plans_table(row: Row, result: dict[str, Any]) -> str:
     rows = [[name, f"{plan['bits']:.3f}", _kl(plan)] for name, plan in result["plans"].items()]
     title = f"Plans for {_format(row)} at {row.bits:g} bits, all on our `{row.method}` codes"
@@ -95,7 +115,8 @@ def _table(columns: list[str], rows: list[list[str]]) -> str:
 
 
 def _format(row: Row) -> str:
-    return f"`{row.format}`" + (f", rotated by {row.rotate}" if row.rotate else "")
+    rotation = f", rotated by {row.rotate}" if row.rotate else ""
+    return f"`{row.format}`{rotation}" + (f", {row.samples} samples" if row.samples else "")
 
 
 def _name(row: Row) -> str:

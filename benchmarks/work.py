@@ -1,11 +1,11 @@
 """One benchmark run: a folder that keeps its finished rows, so that it can be continued."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Work:
     def __post_init__(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         record = self.folder / "protocol.json"
-        if record.exists() and json.loads(record.read_text()) != asdict(self.protocol):
+        if record.exists() and Protocol(**json.loads(record.read_text())) != self.protocol:
             raise Refusal(
                 f"{self.folder} holds a run with other settings.", "Choose another --work."
             )
@@ -69,18 +69,26 @@ class Work:
             result |= json.loads((folder / "stdout").read_text().splitlines()[-1])
         self._keep(row, result)
 
-    @cached_property
-    def _tokens(self) -> dict[str, list[list[int]]]:
-        """Also has the original's predictions computed, which the scripts may score against."""
-        subprocess.run(self._scorer(), cwd=ROOT, check=True)
-        return json.loads((self.folder / "tokens.json").read_text())
+    def _protocol(self, row: Row) -> Protocol:
+        """With the row's own text."""
+        text = Path(self.protocol.calibration)
+        if row.seed:
+            lines = text.read_text(encoding="utf-8").splitlines()
+            random.Random(row.seed).shuffle(lines)
+            text = self.folder / f"calibration-{row.seed}.jsonl"
+            text.write_text("\n".join(lines), encoding="utf-8")
+        samples = row.samples or self.protocol.samples
+        return replace(self.protocol, calibration=str(text), samples=samples)
 
     def _scorer(self, *checkpoint: str) -> list[str]:
         return [sys.executable, "-m", "benchmarks.score", str(self.folder), *checkpoint]
 
     def _run_script(self, row: Row) -> dict[str, Any]:
-        protocol, folder = self.protocol, self._folder(row)
+        protocol, folder = self._protocol(row), self._folder(row)
         script, apart = SCRIPTS[row.tool]
+        # The scripts may score against the original's predictions.
+        subprocess.run(self._scorer(), cwd=ROOT, check=True)
+        tokens = [sys.executable, "-m", "benchmarks.protocol", json.dumps(asdict(protocol))]
         job = Job(
             protocol.model,
             row.method,
@@ -90,7 +98,8 @@ class Work:
             row.rotate,
             protocol.device,
             str(folder),
-            self._tokens["calibration"],
+            json.loads(subprocess.check_output(tokens, cwd=ROOT)),
+            protocol.widen,
         )
         (folder / "job.json").write_text(json.dumps(asdict(job)))
         python = peers_python() if apart else sys.executable
@@ -101,7 +110,7 @@ class Work:
         return result
 
     def _run_ours(self, row: Row) -> dict[str, Any]:
-        protocol, folder, home = self.protocol, self._folder(row), self._home(row)
+        protocol, folder, home = self._protocol(row), self._folder(row), self._home(row)
         options = {
             "format": row.format,
             "method": row.method,

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, passed
@@ -28,8 +27,9 @@ def quantize(
 ) -> Result:
     """Quantize a model, prove the checkpoint and publish it, as `quant-pipeline run` does.
 
-    `model` is a hub id[@revision], a folder or an s3:// URL. The result's status is "published"
-    or "failed". A request that can't work raises `Refusal`.
+    `model` is a hub id[@revision], a folder or an s3:// URL, and `output` a folder, hf:// or s3://
+    URL. The result's status is "published" or "failed".
+    A request that can't work raises `Refusal`.
     """
     from quant_pipeline.launch import run_partition
 
@@ -39,7 +39,7 @@ def quantize(
         format=format,
         options=options or Options(),
         store=Store(os.fspath(store) if store else None),
-        output=Path(output) if output else None,
+        output=os.fspath(output) if output else None,
     )
     if result.status == "refused":
         reason = next(finding for finding in result.findings if finding.severity == "error")

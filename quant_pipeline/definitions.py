@@ -15,7 +15,7 @@ from quant_pipeline.assets.partitions import demo_model
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.gpu import GpuResource
 from quant_pipeline.resources.hub import HubResource
-from quant_pipeline.resources.options import OptionsResource
+from quant_pipeline.resources.options import options_at_launch
 from quant_pipeline.resources.store import StoreResource
 
 
@@ -33,7 +33,7 @@ def build_definitions(executor: dg.ExecutorDefinition | None = None) -> dg.Defin
         sensors=[demo_model, *SENSORS],
         schedules=SCHEDULES,
         resources={
-            "options": OptionsResource.configure_at_launch(),
+            "options": options_at_launch,
             "store": StoreResource(),
             "hub": HubResource(),
             "gpu": GpuResource(),

@@ -126,7 +126,49 @@ class LoadTestFacts(TypedDict, total=False):
     simulated_kl: float
     nearest_kl: float | None
     layer_error: list[float]
+    # Of a mixture of experts: the share of the routers' choices that are not the original's.
+    routing_changed: float | None
     engines: dict[str, EngineFacts]
+
+
+class TaskScore(TypedDict):
+    metric: str
+    items: int
+    original: float
+    quantized: float
+    # Their ratio, and its 95% interval. None if the original scores 0.
+    recovery: float | None
+    interval: list[float] | None
+    # The share of items with another answer.
+    flipped: float
+
+
+class AnswerFacts(TypedDict):
+    prompts: int
+    most_tokens: int
+    # For "original" and "quantized": the mean `tokens`, and the shares `capped` and `looping`.
+    original: dict[str, float]
+    quantized: dict[str, float]
+    # In mean length, as a share of the original's, and its 95% interval.
+    increase: float
+    interval: list[float]
+
+
+class TaskFacts(TypedDict, total=False):
+    engine: str
+    tasks: dict[str, TaskScore]
+    answers: AnswerFacts
+
+
+class GateFacts(TypedDict, total=False):
+    # Whether a watch list's gates applied.
+    watched: bool
+
+
+class DeliveryFacts(TypedDict, total=False):
+    # Where `output` put the release, and each layout in it.
+    url: str
+    checkpoints: dict[str, str]
 
 
 class RehearsalFacts(TypedDict, total=False):
@@ -145,6 +187,9 @@ class Facts(TypedDict, total=False):
     search: SearchFacts
     export: ExportFacts
     load_test: LoadTestFacts
+    tasks: TaskFacts
+    gates: GateFacts
+    delivery: DeliveryFacts
 
 
 class ReleaseFacts(TypedDict):
@@ -160,6 +205,8 @@ class ReleaseFacts(TypedDict):
     engines: dict[str, str]
     evidence: dict[str, Evidence]
     layouts: dict[str, str]
+    tasks: dict[str, TaskScore]
+    answers: AnswerFacts | None
 
 
 def facts_of(outcomes: Mapping[str, Outcome]) -> Facts:

@@ -14,7 +14,7 @@ import dagster as dg
 from quant_pipeline import rules
 from quant_pipeline.assets.jobs import console_level, quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
-from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
+from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG, TRIAL, TYPED_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
 from quant_pipeline.devices.faults import machine_fault
@@ -23,13 +23,12 @@ from quant_pipeline.fs.home import log_folder
 from quant_pipeline.hub.fetch import ModelRef, fetch_config
 from quant_pipeline.instance import open_instance
 from quant_pipeline.progress import announce
-from quant_pipeline.request import Options
+from quant_pipeline.request import Options, parse_options
 from quant_pipeline.resources.dagster_private import failure_details, materializations, slot_holders
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.liveness import free_dead_runs
 from quant_pipeline.result import Result, Status
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.copies import copy_release, output_folder
 from quant_pipeline.stages.dataset import refuse_mistakes
 from quant_pipeline.stages.freeze import settle_request
 from quant_pipeline.stages.summary import summarize
@@ -39,10 +38,11 @@ INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 
 
 def run_partition(
-    model: ModelRef, format: str, options: Options, store: Store, output: Path | None = None
+    model: ModelRef, format: str, options: Options, store: Store, output: Path | str | None = None
 ) -> Result:
     """Run the five assets for one model and format. Options left unset come from the watch list."""
-    copy = output_folder(output, format) if output else None
+    if output:
+        options = parse_options(options.model_dump(exclude_unset=True) | {"output": str(output)})
     key = partition_key(model.name, format)
     given = _portable(options)
     # The terminal gets progress bars and the result.
@@ -57,21 +57,21 @@ def run_partition(
             announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)
         job = defs.get_repository_def().get_job(quantize_job.name)
-        run = job.execute_in_process(config, instance, partition_key=key, raise_on_error=False)
+        run = job.execute_in_process(
+            config, instance, partition_key=key, raise_on_error=False, tags={TYPED_TAG: "true"}
+        )
         steps = materializations(instance, run.run_id)
 
     result = Result(model.name, format, "failed", revision=model.revision)
     if steps:
         chain = Chain.from_json([*steps.values()][-1][CHAIN])
-        if copy and run.dagster_run.is_success:
-            copy_release(chain.folder(store, "release"), copy)
-        result = summarize(store, chain, copy)
+        result = summarize(store, chain)
     stopped = _why_stopped(run, model.name)
     passing_refusal = stopped is not None and stopped.rule == rules.REQUEST.id
     status = run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed")
     return replace(
         result,
-        status=cast(Status, status),
+        status="published" if status == TRIAL else cast(Status, status),
         findings=[*result.findings, stopped] if stopped else result.findings,
         seconds={name: step["seconds"] for name, step in steps.items()},
         cpu_seconds={name: step["cpu_seconds"] for name, step in steps.items()},
@@ -104,6 +104,10 @@ def _portable(options: Options) -> dict[str, Any]:
         given["calibration"] = [absolute(source) for source in options.calibration]
     if options.evaluation:
         given["evaluation"] = absolute(options.evaluation)
+    if options.task_path:
+        given["task_path"] = absolute(options.task_path)
+    if options.output and "://" not in options.output:
+        given["output"] = os.path.abspath(Path(options.output).expanduser())  # noqa: PTH100 (keeps links)
     return given
 
 

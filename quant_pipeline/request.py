@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PositiveInt,
@@ -21,11 +22,25 @@ from quant_pipeline.device_names import parse_devices
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import ALL, FORMATS, parse_format
 from quant_pipeline.formats.pins import ROLES, Pin, parse_pin
+from quant_pipeline.output_names import parse_output
 
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _share(text: Any) -> float:
+    """A bare 5 could be 5% or five times, so only a number up to 1 may go without the sign."""
+    if isinstance(text, float) and 0 <= text <= 1:
+        return text
+    match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+|1(?:\.0*)?)", str(text).strip())
+    if not match:
+        raise ValueError("should be a share, such as 10% or 0.1")
+    return round(float(match[1]) / 100, 10) if match[1] else float(match[2])
+
+
+Share = Annotated[float, BeforeValidator(_share), Field(le=1)]
 
 
 class Options(BaseModel):
@@ -61,8 +76,10 @@ class Options(BaseModel):
     evaluation: str | None = Field(
         default=None, description="Fixed text to score on, in place of held-out calibration text."
     )
-    method: Literal["rtn", "gptq", "best"] = Field(
-        default="best", description="Ranges only, fast error compensation, or the most accurate."
+    method: Literal["rtn", "gptq", "best", "max"] = Field(
+        default="best",
+        description="Ranges only, fast error compensation, a sequential fit, or that fit guided by "
+        "the whole model's loss, which is the most accurate and the slowest.",
     )
     bits: Positive | None = Field(
         default=None, description="A mixed-precision budget, in mean bits a weight."
@@ -106,6 +123,29 @@ class Options(BaseModel):
         default=None, description="Lower limit on peak throughput."
     )
     compare_original: bool = Field(default=False, description="Load-test the original model too.")
+    task: list[str] = Field(
+        default=[], description="lm-eval tasks on which to score the original and the checkpoint."
+    )
+    task_path: str | None = Field(default=None, description="A folder of your own lm-eval tasks.")
+    task_limit: PositiveInt | None = Field(
+        default=None, description="Score only so many items of each task."
+    )
+    min_recovery: Share | None = Field(
+        default=None, description="The least share of the original's score on each task, as 99%."
+    )
+    answers: PositiveInt | None = Field(
+        default=None,
+        le=MAX_SAMPLES,
+        description="Compare the length of the answers to so many prompts with the original's.",
+    )
+    answer_tokens: PositiveInt | None = Field(
+        default=None,
+        le=MAX_LENGTH,
+        description="The cap on those answers: by default 4096 tokens on a GPU, 256 on a CPU.",
+    )
+    max_length_increase: Share | None = Field(
+        default=None, description="How much longer than the original's answers may be, as 10%."
+    )
     ignore_estimates: bool = Field(
         default=False, description="Start even if memory or disk is estimated to be too small."
     )
@@ -113,6 +153,13 @@ class Options(BaseModel):
     promote: bool = Field(
         default=False, description="Move a watched model's published pointer to this result."
     )
+    trial: bool = Field(default=False, description="Make and check it, but move no pointer.")
+    output: str | None = Field(
+        default=None,
+        description="Also release it to a folder, hf://org/name or s3://bucket/prefix. "
+        "{model} and {format} are filled in.",
+    )
+    public: bool = Field(default=False, description="Make the repository on the hub public.")
 
     @field_validator("calibration", "exclude", mode="before")
     @classmethod
@@ -139,7 +186,23 @@ class Options(BaseModel):
         except Refusal as refusal:
             raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
-    @field_validator("evaluation", mode="before")
+    @field_validator("task", mode="before")
+    @classmethod
+    def _task_names(cls, value: Any) -> list[str]:
+        """lm-eval's names have capitals of their own."""
+        texts = value if isinstance(value, list | tuple) else [value]
+        names = (name.strip() for text in texts for name in str(text).split(","))
+        return [*dict.fromkeys(filter(None, names))]
+
+    @field_validator("output")
+    @classmethod
+    def _known_output(cls, text: str | None) -> str | None:
+        try:
+            return text if text is None else parse_output(text)
+        except Refusal as refusal:
+            raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
+
+    @field_validator("evaluation", "task_path", "output", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         # Absolute, or a file named `self` would stand for the model's own text.
@@ -189,7 +252,15 @@ class Options(BaseModel):
     def _one_budget(self) -> Self:
         if self.bits is not None and self.max_kl is not None:
             raise ValueError("--bits and --max-kl each choose the plan, so only one can be given")
+        if self.trial and self.promote:
+            raise ValueError(
+                "--trial moves no pointer and --promote does, so only one can be given"
+            )
         return self
+
+    @property
+    def measures_answers(self) -> bool:
+        return self.answers is not None or self.max_length_increase is not None
 
     @property
     def has_budget(self) -> bool:

@@ -36,7 +36,7 @@ class Result:
     speed_up: dict[str, float] = field(default_factory=dict)
     # The folder of the engines' logs.
     logs: str | None = None
-    # It passed every check, but isn't the watched recipe, so the pointer didn't move to it.
+    # It passed every check, but no pointer moved: it is a --trial, or not the watched recipe.
     trial: bool = False
     report: str | None = None
     cpu_seconds: dict[str, float] = field(default_factory=dict)
@@ -45,3 +45,11 @@ class Result:
     run_id: str | None = None
     # For each engine's verdict: the `release`, the `device` and the `kernels`.
     evidence: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # By name: `original`, `quantized`, `recovery`, `interval`, `flipped`, `metric` and `items`.
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # How the answers' length compares with the original's.
+    answers: dict[str, Any] | None = None
+    # The share of the routers' choices that are not the original's.
+    routing_changed: float | None = None
+    # Where --output put the release.
+    output: str | None = None

@@ -56,7 +56,7 @@ SEARCH = Step(
             "The scored model has its output head and gives a finite loss, and every score is "
             "finite (Model-Optimizer#957)."
         ),
-        "budget_holds": "The plan is within --bits, scales included, or within --max-kl.",
+        "budget_holds": "The plan is within bits, scales included, or within max_kl.",
         "fused_members_agree": "Layers that an engine fuses share one format.",
     },
 )
@@ -91,6 +91,17 @@ LOAD_TEST = Step(
         "required_engines_ran": "With require_ran, every engine really ran.",
     },
 )
+TASKS = Step(
+    "Tasks",
+    "engine_load_test",
+    1,
+    {
+        "tasks_recover": "On each task, the score is shown to be at least min_recovery of the "
+        "original's, on the same items.",
+        "answers_keep_their_length": "Answers are shown to be at most max_length_increase longer "
+        "than the original's.",
+    },
+)
 PUBLISHING = Step(
     "Publishing",
     "engine_load_test",
@@ -101,6 +112,6 @@ PUBLISHING = Step(
     },
 )
 
-STEPS = (REHEARSAL, DATA, CALIBRATION, SEARCH, EXPORT, LOAD_TEST, PUBLISHING)
+STEPS = (REHEARSAL, DATA, CALIBRATION, SEARCH, EXPORT, LOAD_TEST, TASKS, PUBLISHING)
 # Those that the twin passes through, on random tokens.
 REHEARSED = (REHEARSAL, CALIBRATION, SEARCH, EXPORT, LOAD_TEST)

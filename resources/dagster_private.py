@@ -1,12 +1,16 @@
 """Every use of Dagster that its `@public` API doesn't cover. Review it with each new Dagster."""
 
 import json
+import logging
 from typing import Any
 
 import dagster as dg
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
+from dagster._core.storage.event_log.schema import AssetCheckExecutionsTable
+from dagster._core.storage.runs.schema import RunsTable
 
 POLL_SECONDS = 0.5
+NO_RUN = "00000000-0000-0000-0000-000000000000"
 # Capturing a step's output would take the terminal away from the progress bars.
 NO_COMPUTE_LOGS = {
     "module": "dagster._core.storage.noop_compute_log_manager",
@@ -19,6 +23,11 @@ def sleep_between_claims() -> None:
     InstanceConcurrencyContext.interval_to_next_pending_claim_check = (  # type: ignore[method-assign]
         lambda self: POLL_SECONDS
     )
+
+
+def allow_unreported_checks() -> None:
+    """Dagster warns on standard error of each blocking check that a run had no cause to make."""
+    logging.getLogger("dagster._core.execution.plan.active").setLevel(logging.ERROR)
 
 
 def slot_holders(instance: dg.DagsterInstance) -> set[str]:
@@ -48,6 +57,35 @@ def read_note(instance: dg.DagsterInstance, key: str) -> Any:
 def tag_run(context: dg.AssetExecutionContext, tags: dict[str, str]) -> None:
     """Publicly, tags are fixed at launch, before a run's revision and outcome are known."""
     context.instance.add_run_tags(context.run.run_id, tags)
+
+
+def list_under_job(context: dg.AssetExecutionContext, job: str) -> None:
+    """Lineage and backfills launch under a hidden job. Only the column that lists go by changes."""
+    storage: Any = context.instance.run_storage
+    if context.run.job_name.startswith("__ASSET_JOB") and hasattr(storage, "connect"):
+        own = RunsTable.update().where(RunsTable.c.run_id == context.run.run_id)
+        with storage.connect() as connection:
+            connection.execute(own.values(pipeline_name=job))
+
+
+def withdraw_unreported_checks(
+    context: dg.AssetExecutionContext, results: list[dg.AssetCheckResult]
+) -> None:
+    """In a run that is about to fail, Dagster would show every check that it planned as failed.
+
+    It shows one whose run it can't find as skipped.
+    """
+    storage: Any = context.instance.event_log_storage
+    if not getattr(storage, "supports_asset_checks", False):
+        return
+    column = AssetCheckExecutionsTable.c
+    unreported = AssetCheckExecutionsTable.update().where(
+        column.run_id == context.run.run_id,
+        column.execution_status == "PLANNED",
+        column.check_name.not_in([result.check_name for result in results]),
+    )
+    with storage.index_connection() as connection:
+        connection.execute(unreported.values(run_id=NO_RUN))
 
 
 def materializations(instance: dg.DagsterInstance, run_id: str) -> dict[str, dict[str, Any]]:

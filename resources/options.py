@@ -4,6 +4,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import dagster as dg
 from pydantic import Field, create_model
+from pydantic.fields import FieldInfo
 
 from quant_pipeline.request import Options
 
@@ -37,3 +38,26 @@ _fields: dict[str, Any] = {
 OptionsResource = create_model(
     "OptionsResource", __base__=RunOptions, __doc__=RunOptions.__doc__, **_fields
 )
+SOURCES = {str: dg.StringSource, int: dg.IntSource, bool: dg.BoolSource, float: float}
+SHARES = ("min_recovery", "max_length_increase")
+
+
+def _config_field(name: str, field: FieldInfo) -> dg.Field:
+    """A Pythonic resource can't take one value for a list, nor `99%` for a number."""
+    plain = _plain(field.annotation)
+    if name in SHARES:
+        kind: Any = dg.Any
+    elif members := get_args(plain):
+        kind = dg.Noneable(dg.ScalarUnion(members[0], [SOURCES[members[0]]]))
+    else:
+        kind = dg.Noneable(SOURCES[plain])
+    return dg.Field(kind, is_required=False, description=field.description)
+
+
+_schema = {name: _config_field(name, field) for name, field in OptionsResource.model_fields.items()}
+
+
+@dg.resource(config_schema=_schema, description=RunOptions.__doc__)
+def options_at_launch(context: dg.InitResourceContext) -> RunOptions:
+    """Unvalidated, since the first step refuses a mistake in better words."""
+    return OptionsResource.model_construct(**context.resource_config)

@@ -35,6 +35,7 @@ class Repository:
     commits: dict = field(default_factory=dict)
     head: str = ""
     gated: bool = False
+    private: bool = False
     broken: bool = False
     parameters: int = 1_000_000
     task: str = "text-generation"
@@ -54,6 +55,9 @@ class MockHub:
         repository.head = hashlib.sha1(f"{name}{len(repository.commits)}".encode()).hexdigest()
         repository.commits[repository.head] = files
         return repository.head
+
+    def respond(self, method, url, body):
+        return self.answer(url)
 
     def answer(self, url):
         """Status, headers and body."""
@@ -94,6 +98,7 @@ class MockHub:
         return {
             "id": name,
             "sha": commit,
+            "private": repository.private,
             "gated": repository.gated and "manual",
             "pipeline_tag": repository.task,
             "config": json.loads(files.get("config.json", "{}")),
@@ -132,7 +137,7 @@ def serve(answer):
             if self.command != "HEAD":
                 self.wfile.write(body)
 
-        do_GET = do_HEAD = do_POST = respond
+        do_GET = do_HEAD = do_POST = do_PUT = respond
 
         def log_message(self, *_):
             pass
@@ -151,8 +156,11 @@ def serve(answer):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A mock that this process's hub client talks to, with a home and a cache of its own."""
-    mock = MockHub()
-    with serve(lambda method, path, body: mock.answer(path)) as mock.url:
+    yield from talking_to(MockHub(), tmp_path, monkeypatch)
+
+
+def talking_to(mock, tmp_path, monkeypatch):
+    with serve(mock.respond) as mock.url:
         monkeypatch.setenv("QUANT_PIPELINE_HOME", str(tmp_path / "home"))
         monkeypatch.setattr(constants, "ENDPOINT", mock.url)
         template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -6,7 +6,7 @@ from logging import Logger
 import dagster as dg
 
 from quant_pipeline.assets.jobs import console_level, run_config
-from quant_pipeline.assets.outcomes import STATUS_TAG
+from quant_pipeline.assets.outcomes import STATUS_TAG, TRIAL
 from quant_pipeline.assets.partitions import MODELS, partition_key
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.liveness import RUNNING
@@ -47,7 +47,7 @@ def needs_run(instance: dg.DagsterInstance, store: Store, target: Target) -> boo
     for tags in _runs_tags(instance, dg.RunsFilter(tags={PARTITION_TAG: key_of(target)})):
         status = tags.get(STATUS_TAG)
         # A publication by hand shows that whatever stopped the runs before it has been mended.
-        if status == "published" or tags.get(INPUTS_TAG) == target.inputs:
+        if status in ("published", TRIAL) or tags.get(INPUTS_TAG) == target.inputs:
             return status not in ("refused", "failed")
     return True
 

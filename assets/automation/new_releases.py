@@ -13,6 +13,7 @@ from quant_pipeline.assets.automation.launching import (
     request_runs,
 )
 from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.watch.reconcile import Target, list_targets
@@ -26,14 +27,17 @@ TICK_SECONDS = 30
 
 
 @dg.sensor(
+    description="Launches each listed format when a watched model or its settings change.",
     job=quantize_job,
     default_status=dg.DefaultSensorStatus.RUNNING,
     minimum_interval_seconds=INTERVAL_SECONDS,
 )
 def new_releases(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.SensorResult:
-    """Launches a run for each listed format when a watched model or its settings change."""
     deadline = time.monotonic() + TICK_SECONDS
-    watchlist = load_watchlist()
+    try:
+        watchlist = load_watchlist()
+    except Refusal as mistake:
+        return dg.SensorResult(skip_reason=str(mistake))
     if not watchlist.entries:
         return dg.SensorResult(skip_reason="No models are watched.")
     artifacts = store.open()

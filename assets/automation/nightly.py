@@ -11,6 +11,7 @@ from quant_pipeline.assets.automation.launching import (
     request_runs,
 )
 from quant_pipeline.assets.jobs import quantize_job
+from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.dagster_private import unsuccessful_partitions
 from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.watch.deadlines import within
@@ -24,6 +25,7 @@ TICK_SECONDS = 40
 
 
 @dg.schedule(
+    description="Runs what is listed and not published, unless it was refused or failed a check.",
     job=quantize_job,
     cron_schedule="0 2 * * *",
     execution_timezone="UTC",
@@ -32,9 +34,11 @@ TICK_SECONDS = 40
 def nightly(
     context: dg.ScheduleEvaluationContext, store: StoreResource
 ) -> list[dg.RunRequest] | dg.SkipReason:
-    """Runs what is listed and not published, unless it was refused or failed a check."""
     deadline, instance = time.monotonic() + TICK_SECONDS, context.instance
-    watchlist = load_watchlist()
+    try:
+        watchlist = load_watchlist()
+    except Refusal as mistake:
+        return dg.SkipReason(str(mistake))
     if not watchlist.entries:
         return dg.SkipReason("No models are watched.")
     artifacts = store.open()

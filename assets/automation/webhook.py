@@ -22,9 +22,12 @@ from quant_pipeline.watch.webhook import is_configured, post, release_event
 ENDINGS: Final = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILURE)
 
 
-@dg.sensor(default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=INTERVAL_SECONDS)
+@dg.sensor(
+    description="Posts each publication and failure to QUANT_PIPELINE_WEBHOOK, if that is set.",
+    default_status=dg.DefaultSensorStatus.RUNNING,
+    minimum_interval_seconds=INTERVAL_SECONDS,
+)
 def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.SensorResult:
-    """Posts publications and failures to QUANT_PIPELINE_WEBHOOK, until it has taken each."""
     # Dagster's run status sensors would drop an event whose delivery failed.
     deadline, instance = time.monotonic() + TICK_SECONDS, context.instance
     if not (context.cursor and is_configured()):

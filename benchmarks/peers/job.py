@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class Job:
     # The row's own folder. A peer saves its checkpoint in `checkpoint` below it.
     folder: str
     tokens: list[list[int]]
+    widen: bool = False
 
     @property
     def checkpoint(self) -> Path:
@@ -39,9 +41,12 @@ def cpu_seconds() -> float:
 
 def serve(quantize: Callable[[Job], dict[str, Any]]) -> None:
     """Run the job named on the command line. The time spent on imports is left out."""
+    from quant_pipeline.models.arithmetic import NativeArithmetic
+
     path = Path(sys.argv[1])
     job = Job(**json.loads(path.read_text()))
     start = cpu_seconds()
-    facts = quantize(job)
+    with NativeArithmetic() if job.widen else nullcontext():
+        facts = quantize(job)
     facts.setdefault("quantize_cpu_seconds", cpu_seconds() - start)
     path.with_name("facts.json").write_text(json.dumps(facts))

@@ -32,9 +32,11 @@ def modifiers(job: Job) -> list[Any]:
         scheme = preset_name_to_scheme(PRESETS[job.format], ["Linear"])
         scheme.weights.group_size = job.int4_group
         targets = {"config_groups": {"group_0": scheme}}
-    targets["ignore"] = ["lm_head"]
+    targets["ignore"] = ["lm_head", "re:.*router.*"]
     if job.method == "autoround":
         return [AutoRoundModifier(iters=50, batch_size=1, **targets)]
+    if job.method == "autoround_defaults":
+        return [AutoRoundModifier(**targets)]
     if job.rotate:
         rotation = QuIPModifier(
             rotations=["v"], transform_type="hadamard", transform_block_size=job.rotate

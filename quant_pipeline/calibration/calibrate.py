@@ -19,6 +19,7 @@ from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
+from quant_pipeline.calibration.output_fisher import output_gradients
 from quant_pipeline.calibration.streams import Streams
 from quant_pipeline.calibration.tracing import Tracer
 from quant_pipeline.facts import CalibrationFacts
@@ -98,6 +99,8 @@ def _fit_to_text(job: Job, tokens: Tensor) -> None:
     # No hidden states are ever saved. They would be many times the size of the codes, and
     # running the finished layers again takes a small part of the time that fitting them did.
     finished = ranks().gather(next(n for n in count() if not layer_file(job.out, n).exists()))[0]
+    if job.method.needs_gradients and finished < model.inventory.layer_count:
+        streams.gradients = output_gradients(model, tokens, finished)
     for layer in each_layer(model, "Resuming", part=slice(finished)):
         if finished < model.inventory.layer_count:
             tracer.wiring(layer, streams.probe)  # While the first of each kind is at hand.

@@ -27,10 +27,18 @@ def solver_bytes(linears: Iterable[Linear]) -> int:
     return 4 * WHOLE_COPIES * max((one.rows + one.columns) * one.columns for one in linears)
 
 
-def hessian_chunks(layer: Layer, wiring: Wiring, linears: set[str]) -> list[Chunk]:
-    """At least one. Every rank has the same, as they sum each Hessian together."""
-    widths = {linear.name: linear.columns for linear in layer.linears}
-    sizes = {group: 4 * widths[group[0]] ** 2 for group in wiring.inputs if linears & {*group}}
+def hessian_chunks(layer: Layer, wiring: Wiring, linears: set[str], copies: int = 0) -> list[Chunk]:
+    """At least one. Every rank has the same, as they sum each Hessian together.
+
+    So many float32 `copies` of each matrix are held beside its Hessian.
+    """
+    known = {linear.name: linear for linear in layer.linears}
+    sizes = {
+        group: 4 * leader.columns * (leader.columns + copies * leader.rows)
+        for group in wiring.inputs
+        for leader in [known[group[0]]]
+        if linears & {*group}
+    }
     most = min(ranks().gather(room(layer.device))) - solver_bytes(layer.linears)
     most = max(most, sum(sizes.values()) // MOST_CHUNKS)
     chunks = [Chunk(set(), [])]

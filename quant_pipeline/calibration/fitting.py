@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from quant_pipeline.calibration.gptq import Factors, damped, factorize, gptq
 from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.output_fisher import OutputFisher
+from quant_pipeline.calibration.two_sided import round_in_turns
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
@@ -37,10 +40,12 @@ def fit(
     input_amax: Tensor | None,
     format: Format,
     method: Method,
+    fisher: OutputFisher | None = None,
 ) -> dict[str, QuantizedWeight]:
     """`weight[i]` holds the rows of all of `groups[i]`, whose inputs have `hessian[i]`.
 
-    The ranks each round some rows, and all get every code, in host memory.
+    The ranks each round some rows, and all get every code, in host memory. `fisher` is for a
+    single matrix.
     """
     quantizer, rows = format.weights, [linear.rows for linear in groups[0]]
     whole = global_scales(groups[0], weight.split(rows, 1), quantizer)
@@ -50,12 +55,9 @@ def fit(
     factors = (
         _factors(groups, hessian, method) if hessian is not None and method.compensate else None
     )
-    own = weight[:, ranks().share(weight.shape[1], quantizer.block[0] or 1)]
-    pieces = [*_round_rows(own, factors, quantizer, method)]
-    codes, scales = to_host(ranks().join([one for one, _ in pieces], 1, sum(rows))), None
-    if quantizer.scale_type:
-        size = quantizer.scale_grid(sum(rows), 1)[0]
-        scales = to_host(ranks().join([one for _, one in pieces], 1, size))
+    round_rows = partial(_round_on_ranks, factors=factors, quantizer=quantizer, method=method)
+    codes, scales = round_in_turns(weight, fisher, round_rows) if fisher else round_rows(weight)
+    codes, scales = to_host(codes), to_host(scales) if quantizer.scale_type else None
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
     input_scale = static_input_scale(
         input_amax if input_amax is None else input_amax.cpu(), format.calibrated_inputs
@@ -71,6 +73,18 @@ def fit(
         for i, group in enumerate(groups)
         for j, linear in enumerate(group)
     }
+
+
+def _round_on_ranks(
+    weight: Tensor, factors: Factors | None, quantizer: Quantizer, method: Method
+) -> tuple[Tensor, Any]:
+    rows = weight.shape[1]
+    own = weight[:, ranks().share(rows, quantizer.block[0] or 1)]
+    pieces = [*_round_rows(own, factors, quantizer, method)]
+    codes = ranks().join([one for one, _ in pieces], 1, rows)
+    if not quantizer.scale_type:
+        return codes, None
+    return codes, ranks().join([one for _, one in pieces], 1, quantizer.scale_grid(rows, 1)[0])
 
 
 def _round_rows(

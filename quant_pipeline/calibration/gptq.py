@@ -79,14 +79,14 @@ def factorize(hessian: Tensor, method: Method) -> Factors:
     act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
 
     # H = U U', with U upper triangular. Column j of U, over its pivot, is column j's feedback.
-    factor, failed = torch.linalg.cholesky_ex(_reordered(hessian, act_order.flip(1)))
+    factor, failed = torch.linalg.cholesky_ex(reordered(hessian, act_order.flip(1)))
     factor = factor.flip(1, 2)
     pivots = factor.diagonal(dim1=1, dim2=2).clone()
     # A column's rounding error costs its pivot squared: the rest of it is compensated.
     importance = pivots.square().gather(1, act_order.argsort())
     coupling = None
     if method.descent_sweeps:
-        coupling = _reordered(hessian, act_order)
+        coupling = reordered(hessian, act_order)
         coupling /= coupling.diagonal(dim1=1, dim2=2)[..., None].clone()
     return Factors(act_order, factor.div_(pivots[:, None]).mT, importance, coupling, failed)
 
@@ -151,7 +151,7 @@ def quantize_block(
     return targets
 
 
-def _reordered(hessian: Tensor, order: Tensor) -> Tensor:
+def reordered(hessian: Tensor, order: Tensor) -> Tensor:
     return _take(hessian, order).gather(2, order[:, None].expand_as(hessian))
 
 

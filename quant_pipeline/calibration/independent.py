@@ -1,8 +1,9 @@
 """Fitting each linear by itself, to the inputs that it gets in the original model."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ MOST_ON_CPU, MOST_ON_GPU = 1 << 22, 1 << 30
 
 # Linears that are fitted as one matrix, after the first of all that share their input.
 Matrix = tuple[Linear, list[Linear]]
+# A matrix's float32 weights, and its damped Hessian.
+Prepare = Callable[[Matrix], tuple[Tensor, Tensor | None]]
 
 
 def fit_independently(
@@ -31,20 +34,29 @@ def fit_independently(
     input_amax: dict[str, Tensor],
     methods: Methods,
 ) -> dict[str, QuantizedWeight]:
-    """`hessians` are by leader, and `input_amax` by its role. The ranks share out the experts."""
+    """`hessians` are by leader, and `input_amax` by its role."""
     fitted: dict[str, QuantizedWeight] = {}
-    for format, alike in _alike(layer, formats):
-        setting = (hessians, input_amax[alike[0][0].role], format, methods(format))
-        if len(alike) == 1:
-            fitted |= _fit_in_batches(layer, alike, *setting)
-            continue
-        own = alike[ranks().share(len(alike))]
-        with acting_as(Ranks()):
-            weights = _fit_in_batches(layer, own, *setting)
-        for some in ranks().gather(weights):
-            # A format is compared by identity, which doesn't survive the trip.
-            fitted |= {name: replace(one, format=format) for name, one in some.items()}
+    for format, alike in alike_matrices(layer, formats):
+        prepare = partial(_prepare, layer, hessians, methods(format))
+        fitted |= fit_alike(alike, prepare, input_amax[alike[0][0].role], format, methods(format))
     return fitted
+
+
+def fit_alike(
+    alike: list[Matrix], prepare: Prepare, amax: Tensor, format: Format, method: Method
+) -> dict[str, QuantizedWeight]:
+    """The ranks share out several matrices, or the rows of a single one."""
+    if len(alike) == 1:
+        return _fit_in_batches(alike, prepare, amax, format, method)
+    own = alike[ranks().share(len(alike))]
+    with acting_as(Ranks()):
+        weights = _fit_in_batches(own, prepare, amax, format, method)
+    # A format is compared by identity, which doesn't survive the trip.
+    return {
+        name: replace(one, format=format)
+        for some in ranks().gather(weights)
+        for name, one in some.items()
+    }
 
 
 def shared_input_amax(layer: ObservedLayer) -> dict[str, Tensor]:
@@ -63,7 +75,7 @@ def split_by_format(group: list[Linear], formats: dict[str, Format]) -> dict[For
     return split
 
 
-def _alike(
+def alike_matrices(
     layer: ObservedLayer, formats: dict[str, Format]
 ) -> Iterator[tuple[Format, list[Matrix]]]:
     """Linears with one input and format, together with the same ones in the other experts."""
@@ -77,25 +89,19 @@ def _alike(
 
 
 def _fit_in_batches(
-    layer: ObservedLayer,
-    alike: list[Matrix],
-    hessians: dict[str, Tensor],
-    amax: Tensor,
-    format: Format,
-    method: Method,
+    alike: list[Matrix], prepare: Prepare, amax: Tensor, format: Format, method: Method
 ) -> dict[str, QuantizedWeight]:
     if not alike:
         return {}
-    (leader, members), device = alike[0], layer.original.device
+    (leader, members), device = alike[0], amax.device
     entries = leader.columns * (leader.columns + sum(one.rows for one in members))
     most = max(1, (MOST_ON_CPU if device.type == "cpu" else MOST_ON_GPU) // entries)
     size = how_many(4 * SOLVER_COPIES * entries, most, device)
 
     def fit_batch(batch: list[Matrix]) -> dict[str, QuantizedWeight]:
-        weight = torch.stack([layer.weight(members) for _, members in batch])
-        hessian = None
-        if method.compensate:
-            hessian = torch.stack([_hessian(layer, one, hessians, method) for one, _ in batch])
+        weights, hessians = zip(*map(prepare, batch), strict=True)
+        weight, hessian = torch.stack(weights), torch.stack(hessians) if method.compensate else None
+        del weights, hessians
         return fit([members for _, members in batch], weight, hessian, amax, format, method)
 
     fitted: dict[str, QuantizedWeight] = {}
@@ -104,10 +110,13 @@ def _fit_in_batches(
     return fitted
 
 
-def _hessian(
-    layer: ObservedLayer, leader: Linear, hessians: dict[str, Tensor], method: Method
-) -> Tensor:
+def _prepare(
+    layer: ObservedLayer, hessians: dict[str, Tensor], method: Method, matrix: Matrix
+) -> tuple[Tensor, Tensor | None]:
+    leader, weight = matrix[0], layer.weight(matrix[1])
+    if not method.compensate:
+        return weight, None
     if not (tokens := layer.inputs[leader.name].tokens):
-        return torch.eye(leader.columns, device=layer.original.device)
+        return weight, torch.eye(leader.columns, device=weight.device)
     folded = layer.fold_input(leader, layer.fold_input(leader, hessians[leader.name]).T)
-    return damped(folded, method.damping * leader.columns / tokens)
+    return weight, damped(folded, method.damping * leader.columns / tokens)

@@ -13,6 +13,7 @@ class Method:
     # Folds. "awq" searches one exponent, and "balance" fits every channel's scale.
     smoothing: Literal["awq", "balance"] | None = None
     rotate_heads: bool = False
+    align_octaves: bool = False
     # Rounding.
     compensate: bool = False
     search_scales: bool = False
@@ -22,6 +23,15 @@ class Method:
     sequential: bool = False
     ridge: float = 16.0
     weigh_tokens: bool = True
+    # With `sequential`: fit routed experts so too.
+    sequential_experts: bool = True
+    # From the whole model's gradients: a Hessian on the outputs' side too, and tokens' weights.
+    two_sided: bool = False
+    saliency: bool = False
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.sequential and (self.two_sided or self.saliency)
 
 
 # How each format of a mix is fitted.
@@ -31,14 +41,17 @@ RTN = Method()
 GPTQ = Method(compensate=True, search_scales=True)
 BEST = replace(GPTQ, smoothing="balance", descent_sweeps=1, sequential=True)
 
-METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST}
+MAX = replace(BEST, align_octaves=True, two_sided=True, saliency=True)
+
+METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST, "max": MAX}
 
 
 def method_for(name: str, scheme: Scheme) -> Method:
     method, weights = METHODS[name], scheme.weights
     if weights.awq:
         return replace(method, smoothing="awq")
-    if method is BEST and weights.element.bits == 8:
-        return replace(method, smoothing=None, rotate_heads=True)
+    # At 8 bits the error is the activations', which no rounding of weights removes.
+    if method.sequential and weights.element.bits == 8:
+        return replace(BEST, smoothing=None, rotate_heads=True)
     # With E4M3's fine block scales, descent gains nothing on a whole model.
     return replace(method, descent_sweeps=0) if weights.scale_type == "e4m3" else method

@@ -3,7 +3,7 @@
 1. Run the original, and observe the inputs of its linears.
 2. Choose the folds.
 3. Fit the linears that stand alone, a chunk at a time. Each further chunk takes another pass.
-4. With a sequential method, fit the others in order.
+4. With a sequential method, fit the others in order. `max` first finds their outputs' Fishers.
 5. Advance the streams, each in its own buffers.
 """
 
@@ -16,17 +16,22 @@ from torch import Tensor
 
 from quant_pipeline.calibration.chunks import Chunk, hessian_chunks, solver_bytes
 from quant_pipeline.calibration.codes import FittedLayer, LayerCodes
-from quant_pipeline.calibration.independent import fit_independently, shared_input_amax
+from quant_pipeline.calibration.independent import (
+    fit_independently,
+    shared_input_amax,
+    split_by_format,
+)
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.observed import ObservedLayer, fold_error, fold_layer
 from quant_pipeline.calibration.observer import CacheRanges, Observer
-from quant_pipeline.calibration.partial_forward import RESULT, Key, PartialForward, nothing
+from quant_pipeline.calibration.output_fisher import OutputFisher, output_fishers
+from quant_pipeline.calibration.partial_forward import RESULT, ROUTING, Key, PartialForward, nothing
 from quant_pipeline.calibration.sequential import fit_sequentially
 from quant_pipeline.calibration.streams import Streams
 from quant_pipeline.calibration.tracing import Wiring
 from quant_pipeline.checkpoint.files import DTYPES
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -44,9 +49,9 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
     _refuse_unreached(layer, wiring, planned)
     kept = [job.released(layer.linears, plan) for plan in job.plans]
     wiring = wiring.without_links_to(_never_folded(job, layer, kept))
-    # The two streams route tokens to different experts, so experts can't be fitted across them.
-    experts = {linear.name for linear in layer.linears if linear.expert is not None}
-    unordered = {*experts, *kept[0], *wiring.sharing_inputs_with(wiring.repeated)}
+    unordered = {*kept[0], *wiring.sharing_inputs_with(wiring.repeated)}
+    if not (wiring.expert_roles and method.sequential_experts):
+        unordered |= {linear.name for linear in layer.linears if linear.expert is not None}
     in_order = planned - unordered if method.sequential else set()
     alone = planned - in_order - set.intersection(*map(set, kept))
 
@@ -86,6 +91,8 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
     cache_scales = _cache_scales(layer, stored, original) if recipe.kv_cache else {}
 
     if streams.quantized:
+        formats = job.formats(job.plans[0], in_order)
+        fishers = _fishers(job, observed, stored, formats, streams)
         so_far = LayerCodes(candidates[0], stored, cache_scales).overlay(
             recipe.rotate, layer.device
         )
@@ -94,8 +101,9 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
             layer.with_overlay(so_far),
             forwards,
             streams.quantized,
-            job.formats(job.plans[0], in_order),
+            formats,
             job.method_for,
+            fishers,
             streams.probe,
             solver_bytes(layer.linears),
         )
@@ -125,7 +133,9 @@ def _forwards(
 ) -> list[PartialForward]:
     """The original's batches. If there is room, they remember what is needed of them later."""
     needed: set[Key] = {RESULT}
-    needed.update(("input", name) for name in wiring.leaders(in_order))
+    dense = in_order - {linear.name for linear in layer.linears if linear.expert is not None}
+    needed.update(("input", name) for name in wiring.leaders(dense))
+    needed.update(ROUTING[:1] if dense != in_order else ())
     needed.update(("output", name) for name in wiring.writers if in_order)
     remembers = nothing
     if not is_one_pass and len(chunks) == 1:
@@ -135,6 +145,25 @@ def _forwards(
         later = chunks[0].nbytes + layer.nbytes + solver_bytes(layer.linears)
         remembers = needed.__contains__ if has_room(size + later, layer.device) else nothing  # type: ignore[assignment]
     return [PartialForward(batch, remembers) for batch in streams.original.batches]
+
+
+def _fishers(
+    job: Job,
+    observed: ObservedLayer,
+    stored: LazyTensors,
+    formats: dict[str, Format],
+    streams: Streams,
+) -> dict[str, OutputFisher]:
+    if not job.method.needs_gradients:
+        return {}
+    matrices = [
+        linears
+        for group in observed.groups
+        for format, linears in split_by_format(group, formats).items()
+        if group[0].expert is None and format.weights.element.bits == 4
+    ]
+    layer = observed.original.with_overlay(Overlay(stored))
+    return output_fishers(layer, matrices, streams.original, streams.gradients.pop(layer.index))
 
 
 def _run_original(

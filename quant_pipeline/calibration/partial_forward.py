@@ -10,13 +10,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from quant_pipeline.models.layer import Batch, FusedLinears, Layer, LayerHook, Transform
+from quant_pipeline.models.layer import Batch, FusedLinears, Layer, LayerHook, Routing, Transform
 from quant_pipeline.models.streaming import Stop
 
-# A linear's input or output, the result of the nth attention, or what the whole layer gives.
-Key = tuple[Literal["input", "output", "attention", "layer"], str | int]
+# A linear's input or output, the nth attention's result, part of the routing, or the layer's own.
+Key = tuple[Literal["input", "output", "attention", "routing", "layer"], str | int]
 Remembers = Callable[[Key], bool]
 RESULT: Key = ("layer", 0)
+ROUTING: list[Key] = [("routing", part) for part in Routing._fields]
 
 
 def nothing(key: Key) -> bool:
@@ -74,6 +75,10 @@ class PartialForward(LayerHook):
     def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
         self._attentions += 1
         return self._once(("attention", self._attentions), attend)
+
+    def route(self, routing: Routing) -> None:
+        for key, value in zip(ROUTING, routing, strict=True):
+            self._note(key, value)
 
     def _start(self, wanted: set[Key], watcher: LayerHook) -> None:
         self._wanted, self._watcher, self._attentions = wanted, watcher, 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from quant_pipeline.calibration.gptq import accumulate_hessian, damped, symmetric_
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.observed import ObservedLayer
-from quant_pipeline.calibration.observer import token_weights, weighted
+from quant_pipeline.calibration.observer import weighted
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.rounding import round_inputs, static_input_scale
@@ -26,16 +26,20 @@ class Regression:
         self,
         observed: ObservedLayer,
         leader: Linear,
-        linears: list[Linear],
+        weight: Tensor,
         writes: bool,
         format: Format,
         method: Method,
+        peak: Tensor,
     ) -> None:
-        """For linears that read the input of `leader`. One that `writes` adds to the stream."""
+        """For a matrix that reads the input of `leader`. One that `writes` adds to the stream.
+
+        `peak` is the original's input's. Waiting for the real one would take a second pass, and
+        scales are powers of two.
+        """
         self.observed, self.leader, self.format, self.method = observed, leader, format, method
-        self.weight = observed.weight(linears)
-        # Waiting for the real peak would take a second pass, and scales are powers of two.
-        self.scale = static_input_scale(observed.input_amax(leader), format.calibrated_inputs)
+        self.weight, self.tokens = weight, 0
+        self.scale = static_input_scale(peak, format.calibrated_inputs)
         self.amax = self.weight.new_zeros(())
         # Take errors to the output first if it is the narrower side, or the drift is there.
         at_output = len(self.weight) < leader.columns or writes
@@ -44,24 +48,20 @@ class Regression:
         self.upper = self.weight.new_zeros(leader.columns, leader.columns)
         self.halves = [torch.zeros_like(self.weight if at_output else self.upper) for _ in range(2)]
 
-    def add(
-        self, wanted: Tensor, residuals: list[Tensor], got: Tensor, strayed: list[Tensor]
-    ) -> None:
-        """One batch's input and residual stream in the original, and then in the quantized model.
+    def add(self, wanted: Tensor, got: Tensor, weights: Tensor, drift: Tensor | None) -> None:
+        """One batch's input in the original and in the quantized model, and its tokens' weights.
 
-        The original's `residuals` end after this linear, and the `strayed` ones before it.
+        `drift` is what the output would have to add to bring the residual stream back.
         """
-        observed = self.observed
-        weights = token_weights(wanted, self.leader.name == observed.wiring.attention_input)
-        got = rotate(got.flatten(0, -2), observed.rotation)
+        got = rotate(got.flatten(0, -2), self.observed.rotation)
+        self.tokens += len(got)
         torch.maximum(self.amax, got.abs().amax(), out=self.amax)
         got = round_inputs(got, self.format.inputs, self.scale)
-        error = observed.fold_input(self.leader, wanted.flatten(0, -2).float()) - got
+        error = self.observed.fold_input(self.leader, wanted.flatten(0, -2).float()) - got
         if self.to_output is not None:
             error = linear(error.bfloat16(), self.to_output)
-        if residuals:
-            error = error + (residuals[-2] - strayed[-1]).flatten(0, -2)
-            weights = torch.minimum(weights, token_weights(residuals[-1]))
+        if drift is not None:
+            error = error + drift.flatten(0, -2)
         got, error = (
             weighted(x, weights if self.method.weigh_tokens else None) for x in (got, error)
         )
@@ -70,19 +70,24 @@ class Regression:
         for half, errors, rows in zip(self.halves, *parts, strict=True):
             half += linear(errors.T, rows.T)
 
-    def solve(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The weights that best give the original's output, their Hessian and input peak."""
-        hessian, weight = symmetric_(ranks().sum_(self.upper)), self.weight
-        scarcity = self.leader.columns / self.observed.inputs[self.leader.name].tokens
-        rows, halves = ranks().share(len(weight)), [*map(ranks().sum_, self.halves)]
+    def join(self) -> None:
+        """Add up what the ranks saw."""
+        for tensor in (self.upper, *self.halves):
+            ranks().sum_(tensor)
+        tokens, peaks = zip(*ranks().gather((self.tokens, self.amax)), strict=True)
+        self.tokens, self.amax = sum(tokens), torch.stack(peaks).max()
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """The weights that best give the original's output, and their damped Hessian."""
+        hessian, weight, halves = symmetric_(self.upper), self.weight, self.halves
+        scarcity, rows = self.leader.columns / max(1, self.tokens), ranks().share(len(weight))
         first, second = (
             linear(weight[rows], half.T) if self.to_output is None else half[rows]
             for half in halves
         )
         step = _trusted_step(first, second, hessian, self.method.ridge * scarcity)
         weight += ranks().join([step], 0, len(weight))
-        amax = torch.stack(ranks().gather(self.amax)).max()
-        return weight, damped(hessian, self.method.damping * scarcity), amax
+        return weight, damped(hessian, self.method.damping * scarcity)
 
 
 def _trusted_step(first: Tensor, second: Tensor, hessian: Tensor, ridge: float) -> Tensor:
@@ -91,7 +96,7 @@ def _trusted_step(first: Tensor, second: Tensor, hessian: Tensor, ridge: float) 
     Most of the error is noise, and a full step would write that noise into the weights.
     """
     inverse, failed = torch.linalg.cholesky_ex(damped(hessian, ridge))
-    if failed:  # The weights stay as they are, and GPTQ reports the Hessian.
+    if failed:  # On every rank alike. The weights stay as they are, and GPTQ reports the Hessian.
         return torch.zeros_like(first)
     inverse = torch.cholesky_inverse(inverse)
     step = linear(first, inverse)

@@ -1,17 +1,25 @@
 """Fitting a layer's linears in order, each to the inputs that it will really be given."""
 
-from torch import Tensor
+import torch
 
-from quant_pipeline.calibration.codes import LayerCodes
+from quant_pipeline.calibration.both_models import BothModels
+from quant_pipeline.calibration.experts import fit_experts
 from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.independent import split_by_format
 from quant_pipeline.calibration.methods import Methods
 from quant_pipeline.calibration.observed import ObservedLayer
-from quant_pipeline.calibration.partial_forward import Key, PartialForward, nothing, products
+from quant_pipeline.calibration.observer import token_weights
+from quant_pipeline.calibration.output_fisher import OutputFisher
+from quant_pipeline.calibration.partial_forward import (
+    ROUTING,
+    Key,
+    PartialForward,
+    nothing,
+    products,
+)
 from quant_pipeline.calibration.regression import Regression
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.layer import Batch, HiddenStates, Layer
 from quant_pipeline.models.memory import has_room
@@ -24,6 +32,7 @@ def fit_sequentially(
     quantized: HiddenStates,
     formats: dict[str, Format],
     methods: Methods,
+    fishers: dict[str, OutputFisher],
     probe: Batch,
     reserve: int,
 ) -> dict[str, QuantizedWeight]:
@@ -32,48 +41,63 @@ def fit_sequentially(
     `layer` is folded, and its other linears are done. `reserve` is what the solver will need.
     """
     groups = [group for group in observed.groups if split_by_format(group, formats)]
+    dense = [group for group in groups if group[0].expert is None]
+    experts = [group for group in groups if group[0].expert is not None]
     trial = PartialForward(probe, products)
-    trial.values(layer, [("input", group[0].name) for group in groups[-1:]])
+    trial.values(
+        layer, [("input", group[0].name) for group in dense[-1:]] + ROUTING * bool(experts)
+    )
     size = trial.nbytes * quantized.token_count // probe.tokens.numel()
     remembers = products if has_room(size + reserve, layer.device) else nothing
     forwards = [PartialForward(batch, remembers) for batch in quantized.batches]
+    both = BothModels(observed, layer, originals, forwards, quantized)
+    del layer  # Its copy of the experts can go as soon as they are fitted.
 
-    def fit_matrix(
-        leader: Linear, linears: list[Linear], format: Format
-    ) -> dict[str, QuantizedWeight]:
-        writers = observed.wiring.writers
-        writes = len(linears) == 1 and linears[0].name in writers
-        written = writers[: writers.index(linears[0].name) + 1] if writes else []
-        regression = Regression(observed, leader, linears, writes, format, methods(format))
-        for index, _ in enumerate(quantized):
-            original, ours = originals[index], forwards[index]
-            regression.add(
-                *_input_and_residuals(original, observed.original, leader, written, writes),
-                *_input_and_residuals(ours, layer, leader, written[:-1], writes),
-            )
-        weight, hessian, amax = regression.solve()
-        del regression
-        return fit([linears], weight[None], hessian[None], amax, format, methods(format))
+    def fit_dense(groups: list[list[Linear]]) -> None:
+        for group in groups:
+            for format, linears in split_by_format(group, formats).items():
+                fisher = fishers.get(linears[0].name)
+                both.adopt(_fit_matrix(both, group[0], linears, format, methods, fisher))
 
-    fitted: dict[str, QuantizedWeight] = {}
-    for group in groups:
-        for format, linears in split_by_format(group, formats).items():
-            fitted |= (weights := fit_matrix(group[0], linears, format))
-            layer = layer.with_overlay(LayerCodes(weights).overlay(observed.rotation, layer.device))
-    for index, _ in enumerate(quantized):
-        quantized.overwrite(index, forwards[index].finish(layer))
-    return fitted
+    later = observed.wiring.after_experts
+    fit_dense([group for group in dense if group[0].name not in later])
+    if experts:
+        fit_experts(both, formats, methods)
+    fit_dense([group for group in dense if group[0].name in later])
+    for index in both.batches():
+        quantized.overwrite(index, forwards[index].finish(both.layer))
+    return both.fitted
 
 
-def _input_and_residuals(
-    forward: PartialForward, layer: Layer, leader: Linear, writers: list[str], residuals: bool
-) -> tuple[Tensor, list[Tensor]]:
-    """A linear's input, and the float32 residual stream at first and after each writer."""
+def _fit_matrix(
+    both: BothModels,
+    leader: Linear,
+    linears: list[Linear],
+    format: Format,
+    methods: Methods,
+    fisher: OutputFisher | None,
+) -> dict[str, QuantizedWeight]:
+    observed, wiring, method = both.observed, both.observed.wiring, methods(format)
+    writes = len(linears) == 1 and linears[0].name in wiring.writers
+    written = wiring.writers[: wiring.writers.index(linears[0].name) + 1] if writes else None
+    saliency = fisher.saliency if fisher and method.saliency else []
+    peak = observed.input_amax(leader)
+    regression = Regression(
+        observed, leader, observed.weight(linears), writes, format, method, peak
+    )
     keys: list[Key] = [("input", leader.name)]
-    x, *written = forward.values(layer, keys + [("output", name) for name in writers])
-    if not residuals:
-        return x, []
-    streams = [to_device(forward.batch.hidden, layer.device).float()]
-    for y in written:
-        streams.append(streams[-1] + y)
-    return x, streams
+    for index in both.batches():
+        wanted, *residuals = both.original(index, keys, written)
+        got, *strayed = both.ours(index, keys, written and written[:-1])
+        weights, drift = token_weights(wanted, leader.name == wiring.attention_input), None
+        if writes:
+            weights = torch.minimum(weights, token_weights(residuals[-1]))
+            drift = (residuals[-2] - strayed[-1]) / wiring.writer_gain
+        if index < len(saliency):
+            weights = weights * saliency[index]
+        regression.add(wanted, got, weights, drift)
+    regression.join()
+    (weight, hessian), amax = regression.solve(), regression.amax
+    del regression
+    fisher = fisher if method.two_sided else None
+    return fit([linears], weight[None], hessian[None], amax, format, method, fisher)

@@ -15,6 +15,7 @@ from quant_pipeline.formats.scheme import Scheme
 WIDEST_SCALE = 32.0
 AWQ_EXPONENTS = [step / 10 for step in range(10)]
 BALANCE_STEPS = 8
+OCTAVE_SHIFTS = [2 ** (step / 8) for step in range(-4, 4)]
 
 
 def choose_fold(link: Link, x: Tensor, weight: Tensor, scheme: Scheme, method: Method) -> Fold:
@@ -25,6 +26,8 @@ def choose_fold(link: Link, x: Tensor, weight: Tensor, scheme: Scheme, method: M
         fold = _awq(fold, x, weight, scheme)
     if method.smoothing == "balance":
         fold = _balance(fold, x, weight, scheme)
+    if method.align_octaves and scheme.weights.scale_type == "e8m0":
+        fold = _align_octaves(fold, x, weight, scheme)
     return fold
 
 
@@ -63,6 +66,22 @@ def _balance(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
         ratio = _per_channel(falling, link) / _per_channel(rising, link)
         fold = replace(fold, scale=_bounded(fold.scale * ratio**0.125))
     return fold
+
+
+def _align_octaves(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
+    """Shift each block within an octave, to where scales that are powers of two waste least."""
+    x, weight, block = fold.activations(x), fold.weights(weight), scheme.weights.block[1]
+    if not block or fold.link.head % block or not scheme.inputs:
+        return fold
+    of_inputs, of_weights, losses = x.square().sum(0), weight.square().sum(0), []
+    for shift in OCTAVE_SHIFTS:
+        inputs = (fake_quantize(x / shift, scheme.inputs) * shift - x).square().sum(0)
+        weights = (fake_quantize(weight * shift, scheme.weights) / shift - weight).square().sum(0)
+        # Compensation absorbs about half of the weights' error.
+        loss = _per_channel(inputs * of_weights + weights * of_inputs / 2, fold.link)
+        losses.append(loss.view(-1, block).sum(1))
+    shifts = x.new_tensor(OCTAVE_SHIFTS)[torch.stack(losses).argmin(0)]
+    return replace(fold, scale=fold.scale * shifts.repeat_interleave(block))
 
 
 def _noise(rounded: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:

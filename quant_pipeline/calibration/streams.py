@@ -1,7 +1,7 @@
 """The hidden states that calibration carries from layer to layer."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from torch import Tensor
@@ -27,6 +27,8 @@ class Streams:
     probe: Batch
     # How many all the ranks have.
     tokens: int
+    # For `max`, by layer: the gradient at its output, for each of the first batches.
+    gradients: dict[int, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
     def start(cls, job: Job, tokens: Tensor) -> Self:

@@ -1,9 +1,9 @@
 """Learning how a layer is wired by running it, so that no architecture has to be listed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from quant_pipeline.models.layer import (
     Layer,
     LayerHook,
     Overlay,
+    Routing,
     Transform,
     address,
 )
@@ -32,13 +33,21 @@ TOLERANCE = 2e-3
 class Wiring:
     # Linears that read one tensor, in the order that the layer reaches them. Experts come last.
     inputs: list[tuple[str, ...]]
-    # Linears whose output is added straight to the residual stream.
+    # Linears whose output is added straight to the residual stream, times `writer_gain`.
     writers: list[str]
     links: list[Link]
     # Linears outside the experts that the layer never multiplied by.
     unreached: list[str]
     # Those that it multiplies by more than once, and so has no one place in the order for.
     repeated: list[str]
+    writer_gain: float = 1.0
+    # The roles of a routed expert's first and second product. Empty unless the experts get their
+    # rows as `Routing.places` says.
+    expert_roles: list[str] = field(default_factory=list)
+    # What the experts' output is multiplied by on its way into the stream. 0 if it is not linear.
+    experts_gain: float = 0.0
+    # The other linears that the layer reaches after its experts.
+    after_experts: list[str] = field(default_factory=list)
 
     @property
     def attention_input(self) -> str:
@@ -80,6 +89,10 @@ class Recorder(LayerHook):
         self.inputs: dict[FusedLinears, Tensor] = {}
         self.outputs: dict[FusedLinears, Tensor] = {}
         self.repeated: set[FusedLinears] = set()
+        self.routing: Routing | None = None
+
+    def route(self, routing: Routing) -> None:
+        self.routing = routing
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         if fused in self.inputs:
@@ -159,13 +172,52 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
         for link in _find_links(layer, probe, baseline, producers, head_size, keeps_function)
     ]
     reached = {linear.role for fused in baseline.inputs for linear in fused}
+    writers, gain = _residual_writers(baseline, probe.hidden, [*between, output])
+    roles = expert_roles(baseline) if _is_routed_as_usual(baseline) else []
     return Wiring(
         shared_inputs(layer, baseline),
-        _residual_writers(baseline, probe.hidden, [*between, output]),
+        writers,
         links,
         [linear.name for linear in layer.linears if linear.role not in reached],
         sorted(linear.name for fused in baseline.repeated for linear in fused),
+        gain,
+        roles,
+        _experts_gain(layer, probe, baseline, output) if roles else 0.0,
+        after_experts(baseline),
     )
+
+
+def expert_roles(baseline: Recorder) -> list[str]:
+    leaders = (fused[0] for fused in baseline.inputs if fused[0].expert is not None)
+    roles = [*dict.fromkeys(leader.role for leader in leaders)]
+    return roles if baseline.routing and len(roles) == 2 else []
+
+
+def after_experts(baseline: Recorder) -> list[str]:
+    later = dropwhile(lambda fused: fused[0].expert is None, baseline.inputs)
+    return [linear.name for fused in later for linear in fused if linear.expert is None]
+
+
+def _is_routed_as_usual(baseline: Recorder) -> bool:
+    routing, first = baseline.routing, expert_roles(baseline)[:1]
+    return routing is not None and all(
+        torch.equal(x, routing.x[routing.places(fused[0].expert)[0]])
+        for fused, x in baseline.inputs.items()
+        if fused[0].expert is not None and fused[0].role in first
+    )
+
+
+class _LouderExperts(LayerHook):
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        return multiply(x if fused[0].expert is None else 2 * x)
+
+
+def _experts_gain(layer: Layer, probe: Batch, baseline: Recorder, output: Tensor) -> float:
+    assert baseline.routing
+    usual, louder = (
+        layer.run_experts(baseline.routing, h) for h in (LayerHook(), _LouderExperts())
+    )
+    return _gain((layer.call(probe, _LouderExperts()) - output).flatten(0, 1), louder - usual)
 
 
 def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
@@ -181,15 +233,25 @@ def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
     return [*shared, *(tuple(linear.name for linear in fused) for fused in experts)]
 
 
-def _residual_writers(baseline: Recorder, residual: Tensor, later: list[Tensor]) -> list[str]:
-    writers = []
+def _residual_writers(
+    baseline: Recorder, residual: Tensor, later: list[Tensor]
+) -> tuple[list[str], float]:
+    """And their gain, which is Granite's `residual_multiplier` and most models' 1."""
+    writers, common = [], 0.0
     for fused, y in baseline.outputs.items():
-        if y.shape == residual.shape and any(
-            seen.shape == y.shape and _close(seen - residual, y) for seen in later
-        ):
+        gains = (_gain(seen - residual, y) for seen in later if seen.shape == residual.shape)
+        if gain := next((one for one in gains if one and common in (0, one)), 0):
             writers.append(fused[0].name)
-            residual = residual + y
-    return writers
+            residual, common = residual + gain * y, gain
+    return writers, common or 1.0
+
+
+def _gain(change: Tensor, y: Tensor) -> float:
+    """The number that `y` must be multiplied by to give `change`, or 0 if there is none."""
+    if change.shape != y.shape:
+        return 0.0
+    gain = float(f"{((change * y).sum() / y.square().sum()).item():.4g}")
+    return gain if _close(change, gain * y) else 0.0
 
 
 def _producers(layer: Layer) -> Iterator[list[str]]:

@@ -23,6 +23,7 @@ COMMANDS = {
     "rollback": "Publish an earlier checkpoint again.",
     "gc": "Remove artifacts that nothing needs.",
     "ui": "Open the Dagster UI and its daemon, on the same history.",
+    "reports": "Serve the reports that the UI links to, beside another Dagster.",
 }
 
 # Libraries read these when first imported. The user's own settings win.

@@ -25,19 +25,51 @@ METAVARS = {
     "max_kl": "K",
     "gpu": "GPU",
     "device": "DEVICE",
+    "task": "NAME[,NAME...]",
+    "task_path": "DIR",
+    "min_recovery": "PERCENT",
+    "max_length_increase": "PERCENT",
 }
+# As docs/command-line.md has them. Any other option comes last.
+GROUPS = {
+    "What to make": "format layer engine method exclude kv_cache rotate tp gpu trust_remote_code "
+    "recipe",
+    "Text": "calibration column samples length evaluation",
+    "Mixed precision": "bits max_kl scorer",
+    "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "
+    "compare_original",
+    "Tasks and answers": "task task_path task_limit min_recovery answers answer_tokens "
+    "max_length_increase",
+    "Where things go": "device ignore_estimates store output public trial promote as_json",
+}
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = {
+            one.name: row for one in self.get_params(ctx) if (row := one.get_help_record(ctx))
+        }
+        sections = {title: [*map(records.pop, names.split())] for title, names in GROUPS.items()}
+        for title, rows in (sections | {"Other": [*records.values()]}).items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Unwrapped, so that the commands can be copied."""
+        formatter.write(f"\n{self.epilog}" if self.epilog else "")
 
 
 @dataclass(frozen=True)
 class Invocation:
     """A command as it was typed. Nothing in it has been validated."""
 
+    # Empty if a recipe names it.
     model: str
     format: tuple[str, ...]
     # Only what was typed, so that the watch list can supply the rest.
     options: dict[str, Any]
     store: str | None
-    output: Path | None
+    recipe: Path | None
     as_json: bool
 
     @property
@@ -58,19 +90,21 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def gather(
-        model: str,
+        model: str | None,
         format: tuple[str, ...],
         store: str | None,
-        output: Path | None,
+        recipe: Path | None,
         as_json: bool,
         **options: Any,
     ) -> None:
         own = {name: options.pop(name) for name in options.keys() - Options.model_fields.keys()}
         typed = {name: value for name, value in options.items() if value}
-        function(Invocation(model, format, typed, store, output, as_json), **own)
+        if model is None and recipe is None:
+            raise click.UsageError("Missing argument 'MODEL'.")
+        function(Invocation(model or "", format, typed, store, recipe, as_json), **own)
 
     parameters = [
-        click.argument("model"),
+        click.argument("model", required=False),
         click.option(
             "--format",
             multiple=True,
@@ -81,10 +115,10 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
         *(_option(name, field) for name, field in Options.model_fields.items()),
         click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),
         click.option(
-            "--output",
+            "--recipe",
             type=click.Path(path_type=Path),
-            metavar="DIR",
-            help="Copy what was published to DIR/FORMAT.",
+            metavar="FILE",
+            help="Make a release again, from its recipe.yaml. MODEL may then be left out.",
         ),
         click.option("--json", "as_json", is_flag=True, help="Print one JSON object a format."),
     ]
@@ -98,6 +132,8 @@ def _option(name: str, field: FieldInfo) -> Callable[..., Any]:
     """Values stay text here: `Options` converts them, so every front end has the same rules."""
     if field.annotation is bool:
         return click.option(flag(name), is_flag=True, help=field.description)
+    if name == "output":
+        return click.option(flag(name), type=click.Path(), metavar="WHERE", help=field.description)
     many = get_origin(field.annotation) is list
     default = ",".join(map(str, field.default)) if many else field.default
     return click.option(

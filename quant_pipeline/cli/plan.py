@@ -11,8 +11,9 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from quant_pipeline import rules
-from quant_pipeline.cli.options import Invocation, run_options
+from quant_pipeline.cli.options import GroupedCommand, Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.errors import Refusal
 from quant_pipeline.estimator.machines import GPUS
 from quant_pipeline.report.figures import evidence_text
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from quant_pipeline.stages.forecast import Forecast
 
 
-@click.command("plan")
+@click.command("plan", cls=GroupedCommand)
 @click.option(
     "--calibrate-on",
     metavar="[Nx]GPU",
@@ -33,15 +34,14 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
     No weights are fetched. MODEL may also be a folder that holds only a config.json.
     """
     from quant_pipeline.resources.services import local_services
-    from quant_pipeline.stages.copies import output_folder
     from quant_pipeline.stages.forecast import forecast
 
+    if invocation.recipe:
+        raise Refusal("`plan` takes no --recipe.", "Give it the recipe's model and options.")
     forecasts = []
     with json_lines() as emit:
         services = local_services(invocation.store)
         for format in invocation.formats:
-            if invocation.output:
-                output_folder(invocation.output, format)  # Refuses what `run` would.
             forecasts.append(
                 forecast(services, invocation.model, format, invocation.options, calibrate_on)
             )

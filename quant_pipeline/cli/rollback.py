@@ -3,11 +3,14 @@
 import click
 
 from quant_pipeline.cli.list import print_releases
-from quant_pipeline.errors import Unavailable
+from quant_pipeline.delivery.outputs import deliver
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.formats import parse_format
+from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import published_name, roll_back
+from quant_pipeline.store.releases import Release, published_name, roll_back
 from quant_pipeline.watch import webhook
+from quant_pipeline.watch.watchlist import load_watchlist
 
 
 @click.command("rollback")
@@ -21,8 +24,25 @@ def command(model: str, format: str, number: int | None, store: str | None, as_j
     artifacts = Store(store)
     release = roll_back(artifacts, published_name(artifacts, model), parse_format(format), number)
     print_releases(artifacts, [release], as_json)
+    _deliver_again(artifacts, release)
     if webhook.is_configured():
         try:
             webhook.post(webhook.release_event("rolled_back", release))
         except Unavailable as error:
             click.echo(f"The pointer has moved. {error}", err=True)
+
+
+def _deliver_again(store: Store, release: Release) -> None:
+    """A watched model's output follows its pointer."""
+    try:
+        entry = load_watchlist().entry_for(release.model, release.format)
+        if entry and "output" in entry.options:
+            where = {name: entry.options.get(name, False) for name in ("output", "public")}
+            request, layouts = Request(**release.request | where), release.facts["layouts"]
+            ordered = [*dict.fromkeys(layouts[engine] for engine in request.engine)]
+            delivered = deliver(store, request, store.open(release.stage, release.key), ordered)
+            click.echo(f"Released to {delivered['url']}.", err=True)
+    except Refusal as refusal:
+        again = f"Then run `rollback --to {release.restores}`."
+        cause = f"The pointer has moved, but no output has. {refusal.cause}"
+        raise Refusal(cause, f"{refusal.fix} {again}") from None

@@ -3,23 +3,36 @@
 import logging
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import click
 
 from quant_pipeline import rules
-from quant_pipeline.cli.options import DEFAULT_FORMAT, Invocation, run_options
+from quant_pipeline.cli.options import DEFAULT_FORMAT, GroupedCommand, Invocation, run_options
 from quant_pipeline.cli.output import json_lines
 from quant_pipeline.cli.summary import print_summary
 from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import parse_format
+from quant_pipeline.output_names import HUB
 from quant_pipeline.progress import show_progress
 from quant_pipeline.request import parse_options
 from quant_pipeline.result import Result
 
 logger = logging.getLogger(__name__)
 
+EXAMPLES = """\
+Examples:
+  quant-pipeline run Qwen/Qwen3-8B --format fp8_dynamic --engine vllm
+  quant-pipeline run Qwen/Qwen3-8B --bits 5.5 --calibration chats.jsonl
+  quant-pipeline run Qwen/Qwen3-8B --layer attention=fp8 --trial
+  quant-pipeline run Qwen/Qwen3-8B --task gsm8k --min-recovery 97%
+  quant-pipeline run Qwen/Qwen3-8B --output 'hf://my-org/{model}-{format}'
+  quant-pipeline run --recipe checkpoint/recipe.yaml
+"""
 
-@click.command("run")
+
+@click.command("run", cls=GroupedCommand, epilog=EXAMPLES)
 @run_options
 def command(invocation: Invocation) -> None:
     """Quantize MODEL, prove the checkpoint and publish it.
@@ -28,7 +41,9 @@ def command(invocation: Invocation) -> None:
     """
     results = []
     with json_lines() as emit, show_progress():
-        for result in _run(invocation):
+        for result in (
+            _remake(invocation, invocation.recipe) if invocation.recipe else _run(invocation)
+        ):
             results.append(result)
             if invocation.as_json:
                 emit(asdict(result))
@@ -47,6 +62,9 @@ def _run(invocation: Invocation) -> Iterator[Result]:
     try:
         formats = invocation.formats
         options, store = parse_options(invocation.options), Store(invocation.store)
+        output = options.output or ""
+        if output.startswith(HUB) and len(formats) > 1 and "{format}" not in output:
+            raise Refusal("A repository holds one format.", "Put {format} in its name.")
         model = resolve_model(with_watched_revision(invocation.model, formats[0]))
         # Refuses a gated or unusable model before it is added to the UI's partitions.
         fetch_config(model)
@@ -59,9 +77,28 @@ def _run(invocation: Invocation) -> Iterator[Result]:
     logger.info("%s at %s", model.name, model.revision[:12])
     for format in formats:
         try:
-            yield run_partition(model, format, options, store, invocation.output)
+            yield run_partition(model, format, options, store)
         except Refusal as refusal:
             yield _refused(model.name, format, refusal)
+
+
+def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
+    from quant_pipeline.launch import run_partition
+    from quant_pipeline.stages.recipe_file import read_recipe
+    from quant_pipeline.stages.remake import differences, recipe_request
+    from quant_pipeline.store.artifacts import Store
+
+    recipe = read_recipe(path)
+    try:
+        if invocation.format and invocation.formats != [recipe.format]:
+            raise Refusal(f"The recipe is for {recipe.format}.", "Leave out --format.")
+        model, options = recipe_request(recipe, path, invocation.model or None, invocation.options)
+        result = run_partition(model, parse_format(recipe.format), options, Store(invocation.store))
+    except Refusal as refusal:
+        yield _refused(recipe.model, recipe.format, refusal)
+        return
+    doubts = differences(recipe, next(iter(result.checkpoints.values()), None))
+    yield replace(result, findings=[*result.findings, *doubts])
 
 
 def _refused(model: str, format: str, refusal: Refusal) -> Result:

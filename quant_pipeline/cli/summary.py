@@ -1,17 +1,18 @@
 """The closing table of `run`."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import click
 from rich import box
 from rich.filesize import decimal
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from quant_pipeline import rules
 from quant_pipeline.cli.output import console, print_findings
 from quant_pipeline.findings import Finding
+from quant_pipeline.report.figures import answers_text, task_rows
 from quant_pipeline.result import Result
 
 STATUS_STYLES = {"published": "bold green", "failed": "bold red", "refused": "yellow"}
@@ -51,6 +52,7 @@ def _print_details(result: Result) -> None:
     """Outside the table and unwrapped, so that paths and commands can be copied."""
     lines = {
         **result.checkpoints,
+        **({"released to": result.output} if result.output and "://" in result.output else {}),
         **{f"serve on {engine}": command for engine, command in result.serve.items()},
         **({"report": result.report} if result.report else {}),
         **({"logs": result.logs} if result.logs and result.status == "failed" else {}),
@@ -60,6 +62,19 @@ def _print_details(result: Result) -> None:
         console.print(result.format, style="bold")
         for label, text in lines.items():
             console.print(Text(f"  {label}:", "dim"), text, soft_wrap=True)
+        if rows := task_rows(cast(Any, result.tasks)):
+            table = Table(
+                *(Column(label, overflow="fold") for label in rows[0]),
+                box=box.SIMPLE_HEAD,
+                collapse_padding=True,
+            )
+            for row in rows:
+                table.add_row(*row.values())
+            console.print(table)
+        if result.answers:
+            console.print(f"  {answers_text(cast(Any, result.answers))}", soft_wrap=True)
+        if result.routing_changed is not None:
+            console.print(f"  {result.routing_changed:.1%} of the routers' choices changed.")
         for engine, levels in result.load.items():
             console.print(_load_table(engine, levels))
             if original := result.original_load.get(engine):

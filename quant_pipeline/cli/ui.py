@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 
 import click
@@ -20,6 +21,7 @@ def command(port: int) -> None:
     from quant_pipeline.instance import WORKSPACE, instance_folder, open_instance
 
     _refuse_taken_port(port)
+    reports = _serve_reports()  # noqa: F841 (collecting it would close the pipe)
     with open_instance() as instance:
         add_model(instance, DEMO_MODEL)
     click.echo(f"Starting the UI at http://{HOST}:{port}/asset-groups. Ctrl-C stops it.")
@@ -35,6 +37,21 @@ def command(port: int) -> None:
     }
     python = [sys.executable, "-W", "ignore:Function `dev_command`", "-m", "dagster"]
     os.execve(sys.executable, [*python, *arguments, "--log-level", "error"], environment)
+
+
+def _serve_reports() -> "subprocess.Popen[bytes]":
+    """Until this process ends, even by `kill -9`: Dagster inherits the watchdog's pipe."""
+    from quant_pipeline.process import watchdog
+    from quant_pipeline.report.server import listen
+
+    listen().server_close()  # Refuses a port that is taken.
+    python = [sys.executable, "-P"]
+    command = [*python, watchdog.__file__, *python, "-m", "quant_pipeline", "reports"]
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, start_new_session=True)
+    assert process.stdin
+    os.set_inheritable(process.stdin.fileno(), True)
+    return process
 
 
 def _refuse_taken_port(port: int) -> None:

@@ -14,6 +14,7 @@ from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
+from quant_pipeline.calibration.output_fisher import sequences_with_gradients, set_aside
 from quant_pipeline.calibration.streams import Streams
 from quant_pipeline.calibration.tracing import Tracer
 from quant_pipeline.calibration.variants import NEAREST, ORIGINAL, variants
@@ -21,8 +22,9 @@ from quant_pipeline.estimator.ledger import Cost
 from quant_pipeline.estimator.stand_ins import HollowModel, assumed_wiring
 from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.gradients import earlier_gradients
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.models.layer import Batch, HiddenStates
+from quant_pipeline.models.layer import Batch, HiddenStates, LayerHook
 from quant_pipeline.models.memory import keep
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.reference import Reference
@@ -64,6 +66,8 @@ class Passes:
             )
         with self.ledger.apart() as start:
             streams = Streams.start(job, self._tokens(samples))
+            if job.method.needs_gradients:
+                streams.gradients = self._gradients(samples, start)
 
         def one_layer(index: int) -> None:
             with self.model.layer(index) as layer:
@@ -79,6 +83,20 @@ class Passes:
         counted.whole.add(start)
         counted.whole.add(end)
         return counted
+
+    def _gradients(self, samples: int, cost: Cost) -> dict[int, list[Tensor]]:
+        """Every layer's, so that their memory counts. The passes that find them go to `cost`."""
+        own = self._tokens(samples)[ranks().share(samples)]
+        inputs = self.model.embed(own[: sequences_with_gradients(self.model, self.length)])
+        hidden = [batch.hidden for batch in inputs.batches]
+
+        def one_layer(index: int) -> None:
+            with self.model.layer(index) as layer:
+                layer.run(inputs)
+                earlier_gradients(layer, inputs, hidden, LayerHook())
+
+        cost.add(self._each_kind(one_layer).whole)
+        return {index: set_aside(hidden) for index in range(self.model.inventory.layer_count)}
 
     def scoring(self, sequences: int, names: tuple[str, ...] = ()) -> Pass:
         """The plan's pass, with the `ORIGINAL` or `NEAREST` rounding beside it."""

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.folds import Link
-from quant_pipeline.calibration.tracing import Recorder, Wiring, shared_inputs
+from quant_pipeline.calibration.tracing import (
+    Recorder,
+    Wiring,
+    after_experts,
+    expert_roles,
+    shared_inputs,
+)
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
 from quant_pipeline.estimator.ledger import Ledger
 from quant_pipeline.models.copies import to_device
@@ -130,6 +136,6 @@ def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
     ]
     reached = {name for group in inputs for name in group}
     repeated = sorted(one.name for fused in recorder.repeated for one in fused)
-    return Wiring(
-        inputs, writers, links, [name for name in linears if name not in reached], repeated
-    )
+    unreached = [name for name in linears if name not in reached]
+    experts = (expert_roles(recorder), 1.0, after_experts(recorder))
+    return Wiring(inputs, writers, links, unreached, repeated, 1.0, *experts)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from quant_pipeline.calibration.methods import METHODS
 from quant_pipeline.estimator.counting import counting
 from quant_pipeline.estimator.ledger import Cost, Ledger
 from quant_pipeline.estimator.machines import Machine
@@ -123,7 +124,8 @@ def _writing(passes: Passes, writing: Writing) -> Cost:
 
 
 def _search(passes: Passes, run: Run, decoding: Cost) -> Cost:
-    cost, refits = passes.sensitivity(run.scored).whole, run.trials * (run.recipe.method == "best")
+    cost = passes.sensitivity(run.scored).whole
+    refits = run.trials * METHODS[run.recipe.method].sequential
     # The original, both ends of the curve, and each trial before and after its refit.
     measurements = 3 + run.trials + refits
     cost.add(passes.scoring(run.scored).whole, measurements)

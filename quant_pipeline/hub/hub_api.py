@@ -44,10 +44,13 @@ def explain_hub_errors(model: str) -> Iterator[None]:
         raise _unreachable(model, error) from None
 
 
-def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
-    response = error.response
+def quoted_reason(error: errors.HfHubHTTPError) -> str:
     said = " ".join(str(error.server_message or "").split())[:300].rstrip(".")
-    reason = f' The hub says: "{said}".' if said else ""
+    return f' The hub says: "{said}".' if said else ""
+
+
+def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
+    response, reason = error.response, quoted_reason(error)
     if isinstance(error, errors.GatedRepoError):
         return Refusal(
             f"{model} is gated, and you have no access to it yet.{reason}",
@@ -69,7 +72,7 @@ def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
             "Set HF_TOKEN to a token whose scope covers this repository.",
         )
     # A repository that doesn't exist gets a 401 too, which speaks of a username and password.
-    if response.status_code == 401 and re.search("credentials|token", said, re.IGNORECASE):
+    if response.status_code == 401 and re.search("credentials|token", reason, re.IGNORECASE):
         return Refusal(
             f"The credentials for {model} were rejected.{reason}", "Set a valid HF_TOKEN."
         )

@@ -41,3 +41,9 @@ def _is_folder(text: str) -> bool:
 
 def is_on_hub(name: str) -> bool:
     return not name.startswith(("/", "s3://"))
+
+
+def short_name(text: str) -> str:
+    """A hub id as it is, and a path or URL by its last step, since cards get shared."""
+    private = text.startswith(("/", ".", "~")) or text.lower().startswith(("s3:", "file:"))
+    return text.rstrip("/").rpartition("/")[2] if private else text

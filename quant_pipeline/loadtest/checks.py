@@ -138,10 +138,7 @@ def check_quality(request: Request, format: Format, kl: float, nearest_kl: float
     limit = KL_LIMITS[format.weights.element.bits] if request.max_kl is None else request.max_kl
     widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
     if request.max_kl is not None:
-        widen = (
-            "The plan met the limit on the search's own text. Raise --max-kl, or give --bits above "
-            "this plan's if it isn't the widest. Both reuse the calibration and the scores."
-        )
+        widen = "Raise --max-kl, or start from a wider format."
     findings = []
     if not kl <= limit:
         whose = f"the limit for {format.name}" if request.max_kl is None else "--max-kl"

@@ -20,6 +20,7 @@ from quant_pipeline.models.driver import each_layer, gather_hidden
 from quant_pipeline.models.images import load_images
 from quant_pipeline.models.layer import Batch, HiddenStates
 from quant_pipeline.models.ranks import ranks
+from quant_pipeline.models.routing import Choices, changed_share
 from quant_pipeline.models.rtn import nearest_head
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -40,6 +41,10 @@ class HeldOut:
     trace: Tensor
     # The plan's relative error on those.
     layer_error: list[float]
+    # [layer with a router, token, choice]: the original's experts.
+    choices: Tensor
+    # The share of those that the plan didn't choose.
+    routing_changed: float | None
 
     def states(self, name: str, model: StreamedModel, codes: Codes) -> HiddenStates:
         """One model's last hidden states, with its output head if that is quantized."""
@@ -53,7 +58,8 @@ class HeldOut:
         return HiddenStates(batches, overlay.head)
 
     def save_original(self, folder: Path) -> None:
-        save_file({"last": self.last[ORIGINAL], "trace": self.trace}, folder / FILE)
+        tensors = {"last": self.last[ORIGINAL], "trace": self.trace, "choices": self.choices}
+        save_file(tensors, folder / FILE)
 
 
 @torch.no_grad()
@@ -77,14 +83,17 @@ def run_held_out(
     states[UNROUNDED] = model.embed(opening[ranks().share(1)])
 
     traces: dict[str, list[Tensor]] = {ORIGINAL: [], PLANNED: []}
+    routers = {name: Choices() for name in traces}
     for layer in each_layer(model, "Scoring"):
         own, peaks = fitted.layer(layer.index, head=False), fitted.facts(layer.index)
         for name, variant in variants(
             layer, own, peaks.get("input_peak", {}), fitted.recipe.rotate, names, plans
         ):
-            states[name] = variant.run(states[name])
+            states[name] = variant.run(states[name], routers.get(name))
             if name in traces and ranks().is_first:
                 traces[name].append(_traced_tokens(states[name]))
+        for router in routers.values():
+            router.end_layer()
 
     last = {name: gather_hidden(one) for name, one in states.items()}
     stored = load_file(original / FILE) if original else {}
@@ -94,7 +103,9 @@ def run_held_out(
     # Token by token, or else the huge activations of a few attention sinks would decide it.
     gaps = (torch.stack(traces[PLANNED]) - trace.float()).norm(dim=-1)
     errors = (gaps / trace.float().norm(dim=-1).clamp(min=1e-12)).flatten(1).mean(1)
-    return HeldOut(tokens, opening, last, trace, errors.tolist())
+    choices = stored["choices"] if stored else routers[ORIGINAL].all()
+    changed = changed_share(choices, routers[PLANNED].all())
+    return HeldOut(tokens, opening, last, trace, errors.tolist(), choices, changed)
 
 
 def _inputs_of(name: str) -> InputsOf:

@@ -92,6 +92,7 @@ def load_test(
         "simulated_kl": scores.planned.kl,
         "nearest_kl": scores.nearest.kl if scores.nearest else None,
         "layer_error": passed.layer_error,
+        "routing_changed": passed.routing_changed,
         "engines": {name: cast(EngineFacts, one.facts) for name, one in verdicts.items()},
     }
     narrowest = min(

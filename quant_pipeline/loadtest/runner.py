@@ -31,9 +31,9 @@ class RunningServer:
     port: int
     log: Path
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
+    def post(self, path: str, body: dict[str, Any], timeout: float | None = None) -> Any:
         try:
-            reply = self._request("POST", path, body, REQUEST_TIMEOUT_SECONDS)
+            reply = self._request("POST", path, body, timeout or REQUEST_TIMEOUT_SECONDS)
         except httpx2.RequestError as error:
             raise self.failure(f"a request to {path} failed ({error!r})") from None
         if reply.status_code == 200:

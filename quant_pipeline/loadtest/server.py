@@ -41,6 +41,7 @@ class ServerUnderTest:
     out: Path
     text_only: bool = False
     with_image: bool = False
+    context: int = CONTEXT
 
     @property
     def name(self) -> str:
@@ -105,10 +106,14 @@ class ServerUnderTest:
             raise EngineFailure("it gives no log probabilities", "")
         return scores
 
+    def context_for(self, folder: Path) -> int:
+        wanted = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else self.context
+        return min(
+            wanted, text_config(read_config(folder)).get("max_position_embeddings") or wanted
+        )
+
     def _launch(self, folder: Path) -> Launch:
-        config = read_config(folder)
-        wanted = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else CONTEXT
-        context = min(wanted, text_config(config).get("max_position_embeddings") or wanted)
+        config, context = read_config(folder), self.context_for(folder)
         options = self.with_options(tp=1).options if self.emulated else self.options
         text_only = self.text_only or self.emulated
         return Launch(str(folder.absolute()), options, self.devices[0], context, text_only, config)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 PRODUCTS = {
     *(F.linear, F.scaled_dot_product_attention, F.conv1d, F.conv2d, F.conv3d),
-    *(torch.matmul, Tensor.matmul, torch.bmm),
+    *(torch.matmul, Tensor.matmul, torch.bmm, torch._grouped_mm),
 }
 # Below this many multiplications, setting oneDNN up costs more than it saves.
 LARGE_PRODUCT = 1 << 24

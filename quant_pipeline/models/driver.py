@@ -31,7 +31,7 @@ def each_layer(
 ) -> Iterator[Layer]:
     indices = range(model.inventory.layer_count)[part]
     with ThreadPoolExecutor(1) as reader:
-        for index in track(indices, title) if ranks().is_first else indices:
+        for index in track(indices, title, unit="layers") if ranks().is_first else indices:
             with model.layer(index, overlays(index) if overlays else None) as layer:
                 # Under an overlay, next to nothing is read of the source.
                 if index + indices.step in indices and ranks().is_first and not overlays:

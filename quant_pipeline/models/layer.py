@@ -6,6 +6,7 @@ reaches `nn.Linear`, routers and experts held in 3-D tensors alike, whichever wa
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,6 +37,21 @@ class Head(NamedTuple):
 
     weight: Tensor
     inputs: Transform
+
+
+class Routing(NamedTuple):
+    """What transformers hands a layer's routed experts."""
+
+    # [token, hidden]
+    x: Tensor
+    # [token, choice]
+    experts: Tensor
+    weights: Tensor
+
+    def places(self, expert: int) -> tuple[Tensor, Tensor]:
+        """The token and the choice of each row that the expert is given, in its own order."""
+        choices, tokens = torch.where(self.experts.T.eq(expert))
+        return tokens, choices
 
 
 @dataclass(frozen=True)
@@ -100,6 +116,9 @@ class LayerHook:
 
     def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
         return attend()
+
+    def route(self, routing: Routing) -> None:
+        """Sees the router's choice, in layers whose experts take it in the usual way."""
 
 
 @dataclass(frozen=True)
@@ -187,10 +206,10 @@ class Layer:
 
     def outputs(self, batch: Batch, hook: LayerHook | None = None) -> tuple[Tensor, State]:
         """The hidden states, and whatever else the next layer gets of this one."""
-        state = {name.removeprefix(f"{self.name}."): p for name, p in self.parameters.items()}
+        hook, state = hook or LayerHook(), self._state(self.name)
         hidden = self.convention.theirs(to_device(batch.hidden, self.device))
         args, kwargs = fill_in(batch.arguments[self.index], batch.carried, self.device, self.wide)
-        with _Interception(self, hook or LayerHook()):
+        with self._showing_routing(hook), _Interception(self, hook):
             output = torch.func.functional_call(self.module, state, (hidden, *args), kwargs)
         following = batch.arguments[self.index + 1 :]
         carried = handed_on(output, kwargs, following[0] if following else ((), {}))
@@ -208,6 +227,34 @@ class Layer:
             return replace(following, hidden=keep(following.hidden))
 
         return replace(states.map(advance), head=self.overlay.head)
+
+    def run_experts(self, routing: Routing, hook: LayerHook) -> Tensor:
+        """The routed experts alone, on any routing."""
+        assert self._experts
+        name, module = self._experts
+        with _Interception(self, hook):
+            return torch.func.functional_call(module, self._state(name), tuple(routing))
+
+    @cached_property
+    def _experts(self) -> tuple[str, nn.Module] | None:
+        first = next((one for one in self.linears if one.expert is not None), None)
+        if first is None:
+            return None
+        name = self.views[first.weight].parameter.rpartition(".")[0]
+        return name, self.module.get_submodule(name.removeprefix(f"{self.name}."))
+
+    def _showing_routing(self, hook: LayerHook) -> AbstractContextManager[Any]:
+        def show(_: nn.Module, args: tuple[Any, ...]) -> None:
+            if [getattr(one, "ndim", 0) for one in args] == [2] * 3:
+                routing = Routing(*args)
+                if routing.experts.shape == routing.weights.shape:
+                    hook.route(routing)
+
+        return self._experts[1].register_forward_pre_hook(show) if self._experts else nullcontext()
+
+    def _state(self, module: str) -> dict[str, Tensor]:
+        own = (name for name in self.parameters if name.startswith(f"{module}."))
+        return {name.removeprefix(f"{module}."): self.parameters[name] for name in own}
 
     def _place(self, name: str) -> Tensor:
         view = self.views[name]

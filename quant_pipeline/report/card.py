@@ -7,10 +7,11 @@ from typing import Any
 import yaml
 from huggingface_hub import CardData, RepoCard
 
+from quant_pipeline import rules
 from quant_pipeline.facts import Facts
 from quant_pipeline.findings import Finding
 from quant_pipeline.fs.files import replacing
-from quant_pipeline.hub.names import is_on_hub
+from quant_pipeline.hub.names import is_on_hub, short_name
 from quant_pipeline.report import figures
 from quant_pipeline.report.rendering import render
 from quant_pipeline.request import Request
@@ -32,7 +33,7 @@ def write_card(
         "card.md",
         metadata=CardData(**metadata).to_yaml() + "\n",
         request=request,
-        model=figures.short_name(request.model),
+        model=short_name(request.model),
         layout=folder.name,
         licence=inherited.get("license_name") or inherited.get("license"),
         licence_files=sorted(
@@ -45,7 +46,12 @@ def write_card(
         other_engines={name: own for name, own in engines.items() if own["layout"] != folder.name},
         verdicts=figures.VERDICTS,
         evidence=figures.evidence_text,
-        warnings=[finding for finding in findings if finding.severity == "warning"],
+        **figures.task_texts(facts),
+        warnings=[
+            finding
+            for finding in findings
+            if finding.severity == "warning" or finding.rule == rules.TOO_FEW_ITEMS.id
+        ],
     )
     # The old file may be a hard link into another artifact, so it is replaced, not overwritten.
     with replacing(folder / "README.md") as draft:

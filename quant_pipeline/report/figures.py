@@ -7,9 +7,10 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from quant_pipeline.facts import EngineFacts, Facts
+from quant_pipeline.facts import AnswerFacts, EngineFacts, Facts, TaskScore
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import INT4_AWQ
+from quant_pipeline.hub.names import short_name
 from quant_pipeline.request import Request
 
 VERDICTS = {
@@ -37,6 +38,7 @@ MEASURES = {
     "perplexity": Measure("Perplexity", "{:,.2f}".format),
     "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
     "top1_agreement": Measure("Top-1 agreement", "{:.1%}".format),
+    "routing_changed": Measure("Router's choices changed", "{:.1%}".format),
 }
 
 
@@ -51,6 +53,50 @@ def headline_texts(facts: Facts) -> dict[str, str]:
     return {
         name: MEASURES[name].show(value) if math.isfinite(value) else str(value)
         for name, value in headline_numbers(facts).items()
+    }
+
+
+def task_rows(tasks: Mapping[str, TaskScore]) -> list[dict[str, str]]:
+    return [
+        {
+            "Task": name,
+            "Metric": one["metric"],
+            "Items": f"{one['items']:,}",
+            "Original": f"{one['original']:.4f}",
+            "Quantized": f"{one['quantized']:.4f}",
+            "Recovery": recovery_text(one),
+            "Answers changed": f"{one['flipped']:.1%}",
+        }
+        for name, one in tasks.items()
+    ]
+
+
+def recovery_text(task: TaskScore) -> str:
+    if task["recovery"] is None or task["interval"] is None:
+        return "none"
+    return "{:.1%} ({:.1%} to {:.1%})".format(task["recovery"], *task["interval"])
+
+
+def answers_text(answers: AnswerFacts | None) -> str:
+    if not answers:
+        return ""
+    original, ours = answers["original"], answers["quantized"]
+    change = "{:+.1%} ({:+.1%} to {:+.1%})".format(answers["increase"], *answers["interval"])
+    return (
+        f"On {answers['prompts']} prompts, answers take {ours['tokens']:.0f} tokens against the "
+        f"original's {original['tokens']:.0f}: {change}. {ours['capped']:.0%} reach the cap of "
+        f"{answers['most_tokens']}, against {original['capped']:.0%}, and {ours['looping']:.0%} "
+        f"loop, against {original['looping']:.0%}."
+    )
+
+
+def task_texts(facts: Facts) -> dict[str, Any]:
+    """For the card and the report."""
+    own = facts.get("tasks", {})
+    return {
+        "task_rows": task_rows(own.get("tasks", {})),
+        "answers": answers_text(own.get("answers")),
+        "task_engine": own.get("engine"),
     }
 
 
@@ -115,12 +161,6 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
         "Digest of the tokens": facts.get("dataset", {}).get("digest", "")[:16],
     }
     return {label: str(text) for label, text in texts.items() if text}
-
-
-def short_name(text: str) -> str:
-    """A hub id as it is, and a path or URL by its last step, since cards get shared."""
-    private = text.startswith(("/", ".", "~")) or text.lower().startswith(("s3:", "file:"))
-    return text.rstrip("/").rpartition("/")[2] if private else text
 
 
 def _source_name(text: str) -> str:

@@ -15,6 +15,9 @@ from quant_pipeline.report.figures import engines_of, headline_numbers
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# A format, its bytes and its KL.
+Point = tuple[str, float, float]
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
 BLUE, ORANGE, GREEN, RED = PALETTE[:4]
@@ -41,18 +44,37 @@ def plots_as_markdown(facts: Facts) -> dict[str, str]:
 
 def draw_plots(facts: Facts, kind: str) -> dict[str, str]:
     """A data URI, "png" or "svg", for each plot that the facts allow."""
+    uris = {name: _drawn(draw, facts, size, kind) for name, (draw, size) in PLOTS.items()}
+    return {name: uri for name, uri in uris.items() if uri}
+
+
+def comparison_as_markdown(points: list[Point]) -> str:
+    return f"![size against KL]({_drawn(_formats, points, (5.6, 3.4), 'png')})"
+
+
+def _drawn(
+    draw: Callable[["Figure", Any], bool], values: Any, size: tuple[float, float], kind: str
+) -> str | None:
     import matplotlib
     from matplotlib.figure import Figure
 
     media = {"png": "image/png", "svg": "image/svg+xml"}[kind]
-    uris = {}
     with matplotlib.rc_context(STYLE):
-        for name, (draw, size) in PLOTS.items():
-            figure, file = Figure(figsize=size, dpi=96), io.BytesIO()
-            if draw(figure, facts):
-                figure.savefig(file, format=kind, metadata={"Date": None})
-                uris[name] = f"data:{media};base64,{base64.b64encode(file.getvalue()).decode()}"
-    return uris
+        figure, file = Figure(figsize=size, dpi=96), io.BytesIO()
+        if not draw(figure, values):
+            return None
+        figure.savefig(file, format=kind, metadata={"Date": None})
+    return f"data:{media};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _formats(figure: "Figure", points: list[Point]) -> bool:
+    axes = figure.subplots()
+    for (format, size, kl), colour, marker in zip(points, cycle(PALETTE), cycle("osD^v")):
+        axes.plot(size / 1e6, kl, label=format, **_dots(marker, colour, 8))
+    axes.margins(0.15)
+    axes.set(xlabel="Size (MB)", ylabel="KL (nats a token)", ylim=(0, None))
+    figure.legend(loc="outside right upper")
+    return True
 
 
 def _layers(figure: "Figure", facts: Facts) -> bool:

@@ -1,10 +1,8 @@
 """How much KL each linear layer adds in each format, found one decoder layer at a time.
 
-To second order, an error `e` in a layer's output adds `e' F e / 2` to the KL, where `F` is the
-Fisher matrix there. A random vector whose covariance is the Fisher matrix of the logits, sent
-back through the model, arrives as a gradient `g` with covariance `F`. So `(g . e)^2 / 2` estimates
-the damage, and one backward pass serves every layer and format. The errors are the real ones:
-the calibrated codes, times inputs rounded as the engine rounds them.
+With `g` the gradient of `models/gradients.py` at a linear's output and `e` its error there,
+`(g . e)^2 / 2` estimates the damage, so one backward pass serves every layer and format. The errors
+are the real ones: the calibrated codes, times inputs rounded as the engine rounds them.
 """
 
 import statistics
@@ -19,10 +17,9 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.arithmetic import call_natively
-from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.driver import each_layer, run_layers
+from quant_pipeline.models.gradients import earlier_gradients, last_gradients
 from quant_pipeline.models.layer import (
-    Batch,
     FusedLinears,
     HiddenStates,
     Layer,
@@ -30,7 +27,6 @@ from quant_pipeline.models.layer import (
     Overlay,
     Transform,
 )
-from quant_pipeline.models.memory import keep
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -59,7 +55,7 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
 
     own = tokens[ranks().share(len(tokens))]
     inputs = [model.embed(own), *run_layers(model, own, folded, "Running the folded model")]
-    losses, gradients = _probe(model, inputs.pop())
+    losses, gradients = last_gradients(model, inputs.pop())
     damage: dict[str, dict[str, float]] = {format: defaultdict(float) for format in formats}
     for layer in each_layer(model, "Scoring the layers", folded, slice(None, None, -1)):
         candidates = {f: _uniform(codes, f).overlay(layer.index, head=False) for f in formats}
@@ -76,48 +72,12 @@ def score_layer(
 ) -> tuple[list[Tensor], dict[tuple[str, str], float]]:
     """The gradients at the layer's input, and the sum of (g . e)^2 by format and linear."""
     hook = _ErrorHook(layer, candidates)
-    earlier = list(gradients)
-    for index, batch in enumerate(inputs):
-        earlier[index] = _backward(layer, batch, gradients[index], hook)
+    earlier = earlier_gradients(layer, inputs, gradients, hook)
     return earlier, {key: float(total) for key, total in hook.squares.items()}
 
 
 def _uniform(codes: Codes, format: str) -> Codes:
     return codes.with_plan(codes.recipe.plan(format))
-
-
-def _probe(model: StreamedModel, states: HiddenStates) -> tuple[list[float], list[Tensor]]:
-    """Each sequence's loss, and for each batch a gradient at the last layer's output."""
-    generator = torch.Generator(model.device).manual_seed(ranks().index)
-    losses, gradients = [], []
-    for batch in states:
-        rows: list[Tensor] = []
-        for ids, hidden in zip(batch.tokens, batch.hidden, strict=True):
-            hidden = to_device(hidden, model.device).detach().requires_grad_()
-            with torch.enable_grad():
-                logits = model.logits(ids[None], hidden[None])
-            values = logits.detach()[0].float()
-            targets = model.labels(ids)[1:].to(model.device)
-            losses.append(F.cross_entropy(values[:-1], targets, ignore_index=-1).item())
-            direction = fisher_direction(values.softmax(-1), generator)
-            direction[:-1][targets < 0] = 0
-            rows += torch.autograd.grad(logits, hidden, direction[None].to(logits.dtype))
-        gradients.append(keep(torch.stack(rows)))
-    return losses, gradients
-
-
-def fisher_direction(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """Random rows with covariance diag(p) - p p', like a sampled label's gradient but steadier."""
-    signs = torch.empty_like(probabilities).bernoulli_(generator=generator).mul_(2).sub_(1)
-    spread = signs.mul_(probabilities.sqrt())
-    return spread.sub_(probabilities * spread.sum(-1, keepdim=True))
-
-
-@torch.enable_grad()
-def _backward(layer: Layer, batch: Batch, gradient: Tensor, hook: LayerHook) -> Tensor:
-    hidden = to_device(batch.hidden, layer.device).detach().requires_grad_()
-    output = layer.call(replace(batch, hidden=hidden), hook)
-    return keep(torch.autograd.grad(output, hidden, to_device(gradient, layer.device))[0])
 
 
 class _ErrorHook(LayerHook):

@@ -1,30 +1,16 @@
 """The smallest plan within a limit on KL."""
 
-import math
-import statistics
 from collections.abc import Callable
 
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.space import Plan
 from quant_pipeline.search.trials import Trial
 
-# One-sided 95% of a normal distribution.
-STANDARD_ERRORS = 1.645
-# On little text, that much caution would buy a plan a fifth better than was asked for.
-LEAST_MARGIN, MOST_MARGIN = 0.03, 0.08
+# An engine's KL differs from the simulation's by about this share, since rounding is chaotic.
+MARGIN = 0.02
 # A plan this close below the target is not worth another measurement.
-CLOSE_ENOUGH = 0.06
+CLOSE_ENOUGH = 0.05
 MOST_TRIALS = 6
-
-
-def margin(sequence_kls: list[float], reported_sequences: int) -> float:
-    """The share of the limit to leave unused, since the reported KL comes from other text."""
-    mean = statistics.fmean(sequence_kls)
-    if len(sequence_kls) < 2 or not mean > 0:
-        return MOST_MARGIN
-    spread = statistics.stdev(sequence_kls) / mean
-    error = spread * math.sqrt(1 / len(sequence_kls) + 1 / reported_sequences)
-    return min(max(STANDARD_ERRORS * error, LEAST_MARGIN), MOST_MARGIN)
 
 
 def smallest_within(

@@ -2,15 +2,18 @@
 
 import shutil
 from collections import Counter
+from math import inf
 from pathlib import Path
 
 from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.methods import METHODS
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.facts import GroupFacts, Record, SearchFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.images import load_images
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.ranks import ranks
+from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.request import Request
 from quant_pipeline.search import max_kl
@@ -26,9 +29,6 @@ from quant_pipeline.search.scores import load_reference, load_scores
 from quant_pipeline.search.space import Plan, Space
 from quant_pipeline.search.trials import Trial, measure, measure_refit
 
-# These fit each layer to undo the errors of those before it, which takes knowing the plan.
-METHODS_WORTH_REFITTING = {"best"}
-
 
 def search(
     request: Request,
@@ -38,11 +38,13 @@ def search(
     scores: Path | None,
     out: Path,
     device: str,
+    aim: float | None = None,
 ) -> Outcome:
+    """`aim` is a lower KL than `max_kl`, where an engine has found a plan over that limit."""
     calibrated = Codes(codes, device=device)
     if scores is not None and (request.bits is not None or request.max_kl is not None):
         model = StreamedModel(source, device, images=load_images(source, dataset))
-        return _search_mixed(request, model, dataset, calibrated, scores, out)
+        return _search_mixed(request, model, dataset, calibrated, scores, out, aim)
     space = Space(take_inventory(source), calibrated.recipe)
     calibrated.with_plan(space.uniform).save(out)
     checks = search_checks(
@@ -53,16 +55,26 @@ def search(
 
 
 def _search_mixed(
-    request: Request, model: StreamedModel, dataset: Path, codes: Codes, scores: Path, out: Path
+    request: Request,
+    model: StreamedModel,
+    dataset: Path,
+    codes: Codes,
+    scores: Path,
+    out: Path,
+    aim: float | None,
 ) -> Outcome:
     scored = load_scores(scores)
     if findings := check_loss(scored.loss, scored.gains):
         return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
     space = Space(model.inventory, codes.recipe)
-    reference = load_reference(model, load_tokens(dataset, "search"), scores)
-    uniform = Trial(codes.with_plan(space.uniform), scored.uniform_kls)
-    widest_plan = space.best_within(float("inf"), scored.gains)
-    widest = Trial(codes.with_plan(widest_plan), scored.widest_kls)
+    ends = [codes.with_plan(one) for one in (space.uniform, space.best_within(inf, scored.gains))]
+    if request.max_kl is None:
+        reference = load_reference(model, load_tokens(dataset, "search"), scores)
+        uniform, widest = map(Trial, ends, (scored.uniform_kls, scored.widest_kls))
+    else:
+        # Two texts' KL differ by more than any useful margin, so size the plan where it is judged.
+        reference = Reference.run(model, load_tokens(dataset, "held_out"))
+        uniform, widest = (measure(reference, end) for end in ends)
     curve = Curve(space, scored.gains, uniform.kl, widest.kl)
     scratch, trials = out / "refits", [uniform, widest]
 
@@ -70,7 +82,8 @@ def _search_mixed(
         """The plan on the calibrated codes, or on refitted ones if they measure better."""
         versions = [trial for trial in trials if trial.codes.plan == plan]
         versions = versions or [measure(reference, codes.with_plan(plan))]
-        if codes.recipe.method in METHODS_WORTH_REFITTING:
+        # It fits each layer to undo the errors of those before it, which takes knowing the plan.
+        if METHODS[codes.recipe.method].sequential:
             calibration = load_tokens(dataset, "calibration")
             versions += filter(None, [measure_refit(reference, codes, plan, calibration, scratch)])
         best = min(versions, key=lambda trial: trial.kl)
@@ -83,8 +96,8 @@ def _search_mixed(
         chosen = attempt(space.best_within(request.bits, scored.gains))
     else:
         assert request.max_kl is not None
-        facts["margin"] = max_kl.margin(scored.uniform_kls, len(load_tokens(dataset, "held_out")))
-        target = request.max_kl * (1 - facts["margin"])
+        facts["margin"] = max_kl.MARGIN
+        target = (aim or request.max_kl) * (1 - max_kl.MARGIN)
         chosen = max_kl.smallest_within(target, curve, uniform, widest, attempt)
     ranks().wait()
     if ranks().is_first:

@@ -1,4 +1,4 @@
-"""Measure plans on the search's own text, which neither calibration nor the report uses."""
+"""Measure plans on text that calibration has not seen."""
 
 import hashlib
 import json

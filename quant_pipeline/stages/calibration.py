@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from quant_pipeline import steps
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.findings import Outcome
 from quant_pipeline.progress import announce
 from quant_pipeline.recipe import Recipe
@@ -42,4 +43,6 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         "recipe": fields,
         **chain.inputs("dataset"),
     }
+    if request.method == "best" and any(map(experts_name, fields["linears"])):
+        identity["experts"] = "sequential"  # A dense model's stored calibration still stands.
     return [services.build(chain, "calibration", identity, make, resume=True)]

@@ -11,6 +11,7 @@ from quant_pipeline.data.dataset import (
     refuse_unaffordable,
     writes_own_text,
 )
+from quant_pipeline.delivery.outputs import check_output
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
@@ -22,9 +23,12 @@ from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.needs import Needs, this_machine
+from quant_pipeline.stages.release import has_output
 from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.stages.services import Services
+from quant_pipeline.stages.tasks import plan_tasks
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.tasks.evaluate import list_tasks
 
 FEASIBLE = "request_is_feasible"
 LIBRARIES = ("torch", "transformers", "compressed-tensors", "nvidia-modelopt")
@@ -47,12 +51,16 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     if request.engine_reason:
         announce(request.format, f"for {request.engine[0]}", request.engine_reason)
     refuse_mistakes(request, config, services.launchers)
+    listed = list_tasks(request)
+    if has_output(chain):
+        check_output(request)
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:
         return rehearsed
     facts = chain.extended(rehearsed).facts(services.store)["recipe"]
     for shortage in server_shortages(request, facts, services.launchers):
         raise shortage
+    rehearsed += plan_tasks(services, chain.extended(rehearsed), listed)
     data_free = Recipe.from_json(facts["recipe"]).data_free
     is_own = writes_own_text(request, data_free)
 

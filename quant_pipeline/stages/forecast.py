@@ -13,6 +13,7 @@ from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import refuse_unaffordable, writes_own_text
 from quant_pipeline.data.limits import too_large_to_write
+from quant_pipeline.delivery.outputs import check_output
 from quant_pipeline.devices.gpus import allowed_gpus, device_kind
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
@@ -39,8 +40,10 @@ from quant_pipeline.request import Request, parse_options
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
 from quant_pipeline.stages.freeze import DEFAULT_SIZE, start_chain
 from quant_pipeline.stages.needs import Needs, this_machine
+from quant_pipeline.stages.release import has_output
 from quant_pipeline.stages.servers import server_shortages
 from quant_pipeline.stages.services import Services
+from quant_pipeline.tasks.evaluate import list_tasks
 from quant_pipeline.watch.recipes import with_watched_options
 
 if TYPE_CHECKING:
@@ -134,6 +137,9 @@ def _forecast(
     request = chain.request
     config = services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
+    list_tasks(request)
+    if has_output(chain) and "://" not in str(request.output):  # Trying a URL would write to it.
+        check_output(request)
     outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     if not passed(findings):

@@ -68,6 +68,10 @@ def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Re
     request = Request.model_validate(options.model_dump() | settled | partition)
     if not request.layer:
         refuse_impossible_budget(format, request.bits)
+    if not request.task:
+        for name in ("min_recovery", "task_limit", "task_path"):
+            if getattr(request, name) is not None:
+                raise Refusal(f"{flag(name)} is set, but no task is.", "Name one with --task.")
     if request.gpu:
         parse_gpu(request.gpu)
     return request

@@ -5,25 +5,68 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quant_pipeline import steps
+from quant_pipeline import rules, steps
 from quant_pipeline.devices.gpus import gpu_name
 from quant_pipeline.findings import Outcome
 from quant_pipeline.loadtest import may_pass_again
 from quant_pipeline.loadtest.launch import engine_identity
+from quant_pipeline.progress import announce
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.export import export_checkpoint
 from quant_pipeline.stages.release import release_checkpoint
+from quant_pipeline.stages.search import search_plan
 from quant_pipeline.stages.services import Services
+from quant_pipeline.stages.tasks import score_tasks
 from quant_pipeline.store.artifacts import Artifact
 
 if TYPE_CHECKING:
     from quant_pipeline.loadtest.held_out import HeldOut
 
+MOST_CORRECTIONS = 4
+
 
 def load_test_and_publish(services: Services, chain: Chain) -> list[Artifact]:
-    tested = _load_test(services, chain)
-    if not tested.outcome.passed:
-        return [tested]
-    return [tested, *release_checkpoint(services.store, chain.extended([tested]))]
+    made = _test_within_limit(services, chain)
+    if made[-1].outcome.passed:
+        made += score_tasks(services, chain.extended(made))
+    if made[-1].outcome.passed:
+        made += release_checkpoint(services.store, chain.extended(made))
+    return made
+
+
+def _test_within_limit(services: Services, chain: Chain) -> list[Artifact]:
+    """If the engine finds a plan just over --max-kl, a wider one takes its place."""
+    made, limit = [_load_test(services, chain)], chain.request.max_kl
+    for _ in range(MOST_CORRECTIONS if limit else 0):
+        errors = {one.rule for one in made[-1].outcome.findings if one.severity == "error"}
+        if not limit or errors != {rules.QUALITY_LIMIT.id}:
+            break
+        facts = chain.extended(made).facts(services.store)
+        kl, planned = facts["load_test"]["quality"]["kl"], facts["search"]
+        announce(chain.request.format, "correcting the plan", f"KL {kl:.4g} is over {limit:g}")
+        searched = search_plan(services, chain, aim=planned["kl"] * limit / kl)[-1]
+        if not searched.outcome.passed or searched.outcome.facts["bits"] <= planned["bits"]:
+            break
+        exported = export_checkpoint(services, chain.extended([searched]))[-1]
+        if not exported.outcome.passed:
+            break
+        noted = _note_correction(services, planned["bits"], kl, searched.outcome.facts["bits"])
+        made = [
+            searched,
+            exported,
+            noted,
+            _load_test(services, chain.extended([searched, exported])),
+        ]
+    return made
+
+
+def _note_correction(services: Services, bits: float, kl: float, wider: float) -> Artifact:
+    message = (
+        f"At {bits:.2f} bits the engine's KL was {kl:.4g}, so the plan was widened to {wider:.2f}. "
+        "The assets upstream show the first plan."
+    )
+    note = Outcome({}, {"within_quality_limit": [rules.PLAN_CORRECTED.info("plan", message)]})
+    return services.store.build("correction", {"note": message}, lambda _: note)
 
 
 def _load_test(services: Services, chain: Chain) -> Artifact:
@@ -84,6 +127,7 @@ def _run_held_out(
     identity = {
         "version": steps.LOAD_TEST.version,
         "libraries": libraries,
+        "holds": ["last", "trace", "choices"],
         "gpu": gpu_name(chain.request.device),
         "model": services.model_key(chain),
         **chain.inputs("dataset"),

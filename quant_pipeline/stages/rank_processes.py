@@ -20,6 +20,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.loadtest.embedded.fresh_process import warm_up
 from quant_pipeline.models.ranks import joined
 from quant_pipeline.models.skeleton import trusting_remote_code
+from quant_pipeline.progress import note_file
 
 T = TypeVar("T")
 
@@ -36,7 +37,15 @@ def run_on_ranks(work: Callable[[str], T], devices: list[str], trust_remote_code
     spawner, attempt = warm_up(), current_attempt()
     threads = max(1, torch.get_num_threads() // len(devices))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        setting = (work, devices, Path(folder, "meeting"), threads, trust_remote_code, attempt)
+        setting = (
+            work,
+            devices,
+            Path(folder, "meeting"),
+            threads,
+            trust_remote_code,
+            attempt,
+            note_file.get(),
+        )
         waiting = {}
         for index in range(len(devices)):
             connection = running.enter_context(
@@ -54,7 +63,10 @@ def run_on_ranks(work: Callable[[str], T], devices: list[str], trust_remote_code
 
 def be_a_rank(connection: Connection) -> None:
     connection.send(os.getpid())
-    index, work, devices, meeting, threads, trust, attempt = pickle.loads(connection.recv_bytes())
+    index, work, devices, meeting, threads, trust, attempt, notes = pickle.loads(
+        connection.recv_bytes()
+    )
+    note_file.set(notes)
     torch.set_num_threads(threads)
     library_logging.set_verbosity_error()
     result: Any = None

@@ -4,23 +4,27 @@ from dataclasses import asdict
 from pathlib import Path
 
 from quant_pipeline import rules, steps
+from quant_pipeline.delivery.outputs import deliver
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.fs.digests import link_tree
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
+from quant_pipeline.stages.recipe_file import write_recipe
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
 from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.releases import publish
 from quant_pipeline.watch import gates
 from quant_pipeline.watch.recipes import may_publish
+from quant_pipeline.watch.watchlist import load_watchlist
 
 TRIAL = (
     "The model is watched with other options or formats, so this checkpoint is a trial and the "
     "published pointer stays where it was."
 )
+ASKED_TRIAL = "This checkpoint is a trial, so the published pointer stays where it was."
 
 
 def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
@@ -28,19 +32,42 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     request, facts = chain.request, headline_facts(chain.facts(store))
     release = _assemble(store, chain)
     if moves := _moves_pointer(chain):
-        findings = gates.check_gates(store, request, chain.content, release, facts)
+        earlier = findings_of(chain.outcomes(store))
+        findings = gates.check_gates(store, request, chain.content, release, facts, earlier)
+    elif request.trial:
+        findings = [
+            rules.TRIAL.info(request.model, ASKED_TRIAL, "Leave out --trial to publish it.")
+        ]
     else:
         findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
 
+    made = [release]
+    # Before the pointer, so that the nightly run takes up an upload that was cut short.
+    if passed(findings) and has_output(chain):
+        layouts = [*dict.fromkeys(facts["layouts"][engine] for engine in request.engine)]
+        where = deliver(store, request, release, layouts)
+        made.append(
+            store.build("delivery", {"release": release.key, **where}, lambda _: Outcome(where))
+        )
+
     # The gates compare with whatever is published now, so they are recorded but never reused.
-    identity = {"release": release.key, "findings": [asdict(finding) for finding in findings]}
-    verdict = Outcome({}, dict.fromkeys(steps.PUBLISHING.checks, findings))
-    made = [release, store.build("gates", identity, lambda out: verdict)]
+    own = {"watched": moves and bool(load_watchlist().entries_for(request.model))}
+    identity = {"release": release.key, "findings": [asdict(one) for one in findings], **own}
+    verdict = Outcome(own, dict.fromkeys(steps.PUBLISHING.checks, findings))
+    made.append(store.build("gates", identity, lambda out: verdict))
     if moves and passed(findings):
         # The pointer is the last thing written, so that a full disk can't fail a published run.
         build_plots(store, chain.extended(made))
         publish(store, request, chain.content, release, chain.keys, facts)
     return made
+
+
+def has_output(chain: Chain) -> bool:
+    """A trial never goes where the watch list puts its releases."""
+    request = chain.request
+    entry = load_watchlist().entry_for(request.model, request.format)
+    is_watched = entry is not None and request.output == entry.options.get("output")
+    return request.output is not None and (not is_watched or _moves_pointer(chain))
 
 
 def _assemble(store: Store, chain: Chain) -> Artifact:
@@ -51,6 +78,7 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
         facts = chain.facts(store)
         for layout in out.iterdir():
             write_card(layout, chain.request, facts, findings_of(chain.outcomes(store)))
+            write_recipe(layout, store, chain)
         link_tree(build_report(store, chain).folder, out)
         # Releases share files through hard links, so a write to one would damage the others.
         for file in (out / name for name in list_files(out)):
@@ -61,6 +89,8 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
 
 
 def _moves_pointer(chain: Chain) -> bool:
+    if chain.request.trial:
+        return False
     try:
         watched = freeze_request(chain.model, chain.request.format, {})
     except Refusal:

@@ -5,16 +5,22 @@ from typing import Any
 
 from quant_pipeline import report
 from quant_pipeline.findings import Outcome
+from quant_pipeline.report.server import FILE as REPORT_FILE
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Artifact, Store
 
-REPORT_FILE = "report.html"
+UNQUOTED = {"device", "promote", "trial", "ignore_estimates", "output", "public"}
+
+
+def report_of(store: Store, chain: Chain) -> Artifact:
+    """The artifact that has the chain's report."""
+    if chain.is_published(store):
+        return store.open("release", chain.keys["release"])
+    return build_report(store, chain)
 
 
 def report_url(store: Store, chain: Chain) -> str:
-    if chain.is_published(store):
-        return f"{store.open('release', chain.keys['release']).url}/{REPORT_FILE}"
-    return f"{build_report(store, chain).url}/{REPORT_FILE}"
+    return f"{report_of(store, chain).url}/{REPORT_FILE}"
 
 
 def build_report(store: Store, chain: Chain) -> Artifact:
@@ -23,7 +29,9 @@ def build_report(store: Store, chain: Chain) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.report.page import write_report
 
-        write_report(out / REPORT_FILE, chain.request, chain.outcomes(store))
+        manifests = {stage: store.manifest(stage, key) for stage, key in chain.keys.items()}
+        seconds = {stage: one.seconds for stage, one in manifests.items() if one}
+        write_report(out / REPORT_FILE, chain.request, chain.outcomes(store), seconds)
         return Outcome()
 
     return store.build("report", paperwork_identity(chain), make, resume=False)
@@ -45,6 +53,6 @@ def paperwork_identity(chain: Chain) -> dict[str, Any]:
     """Cards and reports quote the request and every measurement."""
     return {
         "version": report.VERSION,
-        "request": chain.request.model_dump(exclude={"device", "promote", "ignore_estimates"}),
+        "request": chain.request.model_dump(exclude=UNQUOTED),
         "inputs": chain.keys,
     }

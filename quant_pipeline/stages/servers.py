@@ -53,9 +53,10 @@ def server_shortages(
         )
         return
     needs, each = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
-    size = needs.source_bytes if request.compare_original else needs.bytes
+    compared = request.compare_original or request.task or request.measures_answers
+    size = needs.source_bytes if compared else needs.bytes
     if size > each * request.tp and not request.ignore_estimates:
-        what = "original, for --compare-original," if request.compare_original else "export"
+        what = "original, to compare with," if compared else "export"
         larger = (2**power for power in range(len(gpus).bit_length()))
         choices = [f"--tp {tp}" for tp in larger if size <= each * tp][:1]
         yield Refusal(

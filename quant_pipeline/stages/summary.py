@@ -1,13 +1,13 @@
 """The few figures that say what a chain produced."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
 from quant_pipeline.facts import EngineFacts, Facts, ReleaseFacts, facts_of
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.loadtest.launch import serve_command
+from quant_pipeline.output_names import HUB
 from quant_pipeline.report.figures import engines_of
 from quant_pipeline.result import Result
 from quant_pipeline.stages.chain import Chain
@@ -28,6 +28,8 @@ def headline_facts(facts: Facts) -> ReleaseFacts:
         "engines": {name: own["verdict"] for name, own in test.get("engines", {}).items()},
         "evidence": _of_each(engines_of(facts), "evidence"),
         "layouts": export.get("layouts", {}),
+        "tasks": facts.get("tasks", {}).get("tasks", {}),
+        "answers": facts.get("tasks", {}).get("answers"),
     }
 
 
@@ -41,22 +43,28 @@ def findings_of(outcomes: Mapping[str, Outcome]) -> list[Finding]:
     ]
 
 
-def summarize(store: Store, chain: Chain, copy: Path | None = None) -> Result:
-    """What the store says of a chain. With `copy`, paths point into that copy of the release."""
+def summarize(store: Store, chain: Chain) -> Result:
+    """What the store says of a chain. With an output, its paths point there."""
     request, outcomes = chain.request, chain.outcomes(store)
     facts, trials = headline_facts(facts_of(outcomes)), engines_of(facts_of(outcomes))
-    checkpoints, serve = {}, {}
+    checkpoints, serve, delivered = {}, {}, facts_of(outcomes).get("delivery", {})
     if chain.is_published(store):
-        place = copy or store.open("release", chain.keys["release"]).url
+        place = store.open("release", chain.keys["release"]).url
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
+        checkpoints |= delivered.get("checkpoints", {})
         serve = {
             engine: serve_command(engine.partition("@")[0], checkpoints[layout], request)
             for engine, layout in facts["layouts"].items()
         }
     report = report_url(store, chain) if "calibration" in chain.keys else None
+    output = delivered.get("url")
     findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(trials)))
     return Result(
-        report=str(copy / REPORT_FILE) if copy and checkpoints else report,
+        report=f"{output}/{REPORT_FILE}" if output and not output.startswith(HUB) else report,
+        output=output,
+        tasks={name: dict(one) for name, one in facts["tasks"].items()},
+        answers=dict(facts["answers"]) if facts["answers"] else None,
+        routing_changed=facts_of(outcomes).get("load_test", {}).get("routing_changed"),
         trial=any(finding.rule == rules.TRIAL.id for finding in findings),
         model=request.model,
         format=request.format,

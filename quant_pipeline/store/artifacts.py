@@ -105,16 +105,23 @@ class Store:
                 raise FailedArtifact(stage, manifest.outcome)
             return self._artifact(stage, key, manifest, reused=True)
 
-    def outcome(self, stage: str, key: str) -> Outcome | None:
-        """An artifact's facts and findings, whatever its verdict, without touching its files."""
+    def manifest(self, stage: str, key: str) -> Manifest | None:
+        """What is known of an artifact, whatever its verdict, without touching its files."""
         with explain_storage_faults(self.url):
-            manifest = read_manifest(self._place(stage, key) / MANIFEST)
+            return read_manifest(self._place(stage, key) / MANIFEST)
+
+    def keys(self, stage: str) -> list[str]:
+        with explain_storage_faults(self.url):
+            paths = (self.root / "artifacts" / stage).glob(f"*/{MANIFEST}")
+            return sorted(path.parent.name for path in paths)
+
+    def outcome(self, stage: str, key: str) -> Outcome | None:
+        manifest = self.manifest(stage, key)
         return manifest.outcome if manifest else None
 
     def url_of(self, stage: str, key: str) -> str | None:
-        """Where an artifact's files are, whatever its verdict."""
-        with explain_storage_faults(self.url):
-            manifest = read_manifest(self._place(stage, key) / MANIFEST)
+        """Where an artifact's files are."""
+        manifest = self.manifest(stage, key)
         return str(self._folders(stage, key, manifest)[0]) if manifest else None
 
     def holds(self, stage: str, key: str) -> bool:

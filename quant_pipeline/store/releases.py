@@ -16,7 +16,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.facts import ReleaseFacts
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
-from quant_pipeline.fs.files import Location, create_json, list_files, read_json
+from quant_pipeline.fs.files import Location, create_json, list_files, read_json, write_json
 from quant_pipeline.hub.names import is_on_hub, parse_model
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, FailedArtifact, MissingArtifact, Store
@@ -131,6 +131,17 @@ def _move(
         with explain_storage_faults(store.url):
             if create_json(path, _RELEASE.dump_python(release)):
                 return release
+
+
+def note_delivery(store: Store, output: str, key: str) -> None:
+    with explain_storage_faults(store.url):
+        write_json(store.root / "delivered" / value_digest(output), key)
+
+
+def last_delivered(store: Store, output: str) -> str | None:
+    """The key of the release that was last put there."""
+    with explain_storage_faults(store.url):
+        return read_json(store.root / "delivered" / value_digest(output))
 
 
 def history(store: Store, model: str, format: str) -> list[Release]:

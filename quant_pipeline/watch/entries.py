@@ -8,18 +8,16 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from quant_pipeline.hub.names import is_on_hub
-from quant_pipeline.request import Positive
+from quant_pipeline.request import Positive, Share
 
 MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 PLACEHOLDERS = ("checkpoint", "model", "revision", "format", "device")
 SHELL_OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>&1"}
-
-Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Rules(BaseModel):
@@ -31,8 +29,8 @@ class Rules(BaseModel):
     max_parameters: int | None = None
     # The gates that a checkpoint passes before the pointer moves.
     accept_contract: bool = False
-    max_kl_increase: Fraction | None = None
-    max_perplexity_increase: Fraction | None = None
+    max_kl_increase: Share | None = None
+    max_perplexity_increase: Share | None = None
     command: tuple[str, ...] = ()
     command_hours: Positive = 6
 
@@ -44,14 +42,6 @@ class Rules(BaseModel):
         if not match or not 1000 <= (count := float(match[1]) * MULTIPLIERS[match[2]]) < math.inf:
             raise ValueError("should be a count of parameters, such as 500M or 1.5B")
         return round(count)
-
-    @field_validator("max_kl_increase", "max_perplexity_increase", mode="before")
-    @classmethod
-    def _percent(cls, text: Any) -> float:
-        match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+)", str(text))
-        if not match:
-            raise ValueError("should be a share, such as 10% or 0.1")
-        return float(match[1]) / 100 if match[1] else float(match[2])
 
     @field_validator("command", mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """What a watched model's checkpoint must pass, beyond every run's checks, to be published."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from quant_pipeline import rules
 from quant_pipeline.facts import ReleaseFacts
@@ -14,14 +14,24 @@ from quant_pipeline.watch.watchlist import load_watchlist
 
 
 def check_gates(
-    store: Store, request: Request, content: str, checkpoint: Artifact, facts: ReleaseFacts
+    store: Store,
+    request: Request,
+    content: str,
+    checkpoint: Artifact,
+    facts: ReleaseFacts,
+    earlier: Sequence[Finding] = (),
 ) -> list[Finding]:
-    """Takes what `publish` takes. A model that isn't watched has no gates."""
+    """Takes what `publish` takes, and the run's findings. Only a watched model has gates."""
     entry = load_watchlist().entry_for(request.model, request.format)
     releases = history(store, request.model, request.format) if entry else []
     if entry is None or (releases and releases[-1].key == checkpoint.key):
         return []
     findings = list(_engines_that_did_not_run(entry.rules, facts))
+    findings += [
+        rules.GATE_UNDECIDED.error(one.subject, one.message, f"{one.fix} Or use --promote.")
+        for one in earlier
+        if one.rule == rules.TOO_FEW_ITEMS.id and not request.promote
+    ]
     # When a publisher withdraws a revision, the one before it returns, worse or not.
     returns = content in {release.content for release in releases}
     if releases and (releases[-1].content == content or not returns):

@@ -7,7 +7,8 @@ from quant_pipeline.request import Options, Request
 from quant_pipeline.watch.watchlist import load_watchlist
 
 # A run that differs only in these still follows the recipe.
-INCIDENTAL = {"device", "promote", "require_ran", "compare_original", "ignore_estimates"}
+INCIDENTAL = {"device", "promote", "trial", "require_ran", "compare_original", "ignore_estimates"}
+INCIDENTAL |= {"output", "public"}
 RECIPE = [name for name in Options.model_fields if name not in INCIDENTAL]
 
 
@@ -19,7 +20,10 @@ def with_watched_options(model: str, format: str, given: Mapping[str, Any]) -> d
     watched = dict(entry.options)
     if given.keys() & {"bits", "max_kl"}:
         watched |= {"bits": None, "max_kl": None}
-    if given.get("promote") or (format in entry.formats and not given.keys() & set(RECIPE)):
+    follows = format in entry.formats and not (given.keys() & set(RECIPE) or given.get("trial"))
+    if "output" in given:  # One place's being public says nothing of another's.
+        watched.pop("public", None)
+    if given.get("promote") or follows:
         # The gates would stop it at the end. This refuses a missing engine before any work.
         watched["require_ran"] = not entry.rules.accept_contract
     return watched | dict(given)

@@ -10,10 +10,11 @@ from typing import Any
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import is_on_hub
+from quant_pipeline.output_names import output_for
 from quant_pipeline.request import Options
 from quant_pipeline.steps import DATA, REHEARSED
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import Release, current, history
+from quant_pipeline.store.releases import Release, current, history, last_delivered
 from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.recipes import RECIPE
 from quant_pipeline.watch.survey import Survey
@@ -69,6 +70,10 @@ def is_settled(store: Store, target: Target) -> bool:
         releases = history(store, target.model, target.format)
         withdrawn = [earlier for earlier in releases if not earlier.restores][-1]
         return _serves(withdrawn, target) or _serves(release, target)
+    if output := target.options.output:
+        place = output_for(output, target.model, target.format)
+        if last_delivered(store, place) != release.key:
+            return False
     return _serves(release, target)
 
 

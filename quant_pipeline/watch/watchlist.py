@@ -15,6 +15,7 @@ from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location, locate
 from quant_pipeline.fs.home import home
 from quant_pipeline.hub.names import HUB_URL, parse_model
+from quant_pipeline.output_names import HUB, output_for
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.request import Options, parse_formats
 from quant_pipeline.watch.document import Value, read_document
@@ -22,10 +23,10 @@ from quant_pipeline.watch.entries import Entry, Rules, Watchlist, comparable, is
 
 LIMITS = ("max_active_runs", "checks_per_tick")
 # The gates decide what must have run, and the list's own recipe needs no promoting.
-OPTIONS = [name for name in Options.model_fields if name not in ("promote", "require_ran")]
+OPTIONS = [name for name in Options.model_fields if name not in ("promote", "trial", "require_ran")]
 SETTINGS = ["format", *OPTIONS, *Rules.model_fields]
-LISTS = ("format", "engine", "calibration", "concurrency", "layer")
-PLURALS = {"formats": "format", "engines": "engine", "layers": "layer"}
+LISTS = ("format", "engine", "calibration", "concurrency", "layer", "task")
+PLURALS = {"formats": "format", "engines": "engine", "layers": "layer", "tasks": "task"}
 # Misspelt, these still count as given, or their absence would hide mistakes or make false ones.
 NEEDED = ("defaults", "models", "model", "format", "evaluation")
 SEE_DOCS = "docs/operations.md describes every setting."
@@ -61,6 +62,7 @@ def _watchlist(document: Value, folder: Location) -> Watchlist:
     items = top["models"].items() if "models" in top else []
     entries = [(entry, item) for item in items if (entry := _entry(item, defaults, folder))]
     _report_overlaps(entries)
+    _report_shared_outputs(entries)
     limits = _parsed({name: top[name] for name in LIMITS if name in top}, folder)
     return Watchlist(tuple(entry for entry, _ in entries), **limits)
 
@@ -147,7 +149,13 @@ def _setting(name: str, value: Value, folder: Location) -> Any:
         return list(dict.fromkeys(str(parse_engine(engine)) for engine in setting))
     if name == "calibration":
         return [_beside(folder, source) for source in setting]
-    return _beside(folder, setting) if name == "evaluation" else setting
+    if name == "output" and "://" not in setting:
+        return (
+            os.path.normpath(folder / Path(setting).expanduser())
+            if isinstance(folder, Path)
+            else setting
+        )
+    return _beside(folder, setting) if name in ("evaluation", "task_path") else setting
 
 
 def _beside(folder: Location, text: str) -> str:
@@ -185,10 +193,27 @@ def _report_conflicts(entry: Entry, fields: Fields, item: Value) -> None:
     if entry.is_pattern and entry.options.get("trust_remote_code"):
         cause = "a pattern can't trust code that has yet to be written."
         fields["trust_remote_code"].report(cause, "List that model by name.")
+    for name in fields.keys() & {"min_recovery", "task_limit"} if "task" not in fields else ():
+        fields[name].report(f"{name} is set, but no task is.", "Name one with `tasks`.")
+    output = entry.options.get("output", "")
+    if output.startswith(HUB) and len(entry.formats) > 1 and "{format}" not in output:
+        fields["output"].report("a repository holds one format.", "Put {format} in its name.")
+    if output and entry.is_pattern and "{model}" not in output:
+        fields["output"].report("a pattern's models would share one place.", "Put {model} in it.")
     for gate in ("max_kl_increase", "max_perplexity_increase"):
         if gate in fields and "evaluation" not in fields:
             cause = f"{gate} compares releases on the same text."
             fields[gate].report(cause, "Name that text with `evaluation`.")
+
+
+def _report_shared_outputs(entries: list[tuple[Entry, Value]]) -> None:
+    owners: dict[str, str] = {}
+    for entry, item in entries:
+        if (output := entry.options.get("output")) and not entry.is_pattern:
+            places = (output_for(output, entry.model, format) for format in entry.formats)
+            if others := {owners.setdefault(one, entry.model) for one in places} - {entry.model}:
+                cause = f"{entry.model} would be released where {min(others)} is."
+                item.report(cause, "Put {model} in `output`, or give each its own.")
 
 
 def _report_overlaps(entries: list[tuple[Entry, Value]]) -> None:

@@ -157,7 +157,7 @@ def test_a_refit_follows_a_mixed_plan(llama, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", ["gptq", "best"])
+@pytest.mark.parametrize("method", ["gptq", "best", "max"])
 def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     llama, tmp_path, monkeypatch, method, device
 ):

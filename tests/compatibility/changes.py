@@ -1,5 +1,7 @@
 """How a JSON value differs from its recorded self. Additions don't count."""
 
+import re
+
 
 def changes(old, new, place=""):
     """A line for each key that has gone, and for each value that is another."""
@@ -9,8 +11,20 @@ def changes(old, new, place=""):
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         found, pairs = [], zip(range(len(old)), old, new, strict=True)
     else:
-        return [] if old == new else [f"{place} was {old!r}, and is {new!r}"]
+        return (
+            []
+            if old == new or _accepts_more(old, new)
+            else [f"{place} was {old!r}, and is {new!r}"]
+        )
     return found + [line for key, *pair in pairs for line in changes(*pair, f"{place}/{key}")]
+
+
+def _accepts_more(old, new):
+    """An argument may become optional, and a list in run config may take a single value too."""
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    lone_too = re.sub(r"^Noneable\.ScalarUnion\.(?:String|Int)-(Array\.)", r"Noneable.\1", new)
+    return new == old.removesuffix(", required") or lone_too == old
 
 
 def keys_of(value):

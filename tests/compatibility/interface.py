@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 
 import click
+import dagster as dg
 
 from quant_pipeline import api, definitions
 from quant_pipeline.cli.main import main
@@ -85,7 +86,9 @@ def _dagster(defs):
 
 
 def _config(resource):
-    fields = resource.get_resource_definition().config_schema.config_type.fields
+    if not isinstance(resource, dg.ResourceDefinition):
+        resource = resource.get_resource_definition()
+    fields = resource.config_schema.config_type.fields
     return {
         name: field.config_type.key + ", required" * field.is_required
         for name, field in fields.items()

@@ -7,11 +7,12 @@ from scipy.stats import spearmanr
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
+from quant_pipeline.models.gradients import fisher_direction
 from quant_pipeline.models.layer import Layer
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.checks import check_loss
-from quant_pipeline.search.fisher import Sensitivity, fisher_direction, streamed_sensitivity
+from quant_pipeline.search.fisher import Sensitivity, streamed_sensitivity
 from quant_pipeline.search.scores import group_gains, load_scores
 from quant_pipeline.search.space import Space
 from quant_pipeline.search.trials import measure

@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.reference import Reference
+from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.search.checks import check_groups
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.fisher import Sensitivity
-from quant_pipeline.search.max_kl import margin
 from quant_pipeline.search.scores import group_gains
 from quant_pipeline.search.search import search
 from quant_pipeline.search.space import Space
+from quant_pipeline.search.trials import measure
 from quant_pipeline.steps import SEARCH
 
 
@@ -94,14 +96,16 @@ def test_best_is_refitted_to_its_plan(case):
 def test_max_kl_finds_a_small_plan_that_meets_it(case, share):
     limit = share * measured(case().search(bits=6)[0])["uniform"]
 
-    outcome, _ = case().search(max_kl=limit)
+    outcome, chosen = case().search(max_kl=limit)
 
     facts = outcome.facts
     target = limit * (1 - facts["margin"])
     assert outcome.passed and facts["kl"] <= target
     assert facts["bits"] < 8
-    smaller = case().search(bits=max(4.5, facts["bits"] - 0.5))[0]
-    assert smaller.facts["kl"] > target
+    smaller = case().search(bits=max(4.5, facts["bits"] - 0.5))[1]
+    held_out = Reference.run(StreamedModel(case().source, "cpu"), case().tokens["held_out"])
+    assert measure(held_out, chosen).kl == pytest.approx(facts["kl"])
+    assert measure(held_out, smaller).kl > target
 
 
 def test_a_loose_limit_needs_no_widening(case):
@@ -114,12 +118,6 @@ def test_an_unreachable_limit_fails_and_names_the_best_kl(case):
     (finding,) = outcome.checks["budget_holds"]
     assert not outcome.passed
     assert f"best KL possible is {outcome.facts['kl']:.4g}, at 8.00 bits" in finding.message
-
-
-def test_the_margin_grows_with_the_spread_and_shrinks_with_more_text():
-    steady, varied = [1.0, 1.1] * 4, [0.9, 1.1] * 4
-    assert margin(steady, 8) < margin(varied, 8)
-    assert margin(varied * 4, 32) < margin(varied, 8)
 
 
 def test_a_budget_below_the_uniform_plan_fails_its_check(case):

@@ -128,7 +128,7 @@ def try_embedded(
 
 
 def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
-    prompts = [_encode(setup.tokenizer, prompt) for prompt in PROMPTS]
+    prompts = [encode_prompt(setup.tokenizer, prompt) for prompt in PROMPTS]
     length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
     answers = process.call("generate", prompts=prompts, length=length)
     if setup.illustrated is not None:
@@ -136,26 +136,28 @@ def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
     return answers
 
 
-def _encode(tokenizer: Any, prompt: str) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: str, thinking: bool = False) -> list[int]:
+    """With `thinking`, the model reasons first if its template usually has it do so."""
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt)
     turn = as_template_reads(tokenizer, [{"role": "user", "content": prompt}])
+    options = {} if thinking else {"enable_thinking": False}
     chat = tokenizer.apply_chat_template(
-        turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
+        turn, add_generation_prompt=True, tokenize=False, **options
     )
     return tokenizer.encode(chat, add_special_tokens=False)
 
 
 def _loader(setup: TrialSetup) -> str:
+    return usual_loader(setup.model.skeleton, with_images=bool(setup.model.images))
+
+
+def usual_loader(skeleton: Any, with_images: bool) -> str:
     """The class that users would reach for."""
-    config, declared = setup.model.skeleton.config, type(setup.model.skeleton).__name__
+    config, declared = skeleton.config, type(skeleton).__name__
     has_auto_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_remote = not hasattr(transformers, declared)
-    return (
-        "AutoModelForCausalLM"
-        if (has_auto_class and not setup.model.images) or is_remote
-        else declared
-    )
+    return "AutoModelForCausalLM" if (has_auto_class and not with_images) or is_remote else declared
 
 
 def _load(

@@ -1,6 +1,5 @@
-"""`--output`: a copy of a release that is the user's to change."""
+"""A copy of a release in a local folder, which is the user's to change."""
 
-import re
 import shutil
 import stat
 import tempfile
@@ -15,16 +14,10 @@ RECORD = ".quant-pipeline.json"
 ANOTHER = "Choose another --output."
 
 
-def output_folder(output: Path, format: str) -> Path:
+def output_folder(output: Path) -> Path:
     """Where the copy will go, links followed. Refuses now whatever would fail after the work."""
-    # A Path has made "s3:/bucket" of "s3://bucket".
-    if url := re.match(r"(?i)([a-z][a-z0-9+.-]+):(/|$)", str(output)):
-        raise Refusal(
-            f"--output takes a local folder, and this is a {url[1]}:// URL.",
-            "Give a folder. To publish on S3, give --store s3://BUCKET/PATH.",
-        )
     try:
-        target = (output.expanduser() / format).resolve()
+        target = output.expanduser().resolve()
         existing = next(path for path in (target, *target.parents) if path.exists())
         if not existing.is_dir():
             raise Refusal(f"{existing} is a file, not a folder.", ANOTHER)
@@ -37,7 +30,7 @@ def output_folder(output: Path, format: str) -> Path:
         _refuse_foreign_files(target)
     except (OSError, RuntimeError) as error:  # A loop of links is a RuntimeError.
         reason = getattr(error, "strerror", None) or error
-        raise Refusal(f"{output / format} can't be written: {reason}.", ANOTHER) from error
+        raise Refusal(f"{output} can't be written: {reason}.", ANOTHER) from error
     return target
 
 

@@ -1,0 +1,83 @@
+"""What `engine_load_test` shows: first the result in words, then the formats side by side."""
+
+from typing import Any
+
+import dagster as dg
+from rich.filesize import decimal
+
+from quant_pipeline.assets.metadata import figures, plots, table
+from quant_pipeline.findings import Outcome
+from quant_pipeline.report.figures import MEASURES, answers_text, headline_numbers, task_rows
+from quant_pipeline.report.server import report_link
+from quant_pipeline.result import Result
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.comparison import published_entries
+from quant_pipeline.stages.reports import report_of
+from quant_pipeline.stages.summary import summarize
+from quant_pipeline.store.artifacts import Store
+
+
+def describe_result(store: Store, chain: Chain) -> dict[str, Any]:
+    result, facts = summarize(store, chain), chain.facts(store)
+    metadata = _headline(result)
+    metadata["report"] = dg.MetadataValue.url(report_link(store, report_of(store, chain)))
+    if rows := task_rows(facts.get("tasks", {}).get("tasks", {})):
+        metadata["tasks"] = table(rows)
+    if answers := answers_text(facts.get("tasks", {}).get("answers")):
+        metadata["answers"] = answers
+    metadata |= _comparison(store, result.model) | plots(store, chain)
+    for name, levels in result.load.items():
+        metadata[f"load/{name}"] = table(levels)
+    # For programs, and for Dagster's plots over time.
+    metadata |= {"published": bool(result.checkpoints) and not result.trial, "trial": result.trial}
+    metadata |= figures(headline_numbers(facts))
+    return metadata | {f"verdict/{name}": verdict for name, verdict in result.engines.items()}
+
+
+def _headline(result: Result) -> dict[str, Any]:
+    status = "Trial: the published pointer did not move" if result.trial else result.status.title()
+    warnings = sum(finding.severity == "warning" for finding in result.findings)
+    # A path is shown with a button that copies it.
+    copyable = {
+        **{f"Checkpoint, {layout}": place for layout, place in result.checkpoints.items()},
+        **({"Released to": result.output} if result.output else {}),
+    }
+    return {
+        "Result": status + (f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""),
+        **{label: dg.MetadataValue.path(text) for label, text in copyable.items()},
+        "Size": f"{decimal(result.bytes or 0)}, from {decimal(result.source_bytes or 0)}, at "
+        f"{result.bits:.2f} bits a weight",
+        "KL": f"{result.kl:.4f} nats a token",
+        "Verdicts": ", ".join(f"{name}: {verdict}" for name, verdict in result.engines.items()),
+        **{f"Serve on {name}": dg.MetadataValue.path(text) for name, text in result.serve.items()},
+    }
+
+
+def _comparison(store: Store, model: str) -> dict[str, Any]:
+    """Of what is published by now, so that a backfill's last run has every format."""
+    entries = [one for one in published_entries(store, model) if {"bytes", "kl"} <= one.keys()]
+    if len(entries) < 2:
+        return {}
+    points = [(entry["format"], entry["bytes"], entry["kl"]) for entry in entries]
+
+    def draw(_: object) -> Outcome:
+        from quant_pipeline.report.plots import comparison_as_markdown
+
+        return Outcome({"picture": comparison_as_markdown(points)})
+
+    rows = [
+        {
+            "Format": entry["format"],
+            **{
+                MEASURES[key].label: MEASURES[key].show(entry[key])
+                for key in ("bytes", "bits", "kl")
+            },
+            "Method": entry["method"],
+            "Text": str(entry["text"])[:8],
+        }
+        for entry in entries
+    ]
+    picture = store.build("plots", {"comparison": points}, draw, resume=False).outcome.facts[
+        "picture"
+    ]
+    return {"Formats compared": table(rows), "Size against KL": dg.MetadataValue.md(picture)}

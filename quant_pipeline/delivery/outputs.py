@@ -1,0 +1,52 @@
+"""Each kind of output, and the store's note of which release each place was last given."""
+
+from pathlib import Path
+
+from quant_pipeline.delivery.bucket import check_prefix, upload_release
+from quant_pipeline.delivery.folder import copy_release, output_folder
+from quant_pipeline.delivery.repository import check_repository, commit_release
+from quant_pipeline.facts import DeliveryFacts
+from quant_pipeline.hub.names import short_name
+from quant_pipeline.output_names import HUB, S3, output_for
+from quant_pipeline.request import Request
+from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.releases import note_delivery
+
+
+def check_output(request: Request) -> None:
+    """Refuses now whatever would fail after the work."""
+    place = _place(request)
+    if place.startswith(HUB):
+        check_repository(place.removeprefix(HUB), _owner(request), request.public)
+    elif place.startswith(S3):
+        check_prefix(place, _owner(request))
+    else:
+        output_folder(Path(place))
+
+
+def deliver(store: Store, request: Request, release: Artifact, layouts: list[str]) -> DeliveryFacts:
+    """Doing so twice changes nothing. `layouts` has the first engine's first."""
+    url = place = _place(request)
+    if place.startswith(HUB):
+        name = place.removeprefix(HUB)
+        commit_release(release.folder, name, _owner(request), layouts[0], request.public)
+        # Loaders take a repository by its id, and a folder in it by `subfolder`.
+        checkpoints = {layouts[0]: name}
+    else:
+        if place.startswith(S3):
+            url = upload_release(release.folder, place, _owner(request), layouts)
+        else:
+            copy_release(release.folder, target := output_folder(Path(place)))
+            url = str(target)
+        checkpoints = {layout: f"{url}/{layout}" for layout in layouts}
+    note_delivery(store, place, release.key)
+    return {"url": url, "checkpoints": checkpoints}
+
+
+def _place(request: Request) -> str:
+    assert request.output
+    return output_for(request.output, request.model, request.format)
+
+
+def _owner(request: Request) -> dict[str, str]:
+    return {"model": short_name(request.model), "format": request.format}

@@ -1,0 +1,93 @@
+"""`recipe.yaml`: all that it takes to make a release again, and nothing private."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from quant_pipeline.devices.gpus import device_names, gpu_name
+from quant_pipeline.errors import Refusal
+from quant_pipeline.fs.files import replacing
+from quant_pipeline.hub.names import short_name
+from quant_pipeline.request import Options
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.watch.recipes import RECIPE
+
+FILE, FORMAT_VERSION, MOST_BYTES = "recipe.yaml", 1, 1 << 20
+LIBRARIES = ("quant-pipeline", "torch", "transformers", "compressed-tensors", "tokenizers", "numba")
+HEADING = "# `quant-pipeline run --recipe recipe.yaml` makes this checkpoint again.\n"
+
+
+class Text(BaseModel):
+    # Of all the tokens, and what pins each source's contents.
+    digest: str
+    calibration: list[dict[str, Any] | str]
+    evaluation: dict[str, Any] | str | None
+
+
+class RecipeFile(BaseModel):
+    recipe_version: int
+    # A hub id, or the last name of a folder or URL, whose `revision` is its files' digest.
+    model: str
+    on_hub: bool
+    revision: str
+    format: str
+    options: dict[str, Any]
+    text: Text
+    made_on: str
+    libraries: dict[str, str]
+
+
+def write_recipe(folder: Path, store: Store, chain: Chain) -> None:
+    request, dataset = chain.request, store.manifest("dataset", chain.keys["dataset"])
+    assert dataset
+    text, options = dataset.identity["text"], request.model_dump(include=set(RECIPE))
+    for name in ("evaluation", "task_path"):
+        options[name] = options[name] and short_name(options[name])
+    options["calibration"] = [*map(short_name, request.calibration)]
+    recipe = RecipeFile(
+        recipe_version=FORMAT_VERSION,
+        model=short_name(request.model),
+        on_hub=short_name(request.model) == request.model,
+        revision=request.revision,
+        format=request.format,
+        options=options,
+        text=Text(digest=dataset.outcome.facts["digest"], **text),
+        made_on=f"{len(device_names(request.device))} x {gpu_name(request.device) or 'cpu'}",
+        libraries=installed_libraries(),
+    )
+    with replacing(folder / FILE) as draft:
+        draft.write_text(HEADING + yaml.safe_dump(recipe.model_dump(), sort_keys=False), "utf-8")
+
+
+def installed_libraries() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES}
+
+
+def read_recipe(path: Path) -> RecipeFile:
+    """`path` may also be the checkpoint's folder."""
+    path = path / FILE if path.is_dir() else path
+    fix = f"Give --recipe the {FILE} of a release."
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise Refusal(f"{path} is too large to be a recipe.", fix)
+        recipe = RecipeFile.model_validate(yaml.safe_load(path.read_bytes()))
+    except OSError as error:
+        raise Refusal(f"{path} can't be read: {error.strerror}.", fix) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Refusal(f"{path} is not YAML: {' '.join(str(error).split())[:300]}.", fix) from None
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        where = ".".join(map(str, mistake["loc"])) or "its top level"
+        raise Refusal(
+            f"{path} is not a recipe: at {where}, {mistake['msg'].lower()}.", fix
+        ) from None
+    if recipe.recipe_version > FORMAT_VERSION:
+        raise Refusal(f"{path} was written by a newer quant-pipeline.", "Upgrade.")
+    # A stranger's file must not choose where a release goes, or which pointer moves.
+    if others := recipe.options.keys() & Options.model_fields.keys() - {*RECIPE}:
+        raise Refusal(f"{path} sets {min(others)}, which no recipe holds.", "Remove that line.")
+    return recipe

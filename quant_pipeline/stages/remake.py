@@ -1,0 +1,89 @@
+"""`run --recipe`: from a release's recipe back to the request that made it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline import rules
+from quant_pipeline.data.sources import SELF, open_source
+from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding
+from quant_pipeline.hub.fetch import ModelRef, resolve_model
+from quant_pipeline.request import Options, flag, parse_options
+from quant_pipeline.stages.freeze import freeze_request
+from quant_pipeline.stages.recipe_file import FILE, RecipeFile, installed_libraries, read_recipe
+from quant_pipeline.watch.recipes import RECIPE
+
+# Each lets someone's code run, so only the person at the keyboard may set it.
+RUNS_CODE = ("trust_remote_code", "task_path")
+
+
+def recipe_request(
+    recipe: RecipeFile, path: Path, model: str | None, typed: Mapping[str, Any]
+) -> tuple[ModelRef, Options]:
+    """What was `typed` wins. A recipe names files without their folders, so it may have to."""
+    for name in RUNS_CODE:
+        if recipe.options.get(name) and name not in typed:
+            raise Refusal(
+                f"The recipe was made with {flag(name)}.", "Give it again if you trust it."
+            )
+    beside = path if path.is_dir() else path.parent
+    stated = parse_options(recipe.options)
+    found: dict[str, Any] = {}
+    if "calibration" not in typed:
+        pairs = zip(stated.calibration, recipe.text.calibration, strict=False)
+        found["calibration"] = [_text(name, pin, beside, "calibration") for name, pin in pairs]
+    if stated.evaluation and "evaluation" not in typed:
+        found["evaluation"] = _text(stated.evaluation, recipe.text.evaluation, beside, "evaluation")
+    budget = dict.fromkeys(["bits", "max_kl"]) if typed.keys() & {"bits", "max_kl"} else {}
+    options = parse_options(recipe.options | found | budget | dict(typed))
+    source = _model(recipe, model, beside)
+    watched = freeze_request(source, recipe.format, options.model_dump(exclude_none=True))
+    for name in RECIPE:
+        if getattr(options, name) is None and getattr(watched, name) is not None:
+            cause = f"The watch list sets {name} for {source.name}, and the recipe doesn't."
+            raise Refusal(cause, "Run it with another QUANT_PIPELINE_HOME.")
+    return source, options
+
+
+def differences(recipe: RecipeFile, checkpoint: str | None) -> Iterator[Finding]:
+    """Why the weights may not be the recipe's, byte for byte."""
+    pairs = {name: (recipe.libraries.get(name), now) for name, now in installed_libraries().items()}
+    if checkpoint and Path(checkpoint, FILE).exists():
+        made = read_recipe(Path(checkpoint))
+        pairs["the tokens' digest"] = recipe.text.digest[:16], made.text.digest[:16]
+        pairs["the device"] = recipe.made_on, made.made_on
+    for subject, (then, now) in pairs.items():
+        if then != now:
+            message = f"The recipe has {then}, and this run {now}, so the weights may differ."
+            yield rules.RECIPE_DIFFERS.warning(subject, message)
+
+
+def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:
+    if recipe.on_hub and typed in (None, recipe.model):
+        return resolve_model(f"{recipe.model}@{recipe.revision}")
+    if not (place := typed or _nearby(recipe.model, beside)):
+        cause = f"The recipe was made from a folder named {recipe.model}, and none is here."
+        raise Refusal(cause, "Give its path or URL as MODEL.")
+    model = resolve_model(place)
+    if not recipe.on_hub and model.revision != recipe.revision:
+        cause = f"{model.name} holds other files than those that the recipe was made from."
+        raise Refusal(cause, "Give that model, or leave out --recipe.")
+    return model
+
+
+def _text(name: str, pin: Any, beside: Path, option: str) -> str:
+    if pin == SELF or "hub" in pin:
+        return name
+    if not (place := _nearby(name, beside)):
+        cause = f"The recipe's text, {name}, is neither here nor beside the recipe."
+        raise Refusal(cause, f"Give its path or URL with {flag(option)}.")
+    if open_source(place).identity() != pin:
+        cause = f"{place} has changed since the recipe was made."
+        raise Refusal(cause, f"Give the text with {flag(option)}, even if it is this file.")
+    return place
+
+
+def _nearby(name: str, beside: Path) -> str | None:
+    places = (folder / Path(name).name for folder in (Path.cwd(), beside))
+    return next((str(place.absolute()) for place in places if place.exists()), None)

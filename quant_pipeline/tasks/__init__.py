@@ -1,0 +1,1 @@
+"""Task scores and answers' length, of the checkpoint against the original."""

@@ -1,0 +1,162 @@
+"""Scoring one model on a request's tasks and prompts, on the engine that will serve it."""
+
+import json
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.engines.engine import SERVERS, parse_engine
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.findings import Outcome
+from quant_pipeline.loadtest.launch import emulation_obstacle, how_to_run, runners_for
+from quant_pipeline.loadtest.launcher import Launchers, find_installation
+from quant_pipeline.loadtest.logs import READ_THE_LOG, EngineFailure, explain_failure
+from quant_pipeline.loadtest.runner import HOST, run_probe
+from quant_pipeline.request import Request
+from quant_pipeline.tasks.answers import prompt_texts
+from quant_pipeline.tasks.job import Job, Listed, Scored
+
+SCORES = "scores.json"
+# Prompts, and the cap on their answers.
+USUAL_ANSWERS = {"cuda": (256, 4096), "cpu": (32, 256)}
+# Of a server, beside the answers' cap. lm-eval cuts a longer prompt from the left.
+CONTEXT = 4096
+MOST_SECONDS = 7 * 24 * 3600
+# lm-eval's client would send loopback traffic to a proxy, along with any key for OpenAI.
+ENVIRONMENT = {
+    "no_proxy": HOST,
+    "NO_PROXY": HOST,
+    "OPENAI_API_KEY": "none",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def answer_size(request: Request) -> tuple[int, int]:
+    """How many prompts are answered, in at most how many tokens."""
+    count, cap = USUAL_ANSWERS[device_kind(request.device)]
+    wanted = request.answers or count, request.answer_tokens or cap
+    return wanted if request.measures_answers else (0, 0)
+
+
+def list_tasks(request: Request) -> dict[str, Listed]:
+    """Refuses a task that is unknown, can't be built or has no recovery."""
+    if not request.task:
+        return {}
+    if not find_spec("lm_eval"):
+        raise Refusal("--task needs lm-eval.", "Install it: pip install 'quant-pipeline[tasks]'.")
+    if request.task_path and not Path(request.task_path).is_dir():
+        cause = f"--task-path {request.task_path} is not a folder."
+        raise Refusal(cause, "Give the folder that holds the tasks' YAML files.")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return _run(_job(request), Path(folder), {})
+        except EngineFailure as failure:
+            said = explain_failure("lm-eval", failure).message.rpartition("Its log says: ")[2]
+            kind = Unavailable if "ConnectionError" in said else Refusal
+            fix = "Check the task's YAML file, and that its data set can be read from here."
+            raise kind(f"lm-eval can't build {', '.join(request.task)}: {said}.", fix) from None
+
+
+def scoring_engine(
+    request: Request, launchers: Launchers, listed: dict[str, Listed], source_bytes: int
+) -> str:
+    """The first engine whose server can do it, or else the embedded one."""
+    scores_prompts = any(one["needs_log_probabilities"] for one in listed.values())
+    embedded = None
+    for engine in request.engine:
+        name, runners = (
+            parse_engine(engine).name,
+            runners_for(engine, request, launchers, source_bytes),
+        )
+        embedded = engine if runners.embedded else embedded
+        is_able = name != "transformers" and (SERVERS[name].score_prompt or not scores_prompts)
+        installed = find_installation(name, runners.server) if runners.server and is_able else None
+        if installed and not emulation_obstacle(installed, source_bytes):
+            return engine
+    if embedded:
+        return embedded
+    needs = "gives a prompt's log probabilities" if scores_prompts else "answers"
+    raise Refusal(
+        f"Tasks and answers need an engine that {needs} here, and {', '.join(request.engine)} "
+        "doesn't.",
+        f"{how_to_run('vllm', or_emulate=True)} Or add transformers to --engine.",
+    )
+
+
+def evaluate(
+    request: Request,
+    engine: str,
+    launchers: Launchers,
+    folder: Path,
+    is_original: bool,
+    out: Path,
+    devices: list[str],
+) -> Outcome:
+    import torch
+
+    from quant_pipeline.data.tokenizer import Tokenizer
+    from quant_pipeline.loadtest.embedded.trial import encode_prompt, usual_loader
+    from quant_pipeline.loadtest.server import ServerUnderTest
+    from quant_pipeline.models.skeleton import build_skeleton
+
+    name, (count, cap) = parse_engine(engine).name, answer_size(request)
+    tokenizer = Tokenizer(folder, request.trust_remote_code).inner
+    prompts = [encode_prompt(tokenizer, text, thinking=True) for text in prompt_texts(count)]
+    job = replace(_job(request), folder=str(folder.absolute()), prompts=prompts, answer_tokens=cap)
+    try:
+        if name == "transformers":
+            # transformers can't read every quantized source, and rounds the inputs of some.
+            decoded = is_original and released_as(folder)
+            loader = None if decoded else usual_loader(build_skeleton(folder), with_images=False)
+            job = replace(job, loader=loader, device=devices[0], threads=torch.get_num_threads())
+            torch.cuda.empty_cache()
+            _run(job, out, {})
+        else:
+            installed = find_installation(name, launchers[name])
+            server = ServerUnderTest(installed, request, tuple(devices), out, context=CONTEXT + cap)
+            server = server.with_options(kv_cache=None) if is_original else server
+            with server.serving(folder) as running:
+                reach = {
+                    "context": server.context_for(folder),
+                    "concurrency": max(request.concurrency),
+                }
+                _run(replace(job, port=running.port, **reach), out, ENVIRONMENT)  # type: ignore[arg-type]
+    except EngineFailure as failure:
+        subject = "the original" if is_original else "the checkpoint"
+        message = f"It could not be scored. {explain_failure(name, failure).message}"
+        return Outcome(
+            {}, {"tasks_recover": [rules.TASKS_RAN.error(subject, message, READ_THE_LOG)]}
+        )
+    return Outcome()
+
+
+def load_scored(folder: Path) -> Scored:
+    return json.loads((folder / SCORES).read_text())
+
+
+def _job(request: Request) -> Job:
+    trust = request.trust_remote_code
+    return Job(request.task, request.task_path, request.task_limit, trust_remote_code=trust)
+
+
+def _run(job: Job, out: Path, variables: dict[str, str]) -> Any:
+    out.mkdir(parents=True, exist_ok=True)
+    (asked := out / "job.json").write_text(json.dumps(asdict(job)))
+    environment = ["env", *(f"{name}={value}" for name, value in variables.items())]
+    worker = [
+        sys.executable,
+        "-P",
+        "-m",
+        "quant_pipeline.tasks.worker",
+        str(asked),
+        str(out / SCORES),
+    ]
+    if refusal := run_probe([*environment, *worker], out / "lm-eval.log", MOST_SECONDS):
+        raise Refusal(*refusal)
+    return json.loads((out / SCORES).read_text())

@@ -1,0 +1,125 @@
+"""lm-eval's side: finding tasks, choosing their metric, and reading each item's score."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lm_eval import simple_evaluate
+from lm_eval.tasks import TaskManager
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.tasks.job import Item, Job, Listed
+
+# lm-eval's own default, which picks the few-shot examples.
+FEWSHOT_SEED = 1234
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Tasks whose items are pooled under one name."""
+
+    tasks: list[Any]
+    metric: str
+    filter: str
+
+
+def describe(job: Job) -> dict[str, Listed]:
+    """Builds every prompt, so that a task's mistakes show before any work."""
+    listed: dict[str, Listed] = {}
+    for name, suite in _suites(_manager(job), job.tasks):
+        prompts, items = [], 0
+        for task in suite.tasks:
+            task.set_fewshot_seed(FEWSHOT_SEED)
+            task.build_all_requests(limit=job.limit)
+            prompts.append(
+                _digest([(one.args, task.doc_to_target(one.doc)) for one in task.instances])
+            )
+            items += len({one.doc_id for one in task.instances})
+        kinds = {task.OUTPUT_TYPE for task in suite.tasks}
+        listed[name] = {
+            "metric": suite.metric if suite.filter == "none" else f"{suite.metric},{suite.filter}",
+            "items": items,
+            "digest": value_digest(prompts),
+            "needs_log_probabilities": kinds != {"generate_until"},
+        }
+    return listed
+
+
+def score(job: Job, model: Any) -> dict[str, list[Item]]:
+    manager, scored = _manager(job), {}
+    for name, suite in _suites(manager, job.tasks):
+        results = simple_evaluate(
+            model, tasks=suite.tasks, limit=job.limit, bootstrap_iters=0, task_manager=manager
+        )
+        scored[name] = [
+            _item(sample, suite.metric, task.OUTPUT_TYPE)
+            for task in suite.tasks
+            for sample in results["samples"][task.task_name]
+            if sample["filter"] == suite.filter
+        ]
+    return scored
+
+
+def _manager(job: Job) -> Any:
+    # Indexing lm-eval's own thousands of tasks takes a while.
+    manager = TaskManager(include_path=job.task_path, include_defaults=False)
+    if not all(name in manager.all_subtasks for name in job.tasks):
+        manager = TaskManager(include_path=job.task_path)
+    for name in (name for name in job.tasks if name not in manager.all_tasks):
+        by_lower_case = {known.lower(): known for known in manager.all_tasks}
+        close = difflib.get_close_matches(name.lower(), by_lower_case, 1)
+        fix = f"Did you mean {by_lower_case[close[0]]}? " if close else ""
+        fix += "`lm_eval ls tasks` lists them, and --task-path adds your own."
+        raise Refusal(f"lm-eval has no task named {name!r}.", fix)
+    return manager
+
+
+def _suites(manager: Any, names: list[str]) -> Iterator[tuple[str, Suite]]:
+    """A group is pooled where that gives lm-eval's own figure. Otherwise its tasks stand alone."""
+    for name in names:
+        loaded = manager.load([name])
+        averages = [(one.aggregate_metric_list or [None])[0] for one in loaded["groups"].values()]
+        tasks = [*loaded["tasks"].values()]
+        if averages and all(one and one.weight_by_size for one in averages):
+            suites = [_suite(task, averages[0].metric) for task in tasks]
+            if len({(suite.metric, suite.filter) for suite in suites}) == 1:
+                yield name, Suite(tasks, suites[0].metric, suites[0].filter)
+                continue
+        yield from ((task.task_name, _suite(task)) for task in tasks)
+
+
+def _suite(task: Any, wanted: str = "") -> Suite:
+    """Its first filter, and the first of its metrics that is a mean of items' scores."""
+    is_unsafe = getattr(task, "UNSAFE_CODE", False)
+    if is_unsafe or getattr(task, "MULTIMODAL", False):
+        what = "runs the code that a model writes" if is_unsafe else "needs images or sound"
+        raise Refusal(f"The task {task.task_name} {what}.", "Run it in a watch list's `command`.")
+    metrics = [
+        metric
+        for metric, aggregate in task.aggregation().items()
+        if aggregate.__name__ == "mean" and task.higher_is_better().get(metric)
+    ]
+    if not metrics:
+        raise Refusal(
+            f"No metric of {task.task_name} is a mean of items' scores in which higher is better, "
+            "so it has no recovery.",
+            "Choose a task that has acc or exact_match. Every run reports perplexity.",
+        )
+    return Suite([task], wanted if wanted in metrics else metrics[0], task._filters[0].name)
+
+
+def _item(sample: dict[str, Any], metric: str, kind: str) -> Item:
+    answer = sample["filtered_resps"]
+    if kind == "multiple_choice":
+        answer = max(range(len(answer)), key=lambda choice: sample["filtered_resps"][choice][0])
+    elif kind != "generate_until":
+        answer = None
+    own = float(sample[metric])
+    return {"score": own, "answer": _digest([answer, own]), "response": _digest(sample["resps"])}
+
+
+def _digest(value: Any) -> str:
+    return value_digest(json.dumps(value, default=str))

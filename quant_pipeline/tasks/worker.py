@@ -1,0 +1,93 @@
+"""The evaluation's own process: lm-eval seeds every generator, and runs a task's own Python.
+
+python -m quant_pipeline.tasks.worker JOB RESULT
+"""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.errors import Refusal
+from quant_pipeline.loadtest.runner import HOST, PROBE_RESULT, RunningServer
+from quant_pipeline.tasks.answers import describe_answer
+from quant_pipeline.tasks.job import Job, Scored
+
+ANSWERS_AT_ONCE = 32
+# For one request, which may be thousands of tokens from an emulation.
+PATIENCE_SECONDS = 3600
+
+
+def served(job: Job) -> Scored:
+    server = RunningServer(job.port or 0, Path("/dev/null"))
+    body = {"model": job.folder, "max_tokens": job.answer_tokens, "temperature": 0}
+
+    def ask(prompt: list[int]) -> Any:
+        reply = server.post("/v1/completions", body | {"prompt": prompt}, PATIENCE_SECONDS)
+        text, tokens = reply["choices"][0]["text"], reply["usage"]["completion_tokens"]
+        return describe_answer(text, tokens, job.answer_tokens)
+
+    with ThreadPoolExecutor(job.concurrency) as pool:
+        scored: Scored = {"tasks": {}, "answers": [*pool.map(ask, job.prompts)]}
+    if job.tasks:
+        from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+        from quant_pipeline.tasks.harness import score
+
+        model = LocalCompletionsAPI(
+            base_url=f"http://{HOST}:{job.port}/v1/completions",
+            model=job.folder,
+            tokenizer_backend="huggingface",
+            trust_remote_code=job.trust_remote_code,
+            max_length=job.context,
+            num_concurrent=job.concurrency,
+            timeout=PATIENCE_SECONDS,
+        )
+        scored["tasks"] = score(job, model)
+    return scored
+
+
+def embedded(job: Job) -> Scored:
+    from transformers import AutoTokenizer
+
+    from quant_pipeline.loadtest.embedded.worker import StrictArithmetic, Worker
+    from quant_pipeline.models.arithmetic import is_emulated
+
+    worker, trust = Worker(), {"trust_remote_code": True} if job.trust_remote_code else {}
+    worker.start(job.threads)
+    worker.load(job.loader, str(job.folder), job.device, **trust)  # type: ignore[arg-type]
+    tokenizer = AutoTokenizer.from_pretrained(str(job.folder), **trust)
+    scored: Scored = {"tasks": {}, "answers": []}
+    slow = is_emulated(worker.model.get_input_embeddings().weight)
+    with StrictArithmetic() if slow else nullcontext():
+        if job.tasks:
+            from lm_eval.models.huggingface import HFLM
+
+            from quant_pipeline.tasks.harness import score
+
+            scored["tasks"] = score(job, HFLM(worker.model, tokenizer=tokenizer, backend="causal"))
+        for first in range(0, len(job.prompts), ANSWERS_AT_ONCE):
+            for ids in worker.generate(job.prompts[first:][:ANSWERS_AT_ONCE], job.answer_tokens):
+                text = str(tokenizer.decode(ids))
+                scored["answers"].append(describe_answer(text, len(ids), job.answer_tokens))
+    return scored
+
+
+def main(asked: Path, answered: Path) -> None:
+    job, refusal = Job(**json.loads(asked.read_text())), None
+    try:
+        if job.folder is None:
+            from quant_pipeline.tasks.harness import describe
+
+            answered.write_text(json.dumps(describe(job)))
+        else:
+            answered.write_text(json.dumps(served(job) if job.port else embedded(job)))
+    except Refusal as error:
+        refusal = [error.cause, error.fix]
+    print(f"\n{PROBE_RESULT}{json.dumps(refusal)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,60 @@
+"""`max`, and `best` on routed experts."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from quant_pipeline.calibration import output_fisher
+from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.methods import method_for
+from quant_pipeline.calibration.tracing import Tracer
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.models.routing import changed_share
+from quant_pipeline.models.streaming import StreamedModel
+from tests.calibration.test_calibrate import TOKENS, calibrated, kl, recipe_for
+from tests.tiny_models import build_tiny_model
+
+
+def tiny(architecture, folder, **config):
+    return StreamedModel(build_tiny_model(architecture, folder / "model", **config), "cpu")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
+def test_max_beats_best(tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(output_fisher, "MOST_ROWS", 256)
+    model = tiny(architecture, tmp_path)
+    best, most = (calibrated(model, tmp_path / m, "int4_awq", m) for m in ("best", "max"))
+    assert kl(model, most.overlay) < 0.95 * kl(model, best.overlay)
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "gpt_oss"])
+def test_experts_gain_by_being_fitted_in_order(tmp_path, architecture):
+    model, kls = tiny(architecture, tmp_path), []
+    for in_order in (False, True):
+        method = replace(method_for("best", FORMATS["int4_awq"]), sequential_experts=in_order)
+        out = tmp_path / str(in_order)
+        calibrate(model.folder, TOKENS, recipe_for(model, "int4_awq"), out, "cpu", method)
+        kls.append(kl(model, Codes(out).overlay))
+    assert kls[1] < kls[0]
+
+
+def wiring_of(model):
+    return Tracer(model).wiring(model.layer(0), model.embed(TOKENS[:1, :32]).batches[0])
+
+
+def test_a_residual_multiplier_is_found(tmp_path):
+    wiring = wiring_of(tiny("granitemoe", tmp_path, residual_multiplier=0.22))
+    assert (wiring.writer_gain, wiring.experts_gain) == (0.22, 0.22)
+    assert len(wiring.writers) == 1 and len(wiring.expert_roles) == 2
+
+
+def test_experts_that_are_routed_another_way_are_fitted_apart(tmp_path):
+    assert not wiring_of(tiny("llama4_text", tmp_path)).expert_roles
+
+
+def test_only_a_different_choice_counts_as_changed():
+    original = torch.tensor([[[0, 1], [2, 3]]])
+    assert changed_share(original, torch.tensor([[[1, 0], [2, 4]]])) == 0.25
+    assert changed_share(torch.empty(0, 0, 0), torch.empty(0, 0, 0)) is None

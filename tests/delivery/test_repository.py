@@ -1,0 +1,68 @@
+import pytest
+from huggingface_hub import ModelCard
+from transformers import AutoModelForCausalLM
+
+from quant_pipeline.delivery.repository import check_repository, commit_release
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.store.artifacts import Store
+from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.writable_hub import hub as hub
+
+OWNER = {"model": "org/tiny", "format": "fp8"}
+
+
+def send(release, public=False, owner=OWNER):
+    return commit_release(release, "me/tiny", owner, "layout", public)
+
+
+def test_a_release_is_one_private_commit_that_replaces_the_last(hub, release):
+    assert send(release) == send(release) == hub.repositories["me/tiny"].head
+    assert len(hub.repositories["me/tiny"].commits) == 2 and hub.repositories["me/tiny"].private
+    assert hub.files("me/tiny")["2.safetensors"] == b"layout/2.safetensors"
+
+    (release / "layout/2.safetensors").unlink()
+    send(release, public=True)
+    assert "2.safetensors" not in hub.files("me/tiny") and "report.html" in hub.files("me/tiny")
+    assert len(hub.repositories["me/tiny"].commits) == 3 and not hub.repositories["me/tiny"].private
+
+
+def test_an_upload_that_breaks_off_changes_nothing_and_resumes(hub, release):
+    hub.on_upload = lambda _: 400 if hub.uploads else None
+    with pytest.raises(Unavailable, match="what was uploaded is kept"):
+        send(release, public=True)
+    assert [*hub.files("me/tiny")] == [".gitattributes"] and hub.repositories["me/tiny"].private
+    hub.on_upload = lambda _: None
+    send(release)
+    assert len(hub.uploads) == len({*hub.uploads}) == 2
+
+
+def test_what_holds_something_else_is_refused(hub, release):
+    hub.commit("me/theirs", {"README.md": b"Mine."})
+    with pytest.raises(Refusal, match=r"holds README\.md"):
+        check_repository("me/theirs", OWNER, True)
+    send(release)
+    with pytest.raises(Refusal, match="holds org/tiny in fp8"):
+        send(release, owner=OWNER | {"format": "nvfp4"})
+
+
+def test_a_public_repository_needs_asking_for(hub):
+    hub.commit("me/open", {})
+    with pytest.raises(Refusal, match="--public"):
+        check_repository("me/open", OWNER, False)
+
+
+def test_from_a_run_to_from_pretrained(hub, model, quick):
+    files = {path.name: path.read_bytes() for path in model.iterdir()}
+    hub.commit("org/tiny", files | {"README.md": b"---\nlicense: mit\n---\n"})
+    run = ["run", "org/tiny", "--format", "fp8", *as_flags(quick), "--json", "--output"]
+
+    refused = invoke(*run, "hf://org/tiny")
+    assert refused.exit_code == 2 and "may not write to org/tiny" in refused.stderr
+    assert not Store().keys("rehearsal")
+
+    (result,) = json_lines(invoke(*run, "hf://me/{model}-{format}").stdout)
+    assert result["output"] == "hf://me/tiny-fp8"
+    assert result["serve"] == {"transformers": "transformers serve me/tiny-fp8"}
+    card = ModelCard(hub.files("me/tiny-fp8")["README.md"].decode()).data
+    assert (card.base_model, card.license) == ("org/tiny", "mit")
+    assert AutoModelForCausalLM.from_pretrained("me/tiny-fp8").config.quantization_config

@@ -1,0 +1,27 @@
+from dataclasses import replace
+
+from quant_pipeline.loadtest import load_test
+from tests.assets.conftest import model as model
+from tests.assets.conftest import quick as quick
+from tests.assets.conftest import text as text
+from tests.assets.helpers import as_flags, invoke, json_lines
+
+
+def test_a_plan_that_the_engine_finds_over_the_limit_is_widened(model, quick, monkeypatch):
+    def run(*words):
+        (result,) = json_lines(invoke("run", model, *as_flags(quick), "--json", *words).stdout)
+        return result
+
+    def a_tenth_worse(*arguments):
+        scores = score(*arguments)
+        return replace(
+            scores, engine=scores.engine and replace(scores.engine, kl=1.1 * scores.planned.kl)
+        )
+
+    score, limit = load_test.score, 1.03 * run("--bits", 6)["kl"]
+    monkeypatch.setattr(load_test, "score", a_tenth_worse)
+    result = run("--max-kl", limit)
+
+    assert result["status"] == "published" and 0.6 * limit < result["kl"] <= limit
+    (note,) = (one for one in result["findings"] if one["rule"] == "plan-corrected")
+    assert f"widened to {result['bits']:.2f}" in note["message"]

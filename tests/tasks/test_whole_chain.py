@@ -1,0 +1,77 @@
+"""The real lm-eval, on a local task."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from quant_pipeline.store.artifacts import Store
+from tests.assets.conftest import model as model
+from tests.assets.conftest import quick as quick
+from tests.assets.conftest import text as text
+from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.local_tasks import write_task, write_tasks
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def tasks(model, tmp_path_factory):
+    return write_tasks(tmp_path_factory.mktemp("tasks"), model)
+
+
+@pytest.fixture
+def run(model, quick, tasks):
+    def run(*words):
+        asked = ["--format", "mxfp4", *as_flags(quick), "--task-path", tasks, "--json"]
+        (result,) = json_lines(invoke("run", model, *asked, *words).stdout)
+        return result
+
+    return run
+
+
+def test_a_task_without_a_recovery_is_refused_before_any_work(run, tasks):
+    settings = {
+        "output_type": "loglikelihood_rolling",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    }
+    write_task(tasks, "prose", [{"question": "", "answer": "Words."}], **settings)
+    rehearsed = Store().keys("rehearsal")
+    for name, said in (("Leters", "Did you mean letters?"), ("prose", "has no recovery")):
+        result = run("--task", name)
+        assert result["status"] == "refused" and said in str(result["findings"])
+    assert Store().keys("rehearsal") == rehearsed
+
+
+def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, tasks, tmp_path):
+    asked = ["--task", "letters,next_letter", "--answers", 4, "--answer-tokens", 8]
+    failed = run(*asked, "--min-recovery", "99%")
+    assert failed["status"] == "failed" and not failed["checkpoints"]
+    assert [one["rule"] for one in failed["findings"] if one["severity"] == "error"] == [
+        "task-recovery"
+    ]
+
+    passed = run(*asked, "--min-recovery", "50%")
+    assert passed["status"] == "published" and passed["tasks"] == failed["tasks"]
+    assert len(Store().keys("original_tasks")) == len(Store().keys("checkpoint_tasks")) == 1
+    letters, checkpoint = (
+        passed["tasks"]["letters"],
+        Path(passed["checkpoints"]["compressed-tensors"]),
+    )
+    assert letters["interval"][0] < letters["recovery"] < 1 and letters["flipped"] > 0
+    assert passed["answers"]["prompts"] == 4
+    compared = invoke("compare", model).stdout
+    for page in (
+        (checkpoint / "README.md").read_text(),
+        Path(passed["report"]).read_text(),
+        compared,
+    ):
+        assert f"{letters['recovery']:.1%}" in page
+
+    by_hand = ["--model", "hf", "--model_args", f"pretrained={checkpoint}", "--device", "cpu"]
+    by_hand += ["--tasks", tasks / "letters.yaml", "--output_path", tmp_path]
+    subprocess.run([sys.executable, "-m", "lm_eval", *by_hand], check=True, cwd=tmp_path)
+    (theirs,) = (json.loads(file.read_text()) for file in tmp_path.rglob("results*.json"))
+    assert letters["quantized"] == theirs["results"]["letters"]["acc,none"]
