@@ -19,7 +19,7 @@ from quant_pipeline.assets.metadata import DESCRIPTIONS, check_result, provenanc
 from quant_pipeline.assets.outcomes import TRIAL, TYPED_TAG, forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.progress_log import logging_progress
-from quant_pipeline.assets.upstream import chain_so_far
+from quant_pipeline.assets.upstream import chain_so_far, latest_chain
 from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Outcome
@@ -86,12 +86,13 @@ def stage_asset(
 
 def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describe) -> Events:
     """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
-    if not context.selected_asset_keys:
-        raise dg.Failure("These checks run with their asset. Materialize it; its work is reused.")
     forget_copied_outcome(context)
     allow_unreported_checks()
     list_under_job(context, quantize_job.name)
     reword = (lambda text: text) if TYPED_TAG in context.run.tags else with_config_keys
+    if not context.selected_asset_keys:
+        yield from _repeat_checks(context, reword)
+        return
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
         with explain_machine_faults(), logging_progress(context.log.info):
@@ -122,6 +123,24 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
         data_version=dg.DataVersion(made[-1].key),
         check_results=results,
     )
+    if not last.outcome.passed and not any(map(_blocks, results)):
+        raise dg.Failure("A check that this run didn't select has failed.", allow_retries=False)
+
+
+def _blocks(result: dg.AssetCheckResult) -> bool:
+    return not result.passed and result.severity == dg.AssetCheckSeverity.ERROR
+
+
+def _repeat_checks(context: dg.AssetExecutionContext, reword: Reword) -> Events:
+    """Checks are made with their asset. Launched alone, they give their stored verdicts."""
+    asset = next(iter(context.selected_asset_check_keys)).asset_key
+    try:
+        chain = latest_chain(context, asset)
+        outcomes = chain.outcomes(context.resources.store.open())
+    except Refusal as refusal:
+        withdraw_unreported_checks(context, [])
+        raise dg.Failure(str(refusal), allow_retries=False) from None
+    yield from _check_results(context, chain, outcomes, reword)
 
 
 def _refuse(context: dg.AssetExecutionContext, kind: type, cause: str, fix: str) -> Events:
@@ -142,13 +161,17 @@ def _refuse(context: dg.AssetExecutionContext, kind: type, cause: str, fix: str)
 def _check_results(
     context: dg.AssetExecutionContext, chain: Chain, outcomes: dict[str, Outcome], reword: Reword
 ) -> Iterator[dg.AssetCheckResult]:
-    for name in (spec.name for spec in context.assets_def.check_specs):
-        if (verdict := verdict_of(name, chain.request, outcomes)) in DESCRIPTIONS:
-            findings = [
-                replace(one, message=reword(one.message), fix=reword(one.fix))
-                for one in findings_of_check(name, outcomes) or []
+    for name in sorted(key.name for key in context.selected_asset_check_keys):
+        verdict, findings = (
+            verdict_of(name, chain.request, outcomes),
+            findings_of_check(name, outcomes) or [],
+        )
+        # An engine that merely wasn't there is no cause for a warning, nor for a pass.
+        if verdict in DESCRIPTIONS and (verdict != "unchecked" or findings):
+            reworded = [
+                replace(one, message=reword(one.message), fix=reword(one.fix)) for one in findings
             ]
-            yield check_result(name, verdict, findings)
+            yield check_result(name, verdict, reworded)
 
 
 def _services(context: dg.AssetExecutionContext) -> Services:

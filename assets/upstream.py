@@ -1,6 +1,6 @@
 """Where a step gets its request and its inputs' keys."""
 
-from typing import Any
+from typing import Any, cast
 
 import dagster as dg
 
@@ -26,18 +26,18 @@ def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain
 
     # This run's own comes first, as another may be working on the partition with other options.
     own = materializations(context.instance, context.run.run_id).get(upstream.to_user_string())
-    chain = Chain.from_json(own[CHAIN] if own else _latest_chain(context, upstream))
+    chain = Chain.from_json(own[CHAIN]) if own else latest_chain(context, upstream)
     chain.refuse_if_failed(services.store)
     if not own:
         refuse_conflicts(chain.request, options.given(), options.revision)
     return chain
 
 
-def _latest_chain(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> Any:
+def latest_chain(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> Chain:
     partition = dg.AssetRecordsFilter(asset, asset_partitions=[context.partition_key])
     for record in context.instance.fetch_materializations(partition, limit=1).records:
         if record.asset_materialization and CHAIN in record.asset_materialization.metadata:
-            return record.asset_materialization.metadata[CHAIN].value
+            return Chain.from_json(cast(Any, record.asset_materialization.metadata[CHAIN].value))
     raise Refusal(
         f"{asset.to_user_string()} has not been made for {context.partition_key}.",
         "Select all five assets.",

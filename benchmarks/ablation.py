@@ -42,6 +42,7 @@ VARIANTS = {
     "best with head rotation": ("best", {"rotate_heads": True}),
     "best with experts apart": ("best", {"sequential_experts": False}),
     "max": ("max", {}),
+    "max without row weights": ("max", {"weigh_rows": False}),
     "max without saliency": ("max", {"saliency": False}),
     "max without two sides": ("max", {"two_sided": False}),
     "max without octaves": ("max", {"align_octaves": False}),

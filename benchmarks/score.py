@@ -1,10 +1,14 @@
 """Score a checkpoint as a user would meet it: through a bare `from_pretrained`.
 
+That loads no quantized experts of some models, and leaves the inputs of the others' unrounded. So
+any tool's mixture of experts is run from its files, as `check --deep` runs them.
+
 python -m benchmarks.score WORK [CHECKPOINT]
 """
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.protocol import Protocol
+from quant_pipeline.checkpoint.names import experts_name
+from quant_pipeline.checks.numbers.forward_pass import ForwardPass
+from quant_pipeline.checks.numbers.simulation import as_unquantized
+from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.models.arithmetic import NativeArithmetic
+from quant_pipeline.models.streaming import StreamedModel
 
 EXPECTED = "expected.safetensors"
 
@@ -40,11 +49,23 @@ def prepare(work: Path, protocol: Protocol) -> None:
 
 
 def score_model(model: Any, expected: Path, device: str) -> dict[str, float]:
+    windows = load_file(expected)["tokens"]
+    return score_predictions((predict(model, ids, device) for ids in windows), expected)
+
+
+@torch.no_grad()
+def score_files(checkpoint: StoredCheckpoint, expected: Path, device: str) -> dict[str, float]:
+    model = StreamedModel(checkpoint.folder, device, as_unquantized(checkpoint))
+    states = ForwardPass(checkpoint, model, load_file(expected)["tokens"]).states
+    return score_predictions((one[:-1].cpu() for one in model.log_probabilities(states)), expected)
+
+
+def score_predictions(predictions: Iterable[torch.Tensor], expected: Path) -> dict[str, float]:
     """Mean KL(original || model) in nats a token, with perplexity and top-1 agreement."""
-    stored = load_file(expected)
-    measures = []
-    for ids, want in zip(stored["tokens"], stored["log_probabilities"], strict=True):
-        got = predict(model, ids, device)
+    stored, measures = load_file(expected), []
+    for ids, want, got in zip(
+        stored["tokens"], stored["log_probabilities"], predictions, strict=True
+    ):
         kl = (want - got).mul_(want.exp()).sum(-1).mean()
         loss = torch.nn.functional.nll_loss(got, ids[1:])
         agreement = (got.argmax(-1) == want.argmax(-1)).float().mean()
@@ -91,7 +112,11 @@ def main(work: Path, checkpoint: Path | None = None) -> None:
     protocol = Protocol(**json.loads((work / "protocol.json").read_text()))
     prepare(work, protocol)
     if checkpoint is not None:
-        score = score_model(load(checkpoint).to(protocol.device), work / EXPECTED, protocol.device)
+        stored, setting = StoredCheckpoint(checkpoint), (work / EXPECTED, protocol.device)
+        if any(map(experts_name, stored.known)):
+            score = score_files(stored, *setting)
+        else:
+            score = score_model(load(checkpoint).to(protocol.device), *setting)
         print(json.dumps({"score": score, "bits": bits_in_files(checkpoint, protocol.model)}))
 
 

@@ -132,10 +132,11 @@ class Work:
             return result | {"error": errors[0]}
         stages = ("calibrated_model", *["mixed_precision_search"] * row.mixed)
         return result | {
-            "checkpoint": run["checkpoints"]["compressed-tensors"],
+            "checkpoint": min(run["checkpoints"].items())[1],  # compressed-tensors', if it has both
             "quantize_cpu_seconds": sum(run["cpu_seconds"][stage] for stage in stages),
             "stage_cpu_seconds": run["cpu_seconds"],
             "reused": run["reused"],
+            "routing_changed": run["routing_changed"],
             "reported_kl": run["kl"],
             "codes": str(max(home.rglob("codes.json"), key=lambda f: f.stat().st_mtime).parent),
         }

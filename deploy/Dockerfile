@@ -9,7 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 RUN --mount=target=/source,rw \
-    pip install --no-cache-dir -c /source/constraints.txt "/source[celery,k8s]"
+    pip install --no-cache-dir -c /source/constraints.txt "/source[celery,k8s,tasks]"
 COPY deploy/celery /opt/quant-pipeline/celery
 
 RUN useradd --create-home --uid 1000 pipeline && install -d -o pipeline /data

@@ -14,9 +14,12 @@ models:
     max_parameters: 15B
     engines: [vllm, trtllm]
     accept_contract: true
+    output: hf://my-org/{model}-{format}
 
   - model: s3://my-bucket/models/support-assistant
     formats: [nvfp4]
     bits: 5.5
     calibration: s3://my-bucket/text/support-chats.jsonl
+    tasks: [gsm8k]
+    min_recovery: 95%
     command: python /opt/evaluate.py {checkpoint} --device {device}

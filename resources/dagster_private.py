@@ -10,7 +10,6 @@ from dagster._core.storage.event_log.schema import AssetCheckExecutionsTable
 from dagster._core.storage.runs.schema import RunsTable
 
 POLL_SECONDS = 0.5
-NO_RUN = "00000000-0000-0000-0000-000000000000"
 # Capturing a step's output would take the terminal away from the progress bars.
 NO_COMPUTE_LOGS = {
     "module": "dagster._core.storage.noop_compute_log_manager",
@@ -71,21 +70,18 @@ def list_under_job(context: dg.AssetExecutionContext, job: str) -> None:
 def withdraw_unreported_checks(
     context: dg.AssetExecutionContext, results: list[dg.AssetCheckResult]
 ) -> None:
-    """In a run that is about to fail, Dagster would show every check that it planned as failed.
-
-    It shows one whose run it can't find as skipped.
-    """
+    """In a run that is about to fail, Dagster would show every check that it planned as failed."""
     storage: Any = context.instance.event_log_storage
     if not getattr(storage, "supports_asset_checks", False):
         return
     column = AssetCheckExecutionsTable.c
-    unreported = AssetCheckExecutionsTable.update().where(
+    unreported = AssetCheckExecutionsTable.delete().where(
         column.run_id == context.run.run_id,
         column.execution_status == "PLANNED",
         column.check_name.not_in([result.check_name for result in results]),
     )
     with storage.index_connection() as connection:
-        connection.execute(unreported.values(run_id=NO_RUN))
+        connection.execute(unreported)
 
 
 def materializations(instance: dg.DagsterInstance, run_id: str) -> dict[str, dict[str, Any]]:

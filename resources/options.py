@@ -10,7 +10,7 @@ from quant_pipeline.request import Options
 
 
 class RunOptions(dg.ConfigurableResource):
-    """How to quantize. What is left out comes from the watch list, or else the defaults."""
+    """How to quantize. What is empty or left out comes from the watch list or the defaults."""
 
     revision: str | None = Field(default=None, description="The revision, if not the newest.")
 
@@ -51,6 +51,9 @@ def _config_field(name: str, field: FieldInfo) -> dg.Field:
         kind = dg.Noneable(dg.ScalarUnion(members[0], [SOURCES[members[0]]]))
     else:
         kind = dg.Noneable(SOURCES[plain])
+    if plain in (str, list[str]) or name in SHARES:
+        # The config editor starts with the fields that have a default. This one means "left out".
+        return dg.Field(kind, default_value="", description=field.description)
     return dg.Field(kind, is_required=False, description=field.description)
 
 
@@ -60,4 +63,6 @@ _schema = {name: _config_field(name, field) for name, field in OptionsResource.m
 @dg.resource(config_schema=_schema, description=RunOptions.__doc__)
 def options_at_launch(context: dg.InitResourceContext) -> RunOptions:
     """Unvalidated, since the first step refuses a mistake in better words."""
-    return OptionsResource.model_construct(**context.resource_config)
+    return OptionsResource.model_construct(
+        **{name: one for name, one in context.resource_config.items() if one != ""}
+    )

@@ -25,13 +25,15 @@ class Method:
     weigh_tokens: bool = True
     # With `sequential`: fit routed experts so too.
     sequential_experts: bool = True
-    # From the whole model's gradients: a Hessian on the outputs' side too, and tokens' weights.
-    two_sided: bool = False
+    # From the whole model's gradients: weights for rows while smoothing and for tokens while
+    # fitting, and a Hessian on the outputs' side too.
+    weigh_rows: bool = False
     saliency: bool = False
+    two_sided: bool = False
 
     @property
     def needs_gradients(self) -> bool:
-        return self.sequential and (self.two_sided or self.saliency)
+        return self.weigh_rows or self.saliency or self.two_sided
 
 
 # How each format of a mix is fitted.
@@ -41,7 +43,7 @@ RTN = Method()
 GPTQ = Method(compensate=True, search_scales=True)
 BEST = replace(GPTQ, smoothing="balance", descent_sweeps=1, sequential=True)
 
-MAX = replace(BEST, align_octaves=True, two_sided=True, saliency=True)
+MAX = replace(BEST, align_octaves=True, weigh_rows=True, saliency=True, two_sided=True)
 
 METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST, "max": MAX}
 

@@ -68,6 +68,7 @@ def fold_layer(
     formats: dict[str, Format],
     methods: Methods,
     rotation: int | None,
+    row_weights: Mapping[str, Tensor],
 ) -> ObservedLayer:
     folds = {}
     for number, link in [*enumerate(wiring.links)][ranks().index :: ranks().count]:
@@ -81,6 +82,9 @@ def fold_layer(
         if not (method.smoothing or (method.rotate_heads and link.mixable)):
             continue
         weights = [layer.tensor(f"{name}.weight") for name in readers]
+        if method.weigh_rows and row_weights.keys() >= {*readers}:
+            usual = torch.cat([row_weights[name] for name in readers]).mean().clamp(min=1e-30)
+            weights = [w * (row_weights[n] / usual) for n, w in zip(readers, weights, strict=True)]
         x = torch.cat(max(seen, key=lambda one: one.tokens).sample).float()
         if len(x) >= FEWEST_SAMPLED_TOKENS:
             stride = max(1, sum(map(len, weights)) // SAMPLE_WEIGHT_ROWS) | 1

@@ -1,9 +1,9 @@
 """Calibrating one decoder layer.
 
 1. Run the original, and observe the inputs of its linears.
-2. Choose the folds.
+2. Choose the folds. `max` first finds what an error in each output costs.
 3. Fit the linears that stand alone, a chunk at a time. Each further chunk takes another pass.
-4. With a sequential method, fit the others in order. `max` first finds their outputs' Fishers.
+4. With a sequential method, fit the others in order.
 5. Advance the streams, each in its own buffers.
 """
 
@@ -31,7 +31,7 @@ from quant_pipeline.calibration.streams import Streams
 from quant_pipeline.calibration.tracing import Wiring
 from quant_pipeline.checkpoint.files import DTYPES
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import SOURCE, Format
+from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -74,7 +74,11 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
     observer = observe([group[0] for group in wiring.inputs], chunks[0])
     # A refit keeps the folds that its plan was chosen on.
     folded_for = job.formats(recipe.plan(), planned)
-    observed = fold_layer(layer, wiring, observer.inputs, folded_for, job.method_for, recipe.rotate)
+    fishers = _fishers(job, layer, wiring, streams)
+    rows = {name: w for one in fishers.values() for name, w in one.row_weights().items()}
+    observed = fold_layer(
+        layer, wiring, observer.inputs, folded_for, job.method_for, recipe.rotate, rows
+    )
     stored = LazyTensors(
         {name: partial(_as_stored, job, observed, name) for name in observed.folded}
     )
@@ -91,8 +95,6 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
     cache_scales = _cache_scales(layer, stored, original) if recipe.kv_cache else {}
 
     if streams.quantized:
-        formats = job.formats(job.plans[0], in_order)
-        fishers = _fishers(job, observed, stored, formats, streams)
         so_far = LayerCodes(candidates[0], stored, cache_scales).overlay(
             recipe.rotate, layer.device
         )
@@ -101,7 +103,7 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
             layer.with_overlay(so_far),
             forwards,
             streams.quantized,
-            formats,
+            job.formats(job.plans[0], in_order),
             job.method_for,
             fishers,
             streams.probe,
@@ -147,22 +149,14 @@ def _forwards(
     return [PartialForward(batch, remembers) for batch in streams.original.batches]
 
 
-def _fishers(
-    job: Job,
-    observed: ObservedLayer,
-    stored: LazyTensors,
-    formats: dict[str, Format],
-    streams: Streams,
-) -> dict[str, OutputFisher]:
+def _fishers(job: Job, layer: Layer, wiring: Wiring, streams: Streams) -> dict[str, OutputFisher]:
+    """Of the same matrices whatever the search has chosen, so that a refit folds alike."""
     if not job.method.needs_gradients:
         return {}
-    matrices = [
-        linears
-        for group in observed.groups
-        for format, linears in split_by_format(group, formats).items()
-        if group[0].expert is None and format.weights.element.bits == 4
-    ]
-    layer = observed.original.with_overlay(Overlay(stored))
+    dense = {linear.name: linear for linear in layer.linears if linear.expert is None}
+    formats = job.formats(job.recipe.plan(), dense.keys() & job.plans[0].keys())
+    groups = ([dense[name] for name in group if name in dense] for group in wiring.inputs)
+    matrices = [one for group in groups for one in split_by_format(group, formats).values()]
     return output_fishers(layer, matrices, streams.original, streams.gradients.pop(layer.index))
 
 

@@ -1,18 +1,20 @@
 """What an error in a linear's outputs costs the whole model, for `--method max`.
 
 1. `output_gradients` runs the original forward and back, and keeps a gradient after each layer.
-2. When a layer's turn comes, `output_fishers` sends that gradient back through the folded layer,
-   and sums its covariance at each linear's output.
+2. When a layer's turn comes, `output_fishers` sends that gradient back through the layer, and
+   sums its covariance at each linear's output.
 
 Keeping gradients takes far less room than keeping every layer's covariances would.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.folds import Fold
 from quant_pipeline.calibration.gptq import damped
 from quant_pipeline.models.driver import each_layer, run_layers
 from quant_pipeline.models.gradients import backward, earlier_gradients, last_gradients
@@ -35,6 +37,8 @@ DAMPING = 4.0
 class OutputFisher:
     """Of linears that are fitted as one matrix."""
 
+    linears: list[Linear]
+    tokens: int
     # [block, row]: the matrix's rows. A block has the same share of each linear, which puts a
     # neuron's gate beside its value, and a query beside its key.
     rows: Tensor
@@ -42,6 +46,20 @@ class OutputFisher:
     blocks: Tensor
     # For each batch that had a gradient: what to multiply each token by, as a column.
     saliency: list[Tensor] = field(default_factory=list)
+
+    def row_weights(self) -> dict[str, Tensor]:
+        """By linear: what to multiply each row's error by, as a column."""
+        sizes = self.blocks.diagonal(dim1=1, dim2=2).flatten()[self.rows.flatten().argsort()].sqrt()
+        parts = sizes[:, None].split([one.rows for one in self.linears])
+        return {one.name: part for one, part in zip(self.linears, parts, strict=True)}
+
+    def after(self, folds: Iterable[Fold]) -> "OutputFisher":
+        """Damped, for outputs that these folds have divided by their scales."""
+        scales = {fold.link.producer: fold.scale for fold in folds}
+        parts = [scales.get(one.name, self.blocks.new_ones(one.rows)) for one in self.linears]
+        own, scarcity = torch.cat(parts)[self.rows], self.rows.shape[1] / self.tokens
+        blocks = self.blocks * own[:, None] * own[..., None]
+        return replace(self, blocks=damped(blocks, DAMPING * scarcity))
 
 
 def sequences_with_gradients(model: StreamedModel, length: int) -> int:
@@ -69,9 +87,10 @@ def set_aside(gradients: list[Tensor]) -> list[Tensor]:
 def output_fishers(
     layer: Layer, matrices: list[list[Linear]], inputs: HiddenStates, gradients: list[Tensor]
 ) -> dict[str, OutputFisher]:
-    """By each matrix's first linear. `layer` is folded, and nothing in it is rounded."""
-    fishers = {matrix[0].name: _empty(matrix, layer.device) for matrix in matrices}
+    """By each matrix's first linear."""
     inputs = replace(inputs, batches=inputs.batches[: len(gradients)])
+    tokens = sum(ranks().gather(inputs.token_count))
+    fishers = {matrix[0].name: _empty(matrix, tokens, layer.device) for matrix in matrices}
     for index, batch in enumerate(inputs):
         backward(layer, batch, gradients[index], hook := _Gradients())
         for matrix in matrices:
@@ -79,21 +98,21 @@ def output_fishers(
             # A linear may feed only a choice, such as a sparse attention's, and get no gradient.
             if len(found := [one for one in own if one is not None]) == len(own):
                 _add(fishers[matrix[0].name], torch.cat(found, 1).float().nan_to_num(0, 0, 0))
-    tokens = sum(ranks().gather(inputs.token_count))
     for fisher in fishers.values():
-        scarcity = fisher.rows.shape[1] / tokens
-        fisher.blocks = damped(ranks().sum_(fisher.blocks), DAMPING * scarcity)
+        ranks().sum_(fisher.blocks)
     return fishers
 
 
-def _empty(matrix: list[Linear], device: torch.device) -> OutputFisher:
+def _empty(matrix: list[Linear], tokens: int, device: torch.device) -> OutputFisher:
     sizes = [linear.rows for linear in matrix]
     most = math.gcd(*sizes)
     counts = range(math.ceil(sum(sizes) / MOST_ROWS), most)
     count = next((one for one in counts if most % one == 0), most)
     parts = torch.arange(sum(sizes), device=device).split(sizes)
     rows = torch.cat([part.view(count, -1) for part in parts], 1)
-    return OutputFisher(rows, torch.zeros(*rows.shape, rows.shape[1], device=device))
+    return OutputFisher(
+        matrix, tokens, rows, torch.zeros(*rows.shape, rows.shape[1], device=device)
+    )
 
 
 def _add(fisher: OutputFisher, gradient: Tensor) -> None:

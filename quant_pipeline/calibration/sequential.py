@@ -57,6 +57,8 @@ def fit_sequentially(
         for group in groups:
             for format, linears in split_by_format(group, formats).items():
                 fisher = fishers.get(linears[0].name)
+                if not (fisher and fisher.linears == linears and format.weights.element.bits == 4):
+                    fisher = None
                 both.adopt(_fit_matrix(both, group[0], linears, format, methods, fisher))
 
     later = observed.wiring.after_experts
@@ -99,5 +101,5 @@ def _fit_matrix(
     regression.join()
     (weight, hessian), amax = regression.solve(), regression.amax
     del regression
-    fisher = fisher if method.two_sided else None
+    fisher = fisher.after(observed.folds.values()) if fisher and method.two_sided else None
     return fit([linears], weight[None], hessian[None], amax, format, method, fisher)

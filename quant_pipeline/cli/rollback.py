@@ -24,18 +24,21 @@ def command(model: str, format: str, number: int | None, store: str | None, as_j
     artifacts = Store(store)
     release = roll_back(artifacts, published_name(artifacts, model), parse_format(format), number)
     print_releases(artifacts, [release], as_json)
-    _deliver_again(artifacts, release)
     if webhook.is_configured():
         try:
             webhook.post(webhook.release_event("rolled_back", release))
         except Unavailable as error:
             click.echo(f"The pointer has moved. {error}", err=True)
+    _deliver_again(artifacts, release)
 
 
 def _deliver_again(store: Store, release: Release) -> None:
     """A watched model's output follows its pointer."""
     try:
         entry = load_watchlist().entry_for(release.model, release.format)
+    except Refusal as mistake:  # A rollback must work when all else is broken.
+        return click.echo(f"The pointer has moved, but no output has. {mistake}", err=True)
+    try:
         if entry and "output" in entry.options:
             where = {name: entry.options.get(name, False) for name in ("output", "public")}
             request, layouts = Request(**release.request | where), release.facts["layouts"]
@@ -46,3 +49,4 @@ def _deliver_again(store: Store, release: Release) -> None:
         again = f"Then run `rollback --to {release.restores}`."
         cause = f"The pointer has moved, but no output has. {refusal.cause}"
         raise Refusal(cause, f"{refusal.fix} {again}") from None
+    return None

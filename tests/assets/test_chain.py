@@ -67,15 +67,30 @@ def test_a_run_publishes_and_says_what_it_made(model, published):
     assert passed(check(folder, ["transformers"], source=model))
 
 
-def test_a_command_line_run_is_in_the_history_with_every_check(model, published):
+def test_a_command_line_run_is_in_the_history_with_the_checks_that_it_made(model, published):
     with open_instance() as instance:
         run = instance.get_run_by_id(published["run_id"])
         events = instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
     assert run.is_success and run.tags[STATUS_TAG] == "published"
     assert run.tags["dagster/partition"] == f"fp8|{model}"
     checks = [event.dagster_event.asset_check_evaluation_data for event in events]
-    assert len(checks) == sum(len(list(asset.check_specs)) for asset in defs.assets)
+    declared = {check.name for asset in defs.assets for check in asset.check_specs}
+    assert declared - {check.check_name for check in checks} == {
+        *("loss_is_finite", "budget_holds", "serves_under_load", "required_engines_ran"),
+        *("tasks_recover", "answers_keep_their_length", "passes_the_watch_lists_gates"),
+    }
     assert all(check.passed for check in checks)
+
+
+def test_checks_that_are_launched_alone_give_their_stored_verdicts(model, published):
+    with open_instance() as instance:
+        key = dg.AssetCheckKey(dg.AssetKey("engine_load_test"), "within_quality_limit")
+        run = defs.resolve_job_def("quantize").get_subset(
+            asset_selection=set(), asset_check_selection={key}
+        )
+        done = run.execute_in_process(instance=instance, partition_key=f"fp8|{model}")
+    assert [check.passed for check in done.get_asset_check_evaluations()] == [True]
+    assert not done.get_asset_materialization_events()
 
 
 def test_a_repeated_command_redoes_nothing_and_imports_no_torch(model, quick, published):
@@ -146,7 +161,7 @@ def test_a_downstream_run_continues_the_frozen_request(model, quick, published):
     assert made.metadata["verdict/transformers"].value == "ran"
 
     changed = materialize(model, "fp8", ASSETS[2:], {"method": "gptq"}).dagster_run.tags
-    assert changed[STATUS_TAG] == "refused" and "--method" in changed[MESSAGE_TAG]
+    assert changed[STATUS_TAG] == "refused" and "`method`" in changed[MESSAGE_TAG]
     never_made = materialize(model, "mxfp8", ASSETS[2:]).dagster_run.tags
     assert "calibrated_model has not been made" in never_made[MESSAGE_TAG]
 

@@ -48,7 +48,7 @@ def test_options_are_read_as_people_type_them(name, typed, meant):
         ({"device": "gpu"}, "auto, cpu or cuda:N"),
         ({"device": "cpu,cuda:0"}, "mixes the CPU with GPUs"),
         ({"device": "cuda:1,cuda:1"}, "a GPU twice"),
-        ({"method": "awq"}, "'rtn', 'gptq' or 'best'"),
+        ({"method": "awq"}, "'best' or 'max'"),
         ({"engine": ""}, "--engine"),
         ({"calibration": " "}, "should name a source"),
         ({"concurrency": "1,0"}, "--concurrency"),

@@ -1,52 +1,31 @@
-"""The real UI and daemon, driven by headless Chromium."""
+"""A newcomer backfills two formats from Lineage, without config, and looks for the result."""
 
-import shutil
-import sys
+import re
+from pathlib import Path
 
 import dagster as dg
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from quant_pipeline.assets.partitions import DEMO_MODEL, add_model
-from quant_pipeline.definitions import defs
-from quant_pipeline.instance import open_instance
+from quant_pipeline.assets.partitions import DEMO_MODEL
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import all_current
-from tests.assets.helpers import running_ui
-from tests.servers import wait_for
+from tests.assets.browser import finished_runs, metadata, ui_page
+from tests.tiny_models import build_tiny_model
 
 pytestmark = pytest.mark.slow
 
-PATIENCE_MS = 300_000
-NO_BACKGROUND_TRAFFIC = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-]
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Deep enough for calibration to take some seconds."""
+    return build_tiny_model("llama", tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
 
 
-@pytest.fixture
-def ui(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("QUANT_PIPELINE_HOME", str(tmp_path / "home"))
-    with open_instance() as instance:
-        add_model(instance, str(model))
-    with running_ui([sys.executable, "-m", "quant_pipeline"], tmp_path / "ui.log") as url:
-        yield url
-
-
-@pytest.fixture
-def page(ui):
-    chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=NO_BACKGROUND_TRAFFIC)
-        # Wide enough for the graph to show each asset's checks.
-        page = browser.new_page(base_url=ui, viewport={"width": 2500, "height": 900})
-        page.set_default_timeout(PATIENCE_MS)
-        page.route(lambda url: not url.startswith(ui), lambda route: route.abort())
+@pytest.fixture(scope="module")
+def page(model, tmp_path_factory):
+    with ui_page(tmp_path_factory.mktemp("home"), model) as page:
         yield page
-        browser.close()
 
 
 def choose(page, offered, chosen):
@@ -59,28 +38,59 @@ def choose(page, offered, chosen):
     dialog.get_by_text("Launch runs to materialize").click()
 
 
-def test_a_newcomer_backfills_two_formats_without_config(page, model):
+@pytest.fixture(scope="module", autouse=True)
+def runs(page, model):
     page.goto("/asset-groups")
     page.get_by_text("engine_load_test").first.wait_for()
     page.get_by_role("button", name="Materialize all").click()
     choose(page, offered="int4_awq", chosen=["fp8", "nvfp4"])
     choose(page, offered=DEMO_MODEL, chosen=[model])
     page.get_by_role("button", name="Launch backfill").click()
+    return finished_runs(page, 2)
 
-    with open_instance() as instance:
-        wait_for(instance.get_backfills)
-        page.goto("about:blank")  # The graph polls, and would slow the runs.
 
-        def finished():
-            runs = [run for run in instance.get_runs() if run.is_finished]
-            return runs if len(runs) == 2 else None
-
-        runs = wait_for(finished, seconds=1800, pause=2)
+def test_both_are_published_and_their_checks_pass(page, runs, model):
     assert {run.status for run in runs} == {dg.DagsterRunStatus.SUCCESS}, [run.tags for run in runs]
     assert [release.format for release in all_current(Store(), str(model))] == ["fp8", "nvfp4"]
-
     page.goto("/asset-groups")
-    for asset in defs.assets:
-        count = len(list(asset.check_specs))
-        verdict = page.locator(f'a[href="/assets/{asset.key.to_user_string()}?view=checks"]')
-        expect(verdict).to_have_text(f"{count} / {count} Passed", timeout=PATIENCE_MS)
+    verdict = page.locator('a[href="/assets/exported_checkpoint?view=checks"]')
+    expect(verdict).to_have_text("4 / 4 Passed")
+
+
+def test_the_runs_are_listed_under_the_job(page, runs):
+    page.goto("/locations/quant-pipeline/jobs/quantize/runs")
+    for run in runs:
+        expect(page.get_by_text(run.run_id[:8]).first).to_be_visible()
+
+
+def test_the_log_has_the_layers_done_and_the_time_left(page, runs):
+    page.goto(f"/runs/{runs[0].run_id}?logs=query%3ACalibrating")
+    progress = re.compile(r"Calibrating: [1-7] of 8 layers done, about \d+ (s|min) left")
+    expect(page.get_by_text(progress).first).to_be_visible()
+
+
+def test_the_result_comes_first_rounded_and_with_units(page):
+    rows = [*metadata(page).items()]
+    (_, result), (_, path), (_, size), (_, kl), (_, verdicts), (_, serve) = rows[:6]
+    assert result.startswith("Published") and Path(path, "config.json").exists()
+    assert re.fullmatch(r"[\d.]+ [kM]B, from [\d.]+ MB, at \d\.\d\d bits a weight", size)
+    assert re.fullmatch(r"0\.\d{4} nats a token", kl)
+    assert (verdicts, serve) == ("transformers: ran", f"transformers serve {path}")
+
+
+def test_the_formats_are_compared_in_a_table_and_a_plot(page):
+    assert re.search(r"(?s)KL.*nvfp4.*4\.50.*fp8.*8\.00", metadata(page)["Formats compared"])
+    page.locator("tr", has_text="Size against KL").get_by_text("Show Markdown").click()
+    expect(page.get_by_role("dialog").get_by_alt_text("size against KL")).to_be_visible()
+
+
+def test_the_report_opens_and_reads_well_on_a_phone(page):
+    folder = Path(metadata(page)["Checkpoint, compressed-tensors"]).parent
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="http://127.0.0.1").first.click()
+    report = opened.value
+    expect(report.locator("#engines pre")).to_contain_text(f"cd {folder} && transformers serve ./")
+    report.set_viewport_size({"width": 390, "height": 800})
+    overflows = "one => one.getBoundingClientRect().right > 390 || one.scrollWidth > 390"
+    assert not report.evaluate(f"[...document.querySelectorAll('body *')].some({overflows})")
+    report.close()

@@ -1,19 +1,22 @@
-"""The real daemon, on the default instance, with mocks of the hub and of a webhook's receiver."""
+"""The real daemon, with a real S3 server, and mocks of the hub and a webhook's receiver."""
 
 import json
 import sys
 
 import pytest
 from dagster._core.scheduler.instigation import TickStatus
+from transformers import AutoModelForCausalLM
 
+from quant_pipeline.fs import files
 from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import history
-from tests.assets.helpers import invoke, running_ui
-from tests.mock_hub import hub as hub
+from tests.assets.helpers import as_flags, invoke, running_ui
 from tests.mock_hub import serve
-from tests.servers import wait_for
+from tests.servers import minio as minio
+from tests.servers import running, wait_for
 from tests.tiny_models import build_tiny_model
+from tests.writable_hub import hub as hub
 
 FORMATS = ["fp8", "nvfp4"]
 
@@ -27,7 +30,9 @@ def idle_ticks(instance):
 
 
 @pytest.mark.slow
-def test_a_new_revision_is_published_once_in_every_format(hub, home, quick, tmp_path, monkeypatch):
+def test_a_new_revision_is_released_once_in_every_format(
+    hub, minio, home, quick, tmp_path, monkeypatch
+):
     def commit(seed):
         folder = build_tiny_model("llama", tmp_path / str(seed), seed=seed)
         return hub.commit("org/tiny", {path.name: path.read_bytes() for path in folder.iterdir()})
@@ -40,15 +45,19 @@ def test_a_new_revision_is_published_once_in_every_format(hub, home, quick, tmp_
         return [[each.revision for each in history(Store(), "org/tiny", f)] for f in FORMATS]
 
     home.mkdir()
-    watched = {"defaults": {"formats": FORMATS, **quick}, "models": ["org/*"]}
+    bucket = minio.new_bucket()
+    entries = [
+        {"model": "org/*", "formats": "fp8", "output": "hf://me/{model}-{format}"},
+        {"model": "org/*", "formats": "nvfp4", "output": bucket + "/{model}"},
+    ]
+    watched = {"defaults": quick, "models": entries}
     (home / "watch.yaml").write_text(json.dumps(watched))
     heard, first = [], commit(0)
     assert invoke("run", "org/tiny", "--format", ",".join(FORMATS)).exit_code == 0
     done = invoke("run", "org/tiny", "--format", "fp8", "--samples", 4, "--json")
     assert json.loads(done.stdout)["trial"]
 
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    assert len(hub.repositories["me/tiny-fp8"].commits) == 2  # The trial made none.
     monkeypatch.setenv("QUANT_PIPELINE_SENSOR_SECONDS", "10")
     with serve(receive) as url, open_instance() as instance:
         monkeypatch.setenv("QUANT_PIPELINE_WEBHOOK", url)
@@ -65,3 +74,38 @@ def test_a_new_revision_is_published_once_in_every_format(hub, home, quick, tmp_
     assert sorted((e["event"], e["format"], e["revision"]) for e in heard) == [
         ("published", format, second) for format in FORMATS
     ]
+    assert second in hub.files("me/tiny-fp8")["recipe.yaml"].decode()
+    assert AutoModelForCausalLM.from_pretrained("me/tiny-fp8").config.quantization_config
+    current = files.read_json(files.locate(f"{bucket}/tiny/nvfp4/current.json"))["checkpoints"]
+    assert second in (files.locate(current["compressed-tensors"]) / "recipe.yaml").read_text()
+    assert invoke("check", current["compressed-tensors"]).exit_code == 0
+
+    assert invoke("rollback", "org/tiny", "--format", "fp8").exit_code == 0
+    assert first in hub.files("me/tiny-fp8")["recipe.yaml"].decode()
+
+
+@pytest.mark.slow
+def test_a_kill_during_the_upload_loses_nothing(hub, model, quick, tmp_path):
+    def kill():
+        process.kill()
+        return 500
+
+    words = [
+        "run",
+        model,
+        "--format",
+        "fp8",
+        *as_flags(quick),
+        "--output",
+        "hf://me/tiny",
+        "--json",
+    ]
+    hub.on_commit = kill
+    with running([sys.executable, "-m", "quant_pipeline", *words], tmp_path / "log") as process:
+        assert process.wait(600) == -9
+    assert [*hub.files("me/tiny")] == [".gitattributes"] and not history(Store(), str(model), "fp8")
+
+    hub.on_commit = lambda: None
+    result = json.loads(invoke(*words).stdout)
+    assert (result["status"], len(result["reused"]), len(hub.uploads)) == ("published", 5, 1)
+    assert "model.safetensors" in hub.files("me/tiny")
