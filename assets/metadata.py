@@ -17,7 +17,12 @@ CHAIN = "chain"
 MAX_ROWS = 100
 # Dagster knows only a pass, an error and a warning. A check with any other verdict is not reported,
 # which it shows as skipped.
-DESCRIPTIONS = {"passed": None, "failed": None, "warning": None, "unchecked": "Not fully checked."}
+DESCRIPTIONS = {
+    "passed": None,
+    "failed": None,
+    "warning": "A warning, which blocks nothing: see the findings.",
+    "unchecked": "Not fully checked, which blocks nothing: see the findings.",
+}
 
 
 def check_result(name: str, verdict: Verdict, findings: list[Finding]) -> dg.AssetCheckResult:

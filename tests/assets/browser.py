@@ -12,7 +12,7 @@ from quant_pipeline.instance import open_instance
 from tests.assets.helpers import running_ui
 from tests.servers import wait_for
 
-PATIENCE_MS = 180_000
+PATIENCE_MS = 120_000
 NO_BACKGROUND_TRAFFIC = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -64,7 +64,7 @@ def test_the_runs_are_listed_under_the_job(page, runs):
 
 
 def test_the_log_has_the_layers_done_and_the_time_left(page, runs):
-    page.goto(f"/runs/{runs[0].run_id}?logs=query%3ACalibrating")
+    page.goto(f"/runs/{runs[0].run_id}?logs=Calibrating")
     progress = re.compile(r"Calibrating: [1-7] of 8 layers done, about \d+ (s|min) left")
     expect(page.get_by_text(progress).first).to_be_visible()
 

@@ -69,7 +69,7 @@ def test_the_editor_describes_its_fields_and_takes_one_value_for_a_list(refused)
 def test_a_refusal_is_one_failure_and_the_rest_did_not_run(refused):
     states = dict(refused[2])
     assert states.pop("request_is_feasible") == "Failed"
-    assert {*states.values()} == {"Not evaluated"}
+    assert {*states.values()} == {"Not Evaluated"}
 
 
 def test_a_refusal_names_config_keys(page, refused):
@@ -80,7 +80,9 @@ def test_a_refusal_names_config_keys(page, refused):
 
 def test_a_poor_checkpoint_has_a_warning_here_and_in_the_report(page, run):
     result = run("--format", "mxfp4")
-    assert latest_verdict(page, "engine_load_test", "within_quality_limit") == "Warning"
+    latest_verdict(page, "engine_load_test", "within_quality_limit")
+    expect(page.get_by_role("img", name="warning_outline").first).to_be_visible()
+    expect(page.get_by_text("A warning, which blocks nothing")).to_be_visible()
     assert metadata(page)["Result"] == "Published, with 1 warning"
     page.set_content(Path(result["report"]).read_text())
     expect(page.locator("header .badge")).to_have_text("warning")
