@@ -11,6 +11,7 @@ from quant_pipeline.formats import ALL, FORMATS
 from quant_pipeline.request import Options
 from tests.conformance.emulation import tiny_model
 from tests.conformance.test_emulation import configured, launcher  # noqa: F401
+from tests.local_tasks import write_tasks
 from tests.rehearsal.helpers import text_file
 
 pytestmark = pytest.mark.slow
@@ -65,3 +66,18 @@ def test_it_publishes_and_vllm_agrees(configured, model, recipe, tmp_path):  # n
         assert not wanted or FORMATS[wanted].is_like(stored.known[name][1]), name
     assert bool(stored.quantized_head) == (recipe == "fp8 head")
     assert not (stored.quantized_head and stored.config["tie_word_embeddings"])
+
+
+def test_tasks_and_answers_go_through_the_server(configured, tmp_path):  # noqa: F811
+    source = tiny_model("llama", tmp_path / "source")
+    scored = {"task": "letters,next_letter", "task_path": write_tasks(tmp_path / "tasks", source)}
+    quick = {"calibration": text_file(tmp_path), "samples": 8, "length": 64, "method": "rtn"}
+    options = Options(engine="vllm", answers=4, answer_tokens=8, task_limit=30, **scored, **quick)
+
+    result = api.quantize(source, "fp8", options)
+
+    assert result.status == "published", result.findings
+    assert "On vllm" in Path(result.report).read_text()
+    letters = result.tasks["letters"]
+    assert letters["items"] == 30 and letters["original"] == pytest.approx(0.9, abs=0.07)
+    assert letters["recovery"] > 0.8 and 0 < result.answers["quantized"]["tokens"] <= 8
