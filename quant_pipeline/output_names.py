@@ -13,11 +13,11 @@ def parse_output(text: str) -> str:
     text = text.strip()
     if not text:
         raise Refusal("--output is empty.", KINDS)
-    for name in re.findall(r"\{(\w*)\}", text):
+    for name in re.findall(r"\{([^{}/]*)\}", text):
         if name not in ("model", "format"):
             raise Refusal(f"--output has {{{name}}}.", "Only {model} and {format} are filled in.")
     # A Path makes "s3:/bucket" of "s3://bucket".
-    if not (url := re.fullmatch(r"(?is)([a-z][a-z0-9+.-]+):/+(.*)", text)):
+    if not (url := re.fullmatch(r"(?is)(hf|s3|[a-z][a-z0-9+.-]+(?=:/)):/*(.*)", text)):
         return text
     scheme, steps = f"{url[1].lower()}://", [step for step in url[2].split("/") if step]
     if scheme not in (HUB, S3) or not steps or "@" in url[2] or ".." in steps:

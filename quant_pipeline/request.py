@@ -36,7 +36,8 @@ def _share(text: Any) -> float:
         return text
     match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+|1(?:\.0*)?)", str(text).strip())
     if not match:
-        raise ValueError("should be a share, such as 10% or 0.1")
+        example = f"{text}%" if re.fullmatch(r"\d\d?(\.\d*)?", str(text)) else "10% or 0.1"
+        raise ValueError(f"should be a share, such as {example}")
     return round(float(match[1]) / 100, 10) if match[1] else float(match[2])
 
 

@@ -38,6 +38,8 @@ def command(model: str, every: bool, store: str | None, as_json: bool) -> None:
         return
     console.print(name, style="bold", soft_wrap=True)
     console.print(_table(entries))
+    for number, entry in enumerate(entries if every else (), 1):
+        console.print(f"{number}: {', '.join(entry['checkpoints'].values())}", soft_wrap=True)
     for key, difference in (
         ("revision", "come from different revisions"),
         ("text", "were scored on different text"),
@@ -48,8 +50,9 @@ def command(model: str, every: bool, store: str | None, as_json: bool) -> None:
 
 def _table(entries: list[dict[str, Any]]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    for entry in entries:
-        table.add_column(entry["format"], justify="right", overflow="fold")
+    for number, entry in enumerate(entries, 1):
+        title = f"{number}: {entry['format']}" if "published" in entry else entry["format"]
+        table.add_column(title, justify="right", overflow="fold")
     table.add_row("Method", *(entry["method"] for entry in entries))
     if "published" in entries[0]:
         table.add_row("Published", *("yes" if entry["published"] else "" for entry in entries))

@@ -46,9 +46,8 @@ GROUPS = {
 
 class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {
-            one.name: row for one in self.get_params(ctx) if (row := one.get_help_record(ctx))
-        }
+        options = (one for one in self.get_params(ctx) if isinstance(one, click.Option))
+        records = {one.name: row for one in options if (row := one.get_help_record(ctx))}
         sections = {title: [*map(records.pop, names.split())] for title, names in GROUPS.items()}
         for title, rows in (sections | {"Other": [*records.values()]}).items():
             with formatter.section(title):
@@ -140,7 +139,9 @@ def _option(name: str, field: FieldInfo) -> Callable[..., Any]:
         flag(name),
         multiple=many,
         metavar=METAVARS.get(name) or "|".join(_choices(field.annotation)) or "N",
-        help=f"{field.description}  [default: {default}]" if default else field.description,
+        help=f"{field.description}  [default: {default}]"
+        if default and name != "engine"
+        else field.description,
     )
 
 

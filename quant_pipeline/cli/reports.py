@@ -9,5 +9,5 @@ from quant_pipeline.report.server import base_url, listen
 def command() -> None:
     """Serve the stored reports. `ui` does so by itself, and other Dagster deployments need this."""
     with listen() as server:
-        click.echo(f"Serving reports at {base_url()}.")
+        click.echo(f"The UI's links to reports, which start with {base_url()}, now work.")
         server.serve_forever()

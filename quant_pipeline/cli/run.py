@@ -97,7 +97,7 @@ def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
     except Refusal as refusal:
         yield _refused(recipe.model, recipe.format, refusal)
         return
-    doubts = differences(recipe, next(iter(result.checkpoints.values()), None))
+    doubts = differences(recipe, model, next(iter(result.checkpoints.values()), None))
     yield replace(result, findings=[*result.findings, *doubts])
 
 

@@ -39,13 +39,20 @@ def _table(results: list[Result]) -> Table:
     for result in results:
         table.add_row(
             result.format,
-            Text("trial" if result.trial else result.status, STATUS_STYLES[result.status]),
+            _status(result),
             *(decimal(size) if size else "" for size in (result.source_bytes, result.bytes)),
             "" if result.bits is None else f"{result.bits:.2f}",
             "" if result.kl is None else f"{result.kl:.4f}",
             "\n".join(f"{engine}: {verdict}" for engine, verdict in result.engines.items()),
         )
     return table
+
+
+def _status(result: Result) -> Text:
+    text = Text("trial" if result.trial else result.status, STATUS_STYLES[result.status])
+    if result.checkpoints and any(one.rule == rules.TOO_FEW_ITEMS.id for one in result.findings):
+        text.append("\nundecided", "yellow")
+    return text
 
 
 def _print_details(result: Result) -> None:
@@ -68,6 +75,7 @@ def _print_details(result: Result) -> None:
                 box=box.SIMPLE_HEAD,
                 collapse_padding=True,
             )
+            table.columns[0].no_wrap = True
             for row in rows:
                 table.add_row(*row.values())
             console.print(table)

@@ -6,6 +6,7 @@ from quant_pipeline.delivery.bucket import check_prefix, upload_release
 from quant_pipeline.delivery.folder import copy_release, output_folder
 from quant_pipeline.delivery.repository import check_repository, commit_release
 from quant_pipeline.facts import DeliveryFacts
+from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import short_name
 from quant_pipeline.output_names import HUB, S3, output_for
 from quant_pipeline.request import Request
@@ -49,4 +50,6 @@ def _place(request: Request) -> str:
 
 
 def _owner(request: Request) -> dict[str, str]:
-    return {"model": short_name(request.model), "format": request.format}
+    """Two folders may have one last name, and their paths are private."""
+    source = value_digest(request.model)[:8]
+    return {"model": short_name(request.model), "format": request.format, "source": source}

@@ -10,6 +10,9 @@ def refuse_other_release(place: str, record: Any, owner: dict[str, str]) -> None
         return
     is_ours = isinstance(record, dict) and owner.keys() <= record.keys()
     held = f"{record['model']} in {record['format']}" if is_ours else "something else"
+    if is_ours and all(record[key] == owner[key] for key in ("model", "format")):
+        cause = f"{place} holds {held}, made from another folder or URL of that name."
+        raise Refusal(cause, "Choose another --output, or empty it.")
     raise Refusal(
         f"{place} holds {held}.", "Choose another --output, with {model} or {format} in it."
     )

@@ -87,6 +87,8 @@ def answers_text(answers: AnswerFacts | None) -> str:
         f"original's {original['tokens']:.0f}: {change}. {ours['capped']:.0%} reach the cap of "
         f"{answers['most_tokens']}, against {original['capped']:.0%}, and {ours['looping']:.0%} "
         f"loop, against {original['looping']:.0%}."
+        + " That cap hides any growth."
+        * (original["capped"] > 0.5)
     )
 
 

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from quant_pipeline.devices.gpus import device_names, gpu_name
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import replacing
-from quant_pipeline.hub.names import short_name
-from quant_pipeline.request import Options
+from quant_pipeline.hub.names import is_on_hub, short_name
+from quant_pipeline.request import Options, parse_options
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.watch.recipes import RECIPE
@@ -30,9 +30,9 @@ class Text(BaseModel):
 
 class RecipeFile(BaseModel):
     recipe_version: int
-    # A hub id, or the last name of a folder or URL, whose `revision` is its files' digest.
+    # A hub id, or the last name of a folder or URL. A folder's `revision` is its files' digest.
     model: str
-    on_hub: bool
+    kept_in: Literal["hub", "folder", "s3"]
     revision: str
     format: str
     options: dict[str, Any]
@@ -51,7 +51,7 @@ def write_recipe(folder: Path, store: Store, chain: Chain) -> None:
     recipe = RecipeFile(
         recipe_version=FORMAT_VERSION,
         model=short_name(request.model),
-        on_hub=short_name(request.model) == request.model,
+        kept_in=kept_in(request.model),
         revision=request.revision,
         format=request.format,
         options=options,
@@ -61,6 +61,10 @@ def write_recipe(folder: Path, store: Store, chain: Chain) -> None:
     )
     with replacing(folder / FILE) as draft:
         draft.write_text(HEADING + yaml.safe_dump(recipe.model_dump(), sort_keys=False), "utf-8")
+
+
+def kept_in(model: str) -> Literal["hub", "folder", "s3"]:
+    return "hub" if is_on_hub(model) else "s3" if model.startswith("s3://") else "folder"
 
 
 def installed_libraries() -> dict[str, str]:
@@ -90,4 +94,8 @@ def read_recipe(path: Path) -> RecipeFile:
     # A stranger's file must not choose where a release goes, or which pointer moves.
     if others := recipe.options.keys() & Options.model_fields.keys() - {*RECIPE}:
         raise Refusal(f"{path} sets {min(others)}, which no recipe holds.", "Remove that line.")
+    try:
+        parse_options(recipe.options)
+    except Refusal as mistake:
+        raise Refusal(f"In {path}: {mistake.cause}", mistake.fix) from None
     return recipe

@@ -9,6 +9,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.fs.digests import link_tree
 from quant_pipeline.fs.files import list_files
+from quant_pipeline.output_names import output_for
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.recipe_file import write_recipe
@@ -24,6 +25,7 @@ TRIAL = (
     "The model is watched with other options or formats, so this checkpoint is a trial and the "
     "published pointer stays where it was."
 )
+NO_OUTPUT = "The watch list's releases go there, so this trial did not."
 ASKED_TRIAL = "This checkpoint is a trial, so the published pointer stays where it was."
 
 
@@ -40,6 +42,9 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
         ]
     else:
         findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
+
+    if request.output and not has_output(chain):
+        findings.append(rules.TRIAL.info(request.output, NO_OUTPUT, "Give another --output."))
 
     made = [release]
     # Before the pointer, so that the nightly run takes up an upload that was cut short.
@@ -66,8 +71,13 @@ def has_output(chain: Chain) -> bool:
     """A trial never goes where the watch list puts its releases."""
     request = chain.request
     entry = load_watchlist().entry_for(request.model, request.format)
-    is_watched = entry is not None and request.output == entry.options.get("output")
-    return request.output is not None and (not is_watched or _moves_pointer(chain))
+    if request.output is None:
+        return False
+    outputs = (request.output, entry and entry.options.get("output"))
+    ours, watched = (
+        one and output_for(one, request.model, request.format).lower() for one in outputs
+    )
+    return ours != watched or _moves_pointer(chain)
 
 
 def _assemble(store: Store, chain: Chain) -> Artifact:

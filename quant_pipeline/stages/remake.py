@@ -1,6 +1,7 @@
 """`run --recipe`: from a release's recipe back to the request that made it."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,13 @@ from quant_pipeline.findings import Finding
 from quant_pipeline.hub.fetch import ModelRef, resolve_model
 from quant_pipeline.request import Options, flag, parse_options
 from quant_pipeline.stages.freeze import freeze_request
-from quant_pipeline.stages.recipe_file import FILE, RecipeFile, installed_libraries, read_recipe
+from quant_pipeline.stages.recipe_file import (
+    FILE,
+    RecipeFile,
+    installed_libraries,
+    kept_in,
+    read_recipe,
+)
 from quant_pipeline.watch.recipes import RECIPE
 
 # Each lets someone's code run, so only the person at the keyboard may set it.
@@ -31,7 +38,7 @@ def recipe_request(
     stated = parse_options(recipe.options)
     found: dict[str, Any] = {}
     if "calibration" not in typed:
-        pairs = zip(stated.calibration, recipe.text.calibration, strict=False)
+        pairs = zip(stated.calibration, chain(recipe.text.calibration, repeat(None)), strict=False)
         found["calibration"] = [_text(name, pin, beside, "calibration") for name, pin in pairs]
     if stated.evaluation and "evaluation" not in typed:
         found["evaluation"] = _text(stated.evaluation, recipe.text.evaluation, beside, "evaluation")
@@ -46,9 +53,10 @@ def recipe_request(
     return source, options
 
 
-def differences(recipe: RecipeFile, checkpoint: str | None) -> Iterator[Finding]:
+def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> Iterator[Finding]:
     """Why the weights may not be the recipe's, byte for byte."""
     pairs = {name: (recipe.libraries.get(name), now) for name, now in installed_libraries().items()}
+    pairs["the model's revision"] = recipe.revision, model.revision
     if checkpoint and Path(checkpoint, FILE).exists():
         made = read_recipe(Path(checkpoint))
         pairs["the tokens' digest"] = recipe.text.digest[:16], made.text.digest[:16]
@@ -60,26 +68,29 @@ def differences(recipe: RecipeFile, checkpoint: str | None) -> Iterator[Finding]
 
 
 def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:
-    if recipe.on_hub and typed in (None, recipe.model):
+    if recipe.kept_in == "hub" and typed in (None, recipe.model):
         return resolve_model(f"{recipe.model}@{recipe.revision}")
     if not (place := typed or _nearby(recipe.model, beside)):
         cause = f"The recipe was made from a folder named {recipe.model}, and none is here."
         raise Refusal(cause, "Give its path or URL as MODEL.")
     model = resolve_model(place)
-    if not recipe.on_hub and model.revision != recipe.revision:
+    # The hub, S3 and a folder each name the same files in their own way.
+    if kept_in(model.name) == recipe.kept_in and model.revision != recipe.revision:
         cause = f"{model.name} holds other files than those that the recipe was made from."
         raise Refusal(cause, "Give that model, or leave out --recipe.")
     return model
 
 
 def _text(name: str, pin: Any, beside: Path, option: str) -> str:
-    if pin == SELF or "hub" in pin:
+    if name == SELF or "hub" in (pin or ()):
         return name
     if not (place := _nearby(name, beside)):
         cause = f"The recipe's text, {name}, is neither here nor beside the recipe."
         raise Refusal(cause, f"Give its path or URL with {flag(option)}.")
     if open_source(place).identity() != pin:
-        cause = f"{place} has changed since the recipe was made."
+        cause = (
+            f"{place} has changed since the recipe was made, or is a copy that it can't vouch for."
+        )
         raise Refusal(cause, f"Give the text with {flag(option)}, even if it is this file.")
     return place
 

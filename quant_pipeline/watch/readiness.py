@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from quant_pipeline.data.files import kind_of
 from quant_pipeline.engines.engine import SERVERS, parse_engine
@@ -25,6 +26,10 @@ def missing_here(entry: Entry) -> Iterator[str]:
         if is_path and not os.path.lexists(source):
             yield f"There is no file {source}."
     options = Options(**entry.options)
+    if options.task_path and not os.path.isdir(options.task_path):  # noqa: PTH112 (never raises)
+        yield f"There is no folder {options.task_path}."
+    if options.task and not find_spec("lm_eval"):
+        yield "Its tasks need lm-eval: pip install 'quant-pipeline[tasks]'."
     named = {name: Launcher() for name in SERVERS if os.environ.get(launcher_variable(name))}
     for engine in map(parse_engine, options.engine):
         if entry.rules.accept_contract:

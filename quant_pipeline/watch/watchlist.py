@@ -149,13 +149,13 @@ def _setting(name: str, value: Value, folder: Location) -> Any:
         return list(dict.fromkeys(str(parse_engine(engine)) for engine in setting))
     if name == "calibration":
         return [_beside(folder, source) for source in setting]
-    if name == "output" and "://" not in setting:
+    if name in ("output", "task_path") and "://" not in setting:
         return (
             os.path.normpath(folder / Path(setting).expanduser())
             if isinstance(folder, Path)
             else setting
         )
-    return _beside(folder, setting) if name in ("evaluation", "task_path") else setting
+    return _beside(folder, setting) if name == "evaluation" else setting
 
 
 def _beside(folder: Location, text: str) -> str:
@@ -213,7 +213,7 @@ def _report_shared_outputs(entries: list[tuple[Entry, Value]]) -> None:
             places = (output_for(output, entry.model, format) for format in entry.formats)
             if others := {owners.setdefault(one, entry.model) for one in places} - {entry.model}:
                 cause = f"{entry.model} would be released where {min(others)} is."
-                item.report(cause, "Put {model} in `output`, or give each its own.")
+                item.report(cause, "Give each its own. {model} is only the last part of a name.")
 
 
 def _report_overlaps(entries: list[tuple[Entry, Value]]) -> None:

@@ -12,6 +12,7 @@ from tests.assets.helpers import invoke
         ("out/", "out/fp8"),
         ("out/{model}-{format}", "out/tiny-fp8"),
         ("HF://me/{model}", "hf://me/tiny"),
+        ("hf:me/x", "hf://me/x"),
         (" s3:/bucket//x/ ", "s3://bucket/x/fp8"),
         ("s3://bucket/{format}/{model}", "s3://bucket/fp8/tiny"),
     ],
@@ -21,7 +22,8 @@ def test_where_a_release_goes(typed, place):
 
 
 @pytest.mark.parametrize(
-    "typed", ["gs://b", "https://x.org/y", "hf://name", "hf://datasets/a", "s3://k:secret@b", "{x}"]
+    "typed",
+    ["gs://b", "https://x.org/y", "hf://name", "hf://datasets/a", "s3://k:secret@b", "{x-y}"],
 )
 def test_what_is_no_output(typed):
     with pytest.raises(Refusal, match="--output") as refused:

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
@@ -66,3 +69,16 @@ def test_from_a_run_to_from_pretrained(hub, model, quick):
     card = ModelCard(hub.files("me/tiny-fp8")["README.md"].decode()).data
     assert (card.base_model, card.license) == ("org/tiny", "mit")
     assert AutoModelForCausalLM.from_pretrained("me/tiny-fp8").config.quantization_config
+
+
+def test_neither_a_trial_nor_a_namesake_replaces_a_release(hub, model, quick, tmp_path):
+    entry = {"model": str(model), "formats": "fp8", "output": "hf://me/x-{format}", **quick}
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/watch.yaml").write_text(json.dumps({"models": [entry]}))
+    assert invoke("run", model).exit_code == 0
+    head, there = hub.repositories["me/x-fp8"].head, ["--output", "hf://me/x-fp8"]
+
+    assert "this trial did not" in invoke("run", model, "--trial", *there).stdout
+    namesake = shutil.copytree(model, tmp_path / model.name)
+    refused = invoke("run", namesake, "--format", "fp8", *as_flags(quick), *there)
+    assert "another folder" in refused.stderr and hub.repositories["me/x-fp8"].head == head

@@ -254,3 +254,19 @@ def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
     assert not may("org/plain", "mxfp8")
     assert may("org/plain", method="rtn", promote=True)
     assert may("org/other", method="rtn")
+
+
+@pytest.mark.parametrize(
+    "settings, said",
+    [
+        ("output: hf://me/one", "Put {format} in its name"),
+        ("output: s3://bucket/one", "would be released where org/a is"),
+        ("min_recovery: 99%", "no task is"),
+    ],
+)
+def test_outputs_and_tasks_that_cannot_work(tmp_path, settings, said):
+    file = tmp_path / "watch.yaml"
+    file.write_text(f"defaults:\n  formats: [fp8, nvfp4]\n  {settings}\nmodels: [org/a, org/b]\n")
+    with pytest.raises(Refusal) as refused:
+        read_watchlist(file)
+    assert said in str(refused.value)
