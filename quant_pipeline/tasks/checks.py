@@ -34,7 +34,7 @@ def judge(
     if ours["answers"]:
         answers = original["answers"], ours["answers"]
         # An answer of no tokens still has its end.
-        theirs, own = ([max(1, one["tokens"]) for one in some] for some in answers)
+        theirs, own = ([max(1.0, one["tokens"]) for one in some] for some in answers)
         ratio = Ratio.of(theirs, own, identical=answers[0] == answers[1])
         assert ratio
         facts["answers"] = _answer_facts(*answers, ratio, cap)
