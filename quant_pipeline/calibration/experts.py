@@ -61,14 +61,21 @@ def _fit_first(
     identity = torch.eye(leader.columns, device=peak.device)
     pool = Regression(observed, leader, identity, False, format, method, peak)
     for index in both.batches():
-        (wanted,), (got,) = (side(index, ROUTING[:1], None) for side in (both.original, both.ours))
-        pool.add(wanted, got, token_weights(wanted), None)
+        _add_every_token(both, pool, index)
     pool.join()
     restoring, pooled = pool.solve()
     pooled /= max(1, pool.tokens)
     del pool
     scale = static_input_scale(peak, format.calibrated_inputs)
     rounded = input_transform(format.inputs, scale, observed.rotation)
+
+    def add(own: dict[str, tuple[Tensor, Tensor]], chunk: list[Matrix], index: int) -> None:
+        routing = Routing(*both.ours(index, ROUTING, None))
+        x, shares = weighted(rounded(routing.x), token_weights(routing.x)), _shares(routing)
+        for one, _ in chunk:
+            places, (upper, tokens) = routing.places(one.expert or 0), own[one.name]
+            accumulate_hessian(upper, weighted(x[places[0]], shares[places][:, None]))
+            tokens += len(places[0])
 
     def prepare(own: dict[str, tuple[Tensor, Tensor]], matrix: Matrix) -> tuple[Tensor, Tensor]:
         upper, tokens = own.pop(matrix[0].name)
@@ -81,17 +88,16 @@ def _fit_first(
     for chunk in _chunks(both, alike, 0):
         own = {one.name: (torch.zeros_like(pooled), pooled.new_zeros(())) for one, _ in chunk}
         for index in both.batches():
-            routing = Routing(*both.ours(index, ROUTING, None))
-            x, shares = weighted(rounded(routing.x), token_weights(routing.x)), _shares(routing)
-            for one, _ in chunk:
-                places, (upper, tokens) = routing.places(one.expert or 0), own[one.name]
-                accumulate_hessian(upper, weighted(x[places[0]], shares[places][:, None]))
-                tokens += len(places[0])
-        for sums in own.values():
-            for tensor in sums:
-                ranks().sum_(tensor)
+            add(own, chunk, index)
+        for name in own:
+            own[name] = ranks().sum_(own[name][0]), ranks().sum_(own[name][1])
         fitted |= fit_alike(chunk, partial(prepare, own), peak, format, method)
     return fitted
+
+
+def _add_every_token(both: BothModels, pool: Regression, index: int) -> None:
+    (wanted,), (got,) = (side(index, ROUTING[:1], None) for side in (both.original, both.ours))
+    pool.add(wanted, got, token_weights(wanted), None)
 
 
 def _fit_second(

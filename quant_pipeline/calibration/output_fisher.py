@@ -19,7 +19,14 @@ from quant_pipeline.calibration.gptq import damped
 from quant_pipeline.models.driver import each_layer, run_layers
 from quant_pipeline.models.gradients import backward, earlier_gradients, last_gradients
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.models.layer import FusedLinears, HiddenStates, Layer, LayerHook, Transform
+from quant_pipeline.models.layer import (
+    Batch,
+    FusedLinears,
+    HiddenStates,
+    Layer,
+    LayerHook,
+    Transform,
+)
 from quant_pipeline.models.memory import HOST, home_for
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
@@ -91,13 +98,17 @@ def output_fishers(
     inputs = replace(inputs, batches=inputs.batches[: len(gradients)])
     tokens = sum(ranks().gather(inputs.token_count))
     fishers = {matrix[0].name: _empty(matrix, tokens, layer.device) for matrix in matrices}
-    for index, batch in enumerate(inputs):
-        backward(layer, batch, gradients[index], hook := _Gradients())
+
+    def add(batch: Batch, gradient: Tensor) -> None:
+        backward(layer, batch, gradient, hook := _Gradients())
         for matrix in matrices:
             own = [hook.found.get(one.name) for one in matrix]
             # A linear may feed only a choice, such as a sparse attention's, and get no gradient.
             if len(found := [one for one in own if one is not None]) == len(own):
                 _add(fishers[matrix[0].name], torch.cat(found, 1).float().nan_to_num(0, 0, 0))
+
+    for index, batch in enumerate(inputs):
+        add(batch, gradients[index])
     for fisher in fishers.values():
         ranks().sum_(fisher.blocks)
     return fishers

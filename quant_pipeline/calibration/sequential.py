@@ -88,7 +88,8 @@ def _fit_matrix(
         observed, leader, observed.weight(linears), writes, format, method, peak
     )
     keys: list[Key] = [("input", leader.name)]
-    for index in both.batches():
+
+    def add(regression: Regression, index: int) -> None:
         wanted, *residuals = both.original(index, keys, written)
         got, *strayed = both.ours(index, keys, written and written[:-1])
         weights, drift = token_weights(wanted, leader.name == wiring.attention_input), None
@@ -98,6 +99,9 @@ def _fit_matrix(
         if index < len(saliency):
             weights = weights * saliency[index]
         regression.add(wanted, got, weights, drift)
+
+    for index in both.batches():
+        add(regression, index)
     regression.join()
     (weight, hessian), amax = regression.solve(), regression.amax
     del regression

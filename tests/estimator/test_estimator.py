@@ -81,6 +81,7 @@ def test_the_peak_is_what_torch_allocates_for_real(tmp_path, method):
     [
         ("llama", {"format": "mxfp4", "rotate": 32, "kv_cache": True, "head": "fp8"}),
         ("qwen3", {"format": "fp8"}),
+        ("mixtral", {"format": "mxfp4", "method": "max"}),
         ("gemma3_multimodal", {"format": "fp8_block", "method": "rtn", "data_free": True}),
         ("qwen3_5", {"format": "w4a8"}),
         ("qwen3_moe", {"format": "int4_awq", "wider": "fp8"}),
