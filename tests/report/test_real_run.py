@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
+from quant_pipeline.report.verdicts import OF_ENGINES
 from tests.assets.helpers import invoke
 from tests.data.helpers import stories, write_jsonl
 from tests.tiny_models import build_tiny_model
@@ -51,7 +52,7 @@ def test_the_report_in_a_browser(result):
         not_run = page.locator("#checks tr:has(.not-run, .unchecked)").evaluate_all(
             "rows => rows.map(r => r.id)"
         )
-        assert not_run == ["serves_under_load"]
+        assert not_run == [*OF_ENGINES, "serves_under_load"]
         assert page.evaluate("document.documentElement.scrollWidth") == 420
 
 
