@@ -108,7 +108,7 @@ def test_a_file_as_people_save_it(watch, way):
         ("    accept_contract: true", "    Bits: 6", "line 13: bits is given twice"),
         ("    calibration:\n", "    formats: nvfp4\n", "line 14: .*on line 10 already"),
         ("    calibration:\n", "    max_kl_increase: 5%\n", "line 15: .*evaluation"),
-        ("    calibration:\n", "    max_kl_increase: 5\n", "line 15: .*such as 10%"),
+        ("    calibration:\n", "    max_kl_increase: 5\n", "line 15: .*such as 5%"),
         ("max_parameters: 1.5B", "trust_remote_code: true", "line 9: a pattern can't trust"),
         ("Qwen/Qwen3*", "s3://bucket/*", "line 8: patterns work only on the hub"),
         ("    calibration:\n", "    command: a | b\n", "line 15: command runs without a shell"),
