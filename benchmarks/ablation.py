@@ -45,6 +45,7 @@ VARIANTS = {
     "max without row weights": ("max", {"weigh_rows": False}),
     "max without saliency": ("max", {"saliency": False}),
     "max without two sides": ("max", {"two_sided": False}),
+    "max with scales first": ("max", {"scales_on_arrival": False}),
     "max without octaves": ("max", {"align_octaves": False}),
 }
 

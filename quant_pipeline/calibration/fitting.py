@@ -8,6 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.block_gptq import (
+    BlockFactors,
+    block_gptq,
+    factorize_blocks,
+    suits_blocks,
+)
 from quant_pipeline.calibration.gptq import Factors, damped, factorize, gptq
 from quant_pipeline.calibration.methods import Method
 from quant_pipeline.calibration.output_fisher import OutputFisher
@@ -29,6 +35,8 @@ EXTRA_DAMPING = (0.0, 0.1, 1.0)
 SOLVER_COPIES = 10
 # Each piece of a matrix takes a loop over its columns, so it is better to run out than to crawl.
 MOST_PIECES = 8
+
+AnyFactors = Factors | BlockFactors
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +61,9 @@ def fit(
         weight = torch.cat([p / s for p, s in zip(weight.split(rows, 1), whole, strict=True)], 1)
         whole = [scales.cpu() for scales in whole]
     factors = (
-        _factors(groups, hessian, method) if hessian is not None and method.compensate else None
+        _factors(groups, hessian, quantizer, method)
+        if hessian is not None and method.compensate
+        else None
     )
     round_rows = partial(_round_on_ranks, factors=factors, quantizer=quantizer, method=method)
     codes, scales = round_in_turns(weight, fisher, round_rows) if fisher else round_rows(weight)
@@ -76,7 +86,7 @@ def fit(
 
 
 def _round_on_ranks(
-    weight: Tensor, factors: Factors | None, quantizer: Quantizer, method: Method
+    weight: Tensor, factors: AnyFactors | None, quantizer: Quantizer, method: Method
 ) -> tuple[Tensor, Any]:
     rows = weight.shape[1]
     own = weight[:, ranks().share(rows, quantizer.block[0] or 1)]
@@ -88,7 +98,7 @@ def _round_on_ranks(
 
 
 def _round_rows(
-    weight: Tensor, factors: Factors | None, quantizer: Quantizer, method: Method
+    weight: Tensor, factors: AnyFactors | None, quantizer: Quantizer, method: Method
 ) -> Iterator[tuple[Tensor, Any]]:
     """E4M3 codes and any block scales, for as many rows at a time as there is memory for."""
     block = quantizer.block[0] or 1
@@ -100,17 +110,27 @@ def _round_rows(
     rows = block * max(fitting, most // MOST_PIECES)
     for first in range(0, weight.shape[1], rows):
         piece = weight[:, first : first + rows].float()
-        values, scales = (
-            gptq(piece, factors, quantizer, method)
-            if factors
-            else round_to_nearest(piece, quantizer)
-        )
+        values, scales = _round(piece, factors, quantizer, method)
         yield e4m3.encode(values), scales
 
 
-def _factors(groups: list[list[Linear]], hessian: Tensor, method: Method) -> Factors:
+def _round(
+    weight: Tensor, factors: AnyFactors | None, quantizer: Quantizer, method: Method
+) -> tuple[Tensor, Tensor | None]:
+    if isinstance(factors, BlockFactors):
+        return block_gptq(weight, factors, quantizer)
+    return (
+        gptq(weight, factors, quantizer, method) if factors else round_to_nearest(weight, quantizer)
+    )
+
+
+def _factors(
+    groups: list[list[Linear]], hessian: Tensor, quantizer: Quantizer, method: Method
+) -> AnyFactors:
+    by_blocks = method.scales_on_arrival and suits_blocks(quantizer)
     for share in EXTRA_DAMPING:
-        factors = factorize(damped(hessian, share) if share else hessian, method)
+        own = damped(hessian, share) if share else hessian
+        factors = factorize_blocks(own, quantizer) if by_blocks else factorize(own, method)
         if not factors.failed.any():
             return factors
         name = groups[int(factors.failed.argmax())][0].name

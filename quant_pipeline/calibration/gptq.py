@@ -101,8 +101,8 @@ def gptq(
     scales = block_scales(weight, quantizer, importance) if quantizer.scale_type else None
 
     # From here on, tensors are [batch, column, row].
-    steps = _take(scale_blocks_(torch.ones_like(weight), scales).mT, act_order)
-    wanted = _take(weight.mT, act_order)
+    steps = take_rows(scale_blocks_(torch.ones_like(weight), scales).mT, act_order)
+    wanted = take_rows(weight.mT, act_order)
     values = quantize_columns(wanted, wanted, steps, factors.feedback, quantizer.element)
 
     # Beyond the paper: coordinate descent on the same loss, by the same loop.
@@ -112,7 +112,7 @@ def gptq(
         values = quantize_columns(optimum, values, steps, coupling, quantizer.element)
 
     codes = round_to_grid(values / steps, quantizer.element)
-    return _take(codes, act_order.argsort()).mT, scales
+    return take_rows(codes, act_order.argsort()).mT, scales
 
 
 def quantize_columns(
@@ -152,10 +152,10 @@ def quantize_block(
 
 
 def reordered(hessian: Tensor, order: Tensor) -> Tensor:
-    return _take(hessian, order).gather(2, order[:, None].expand_as(hessian))
+    return take_rows(hessian, order).gather(2, order[:, None].expand_as(hessian))
 
 
-def _take(matrices: Tensor, order: Tensor) -> Tensor:
+def take_rows(matrices: Tensor, order: Tensor) -> Tensor:
     """Each matrix's rows, in its own order."""
     batch = torch.arange(len(order), device=order.device)[:, None]
     return matrices.contiguous()[batch, order]

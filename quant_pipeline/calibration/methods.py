@@ -17,6 +17,8 @@ class Method:
     # Rounding.
     compensate: bool = False
     search_scales: bool = False
+    # Search each block's scale once compensation has reached it, where the format gains by that.
+    scales_on_arrival: bool = False
     descent_sweeps: int = 0
     damping: float = 2.0
     # Fit each linear to the original's output, from the inputs that it will really get.
@@ -43,7 +45,9 @@ RTN = Method()
 GPTQ = Method(compensate=True, search_scales=True)
 BEST = replace(GPTQ, smoothing="balance", descent_sweeps=1, sequential=True)
 
-MAX = replace(BEST, align_octaves=True, weigh_rows=True, saliency=True, two_sided=True)
+MAX = replace(
+    BEST, scales_on_arrival=True, align_octaves=True, weigh_rows=True, saliency=True, two_sided=True
+)
 
 METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST, "max": MAX}
 
