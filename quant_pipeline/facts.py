@@ -211,3 +211,8 @@ class ReleaseFacts(TypedDict):
 
 def facts_of(outcomes: Mapping[str, Outcome]) -> Facts:
     return cast(Facts, {stage: outcome.facts for stage, outcome in outcomes.items()})
+
+
+def cap_hides_growth(answers: AnswerFacts) -> bool:
+    """An answer that is cut off at the cap can't get any longer."""
+    return answers["original"]["capped"] > 0.5

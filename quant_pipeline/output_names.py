@@ -1,6 +1,7 @@
 """What `--output` may say: a folder, hf://org/name or s3://bucket/prefix, with placeholders."""
 
 import re
+from collections.abc import Collection
 
 from quant_pipeline.errors import Refusal
 
@@ -25,6 +26,11 @@ def parse_output(text: str) -> str:
     if scheme == HUB and (len(steps) != 2 or steps[0] in ("datasets", "spaces")):
         raise Refusal("--output names no model repository.", "Write it as hf://ORG/NAME.")
     return scheme + "/".join(steps)
+
+
+def refuse_shared_repository(text: str, formats: Collection[str]) -> None:
+    if text.startswith(HUB) and len(formats) > 1 and "{format}" not in text:
+        raise Refusal("A repository holds one format.", "Put {format} in its name.")
 
 
 def output_for(text: str, model: str, format: str) -> str:

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -26,6 +27,8 @@ from quant_pipeline.output_names import parse_output
 
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
+# Options that mean nothing without a task.
+FOR_TASKS = ("min_recovery", "task_limit", "task_path")
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -182,10 +185,8 @@ class Options(BaseModel):
     @field_validator("layer")
     @classmethod
     def _one_spelling(cls, texts: list[str]) -> list[str]:
-        try:
+        with _as_invalid():
             return [str(parse_pin(text)) for text in texts]
-        except Refusal as refusal:
-            raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
     @field_validator("task", mode="before")
     @classmethod
@@ -198,10 +199,8 @@ class Options(BaseModel):
     @field_validator("output")
     @classmethod
     def _known_output(cls, text: str | None) -> str | None:
-        try:
+        with _as_invalid():
             return text if text is None else parse_output(text)
-        except Refusal as refusal:
-            raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
     @field_validator("evaluation", "task_path", "output", mode="before")
     @classmethod
@@ -237,10 +236,8 @@ class Options(BaseModel):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        try:
+        with _as_invalid():
             return ",".join(parse_devices(device))
-        except Refusal as refusal:
-            raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
     @field_validator("rotate")
     @classmethod
@@ -321,6 +318,15 @@ def split_commas(values: Sequence[Any]) -> list[str]:
     """The distinct lower-case items of `["a,B", "c"]`, in order."""
     items = (item.strip().lower() for value in values for item in str(value).split(","))
     return list(dict.fromkeys(item for item in items if item))
+
+
+@contextmanager
+def _as_invalid() -> Iterator[None]:
+    """Lets pydantic collect a refusal with the other options' mistakes."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise PydanticCustomError("explained", "{cause} {fix}", vars(refusal)) from None
 
 
 def _clean_source(source: str) -> str:

@@ -42,8 +42,7 @@ def _deliver_again(store: Store, release: Release) -> None:
         if entry and "output" in entry.options:
             where = {name: entry.options.get(name, False) for name in ("output", "public")}
             request, layouts = Request(**release.request | where), release.facts["layouts"]
-            ordered = [*dict.fromkeys(layouts[engine] for engine in request.engine)]
-            delivered = deliver(store, request, store.open(release.stage, release.key), ordered)
+            delivered = deliver(store, request, store.open(release.stage, release.key), layouts)
             click.echo(f"Released to {delivered['url']}.", err=True)
     except Refusal as refusal:
         again = f"Then run `rollback --to {release.restores}`."

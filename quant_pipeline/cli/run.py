@@ -14,7 +14,7 @@ from quant_pipeline.cli.output import json_lines
 from quant_pipeline.cli.summary import print_summary
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import parse_format
-from quant_pipeline.output_names import HUB
+from quant_pipeline.output_names import refuse_shared_repository
 from quant_pipeline.progress import show_progress
 from quant_pipeline.request import parse_options
 from quant_pipeline.result import Result
@@ -62,9 +62,7 @@ def _run(invocation: Invocation) -> Iterator[Result]:
     try:
         formats = invocation.formats
         options, store = parse_options(invocation.options), Store(invocation.store)
-        output = options.output or ""
-        if output.startswith(HUB) and len(formats) > 1 and "{format}" not in output:
-            raise Refusal("A repository holds one format.", "Put {format} in its name.")
+        refuse_shared_repository(options.output or "", formats)
         model = resolve_model(with_watched_revision(invocation.model, formats[0]))
         # Refuses a gated or unusable model before it is added to the UI's partitions.
         fetch_config(model)

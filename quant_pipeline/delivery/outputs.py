@@ -25,8 +25,11 @@ def check_output(request: Request) -> None:
         output_folder(Path(place))
 
 
-def deliver(store: Store, request: Request, release: Artifact, layouts: list[str]) -> DeliveryFacts:
-    """Doing so twice changes nothing. `layouts` has the first engine's first."""
+def deliver(
+    store: Store, request: Request, release: Artifact, by_engine: dict[str, str]
+) -> DeliveryFacts:
+    """Doing so twice changes nothing. The first engine's layout is the main one."""
+    layouts = [*dict.fromkeys(by_engine[engine] for engine in request.engine)]
     url = place = _place(request)
     if place.startswith(HUB):
         name = place.removeprefix(HUB)

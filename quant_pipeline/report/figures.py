@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from quant_pipeline.facts import AnswerFacts, EngineFacts, Facts, TaskScore
+from quant_pipeline.facts import AnswerFacts, EngineFacts, Facts, TaskScore, cap_hides_growth
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import INT4_AWQ
 from quant_pipeline.hub.names import short_name
@@ -88,7 +88,7 @@ def answers_text(answers: AnswerFacts | None) -> str:
         f"{answers['most_tokens']}, against {original['capped']:.0%}, and {ours['looping']:.0%} "
         f"loop, against {original['looping']:.0%}."
         + " That cap hides any growth."
-        * (original["capped"] > 0.5)
+        * cap_hides_growth(answers)
     )
 
 

@@ -12,7 +12,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef, model_name
 from quant_pipeline.hub.names import parse_model
 from quant_pipeline.planning.bits import refuse_impossible_budget
-from quant_pipeline.request import Request, flag, parse_options
+from quant_pipeline.request import FOR_TASKS, Request, flag, parse_options
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.default_engine import with_default_engine
 from quant_pipeline.stages.services import Hub
@@ -69,7 +69,7 @@ def freeze_request(model: ModelRef, format: str, given: Mapping[str, Any]) -> Re
     if not request.layer:
         refuse_impossible_budget(format, request.bits)
     if not request.task:
-        for name in ("min_recovery", "task_limit", "task_path"):
+        for name in FOR_TASKS:
             if getattr(request, name) is not None:
                 raise Refusal(f"{flag(name)} is set, but no task is.", "Name one with --task.")
     if request.gpu:

@@ -43,14 +43,14 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     else:
         findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
 
-    if request.output and not has_output(chain):
+    delivers = has_output(chain)
+    if request.output and not delivers:
         findings.append(rules.TRIAL.info(request.output, NO_OUTPUT, "Give another --output."))
 
     made = [release]
     # Before the pointer, so that the nightly run takes up an upload that was cut short.
-    if passed(findings) and has_output(chain):
-        layouts = [*dict.fromkeys(facts["layouts"][engine] for engine in request.engine)]
-        where = deliver(store, request, release, layouts)
+    if passed(findings) and delivers:
+        where = deliver(store, request, release, facts["layouts"])
         made.append(
             store.build("delivery", {"release": release.key, **where}, lambda _: Outcome(where))
         )
@@ -70,9 +70,9 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
 def has_output(chain: Chain) -> bool:
     """A trial never goes where the watch list puts its releases."""
     request = chain.request
-    entry = load_watchlist().entry_for(request.model, request.format)
     if request.output is None:
         return False
+    entry = load_watchlist().entry_for(request.model, request.format)
     outputs = (request.output, entry and entry.options.get("output"))
     ours, watched = (
         one and output_for(one, request.model, request.format).lower() for one in outputs

@@ -46,8 +46,9 @@ def findings_of(outcomes: Mapping[str, Outcome]) -> list[Finding]:
 def summarize(store: Store, chain: Chain) -> Result:
     """What the store says of a chain. With an output, its paths point there."""
     request, outcomes = chain.request, chain.outcomes(store)
-    facts, trials = headline_facts(facts_of(outcomes)), engines_of(facts_of(outcomes))
-    checkpoints, serve, delivered = {}, {}, facts_of(outcomes).get("delivery", {})
+    by_stage = facts_of(outcomes)
+    facts, trials = headline_facts(by_stage), engines_of(by_stage)
+    checkpoints, serve, delivered = {}, {}, by_stage.get("delivery", {})
     if chain.is_published(store):
         place = store.open("release", chain.keys["release"]).url
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
@@ -64,7 +65,7 @@ def summarize(store: Store, chain: Chain) -> Result:
         output=output,
         tasks={name: dict(one) for name, one in facts["tasks"].items()},
         answers=dict(facts["answers"]) if facts["answers"] else None,
-        routing_changed=facts_of(outcomes).get("load_test", {}).get("routing_changed"),
+        routing_changed=by_stage.get("load_test", {}).get("routing_changed"),
         trial=any(finding.rule == rules.TRIAL.id for finding in findings),
         model=request.model,
         format=request.format,

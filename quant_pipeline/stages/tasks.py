@@ -48,7 +48,7 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
         return judge(request, planned["engine"], planned["tasks"], original, ours, cap)
 
     identity = {
-        "scores": [one.url.rpartition("/")[2] for one in made],
+        "scores": [store.content(one.stage, one.key) for one in made],
         "keys": [one.key for one in made],
         **chain.options("min_recovery", "max_length_increase"),
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from quant_pipeline import rules
-from quant_pipeline.facts import AnswerFacts, TaskFacts, TaskScore
+from quant_pipeline.facts import AnswerFacts, TaskFacts, TaskScore, cap_hides_growth
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.request import Options
 from quant_pipeline.tasks.job import Answer, Item, Listed, Scored
@@ -98,7 +98,8 @@ def _check_length(facts: AnswerFacts, ratio: Ratio, most: float) -> Iterator[Fin
     )
     if (decision := ratio.at_most(1 + most)) == "missed":
         yield rules.ANSWER_LENGTH.error("answers", found, MORE_ACCURATE)
-    elif (capped := facts["original"]["capped"]) > 0.5:
+    elif cap_hides_growth(facts):
+        capped = facts["original"]["capped"]
         message = f"{capped:.0%} of the original's reach the cap already, which hides any growth."
         yield rules.TOO_FEW_ITEMS.unchecked("answers", message, "Raise --answer-tokens.")
     elif decision == "undecided":

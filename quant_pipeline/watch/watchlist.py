@@ -15,9 +15,9 @@ from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location, locate
 from quant_pipeline.fs.home import home
 from quant_pipeline.hub.names import HUB_URL, parse_model
-from quant_pipeline.output_names import HUB, output_for
+from quant_pipeline.output_names import output_for, refuse_shared_repository
 from quant_pipeline.planning.bits import refuse_impossible_budget
-from quant_pipeline.request import Options, parse_formats
+from quant_pipeline.request import FOR_TASKS, Options, parse_formats
 from quant_pipeline.watch.document import Value, read_document
 from quant_pipeline.watch.entries import Entry, Rules, Watchlist, comparable, is_pattern
 
@@ -193,11 +193,11 @@ def _report_conflicts(entry: Entry, fields: Fields, item: Value) -> None:
     if entry.is_pattern and entry.options.get("trust_remote_code"):
         cause = "a pattern can't trust code that has yet to be written."
         fields["trust_remote_code"].report(cause, "List that model by name.")
-    for name in fields.keys() & {"min_recovery", "task_limit"} if "task" not in fields else ():
+    for name in fields.keys() & FOR_TASKS if "task" not in fields else ():
         fields[name].report(f"{name} is set, but no task is.", "Name one with `tasks`.")
     output = entry.options.get("output", "")
-    if output.startswith(HUB) and len(entry.formats) > 1 and "{format}" not in output:
-        fields["output"].report("a repository holds one format.", "Put {format} in its name.")
+    with fields.get("output", item).reporting():
+        refuse_shared_repository(output, entry.formats)
     if output and entry.is_pattern and "{model}" not in output:
         fields["output"].report("a pattern's models would share one place.", "Put {model} in it.")
     for gate in ("max_kl_increase", "max_perplexity_increase"):

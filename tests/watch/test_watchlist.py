@@ -262,6 +262,7 @@ def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
         ("output: hf://me/one", "Put {format} in its name"),
         ("output: s3://bucket/one", "would be released where org/a is"),
         ("min_recovery: 99%", "no task is"),
+        ("task_path: ./tasks", "no task is"),
     ],
 )
 def test_outputs_and_tasks_that_cannot_work(tmp_path, settings, said):
