@@ -41,6 +41,10 @@ VARIANTS = {
     "best without head rotation": ("best", {"rotate_heads": False}),
     "best with head rotation": ("best", {"rotate_heads": True}),
     "best with experts apart": ("best", {"sequential_experts": False}),
+    "best with scales on arrival, not sequential": (
+        "best",
+        {"sequential": False, "scales_on_arrival": True},
+    ),
     "max": ("max", {}),
     "max without row weights": ("max", {"weigh_rows": False}),
     "max without saliency": ("max", {"saliency": False}),

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from quant_pipeline.formats import FORMATS
+
 OURS = "quant-pipeline"
 FOUR_BIT_FORMATS = ("nvfp4", "int4_awq", "mxfp4")
 RIVALRY_FORMATS, MORE_SAMPLES, SEEDS = ("nvfp4", "int4_awq"), 128, 3
@@ -47,7 +49,7 @@ def uniform_rows(format: str) -> Iterator[Row]:
     if format in FOUR_BIT_FORMATS:
         yield Row("llm-compressor", "autoround", format)
     yield from (Row(OURS, method, format) for method in ("gptq", "best"))
-    if format in FOUR_BIT_FORMATS:
+    if FORMATS[format].weights.element.bits == 4:
         yield Row(OURS, "max", format)
     if format == "mxfp4":
         yield Row("llm-compressor", "gptq", format, rotate=32)
