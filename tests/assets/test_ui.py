@@ -53,8 +53,17 @@ def test_both_are_published_and_their_checks_pass(page, runs, model):
     assert {run.status for run in runs} == {dg.DagsterRunStatus.SUCCESS}, [run.tags for run in runs]
     assert [release.format for release in all_current(Store(), str(model))] == ["fp8", "nvfp4"]
     page.goto("/asset-groups")
-    verdict = page.locator('a[href="/assets/exported_checkpoint?view=checks"]')
-    expect(verdict).to_have_text("4 / 4 Passed")
+    # The others are skipped: no budget, task or gate was asked for.
+    totals = {
+        "calibration_dataset": "5 / 5",
+        "calibrated_model": "3 / 3",
+        "mixed_precision_search": "1 / 3",
+        "exported_checkpoint": "4 / 4",
+        "engine_load_test": "4 / 9",
+    }
+    for asset, total in totals.items():
+        verdict = page.locator(f'a[href="/assets/{asset}?view=checks"]')
+        expect(verdict).to_have_text(f"{total} Passed")
 
 
 def test_the_runs_are_listed_under_the_job(page, runs):
