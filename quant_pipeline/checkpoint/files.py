@@ -63,9 +63,14 @@ class TensorInfo:
     end: int
 
 
+def no_model_at_top(place: str, folders_with_one: list[str]) -> Refusal:
+    which = f": {', '.join(sorted(folders_with_one)[:4])}" if folders_with_one else ""
+    return Refusal(f"{place} has no config.json.", f"Name the folder that holds the model{which}.")
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
-        raise Refusal(f"{folder} has no config.json.", "Name the folder that holds the model.")
+        raise no_model_at_top(str(folder), [c.parent.name for c in folder.glob("*/config.json")])
     return read_object(folder / "config.json")
 
 

@@ -4,7 +4,13 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_pipeline.checkpoint.files import REFETCH, folder_weights, read_json, read_object
+from quant_pipeline.checkpoint.files import (
+    REFETCH,
+    folder_weights,
+    no_model_at_top,
+    read_json,
+    read_object,
+)
 from quant_pipeline.checkpoint.parts import MODULES, is_part, named_parts
 from quant_pipeline.checkpoint.weight_files import (
     INDEX,
@@ -109,6 +115,8 @@ def refuse_unusable_files(model: str, names: Collection[str]) -> None:
             raise _no_weights(model, names)
         return
     refuse_adapter(model, names)
+    if below := [str(Path(name).parent) for name in names if name.endswith("/config.json")]:
+        raise no_model_at_top(model, below)
     if not unindexed_weights(names):
         raise _no_weights(model, names)
     raise Refusal(f"{model} has no config.json.", "Give a model that transformers has saved.")

@@ -52,7 +52,7 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
         announce(request.format, f"for {request.engine[0]}", request.engine_reason)
     refuse_mistakes(request, config, services.launchers)
     listed = list_tasks(request)
-    if has_output(chain):
+    if has_output(services.store, chain):
         check_output(request)
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:

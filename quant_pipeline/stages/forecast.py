@@ -138,7 +138,8 @@ def _forecast(
     config = services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
     list_tasks(request)
-    if has_output(chain) and "://" not in str(request.output):  # Trying a URL would write to it.
+    # Trying a URL would write to it.
+    if has_output(services.store, chain) and "://" not in str(request.output):
         check_output(request)
     outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]

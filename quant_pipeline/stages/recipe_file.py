@@ -73,6 +73,8 @@ def installed_libraries() -> dict[str, str]:
 
 def read_recipe(path: Path) -> RecipeFile:
     """`path` may also be the checkpoint's folder."""
+    if ":/" in str(path) and not path.exists():
+        raise Refusal("--recipe takes a file on this machine, not a URL.", "Download it first.")
     path = path / FILE if path.is_dir() else path
     fix = f"Give --recipe the {FILE} of a release."
     try:

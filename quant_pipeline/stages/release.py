@@ -10,13 +10,14 @@ from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.fs.digests import link_tree
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.output_names import output_for
+from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.recipe_file import write_recipe
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
 from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
-from quant_pipeline.store.releases import publish
+from quant_pipeline.store.releases import history, last_delivered, publish
 from quant_pipeline.watch import gates
 from quant_pipeline.watch.recipes import may_publish
 from quant_pipeline.watch.watchlist import load_watchlist
@@ -25,7 +26,7 @@ TRIAL = (
     "The model is watched with other options or formats, so this checkpoint is a trial and the "
     "published pointer stays where it was."
 )
-NO_OUTPUT = "The watch list's releases go there, so this trial did not."
+NO_OUTPUT = "Published releases go there, so this trial did not."
 ASKED_TRIAL = "This checkpoint is a trial, so the published pointer stays where it was."
 
 
@@ -43,7 +44,7 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     else:
         findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
 
-    delivers = has_output(chain)
+    delivers = has_output(store, chain)
     if request.output and not delivers:
         findings.append(rules.TRIAL.info(request.output, NO_OUTPUT, "Give another --output."))
 
@@ -67,17 +68,29 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     return made
 
 
-def has_output(chain: Chain) -> bool:
-    """A trial never goes where the watch list puts its releases."""
+def has_output(store: Store, chain: Chain) -> bool:
+    """A trial never replaces what people may be serving."""
     request = chain.request
     if request.output is None:
         return False
+    place = output_for(request.output, request.model, request.format)
+    taken = _is_watched(request, place) or _holds_published(store, request, place)
+    return not taken or _moves_pointer(chain)
+
+
+def _is_watched(request: Request, place: str) -> bool:
     entry = load_watchlist().entry_for(request.model, request.format)
-    outputs = (request.output, entry and entry.options.get("output"))
-    ours, watched = (
-        one and output_for(one, request.model, request.format).lower() for one in outputs
-    )
-    return ours != watched or _moves_pointer(chain)
+    if not (output := entry and entry.options.get("output")):
+        return False
+    return output_for(output, request.model, request.format).lower() == place.lower()
+
+
+def _holds_published(store: Store, request: Request, place: str) -> bool:
+    # Without --trial, a folder that is typed is the user's own copy, to replace at will.
+    if not (request.trial or "://" in place):
+        return False
+    published = {one.key for one in history(store, request.model, request.format)}
+    return last_delivered(store, place) in published
 
 
 def _assemble(store: Store, chain: Chain) -> Artifact:

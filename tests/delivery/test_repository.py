@@ -71,6 +71,18 @@ def test_from_a_run_to_from_pretrained(hub, model, quick):
     assert AutoModelForCausalLM.from_pretrained("me/tiny-fp8").config.quantization_config
 
 
+def test_a_trial_replaces_only_another_trial(hub, model, quick):
+    def head_after(name, *words):
+        words = ["--format", "fp8", *as_flags(quick), *words, "--output", f"hf://{name}"]
+        assert invoke("run", model, *words).exit_code == 0
+        return hub.repositories[name].head
+
+    published = head_after("me/served")
+    assert head_after("me/served", "--exclude", "down_proj", "--trial") == published
+    tried = head_after("me/tried", "--exclude", "down_proj", "--trial")
+    assert head_after("me/tried", "--exclude", "o_proj", "--trial") != tried
+
+
 def test_neither_a_trial_nor_a_namesake_replaces_a_release(hub, model, quick, tmp_path):
     entry = {"model": str(model), "formats": "fp8", "output": "hf://me/x-{format}", **quick}
     (tmp_path / "home").mkdir()

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from quant_pipeline.checkpoint.source_files import refuse_unusable_files
+from quant_pipeline.errors import Refusal
 from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
@@ -62,6 +64,13 @@ def test_a_recipe_runs_no_code_and_sends_nothing(first, tmp_path, option, said):
     recipe["options"] |= option
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     assert said in invoke("run", "--recipe", tmp_path).stderr
+
+
+def test_a_url_or_a_whole_release_gets_the_right_fix(first):
+    assert "Download it" in invoke("run", "--recipe", "s3://bucket/recipe.yaml").stderr
+    assert "the model: compressed-tensors" in invoke("check", first.parent).stderr
+    with pytest.raises(Refusal, match="has no config"):
+        refuse_unusable_files("s3://b/x", ["a/config.json", "a/model.safetensors"])
 
 
 def test_a_trial_moves_no_pointer_and_is_compared(first, model, quick):
