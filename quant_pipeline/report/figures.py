@@ -33,7 +33,7 @@ MEASURES = {
     "source_bytes": Measure("Original's size", lambda size: decimal(int(size))),
     "bits": Measure("Bits a weight", "{:.2f}".format),
     "kl": Measure("KL, mean", "{:.4f}".format),
-    "kl_p99": Measure("KL, p99", "{:.4f}".format),
+    "kl_p99": Measure("KL, p99", "{:.3f}".format),
     "nearest_kl": Measure("KL of nearest rounding", "{:.4f}".format),
     "perplexity": Measure("Perplexity", "{:,.2f}".format),
     "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
