@@ -26,6 +26,8 @@ def page(model, tmp_path_factory):
 def refused(page, model):
     """The first run of all, from the config editor: what that showed, and each check's state."""
     page.goto(f"{LOCATION}/jobs/quantize/playground")
+    # Until the partitions arrive, with their sort button, the box is a stand-in that drops text.
+    page.get_by_role("img", name="sort_by_alpha").wait_for()
     page.get_by_placeholder("Partition").fill(f"fp8|{model}")
     page.get_by_role("menuitem", name=f"fp8|{model}", exact=True).click()
     page.get_by_text("method", exact=True).first.click()
