@@ -26,8 +26,10 @@ RIVALS = {"gptq": ("gptq",), "best": STRONGEST_FIRST, "max": STRONGEST_FIRST}
 
 def render(suite: str, protocol: Protocol, results: Results) -> str:
     scored = {row: result for row, result in results.items() if "score" in result}
+    counts = sorted({row.samples or protocol.samples for row in results} or {protocol.samples})
+    samples = " or ".join(map(str, counts))
     parts = [
-        f"{protocol.model}, calibrated on {protocol.samples} x {protocol.length} tokens of "
+        f"{protocol.model}, calibrated on {samples} x {protocol.length} tokens of "
         f"`{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
         f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
         f"({_processor()}). Threads: {protocol.threads}."

@@ -23,6 +23,14 @@ def result(kl, seconds):
     return {"score": {"kl": kl}} | costs
 
 
+@pytest.mark.parametrize(
+    ("samples", "said"), [([None], "16"), ([128], "128"), ([128, None], "16 or 128")]
+)
+def test_the_heading_counts_the_samples_that_its_rows_used(samples, said):
+    results = {Row(OURS, "best", "nvfp4", samples=count): result(0.2, 100) for count in samples}
+    assert f"calibrated on {said} x 512 tokens" in table.render("rivals", PROTOCOL, results)
+
+
 def test_each_method_is_held_against_its_own_peer():
     lines = table.render(
         "uniform",
