@@ -1,6 +1,7 @@
 """`quant-pipeline compare`: a model's published formats, side by side."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -9,8 +10,9 @@ from rich.table import Table
 
 from quant_pipeline.cli.output import console
 from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import AnswerFacts, TaskScore, cap_hides_growth
 from quant_pipeline.hub.names import short_name
-from quant_pipeline.report.figures import MEASURES
+from quant_pipeline.report.figures import MEASURES, recovery_text
 from quant_pipeline.request import flag
 from quant_pipeline.stages.comparison import published_entries, stored_entries
 from quant_pipeline.store.artifacts import Store
@@ -40,12 +42,28 @@ def command(model: str, every: bool, store: str | None, as_json: bool) -> None:
     console.print(_table(entries))
     for number, entry in enumerate(entries if every else (), 1):
         console.print(f"{number}: {', '.join(entry['checkpoints'].values())}", soft_wrap=True)
+    for caveat in _caveats(entries):
+        console.print(caveat, style="yellow")
+
+
+def _caveats(entries: list[dict[str, Any]]) -> Iterator[str]:
     for key, difference in (
         ("revision", "come from different revisions"),
         ("text", "were scored on different text"),
     ):
         if len({entry[key] for entry in entries}) > 1:
-            console.print(f"These {difference}, so their quality doesn't compare.", style="yellow")
+            yield f"These {difference}, so their quality doesn't compare."
+    for task, scores in _scores_by_task(entries).items():
+        if len({(one["items"], one["metric"]) for one in scores if one}) > 1:
+            yield f"These were scored on different items of {task}, so recoveries don't compare."
+    answers = [entry["answers"] for entry in entries if entry["answers"]]
+    if len({(one["prompts"], one["most_tokens"]) for one in answers}) > 1:
+        yield "These had different prompts or caps, so their answers' lengths don't compare."
+
+
+def _scores_by_task(entries: list[dict[str, Any]]) -> dict[str, list[TaskScore | None]]:
+    names = (name for entry in entries for name in entry["tasks"])
+    return {name: [entry["tasks"].get(name) for entry in entries] for name in names}
 
 
 def _table(entries: list[dict[str, Any]]) -> Table:
@@ -64,17 +82,21 @@ def _table(entries: list[dict[str, Any]]) -> Table:
         if any(key in entry for entry in entries):
             cells = (measure.show(entry[key]) if key in entry else "" for entry in entries)
             table.add_row(measure.label, *cells)
-    for task in dict.fromkeys(name for entry in entries for name in entry["tasks"]):
-        recoveries = (entry["tasks"].get(task, {}).get("recovery") for entry in entries)
-        table.add_row(f"Recovery on {task}", *("" if r is None else f"{r:.1%}" for r in recoveries))
+    for task, scores in _scores_by_task(entries).items():
+        cells = (f"{recovery_text(one)}\n{one['items']:,} items" if one else "" for one in scores)
+        table.add_row(f"Recovery on {task}", *cells)
     if any(answers := [entry["answers"] for entry in entries]):
-        table.add_row("Answers' length", *(f"{a['increase']:+.1%}" if a else "" for a in answers))
+        table.add_row("Answers' length", *(_length_text(one) if one else "" for one in answers))
     if any(speeds := [entry["tokens_per_second"] for entry in entries]):
         table.add_row("Peak tokens a second", *(f"{s:,.0f}" if s else "" for s in speeds))
     for engine in dict.fromkeys(name for entry in entries for name in entry["engines"]):
         table.add_row(engine, *(entry["engines"].get(engine, "") for entry in entries))
     table.add_row("Revision", *(entry["revision"][:8] for entry in entries))
     return table
+
+
+def _length_text(answers: AnswerFacts) -> str:
+    return "hidden by the cap" if cap_hides_growth(answers) else f"{answers['increase']:+.1%}"
 
 
 def _option_text(value: Any) -> str:

@@ -31,10 +31,11 @@ def facts(kl=0.1, verdict="ran", scored_on="text"):
     }
 
 
-def release(store, revision, model="org/model", format="fp8", kl=0.1, **options):
+def release(store, revision, model="org/model", format="fp8", kl=0.1, more_facts=None, **options):
     """Publish a checkpoint that holds its revision's name, with one artifact behind it."""
     identity = {"model": model, "format": format, "revision": revision}
     codes = store.build("codes", identity, writes(b"codes"))
     checkpoint = store.build("release", identity, writes(revision.encode()))
     request = Request(**identity, **options)
-    return publish(store, request, revision, checkpoint, {"codes": codes.key}, facts(kl))
+    kept = facts(kl) | (more_facts or {})
+    return publish(store, request, revision, checkpoint, {"codes": codes.key}, kept)
