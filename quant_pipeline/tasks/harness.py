@@ -2,19 +2,23 @@
 
 import difflib
 import json
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import yaml
 from lm_eval import simple_evaluate
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.models.dummy import DummyLM
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.tasks.job import Item, Job, Listed
-
-# lm-eval's own default, which picks the few-shot examples.
-FEWSHOT_SEED = 1234
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,13 @@ class Suite:
 
 
 def describe(job: Job) -> dict[str, Listed]:
-    """Builds every prompt, so that a task's mistakes show before any work."""
+    """Builds every prompt and scores a made-up answer, so that mistakes show before any work."""
+    manager = _manager(job)
     listed: dict[str, Listed] = {}
-    for name, suite in _suites(_manager(job), job.tasks):
+    for name, suite in _suites(manager, job.tasks):
         prompts, items = [], 0
         for task in suite.tasks:
-            task.set_fewshot_seed(FEWSHOT_SEED)
+            task.set_fewshot_seed(DEFAULT_OTHER_SEED)
             task.build_all_requests(limit=job.limit)
             prompts.append(
                 _digest([(one.args, task.doc_to_target(one.doc)) for one in task.instances])
@@ -45,41 +50,68 @@ def describe(job: Job) -> dict[str, Listed]:
             "digest": value_digest(prompts),
             "needs_log_probabilities": kinds != {"generate_until"},
         }
+        _score_suite(suite, DummyLM(), 1, manager)
     return listed
 
 
 def score(job: Job, model: Any) -> dict[str, list[Item]]:
-    manager, scored = _manager(job), {}
-    for name, suite in _suites(manager, job.tasks):
-        results = simple_evaluate(
-            model, tasks=suite.tasks, limit=job.limit, bootstrap_iters=0, task_manager=manager
-        )
-        scored[name] = [
-            _item(sample, suite.metric, task.OUTPUT_TYPE)
-            for task in suite.tasks
-            for sample in results["samples"][task.task_name]
-            if sample["filter"] == suite.filter
-        ]
-    return scored
+    manager = _manager(job)
+    return {
+        name: _score_suite(suite, model, job.limit, manager)
+        for name, suite in _suites(manager, job.tasks)
+    }
+
+
+def _score_suite(suite: Suite, model: Any, limit: int | None, manager: Any) -> list[Item]:
+    results = simple_evaluate(
+        model, tasks=suite.tasks, limit=limit, bootstrap_iters=0, task_manager=manager
+    )
+    items = []
+    for task in suite.tasks:
+        for sample in results["samples"][task.task_name]:
+            if suite.metric not in sample:
+                raise Refusal(
+                    f"The task {task.task_name} lists the metric {suite.metric}, but its items "
+                    "get no such score.",
+                    "Correct its metric_list: acc suits a choice, and exact_match generated text.",
+                )
+            if sample["filter"] == suite.filter:
+                items.append(_item(sample, suite.metric, task.OUTPUT_TYPE))
+    return items
 
 
 def _manager(job: Job) -> Any:
     # Indexing lm-eval's own thousands of tasks takes a while.
     manager = TaskManager(include_path=job.task_path, include_defaults=False)
     if not all(name in manager.all_subtasks for name in job.tasks):
+        if job.task_path:
+            _refuse_unreadable(Path(job.task_path))
         manager = TaskManager(include_path=job.task_path)
     for name in (name for name in job.tasks if name not in manager.all_tasks):
         by_lower_case = {known.lower(): known for known in manager.all_tasks}
         close = difflib.get_close_matches(name.lower(), by_lower_case, 1)
         fix = f"Did you mean {by_lower_case[close[0]]}? " if close else ""
-        fix += "`lm_eval ls tasks` lists them, and --task-path adds your own."
+        fix += "`lm_eval ls tasks` lists them, and --task-path adds your own *.yaml files."
         raise Refusal(f"lm-eval has no task named {name!r}.", fix)
     return manager
+
+
+def _refuse_unreadable(folder: Path) -> None:
+    """lm-eval skips such a file in silence, and would take a task of its own by the same name."""
+    for file in sorted(folder.rglob("*.yaml")):
+        try:
+            load_yaml(file, resolve_func=False)
+        except (yaml.YAMLError, OSError, ValueError) as error:
+            cause = f"lm-eval can't read {file}: {' '.join(str(error).split())}."
+            raise Refusal(cause, "Correct that file, or move it out of --task-path.") from None
 
 
 def _suites(manager: Any, names: list[str]) -> Iterator[tuple[str, Suite]]:
     """A group is pooled where that gives lm-eval's own figure. Otherwise its tasks stand alone."""
     for name in names:
+        # As `lm_eval` does. Some tasks, such as GPQA, shuffle their choices while they load.
+        random.seed(DEFAULT_RANDOM_SEED)
+        np.random.seed(DEFAULT_OTHER_SEED)
         loaded = manager.load([name])
         averages = [(one.aggregate_metric_list or [None])[0] for one in loaded["groups"].values()]
         tasks = [*loaded["tasks"].values()]
