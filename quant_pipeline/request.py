@@ -34,13 +34,15 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def _share(text: Any) -> float:
-    """A bare 5 could be 5% or five times, so only a number up to 1 may go without the sign."""
+    """A bare 1 or 5 could be a percentage or a factor, so only a fraction goes without the sign."""
     if isinstance(text, float) and 0 <= text <= 1:
         return text
-    match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+|1(?:\.0*)?)", str(text).strip())
+    match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+|1\.0+)", str(text).strip())
     if not match:
-        example = f"{text}%" if re.fullmatch(r"\d\d?(\.\d*)?", str(text)) else "10% or 0.1"
+        example = f"{text}%" if re.fullmatch(r"\d\d?(\.\d*)?", str(text)) else "12.5% or 0.125"
         raise ValueError(f"should be a share, such as {example}")
+    if match[1] and float(match[1]) > 100:
+        raise ValueError("should be at most 100%")
     return round(float(match[1]) / 100, 10) if match[1] else float(match[2])
 
 
@@ -196,6 +198,14 @@ class Options(BaseModel):
         names = (name.strip() for text in texts for name in str(text).split(","))
         return [*dict.fromkeys(filter(None, names))]
 
+    @field_validator("min_recovery")
+    @classmethod
+    def _not_a_slip(cls, least: float | None) -> float | None:
+        """0.99% is one sign away from 0.99, and would pass any checkpoint."""
+        if least and least <= 0.01:
+            raise ValueError(f"should be over 1%, such as {10_000 * least:g}%")
+        return least
+
     @field_validator("output")
     @classmethod
     def _known_output(cls, text: str | None) -> str | None:
@@ -258,7 +268,7 @@ class Options(BaseModel):
 
     @property
     def measures_answers(self) -> bool:
-        return self.answers is not None or self.max_length_increase is not None
+        return any([self.answers, self.answer_tokens, self.max_length_increase is not None])
 
     @property
     def has_budget(self) -> bool:

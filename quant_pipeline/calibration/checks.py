@@ -71,8 +71,8 @@ def _check_tokens(codes: Codes, tokens: dict[str, int]) -> Iterator[Finding]:
         if experts_name(name) and count < FEW_TOKENS:
             yield rules.EXPERT_COVERAGE.warning(
                 name.rpartition(".")[0],
-                f"It saw {count} calibration tokens, so its rounding and its input scales rest on "
-                "fallback values.",
+                f"It saw {count} calibration tokens, too few to calibrate it on its own "
+                "inputs alone.",
             )
         elif count == 0 and codes.plan.get(name) != SOURCE:
             yield rules.LAYERS_QUANTIZED.error(

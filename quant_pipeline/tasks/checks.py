@@ -30,7 +30,7 @@ def judge(
         ratio = Ratio.of(theirs, own, identical=pair[0] == pair[1])
         facts["tasks"][name] = _task_score(task["metric"], *pair, ratio)
         if options.min_recovery is not None:
-            recovery += _check_recovery(name, ratio, options.min_recovery)
+            recovery += _check_recovery(name, ratio, options.min_recovery, options.task_limit)
     if ours["answers"]:
         answers = original["answers"], ours["answers"]
         # An answer of no tokens still has its end.
@@ -73,7 +73,9 @@ def _answer_facts(
     }
 
 
-def _check_recovery(name: str, ratio: Ratio | None, least: float) -> Iterator[Finding]:
+def _check_recovery(
+    name: str, ratio: Ratio | None, least: float, most_items: int | None
+) -> Iterator[Finding]:
     if ratio is None:
         message = "The original scores 0 on these items, so there is nothing to recover."
         yield rules.TOO_FEW_ITEMS.unchecked(name, message, "Score more items, or an easier task.")
@@ -86,7 +88,8 @@ def _check_recovery(name: str, ratio: Ratio | None, least: float) -> Iterator[Fi
     if (decision := ratio.at_least(least)) == "missed":
         yield rules.TASK_RECOVERY.error(name, found, MORE_ACCURATE)
     elif decision == "undecided":
-        fix = "Raise or drop --task-limit, choose a larger task, or lower --min-recovery."
+        more = "Raise or drop --task-limit" if most_items else "Choose a larger task"
+        fix = f"{more}, or lower --min-recovery."
         yield rules.TOO_FEW_ITEMS.unchecked(name, f"{found} {_too_few(ratio, least, 'items')}", fix)
 
 

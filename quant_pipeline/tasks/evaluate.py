@@ -68,25 +68,30 @@ def scoring_engine(
 ) -> str:
     """The first engine whose server can do it, or else the embedded one."""
     scores_prompts = any(one["needs_log_probabilities"] for one in listed.values())
-    embedded = None
+    embedded, obstacles = None, []
     for engine in request.engine:
         name, runners = (
             parse_engine(engine).name,
             runners_for(engine, request, launchers, source_bytes),
         )
         embedded = engine if runners.embedded else embedded
-        is_able = name != "transformers" and (SERVERS[name].score_prompt or not scores_prompts)
-        installed = find_installation(name, runners.server) if runners.server and is_able else None
-        if installed and not emulation_obstacle(installed, source_bytes):
+        if name == "transformers":
+            obstacle = "transformers can't hold the whole model here.", how_to_run(engine)
+        elif scores_prompts and not SERVERS[name].score_prompt:
+            cause = f"{name} gives no log probabilities of a prompt."
+            obstacle = cause, "Add vllm or sglang to --engine, or choose tasks that generate."
+        elif not runners.server:
+            cause = f"No {name} that can serve it is configured here."
+            obstacle = cause, how_to_run(engine, or_emulate=True)
+        elif too_large := emulation_obstacle(find_installation(name, runners.server), source_bytes):
+            obstacle = too_large
+        else:
             return engine
+        obstacles.append(obstacle)
     if embedded:
         return embedded
-    needs = "gives a prompt's log probabilities" if scores_prompts else "answers"
-    raise Refusal(
-        f"Tasks and answers need an engine that {needs} here, and {', '.join(request.engine)} "
-        "doesn't.",
-        f"{how_to_run('vllm', or_emulate=True)} Or add transformers to --engine.",
-    )
+    causes, fixes = zip(*obstacles, strict=True)
+    raise Refusal(f"Tasks and answers need an engine that runs. {' '.join(causes)}", fixes[0])
 
 
 def evaluate(

@@ -3,9 +3,10 @@ import random
 import pytest
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import parse_options
+from quant_pipeline.request import Request, parse_options
 from quant_pipeline.tasks.answers import loops
 from quant_pipeline.tasks.checks import judge
+from quant_pipeline.tasks.evaluate import answer_size, scoring_engine
 from quant_pipeline.tasks.paired import Ratio
 
 LISTED = {"sums": {"metric": "acc"}}
@@ -71,7 +72,31 @@ def test_a_loop_is_a_passage_that_repeats_to_the_end():
     assert not loops("-" * 80 + " A rule, and then ordinary words, ha ha ha ha")
 
 
-@pytest.mark.parametrize("typed", ["99", "101%", "most", -0.5, "nan"])
+@pytest.mark.parametrize("typed", ["99", "1", 1, "0.99%", "101%", "most", -0.5, "nan"])
 def test_a_share_that_is_unclear_is_refused(typed):
     with pytest.raises(Refusal, match="--min-recovery"):
         parse_options({"min_recovery": typed})
+
+
+def request(**options):
+    return Request(model="org/model", revision="one", format="nvfp4", device="cpu", **options)
+
+
+def test_a_cap_alone_asks_for_answers():
+    assert answer_size(request()) == (0, 0)
+    assert answer_size(request(answer_tokens=8)) == (32, 8)
+
+
+@pytest.mark.parametrize(
+    "engine, cause, fix",
+    [
+        ("vllm", "No vllm that can serve it is configured", "QUANT_PIPELINE_ENGINE_VLLM"),
+        ("trtllm", "gives no log probabilities", "Add vllm or sglang"),
+        ("transformers", "can't hold the whole model", "name another engine"),
+    ],
+)
+def test_an_engine_that_cannot_score_is_refused_for_its_own_reason(engine, cause, fix):
+    listed = {"sums": {"needs_log_probabilities": True}}
+    with pytest.raises(Refusal, match=cause) as refused:
+        scoring_engine(request(engine=engine), {}, listed, source_bytes=10**15)
+    assert fix in refused.value.fix

@@ -62,6 +62,7 @@ def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, ta
     )
     assert letters["interval"][0] < letters["recovery"] < 1 and letters["flipped"] > 0
     assert passed["answers"]["prompts"] == 4
+    assert "--recipe recipe.yaml --task-path DIR`" in (checkpoint / "README.md").read_text()
     compared = invoke("compare", model).stdout
     for page in (
         (checkpoint / "README.md").read_text(),
