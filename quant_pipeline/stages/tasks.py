@@ -1,5 +1,6 @@
 """Task scores and answers' length. The original's are stored, for every format and limit."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,13 @@ from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 from quant_pipeline.tasks.checks import judge
-from quant_pipeline.tasks.evaluate import answer_size, evaluate, load_scored, scoring_engine
+from quant_pipeline.tasks.evaluate import (
+    answer_size,
+    evaluate,
+    fitting_cap,
+    load_scored,
+    scoring_engine,
+)
 from quant_pipeline.tasks.job import Listed
 
 
@@ -25,15 +32,23 @@ def plan_tasks(services: Services, chain: Chain, listed: dict[str, Listed]) -> l
     if not (request.task or request.measures_answers):
         return []
     size = estimate(request, chain.facts(services.store)["recipe"]).source_bytes
-    facts = {"tasks": listed, "engine": scoring_engine(request, services.launchers, listed, size)}
+    facts = {
+        "tasks": listed,
+        "engine": scoring_engine(request, services.launchers, listed, size),
+        "cap": fitting_cap(request, services.hub.fetch_config(chain.model)),
+    }
     return [services.store.build("task_list", facts, lambda _: Outcome(facts))]
 
 
 def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
     if "task_list" not in chain.keys:
         return []
-    request, store = chain.request, services.store
+    store = services.store
     planned = chain.outcome(store, "task_list").facts
+    request = chain.request
+    if cap := planned.get("cap"):
+        request = request.model_copy(update={"answer_tokens": cap})
+        chain = replace(chain, request=request)
     layout = chain.facts(store)["export"]["layouts"][planned["engine"]]
     files = [chain.keys["export"], store.content("export", chain.keys["export"]), layout]
     made = [_score(services, chain, "original_tasks", services.model_key(chain), None)]

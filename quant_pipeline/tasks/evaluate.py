@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.errors import Refusal, Unavailable
@@ -42,6 +44,27 @@ def answer_size(request: Request) -> tuple[int, int]:
     count, cap = USUAL_ANSWERS[device_kind(request.device)]
     wanted = request.answers or count, request.answer_tokens or cap
     return wanted if request.measures_answers else (0, 0)
+
+
+def fitting_cap(request: Request, folder: Path) -> int:
+    """The answers' cap, within the model's context: a server rejects a request that could pass it.
+
+    The usual cap is lowered to fit, and one that was asked for is refused.
+    """
+    count, cap = answer_size(request)
+    context = text_config(read_config(folder)).get("max_position_embeddings")
+    if not (count and context):
+        return cap
+    longest = max(map(len, _prompts(request, folder)))
+    room = context - longest - 1  # SGLang also rejects one that fills the context exactly.
+    if room < (request.answer_tokens or 1):
+        cause = (
+            f"Answers of {cap} tokens don't fit in the model's context of {context}, "
+            f"after prompts of up to {longest}."
+        )
+        fix = f"Give --answer-tokens {room} or less." if room > 0 else "Leave answers unmeasured."
+        raise Refusal(cause, fix)
+    return min(cap, room)
 
 
 def list_tasks(request: Request) -> dict[str, Listed]:
@@ -105,14 +128,12 @@ def evaluate(
 ) -> Outcome:
     import torch
 
-    from quant_pipeline.data.tokenizer import Tokenizer
-    from quant_pipeline.loadtest.embedded.trial import encode_prompt, usual_loader
+    from quant_pipeline.loadtest.embedded.trial import usual_loader
     from quant_pipeline.loadtest.server import ServerUnderTest
     from quant_pipeline.models.skeleton import build_skeleton
 
-    name, (count, cap) = parse_engine(engine).name, answer_size(request)
-    tokenizer = Tokenizer(folder, request.trust_remote_code).inner
-    prompts = [encode_prompt(tokenizer, text, thinking=True) for text in prompt_texts(count)]
+    name, cap = parse_engine(engine).name, answer_size(request)[1]
+    prompts = _prompts(request, folder)
     job = replace(_job(request), folder=str(folder.absolute()), prompts=prompts, answer_tokens=cap)
     try:
         if name == "transformers":
@@ -143,6 +164,15 @@ def evaluate(
 
 def load_scored(folder: Path) -> Scored:
     return json.loads((folder / SCORES).read_text())
+
+
+def _prompts(request: Request, folder: Path) -> list[list[int]]:
+    from quant_pipeline.data.tokenizer import Tokenizer
+    from quant_pipeline.loadtest.embedded.trial import encode_prompt
+
+    tokenizer = Tokenizer(folder, request.trust_remote_code).inner
+    texts = prompt_texts(answer_size(request)[0])
+    return [encode_prompt(tokenizer, text, thinking=True) for text in texts]
 
 
 def _job(request: Request) -> Job:

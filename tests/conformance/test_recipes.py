@@ -69,10 +69,11 @@ def test_it_publishes_and_vllm_agrees(configured, model, recipe, tmp_path):  # n
 
 
 def test_tasks_and_answers_go_through_the_server(configured, tmp_path):  # noqa: F811
-    source = tiny_model("llama", tmp_path / "source")
+    # The usual cap on answers doesn't fit in this context, and vLLM rejects such a request.
+    source = tiny_model("llama", tmp_path / "source", max_position_embeddings=256)
     scored = {"task": "letters,next_letter", "task_path": write_tasks(tmp_path / "tasks", source)}
     quick = {"calibration": text_file(tmp_path), "samples": 8, "length": 64, "method": "rtn"}
-    options = Options(engine="vllm", answers=4, answer_tokens=8, task_limit=30, **scored, **quick)
+    options = Options(engine="vllm", answers=4, task_limit=30, **scored, **quick)
 
     result = api.quantize(source, "fp8", options)
 
@@ -80,4 +81,5 @@ def test_tasks_and_answers_go_through_the_server(configured, tmp_path):  # noqa:
     assert "On vllm" in Path(result.report).read_text()
     letters = result.tasks["letters"]
     assert letters["items"] == 30 and letters["original"] == pytest.approx(0.9, abs=0.07)
-    assert letters["recovery"] > 0.8 and 0 < result.answers["quantized"]["tokens"] <= 8
+    assert letters["recovery"] > 0.8
+    assert 0 < result.answers["quantized"]["tokens"] <= result.answers["most_tokens"] < 256

@@ -6,8 +6,9 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Request, parse_options
 from quant_pipeline.tasks.answers import loops
 from quant_pipeline.tasks.checks import judge
-from quant_pipeline.tasks.evaluate import answer_size, scoring_engine
+from quant_pipeline.tasks.evaluate import answer_size, fitting_cap, scoring_engine
 from quant_pipeline.tasks.paired import Ratio
+from tests.tiny_models import build_tiny_model
 
 LISTED = {"sums": {"metric": "acc"}}
 
@@ -85,6 +86,17 @@ def request(**options):
 def test_a_cap_alone_asks_for_answers():
     assert answer_size(request()) == (0, 0)
     assert answer_size(request(answer_tokens=8)) == (32, 8)
+
+
+def test_the_usual_cap_shrinks_to_the_context_and_a_chosen_one_is_refused(tmp_path):
+    model = build_tiny_model("llama", tmp_path, max_position_embeddings=256)
+    room = fitting_cap(request(answers=4), model)
+    assert 0 < room < 256
+    assert fitting_cap(request(answers=4, answer_tokens=room), model) == room
+    assert fitting_cap(request(answers=4, answer_tokens=8), model) == 8
+    with pytest.raises(Refusal, match="context of 256") as refused:
+        fitting_cap(request(answers=4, answer_tokens=room + 1), model)
+    assert f"--answer-tokens {room} or less" in refused.value.fix
 
 
 @pytest.mark.parametrize(

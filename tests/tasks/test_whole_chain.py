@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.tasks.checks import judge
+from quant_pipeline.tasks.evaluate import evaluate, list_tasks, load_scored
 from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
@@ -43,6 +46,21 @@ def test_a_task_without_a_recovery_is_refused_before_any_work(run, tasks):
         result = run("--task", name)
         assert result["status"] == "refused" and said in str(result["findings"])
     assert Store().keys("rehearsal") == rehearsed
+
+
+def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tasks, tmp_path):
+    asked = {"task": ["letters"], "task_path": str(tasks), "min_recovery": "100%", "device": "cpu"}
+    request = Request(model=str(model), revision="one", format="mxfp4", **asked)
+    scores = []
+    for is_original in (True, False):
+        out = tmp_path / str(is_original)
+        assert evaluate(request, "transformers", {}, model, is_original, out, ["cpu"]).passed
+        scores.append(load_scored(out))
+
+    outcome = judge(request, "transformers", list_tasks(request), *scores, cap=0)
+
+    letters = outcome.facts["tasks"]["letters"]
+    assert not outcome.findings and letters["interval"] == [1, 1] and letters["flipped"] == 0
 
 
 def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, tasks, tmp_path):
