@@ -23,6 +23,7 @@ class Protocol:
     device: str = "cpu"
     threads: int = 1
     widen: bool = False
+    fuse: bool = False
 
     def calibration_tokens(self) -> list[list[int]]:
         """Those that `run` takes: each document's opening, and later windows if those run out."""

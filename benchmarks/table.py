@@ -33,8 +33,8 @@ def render(suite: str, protocol: Protocol, results: Results) -> str:
         f"`{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
         f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
         f"({_processor()}). Threads: {protocol.threads}."
-        + " The peers multiply in float32 if the CPU emulates bfloat16."
-        * protocol.widen,
+        + " The peers multiply in float32 if the CPU emulates bfloat16." * protocol.widen
+        + " AutoRound's NVFP4 rounding is compiled." * protocol.fuse,
         {"mixed": _mixed_table, "noise": _noise_table}.get(suite, _uniform_table)(scored),
         *(_plans_table(row, result) for row, result in results.items() if "plans" in result),
         *(f"`{row.name}` stopped: {r['error']}" for row, r in results.items() if "error" in r),

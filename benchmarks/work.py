@@ -100,6 +100,7 @@ class Work:
             str(folder),
             json.loads(subprocess.check_output(tokens, cwd=ROOT)),
             protocol.widen,
+            protocol.fuse,
         )
         (folder / "job.json").write_text(json.dumps(asdict(job)))
         python = peers_python() if apart else sys.executable

@@ -23,6 +23,7 @@ class Job:
     folder: str
     tokens: list[list[int]]
     widen: bool = False
+    fuse: bool = False
 
     @property
     def checkpoint(self) -> Path:

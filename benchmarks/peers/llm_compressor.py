@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+from auto_round.data_type import nvfp
 from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import model_free_ptq, oneshot
@@ -50,6 +52,9 @@ def quantize(job: Job) -> dict[str, Any]:
         ignore = ["lm_head", "re:.*embed_tokens"]
         model_free_ptq(job.model, job.checkpoint, PRESETS[job.format], ignore=ignore, device="cpu")
         return {}
+    if job.fuse:
+        # AutoRound leaves NVFP4 uncompiled, and on a CPU this function is most of its rounding.
+        nvfp.cast_to_fp4 = torch.compile(nvfp.cast_to_fp4, dynamic=True)
     model = AutoModelForCausalLM.from_pretrained(job.model)
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     masks = [[1] * len(ids) for ids in job.tokens]
