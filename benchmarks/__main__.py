@@ -29,9 +29,7 @@ TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 @click.option("--device", default=Protocol.device, help="cpu or cuda:N.")
 @click.option("--threads", default=Protocol.threads, help="CPU threads for every tool.")
 @click.option("--widen", is_flag=True, help="Peers multiply in float32 where bfloat16 is emulated.")
-@click.option(
-    "--fuse", is_flag=True, help="Compile AutoRound's NVFP4 rounding: same codes, sooner."
-)
+@click.option("--fuse", is_flag=True, help="Compile AutoRound's NVFP4 rounding, to save time.")
 @click.option("--suite", "suites", type=click.Choice(SUITES), multiple=True, default=USUAL_SUITES)
 @click.option("--work", type=Path, default=ROOT / "build/bench", help="Keeps the finished rows.")
 @click.option("--only", multiple=True, default=["*"], help="Run only rows named like this glob.")

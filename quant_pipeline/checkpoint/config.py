@@ -43,3 +43,7 @@ def sees_images(config: Config) -> bool:
 
 def is_tied(config: Config) -> bool:
     return any(part.get("tie_word_embeddings") for part in (config, text_config(config)))
+
+
+def context_length(config: Config) -> int | None:
+    return text_config(config).get("max_position_embeddings")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant_pipeline.checkpoint.config import text_config
+from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
@@ -108,9 +108,7 @@ class ServerUnderTest:
 
     def context_for(self, folder: Path) -> int:
         wanted = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else self.context
-        return min(
-            wanted, text_config(read_config(folder)).get("max_position_embeddings") or wanted
-        )
+        return min(wanted, context_length(read_config(folder)) or wanted)
 
     def _launch(self, folder: Path) -> Launch:
         config, context = read_config(folder), self.context_for(folder)

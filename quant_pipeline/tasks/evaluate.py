@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
-from quant_pipeline.checkpoint.config import text_config
+from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.encoded import released_as
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices.gpus import device_kind
@@ -52,7 +52,7 @@ def fitting_cap(request: Request, folder: Path) -> int:
     The usual cap is lowered to fit, and one that was asked for is refused.
     """
     count, cap = answer_size(request)
-    context = text_config(read_config(folder)).get("max_position_embeddings")
+    context = context_length(read_config(folder))
     if not (count and context):
         return cap
     longest = max(map(len, _prompts(request, folder)))
