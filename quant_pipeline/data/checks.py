@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from quant_pipeline import rules
-from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.checkpoint.config import Config, context_length, text_config
 from quant_pipeline.data.documents import Tally
 from quant_pipeline.data.parts import Part
 from quant_pipeline.findings import Finding
@@ -25,7 +25,7 @@ def check_dataset(
     """`fillers` are the ids that stand for no text: padding and the unknown token."""
     decoder = text_config(config)
     image_token = config.get("image_token_id", config.get("image_token_index"))
-    enough = [*_shortfalls(parts, sizes, length), *_too_long(length, decoder)]
+    enough = [*_shortfalls(parts, sizes, length), *_too_long(length, config)]
     for name, part in parts.items():
         if part.sequences:
             ids = np.concatenate(part.sequences)
@@ -54,7 +54,7 @@ def _shortfalls(parts: dict[str, Part], sizes: dict[str, int], length: int) -> I
 
 
 def _too_long(length: int, config: Config) -> Iterator[Finding]:
-    context = config.get("max_position_embeddings")
+    context = context_length(config)
     if context and length > context:
         message = f"Sequences of {length} tokens are longer than the model's context of {context}."
         yield rules.ENOUGH_TOKENS.warning("calibration", message, f"Lower --length to {context}.")

@@ -43,7 +43,8 @@ from quant_pipeline.stages.needs import Needs, this_machine
 from quant_pipeline.stages.release import has_output
 from quant_pipeline.stages.servers import server_shortages
 from quant_pipeline.stages.services import Services
-from quant_pipeline.tasks.evaluate import list_tasks
+from quant_pipeline.tasks.evaluate import fitting_cap, list_tasks, scoring_engine
+from quant_pipeline.tasks.job import Listed
 from quant_pipeline.watch.recipes import with_watched_options
 
 if TYPE_CHECKING:
@@ -137,7 +138,9 @@ def _forecast(
     request = chain.request
     config = services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
-    list_tasks(request)
+    listed = list_tasks(request)
+    if not config_only:  # Which has no tokenizer to count the prompts' tokens.
+        fitting_cap(request, config)
     # Trying a URL would write to it.
     if has_output(services.store, chain) and "://" not in str(request.output):
         check_output(request)
@@ -162,7 +165,7 @@ def _forecast(
         lacking = (
             _lacking_there(request, counted)
             if rented
-            else _lacking_here(request, counted, services)
+            else _lacking_here(request, counted, services, listed)
         )
         where = rented.name if rented else "this machine"
         findings += [rules.RESOURCES.warning(where, each.cause, each.fix) for each in lacking]
@@ -264,7 +267,9 @@ def _doubts(
             yield from cache_doubts(engine, config)
 
 
-def _lacking_here(request: Request, needs: Needs, services: Services) -> list[Refusal]:
+def _lacking_here(
+    request: Request, needs: Needs, services: Services, listed: dict[str, Listed]
+) -> list[Refusal]:
     """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
     lacking = shortages(request, needs.facts, cache_folder("models"), needs.peak)
     lacking += server_shortages(request, needs.facts, services.launchers)
@@ -273,6 +278,12 @@ def _lacking_here(request: Request, needs: Needs, services: Services) -> list[Re
         refuse_unaffordable(request, needs.config, request.device, data_free)
     except Refusal as refusal:
         lacking.append(refusal)
+    if listed or request.measures_answers:
+        size = estimate(request, needs.facts).source_bytes
+        try:
+            scoring_engine(request, services.launchers, listed, size)
+        except Refusal as refusal:
+            lacking.append(refusal)
     return lacking
 
 

@@ -64,6 +64,18 @@ def test_a_refused_format_does_not_stop_the_others(tmp_path):
     assert "--engine" in result.stderr
 
 
+def test_plan_foresees_why_answers_could_not_be_measured(tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANT_PIPELINE_ENGINE_VLLM", raising=False)
+    folder = build_tiny_model("llama", tmp_path, max_position_embeddings=256)
+    options = ("--engine", "vllm", "--method", "rtn", "--json", "--answer-tokens")
+    too_long, unserved = (
+        json.loads(invoke("plan", folder, *options, cap).stdout) for cap in ("256", "8")
+    )
+    assert too_long["status"] == "refused" and "context of 256" in str(too_long["findings"])
+    assert unserved["status"] == "feasible"
+    assert "need an engine that runs" in str(unserved["findings"])
+
+
 @pytest.mark.plants("resources")
 @pytest.mark.parametrize(("memory", "disk", "said"), [(4, 999, "of memory"), (999, 4, "free disk")])
 def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, memory, disk, said):
