@@ -251,13 +251,14 @@ def test_an_interrupt_ends_the_command(new_model, quick, published, monkeypatch)
 
 def test_the_callers_signal_handlers_are_restored(model, quick, published):
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background job.
+    on_term = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        on_term = signal.getsignal(signal.SIGTERM)
         quantize(model, "fp8", Options(**quick))
-        assert signal.getsignal(signal.SIGTERM) == on_term != signal.SIG_IGN
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN
     finally:
         signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGTERM, on_term)
 
 
 def test_a_thread_that_cannot_start_is_a_lack_of_memory(model, quick, published, monkeypatch):
