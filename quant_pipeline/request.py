@@ -271,6 +271,10 @@ class Options(BaseModel):
         return any([self.answers, self.answer_tokens, self.max_length_increase is not None])
 
     @property
+    def has_tasks_or_answers(self) -> bool:
+        return bool(self.task) or self.measures_answers
+
+    @property
     def has_budget(self) -> bool:
         return self.bits is not None or self.max_kl is not None
 

@@ -278,7 +278,7 @@ def _lacking_here(
         refuse_unaffordable(request, needs.config, request.device, data_free)
     except Refusal as refusal:
         lacking.append(refusal)
-    if listed or request.measures_answers:
+    if request.has_tasks_or_answers:
         size = estimate(request, needs.facts).source_bytes
         try:
             scoring_engine(request, services.launchers, listed, size)

@@ -53,7 +53,7 @@ def server_shortages(
         )
         return
     needs, each = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
-    compared = request.compare_original or request.task or request.measures_answers
+    compared = request.compare_original or request.has_tasks_or_answers
     size = needs.source_bytes if compared else needs.bytes
     if size > each * request.tp and not request.ignore_estimates:
         what = "original, to compare with," if compared else "export"

@@ -29,7 +29,7 @@ from quant_pipeline.tasks.job import Listed
 def plan_tasks(services: Services, chain: Chain, listed: dict[str, Listed]) -> list[Artifact]:
     """What will be scored, and on which engine. Refuses if none here can."""
     request = chain.request
-    if not (request.task or request.measures_answers):
+    if not request.has_tasks_or_answers:
         return []
     size = estimate(request, chain.facts(services.store)["recipe"]).source_bytes
     facts = {
