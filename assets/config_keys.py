@@ -22,10 +22,11 @@ def with_config_keys(text: str) -> str:
         name, value = (found[1] or "").replace("-", "_"), found[2]
         if name == "format":
             return f"the format {value}" if value else "the format"
+        setting, name = "false" if name.startswith("no_") else "true", name.removeprefix("no_")
         if name not in Options.model_fields:
             return OTHERS.get(found[0], found[0])
-        if Options.model_fields[name].annotation is bool:
-            return f"`{name}: true`" + (f" {value}" if value else "")
+        if Options.model_fields[name].annotation in (bool, bool | None):
+            return f"`{name}: {setting}`" + (f" {value}" if value else "")
         return f"`{name}: {value}`" if value else f"`{name}`"
 
     return FLAG.sub(key, text)

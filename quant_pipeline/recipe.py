@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
+from quant_pipeline.formats.folding import formerly_folded
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,18 @@ class Recipe:
     head: str | None = None
     # Nothing in it needs text, so the weights are rounded without running the model.
     data_free: bool = False
+    # Whether smoothing scales are folded into the norms and weights, which breaks adapters.
+    fold: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return replace(cls(**fields), linears=tuple(fields["linears"]))
+        recipe = replace(cls(**fields), linears=tuple(fields["linears"]))
+        if "fold" in fields:
+            return recipe
+        return replace(recipe, fold=formerly_folded(recipe.method, {*recipe.plan().values()}))
 
     def as_json(self) -> dict[str, Any]:
-        """Fields that a recipe doesn't use are left out, so that its key is as it always was."""
+        """`fold` is always stated, since a stored recipe without it left that to its method."""
         optional = ("pinned", "head", "data_free")
         return {key: value for key, value in asdict(self).items() if value or key not in optional}
 

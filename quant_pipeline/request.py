@@ -21,8 +21,9 @@ from pydantic_core import PydanticCustomError
 
 from quant_pipeline.device_names import parse_devices
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import ALL, FORMATS, parse_format
-from quant_pipeline.formats.pins import ROLES, Pin, parse_pin
+from quant_pipeline.formats import ALL, FORMATS, SOURCE, parse_format
+from quant_pipeline.formats.folding import formerly_folded, settled_fold
+from quant_pipeline.formats.pins import HEAD, ROLES, Pin, parse_pin
 from quant_pipeline.output_names import parse_output
 
 MAX_SAMPLES = 65_536
@@ -86,6 +87,11 @@ class Options(BaseModel):
         default="best",
         description="Ranges only, fast error compensation, a sequential fit, or that fit guided by "
         "the whole model's loss, which is the most accurate and the slowest.",
+    )
+    fold: bool | None = Field(
+        default=None,
+        description="Fold smoothing scales into the norms and weights. That lowers the error at 4 "
+        "bits, but the original's LoRA adapters no longer work. Only int4_awq folds by default.",
     )
     bits: Positive | None = Field(
         default=None, description="A mixed-precision budget, in mean bits a weight."
@@ -282,15 +288,36 @@ class Options(BaseModel):
     def pins(self) -> list[Pin]:
         return [parse_pin(text) for text in self.layer]
 
+    def decoder_formats(self, format: str) -> set[str]:
+        """`format`, and the formats that `layer` gives to some of the decoder's linear layers."""
+        return {format, *(pin.format for pin in self.pins if pin.which != HEAD)} - {SOURCE}
+
 
 class Request(Options):
-    """One partition's frozen request. `samples` and `length` are filled in by then."""
+    """One partition's frozen request. `samples`, `length` and `fold` are filled in by then."""
 
     model: str
     revision: str
     format: str
     # If no engine was named and the usual one can't serve the result: why not.
     engine_reason: str | None = None
+    fold: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_fold(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"fold": settled_fold(fields.get("fold"), fields.get("format", ""))}
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**with_stored_fold(fields))
+
+
+def with_stored_fold(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A request that was stored without `fold` left that to its method, not to the default."""
+    options = Options.model_construct(**fields)
+    fold = formerly_folded(options.method, options.decoder_formats(fields["format"]))
+    return {"fold": fold, **fields}
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:

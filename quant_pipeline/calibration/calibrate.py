@@ -59,7 +59,7 @@ def refit(
     images: Images | None = None,
 ) -> Outcome:
     """Codes for one mixed plan, each linear fitted to the neighbours that it really has."""
-    method = method_for(recipe.method, recipe.scheme(recipe.format))
+    method = method_for(recipe.method, recipe.scheme(recipe.format), recipe.fold)
     model = StreamedModel(source, device, images=images)
     return _run(Job(model, recipe, method, [plan], out), tokens)
 

@@ -41,7 +41,7 @@ def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[F
         rules.FUNCTION_KEPT.error(
             layer,
             f"Folding changed its output by {error:.1%}.",
-            "Use --method rtn, and report the architecture.",
+            "Use --no-fold, and report the architecture.",
         )
         for layer, error in facts["fold_error"].items()
         if not error <= FOLD_TOLERANCE

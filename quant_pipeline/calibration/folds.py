@@ -1,4 +1,4 @@
-"""Changing the basis of the channels between two parts of a layer, without changing the layer."""
+"""Rescaling the channels between two parts of a layer, without changing the layer."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -22,31 +22,24 @@ class Link:
     head: int
     # For a norm: its gain is `weight + gain_offset`.
     gain_offset: float | None = None
-    # Whether any invertible matrix within a head keeps the function.
-    mixable: bool = False
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Activations are divided by `scale`, then each head's multiplied by `mix`."""
+    """The producer's activations are divided by `scale`, and its readers' weights multiplied."""
 
     link: Link
     scale: Tensor
-    mix: Tensor | None = None
 
     def activations(self, x: Tensor) -> Tensor:
-        return self._apply(x, 1 / self.scale, self.mix)
+        return self._apply(x, 1 / self.scale)
 
     def weights(self, weight: Tensor) -> Tensor:
-        inverse = None if self.mix is None else torch.linalg.inv_ex(self.mix).inverse.mT
-        return self._apply(weight, self.scale, inverse)
+        return self._apply(weight, self.scale)
 
-    def _apply(self, x: Tensor, scale: Tensor, mix: Tensor | None) -> Tensor:
+    def _apply(self, x: Tensor, scale: Tensor) -> Tensor:
         scale = scale.view(-1, 1, self.link.head)
-        heads = x.unflatten(-1, (len(scale), -1, self.link.head)) * scale
-        if mix is not None:
-            heads = torch.einsum("...grd,gde->...gre", heads, mix)
-        return heads.flatten(-3)
+        return (x.unflatten(-1, (len(scale), -1, self.link.head)) * scale).flatten(-3)
 
 
 def storable(fold: Fold, layer: Layer) -> Fold:

@@ -27,7 +27,7 @@ class Job:
     def for_recipe(
         cls, model: StreamedModel, recipe: Recipe, out: Path, method: Method | None = None
     ) -> Self:
-        method = method or method_for(recipe.method, recipe.scheme(recipe.format))
+        method = method or method_for(recipe.method, recipe.scheme(recipe.format), recipe.fold)
         plans = [recipe.plan()]
         if recipe.wider is not None:
             plans.append(recipe.plan(recipe.wider) | dict.fromkeys(recipe.pinned, SOURCE))
@@ -39,7 +39,7 @@ class Job:
         """A pinned format gets the steps that suit it. The search's candidates share theirs."""
         if format.name in (self.recipe.format, self.recipe.wider):
             return self.method
-        return method_for(self.recipe.method, format)
+        return method_for(self.recipe.method, format, self.recipe.fold)
 
     def released(self, linears: list[Linear], plan: dict[str, str]) -> dict[str, QuantizedWeight]:
         """The source's own codes, for those of these linears whose planned format holds them."""

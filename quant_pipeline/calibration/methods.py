@@ -10,9 +10,9 @@ from quant_pipeline.formats.scheme import Scheme
 
 @dataclass(frozen=True)
 class Method:
-    # Folds. "awq" searches one exponent, and "balance" fits every channel's scale.
+    # The scales to fold, if any. "awq" searches one exponent, and "balance" fits every channel's.
     smoothing: Literal["awq", "balance"] | None = None
-    rotate_heads: bool = False
+    # With `smoothing`: shift its scales to suit block scales that are powers of two.
     align_octaves: bool = False
     # Rounding.
     compensate: bool = False
@@ -43,7 +43,7 @@ Methods = Callable[[Format], Method]
 
 RTN = Method()
 GPTQ = Method(compensate=True, search_scales=True)
-BEST = replace(GPTQ, smoothing="balance", descent_sweeps=1, sequential=True)
+BEST = replace(GPTQ, descent_sweeps=1, sequential=True)
 
 MAX = replace(
     BEST, scales_on_arrival=True, align_octaves=True, weigh_rows=True, saliency=True, two_sided=True
@@ -52,12 +52,13 @@ MAX = replace(
 METHODS = {"rtn": RTN, "gptq": GPTQ, "best": BEST, "max": MAX}
 
 
-def method_for(name: str, scheme: Scheme) -> Method:
+def method_for(name: str, scheme: Scheme, fold: bool) -> Method:
+    """Smoothing is the only step that rescales channels or changes an unquantized tensor."""
     method, weights = METHODS[name], scheme.weights
-    if weights.awq:
-        return replace(method, smoothing="awq")
     # At 8 bits the error is the activations', which no rounding of weights removes.
     if method.sequential and weights.element.bits == 8:
-        return replace(BEST, smoothing=None, rotate_heads=True)
+        method = BEST
     # With E4M3's fine block scales, descent gains nothing on a whole model.
-    return replace(method, descent_sweeps=0) if weights.scale_type == "e4m3" else method
+    if weights.scale_type == "e4m3":
+        method = replace(method, descent_sweeps=0)
+    return replace(method, smoothing="awq" if weights.awq else "balance") if fold else method

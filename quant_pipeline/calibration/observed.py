@@ -79,7 +79,7 @@ def fold_layer(
         # One fold serves them all, so it is chosen for those that lose the most.
         format = min((formats[name] for name in readers), key=lambda one: one.weights.bits)
         method = methods(format)
-        if not (method.smoothing or (method.rotate_heads and link.mixable)):
+        if not method.smoothing:
             continue
         weights = [layer.tensor(f"{name}.weight") for name in readers]
         if method.weigh_rows and row_weights.keys() >= {*readers}:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from quant_pipeline.calibration.folds import Fold, Link
 from quant_pipeline.calibration.methods import Method
-from quant_pipeline.formats.hadamard import hadamard
 from quant_pipeline.formats.rounding import fake_quantize
 from quant_pipeline.formats.scheme import Scheme
 
@@ -20,8 +19,6 @@ OCTAVE_SHIFTS = [2 ** (step / 8) for step in range(-4, 4)]
 
 def choose_fold(link: Link, x: Tensor, weight: Tensor, scheme: Scheme, method: Method) -> Fold:
     fold = Fold(link, x.new_ones(link.width))
-    if method.rotate_heads and link.mixable:
-        return replace(fold, mix=_balanced_rotation(link, x, weight))
     if method.smoothing == "awq":
         fold = _awq(fold, x, weight, scheme)
     if method.smoothing == "balance":
@@ -94,26 +91,6 @@ def _noise(rounded: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:
     energy = other.sum(0).view(-1, block)
     setting = (fourth / peaks).sum(0) * energy.sum(-1, keepdim=True)
     return setting.flatten(), (peaks.sum(0) * energy).flatten()
-
-
-def _balanced_rotation(link: Link, x: Tensor, weight: Tensor) -> Tensor:
-    """For each head, give activations and weights the same covariance, then spread it evenly.
-
-    The spreading is QuaRot's Hadamard rotation of the values (Ashkboos et al., 2024).
-    """
-    inputs, weights = _head_covariance(x, link), _head_covariance(weight, link)
-    root = torch.linalg.cholesky_ex(weights).L
-    energies, axes = torch.linalg.eigh(root.mT @ inputs @ root)
-    balanced = root @ axes * energies[:, None] ** -0.25
-    block = link.head & -link.head
-    return (balanced.unflatten(-1, (-1, block)).float() @ hadamard(block, x.device)).flatten(-2)
-
-
-def _head_covariance(rows: Tensor, link: Link) -> Tensor:
-    heads = rows.unflatten(-1, (link.width // link.head, -1, link.head))
-    covariance = torch.einsum("tgrd,tgre->gde", heads, heads).double()
-    mean = covariance.diagonal(dim1=1, dim2=2).mean(-1).clamp(min=1e-30)
-    return covariance / mean[:, None, None] + 0.02 * torch.eye(link.head, device=rows.device)
 
 
 def _per_channel(values: Tensor, link: Link) -> Tensor:

@@ -292,13 +292,7 @@ def _find_links(
         for offset in ((None,) if producers[0] in linears else (0.0, 1.0))
         if width % head == 0
     )
-    links = next((g for g in guesses if keeps_function([Fold(one, scale) for one in g])), [])
-    if not links or producers[0] not in linears or links[0].head != head_size:
-        return links
-    noise = torch.randn(width // head_size, head_size, head_size, generator=generator)
-    mix = torch.linalg.qr(noise).Q.to(layer.device)
-    mixable = keeps_function([Fold(one, scale, mix=mix) for one in links])
-    return [replace(one, mixable=mixable) for one in links]
+    return next((g for g in guesses if keeps_function([Fold(one, scale) for one in g])), [])
 
 
 def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: list[str]) -> set[str]:

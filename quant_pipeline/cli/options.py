@@ -32,8 +32,8 @@ METAVARS = {
 }
 # As docs/command-line.md has them. Any other option comes last.
 GROUPS = {
-    "What to make": "format layer engine method exclude kv_cache rotate tp gpu trust_remote_code "
-    "recipe",
+    "What to make": "format layer engine method fold exclude kv_cache rotate tp gpu "
+    "trust_remote_code recipe",
     "Text": "calibration column samples length evaluation",
     "Mixed precision": "bits max_kl scorer",
     "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "
@@ -97,7 +97,7 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
         **options: Any,
     ) -> None:
         own = {name: options.pop(name) for name in options.keys() - Options.model_fields.keys()}
-        typed = {name: value for name, value in options.items() if value}
+        typed = {name: value for name, value in options.items() if _was_typed(name, value)}
         if model is None and recipe is None:
             raise click.UsageError("Missing argument 'MODEL'.")
         function(Invocation(model or "", format, typed, store, recipe, as_json), **own)
@@ -127,10 +127,19 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _was_typed(name: str, value: Any) -> bool:
+    """A plain flag is false when it is left out, but one with a `--no-` form is then None."""
+    has_no_form = Options.model_fields[name].annotation == bool | None
+    return value is not None if has_no_form else bool(value)
+
+
 def _option(name: str, field: FieldInfo) -> Callable[..., Any]:
     """Values stay text here: `Options` converts them, so every front end has the same rules."""
     if field.annotation is bool:
         return click.option(flag(name), is_flag=True, help=field.description)
+    if field.annotation == bool | None:
+        both = f"{flag(name)}/{flag(f'no_{name}')}"
+        return click.option(both, default=None, help=field.description)
     if name == "output":
         return click.option(flag(name), type=click.Path(), metavar="WHERE", help=field.description)
     many = get_origin(field.annotation) is list

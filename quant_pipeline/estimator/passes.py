@@ -58,7 +58,8 @@ class Passes:
     def calibration(self, samples: int, refit: bool = False) -> Pass:
         job = Job.for_recipe(self.model, self.recipe, Path())
         if refit:
-            method = method_for(self.recipe.method, self.recipe.scheme(self.recipe.format))
+            recipe = self.recipe
+            method = method_for(recipe.method, recipe.scheme(recipe.format), recipe.fold)
             job = replace(job, method=method, plans=job.plans[:1])
         if self.recipe.data_free:
             return self._each_kind(

@@ -154,6 +154,7 @@ def _select(
         kv_cache=request.kv_cache is not None,
         pinned={one.name: plan[one.name] for one in wanted if one.name in asked.pins},
         head=asked.head,
+        fold=request.fold,
     )
 
     refusals.refuse_unloadable(request, config, inventory, wanted)
@@ -232,14 +233,14 @@ def _mix(recipe: Recipe, linears: list[Linear]) -> Mix:
 
 
 def _needs_text(recipe: Recipe, layouts: Collection[str]) -> bool:
-    """For a fit, a search, AWQ's scales, or a scale for the cache or for some layout's inputs."""
+    """For a fit, a search, smoothing, or a scale for the cache or for some layout's inputs."""
     formats = [FORMATS[name] for name in recipe.formats]
     stored = (scheme_in(layout, format) for layout in layouts for format in formats)
     return (
         recipe.method != "rtn"
         or recipe.wider is not None
         or recipe.kv_cache
-        or any(format.weights == INT4_AWQ for format in formats)
+        or recipe.fold
         or any(scheme.inputs and scheme.inputs.global_scale for scheme in stored)
     )
 

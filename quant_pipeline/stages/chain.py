@@ -66,4 +66,4 @@ class Chain:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(Request(**fields["request"]), fields["content"], fields["keys"])
+        return cls(Request.from_stored(fields["request"]), fields["content"], fields["keys"])

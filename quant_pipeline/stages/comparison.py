@@ -22,7 +22,7 @@ def stored_entries(store: Store, model: str) -> list[Entry]:
     """Each has the `options` in which they differ, and whether it is `published`."""
     current = all_current(store, model)
     releases = {_recipe_of(one): one for one in (*_stored_releases(store, model), *current)}
-    requests = [Request(**one.request) for one in releases.values()]
+    requests = [Request.from_stored(one.request) for one in releases.values()]
     differing = [n for n in RECIPE if len({repr(getattr(one, n)) for one in requests}) > 1]
     return _smallest_first(
         [
@@ -47,7 +47,7 @@ def _stored_releases(store: Store, model: str) -> list[Release]:
 
 
 def _recipe_of(release: Release) -> str:
-    options = Request(**release.request).model_dump(include={*RECIPE})
+    options = Request.from_stored(release.request).model_dump(include={*RECIPE})
     return repr([release.format, release.artifacts.get("export"), options])
 
 

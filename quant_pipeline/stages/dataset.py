@@ -35,6 +35,7 @@ LIBRARIES = ("torch", "transformers", "compressed-tensors", "nvidia-modelopt")
 RECIPE_OPTIONS = (
     "format",
     "method",
+    "fold",
     "engine",
     "kv_cache",
     "rotate",

@@ -9,6 +9,8 @@ from quant_pipeline import rules
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
+from quant_pipeline.formats import parse_format
+from quant_pipeline.formats.folding import formerly_head_rotated, formerly_smoothed
 from quant_pipeline.hub.fetch import ModelRef, resolve_model
 from quant_pipeline.request import Options, flag, parse_options
 from quant_pipeline.stages.freeze import freeze_request
@@ -37,6 +39,8 @@ def recipe_request(
     beside = path if path.is_dir() else path.parent
     stated = parse_options(recipe.options)
     found: dict[str, Any] = {}
+    if stated.fold is None:
+        found["fold"] = bool(formerly_smoothed(stated.method, _decoder_formats(recipe)))
     if "calibration" not in typed:
         pairs = zip(stated.calibration, chain(recipe.text.calibration, repeat(None)), strict=False)
         found["calibration"] = [_text(name, pin, beside, "calibration") for name, pin in pairs]
@@ -65,6 +69,30 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
         if then != now:
             message = f"The recipe has {then}, and this run {now}, so the weights may differ."
             yield rules.RECIPE_DIFFERS.warning(subject, message)
+    if recipe.options.get("fold") is None:
+        yield from _former_folds(recipe)
+
+
+def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
+    """What the method of a recipe without `fold` did that neither value of `fold` repeats."""
+    method, formats = parse_options(recipe.options).method, _decoder_formats(recipe)
+    smoothed = formerly_smoothed(method, formats)
+    if rotated := formerly_head_rotated(method, formats):
+        message = (
+            f"The recipe's {', '.join(sorted(rotated))} layers were made with a rotation of the "
+            "attention heads, which is no longer applied, so the weights differ."
+        )
+        yield rules.RECIPE_DIFFERS.warning("head rotation", message)
+    elif smoothed and smoothed != formats:
+        message = (
+            f"The recipe smoothed only its {', '.join(sorted(smoothed))} layers, and --fold "
+            "smooths those of every format, so the weights may differ."
+        )
+        yield rules.RECIPE_DIFFERS.warning("--fold", message)
+
+
+def _decoder_formats(recipe: RecipeFile) -> set[str]:
+    return parse_options(recipe.options).decoder_formats(parse_format(recipe.format))
 
 
 def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:

@@ -7,11 +7,12 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.output_names import output_for
-from quant_pipeline.request import Options
+from quant_pipeline.request import Options, with_stored_fold
 from quant_pipeline.steps import DATA, REHEARSED
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import Release, current, history, last_delivered
@@ -80,6 +81,8 @@ def is_settled(store: Store, target: Target) -> bool:
 def _serves(release: Release, target: Target) -> bool:
     # Left unset, the calibration's size is whatever suited the machine that ran it.
     names = [n for n in RECIPE if n not in ("samples", "length") or getattr(target.options, n)]
-    published = Options.model_construct(**release.request)
-    same_recipe = all(getattr(published, name) == getattr(target.options, name) for name in names)
+    published = Options.model_construct(**with_stored_fold(release.request))
+    fold = settled_fold(target.options.fold, target.format)
+    wanted = target.options.model_copy(update={"fold": fold})
+    same_recipe = all(getattr(published, name) == getattr(wanted, name) for name in names)
     return release.content == target.content and (same_recipe or published.promote)
