@@ -1,6 +1,8 @@
 """What each idea in calibration is worth, on development text. Prints rows for the docs' table.
 
-python -m benchmarks.ablation TEXT.jsonl nvfp4:gptq nvfp4:best "nvfp4:best without descent"
+python -m benchmarks.ablation TEXT.jsonl nvfp4:gptq nvfp4:best "nvfp4:best, folded"
+
+A variant is folded only if ", folded" follows its name.
 
 The first 16 documents calibrate and the next 8 score, so the benchmark's text is never seen.
 """
@@ -24,6 +26,7 @@ from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
+FOLDED = ", folded"
 # A method, and what to change in it.
 VARIANTS = {
     "rtn": ("rtn", {}),
@@ -36,10 +39,6 @@ VARIANTS = {
     "best with descent": ("best", {"descent_sweeps": 1}),
     "best without scale search": ("best", {"search_scales": False}),
     "best without descent": ("best", {"descent_sweeps": 0}),
-    "best without smoothing": ("best", {"smoothing": None}),
-    "best with smoothing": ("best", {"smoothing": "balance"}),
-    "best without head rotation": ("best", {"rotate_heads": False}),
-    "best with head rotation": ("best", {"rotate_heads": True}),
     "best with experts apart": ("best", {"sequential_experts": False}),
     "best with scales on arrival, not sequential": (
         "best",
@@ -72,9 +71,10 @@ def main() -> None:
     linears = tuple(name for name, one in model.inventory.linears.items() if not one.kept)
     for row in args.rows:
         format, _, variant = row.partition(":")
-        method, changes = VARIANTS[variant]
-        recipe = Recipe(format, method, linears, int4_group=args.int4_group)
-        chosen = replace(method_for(method, FORMATS[format]), **changes)
+        method, changes = VARIANTS[variant.removesuffix(FOLDED)]
+        fold = variant.endswith(FOLDED)
+        recipe = Recipe(format, method, linears, int4_group=args.int4_group, fold=fold)
+        chosen = replace(method_for(method, FORMATS[format], fold), **changes)
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()
             calibrate(source, calibration, recipe, Path(folder), args.device, chosen)

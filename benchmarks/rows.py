@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.folding import settled_fold
 
 OURS = "quant-pipeline"
 FOUR_BIT_FORMATS = ("nvfp4", "int4_awq", "mxfp4")
@@ -23,6 +25,8 @@ class Row:
     samples: int | None = None
     # Shuffles the calibration file's documents. 0 leaves them in order.
     seed: int = 0
+    # Of our own rows: whether they run with --fold or with --no-fold.
+    fold: bool = False
 
     @property
     def mixed(self) -> bool:
@@ -35,7 +39,8 @@ class Row:
         text = f"-{self.samples}samples" * bool(self.samples) + f"-seed{self.seed}" * bool(
             self.seed
         )
-        return f"{self.tool}-{self.method}-{self.format}{rotation}{text}"
+        method = self.method + "-folded" * self.fold
+        return f"{self.tool}-{method}-{self.format}{rotation}{text}"
 
     @property
     def name(self) -> str:
@@ -44,16 +49,29 @@ class Row:
         return self.recipe + bits + limit
 
 
+def by_default(method: str, format: str, **settings: Any) -> Row:
+    """Our row as it runs with neither --fold nor --no-fold."""
+    return Row(OURS, method, format, fold=settled_fold(None, format), **settings)
+
+
+def tuned(method: str, format: str, **settings: Any) -> Row:
+    """The same, except that `best` and `max` fold at 4 bits, where that lowers the error."""
+    if method in ("best", "max") and FORMATS[format].weights.element.bits == 4:
+        return Row(OURS, method, format, fold=True, **settings)
+    return by_default(method, format, **settings)
+
+
 def uniform_rows(format: str) -> Iterator[Row]:
     yield Row("llm-compressor", "gptq", format)
     if format in FOUR_BIT_FORMATS:
         yield Row("llm-compressor", "autoround", format)
-    yield from (Row(OURS, method, format) for method in ("gptq", "best"))
+    usual = [by_default("gptq", format), by_default("best", format), tuned("best", format)]
+    yield from dict.fromkeys(usual)
     if FORMATS[format].weights.element.bits == 4:
-        yield Row(OURS, "max", format)
+        yield tuned("max", format)
     if format == "mxfp4":
         yield Row("llm-compressor", "gptq", format, rotate=32)
-        yield from (Row(OURS, method, format, rotate=32) for method in ("gptq", "best"))
+        yield from (tuned(method, format, rotate=32) for method in ("gptq", "best"))
 
 
 def mixed_rows(format: str) -> Iterator[Row]:
@@ -61,10 +79,10 @@ def mixed_rows(format: str) -> Iterator[Row]:
     if format not in BUDGETS:
         return
     for method in ("gptq", "best"):
-        yield from (Row(OURS, method, format, bits=bits) for bits in (None, *BUDGETS[format]))
+        yield from (tuned(method, format, bits=bits) for bits in (None, *BUDGETS[format]))
     if format == "nvfp4":
-        yield from (Row(OURS, method, format, max_kl=0.1) for method in ("gptq", "best"))
-        yield Row(OURS, "max", format, bits=5.5)
+        yield from (tuned(method, format, max_kl=0.1) for method in ("gptq", "best"))
+        yield tuned("max", format, bits=5.5)
         yield Row("modelopt", "auto_quantize", format, bits=5.5)
         yield from (Row("plans", method, format, bits=5.5) for method in ("gptq", "best"))
     if format == "mxfp4":
@@ -75,18 +93,15 @@ def rival_rows(format: str) -> Iterator[Row]:
     """The peers at their strongest: with all of AutoRound's steps, and with more text."""
     if format not in RIVALRY_FORMATS:
         return
-    yield from (Row("llm-compressor", "autoround_defaults", format), Row(OURS, "max", format))
-    for tool, method in (
-        ("llm-compressor", "gptq"),
-        ("llm-compressor", "autoround"),
-        (OURS, "best"),
-    ):
-        yield Row(tool, method, format, samples=MORE_SAMPLES)
+    yield from (Row("llm-compressor", "autoround_defaults", format), tuned("max", format))
+    for method in ("gptq", "autoround"):
+        yield Row("llm-compressor", method, format, samples=MORE_SAMPLES)
+    yield tuned("best", format, samples=MORE_SAMPLES)
 
 
 def noise_rows(format: str) -> Iterator[Row]:
     if format in RIVALRY_FORMATS:
-        yield from (Row(OURS, "best", format, seed=seed) for seed in range(SEEDS))
+        yield from (tuned("best", format, seed=seed) for seed in range(SEEDS))
 
 
 # Each suite has a section of docs/benchmarks.md, and can be run without the others.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.protocol import Protocol
-from benchmarks.rows import OURS, Row
+from benchmarks.rows import OURS, Row, tuned
 
 Results = dict[Row, dict[str, Any]]
 NAMES = {
@@ -50,7 +50,8 @@ def write_into(page: Path, suite: str, tables: str) -> None:
 def _uniform_table(results: Results) -> str:
     def cells(row: Row) -> list[str]:
         result, ratios = results[row], ["", "", ""]
-        rivals = [replace(row, tool="llm-compressor", method=m) for m in RIVALS.get(row.method, ())]
+        peer = replace(row, tool="llm-compressor", fold=False)
+        rivals = [replace(peer, method=method) for method in RIVALS.get(row.method, ())]
         rival = next((one for one in rivals if one in results), None)
         if row.tool == OURS and rival is not None:
             theirs = results[rival]
@@ -67,7 +68,10 @@ def _uniform_table(results: Results) -> str:
 
 def _mixed_table(results: Results) -> str:
     def cells(row: Row) -> list[str]:
-        result, uniform = results[row], results.get(Row(OURS, row.method, row.format))
+        result, uniform = (
+            results[row],
+            results.get(Row(OURS, row.method, row.format, fold=row.fold)),
+        )
         budget = f"{row.bits:g} bits" if row.bits else f"KL {row.max_kl:g}" if row.max_kl else ""
         return [
             _format(row),
@@ -104,7 +108,8 @@ def _noise_table(results: Results) -> str:
 
 def _plans_table(row: Row, result: dict[str, Any]) -> str:
     rows = [[name, f"{plan['bits']:.3f}", _kl(plan)] for name, plan in result["plans"].items()]
-    title = f"Plans for {_format(row)} at {row.bits:g} bits, all on our `{row.method}` codes"
+    codes = "folded " * tuned(row.method, row.format).fold + f"`{row.method}` codes"
+    title = f"Plans for {_format(row)} at {row.bits:g} bits, all on our {codes}"
     return f"{title}:\n\n{_table(['Plan', 'Bits', 'KL'], rows)}"
 
 
@@ -122,7 +127,7 @@ def _format(row: Row) -> str:
 
 
 def _name(row: Row) -> str:
-    return NAMES.get((row.tool, row.method), f"**`{row.method}`**")
+    return NAMES.get((row.tool, row.method), f"**`{row.method}`**") + ", folded" * row.fold
 
 
 def _kl(score: dict[str, float]) -> str:

@@ -125,6 +125,7 @@ class Work:
         }
         command = [sys.executable, "-m", "quant_pipeline", "run", protocol.model, "--json"]
         command += [f"--{name}={value}" for name, value in options.items() if value is not None]
+        command.append("--fold" if row.fold else "--no-fold")
         result: dict[str, Any] = measure(command, protocol, folder, QUANT_PIPELINE_HOME=str(home))
         if not (lines := (folder / "stdout").read_text().splitlines()):
             return result

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
-from quant_pipeline.formats.folding import formerly_folded
+from quant_pipeline.formats.folding import former_equivalent, formerly_folded
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,15 @@ class Recipe:
         return replace(recipe, fold=formerly_folded(recipe.method, {*recipe.plan().values()}))
 
     def as_json(self) -> dict[str, Any]:
-        """`fold` is always stated, since a stored recipe without it left that to its method."""
+        """Fields that a recipe doesn't need are left out, so that its key is as it always was.
+
+        `fold` is left out only if a calibration that was stored without it has the same weights.
+        """
         optional = ("pinned", "head", "data_free")
-        return {key: value for key, value in asdict(self).items() if value or key not in optional}
+        fields = {key: value for key, value in asdict(self).items() if value or key not in optional}
+        if self.fold == former_equivalent(self.method, {*self.plan().values()}):
+            del fields["fold"]
+        return fields
 
     @property
     def searched(self) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from benchmarks.peers.job import Job, serve
-from benchmarks.rows import OURS, Row
+from benchmarks.rows import Row, tuned
 from benchmarks.score import EXPECTED
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
@@ -40,18 +40,21 @@ def rival_plans(space: Space, bits: float) -> dict[str, Plan]:
 
 
 def compare_plans(job: Job) -> dict[str, Any]:
-    def finished(tool: str, method: str) -> dict[str, Any]:
-        row = Row(tool, method, job.format, bits=job.bits)
+    def finished(row: Row) -> dict[str, Any]:
         return json.loads((Path(job.folder).parent / row.name / "run.json").read_text())
 
     assert job.bits is not None
-    searched = Path(finished(OURS, job.method)["codes"])
+    rival = Row("modelopt", "auto_quantize", job.format, bits=job.bits)
+    searched = Path(finished(tuned(job.method, job.format, bits=job.bits))["codes"])
     # The search may have refitted its codes to its own plan, which would be unfair to the others.
     (calibrated,) = searched.parents[2].glob("calibration/*/*/codes.json")
     ours = Codes(calibrated.parent).with_plan(Codes(searched).plan)
     model = StreamedModel(fetch_model(resolve_model(job.model)), job.device)
     space = Space(model.inventory, ours.recipe)
-    plans = {"ours": ours.plan, "`auto_quantize`'s": finished("modelopt", "auto_quantize")["plan"]}
+    plans = {
+        "ours": ours.plan,
+        "`auto_quantize`'s": finished(rival)["plan"],
+    }
     with safe_open(job.work / EXPECTED, "pt") as expected:
         tokens = expected.get_tensor("tokens")
     reference = Reference.run(model, tokens)

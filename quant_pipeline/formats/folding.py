@@ -27,5 +27,12 @@ def formerly_head_rotated(method: str, formats: Collection[str]) -> set[str]:
     return eight_bit if method in ("best", "max") else set()
 
 
+def former_equivalent(method: str, formats: Collection[str]) -> bool | None:
+    """The value of `fold` that gives the same weights as the method did, if either value does."""
+    if not formerly_folded(method, formats):
+        return False
+    return True if formerly_smoothed(method, formats) == {*formats} else None
+
+
 def formerly_folded(method: str, formats: Collection[str]) -> bool:
     return bool(formerly_smoothed(method, formats) or formerly_head_rotated(method, formats))

@@ -145,6 +145,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     texts = {
         "Format": request.format,
         "Method": request.method,
+        "Smoothing": "folded, so the original's adapters don't apply" if request.fold else "none",
         "Group size": any(FORMATS[name].weights == INT4_AWQ for name in formats)
         and recipe.get("int4_group"),
         "Budget": request.bits and f"{request.bits:g} bits a weight",

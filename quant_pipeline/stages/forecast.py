@@ -218,7 +218,7 @@ def _scheme(recipe: Recipe) -> str:
         scheme += f" in groups of {recipe.int4_group}"
     if recipe.wider:
         scheme += " or left" if recipe.wider == SOURCE else f" or {recipe.wider}"
-    return scheme
+    return scheme + ", folded" * recipe.fold
 
 
 def _verdict(

@@ -10,7 +10,11 @@ from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 from quant_pipeline.formats import parse_format
-from quant_pipeline.formats.folding import formerly_head_rotated, formerly_smoothed
+from quant_pipeline.formats.folding import (
+    former_equivalent,
+    formerly_head_rotated,
+    formerly_smoothed,
+)
 from quant_pipeline.hub.fetch import ModelRef, resolve_model
 from quant_pipeline.request import Options, flag, parse_options
 from quant_pipeline.stages.freeze import freeze_request
@@ -76,14 +80,14 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
 def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
     """What the method of a recipe without `fold` did that neither value of `fold` repeats."""
     method, formats = parse_options(recipe.options).method, _decoder_formats(recipe)
-    smoothed = formerly_smoothed(method, formats)
     if rotated := formerly_head_rotated(method, formats):
         message = (
             f"The recipe's {', '.join(sorted(rotated))} layers were made with a rotation of the "
             "attention heads, which is no longer applied, so the weights differ."
         )
         yield rules.RECIPE_DIFFERS.warning("head rotation", message)
-    elif smoothed and smoothed != formats:
+    elif former_equivalent(method, formats) is None:
+        smoothed = formerly_smoothed(method, formats)
         message = (
             f"The recipe smoothed only its {', '.join(sorted(smoothed))} layers, and --fold "
             "smooths those of every format, so the weights may differ."

@@ -49,6 +49,15 @@ def test_each_method_is_held_against_its_own_peer():
     assert lines[-1] == "`llm-compressor-gptq-fp8` stopped: RuntimeError: no kernel"
 
 
+def test_a_folded_row_is_labelled_and_stands_beside_the_default():
+    rows = [row for row in SUITES["uniform"]("nvfp4") if row.method in ("autoround", "best")]
+    results = {row: result(kl, 100) for row, kl in zip(rows, (0.25, 0.2, 0.15), strict=True)}
+    default, folded = table.render("uniform", PROTOCOL, results).splitlines()[-2:]
+    assert "| **`best`** | 0.200 |" in default and "| AutoRound | 0.80 |" in default
+    assert "| **`best`**, folded | 0.150 |" in folded and "| AutoRound | 0.60 |" in folded
+    assert all(row.fold for row in SUITES["uniform"]("int4_awq") if row.tool == OURS)
+
+
 def test_a_suite_replaces_only_its_own_section_of_the_page(tmp_path):
     page = tmp_path / "page.md"
     text = "<!-- uniform -->\nold\n<!-- end of uniform -->\n<!-- mixed -->\n{}<!-- end of mixed -->"

@@ -9,6 +9,7 @@ from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.variants import rounded_to_nearest
 from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.models import memory
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import compare
@@ -37,6 +38,7 @@ def recipe_for(model, format="nvfp4", method="best", **options):
     known, rows = model.inventory.linears, FORMATS[format].weights.block[0] or 1
     left = {one.group for one in known.values() if one.kept or one.rows % rows}
     linears = tuple(name for name, one in known.items() if one.group not in left)
+    options = {"fold": settled_fold(None, format)} | options
     return Recipe(format, method, linears, int4_group=32, **options)
 
 
@@ -84,7 +86,7 @@ def test_a_router_that_casts_its_weight_does_not_hide_the_shared_expert(tmp_path
 def test_folds_alone_leave_the_model_as_it_was(tmp_path, architecture):
     folder = build_tiny_model(architecture, tmp_path / "model", dtype=torch.float32)
     model = StreamedModel(folder, "cpu")
-    codes = calibrated(model, tmp_path / "codes", "mxfp4", wider="mxfp8")
+    codes = calibrated(model, tmp_path / "codes", "mxfp4", wider="mxfp8", fold=True)
     unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
     assert any("norm" in name for name in unquantized.layer(0).tensors)
     assert kl(model, unquantized.overlay) < 1e-5
@@ -142,7 +144,7 @@ def test_an_fp8_cache_counts_in_the_measured_quality(llama, tmp_path):
 
 
 def test_a_refit_follows_a_mixed_plan(llama, tmp_path):
-    recipe = recipe_for(llama, wider="fp8")
+    recipe = recipe_for(llama, wider="fp8", fold=True)
     plan = {name: "fp8" if "self_attn" in name else "nvfp4" for name in recipe.linears}
     plan["model.layers.0.mlp.down_proj"] = SOURCE
     assert refit(llama.folder, TOKENS, recipe, plan, tmp_path / "mixed", "cpu").passed
@@ -152,7 +154,7 @@ def test_a_refit_follows_a_mixed_plan(llama, tmp_path):
     }.items() <= plan.items()
     assert "model.layers.0.mlp.down_proj.weight" in mixed.layer(0).tensors
     assert kl(llama, mixed.overlay) < 0.7 * kl(
-        llama, calibrated(llama, tmp_path / "narrow").overlay
+        llama, calibrated(llama, tmp_path / "narrow", fold=True).overlay
     )
 
 
@@ -161,7 +163,7 @@ def test_a_refit_follows_a_mixed_plan(llama, tmp_path):
 def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     llama, tmp_path, monkeypatch, method, device
 ):
-    calibrated(llama, tmp_path / "undisturbed", "nvfp4", method, device=device)
+    calibrated(llama, tmp_path / "undisturbed", "nvfp4", method, device=device, fold=True)
     write, written = driver.write_layer, []
 
     def crash_once(file, *args):
@@ -172,8 +174,8 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
 
     monkeypatch.setattr(driver, "write_layer", crash_once)
     with pytest.raises(KeyboardInterrupt):
-        calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
-    calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device)
+        calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device, fold=True)
+    calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device, fold=True)
     assert written.count("layer-00000.safetensors") == 1
     assert contents(tmp_path / "resumed") == contents(tmp_path / "undisturbed")
 
@@ -186,9 +188,9 @@ def test_a_lack_of_memory_changes_no_byte(tmp_path, monkeypatch, architecture):
     model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
     # A batch of experts sums in another order than one does.
     monkeypatch.setattr("quant_pipeline.calibration.independent.MOST_ON_CPU", 1)
-    calibrated(model, tmp_path / "roomy", kv_cache=True)
+    calibrated(model, tmp_path / "roomy", kv_cache=True, fold=True)
     for module in (memory, chunks):
         monkeypatch.setattr(module, "room", lambda device: 0)
     assert memory.keep(TOKENS).data_ptr() != TOKENS.data_ptr()
-    calibrated(model, tmp_path / "cramped", kv_cache=True)
+    calibrated(model, tmp_path / "cramped", kv_cache=True, fold=True)
     assert contents(tmp_path / "cramped") == contents(tmp_path / "roomy")

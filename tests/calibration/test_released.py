@@ -50,7 +50,11 @@ def test_a_block_fp8_source_gives_the_export_of_its_decoded_copy(block_fp8, tmp_
 
 def test_pinned_layers_keep_their_bytes_through_a_whole_run(block_fp8, tmp_path):
     options = api.Options(
-        calibration=[text_file(tmp_path)], samples=8, length=64, layer=["attention=fp8_block"]
+        calibration=[text_file(tmp_path)],
+        samples=8,
+        length=64,
+        layer=["attention=fp8_block"],
+        fold=True,
     )
     result = api.quantize(block_fp8[0], "nvfp4", options)
     assert result.status == "published", result.findings
@@ -91,7 +95,7 @@ def test_gpt_oss_experts_cast_to_nvfp4_exactly(tmp_path):
     model = Source(decoded)
     linears = {name: one for name, one in model.inventory.linears.items() if not one.kept}
     tokens = torch.randint(320, (4, 48), generator=torch.Generator().manual_seed(0))
-    recipe = Recipe("nvfp4", "best", tuple(linears))
+    recipe = Recipe("nvfp4", "best", tuple(linears), fold=True)
     outcome = calibrate(released, tokens, recipe, tmp_path / "codes", "cpu")
     experts = [one for one in linears.values() if one.expert is not None]
     assert outcome.passed and outcome.facts["kept_as_released"] == len(experts) == 16

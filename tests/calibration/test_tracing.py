@@ -43,7 +43,6 @@ def test_llama(tmp_path):
         "up_proj",
         "v_proj",
     ]
-    assert links["self_attn.v_proj"].mixable
 
 
 def test_qwen3_5s_norm_has_an_offset_and_four_readers(tmp_path):

@@ -33,7 +33,7 @@ def test_max_beats_best(tmp_path, monkeypatch, architecture):
 def test_experts_gain_by_being_fitted_in_order(tmp_path, architecture):
     model, kls = tiny(architecture, tmp_path), []
     for in_order in (False, True):
-        method = replace(method_for("best", FORMATS["int4_awq"]), sequential_experts=in_order)
+        method = replace(method_for("best", FORMATS["int4_awq"], True), sequential_experts=in_order)
         out = tmp_path / str(in_order)
         calibrate(model.folder, TOKENS, recipe_for(model, "int4_awq"), out, "cpu", method)
         kls.append(kl(model, Codes(out).overlay))

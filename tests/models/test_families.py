@@ -89,7 +89,8 @@ def test_stacked_experts_publish_for_an_engine_that_reads_them(tmp_path, model_t
     is_qwen = model_type == "qwen3_vl_moe"
     source = transposed_in_the_files(tmp_path) if is_qwen else small_model(model_type, tmp_path)
     # One layer's experts stay stacked, and what is folded into them must land in the right places.
-    result = api.quantize(source, "nvfp4", quick(tmp_path, layer=["layers.0.*experts=none"]))
+    options = quick(tmp_path, layer=["layers.0.*experts=none"], fold=True)
+    result = api.quantize(source, "nvfp4", options)
     assert result.status == "published", result.findings
     assert result.engines == {"vllm": "contract"}
     assert any("No engine was named" in finding.message for finding in result.findings)

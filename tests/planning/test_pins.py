@@ -280,7 +280,7 @@ def test_the_estimate_counts_pins_and_the_head(tmp_path, tied):
 
 
 def test_a_recipe_without_pins_keeps_its_stored_form():
-    recipe = Recipe("fp8", "best", ("a",))
+    recipe = Recipe("fp8", "gptq", ("a",))
     assert " ".join(recipe.as_json()) == "format method linears wider int4_group rotate kv_cache"
     mixed = Recipe("fp8", "rtn", ("a",), pinned={"a": "w4a8"}, head="fp8", data_free=True)
     assert Recipe.from_json(mixed.as_json()) == mixed

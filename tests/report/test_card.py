@@ -30,6 +30,20 @@ def test_the_hub_reads_its_source_and_licence(card, tmp_path):
     assert (tmp_path / "original.md").read_text() == SOURCE_CARD
 
 
+@pytest.mark.parametrize(
+    "options, said",
+    [
+        ({}, "is a drop-in"),
+        ({"fold": True}, "Don't serve the original's LoRA adapters"),
+        ({"rotate": 32}, "before the rotation"),
+        ({"rotate": 32, "fold": True}, "Don't serve the original's LoRA adapters"),
+    ],
+)
+def test_it_says_whether_the_originals_adapters_work(card, options, said):
+    text = card(**options)
+    assert said in text and ("drop-in" in text) == (not options)
+
+
 def test_it_repeats_the_runs_warnings(card):
     warning = Finding("scales-consumed", "warning", "cache", "The engine ignores its scales")
     text = card(findings=[warning, Finding("trial", "info", "model", "Only a note")])

@@ -1,6 +1,6 @@
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import save_tokens
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.feasibility import make_recipe
 from quant_pipeline.recipe import Recipe
@@ -69,6 +70,7 @@ def case(tmp_path_factory):
         source = build_tiny_model(architecture, root / "model")
         linears = [one.name for one in take_inventory(source).linears.values() if not one.kept]
         recipe = Recipe(format, method, tuple(linears), FORMATS[format].wider, 64, rotate, kv_cache)
+        recipe = replace(recipe, fold=settled_fold(None, format))
         ids = torch.randint(256, (24, 64), generator=torch.Generator().manual_seed(0))
         tokens = dict(zip(("calibration", "search", "held_out"), ids.split(8), strict=True))
         save_tokens(root / "data", tokens)

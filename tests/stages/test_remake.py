@@ -28,6 +28,7 @@ def first(model, quick):
 def test_an_empty_home_makes_the_same_weights(first, model, text, tmp_path, monkeypatch):
     recipe = (first / "recipe.yaml").read_text()
     assert str(model.parent) not in recipe and yaml.safe_load(recipe)["options"]["samples"] == 8
+    assert yaml.safe_load(recipe)["options"]["fold"] is True
     monkeypatch.setenv("QUANT_PIPELINE_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     shutil.copy(text, tmp_path)

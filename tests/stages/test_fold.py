@@ -1,0 +1,106 @@
+"""The `fold` option, and what requests and recipes that were stored without it mean."""
+
+from types import SimpleNamespace
+
+import click
+import pytest
+
+from quant_pipeline.cli.options import run_options
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.hub.fetch import ModelRef
+from quant_pipeline.recipe import Recipe
+from quant_pipeline.request import Options, Request
+from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.recipe_file import RecipeFile, installed_libraries
+from quant_pipeline.stages.remake import differences, recipe_request
+from quant_pipeline.watch.reconcile import Target, _serves
+
+MODEL = {"model": "org/model", "revision": "a" * 40}
+# A format, a method and another format for one layer; whether that changed any basis; and the
+# value of `fold` that makes the same weights.
+FORMER = [
+    ("nvfp4", "best", None, True, True),
+    ("mxfp4", "max", None, True, True),
+    ("int4_awq", "rtn", None, True, True),
+    ("w4a8", "gptq", None, True, True),
+    ("nvfp4", "gptq", None, False, False),
+    ("fp8", "gptq", "nvfp4", False, False),
+    ("fp8_dynamic", "best", None, True, None),
+    ("nvfp4", "best", "fp8", True, None),
+    ("nvfp4", "gptq", "int4_awq", True, None),
+]
+
+
+def test_only_int4_awq_is_folded_by_default():
+    assert [name for name in FORMATS if Request(**MODEL, format=name).fold] == ["int4_awq"]
+    assert not Request(**MODEL, format="nvfp4", layer=["mlp=int4_awq"]).fold
+
+
+@pytest.mark.parametrize(
+    "words, typed", [([], {}), (["--fold"], {"fold": True}), (["--no-fold"], {"fold": False})]
+)
+def test_the_command_line_tells_no_fold_from_neither(words, typed):
+    seen = []
+    click.command("run")(run_options(seen.append))(["model", *words], standalone_mode=False)
+    assert seen[0].options == typed
+
+
+@pytest.mark.parametrize("format, method, pin, was_folded, equivalent", FORMER)
+def test_a_stored_calibration_is_reused_only_for_the_same_weights(
+    format, method, pin, was_folded, equivalent
+):
+    fields = {"format": format, "method": method, "linears": ("a", "b"), "wider": None}
+    fields |= {"int4_group": 128, "rotate": None, "kv_cache": False}
+    fields |= {"pinned": {"a": pin}} if pin else {}
+    assert Recipe.from_json(fields).fold == was_folded
+    for fold in (False, True):
+        recipe = Recipe(**fields, fold=fold)
+        assert (recipe.as_json() == fields) == (fold == equivalent)
+        assert Recipe.from_json(recipe.as_json()) == recipe
+
+
+@pytest.mark.parametrize("format, method, pin, was_folded, equivalent", FORMER)
+def test_a_stored_request_says_what_it_was(format, method, pin, was_folded, equivalent):
+    request = MODEL | {"format": format, "method": method, "layer": [f"mlp={pin}"] if pin else []}
+    chain = Chain.from_json({"request": request, "content": "", "keys": {}})
+    assert chain.request.fold == was_folded
+    assert not Request.from_stored(request | {"fold": False}).fold
+
+
+@pytest.mark.parametrize("format, method, pin, was_folded, equivalent", FORMER)
+def test_a_recipe_file_without_fold_is_remade_or_warned_of(
+    tmp_path, monkeypatch, format, method, pin, was_folded, equivalent
+):
+    model = ModelRef(*MODEL.values())
+    monkeypatch.setattr("quant_pipeline.stages.remake.resolve_model", lambda name: model)
+    recipe = RecipeFile(
+        **MODEL,
+        recipe_version=1,
+        kept_in="hub",
+        format=format,
+        options={"method": method, "layer": [f"mlp={pin}"] * bool(pin), "samples": 8, "length": 64},
+        text={"digest": "", "calibration": ["self"], "evaluation": None},
+        made_on="1 x cpu",
+        libraries=installed_libraries(),
+    )
+    _, options = recipe_request(recipe, tmp_path, None, {"device": "cpu"})
+    assert options.fold == (was_folded and format != "fp8_dynamic")
+    assert bool([*differences(recipe, model, None)]) == (equivalent is None)
+    assert recipe_request(recipe, tmp_path, None, {"fold": False})[1].fold is False
+
+
+@pytest.mark.parametrize(
+    "format, stored, listed, serves",
+    [
+        ("nvfp4", {}, None, False),
+        ("nvfp4", {}, True, True),
+        ("nvfp4", {"fold": False}, None, True),
+        ("fp8", {}, None, False),
+        ("int4_awq", {}, None, True),
+        ("int4_awq", {"fold": True}, False, False),
+    ],
+)
+def test_a_watched_model_is_made_again_if_its_fold_differs(format, stored, listed, serves):
+    release = SimpleNamespace(request=MODEL | {"format": format} | stored, content="files")
+    target = Target(MODEL["model"], format, MODEL["revision"], "files", Options(fold=listed), "")
+    assert _serves(release, target) == serves
