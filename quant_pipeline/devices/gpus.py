@@ -106,6 +106,13 @@ def gpu_name(device: str) -> str | None:
     return next((gpu.name for gpu in allowed_gpus(device)), None)
 
 
+def device_models(device: str) -> list[str]:
+    """The models of GPU that a lease on `device` may give, whichever their numbers, or the CPU."""
+    gpus = allowed_gpus(device)
+    is_single = ":" in device and "," not in device
+    return sorted({gpu.name for gpu in (gpus[:1] if is_single else gpus)}) or ["cpu"]
+
+
 @contextmanager
 def lease_devices(
     device: str = "auto", count: int = 1, memory: int = 0, wait_seconds: float = 6 * 3600

@@ -110,13 +110,13 @@ def how_to_run(engine: Engine | str, or_emulate: bool = False) -> str:
 
 
 def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
-    """All that a load test depends on beside its inputs' keys and the device.
+    """The installed engines' part in the key of a stage that runs them.
 
     Refuses a launcher that doesn't work and limits that nothing would measure, so call it
     before any work too. The launchers' own text stays out: a prefix may hold a token.
     """
     installed = installations(options, launchers)
-    servers = {name: one.version for name, one in installed.items() if not one.emulated}
+    servers = {name: one.identity for name, one in installed.items() if not one.emulated}
     for engine in map(parse_engine, options.engine):
         if engine.name in installed:
             refuse_other_version(engine, installed[engine.name].version)
@@ -142,18 +142,11 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
         raise Refusal(cause, how_to_run(next(others, "vllm")))
     if installed and (not options.concurrency or min(options.concurrency) < 1):
         raise Refusal("--concurrency needs levels of 1 or more.", "Give them as in 1,4,16.")
-    settings = {"engine", "max_kl", "require_ran", "tp", "gpu"}
     if installed:
         start_timeout()  # Refuses a mistyped one.
-    if servers:
-        settings |= {"concurrency", "compare_original", "min_tokens_per_second"}
-        settings |= {"max_first_token_ms", "max_token_ms"}
-    loaders = ("torch", "transformers", "compressed-tensors")
     return {
-        "settings": {name: getattr(options, name) for name in sorted(settings)},
         "servers": servers,
-        "emulated": {name: one.version for name, one in installed.items() if one.emulated},
-        "embedded": {package: importlib.metadata.version(package) for package in loaders},
+        "emulated": {name: one.identity for name, one in installed.items() if one.emulated},
         # Decides whether the embedded engine or an emulation holds the model.
         "memory_gib": round(device_memory("cpu").total / 2**30),
     }

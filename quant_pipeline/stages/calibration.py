@@ -3,8 +3,6 @@
 from functools import partial
 from pathlib import Path
 
-from quant_pipeline import steps
-from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.findings import Outcome
 from quant_pipeline.progress import announce
 from quant_pipeline.recipe import Recipe
@@ -36,13 +34,4 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         run = partial(calibrate, source, tokens, recipe, out, images=load_images(source, dataset))
         return services.on_ranks(chain, run, memory)
 
-    # The recipe holds the candidates and not the budget, so another budget reuses this.
-    identity = {
-        "version": steps.CALIBRATION.version,
-        "model": services.model_key(chain),
-        "recipe": fields,
-        **chain.inputs("dataset"),
-    }
-    if request.method == "best" and any(map(experts_name, fields["linears"])):
-        identity["experts"] = "sequential"  # A dense model's stored calibration still stands.
-    return [services.build(chain, "calibration", identity, make, resume=True)]
+    return [services.build(chain, "calibration", {"recipe": fields}, make, resume=True)]

@@ -1,9 +1,8 @@
 """The first stage: find out whether the request can work, then gather its tokens."""
 
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
 
-from quant_pipeline import steps
 from quant_pipeline.checkpoint.files import implied_dtype
 from quant_pipeline.data.dataset import (
     build_dataset,
@@ -22,6 +21,7 @@ from quant_pipeline.progress import announce
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.needs import Needs, this_machine
 from quant_pipeline.stages.release import has_output
 from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
@@ -31,19 +31,8 @@ from quant_pipeline.store.artifacts import Artifact
 from quant_pipeline.tasks.evaluate import list_tasks
 
 FEASIBLE = "request_is_feasible"
-LIBRARIES = ("torch", "transformers", "compressed-tensors", "nvidia-modelopt")
-RECIPE_OPTIONS = (
-    "format",
-    "method",
-    "fold",
-    "engine",
-    "kv_cache",
-    "rotate",
-    "tp",
-    "gpu",
-    "exclude",
-    "layer",
-)
+# The files from which the twin is built.
+TWIN_FILES = ("config.json", "preprocessor_config.json", "*.py")
 
 
 def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
@@ -75,15 +64,13 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
             chain, lambda device: build_dataset(request, source, out, device, data_free)
         )
 
-    # The format is not in the key, so the formats share one set of tokens.
-    model = services.model_key(chain) if is_own else file_digest(config / "config.json")
     identity = {
-        "version": steps.DATA.version,
-        "model": model,
+        "config": file_digest(config / "config.json"),
         "text": dataset_identity(request, config),
         **({"parts": ["held_out"]} if data_free else {}),
     }
-    return [*rehearsed, services.build(chain, "dataset", identity, make)]
+    reads = replace(READS["dataset"], weights=is_own, device=is_own)
+    return [*rehearsed, services.build(chain, "dataset", identity, make, reads=reads)]
 
 
 def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:
@@ -110,27 +97,19 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
             chain, lambda device: rehearse(chain.request, config, out, device, services.launchers)
         )
 
-    identity = {
-        "version": steps.REHEARSAL.version,
-        "model": services.model_key(chain),
-        **chain.options(*RECIPE_OPTIONS, "bits", "max_kl", "scorer", "trust_remote_code"),
-        **(chain.options("engine_reason") if chain.request.engine_reason else {}),
-    }
-    recipe = services.build(chain, "recipe", identity, assess)
+    recipe = services.build(chain, "recipe", {}, assess)
     facts = recipe.outcome.facts
-    # Neither the weights nor the size of the budget is in the key, so neither rehearses again.
+    twin_files = (file for pattern in TWIN_FILES for file in config.glob(pattern))
     identity = {
-        "versions": [step.version for step in steps.REHEARSED],
-        "libraries": {library: version(library) for library in LIBRARIES},
-        "config": file_digest(config / "config.json"),
-        **{key: facts[key] for key in ("recipe", "unloaded") if key in facts},
+        "files": {file.name: file_digest(file) for file in twin_files},
+        **{key: facts[key] for key in ("recipe", "layouts", "unloaded") if key in facts},
+        "has_budget": chain.request.has_budget,
         **implied_dtype(config),
         "servers": {
-            name: [one.version, one.emulated]
+            name: one.identity
             for name, one in installations(chain.request, services.launchers).items()
             if SERVERS[name].serves_twins
         },
-        **chain.options("engine", "gpu", "tp", "scorer", "exclude"),
     }
     return [recipe, services.build(chain, "rehearsal", identity, rehearse, redo=_is_unsettled)]
 

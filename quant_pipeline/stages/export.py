@@ -2,28 +2,30 @@
 
 from pathlib import Path
 
-from quant_pipeline import steps
+from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
 from quant_pipeline.findings import Outcome
+from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 
 
 def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
+    layouts = chain.facts(services.store)["recipe"]["layouts"]
+
     def make(out: Path) -> Outcome:
         from quant_pipeline.export.checkpoint import export
 
         source, codes = services.inputs(chain, "search")
-        layouts = chain.facts(services.store)["recipe"]["layouts"]
         return services.on_device(
             chain, lambda device: export(chain.request, source, codes, layouts, out, device)
         )
 
+    # The model's digest leaves out its card and licence, which are copied here.
+    config = services.hub.fetch_config(chain.model)
+    paperwork = filter(is_paperwork, local_files(config).others)
     identity = {
-        "version": steps.EXPORT.version,
-        **chain.inputs("search"),
-        # Codes that are made again, after `gc` or on another device, may differ.
-        "codes": services.store.content("search", chain.keys["search"]),
-        **chain.options("engine", "gpu", "tp"),
+        "layouts": layouts,
+        "paperwork": {name: file_digest(config / name) for name in paperwork},
     }
     return [services.build(chain, "export", identity, make)]

@@ -5,8 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quant_pipeline import rules, steps
-from quant_pipeline.devices.gpus import gpu_name
+from quant_pipeline import rules
 from quant_pipeline.findings import Outcome
 from quant_pipeline.loadtest import may_pass_again
 from quant_pipeline.loadtest.launch import engine_identity
@@ -72,14 +71,14 @@ def _note_correction(services: Services, bits: float, kl: float, wider: float) -
 def _load_test(services: Services, chain: Chain) -> Artifact:
     request, launchers = chain.request, services.launchers
     setup = engine_identity(request, launchers)
+    layouts = chain.facts(services.store)["export"]["layouts"]
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.loadtest.load_test import load_test
 
         source, dataset, codes, export = services.inputs(chain, "dataset", "search", "export")
-        layouts = chain.facts(services.store)["export"]["layouts"]
         folders = {layout: export / layout for layout in layouts.values()}
-        passed = _run_held_out(services, chain, setup["embedded"], list(folders))
+        passed = _run_held_out(services, chain, list(folders))
         inputs = (request, source, dataset, codes, layouts, folders, launchers, out)
         return services.gpus.run(
             lambda devices: load_test(*inputs, devices[0], server_devices=devices, passed=passed),
@@ -88,13 +87,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
             count=request.tp if setup["servers"] else 1,
         )
 
-    identity = {
-        "version": steps.LOAD_TEST.version,
-        "engines": setup,
-        "gpu": gpu_name(request.device),
-        **chain.inputs("export"),
-        "files": services.store.content("export", chain.keys["export"]),
-    }
+    identity = {"engines": setup, "layouts": layouts}
     # A stored failure stands, unless it may have been the machine's or a server's.
     attempts = (
         services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()
@@ -104,9 +97,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
     )
 
 
-def _run_held_out(
-    services: Services, chain: Chain, libraries: dict[str, str], layouts: list[str]
-) -> "HeldOut":
+def _run_held_out(services: Services, chain: Chain, layouts: list[str]) -> "HeldOut":
     """The original's part is stored, for the other formats and budgets."""
     from quant_pipeline.loadtest.held_out import run_held_out
 
@@ -123,14 +114,5 @@ def _run_held_out(
         passes[0].save_original(out)
         return Outcome()
 
-    # Neither the format nor the budget is in the key.
-    identity = {
-        "version": steps.LOAD_TEST.version,
-        "libraries": libraries,
-        "holds": ["last", "trace", "choices"],
-        "gpu": gpu_name(chain.request.device),
-        "model": services.model_key(chain),
-        **chain.inputs("dataset"),
-    }
-    original = services.build(chain, "original", identity, make)
+    original = services.build(chain, "original", {}, make)
     return passes[0] if passes else run(original.folder)

@@ -1,23 +1,25 @@
 """`recipe.yaml`: all that it takes to make a release again, and nothing private."""
 
-from importlib.metadata import version
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from quant_pipeline.devices.gpus import device_names, gpu_name
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import replacing
 from quant_pipeline.hub.names import is_on_hub, short_name
+from quant_pipeline.process.libraries import PIPELINE, versions
 from quant_pipeline.request import Options, parse_options
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.watch.recipes import RECIPE
 
 FILE, FORMAT_VERSION, MOST_BYTES = "recipe.yaml", 1, 1 << 20
-LIBRARIES = ("quant-pipeline", "torch", "transformers", "compressed-tensors", "tokenizers", "numba")
+# The stages whose work ends up in the weight files.
+MAKERS = ("dataset", "calibration", "scores", "search", "export")
+UNRECORDED = "unrecorded"
 HEADING = "# `quant-pipeline run --recipe recipe.yaml` makes this checkpoint again.\n"
 
 
@@ -56,8 +58,7 @@ def write_recipe(folder: Path, store: Store, chain: Chain) -> None:
         format=request.format,
         options=options,
         text=Text(digest=dataset.outcome.facts["digest"], **text),
-        made_on=f"{len(device_names(request.device))} x {gpu_name(request.device) or 'cpu'}",
-        libraries=installed_libraries(),
+        **_provenance(store, chain),
     )
     with replacing(folder / FILE) as draft:
         draft.write_text(HEADING + yaml.safe_dump(recipe.model_dump(), sort_keys=False), "utf-8")
@@ -67,8 +68,30 @@ def kept_in(model: str) -> Literal["hub", "folder", "s3"]:
     return "hub" if is_on_hub(model) else "s3" if model.startswith("s3://") else "folder"
 
 
+def _provenance(store: Store, chain: Chain) -> dict[str, Any]:
+    """The devices and libraries in the keys of the stored work, which may not be this machine's."""
+    found = {stage: store.manifest(stage, key) for stage, key in chain.keys.items()}
+    made = {stage: one for stage in MAKERS if (one := found.get(stage))}
+    keyed = [one.identity["libraries"] for one in made.values() if "libraries" in one.identity]
+    # A run may continue from older artifacts, whose keys name no libraries and no device.
+    unknown = [UNRECORDED] * (len(made) - len(keyed))
+    libraries = versions([PIPELINE]) | {
+        name: _each([*unknown, *(own[name] for own in keyed if name in own)])
+        for name in sorted({name for own in keyed for name in own})
+    }
+    # The export only packs the codes, so its device leaves no mark on them.
+    devices = [made["calibration"].identity.get("device", UNRECORDED)]
+    devices += [made[stage].identity.get("device") for stage in made.keys() & {"scores", "search"}]
+    return {"made_on": _each(sorted(filter(None, devices))), "libraries": libraries}
+
+
+def _each(values: Iterable[str]) -> str:
+    """Stages that ran on different workers may differ."""
+    return " and ".join(dict.fromkeys(values))
+
+
 def installed_libraries() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES}
+    return versions([PIPELINE, "torch", "transformers", "compressed-tensors", "tokenizers"])
 
 
 def read_recipe(path: Path) -> RecipeFile:

@@ -1,15 +1,19 @@
 """A chain's report and plots. They are stored too, so that a repeated run draws nothing."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from quant_pipeline import report
 from quant_pipeline.findings import Outcome
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.process import libraries
 from quant_pipeline.report.server import FILE as REPORT_FILE
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.keys import UNREAD
 from quant_pipeline.store.artifacts import Artifact, Store
 
-UNQUOTED = {"device", "promote", "trial", "ignore_estimates", "output", "public"}
+UNQUOTED = {"device", *UNREAD}
 
 
 def report_of(store: Store, chain: Chain) -> Artifact:
@@ -34,7 +38,10 @@ def build_report(store: Store, chain: Chain) -> Artifact:
         write_report(out / REPORT_FILE, chain.request, chain.outcomes(store), seconds)
         return Outcome()
 
-    return store.build("report", paperwork_identity(chain), make, resume=False)
+    # A stage that failed is tried again under the same key, and may then fail in another way.
+    outcomes = value_digest({stage: asdict(one) for stage, one in chain.outcomes(store).items()})
+    identity = paperwork_identity(chain) | {"outcomes": outcomes}
+    return store.build("report", identity, make, resume=False)
 
 
 def build_plots(store: Store, chain: Chain) -> Artifact:
@@ -55,4 +62,5 @@ def paperwork_identity(chain: Chain) -> dict[str, Any]:
         "version": report.VERSION,
         "request": chain.request.model_dump(exclude=UNQUOTED),
         "inputs": chain.keys,
+        "libraries": libraries.versions(libraries.REPORTING),
     }

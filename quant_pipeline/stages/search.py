@@ -1,11 +1,13 @@
 """The third stage: choose each group's format."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quant_pipeline import steps
 from quant_pipeline.findings import Outcome
+from quant_pipeline.process import libraries
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 
@@ -17,7 +19,7 @@ def search_plan(services: Services, chain: Chain, aim: float | None = None) -> l
     scores = _score(services, chain)
     if not scores.outcome.passed:
         return [scores]
-    return [scores, _choose(services, chain, scores, aim)]
+    return [scores, _choose(services, chain.extended([scores]), scores, aim)]
 
 
 def _score(services: Services, chain: Chain) -> Artifact:
@@ -29,12 +31,10 @@ def _score(services: Services, chain: Chain) -> Artifact:
         run = services.on_ranks if chain.request.scorer == "streamed" else services.on_device
         return run(chain, partial(score, chain.request, source, dataset, codes, out))
 
-    identity = {
-        "version": steps.SEARCH.version,
-        **chain.inputs("calibration"),
-        **chain.options("scorer"),
-    }
-    return services.build(chain, "scores", identity, make, resume=True)
+    reads = READS["scores"]
+    if chain.request.scorer != "streamed":
+        reads = replace(reads, libraries=reads.libraries + libraries.AUTO_QUANTIZE, ranks=False)
+    return services.build(chain, "scores", {}, make, resume=True, reads=reads)
 
 
 def _choose(
@@ -50,11 +50,6 @@ def _choose(
             chain, partial(search, chain.request, source, dataset, codes, folder, out, aim=aim)
         )
 
-    identity = {
-        "version": steps.SEARCH.version,
-        "scores": scores.key if scores else None,
-        **chain.inputs("calibration"),
-        **chain.options("bits", "max_kl"),
-        **({"aim": aim} if chain.request.max_kl else {}),
-    }
-    return services.build(chain, "search", identity, make, resume=True)
+    # A uniform plan only links the calibrated codes.
+    reads = replace(READS["search"], device=scores is not None)
+    return services.build(chain, "search", {"aim": aim}, make, resume=True, reads=reads)

@@ -17,6 +17,7 @@ from quant_pipeline.hub.pinned import unchanged
 from quant_pipeline.loadtest.launcher import Launchers
 from quant_pipeline.progress import announce, transient_library_bars
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.keys import READS, Reads, declared_inputs
 from quant_pipeline.store.artifacts import Artifact, Store
 
 T = TypeVar("T")
@@ -50,8 +51,14 @@ class Services:
         make: Callable[[Path], Outcome],
         resume: bool = False,
         redo: Callable[[Outcome], bool] | None = None,
+        reads: Reads | None = None,
     ) -> Artifact:
-        """The stored artifact with this identity. `make` runs only if there is none."""
+        """The stage's stored artifact. `make` runs only if there is none.
+
+        Its key holds `identity`, and all that the stage `reads`, which is by default its row in
+        `READS`. Unfinished work is kept under the same key, so resuming never mixes inputs.
+        """
+        identity = self.identity(chain, reads or READS[stage]) | identity
 
         def make_as_requested(out: Path) -> Outcome:
             from quant_pipeline.models.skeleton import trusting_remote_code
@@ -61,6 +68,9 @@ class Services:
                 return make(out)
 
         return self.store.build(stage, identity, make_as_requested, resume, redo)
+
+    def identity(self, chain: Chain, reads: Reads) -> dict[str, Any]:
+        return declared_inputs(self.store, chain, reads, self.model_key(chain))
 
     def on_device(self, chain: Chain, work: Callable[[str], T], memory: int = 0) -> T:
         """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""

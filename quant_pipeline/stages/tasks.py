@@ -1,18 +1,15 @@
 """Task scores and answers' length. The original's are stored, for every format and limit."""
 
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from quant_pipeline import steps
-from quant_pipeline.devices.gpus import gpu_name
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.findings import Outcome
 from quant_pipeline.loadtest.launch import engine_identity
 from quant_pipeline.planning.estimates import estimate
 from quant_pipeline.progress import announce
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 from quant_pipeline.tasks.checks import judge
@@ -20,6 +17,7 @@ from quant_pipeline.tasks.evaluate import (
     answer_size,
     evaluate,
     fitting_cap,
+    list_tasks,
     load_scored,
     scoring_engine,
 )
@@ -44,60 +42,55 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
     if "task_list" not in chain.keys:
         return []
     store = services.store
-    planned = chain.outcome(store, "task_list").facts
-    request = chain.request
+    # A task may have been edited since the first asset listed it, hours or days ago.
+    planned = chain.outcome(store, "task_list").facts | {"tasks": list_tasks(chain.request)}
+    task_list = store.build("task_list", planned, lambda _: Outcome(planned))
+    chain, request = chain.extended([task_list]), chain.request
     if cap := planned.get("cap"):
         request = request.model_copy(update={"answer_tokens": cap})
         chain = replace(chain, request=request)
     layout = chain.facts(store)["export"]["layouts"][planned["engine"]]
-    files = [chain.keys["export"], store.content("export", chain.keys["export"]), layout]
-    made = [_score(services, chain, "original_tasks", services.model_key(chain), None)]
+    made = [_score(services, chain, "original_tasks", None)]
     if made[0].outcome.passed:
-        made.append(_score(services, chain, "checkpoint_tasks", files, layout))
+        made.append(_score(services, chain, "checkpoint_tasks", layout))
     if not made[-1].outcome.passed:
-        return made
+        return [task_list, *made]
 
     def compare(_: Path) -> Outcome:
         original, ours = (load_scored(one.folder) for one in made)
         cap = answer_size(request)[1]
         return judge(request, planned["engine"], planned["tasks"], original, ours, cap)
 
-    identity = {
-        "scores": [store.content(one.stage, one.key) for one in made],
-        "keys": [one.key for one in made],
-        **chain.options("min_recovery", "max_length_increase"),
-    }
-    return [*made, store.build("tasks", identity, compare)]
+    identity = services.identity(chain.extended(made), READS["tasks"])
+    identity |= {**chain.inputs("task_list"), "answers": answer_size(request)}
+    return [task_list, *made, store.build("tasks", identity, compare)]
 
 
-def _score(
-    services: Services, chain: Chain, stage: str, model: Any, layout: str | None
-) -> Artifact:
+def _score(services: Services, chain: Chain, stage: str, layout: str | None) -> Artifact:
     """Of the export in this layout, or else of the original."""
     request, launchers = chain.request, services.launchers
-    engine = chain.outcome(services.store, "task_list").facts["engine"]
+    planned = chain.outcome(services.store, "task_list").facts
+    engine = planned["engine"]
     name, setup = parse_engine(engine).name, engine_identity(request, launchers)
-    is_served = name != "transformers"
 
     def make(out: Path) -> Outcome:
         announce(
             request.format, "tasks", f"scoring the {'export' if layout else 'original'} on {name}"
         )
-        source, export = services.inputs(chain, "export")
-        folder = export / layout if layout else source
+        folder = (
+            chain.folder(services.store, "export") / layout if layout else services.inputs(chain)[0]
+        )
+        inputs = (request, engine, planned["tasks"], launchers, folder, not layout, out)
         return services.gpus.run(
-            lambda devices: evaluate(request, engine, launchers, folder, not layout, out, devices),
+            lambda devices: evaluate(*inputs, devices),
             request.device,
             count=request.tp if name in setup["servers"] else 1,
         )
 
     identity = {
-        "version": steps.TASKS.version,
-        "model": model,
         **chain.inputs("task_list"),
-        "lm-eval": version("lm-eval") if request.task else None,
+        "layout": layout,
         "answers": answer_size(request),
-        "engine": (setup["servers"] | setup["emulated"])[name] if is_served else setup["embedded"],
-        "gpu": gpu_name(request.device),
+        "server": None if name == "transformers" else (setup["servers"] | setup["emulated"])[name],
     }
     return services.build(chain, stage, identity, make, redo=lambda outcome: not outcome.passed)

@@ -120,6 +120,7 @@ def scoring_engine(
 def evaluate(
     request: Request,
     engine: str,
+    listed: dict[str, Listed],
     launchers: Launchers,
     folder: Path,
     is_original: bool,
@@ -134,7 +135,8 @@ def evaluate(
 
     name, cap = parse_engine(engine).name, answer_size(request)[1]
     prompts = _prompts(request, folder)
-    job = replace(_job(request), folder=str(folder.absolute()), prompts=prompts, answer_tokens=cap)
+    job = replace(_job(request), listed=listed, folder=str(folder.absolute()))
+    job = replace(job, prompts=prompts, answer_tokens=cap)
     try:
         if name == "transformers":
             # transformers can't read every quantized source, and rounds the inputs of some.
@@ -183,7 +185,12 @@ def _job(request: Request) -> Job:
 def _run(job: Job, out: Path, variables: dict[str, str]) -> Any:
     out.mkdir(parents=True, exist_ok=True)
     (asked := out / "job.json").write_text(json.dumps(asdict(job)))
-    environment = ["env", *(f"{name}={value}" for name, value in variables.items())]
+    # A task that takes its choices from a set must give them in the same order in each process.
+    environment = [
+        "env",
+        "PYTHONHASHSEED=0",
+        *(f"{name}={value}" for name, value in variables.items()),
+    ]
     worker = [
         sys.executable,
         "-P",

@@ -1,13 +1,15 @@
 """lm-eval's side: finding tasks, choosing their metric, and reading each item's score."""
 
 import difflib
-import json
 import random
+import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 import yaml
 from lm_eval import simple_evaluate
@@ -17,7 +19,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.tasks.fingerprint import code_digest, definition_of, digest_of
 from quant_pipeline.tasks.job import Item, Job, Listed
 
 
@@ -32,25 +34,26 @@ class Suite:
 
 def describe(job: Job) -> dict[str, Listed]:
     """Builds every prompt and scores a made-up answer, so that mistakes show before any work."""
-    manager = _manager(job)
+    started, loaded_before, manager = time.time(), dict(sys.modules), _manager(job)
     listed: dict[str, Listed] = {}
     for name, suite in _suites(manager, job.tasks):
-        prompts, items = [], 0
+        contents, items = [], 0
         for task in suite.tasks:
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
             task.build_all_requests(limit=job.limit)
-            prompts.append(
-                _digest([(one.args, task.doc_to_target(one.doc)) for one in task.instances])
-            )
+            # The whole row, since `process_results` may read columns that no prompt shows.
+            rows = [(one.doc, one.args, task.doc_to_target(one.doc)) for one in task.instances]
+            contents.append(digest_of([definition_of(task), rows]))
             items += len({one.doc_id for one in task.instances})
+        _score_suite(suite, DummyLM(), 1, manager)
+        modules = [one for key, one in [*sys.modules.items()] if loaded_before.get(key) is not one]
         kinds = {task.OUTPUT_TYPE for task in suite.tasks}
         listed[name] = {
             "metric": suite.metric if suite.filter == "none" else f"{suite.metric},{suite.filter}",
             "items": items,
-            "digest": value_digest(prompts),
+            "digest": digest_of([contents, code_digest(suite.tasks, modules, started)]),
             "needs_log_probabilities": kinds != {"generate_until"},
         }
-        _score_suite(suite, DummyLM(), 1, manager)
     return listed
 
 
@@ -81,6 +84,8 @@ def _score_suite(suite: Suite, model: Any, limit: int | None, manager: Any) -> l
 
 
 def _manager(job: Job) -> Any:
+    # `datasets` would reuse the rows of an earlier `process_docs`, which it knows only by name.
+    datasets.disable_caching()
     # Indexing lm-eval's own thousands of tasks takes a while.
     manager = TaskManager(include_path=job.task_path, include_defaults=False)
     if not all(name in manager.all_subtasks for name in job.tasks):
@@ -150,8 +155,8 @@ def _item(sample: dict[str, Any], metric: str, kind: str) -> Item:
     elif kind != "generate_until":
         answer = None
     own = float(sample[metric])
-    return {"score": own, "answer": _digest([answer, own]), "response": _digest(sample["resps"])}
-
-
-def _digest(value: Any) -> str:
-    return value_digest(json.dumps(value, default=str))
+    return {
+        "score": own,
+        "answer": digest_of([answer, own]),
+        "response": digest_of(sample["resps"]),
+    }

@@ -9,6 +9,8 @@ class Job:
     tasks: list[str]
     task_path: str | None
     limit: int | None
+    # The tasks as they were listed for the key under which the scores will be stored.
+    listed: dict[str, "Listed"] = field(default_factory=dict)
     # The model. With none, the tasks are only described.
     folder: str | None = None
     trust_remote_code: bool = False
@@ -29,7 +31,7 @@ class Listed(TypedDict):
 
     metric: str
     items: int
-    # Of every prompt and target.
+    # Of its definition and code, and of every item's row, prompt and target.
     digest: str
     needs_log_probabilities: bool
 

@@ -13,7 +13,7 @@ from typing import Any
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.runner import HOST, PROBE_RESULT, RunningServer
 from quant_pipeline.tasks.answers import describe_answer
-from quant_pipeline.tasks.job import Job, Scored
+from quant_pipeline.tasks.job import Job, Listed, Scored
 
 ANSWERS_AT_ONCE = 32
 # For one request, which may be thousands of tokens from an emulation.
@@ -75,13 +75,27 @@ def embedded(job: Job) -> Scored:
     return scored
 
 
+def _list_tasks(job: Job) -> dict[str, Listed]:
+    if not job.tasks:
+        return {}
+    from quant_pipeline.tasks.harness import describe
+
+    # Python would take a task's cached bytecode for that of a same-sized edit in the same second.
+    sys.dont_write_bytecode = True
+    return describe(job)
+
+
 def main(asked: Path, answered: Path) -> None:
     job, refusal = Job(**json.loads(asked.read_text())), None
     try:
+        listed = _list_tasks(job)
         if job.folder is None:
-            from quant_pipeline.tasks.harness import describe
-
-            answered.write_text(json.dumps(describe(job)))
+            answered.write_text(json.dumps(listed))
+        elif changed := [name for name in job.listed if job.listed[name] != listed.get(name)]:
+            raise Refusal(
+                f"The definition, code or data of the task {changed[0]} changed during the run.",
+                "Run again. If nobody edited it, have it build the same items each time it loads.",
+            )
         else:
             answered.write_text(json.dumps(served(job) if job.port else embedded(job)))
     except Refusal as error:

@@ -48,16 +48,21 @@ def test_the_resource_reads_variables_and_its_config_wins(monkeypatch):
     }
 
 
-def test_the_identity_has_the_version_and_limits_but_no_secret(tmp_path):
+def test_the_identity_has_the_whole_installation_but_no_secret(tmp_path, monkeypatch):
     old, new = ({"vllm": with_package(tmp_path, "vllm", v)} for v in ("0.34.0", "0.35.0+cu130"))
     options = Options(engine=["vllm"])
     identities = [
         engine_identity(options, {}),
         engine_identity(options, old),
         engine_identity(options, new),
-        engine_identity(Options(engine=["vllm"], max_token_ms=20), new),
+        engine_identity(options, {"vllm": Launcher(prefix=(*new["vllm"].prefix, "FLAG=1"))}),
     ]
-    assert len({str(identity) for identity in identities}) == 4
+    assert engine_identity(options, new) == identities[2]
+    (tmp_path / "0.35.0+cu130/flashinfer-1.0.dist-info").mkdir()
+    identities.append(engine_identity(options, new))
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    identities.append(engine_identity(options, new))
+    assert len({str(identity) for identity in identities}) == 6
     assert "secret" not in str(identities)
 
 

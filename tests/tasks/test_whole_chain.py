@@ -54,7 +54,7 @@ def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tas
     scores = []
     for is_original in (True, False):
         out = tmp_path / str(is_original)
-        assert evaluate(request, "transformers", {}, model, is_original, out, ["cpu"]).passed
+        assert evaluate(request, "transformers", {}, {}, model, is_original, out, ["cpu"]).passed
         scores.append(load_scored(out))
 
     outcome = judge(request, "transformers", list_tasks(request), *scores, cap=0)
