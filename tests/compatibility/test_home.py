@@ -67,6 +67,21 @@ def test_gc_removes_what_it_did_and_keeps_what_is_published(then):
     assert not changes(then[f"compare {MODEL}"], printed_by(f"compare {MODEL}"))
 
 
+@pytest.fixture
+def folding(then):
+    """The recorded `nvfp4` releases are folded, which their watch list now has to ask for."""
+    watch_list = Path("home/watch.yaml")
+    watch_list.write_text(watch_list.read_text() + "    fold: true\n")
+
+
+def test_a_folded_calibration_is_not_reused_by_default(then):
+    (result,) = printed_by(f"run {MODEL} --format nvfp4")
+    assert "calibrated_model" not in result["reused"]
+    card = Path(result["checkpoints"]["compressed-tensors"], "README.md")
+    assert "is a drop-in" in card.read_text()
+
+
+@pytest.mark.usefixtures("folding")
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_a_repeated_request_reuses_its_dataset_and_calibration(then, format):
     before, old = stored("dataset", "calibration"), release(then["list"], format)
@@ -76,6 +91,7 @@ def test_a_repeated_request_reuses_its_dataset_and_calibration(then, format):
     assert (result["bits"], result["bytes"]) == (old["facts"]["bits"], old["facts"]["bytes"])
 
 
+@pytest.mark.usefixtures("folding")
 def test_another_budget_reuses_the_scores_and_the_codes(then):
     before = stored("dataset", "calibration", "scores")
     (result,) = printed_by(f"run {MODEL} --format nvfp4 --bits 7")
@@ -83,6 +99,7 @@ def test_another_budget_reuses_the_scores_and_the_codes(then):
     assert result["status"] == "published" and 6 < result["bits"] <= 7
 
 
+@pytest.mark.usefixtures("folding")
 def test_a_new_calibration_is_keyed_and_stored_as_the_old_one_was(then):
     def read_calibration(release):
         path = manifest(release, "calibration")
