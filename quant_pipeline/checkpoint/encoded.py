@@ -18,6 +18,7 @@ from quant_pipeline.checkpoint.files import (
     read_headers,
     read_object,
     tensor_names,
+    tensor_shapes,
 )
 from quant_pipeline.errors import Refusal
 
@@ -115,6 +116,14 @@ def plain_names(folder: Path) -> list[str] | None:
     """Like `tensor_names`, once decoded."""
     names = tensor_names(folder)
     return [*_parts(names)] if names and released_as(folder) else names
+
+
+def plain_shapes(folder: Path) -> dict[str, tuple[int, ...] | None] | None:
+    """Like `tensor_shapes`, once decoded. Packed codes give no shape."""
+    shapes = tensor_shapes(folder)
+    if not (shapes and released_as(folder)):
+        return shapes
+    return {name: None if "scales" in own else shapes[name] for name, own in _parts(shapes).items()}
 
 
 def encoded_names(folder: Path) -> set[str] | None:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -10,17 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from quant_pipeline.checkpoint.config import declared_dtype
-from quant_pipeline.checkpoint.weight_files import INDEX, WeightFiles, find_weights, indexed
+from quant_pipeline.checkpoint.config import Config, declared_dtype
+from quant_pipeline.checkpoint.shards import holders, reconcile_shards, refuse_errors
+from quant_pipeline.checkpoint.weight_files import (
+    INDEX,
+    REFETCH,
+    WeightFiles,
+    find_weights,
+    indexed,
+    listed_weights,
+)
 from quant_pipeline.errors import Refusal
+from quant_pipeline.findings import Finding
 from quant_pipeline.fs.lfs import refuse_lfs_pointer
+from quant_pipeline.rules import RULES, summarized
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_DIMENSIONS = 64  # Of a tensor in torch or numpy.
-REFETCH = "Download or copy the model again."
+CHUNK_BYTES = 1 << 20
 
 # What safetensors says, and what that means.
 FAULTS = {
@@ -77,27 +88,79 @@ def read_config(folder: Path) -> dict[str, Any]:
 def read_headers(folder: Path) -> dict[str, TensorInfo]:
     """Every tensor of the model, by name."""
     found = folder_weights(folder)
-    files = [folder / name for name in found.files] or sorted(folder.glob("*.safetensors"), key=str)
+    shards = read_shards(folder, found)
+    refuse_errors(reconcile_shards({}, found, shards))
+    return merged(found, shards)
+
+
+def read_shards(folder: Path, found: WeightFiles) -> dict[str, dict[str, TensorInfo]]:
+    """The header of each weight file that exists."""
+    files = found.files or sorted(file.name for file in folder.glob("*.safetensors"))
     if not files:
         raise Refusal(
             f"{folder} has no safetensors weights.",
             "Other weight files can run code and are never read: convert them to safetensors.",
         )
-    tensors: dict[str, TensorInfo] = {}
-    for file in files:
-        tensors |= read_header(file)
-    if absent := sorted((found.weight_map or {}).keys() - tensors.keys()):
-        message = f"{found.index} in {folder} lists {absent[0]}, which no shard holds."
-        raise Refusal(message, REFETCH)
-    return tensors
+    # With no shard at all there is nothing to report on, so the first is named as missing.
+    present = [file for file in files if (folder / file).is_file()] or files
+    return {file: read_header(folder / file) for file in present}
+
+
+def merged(found: WeightFiles, shards: dict[str, dict[str, TensorInfo]]) -> dict[str, TensorInfo]:
+    return {name: shards[files[-1]][name] for name, files in holders(found, shards).items()}
+
+
+def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...] | None] | None:
+    """By name. A bare index gives no shapes, and a folder that holds only a config gives None."""
+    if _has_weights(folder):
+        return {name: info.shape for name, info in read_headers(folder).items()}
+    if not (listed := _present_weights(folder).weight_map):
+        return None
+    shapes = _noted_in_index(folder).get("shapes", {})
+    return {name: tuple(shapes[name]) if name in shapes else None for name in listed}
 
 
 def tensor_names(folder: Path) -> list[str] | None:
-    """The names in the index or the files. None for a folder that holds only a config."""
-    found = _present_weights(folder)
-    if found.weight_map:
-        return list(found.weight_map)
-    return list(read_headers(folder)) if found.files or any(folder.glob("*.safetensors")) else None
+    """The names in the files or, without those, in the index."""
+    return None if (shapes := tensor_shapes(folder)) is None else list(shapes)
+
+
+def shard_findings(folder: Path) -> list[Finding]:
+    """Where a source's index and files disagree, whether or not its weights have been fetched."""
+    if not _has_weights(folder):
+        noted = _noted_in_index(folder).get("findings", ())
+        return [RULES[rule].warning(*words) for rule, *words in noted]
+    found = folder_weights(folder)
+    return list(reconcile_shards(read_config(folder), found, read_shards(folder, found)))
+
+
+def stand_in_index(
+    config: Config, found: WeightFiles, shards: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+    """An index that says what the headers of a remote source's weights do.
+
+    `shards` has a dtype and a shape for each tensor of each file.
+    """
+    findings = list(reconcile_shards(config, found, shards))
+    refuse_errors(findings)
+    places = {name: files[-1] for name, files in holders(found, shards).items()}
+    dtypes = {name: dtype for name, (dtype, _) in shards[found.first].items()}
+    metadata = {
+        "dtype": None if declared_dtype(config) else found.dtype or first_float_dtype(dtypes),
+        "files": found.files,
+        "shapes": {name: shards[file][name][1] for name, file in places.items()},
+        "findings": [(one.rule, one.subject, one.message, one.fix) for one in summarized(findings)],
+    }
+    return {"metadata": metadata, "weight_map": places}
+
+
+def _noted_in_index(folder: Path) -> dict[str, Any]:
+    return (read_object(folder / INDEX).get("metadata") or {}) if (folder / INDEX).is_file() else {}
+
+
+def _has_weights(folder: Path) -> bool:
+    listed = _listed_weights(folder).files
+    return any((folder / name).is_file() for name in listed) or any(folder.glob("*.safetensors"))
 
 
 def weights_dtype(folder: Path) -> str | None:
@@ -172,15 +235,40 @@ def _parse_header(file: Path, local: Path, end: int) -> dict[str, TensorInfo]:
     return dict(reversed(tensors.items()))
 
 
+def same_values(first: TensorInfo, second: TensorInfo) -> bool:
+    """Whether two stored tensors have the same bytes. Of remote ones, only the start is read."""
+    is_stored_plainly = type(first) is type(second) is TensorInfo
+    if not is_stored_plainly or (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    length = first.end - first.start
+    length = length if isinstance(first.file, Path) else min(length, CHUNK_BYTES)
+    with first.file.open("rb") as one, second.file.open("rb") as other:
+        one.seek(first.start)
+        other.seek(second.start)
+        sizes = (min(CHUNK_BYTES, length - done) for done in range(0, length, CHUNK_BYTES))
+        return all(one.read(size) == other.read(size) for size in sizes)
+
+
 def folder_weights(folder: Path) -> WeightFiles:
+    listed = _listed_weights(folder)
+    names = {"config.json", INDEX, *filter(None, [listed.index]), *listed.files}
+    names |= {file.name for file in folder.glob("*.safetensors")}
     return find_weights(
+        {name for name in names if (folder / name).is_file()},
+        lambda name: read_object(folder / name),
+        lambda name: read_header(folder / name),
+    )
+
+
+def _listed_weights(folder: Path) -> WeightFiles:
+    return listed_weights(
         lambda name: (folder / name).is_file(), lambda name: read_object(folder / name)
     )
 
 
 def _present_weights(folder: Path) -> WeightFiles:
     """Where the weights have not been fetched, an index stands for them."""
-    found = folder_weights(folder)
+    found = _listed_weights(folder)
     if any((folder / name).is_file() for name in found.files):
         return found
     return (

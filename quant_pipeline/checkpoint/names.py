@@ -63,7 +63,15 @@ _FUSION_OF = {member: row for row in FUSIONS if row.by_name for member in row.me
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj", "w2")
 COLUMN_PARALLEL = tuple(leaf for leaf, row in _FUSION_OF.items() if row.name != "fused_qkv_a_proj")
 
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.")
+_LAYER = re.compile(r"(?:[a-z_]+\.)*?(?:layers|h|blocks)\.(\d+)(?=\.)")
+_OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|\bvit\b|audio|^(model\.)?mtp")
+
+
+def decoder_layer(name: str) -> tuple[str, int] | None:
+    """The name and index of the decoder layer that holds a module or tensor."""
+    match = _LAYER.match(name)
+    return (match[0], int(match[1])) if match and not _OUTSIDE_DECODER.search(match[0]) else None
 
 
 def is_router(linear: str) -> bool:
@@ -99,3 +107,8 @@ def experts_name(linear: str) -> str | None:
     """`...mlp.experts.3.up_proj` -> `...mlp.experts`; None outside the routed experts."""
     match = _EXPERT.match(linear)
     return match[1] if match else None
+
+
+def expert_number(linear: str) -> int | None:
+    match = _EXPERT.match(linear)
+    return int(match[2]) if match else None

@@ -8,6 +8,7 @@ from quant_pipeline.checkpoint.files import (
     REFETCH,
     folder_weights,
     no_model_at_top,
+    read_header,
     read_json,
     read_object,
 )
@@ -17,6 +18,7 @@ from quant_pipeline.checkpoint.weight_files import (
     SINGLE,
     WEIGHTS_KEY,
     Read,
+    TensorsIn,
     WeightFiles,
     find_weights,
     unindexed_weights,
@@ -63,13 +65,17 @@ def is_paperwork(name: str) -> bool:
     return name.lower().startswith(("readme", "license", "licence", "notice"))
 
 
-def model_files(names: Collection[str], path_of: Callable[[str], Path]) -> ModelFiles:
+def model_files(
+    names: Collection[str], path_of: Callable[[str], Path], tensors_in: TensorsIn | None = None
+) -> ModelFiles:
     """The weights and what they need; no other copy of the weights, no extras.
 
-    `path_of` is asked only for the few small files that say which the others are.
+    `path_of` is asked only for the few small files that say which the others are. Where it would
+    download a file, `tensors_in` must read a safetensors header without doing so.
     """
     read = _reader(path_of)
-    found, named = find_weights(names.__contains__, read), named_parts(names, read)
+    found = find_weights(names, read, tensors_in or (lambda name: read_header(path_of(name))))
+    named = named_parts(names, read)
     weights = {SINGLE, INDEX, found.index, *(found.files or unindexed_weights(names))}
     visible = sorted(name for name in names if name not in weights and not _is_hidden(name))
     parts = [name for name in visible if is_part(name, named)]

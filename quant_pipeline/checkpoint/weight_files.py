@@ -1,24 +1,36 @@
 """Which files hold the weights that `from_pretrained` would load.
 
 It takes the first of these that there is (transformers 5.23, `_get_resolved_checkpoint_files`):
-the file or index that config.json names, the single file, the index, and pickles.
+the file or index that config.json names, the single file, the index, and pickles. To those
+we add the files that hold a part of the model which the config promises and the index omits.
 """
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from quant_pipeline.checkpoint.optional_parts import OptionalParts
 from quant_pipeline.errors import Refusal
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"
+# SGLang and vLLM look for some models' MTP layers under this name.
+MTP_FILE = "mtp.safetensors"
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+REFETCH = "Download or copy the model again."
 
 # Both take a file's name within the model's folder, wherever that is.
 Has = Callable[[str], bool]
 Read = Callable[[str], Any]
+# The names of the tensors in a safetensors file, from its header.
+TensorsIn = Callable[[str], Collection[str]]
+
+# An optimizer's state and an adapter's matrices are named after the weights that they belong to.
+_NOT_A_WEIGHT = re.compile(r"\.(weight|bias)\.|lora_|exp_avg|momentum|optimizer")
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,16 @@ class WeightFiles:
     weight_map: dict[str, str] | None = None
     # What the index says of the weights. Few do.
     dtype: str | None = None
+    # The tensors that are taken from files which `from_pretrained` never opens, with their files.
+    unlisted: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def _unlisted_files(self) -> set[str]:
+        return {*self.unlisted.values()}
+
+    def takes(self, file: str, tensor: str) -> bool:
+        """An unlisted file may also hold tensors that are none of the model's."""
+        return file not in self._unlisted_files or self.unlisted.get(tensor) == file
 
     @property
     def first(self) -> str:
@@ -37,8 +59,49 @@ class WeightFiles:
         return SINGLE if SINGLE in self.files and not self.weight_map else self.files[0]
 
 
-def find_weights(has: Has, read: Read) -> WeightFiles:
-    """The files that a config or an index names may be missing."""
+def find_weights(names: Collection[str], read: Read, tensors_in: TensorsIn) -> WeightFiles:
+    """`names` are the files that exist. Those that a config or an index names may be missing."""
+    found = listed_weights(names.__contains__, read)
+    others = [name for name in _safetensors_at_top(names) if name not in found.files]
+    if not others or "config.json" not in names or not found.files or {*found.files} - {*names}:
+        return found
+    parts = OptionalParts(read("config.json"))
+    if not parts.promised or (found.weight_map and not parts.lacking(found.weight_map)):
+        return found
+    held = {name for file in found.files for name in tensors_in(file)}
+    unlisted = _find_unlisted(parts, held, others, tensors_in)
+    return replace(found, files=[*found.files, *sorted({*unlisted.values()})], unlisted=unlisted)
+
+
+def _find_unlisted(
+    parts: OptionalParts, held: set[str], files: list[str], tensors_in: TensorsIn
+) -> dict[str, str]:
+    """The tensors of promised parts that the listed files lack, each with the file that has it."""
+    lacking = parts.lacking(held)
+    contents = {file: tensors_in(file) for file in files} if lacking else {}
+    # A save that has decoder layers is another copy of the model, and so are all of its shards.
+    copies = {_save_of(file) for file in contents if any(map(parts.is_in_decoder, contents[file]))}
+    unlisted: dict[str, str] = {}
+    for file in sorted(contents, key=lambda file: file != MTP_FILE):
+        if _save_of(file) in copies or any(map(_NOT_A_WEIGHT.search, contents[file])):
+            continue
+        for name in sorted(name for name in contents[file] if name not in held):
+            is_wanted = parts.part_of(name) in lacking
+            if is_wanted and unlisted.setdefault(name, file) not in (file, MTP_FILE):
+                raise Refusal(
+                    f"config.json describes {name}, which no index lists, and both "
+                    f"{unlisted[name]} and {file} hold it.",
+                    "Move the one that is not part of the model out of its folder.",
+                )
+    return unlisted
+
+
+def _save_of(file: str) -> str:
+    return re.sub(r"\d+-of-", "", file)
+
+
+def listed_weights(has: Has, read: Read) -> WeightFiles:
+    """The files that `from_pretrained` opens."""
     named = read("config.json").get(WEIGHTS_KEY) if has("config.json") else None
     if named is not None:
         _refuse_stray_name("config.json", named, (".safetensors", ".safetensors.index.json"))
@@ -59,13 +122,17 @@ def unindexed_weights(names: Collection[str]) -> list[str]:
     """What a server would load from a folder in which `find_weights` finds nothing."""
     if any(name in PICKLED for name in names):
         return []
+    return _safetensors_at_top(names)
+
+
+def _safetensors_at_top(names: Collection[str]) -> list[str]:
     return sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
 
 
 def indexed(index: str, content: dict[str, Any]) -> WeightFiles:
     weight_map, metadata = content.get("weight_map"), content.get("metadata")
     if not weight_map or not isinstance(weight_map, dict):
-        raise Refusal(f"{index} has no weight_map.", "Download or copy the model again.")
+        raise Refusal(f"{index} has no weight_map.", REFETCH)
     for shard in weight_map.values():
         _refuse_stray_name(index, shard, (".safetensors",))
     dtype = metadata.get("dtype") if isinstance(metadata, dict) else None

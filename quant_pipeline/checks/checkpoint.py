@@ -9,16 +9,20 @@ from quant_pipeline.checkpoint.encoded import plain_headers, refuse_undecodable
 from quant_pipeline.checkpoint.source_files import refuse_adapter
 from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.checks.files.engine_contract import check_limits
+from quant_pipeline.checks.files.reconcile import check_against_class, check_index, needs_its_class
+from quant_pipeline.checks.guard import guarded
 from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.locate import open_checkpoint
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, UnreadableConfig, decoder_layer
 from quant_pipeline.engines.doubts import stray_doubts, stray_tensors, unread_rules
 from quant_pipeline.engines.engine import SERVERS, Engine, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Finding, passed
 
 _ORDER = ("error", "warning", "unchecked", "info")
+# The subject of the finding which says that the model was not run.
+_NOT_RUN = "weights"
 # Has an engine serve the checkpoint. It is also given the source's folder, and whether our own
 # reader could run the files.
 Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool], list[Finding]]
@@ -57,29 +61,27 @@ def check_checkpoint(
             original = StoredCheckpoint(
                 original.folder, plain_headers(original.folder), original.files
             )
-        findings = list(_check_layout(stored))
+        findings = guarded(_check_layout, stored)
         understood = not findings
+        findings += guarded(check_index, stored)
         if understood:
             findings += check_files(stored, targets, tp, gpu)
-        linears = stored.decoder_linears if understood else {}
-        quantized = [name for name, linear in linears.items() if linear.is_quantized]
-        # Without the model's class, only a layer past the last is known to have no place.
-        beyond = (n for n in stored.headers if decoder_layer(n) and not stored.is_in_decoder(n))
-        strays = stray_tensors(stored.config, beyond)
+            findings += guarded(_check_model, stored, deep or bool(original))
         for engine in targets:
-            findings += stray_doubts(engine, strays)
-            findings += check_limits(stored, engine)
-            findings += unread_rules(engine, stored.config, quantized)
+            findings += guarded(check_limits, stored, engine)
+            findings += guarded(_engine_doubts, stored, engine, understood)
         if original:
             findings += compare_files(stored, original, tensors=understood)
-        computed = (
-            _compute(stored, original, deep, device) if understood and (deep or original) else []
-        )
+        computed = []
+        if deep or original:
+            computed = guarded(_compute, stored, understood, original, deep, device)
         findings += computed
         if deep and serve and stored.method:
-            decoded = understood and all(one.severity != "unchecked" for one in computed)
+            crashed = any(one.rule == rules.UNEXPECTED_ERROR.id for one in computed)
+            decoded = not crashed and not was_not_run(computed)
+            folder = original.folder if original else None
             for engine in (one for one in targets if SERVERS[one.name].serves_twins):
-                findings += serve(stored, engine, original.folder if original else None, decoded)
+                findings += guarded(serve, stored, engine, folder, decoded)
     return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
 
 
@@ -88,6 +90,12 @@ def status(findings: Sequence[Finding]) -> str:
     if not passed(findings):
         return "failed"
     return "unchecked" if any(f.severity == "unchecked" for f in findings) else "passed"
+
+
+def was_not_run(findings: Sequence[Finding]) -> bool:
+    """Whether `source` or `deep` asked for numbers, and they could not be computed."""
+    marks = (rules.FUNCTION_KEPT.id, "unchecked", _NOT_RUN)
+    return any((one.rule, one.severity, one.subject) == marks for one in findings)
 
 
 def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
@@ -120,18 +128,36 @@ def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
         yield rule.unchecked("config.json", "This model is not quantized.")
 
 
+def _check_model(stored: StoredCheckpoint, thorough: bool) -> Iterator[Finding]:
+    if not stored.unreadable and (thorough or needs_its_class(stored)):
+        yield from check_against_class(stored)
+
+
+def _engine_doubts(stored: StoredCheckpoint, engine: Engine, understood: bool) -> Iterator[Finding]:
+    # Without the model's class, only a layer past the last is known to have no place.
+    beyond = (n for n in stored.headers if decoder_layer(n) and not stored.is_in_decoder(n))
+    yield from stray_doubts(engine, stray_tensors(stored.config, beyond))
+    linears = stored.decoder_linears if understood else {}
+    quantized = [name for name, linear in linears.items() if linear.is_quantized]
+    yield from unread_rules(engine, stored.config, quantized)
+
+
 def _compute(
-    stored: StoredCheckpoint, original: StoredCheckpoint | None, deep: bool, device: str
-) -> list[Finding]:
-    if not is_decodable(stored):
-        reason = "Some of its weights can't be decoded."
-    else:
+    stored: StoredCheckpoint,
+    understood: bool,
+    original: StoredCheckpoint | None,
+    deep: bool,
+    device: str,
+) -> Iterator[Finding]:
+    reason = "Some of its weights can't be decoded."
+    if understood and is_decodable(stored):
         from quant_pipeline.checks.numbers.deep import check_numbers
 
         try:
-            return check_numbers(stored, original.folder if original else None, deep, device)
+            yield from check_numbers(stored, original.folder if original else None, deep, device)
+            return
+        except Unavailable:
+            raise
         except Refusal as refusal:
             reason = refusal.cause
-        except Exception as error:  # A model's classes can raise anything for a stranger's config.
-            reason = f"{type(error).__name__}: {str(error)[:300]}"
-    return [rules.FUNCTION_KEPT.unchecked("weights", f"The model was not run. {reason}")]
+    yield rules.FUNCTION_KEPT.unchecked(_NOT_RUN, f"The model was not run. {reason}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from upath import UPath
 
-from quant_pipeline.checkpoint.files import read_headers
+from quant_pipeline.checkpoint.files import read_header
 from quant_pipeline.checkpoint.source_files import model_files, refuse_unusable_files
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.errors import Refusal
@@ -36,12 +36,12 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
                 download(file, target)
             return target
 
-        found = model_files(names, fetch)
+        found = model_files(names, fetch, lambda file: read_header(remote / file))
         for file in found.all:
-            # A missing shard is named when its header is read.
+            # A missing shard gets a finding.
             if file in names and (weights or not file.endswith(".safetensors")):
                 fetch(file)
-        yield StoredCheckpoint(Path(scratch), None if weights else read_headers(remote), found)
+        yield StoredCheckpoint(Path(scratch), None, found, None if weights else remote)
 
 
 @contextmanager

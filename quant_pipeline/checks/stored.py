@@ -9,8 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from quant_pipeline.checkpoint.config import text_config
-from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers, read_object
-from quant_pipeline.checkpoint.names import experts_name, fused_name
+from quant_pipeline.checkpoint.files import (
+    TensorInfo,
+    merged,
+    read_config,
+    read_object,
+    read_shards,
+)
+from quant_pipeline.checkpoint.names import decoder_layer, experts_name, fused_name
 from quant_pipeline.checkpoint.source_files import ModelFiles, local_files
 from quant_pipeline.checks.layouts import compressed_tensors, fp8, modelopt
 from quant_pipeline.checks.layouts.declaration import FLOATS, WEIGHT_SCALES, Declaration, Expected
@@ -23,8 +29,6 @@ LAYOUTS: dict[str, ModuleType] = {
     PLAIN_FP8: fp8,
 }
 
-_LAYER = re.compile(r"(?:[a-z_]+\.)*?(?:layers|h|blocks)\.(\d+)(?=\.)")
-_OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|\bvit\b|audio|^(model\.)?mtp")
 # Matrices that are no linear's weight: embeddings, and those that a transform stores.
 _NOT_LINEAR = re.compile(r"embed(?!_out)[^.]*$|\b(wte|wpe)$|\.\w+_(in|out)put$")
 # A config names modules as the library that wrote it held them in memory, which can differ
@@ -73,12 +77,18 @@ class StoredCheckpoint:
         folder: Path,
         headers: dict[str, TensorInfo] | None = None,
         files: ModelFiles | None = None,
+        remote: Path | None = None,
     ) -> None:
-        """`folder` holds the small files. The rest is for a checkpoint that lies elsewhere."""
+        """`folder` holds the small files. `remote` holds the weights, if they lie elsewhere."""
         self.folder = folder
         self.config = read_config(folder)
-        self.headers = headers or read_headers(folder)
         self.files = files or local_files(folder)
+        self._weights_folder = remote or folder
+        self.headers = headers or merged(self.files.found, self.shards)
+
+    @cached_property
+    def shards(self) -> dict[str, dict[str, TensorInfo]]:
+        return read_shards(self._weights_folder, self.files.found)
 
     @cached_property
     def inline_config(self) -> Any:
@@ -202,12 +212,6 @@ def other_names(linear: str) -> list[str]:
     names = [linear, *filter(None, (fused_name(linear), experts_name(linear)))]
     renamed = [re.sub(old, new, name) for old, new in _RENAMINGS for name in names]
     return list(dict.fromkeys(names + renamed))
-
-
-def decoder_layer(name: str) -> tuple[str, int] | None:
-    """The name and index of the decoder layer that holds a module or tensor."""
-    match = _LAYER.match(name)
-    return (match[0], int(match[1])) if match and not _OUTSIDE_DECODER.search(match[0]) else None
 
 
 def natural_order(name: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from quant_pipeline.api import check
-from quant_pipeline.checks.checkpoint import status
+from quant_pipeline.checks.checkpoint import status, was_not_run
 from quant_pipeline.cli.output import console, json_lines, print_findings
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Finding, Served, passed
@@ -49,13 +49,20 @@ def command(context: click.Context, as_json: bool, **options: Any) -> None:
         findings = check(**options)
         print_findings(findings)
         _print_verdict(findings, options)
-    context.exit(0 if passed(findings) else 1)
+    context.exit(_exit_status(findings))
+
+
+def _exit_status(findings: list[Finding]) -> int:
+    """A request for numbers that could not be computed has not been met, so it is no success."""
+    if not passed(findings):
+        return 1
+    return 2 if was_not_run(findings) else 0
 
 
 def _as_json(findings: list[Finding]) -> dict[str, Any]:
     ok, served = passed(findings), [one for one in findings if isinstance(one, Served)]
     return {
-        "ok": ok,
+        "ok": _exit_status(findings) == 0,
         "status": status(findings),
         "findings": [asdict(finding) for finding in findings],
         "engines": {one.subject: one.verdict if ok else "failed" for one in served},

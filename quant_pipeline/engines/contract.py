@@ -136,6 +136,8 @@ class Contract:
     # Like `schemes`, for the layouts that are never written.
     foreign_schemes: Mapping[str, Supported] = field(default_factory=dict)
     config_limits: tuple[ConfigLimit, ...] = ()
+    # Whether it loads a stored head although the config ties the head to the embeddings.
+    unties_a_stored_head: bool = False
     # Whether projections that share an input are loaded as one matrix.
     fuses: bool = True
     asserts_one_input_scale: bool = False
@@ -187,6 +189,34 @@ def only_dynamic_blocks(source: str) -> ConfigLimit:
 
 def experts_in(weights: Quantizer) -> Callable[[Mix], bool]:
     return lambda mix: weights in weights_of(mix.experts)
+
+
+def has_zero_points(scheme: Scheme | None) -> bool:
+    return scheme is not None and not scheme.weights.symmetric
+
+
+def no_zero_points_in_w4a8(source: str) -> MixLimit:
+    return MixLimit(
+        lambda mix: any(has_zero_points(one) and one.inputs for one in mix.schemes),
+        "takes int4 weights with FP8 inputs only without zero points",
+        source,
+    )
+
+
+def no_group_act_order(source: str) -> ConfigLimit:
+    """compressed-tensors' own parser raises on these values, in each engine that uses it."""
+
+    def applies(config: Config) -> bool:
+        groups = config.get("config_groups")
+        orders = (
+            group["weights"].get("actorder")
+            for group in (groups.values() if isinstance(groups, dict) else ())
+            if isinstance(group, dict) and isinstance(group.get("weights"), dict)
+        )
+        removed = any(str(order).lower() in ("group", "dynamic", "true") for order in orders)
+        return config["quant_method"] == COMPRESSED_TENSORS and removed
+
+    return ConfigLimit(applies, "no longer reads groups that follow an activation order", source)
 
 
 def heads_other_than(*weights: Quantizer) -> Callable[[Mix], bool]:

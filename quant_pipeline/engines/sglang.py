@@ -15,6 +15,7 @@ from quant_pipeline.engines.contract import (
     built_unquantized,
     experts_in,
     heads_other_than,
+    no_zero_points_in_w4a8,
     only_dynamic_blocks,
     only_methods,
 )
@@ -133,6 +134,7 @@ CONTRACT = Contract(
         ),
     ),
     mix_limits=(
+        no_zero_points_in_w4a8(f"{LAYERS}compressed_tensors/compressed_tensors.py"),
         MixLimit(
             lambda mix: (
                 any(map(_W4A8.is_like, mix.schemes))

@@ -11,6 +11,8 @@ from quant_pipeline.engines.contract import (
     Rejects,
     Serves,
     experts_in,
+    has_zero_points,
+    no_group_act_order,
     only_methods,
 )
 from quant_pipeline.engines.mix import weights_of
@@ -62,7 +64,12 @@ CONTRACT = Contract(
             FP8_BLOCKS: Serves(PLAIN, activations_from=8.9),
         }
     },
-    config_limits=(only_methods(_METHODS, "transformers 5.23.0, quantizers/auto.py"),),
+    config_limits=(
+        only_methods(_METHODS, "transformers 5.23.0, quantizers/auto.py"),
+        no_group_act_order("compressed-tensors 0.21.0, quantization/quant_args.py"),
+    ),
+    # In `PreTrainedModel.tie_weights`.
+    unties_a_stored_head=True,
     mixes={COMPRESSED_TENSORS: lambda weights: True},
     mixes_source=QUANTIZER,
     excludes={
@@ -98,6 +105,11 @@ CONTRACT = Contract(
             "multiplies fp8 experts by their block scales without spreading them, and fails",
             EXPERTS,
             layouts=(COMPRESSED_TENSORS,),
+        ),
+        MixLimit(
+            lambda mix: any(map(has_zero_points, mix.experts)),
+            "never reads the zero points of experts, and fails to load asymmetric ones",
+            EXPERTS,
         ),
         MixLimit(experts_in(INT4_BYTES), "decodes int4 experts only if they are packed", EXPERTS),
         MixLimit(

@@ -17,6 +17,8 @@ from quant_pipeline.engines.contract import (
     Serves,
     built_unquantized,
     heads_other_than,
+    no_group_act_order,
+    no_zero_points_in_w4a8,
     only_dynamic_blocks,
     only_methods,
 )
@@ -109,6 +111,16 @@ CONTRACT = Contract(
             MO,
         ),
         only_dynamic_blocks(PLAIN),
+        no_group_act_order(f"{CT}, through compressed-tensors' quantization/quant_args.py"),
+        ConfigLimit(
+            lambda config: (
+                "gptq" in config["quant_method"]
+                and bool(config.get("desc_act"))
+                and config.get("group_size") != -1
+            ),
+            "no longer reads groups that follow an activation order (desc_act)",
+            "vLLM 0.35.0, model_executor/layers/quantization/utils/gptq_utils.py",
+        ),
         ConfigLimit(
             lambda config: (
                 config["quant_method"] == PLAIN_FP8 and "activation_scheme" not in config
@@ -150,7 +162,10 @@ CONTRACT = Contract(
     rotation=Serves(f"{CT}transform/"),
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
+    # In `ModelConfig.maybe_untie_word_embeddings`.
+    unties_a_stored_head=True,
     mix_limits=(
+        no_zero_points_in_w4a8(f"{CT}compressed_tensors.py"),
         MixLimit(
             lambda mix: (
                 FP8_ROWS in (experts := weights_of(mix.experts))

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes, LayerCodes, on_device
+from quant_pipeline.checkpoint.config import is_tied
 from quant_pipeline.checkpoint.encoded import plain_headers, without_quantization
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers
+from quant_pipeline.checkpoint.tied_head import own_head
 from quant_pipeline.checkpoint.weight_files import WEIGHTS_KEY
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.engines.engine import Engine, parse_engine
@@ -30,6 +32,7 @@ from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.models.parameter_views import EXPERT_PARTS
+from quant_pipeline.models.skeleton import model_class
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
 from quant_pipeline.progress import track
 from quant_pipeline.request import Request
@@ -101,8 +104,12 @@ def write_checkpoint(
             del remaining[name]
     if contents.head:
         remaining.pop(inventory.head.weight, None)
-        # Loaders would put the embeddings in a tied head's place.
+    if contents.head or (is_tied(config) and own_head(remaining)):
+        # Some loaders would put the embeddings in a tied head's place.
         config = untied(config)
+    if not config.get("architectures"):
+        # Servers choose their class by this name, and transformers by the model type.
+        config = config | {"architectures": [model_class(inventory.config).__name__]}
     for name in sorted(remaining):
         shards.add({name: read_plain(remaining[name])})
     shards.close()

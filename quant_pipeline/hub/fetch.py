@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from quant_pipeline.checkpoint.config import declared_dtype
 from quant_pipeline.checkpoint.encoded import refuse_undecodable
-from quant_pipeline.checkpoint.files import first_float_dtype, read_config, read_header
+from quant_pipeline.checkpoint.files import read_config, read_header, stand_in_index
 from quant_pipeline.checkpoint.source_files import (
     ModelFiles,
     is_paperwork,
@@ -28,6 +27,7 @@ from quant_pipeline.hub import hub_api
 from quant_pipeline.hub.names import is_on_hub, parse_model
 
 HASHING_THREADS = 8
+HEADER_THREADS = 8
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +120,9 @@ def _list_commit(ref: ModelRef) -> Listing:
     if listing is None:
         listing = hub_api.list_commit(ref.name, ref.revision)
         files.write_note(path, listing)
-    found = model_files(listing, partial(hub_api.download, ref.name, ref.revision))
+    found = model_files(
+        listing, partial(hub_api.download, ref.name, ref.revision), partial(_header, ref)
+    )
     refuse_unusable_source(ref.name, found)
     states = {name: FileState(size, 0, blob) for name, (blob, size) in listing.items()}
     return Listing(found, states)
@@ -174,23 +176,24 @@ def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> N
 
 
 def _write_index(ref: ModelRef, source: Listing, folder: Path) -> None:
-    """Say what the absent weights would: their tensors' names and, if need be, their dtype."""
+    """Say what the headers of the absent weights would, so that they are reconciled early."""
     found, written = source.files.found, files.read_json(folder / INDEX) or {}
-    needs_dtype = not declared_dtype(read_config(folder))
-    is_current = {*written.get("weight_map", {}).values()} == {*found.files}
-    if is_current and (not needs_dtype or "dtype" in written.get("metadata", {})):
+    noted = written.get("metadata", {})
+    if "shapes" in noted and noted.get("files") == found.files:
         return
     _refuse_if_changed(ref, source)
-    read = [found.first] * needs_dtype if found.weight_map else found.files
-    dtypes = {file: _tensor_dtypes(ref, file) for file in read}
-    places = found.weight_map or {name: file for file in dtypes for name in dtypes[file]}
-    dtype = (found.dtype or first_float_dtype(dtypes[found.first])) if needs_dtype else None
-    files.write_json(folder / INDEX, {"metadata": {"dtype": dtype}, "weight_map": places})
+    with ThreadPoolExecutor(HEADER_THREADS) as pool:
+        shards = dict(zip(found.files, pool.map(partial(_header, ref), found.files), strict=True))
+    files.write_json(folder / INDEX, stand_in_index(read_config(folder), found, shards))
 
 
-def _tensor_dtypes(ref: ModelRef, file: str) -> dict[str, str]:
-    if is_on_hub(ref.name):
-        return hub_api.tensor_dtypes(ref.name, ref.revision, file)
-    with explain_storage_faults(ref.name):
-        header = read_header(cast(Path, files.locate(ref.name) / file))
-    return {name: info.dtype for name, info in header.items()}
+def _header(ref: ModelRef, file: str) -> dict[str, Any]:
+    """Each tensor's dtype and shape. A commit never changes, so the hub is asked once."""
+    if not is_on_hub(ref.name):
+        with explain_storage_faults(ref.name):
+            header = read_header(cast(Path, files.locate(ref.name) / file))
+        return {name: (info.dtype, info.shape) for name, info in header.items()}
+    path = _cached(ref) / "headers" / value_digest(file)
+    if (tensors := files.read_json(path)) is None:
+        files.write_note(path, tensors := hub_api.describe_tensors(ref.name, ref.revision, file))
+    return tensors

@@ -143,8 +143,8 @@ def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
         return {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
 
 
-def tensor_dtypes(model: str, commit: str, file: str) -> dict[str, str]:
-    """By the tensors' names. Only the header is read."""
+def describe_tensors(model: str, commit: str, file: str) -> dict[str, tuple[str, list[int]]]:
+    """Each tensor's dtype and shape. Only the header is read."""
     try:
         with explain_hub_errors(model):
             header = HfApi().parse_safetensors_file_metadata(
@@ -154,7 +154,7 @@ def tensor_dtypes(model: str, commit: str, file: str) -> dict[str, str]:
         raise Refusal(
             f"{file} of {model} is not a sound safetensors file.", "Try another revision."
         ) from error
-    return {name: tensor.dtype for name, tensor in header.tensors.items()}
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in header.tensors.items()}
 
 
 def download(model: str, commit: str, name: str) -> Path:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.checkpoint.encoded import EncodedInfo, one_expert, plain_headers, released_as
-from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, read_headers
+from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, folder_weights, read_headers
 from quant_pipeline.errors import Refusal, SourceChanged
 from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.decoding import Released, read_plain, read_released
@@ -145,7 +145,7 @@ def load_whole(folder: Path, **options: Any) -> Any:
     """All of the model at once, by `from_pretrained`, and decoded if it was released quantized."""
     skeleton = build_skeleton(folder)
     options = {"config": skeleton.config, "dtype": skeleton.dtype} | options
-    if not released_as(folder):
+    if not released_as(folder) and not folder_weights(folder).unlisted:
         return type(skeleton).from_pretrained(folder, use_safetensors=True, **options)
     tensors = {name: read_plain(info) for name, info in plain_headers(folder).items()}
     loaded = type(skeleton).from_pretrained(None, state_dict=tensors, **options)

@@ -28,6 +28,7 @@ from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import INT4_AWQ
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
+from quant_pipeline.models.reconcile import reconcile_source
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning import refusals
 from quant_pipeline.planning.assignment import Named, assign, is_routed, linears_named, matching
@@ -59,6 +60,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     inventory = take_inventory(config_folder, skeleton)
     config = read_config(config_folder)
     refuse_unmerged_adapter(inventory.unloaded)
+    disagreements = reconcile_source(config_folder, skeleton)
     selection = select(request, config, inventory)
     facts: RecipeFacts = {
         "recipe": selection.recipe.as_json(),
@@ -69,7 +71,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     if inventory.unloaded:
         facts["unloaded"] = value_digest(inventory.unloaded)
         facts["strays"] = stray_tensors(config, inventory.unloaded)[:1]
-    findings = selection.warnings + unreachable_weights(skeleton, inventory)
+    findings = disagreements + selection.warnings + unreachable_weights(skeleton, inventory)
     if method := released_as(config_folder):
         facts["released_as"] = method
         findings += _left_decoded(method, encoded_names(config_folder), inventory, selection)

@@ -40,7 +40,8 @@ def test_an_unknown_method_is_neither_passed_nor_broken(checkpoint):
     with made.json() as config:
         config["quantization_config"] = {"quant_method": "[bold]hqq"}
     code, answer = report(made.folder, "--deep")
-    assert (code, answer["status"]) == (0, "unchecked")
+    assert (code, answer["status"]) == (2, "unchecked")
+    assert not answer["ok"] and report(made.folder)[0] == 0
     output = check(made.folder).stdout
     assert "[bold]hqq" in output and "Passed" not in output
 
@@ -55,7 +56,7 @@ def test_unknown_parts_of_a_known_layout_are_unchecked(checkpoint):
         tensors["model.layers.1.mlp.experts.gate_up_proj"] = stacked
     made.exclude(lambda names: [name for name in names if "embed" not in name])
     code, answer = report(made.folder, "--source", made.source, "--deep")
-    assert (code, answer["status"]) == (0, "unchecked"), answer
+    assert (code, answer["status"]) == (2, "unchecked"), answer
 
 
 def test_another_models_source_is_an_error_and_no_crash(healthy):

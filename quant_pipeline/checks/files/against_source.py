@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
-from quant_pipeline.checkpoint.config import Config, is_tied
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.tied_head import own_head
 from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, natural_order
 from quant_pipeline.findings import Finding, Severity
@@ -49,8 +50,8 @@ def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
     new = {name: shape for name, shape in after.items() if name not in before}
     unknown = {_experts(name) for name in checkpoint.unreadable} - {None}
     settled = _restacked_experts(lost, new) | unknown
-    # A tied head may be stored or left out, and rotary tables are recomputed.
-    optional = ("inv_freq", "lm_head.weight") if _ties(source) else ("inv_freq",)
+    # A head that repeats the embeddings may be stored or left out. Rotary tables are recomputed.
+    optional = ("inv_freq",) if own_head(source.headers) else ("inv_freq", "lm_head.weight")
 
     def unexplained(names: Iterable[str]) -> list[str]:
         left = (n for n in names if not n.endswith(optional) and _experts(n) not in settled)
@@ -79,10 +80,6 @@ def _lost_its_type(checkpoint: StoredCheckpoint, source: StoredCheckpoint, name:
         return False
     before, after = source.headers[name].dtype, checkpoint.headers[name].dtype
     return before in FLOATS and after not in (*FLOATS, "F64") and name not in checkpoint.unreadable
-
-
-def _ties(source: StoredCheckpoint) -> bool:
-    return is_tied(source.config) or not any(n.endswith("lm_head.weight") for n in source.headers)
 
 
 def logical_shapes(checkpoint: StoredCheckpoint) -> dict[str, tuple[int, ...] | None]:
@@ -135,6 +132,15 @@ def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
         untied = key.endswith("tie_word_embeddings") and not new and has_head
         if untied and checkpoint.method in LAYOUTS and checkpoint.quantized_head:
             yield rules.CONFIG_KEPT.info(f"config.json: {key}", "The quantized head needs it off.")
+            continue
+        if untied and own_head(source.headers):
+            message = "It is off, since the source's head differs from its embeddings."
+            yield rules.CONFIG_KEPT.info(f"config.json: {key}", message)
+            continue
+        if key == "architectures" and old in (_ABSENT, None, []):
+            yield rules.CONFIG_KEPT.info(
+                f"config.json: {key}", f"It is {new}. The source has none."
+            )
             continue
         harmless = untied or key.endswith(_TOKEN_IDS) or new == _ABSENT
         yield rules.CONFIG_KEPT.finding(

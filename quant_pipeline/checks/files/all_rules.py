@@ -16,11 +16,13 @@ from quant_pipeline.checks.files.exclusions import check_exclusions
 from quant_pipeline.checks.files.folder import check_folder, compare_folders
 from quant_pipeline.checks.files.fusion import check_fusion
 from quant_pipeline.checks.files.known_writers import check_awq_fold
+from quant_pipeline.checks.files.reconcile import check_tied_head
 from quant_pipeline.checks.files.scales import Scales
 from quant_pipeline.checks.files.shards import check_shards, check_widths
 from quant_pipeline.checks.files.structure import check_completeness, check_config, check_names
 from quant_pipeline.checks.files.tensors import check_tensors, is_well_formed
 from quant_pipeline.checks.files.tokenizer import check_tokenizer, compare_tokenizers
+from quant_pipeline.checks.guard import guarded
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.findings import Finding
@@ -41,28 +43,40 @@ def check_files(
 ) -> Iterator[Finding]:
     """With no engine, the layout's own library decides what the config means."""
     for engine in engines:
-        yield from check_formats(checkpoint, engine, gpu)
+        yield from guarded(check_formats, checkpoint, engine, gpu)
     readers = [engine for engine in engines if reads_layout(checkpoint, engine)]
     for engine in readers:
-        yield from check_mapping(checkpoint, engine)
-        yield from check_dtype(checkpoint, engine)
-        yield from check_widths(checkpoint, engine, tp)
+        yield from guarded(check_mapping, checkpoint, engine)
+        yield from guarded(check_dtype, checkpoint, engine)
+        yield from guarded(check_widths, checkpoint, engine, tp)
     if not engines:
-        stock = check_dtype(checkpoint, Engine("transformers"))
-        yield from (replace(finding, severity="warning") for finding in stock)
+        yield from guarded(_check_stock_dtype, checkpoint)
     for check in FOR_ANY_ENGINE:
-        yield from check(checkpoint)
+        yield from guarded(check, checkpoint)
+    loaders: list[Engine | None] = [*readers] or [None]
+    yield from guarded(_check_scales, checkpoint, loaders)
+    for reader in loaders:
+        yield from guarded(check_exclusions, checkpoint, reader)
+        yield from guarded(check_rotations, checkpoint, reader, tp)
+    if tp > 1 or any(engine.contract.shards for engine in readers):
+        yield from guarded(check_shards, checkpoint, tp)
+    yield from guarded(check_tokenizer, checkpoint.folder)
+    yield from guarded(check_folder, checkpoint, engines)
+    yield from guarded(check_tied_head, checkpoint, engines)
+
+
+def _check_stock_dtype(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    stock = check_dtype(checkpoint, Engine("transformers"))
+    return (replace(finding, severity="warning") for finding in stock)
+
+
+def _check_scales(
+    checkpoint: StoredCheckpoint, loaders: Sequence[Engine | None]
+) -> Iterator[Finding]:
     scales = Scales(checkpoint)
     yield from scales.findings
-    loaders: list[Engine | None] = [*readers] or [None]
     for reader in loaders:
-        yield from check_exclusions(checkpoint, reader)
-        yield from check_fusion(checkpoint, scales.scalars, reader)
-        yield from check_rotations(checkpoint, reader, tp)
-    if tp > 1 or any(engine.contract.shards for engine in readers):
-        yield from check_shards(checkpoint, tp)
-    yield from check_tokenizer(checkpoint.folder)
-    yield from check_folder(checkpoint, engines)
+        yield from guarded(check_fusion, checkpoint, scales.scalars, reader)
 
 
 def compare_files(
@@ -70,10 +84,10 @@ def compare_files(
 ) -> Iterator[Finding]:
     """`tensors` is off for a layout whose tensors the rules don't understand."""
     if tensors:
-        yield from compare_tensors(checkpoint, source)
-    yield from compare_configs(checkpoint, source)
-    yield from compare_tokenizers(checkpoint.folder, source.folder)
-    yield from compare_folders(checkpoint, source)
+        yield from guarded(compare_tensors, checkpoint, source)
+    yield from guarded(compare_configs, checkpoint, source)
+    yield from guarded(compare_tokenizers, checkpoint.folder, source.folder)
+    yield from guarded(compare_folders, checkpoint, source)
 
 
 def is_decodable(checkpoint: StoredCheckpoint) -> bool:

@@ -89,10 +89,6 @@ def check_completeness(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
         missing["vision_config"] = "The config describes a vision tower that the files lack."
     for subject, message in missing.items():
         yield rules.WEIGHTS_KEPT.error(subject, message)
-    if text.get("mtp_num_hidden_layers") and not any("mtp" in name for name in names):
-        yield rules.WEIGHTS_KEPT.warning(
-            "mtp", "The config describes multi-token-prediction layers that the files lack."
-        )
 
 
 def _missing_from_layers(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, str]]:

@@ -6,12 +6,14 @@ nearest rounding as the yardstick.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
 from quant_pipeline import rules
+from quant_pipeline.checks.guard import guarded
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.changes import Change, layer_changes, lone_changes, misplaced
 from quant_pipeline.checks.numbers.gains import without_scatter
@@ -41,7 +43,8 @@ class Comparison:
         self._batch = replace(self._embedded, hidden=self._embedded.hidden.float())
         self.findings: list[Finding] = []
         for layer in each_layer(original, "Comparing layers"):
-            self.findings += self._layer(layer.in_float32(), model.layer(layer.index).in_float32())
+            after = model.layer(layer.index).in_float32()
+            self.findings += guarded(self._compare_layer, layer.in_float32(), after)
 
     def ends(self, changed: list[str]) -> Iterator[Finding]:
         """The embeddings; then the final norm and the head, on the source's last states."""
@@ -61,17 +64,20 @@ class Comparison:
         if fault := _fault(expected, logits(self._model), usual):
             yield rules.ANSWERS_AGREE.error("logits", f"{fault} {cause}", "Quantize again.")
 
-    def _layer(self, before: Layer, after: Layer) -> list[Finding]:
+    def _compare_layer(self, before: Layer, after: Layer) -> list[Finding]:
         checkpoint, batch, changes = self._checkpoint, self._batch, layer_changes(before, after)
         untouched = {name for name, change in changes.items() if change.distance <= limits.CAST}
         expected = LayerOutputs(before, batch, untouched)
         self._batch = replace(batch, hidden=expected.hidden, carried=expected.carried)
 
-        def outputs(layer: Layer) -> dict[str, Tensor]:
-            return LayerOutputs(layer, batch, untouched, expected).outputs
+        def outputs(layer: Layer) -> LayerOutputs:
+            return LayerOutputs(layer, batch, untouched, expected)
 
         nearest = outputs(before.with_overlay(rounded_like(checkpoint, before, activations=False)))
-        usual = {part: token_error(want, nearest[part]) for part, want in expected.outputs.items()}
+        usual = {
+            part: token_error(want, nearest.outputs[part])
+            for part, want in expected.outputs.items()
+        }
         self._coarsest = max(self._coarsest, usual[before.name])
         if found := [*misplaced(before, after, changes)] or [*lone_changes(checkpoint, changes)]:
             return found
@@ -79,9 +85,27 @@ class Comparison:
         for part, output in expected.outputs.items():
             # A wide layer in a mix may be fitted to cancel the error of the narrow ones before it.
             inherited = 0 if f"{part}.weight" in untouched else limits.INHERITED * self._coarsest
-            if fault := _fault(output, got[part], max(usual[part], inherited), rescaled[part]):
+            allowed = max(usual[part], inherited)
+            if fault := _fault(output, got.outputs[part], allowed, rescaled.outputs[part]):
                 return [_blame(checkpoint, changes, part, fault)]
-        return []
+        return [*_rerouting(got, nearest, changes)]
+
+
+def _rerouting(
+    got: LayerOutputs, nearest: LayerOutputs, changes: dict[str, Change]
+) -> Iterator[Finding]:
+    """Every run is given the source's router scores, so rounded weights don't show here."""
+    for experts in got.routes:
+        share, usual = got.rerouted(experts), nearest.rerouted(experts)
+        if share > limits.OUTPUT_FACTOR * max(usual, limits.CAST):
+            moved = (name for name, change in changes.items() if change.distance > 0)
+            causes = [name for name in moved if re.search(r"\.(gate|router)\.|e_score", name)]
+            yield rules.FUNCTION_KEPT.error(
+                next((name for name in causes if "bias" in name), experts),
+                f"From the same router scores, {share:.0%} of tokens go to other experts than in "
+                f"the source; rounding explains {usual:.0%}.",
+                "Copy the router's biases from the source, in the source's dtype.",
+            )
 
 
 def _fault(expected: Tensor, got: Tensor, usual: float, *rescaled: Tensor) -> str | None:

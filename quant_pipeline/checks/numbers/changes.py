@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_tensor
+from quant_pipeline.checkpoint.tied_head import own_head
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.simulation import as_unquantized
 from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer, natural_order
@@ -66,6 +67,9 @@ def compare_outside_layers(
             message = f"It is {distance:.0%} away from the source's."
             severity: Severity = "warning" if has_folds else "error"
             findings.append(rules.PACKED_VALUES.finding(severity, name, message))
+    # A head that only one of the two stores takes the place of the other's embeddings.
+    heads = {own_head(headers) for headers in (checkpoint.headers, original.headers)} - {None}
+    changed += [n for n in heads if n and (n in tensors) != (n in original.headers)]
     return findings, changed
 
 

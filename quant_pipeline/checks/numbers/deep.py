@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline import rules
+from quant_pipeline.checks.guard import guarded
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.checks.numbers.against_source import Comparison
 from quant_pipeline.checks.numbers.changes import compare_outside_layers, wrong_shapes
@@ -36,26 +37,37 @@ PROBE_LENGTH = 96
 @torch.no_grad()
 def check_numbers(
     checkpoint: StoredCheckpoint, source: Path | None, deep: bool, device: str
-) -> list[Finding]:
+) -> Iterator[Finding]:
+    yield from guarded(wrong_shapes, checkpoint)
     model = StreamedModel(checkpoint.folder, device, as_unquantized(checkpoint))
     if source is None:
-        return [*wrong_shapes(checkpoint), *_run_alone(checkpoint, model)]
+        yield from _run_alone(checkpoint, model)
+        return
     original = StreamedModel(source, device)
     if _outline(model) != _outline(original):
         raise Refusal("Its layers are not those of the source.", "")
     tokens = probe_tokens(original, PROBE_LENGTH)
+    findings = guarded(_compare_layers, checkpoint, model, original, tokens)
+    yield from findings
+    # The only measurement that `_compare_layers` makes is that the embeddings were rotated.
+    if deep or any(finding.severity == "info" for finding in findings):
+        yield from guarded(_compare_logits, checkpoint, model, original, tokens)
+
+
+def _compare_layers(
+    checkpoint: StoredCheckpoint, model: StreamedModel, original: StreamedModel, tokens: Tensor
+) -> Iterator[Finding]:
     findings, changed = compare_outside_layers(checkpoint, original)
+    yield from findings
     layers = Comparison(checkpoint, model, original, tokens)
     # Other embeddings need other layers, which can't then be given the source's inputs.
-    rebased = layers.findings and any("embed_tokens" in name for name in changed)
-    if rebased:
+    if layers.findings and any("embed_tokens" in name for name in changed):
         message = "They differ from the source's, as after a rotation, so only logits are compared."
-        findings.append(rules.FUNCTION_KEPT.info(", ".join(changed), message))
+        yield rules.FUNCTION_KEPT.info(", ".join(changed), message)
+        yield from (one for one in layers.findings if one.rule == rules.UNEXPECTED_ERROR.id)
     else:
-        findings += [*layers.findings, *(layers.ends(changed) if changed else ())]
-    if deep or rebased:
-        findings += _compare_logits(checkpoint, model, original, tokens)
-    return [*wrong_shapes(checkpoint), *findings]
+        yield from layers.findings
+        yield from layers.ends(changed) if changed else ()
 
 
 def _outline(model: StreamedModel) -> set[tuple[str, str, int, int]]:

@@ -1,6 +1,6 @@
 """Running a layer while keeping the outputs that no fold may change."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from quant_pipeline.checkpoint.names import ROW_PARALLEL
 from quant_pipeline.checks.numbers import limits
 from quant_pipeline.models.layer import Batch, FusedLinears, Layer, LayerHook, Transform
+
+Route = tuple[Tensor, Tensor]
 
 
 class LayerOutputs(LayerHook, TorchFunctionMode):
@@ -27,6 +29,8 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
         super().__init__()
         self._untouched, self._like, self._running = untouched, like, layer.name
         self.outputs: dict[str, Tensor] = {}
+        # By the experts' module: those that this layer itself chose for each token, and weights.
+        self.routes: dict[str, Route] = {}
         with ExitStack() as hooks, self:
             for name, child in layer.module.named_children():
                 if any(one.module.startswith(f"{layer.name}.{name}.") for one in layer.linears):
@@ -39,7 +43,9 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
             }
             for name, count in counts.items():
                 experts = layer.module.get_submodule(name.removeprefix(f"{layer.name}."))
-                hooks.enter_context(_reaching_every_expert(experts, count))
+                hooks.enter_context(
+                    _reaching_every_expert(experts, count, partial(self._route, name))
+                )
             self.hidden, self.carried = layer.outputs(batch, self)
         self.outputs[layer.name] = self.hidden - batch.hidden.to(self.hidden.device)
 
@@ -68,12 +74,30 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
             self.outputs[f"{self._running} scores"] = scores
         return func(*args, **(kwargs or {}))
 
+    def rerouted(self, experts: str) -> float:
+        """The share of tokens that this layer would send to other experts than `like` does."""
+        return self._strays(experts).float().mean().item()
+
+    def _strays(self, experts: str) -> Tensor:
+        own, theirs = (one.routes[experts][0] for one in (self, self._like or self))
+        return (own != theirs).any(-1, keepdim=True)
+
+    def _route(self, experts: str, route: Route) -> Route:
+        """The router's scores are `like`'s already, but a bias on them can change the choice."""
+        # In any other order, an expert would get the same tokens in other rows.
+        chosen, order = route[0].sort()
+        self.routes[experts] = route = chosen, route[1].gather(-1, order)
+        strays, theirs = self._strays(experts), (self._like or self).routes[experts]
+        return theirs[0], torch.where(strays, theirs[1], route[1])
+
     def _record(self, name: str, _module: Any, _inputs: Any, output: Any) -> None:
         self.outputs[name] = (output if isinstance(output, Tensor) else output[0]).clone()
 
 
 @contextmanager
-def _reaching_every_expert(experts: Any, count: int) -> Iterator[None]:
+def _reaching_every_expert(
+    experts: Any, count: int, route: Callable[[Route], Route]
+) -> Iterator[None]:
     """Among hundreds of experts, most would get too few of the probe's tokens, or none.
 
     So each is also sent the last few, and what it makes of those is left out of the result.
@@ -83,7 +107,7 @@ def _reaching_every_expert(experts: Any, count: int) -> Iterator[None]:
     def with_more(x: Tensor, *routing: Tensor) -> Tensor:
         if not routing:  # Llama 4's router has done the sending.
             return forward(x)
-        chosen, weights = routing
+        chosen, weights = route((routing[0], routing[1]))
         each, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
         groups = torch.arange(count + -count % each, device=x.device).view(-1, each) % count
         more = groups.repeat_interleave(len(last), 0)

@@ -1,0 +1,98 @@
+"""Whether the files hold the model that the config describes, and nothing else.
+
+The judge is the model's own class in transformers, as it is for `from_pretrained`. A source and a
+checkpoint under `check` get the same findings.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline import rules
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.encoded import plain_shapes
+from quant_pipeline.checkpoint.files import read_config, shard_findings
+from quant_pipeline.checkpoint.optional_parts import OptionalParts
+from quant_pipeline.checkpoint.shards import refuse_errors, unnamed_class
+from quant_pipeline.findings import Finding
+from quant_pipeline.models.parameter_views import ParameterView, Placement
+
+# Each tensor's shape once it is decoded, or None where that is unknown.
+Shapes = Mapping[str, tuple[int, ...] | None]
+
+# Loaders recompute or skip these, wherever they are stored.
+_HARMLESS = re.compile(r"rotary_emb\.|inv_freq$|position_ids$|\.[qkv]_(scale|zero_point)$")
+_MATCH_THEM = "Use the config.json that was saved with these weights."
+
+
+def reconcile_source(folder: Path, skeleton: Any) -> list[Finding]:
+    """Refuses a source that no loader would read whole, and names its other disagreements."""
+    config, shapes = read_config(folder), plain_shapes(folder)
+    findings = list(unnamed_class(config)) if shapes else []
+    findings += shard_findings(folder)
+    findings += reconcile_model(config, skeleton, shapes) if shapes else []
+    refuse_errors(findings)
+    return rules.summarized(findings)
+
+
+def reconcile_model(config: Config, skeleton: Any, shapes: Shapes) -> Iterator[Finding]:
+    placement = Placement(skeleton)
+    views, conversions = placement.place(shapes)
+    for name, view in views.items():
+        yield from _misfit(name, shapes[name], view, placement.state[view.parameter])
+    filled = {name for conversion in conversions for name in conversion.parameters}
+    for name in _unfilled(placement, views, filled):
+        yield rules.WEIGHTS_KEPT.error(
+            name,
+            f"config.json describes a model with {name}, but the files lack it.",
+            f"If a file that the index omits holds it, add that file to the index. {_MATCH_THEM}",
+        )
+    placed = {*views, *(name for conversion in conversions for name in conversion.sources)}
+    parts = OptionalParts(config)
+    for name in sorted(shapes.keys() - placed):
+        if not parts.part_of(name) and not _HARMLESS.search(name):
+            yield rules.TENSOR_NAMES.warning(
+                name,
+                f"The model that config.json describes has no place for {name}. transformers "
+                "ignores it, and a server may ignore it or fail.",
+                "If the model needs it, correct config.json. Otherwise, remove it from the files.",
+            )
+
+
+def _misfit(
+    name: str, stored: tuple[int, ...] | None, view: ParameterView, parameter: Any
+) -> Iterator[Finding]:
+    if view.expert is not None and view.expert >= len(parameter):
+        message = f"The files hold {name}, but config.json has only {len(parameter)} experts."
+        yield rules.CONFIG_KEPT.error(name, message, _MATCH_THEM)
+    elif stored is not None:
+        implied = tuple(view.view(parameter).shape)
+        flipped = (*implied[:-2], *implied[:-3:-1]) if view.flips else implied
+        if stored not in (implied, flipped):
+            message = f"{name} has shape {stored}, but config.json implies {implied}."
+            yield rules.CONFIG_KEPT.error(name, message, _MATCH_THEM)
+
+
+def _unfilled(
+    placement: Placement, views: Mapping[str, ParameterView], converted: set[str]
+) -> Iterator[str]:
+    """The parameters, or the single experts within one, that no stored tensor fills."""
+    model, pieces = placement.model, defaultdict(list)
+    for view in views.values():
+        pieces[view.parameter].append(view)
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name, parameter in placement.state.items():
+        if name in converted or any(re.search(pattern, name) for pattern in optional):
+            continue
+        if name not in pieces:
+            yield from [] if name in ties else [name]
+            continue
+        shares: dict[int | None, float] = defaultdict(float)
+        for view in pieces[name]:
+            shares[view.expert] += 1 / view.parts
+        for expert in [None] if None in shares else range(len(parameter)):
+            if round(shares[expert], 6) < 1:
+                yield name if expert is None else f"expert {expert} of {name}"
