@@ -12,8 +12,10 @@ from torch import nn
 
 from quant_pipeline.checkpoint.encoded import plain_names
 from quant_pipeline.checkpoint.names import fused_groups
+from quant_pipeline.checkpoint.shards import refuse_errors
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.parameter_views import Conversion, ParameterView, Placement, saved_names
+from quant_pipeline.models.reconcile import surplus_experts
 from quant_pipeline.models.skeleton import build_skeleton, decoder_layers, output_head
 from quant_pipeline.models.token_mixers import find_token_mixers, without_numbers
 
@@ -83,6 +85,7 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
     state = placement.state
     # Without names, assume the ones that transformers would save.
     views, conversions = placement.place(names or saved_names(model, state))
+    refuse_errors(surplus_experts(views, state))
     converted = (name for conversion in conversions for name in conversion.sources)
     unloaded = sorted({*(names or ())} - {*views, *converted})
     matrices = {

@@ -22,8 +22,8 @@ from quant_pipeline.models.parameter_views import ParameterView, Placement
 # Each tensor's shape once it is decoded, or None where that is unknown.
 Shapes = Mapping[str, tuple[int, ...] | None]
 
-# Loaders recompute or skip these, wherever they are stored.
-_HARMLESS = re.compile(r"rotary_emb\.|inv_freq$|position_ids$|\.[qkv]_(scale|zero_point)$")
+# Loaders recompute or skip these. Qwen3-Next has an `mtp` module that no key announces.
+_SKIPPED = r"rotary_emb\.|inv_freq$|position_ids$|\.[qkv]_(scale|zero_point)$|(^|\.)mtp\."
 _MATCH_THEM = "Use the config.json that was saved with these weights."
 
 
@@ -40,8 +40,10 @@ def reconcile_source(folder: Path, skeleton: Any) -> list[Finding]:
 def reconcile_model(config: Config, skeleton: Any, shapes: Shapes) -> Iterator[Finding]:
     placement = Placement(skeleton)
     views, conversions = placement.place(shapes)
-    for name, view in views.items():
-        yield from _misfit(name, shapes[name], view, placement.state[view.parameter])
+    surplus = {finding.subject: finding for finding in surplus_experts(views, placement.state)}
+    yield from surplus.values()
+    for name in (name for name in views if name not in surplus):
+        yield from _misfit(name, shapes[name], views[name], placement.state[views[name].parameter])
     filled = {name for conversion in conversions for name in conversion.parameters}
     for name in _unfilled(placement, views, filled):
         yield rules.WEIGHTS_KEPT.error(
@@ -51,8 +53,9 @@ def reconcile_model(config: Config, skeleton: Any, shapes: Shapes) -> Iterator[F
         )
     placed = {*views, *(name for conversion in conversions for name in conversion.sources)}
     parts = OptionalParts(config)
+    skipped = re.compile("|".join([_SKIPPED, *(skeleton._keys_to_ignore_on_load_unexpected or ())]))
     for name in sorted(shapes.keys() - placed):
-        if not parts.part_of(name) and not _HARMLESS.search(name):
+        if not parts.part_of(name) and not skipped.search(name):
             yield rules.TENSOR_NAMES.warning(
                 name,
                 f"The model that config.json describes has no place for {name}. transformers "
@@ -61,18 +64,21 @@ def reconcile_model(config: Config, skeleton: Any, shapes: Shapes) -> Iterator[F
             )
 
 
+def surplus_experts(views: Mapping[str, ParameterView], state: Any) -> Iterator[Finding]:
+    for name, view in views.items():
+        if view.expert is not None and view.expert >= (count := len(state[view.parameter])):
+            message = f"The files hold {name}, but config.json has only {count} experts."
+            yield rules.CONFIG_KEPT.error(name, message, _MATCH_THEM)
+
+
 def _misfit(
     name: str, stored: tuple[int, ...] | None, view: ParameterView, parameter: Any
 ) -> Iterator[Finding]:
-    if view.expert is not None and view.expert >= len(parameter):
-        message = f"The files hold {name}, but config.json has only {len(parameter)} experts."
+    implied = tuple(view.view(parameter).shape)
+    flipped = (*implied[:-2], *implied[:-3:-1]) if view.flips else implied
+    if stored not in (None, implied, flipped):
+        message = f"{name} has shape {stored}, but config.json implies {implied}."
         yield rules.CONFIG_KEPT.error(name, message, _MATCH_THEM)
-    elif stored is not None:
-        implied = tuple(view.view(parameter).shape)
-        flipped = (*implied[:-2], *implied[:-3:-1]) if view.flips else implied
-        if stored not in (implied, flipped):
-            message = f"{name} has shape {stored}, but config.json implies {implied}."
-            yield rules.CONFIG_KEPT.error(name, message, _MATCH_THEM)
 
 
 def _unfilled(

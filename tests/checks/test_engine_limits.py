@@ -11,7 +11,7 @@ from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.launch import other_release_ran
 from quant_pipeline.planning.feasibility import make_recipe
-from tests.checks.helpers import caught
+from tests.checks.helpers import caught, errors
 from tests.rehearsal.helpers import config_only, request
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -133,3 +133,43 @@ def test_w4a8_is_held_to_the_kernels_tiles_dtype_and_shared_scales(checkpoint):
     with made.tensors() as tensors:
         tensors["model.layers.0.self_attn.k_proj.weight_scale_2"] *= 2
     caught(made.check("trtllm"), "fused-agree", "qkv_proj")
+
+
+@pytest.mark.parametrize(
+    ("format", "architecture", "engine", "fails"),
+    [
+        ("int4_awq", "qwen3_moe", "transformers", True),
+        ("int4_awq", "qwen3_moe", "vllm", False),
+        ("int4_awq", "llama", "transformers", False),
+        ("w4a8", "llama", "vllm", True),
+        ("w4a8", "llama", "sglang", True),
+    ],
+)
+def test_zero_points_are_read_only_in_some_places(checkpoint, format, architecture, engine, fails):
+    made = checkpoint(format, architecture=architecture)
+    with made.json() as config:
+        for group in config["quantization_config"]["config_groups"].values():
+            group["weights"]["symmetric"] = False
+    assert any("zero points" in one.message for one in errors(made.check(engine))) == fails
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+@pytest.mark.parametrize(("order", "fails"), [("group", True), (True, True), ("weight", False)])
+def test_groups_in_activation_order(checkpoint, engine, order, fails):
+    made = checkpoint("int4_awq")
+    with made.json() as config:
+        for group in config["quantization_config"]["config_groups"].values():
+            group["weights"]["actorder"] = order
+    assert any("activation order" in one.message for one in errors(made.check(engine))) == fails
+
+
+@pytest.mark.parametrize(("group", "fails"), [(128, True), (-1, False)])
+def test_gptqs_groups_in_activation_order(checkpoint, group, fails):
+    made = checkpoint("int4_awq")
+    with made.json() as config:
+        config["quantization_config"] = {
+            "quant_method": "gptq",
+            "desc_act": True,
+            "group_size": group,
+        }
+    assert bool(errors(made.check("vllm"))) == fails

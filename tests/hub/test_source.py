@@ -6,14 +6,22 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import save
 from transformers import AutoModelForCausalLM
 
-from quant_pipeline.checkpoint.files import implied_dtype, read_headers, read_tensor, tensor_names
+from quant_pipeline.checkpoint.files import (
+    implied_dtype,
+    read_headers,
+    read_tensor,
+    shard_findings,
+    tensor_names,
+)
 from quant_pipeline.checkpoint.weight_files import INDEX, SINGLE
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.fetch import content_digest, fetch_config, fetch_model, resolve_model
+from quant_pipeline.models.reconcile import reconcile_source
 from quant_pipeline.models.skeleton import build_skeleton
 from tests.mock_hub import hub as hub
 from tests.mock_hub import model_files
@@ -158,3 +166,33 @@ def test_a_source_that_would_load_otherwise_is_refused(place, changes, words):
     contents = {name: data for name, data in (model_files() | changes).items() if data is not None}
     with pytest.raises(Refusal, match=words):
         fetch_config(place(contents))
+
+
+def test_a_promised_layer_is_taken_from_a_file_that_no_index_lists(place, saved):
+    wanted, one = "model.layers.2.enorm.weight", torch.ones(1)
+    others = {
+        "predictor.safetensors": {wanted: one},
+        "optimizer.safetensors": {f"{wanted}.exp_avg": one},
+        "embeddings.safetensors": {"customers": one},
+        "old-00001-of-00002.safetensors": {"model.layers.0.input_layernorm.weight": one},
+        "old-00002-of-00002.safetensors": {"model.layers.2.hnorm.weight": one},
+    }
+    listed = with_config(saved(sharded=True), num_nextn_predict_layers=1)
+    ref = place(listed | {file: save(tensors) for file, tensors in others.items()})
+    expected = {wanted, *json.loads(listed[INDEX])["weight_map"]}
+    for folder in (fetch_config(ref), fetch_model(ref)):
+        assert {*tensor_names(folder)} == expected
+        assert [finding.subject for finding in shard_findings(folder)] == ["predictor.safetensors"]
+
+
+def test_two_unlisted_files_with_the_same_promised_layer_are_refused(place, saved):
+    layer = save({"mtp.norm.weight": torch.ones(1)})
+    contents = with_config(saved(), mtp_num_hidden_layers=1)
+    with pytest.raises(Refusal, match=r"a\.safetensors and b\.safetensors"):
+        fetch_config(place(contents | {"a.safetensors": layer, "b.safetensors": layer}))
+
+
+def test_shapes_are_reconciled_before_any_weights_are_fetched(place, saved):
+    folder = fetch_config(place(with_config(saved(sharded=True), vocab_size=384)))
+    with pytest.raises(Refusal, match=r"implies \(384, 128\)"):
+        reconcile_source(folder, build_skeleton(folder))
