@@ -1,15 +1,13 @@
-"""Turns a file's bytes into text with plain line ends, a chunk at a time."""
+"""Reads a user's text file as UTF-8, a chunk at a time, and refuses any other encoding."""
 
-import bz2
 import gzip
-import io
 import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
 
-from charset_normalizer import from_bytes
+from fsspec.core import OpenFile
+from upath import UPath
 
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.errors import Refusal
@@ -17,69 +15,61 @@ from quant_pipeline.fs.files import Location
 from quant_pipeline.fs.lfs import refuse_lfs_pointer
 
 CHUNK = 1 << 16
-# By content, where fsspec goes by name: a download is often unpacked and keeps its `.gz`.
-DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
-# The encoding is judged from this much, which is more than most runs read.
-HEAD_BYTES = 4 << 20
-# Left to choose among all, the library takes Windows-1252 for 1250, and short UTF-8 for UTF-16.
-NARROW, WIDE = ["utf_8", "cp1252"], ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-# UTF-8's accents and quotes. With one bad byte among them, the library would garble them all.
-UTF8_LETTER = re.compile(b"\xc3[\xa0-\xbf]|\xe2\x80[\x90-\xa6]")
-# Python's `surrogateescape` keeps each byte that it can't decode as one of these code points.
-STRAY_BYTE = re.compile("[\udc80-\udcff]")
-SAVE_AS_UTF8 = "Save the file as UTF-8."
+# `surrogateescape` keeps each invalid byte as one of these code points, so its line can be named.
+# ISO-2022 has only bytes that are valid in UTF-8, and switches alphabets with ESC $.
+NOT_UTF8 = re.compile("[\udc80-\udcff]|\x1b\\$[@AB()]")
+CONTROL_CHARACTER = re.compile("[\0-\x08]")
+SAVE_AS_UTF8 = (
+    "Save the file as UTF-8. If it is a workbook, export it as CSV, and if it is compressed, "
+    "end its name with .gz, .bz2 or .xz."
+)
 
 
 def read_chunks(path: Location) -> Iterator[str]:
-    """The text of a file that may be compressed, and in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    line = 1
+    """Yield the text with LF line ends. The file's suffix says whether it is compressed."""
+    source, line = UPath(path), 1
     try:
-        with path.open("rb") as file:
-            text = _as_text(file, path.name)
-            while chunk := text.read(CHUNK):
-                if stray := STRAY_BYTE.search(chunk):
-                    line += chunk.count("\n", 0, stray.start())
-                    cause = "the text is neither UTF-8 nor Windows-1252 throughout."
-                    raise Refusal(f"{path.name}, line {line}: {cause}", SAVE_AS_UTF8)
+        # `fsspec.open` builds the same object, but gives `*` and `::` in a file's name a meaning.
+        with OpenFile(
+            source.fs, source.path, "rt", "infer", encoding="utf-8-sig", errors="surrogateescape"
+        ) as file:
+            chunk = file.read(CHUNK)
+            _refuse_wrong_start(path.name, chunk)
+            while chunk:
+                if invalid := NOT_UTF8.search(chunk):
+                    line += chunk.count("\n", 0, invalid.start())
+                    raise Refusal(f"{path.name}, line {line}: this is not UTF-8.", SAVE_AS_UTF8)
                 yield chunk
                 line += chunk.count("\n")
-    except UnicodeError as error:
-        cause = f"{path.name}, after line {line}: the file is not valid {text.encoding}."
-        raise Refusal(cause, SAVE_AS_UTF8) from error
-    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+                chunk = file.read(CHUNK)
+    except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        # bz2 has no error class of its own. Any other OSError is about the disk or S3.
+        is_about_content = isinstance(error, gzip.BadGzipFile) or "Invalid data" in str(error)
+        if isinstance(error, OSError) and not is_about_content:
+            raise
         cause = f"{path.name} is a damaged or unfinished archive: {error}."
-        raise Refusal(cause, "Copy or compress it again.") from error
+        fix = f"Copy it again. If it is already unpacked, remove {path.suffix} from its name."
+        raise Refusal(cause, fix) from error
 
 
-def read_lines(path: Location) -> Iterator[str]:
-    """Lines with their ends. Only CR and LF end one, unlike in `str.splitlines`."""
+def read_lines(path: Location, separators: str = "\n") -> Iterator[str]:
+    """Yield the text in pieces that each end with one of `separators`, except perhaps the last."""
+    piece = re.compile(f"[^{separators}]*+[{separators}]")
     number, rest = 1, ""
     for chunk in read_chunks(path):
-        *lines, rest = (rest + chunk).split("\n")
-        yield from (line + "\n" for line in lines)
-        number += len(lines)
+        if end := max(map(chunk.rfind, separators)) + 1:
+            yield from piece.findall(rest + chunk[:end])
+            rest = ""
+        number, rest = number + chunk.count("\n"), rest + chunk[end:]
         if len(rest) > MAX_ROW_CHARACTERS:
             raise row_too_long(f"{path.name}, line {number}")
     if rest:
         yield rest
 
 
-def _as_text(file: IO[bytes], name: str) -> io.TextIOWrapper:
-    refuse_lfs_pointer(name, head := file.read(64))
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"\x28\xb5\x2f\xfd")):
-        cause = f"{name} is an archive, a workbook or a PDF, not text."
-        raise Refusal(cause, "Unpack it, or export it as CSV or JSON Lines.")
-    file.seek(0)
-    for magic, codec in DECOMPRESSORS.items():
-        if head.startswith(magic):
-            file = codec.open(file)
-    head = file.read(HEAD_BYTES)
-    known = WIDE if b"\0" in head or head[:1] in b"\xfe\xff" else NARROW
-    # To the end of a line, since half a character would rule UTF-8 out.
-    head += file.read(CHUNK).partition(b"\n")[0] if known is NARROW else b""
-    if known is NARROW and UTF8_LETTER.search(head):
-        known = ["utf_8"]
-    match = from_bytes(head, cp_isolation=known, preemptive_behaviour=False).best()
-    file.seek(0)
-    encoding = match.encoding if match else "utf_8"
-    return io.TextIOWrapper(file, encoding.replace("utf_8", "utf_8_sig"), "surrogateescape")
+def _refuse_wrong_start(name: str, start: str) -> None:
+    refuse_lfs_pointer(name, start.encode(errors="replace"))
+    # UTF-16 and UTF-32 without a byte-order mark can be valid UTF-8, but then every line has a NUL.
+    if len(CONTROL_CHARACTER.findall(start)) >= max(1, start.count("\n")):
+        cause = f"{name} is not UTF-8 text: it is full of NUL or control bytes, as UTF-16 is."
+        raise Refusal(cause, SAVE_AS_UTF8)

@@ -1,60 +1,151 @@
-"""Streams rows out of JSON Lines, a JSON array, or an object that wraps such an array.
-
-The standard decoder is fed one value at a time. `datasets` loads a whole array at once, and
-`ijson` rejects the NaN that Python writes. Neither can name the line of a mistake.
-"""
+"""Streams rows out of JSON Lines with `json`, and out of any other JSON with `ijson`."""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import ijson
 
 from quant_pipeline.data import limits
 from quant_pipeline.data.chats import is_message
-from quant_pipeline.data.decoding import CHUNK, read_chunks
+from quant_pipeline.data.decoding import read_chunks, read_lines
 from quant_pipeline.data.rows import Row
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import Location
 
-# Joined files leave byte-order marks between values.
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]+")
+# Concatenated files leave a byte-order mark at the start of a line, and DOS ends a file with ^Z.
+FILE_MARKS = "\ufeff\x1a"
+# An array, or an object whose first line doesn't close it, as `jq` prints one.
+DOCUMENT_START = re.compile(r"\s*(\[|\{.*+(?<![}\s])(?<!\},)\n)")
 WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "documents", "texts", "train")
-WRAPPER_START = re.compile(rf'\{{\s*"({"|".join(WRAPPER_KEYS)})"\s*:\s*(?=\[)', re.IGNORECASE)
-LOOK_AHEAD = 256
+ESCAPE = re.compile(r"\\.")
+# Python's `json` writes these, and `ijson` rejects them.
+NOT_FINITE = re.compile(r"(NaN|-?Infinity)(?=[\s\]}]*+,?$)")
+
+
+class Event(NamedTuple):
+    """One of `ijson`'s events, with the line and the character offset at which it occurred."""
+
+    kind: str
+    value: Any
+    line: int
+    offset: int
 
 
 def read_json(path: Location, column: str | None) -> Iterator[Row]:
-    cursor = _Cursor(path)
-    may_wrap = ".json" in [suffix.lower() for suffix in path.suffixes]
-    while start := cursor.peek():
-        if may_wrap and (wrapper := WRAPPER_START.match(cursor.text, cursor.position)):
-            cursor.advance(wrapper.end())
-            yield from _read_array(cursor)
-            return
-        if start == "[":
-            yield from _read_array(cursor)
+    is_document = ".json" in [suffix.lower() for suffix in path.suffixes]
+    if is_document or DOCUMENT_START.match(next(read_chunks(path), "")):
+        return _read_document(path, may_wrap=is_document)
+    return _read_json_lines(path)
+
+
+def _read_json_lines(path: Location) -> Iterator[Row]:
+    for number, line in enumerate(read_lines(path), 1):
+        if not (text := line.strip().strip(FILE_MARKS).removesuffix(",")):
+            continue
+        place = f"{path.name}, line {number}"
+        try:
+            value = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise _not_json(place, text[error.pos :] or text[-40:]) from None
+        except RecursionError:
+            raise limits.nested_too_deeply(place) from None
+        except ValueError as error:
+            raise Refusal(f"{place}: {error}", "Remove the row.") from None
+        if limits.is_too_deep(value):
+            raise limits.nested_too_deeply(place)
+        yield Row(path.name, f"line {number}", value)
+
+
+def _read_document(path: Location, may_wrap: bool) -> Iterator[Row]:
+    """Each top-level value is a row or an array of rows. With `may_wrap`, see `_unwrap` too."""
+    events = _parse(path)
+    start = list(islice(events, 3))
+    kinds = [event.kind for event in start]
+    opens_with_array = may_wrap and kinds == ["start_map", "map_key", "start_array"]
+    if opens_with_array and start[1].value.lower() in WRAPPER_KEYS:
+        yield from _read_array(path.name, start[2], events)
+        return
+    events = chain(start, events)
+    event = next(events, None)
+    while event:
+        if event.kind == "start_array":
+            yield from _read_array(path.name, event, events)
+            event = next(events, None)
         else:
-            row = cursor.decode()
-            yield from _unwrap(row) if may_wrap and not cursor.peek() else [row]
+            row, event = _build_row(path.name, event, events), next(events, None)
+            yield from _unwrap(row) if may_wrap and not event else [row]
         may_wrap = False
 
 
-def _read_array(cursor: "_Cursor") -> Iterator[Row]:
+def _read_array(name: str, start: Event, events: Iterator[Event]) -> Iterator[Row]:
     """Each element is a row, unless the elements are the messages of one chat."""
-    chat = Row(cursor.name, f"line {cursor.line}", [])
-    cursor.advance(cursor.position + 1)
-    for index, start in enumerate(iter(cursor.peek, "]")):
-        if not start:
-            cause = f"{chat.place}: the array that opens here never closes."
-            raise Refusal(cause, "The file seems cut short. Export it again.")
-        row = cursor.decode()
-        if chat.value or (index == 0 and is_message(row.value)):
-            chat.value.append(row.value)
-        else:
+    chat = Row(name, f"line {start.line}", [])
+    for index, event in enumerate(events):
+        if event.kind == "end_array":
+            break
+        row = _build_row(name, event, events)
+        if not (chat.value or (index == 0 and is_message(row.value))):
             yield row
-    cursor.advance(cursor.position + 1)
+        elif event.offset - start.offset > limits.MAX_ROW_CHARACTERS:
+            raise limits.row_too_long(chat.place)
+        else:
+            chat.value.append(row.value)
     if chat.value:
         yield chat
+
+
+def _build_row(name: str, start: Event, events: Iterator[Event]) -> Row:
+    """Consume the events of the one value that begins with `start`."""
+    builder, depth, position = ijson.ObjectBuilder(), 0, f"line {start.line}"
+    for event in chain([start], events):
+        builder.event(event.kind, event.value)
+        depth += event.kind.startswith("start_") - event.kind.startswith("end_")
+        if depth > limits.MAX_NESTING:
+            raise limits.nested_too_deeply(f"{name}, {position}")
+        if event.offset - start.offset > limits.MAX_ROW_CHARACTERS:
+            raise limits.row_too_long(f"{name}, {position}")
+        if not depth:
+            break
+    return Row(name, position, builder.value)
+
+
+def _parse(path: Location) -> Iterator[Event]:
+    """Feed `ijson` up to one comma or line end at a time, because it reports no line numbers."""
+    parsed = ijson.sendable_list()
+    # The C backend corrupts a string that holds half of a surrogate pair.
+    parser = ijson.get_backend("python").basic_parse_coro(
+        parsed, multiple_values=True, use_float=True
+    )
+    text, line, offset, in_string, has_values = "", 1, 0, False, False
+    try:
+        for piece in chain(read_lines(path, ",\n"), ["\n"]):
+            text += piece
+            in_string ^= ESCAPE.sub("", piece).count('"') % 2 == 1
+            if len(text) > limits.MAX_ROW_CHARACTERS:
+                raise limits.row_too_long(f"{path.name}, line {line}")
+            if in_string and piece.endswith("\n"):
+                raise _not_json(f"{path.name}, line {line}", text)
+            if not in_string:
+                parser.send(NOT_FINITE.sub("null", text.lstrip(FILE_MARKS) or " ").encode())
+                yield from (Event(kind, value, line, offset) for kind, value in parsed)
+                has_values |= bool(parsed)
+                parsed.clear()
+                text, line, offset = "", line + text.count("\n"), offset + len(text)
+    except (ijson.JSONError, ValueError):
+        raise _not_json(f"{path.name}, line {line}", text) from None
+    finally:
+        # Closing fails in the middle of a value, which is also where a caller stops reading.
+        is_complete = False
+        with suppress(ijson.JSONError):
+            parser.close()
+            is_complete = True
+    if has_values and not is_complete:
+        cause = f"{path.name}, line {line - 1}: the file ends inside an array or an object."
+        raise Refusal(cause, "It seems to be truncated. Export it again.")
 
 
 def _unwrap(row: Row) -> list[Row]:
@@ -76,61 +167,8 @@ def _unwrap(row: Row) -> list[Row]:
     return [Row(row.file, f"row {i}", {key: columns[key][i] for key in columns}) for i in first]
 
 
-class _Cursor:
-    """A position in a file's text, which holds little more than the current value in memory."""
-
-    def __init__(self, path: Location) -> None:
-        self.name, self.chunks = path.name, read_chunks(path)
-        self.text, self.position, self.line = "", 0, 1
-
-    def advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def peek(self) -> str:
-        """The first character of the next value, or nothing at the end of the file."""
-        while True:
-            if gap := BETWEEN_VALUES.match(self.text, self.position):
-                self.advance(gap.end())
-            if len(self.text) - self.position >= LOOK_AHEAD or not self._read_more():
-                return self.text[self.position : self.position + 1]
-
-    def decode(self) -> Row:
-        place = f"{self.name}, line {self.line}"
-        while True:
-            try:
-                value, end = json.JSONDecoder().raw_decode(self.text, self.position)
-                break
-            except json.JSONDecodeError as error:
-                cut_short = "Unterminated" in error.msg or error.pos > len(self.text) - LOOK_AHEAD
-                if cut_short and len(self.text) - self.position > limits.MAX_ROW_CHARACTERS:
-                    raise limits.row_too_long(place) from None
-                if not (cut_short and self._read_more()):
-                    raise self._mistake(error) from None
-            except RecursionError:
-                raise limits.nested_too_deeply(place) from None
-            except ValueError as error:
-                raise Refusal(f"{place}: {error}", "Remove the row.") from None
-        if end - self.position > limits.MAX_ROW_CHARACTERS:
-            raise limits.row_too_long(place)
-        if limits.is_too_deep(value):
-            raise limits.nested_too_deeply(place)
-        row = Row(self.name, f"line {self.line}", value)
-        self.advance(end)
-        return row
-
-    def _mistake(self, error: json.JSONDecodeError) -> Refusal:
-        line = self.line + self.text.count("\n", self.position, error.pos)
-        near = self.text[error.pos : error.pos + 40].split("\n")[0]
-        within = f", in the row that starts on line {self.line}" if line != self.line else ""
-        reason = error.msg.removesuffix(" at")
-        return Refusal(
-            f"{self.name}, line {line}: not valid JSON at {near!r}{within} ({reason}).",
-            "Correct or remove it. JSON has no comments, code fences or trailing commas.",
-        )
-
-    def _read_more(self) -> bool:
-        """Double what is held, so that a long value is decoded only a few times."""
-        if added := "".join(islice(self.chunks, 1 + (len(self.text) - self.position) // CHUNK)):
-            self.text, self.position = self.text[self.position :] + added, 0
-        return bool(added)
+def _not_json(place: str, text: str) -> Refusal:
+    return Refusal(
+        f"{place}: not valid JSON at {text.strip()[:40]!r}.",
+        "Check the quotes and commas there. JSON has no comments, code fences or trailing commas.",
+    )

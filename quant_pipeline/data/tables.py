@@ -44,8 +44,8 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
     reader = csv.reader(
         chain(head[top:], lines),
         delimiter=separator,
-        skipinitialspace=_is_spaced(head[top - 1 :], separator),
-        quoting=csv.QUOTE_NONE if _never_quotes(head[top:], separator) else csv.QUOTE_MINIMAL,
+        # A leading space is part of the text, unless the header is written with one too.
+        skipinitialspace=head[top - 1].partition(separator)[2].startswith(" "),
         strict=True,
     )
     line = top + 1
@@ -62,32 +62,8 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
         if "field limit" in str(error):
             raise row_too_long(f"{path.name}, line {line}") from None
         cause = f"{path.name}, line {line}: a quoted field doesn't end where it should."
-        fix = 'Close the quote, and write each " inside a quoted field as "".'
+        fix = 'Put the whole field in double quotes, and write each " inside it as "".'
         raise Refusal(cause, fix) from None
-
-
-def _is_spaced(table: list[str], separator: str) -> bool:
-    """Whether a space follows each separator of the header, and the first one of the rows.
-
-    A whole field in quotes after a space settles it, whatever the header is like.
-    """
-    mark = re.escape(separator)
-    # A quoted field may hold separators and line ends of its own.
-    bare = re.sub(rf'(?m)((?:^|{mark}) *)"(?:[^"]++|"")*+"?', r'\1"', "".join(table))
-    header, _, body = bare.partition("\n")
-    if re.search(rf'(?m){mark} +"({mark}|$)', body):
-        return True
-    # Those before a quote or an empty cell tell nothing: some writers leave the space out there.
-    following = re.compile(rf'{mark}([^"\n{mark}])')
-    first = following.search(body)
-    return set(following.findall(header)) == {" "} and (not first or first[1] == " ")
-
-
-def _never_quotes(body: list[str], separator: str) -> bool:
-    """Many TSV files don't, so a line of dialogue there may start with a bare quote."""
-    cells = (cell for line in body for cell in line.rstrip("\n").split(separator))
-    bare = any(re.match(r'"([^"]|"")*"[^"]', cell) for cell in cells)
-    return bare and separator in ("\t", NO_SEPARATOR)
 
 
 def _find_header(head: list[str], wanted: frozenset[str], name: str) -> Header:

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import unicodedata
 
 import pyarrow as pa
@@ -46,38 +47,74 @@ CLEAN = {
 SAVED_AS = {
     "utf-8": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "separate accents": lambda text: unicodedata.normalize("NFD", text).encode(),
     "blank lines around": lambda text: f"\n \n{text}\n\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
-    "bzip2": lambda text: bz2.compress(text.encode()),
 }
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("name", CLEAN)
-def test_encodings_and_line_ends_change_nothing(tmp_path, name, saved_as):
+def test_byte_order_marks_and_line_ends_change_nothing(tmp_path, name, saved_as):
     (path := tmp_path / name.upper()).write_bytes(SAVED_AS[saved_as](CLEAN[name]))
     assert read(path)[0] == (LINES if name == "a.txt" else TEXTS)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("GZ", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_the_suffix_names_the_compression(tmp_path, suffix, codec):
+    (path := tmp_path / f"a*::[1].jsonl.{suffix}").write_bytes(codec.compress(JSONL.encode()))
+    assert read(path)[0] == TEXTS
+
+
+OTHER_ENCODINGS = {
+    "cp1254": "Bu akşam",
+    "cp1252": "Café",
+    "shift_jis": "こんにちは",
+    "iso2022_jp": "こんにちは",
+    "utf-16": "Plain",
+    "utf-16-le": "Привет",
+    "utf-16-be": "こんにちは",
+    "utf-32-le": "Plain",
+}
+
+
+@pytest.mark.parametrize("encoding", OTHER_ENCODINGS)
+@pytest.mark.parametrize("name", CLEAN)
+def test_any_other_encoding_is_refused(tmp_path, name, encoding):
+    (path := tmp_path / name).write_bytes(f'"{OTHER_ENCODINGS[encoding]}"\n'.encode(encoding))
+    with pytest.raises(Refusal, match=r"not UTF-8.*Save the file as UTF-8"):
+        read(path)
+
+
+def test_a_stray_nul_does_not_make_a_file_utf_16(tmp_path):
+    (path := tmp_path / "a.txt").write_text("One\0\nTwo\n")
+    assert read(path)[0] == ["One\0", "Two"]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_may_hold_all_that_python_writes(tmp_path, indent):
+    texts = ['He said \\"NaN, Infinity], NaN}', "Cut \ud83d short"]
+    rows = [{"a": float("nan"), "text": text, "b": [10**30, float("-inf")]} for text in texts]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
+    assert read(path)[0] == [texts[0], "Cut \ufffd short"]
+
+
+def test_a_row_of_an_array_is_placed_by_its_first_line(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": "One"}, {"text": ""}], indent=1))
+    assert read(path)[1].first_skipped == {"no text": "a.json, line 5"}
 
 
 LAID_OUT = {
     "semicolons.csv": table(";"),
     "tabs.csv": table("\t"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
-    "case.csv": table(header=("ID", " Text ")),
+    "case.csv": table(header=("ID", "Text ")),
     "index.csv": table(header=("", "text")),
     "title.csv": "Text, as exported\n\n" + table(),
     "padded-title.csv": "Text;\nExported;2024-01-05\n;\n" + table(";"),
     "hint.csv": "sep=;\n" + table(";"),
     "empty-rows.csv": table() + ",\n\n,,\n",
-    "spaced-rows.csv": table(quoting=csv.QUOTE_ALL)
-    .replace('","', '", "')
-    .replace('", "', '","', 1),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "unknown-name.csv": "Reviews of 2024\n\n" + table(header=("id", "review")),
     "survey.csv": table(header=("Which of our shops did you visit?", "text")),
@@ -125,36 +162,32 @@ def test_spaces_may_be_left_out_before_quotes(tmp_path):
     assert read(path)[0] == ["One, two", " Three", "Four"]
 
 
-def test_a_space_in_the_header_alone_leaves_the_rows_theirs(tmp_path):
-    (path := tmp_path / "a.csv").write_text('id, text\n"1, 2",One\n3, Two\n')
-    assert read(path)[0] == ["One", " Two"]
-
-
 def test_commas_in_a_single_column_are_text(tmp_path):
     (path := tmp_path / "a.csv").write_text('text\nOne, two, three\n"Four, five"\n')
     assert read(path)[0] == ["One, two, three", "Four, five"]
 
 
-def test_a_tsv_that_never_quotes_keeps_its_quotes(tmp_path):
-    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Go," she said.\n2\t"Never\n')
-    assert read(path)[0] == ['"Go," she said.', '"Never']
-
-
 MISTAKES = {
     "comma.csv": (b"id,text\n1,Fine\n2,One, two\n", "line 3: the row has 3 fields"),
     "quote.csv": (b'id,text\n1,"Two\nlines"\n2,"Open\n3,More\n', "line 4: a quoted field"),
+    "dialogue.tsv": (b'id\ttext\n1\t"Go," she said.\n', "line 2: a quoted field"),
     "twice.csv": (b"text,text\nOne,Two\n", "line 1: two columns"),
     "cases.csv": (b"Text,TEXT\nOne,Two\n", "line 2: the columns 'Text' and 'TEXT'"),
     "headless.csv": (b"1,A sentence that is not a label\n", "line 1: found no row of column names"),
     "broken.jsonl": (b'{"text": "a"}\n\n{"text": oops}\n', "line 3: not valid JSON at 'oops}'"),
     "cut.jsonl": (b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
-    "cut.json": (b'\n[{"text": "a"},', "line 2: the array that opens here never closes"),
+    "cut.json": (b'\n[{"text": "a"},', "line 2: the file ends inside an array"),
+    "comma.json": (b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON"),
+    "quote.json": (b'[\n{"text": "a},\n{"text": "b"}]', "line 2: not valid JSON"),
+    "unpacked.txt.gz": (b"Some text", "damaged or unfinished"),
+    "unpacked.txt.bz2": (b"Some text", "damaged or unfinished"),
+    "packed.txt": (gzip.compress(b"Some text", mtime=0), "not UTF-8"),
     "deep.jsonl": (b'{"text": "a"}\n{"a":' + b"[" * 70 + b"]" * 70 + b"}", "line 2: the JSON is"),
     "deeper.json": (b"[" * 100_000, "nested deeper than the limit of 64"),
-    "mixed.txt": ("Été à Noël\n".encode() + b"caf\xe9\n", "line 2: the text is neither"),
-    "russian.txt": (b"Hello\n" + "Здравствуйте".encode("cp1251"), "line 2: the text is neither"),
+    "mixed.txt": ("Été à Noël\n".encode() + b"caf\xe9\n", "line 2: this is not UTF-8"),
+    "russian.txt": (b"Hello\n" + "Здравствуйте".encode("cp1251"), "line 2: this is not UTF-8"),
     "cut.txt.gz": (gzip.compress(b"Some text\n" * 99)[:-12], "damaged or unfinished"),
-    "workbook.csv": (b"PK\x03\x04" + bytes(40), "a workbook"),
+    "workbook.csv": (b"PK\x03\x04" + bytes(40), "not UTF-8"),
     "broken.parquet": (b"PAR1 and no more", "not a readable Parquet file"),
     "notes.docx": (b"", "doesn't tell what kind of file"),
 }
@@ -171,7 +204,8 @@ def test_a_mistake_is_refused_with_its_cause_and_line(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl", '"a"\n{"text": "'), ("a.csv", 'text\n"'), ("a.txt", "a\n")]
+    ("name", "start"),
+    [("a.jsonl", '"a"\n{"text": "'), ("a.json", '[\n"'), ("a.csv", 'text\n"'), ("a.txt", "a\n")],
 )
 def test_an_endless_row_is_refused(tmp_path, name, start):
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(start.encode() + b"word " * 4**11))
@@ -194,22 +228,9 @@ def test_json_reads_the_same_wherever_chunks_end(tmp_path_factory, texts, chunk,
         assert read(path)[0] == texts
 
 
-def test_windows_1252_is_found_after_a_long_plain_start(tmp_path):
-    lines = [*stories(600), "Café"]
-    (path := tmp_path / "a.txt").write_bytes("\n".join(lines).encode("cp1252"))
-    assert read(path)[0] == lines
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_mark_may_start_in_any_script(tmp_path, encoding):
-    lines = ["Привет", *LINES]
-    (path := tmp_path / "a.txt").write_bytes("\n".join(lines).encode(encoding))
-    assert read(path)[0] == lines
-
-
 def test_one_bad_byte_does_not_make_utf_8_another_encoding(tmp_path):
     (path := tmp_path / "a.txt").write_bytes("\n".join(["Café", *stories(600)]).encode() + b"\xe9")
-    with pytest.raises(Refusal, match="line 601: the text is neither"):
+    with pytest.raises(Refusal, match="line 601: this is not UTF-8"):
         read(path)
 
 

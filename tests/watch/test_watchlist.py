@@ -67,8 +67,6 @@ def test_a_pattern_never_inherits_trust(watch):
 SAVED_AS = {
     "mark": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
-    "utf-16": CLEAN.encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "blank lines": "---\n\n" + CLEAN.replace("\n", " \t\n\n"),
     "pasted": f"```yaml\n{CLEAN}```\n",
     "no-break spaces": CLEAN.replace(" ", "\u00a0"),
@@ -115,6 +113,14 @@ def test_a_file_as_people_save_it(watch, way):
         ("    calibration:\n", "    command: a {chekpoint}\n", "line 15: .*be {checkpoint}"),
         ("Qwen/Qwen3*", "Qw*/Qwen3", "line 8: .*one organisation"),
         ("org/plain", "org/plain\n    org/other", "line 7: .*nor a hub id"),
+        ("defaults:", "defaults", "line 1: this is not YAML"),
+        ("formats: [fp8", "formats [fp8", "line 2: this is not YAML"),
+        ("bits: 5.5", "bits 5.5", "line 12: this is not YAML"),
+        ("model: Qwen", "model Qwen", "line 8: this is not YAML"),
+        ("./café", '"./café', "line 4: this is not YAML"),
+        ("org/mixed@v2", '"org/mixed@v2', "line 10: this is not YAML"),
+        ("[vllm]", "[vllm", "line 3: this is not YAML"),
+        ("bits: 5.5", "layers: {attention: }", "line 12: one value belongs here"),
         ("models:", "bits: 5\nmodels:", "line 6: .*Indent it"),
         ("  formats: [fp8, int4_awq]\n", "\n", "line 7: .*no formats"),
         pytest.param("  - org/plain", "  " + "- " * 5000, "nested", id="nesting"),
@@ -124,6 +130,34 @@ def test_a_mistake_is_reported_with_its_line(watch, old, new, message):
     watch(CLEAN.replace(old, new))
     with pytest.raises(Unavailable, match=message):
         load_watchlist()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_refused(watch, encoding):
+    watch(CLEAN.encode(encoding))
+    with pytest.raises(Unavailable, match="Save the file as UTF-8"):
+        load_watchlist()
+
+
+@pytest.mark.parametrize("word", ["0123", "1e5", "1.10", "no", "on", "2024-01-05"])
+def test_yaml_types_do_not_change_a_value(watch, word):
+    watch(
+        f"models:\n- model: org/a@{word}\n  format: fp8\n  column: {word}\n"
+        f"  command: [gate, {word}]\n  accept_contract: on\n  trust_remote_code: no\n"
+    )
+    (entry,) = load_watchlist().entries
+    assert (entry.revision, entry.rules.command) == (word, ("gate", word))
+    assert entry.options == {"column": word, "trust_remote_code": False}
+    assert entry.rules.accept_contract is True
+    # A subclass of `str` could not be written to a recipe or a run config.
+    texts = [entry.model, entry.revision, entry.options["column"], *entry.rules.command]
+    assert set(map(type, texts)) == {str}
+
+
+def test_an_entry_overrides_what_it_merges(watch):
+    watch("models:\n- &a {model: org/a, formats: fp8, tp: 2}\n- {<<: *a, format: nvfp4, tp: 4}")
+    entries = load_watchlist().entries
+    assert [(one.formats, one.options["tp"]) for one in entries] == [(("fp8",), 2), (("nvfp4",), 4)]
 
 
 MANY_MISTAKES = """\
@@ -183,7 +217,6 @@ BOMBS = {
     "wide merges": (multiplied("{<<: [...]}", 3, 1000), "line 4: with its aliases written out"),
     "deep merges": (multiplied("{<<: [...]}", 60, 2), "line 19: with its aliases written out"),
     "lists": (multiplied("[...]", 9, 9), "line 8: with its aliases written out"),
-    "a long chain": (multiplied("{<<: [...]}", 3, 1), "line 3: merge keys are nested more than"),
     "a loop": ("defaults: &a {<<: *a}", "an alias inside its own anchor"),
 }
 
