@@ -31,9 +31,6 @@ from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.recipe import Recipe
 
-# Where earlier releases kept the hidden states of an unfinished run.
-OLD_RESUME_FILE = "resume.safetensors"
-
 
 def calibrate(
     source: Path,
@@ -69,7 +66,6 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     job.out.mkdir(parents=True, exist_ok=True)
     if ranks().is_first:
         write_description(job.out, job.recipe, job.plans[0], job.model.inventory.layer_count)
-        (job.out / OLD_RESUME_FILE).unlink(missing_ok=True)
     if job.recipe.data_free:
         round_weights(job)
     else:

@@ -114,7 +114,7 @@ def find_installation(engine: str, launcher: Launcher) -> Installation:
             launcher.command(["python3", "-c", PRINT_VERSION, package, DISTRIBUTION], {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             errors="replace",
             timeout=VERSION_TIMEOUT_SECONDS,
         )

@@ -64,7 +64,7 @@ class EngineFailure(Exception):
 
 
 def read_log(path: Path) -> str:
-    return re.sub(r"\x1b\[[0-9;]*m", "", path.read_text(errors="replace"))
+    return re.sub(r"\x1b\[[0-9;]*m", "", path.read_text("utf-8", errors="replace"))
 
 
 def logged_errors(log: str) -> list[str]:

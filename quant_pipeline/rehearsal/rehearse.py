@@ -131,7 +131,7 @@ def _attempt(run: Callable[[], Outcome], scratch: Path) -> Outcome:
     except Refusal as refusal:
         found = rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)
     except Exception as error:
-        (scratch / "traceback.log").write_text(traceback.format_exc())
+        (scratch / "traceback.log").write_text(traceback.format_exc(), "utf-8", "replace")
         found = rules.CALIBRATION_PATH.error("the twin", f"{describe(error)[:2000].rstrip('.')}.")
     return Outcome({}, {"raised": [found]})
 

@@ -103,9 +103,12 @@ def read_recipe(path: Path) -> RecipeFile:
     try:
         if path.stat().st_size > MOST_BYTES:
             raise Refusal(f"{path} is too large to be a recipe.", fix)
-        recipe = RecipeFile.model_validate(yaml.safe_load(path.read_bytes()))
+        recipe = RecipeFile.model_validate(yaml.safe_load(path.read_text("utf-8-sig")))
     except OSError as error:
         raise Refusal(f"{path} can't be read: {error.strerror}.", fix) from None
+    except (UnicodeDecodeError, yaml.reader.ReaderError):
+        cause = f"{path} is not UTF-8, or it holds a control character."
+        raise Refusal(cause, "Save the file as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise Refusal(f"{path} is not YAML: {' '.join(str(error).split())[:300]}.", fix) from None
     except ValidationError as error:
