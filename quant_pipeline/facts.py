@@ -35,11 +35,14 @@ class DatasetFacts(TypedDict, total=False):
     rows_read: int
     rows_skipped: int
     sources: list[Record]
+    # Only for `quant-pipeline data`, and in older manifests. It must never reach a release.
     examples: list[str]
     digest: str
     held_out_digest: str
     # By part, if there are any.
     images: dict[str, int]
+    # By part, the tokens that repeat an earlier document's prefix. They are not scored.
+    prefix_tokens: dict[str, int]
 
 
 class CalibrationFacts(TypedDict, total=False):

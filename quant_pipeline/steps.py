@@ -29,7 +29,7 @@ REHEARSAL = Step(
 DATA = Step(
     "Calibration data",
     "calibration_dataset",
-    1,
+    2,
     {
         "enough_real_tokens": "Every sequence asked for is there, and is text rather than padding.",
         "no_overlap": "No document or sequence of the held-out part is also used for fitting.",

@@ -3,6 +3,8 @@
 import sys
 import tempfile
 import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -56,12 +58,13 @@ def _gather(model: str, given: dict[str, Any]) -> Outcome:
     dataset.dataset_identity(request, config)  # Refuses a missing source before torch loads.
     with tempfile.TemporaryDirectory() as out:
         if not dataset.writes_own_text(request):
-            return dataset.build_dataset(request, config, Path(out), "cpu")
+            return dataset.build_dataset(request, config, Path(out), "cpu", quote_data=True)
         from quant_pipeline.models.skeleton import trusting_remote_code
 
         with trusting_remote_code(request.trust_remote_code), lease_devices(request.device) as held:
             dataset.refuse_unaffordable(request, config, held[0])
-            return dataset.build_dataset(request, fetch_model(reference), Path(out), held[0])
+            weights = fetch_model(reference)
+            return dataset.build_dataset(request, weights, Path(out), held[0], quote_data=True)
 
 
 def _print_facts(facts: DatasetFacts) -> None:
@@ -69,18 +72,34 @@ def _print_facts(facts: DatasetFacts) -> None:
         columns = f", text from {' + '.join(source['columns'])}" if source["columns"] else ""
         _print_line("source", f"{source['source']}{columns}")
         _print_line("", f"{source['rows_read']:,} rows read")
-        for reason, count in source["skipped"].items():
-            _print_line(
-                "", f"{count:,} skipped: {reason}; first at {source['first_skipped'][reason]}"
-            )
+        for line in _what_was_dropped(source):
+            _print_line("", line)
     for part, count in facts["sequences"].items():
-        tokens = f"{count:,} x {facts['length']:,} = {count * facts['length']:,} tokens"
-        images = f", with {facts['images'][part]:,} images" if "images" in facts else ""
-        _print_line(part.replace("_", "-"), tokens + images)
+        line = f"{count:,} x {facts['length']:,} = {count * facts['length']:,} tokens"
+        if "images" in facts:
+            line += f", with {facts['images'][part]:,} images"
+        if shared := facts.get("prefix_tokens", {}).get(part):
+            line += f", of which {shared:,} are a shared prefix"
+            line += "" if part == "calibration" else " and are not scored"
+        _print_line(part.replace("_", "-"), line)
     _print_line("digest", facts["digest"])
     for number, example in enumerate(facts["examples"], 1):
         console.print(f"\nSample {number} begins:", style="bold")
         console.print(textwrap.indent(_printable(example.strip()), "  "), soft_wrap=True)
+
+
+def _what_was_dropped(source: dict[str, Any]) -> Iterator[str]:
+    details = defaultdict(str, {key: f" ({text})" for key, text in source["details"].items()})
+    for reason, count in source["skipped"].items():
+        first = source["first_skipped"][reason]
+        yield f"{count:,} skipped: {reason}; first at {first}{details[reason]}"
+    for reason, count in source["images_left_out"].items():
+        yield f"{count:,} gave only their text: {reason}{details[reason]}"
+    if count := source["sharing_a_prefix"]:
+        cut = source["prefix_tokens_cut"]
+        yield f"{count:,} repeat an earlier row's prefix; {cut:,} of those tokens were cut"
+    if count := source["truncated"]:
+        yield f"{count:,} were cut at the end of a sequence"
 
 
 def _print_line(label: str, text: str) -> None:

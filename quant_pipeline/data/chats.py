@@ -3,15 +3,29 @@
 import ast
 import json
 import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from quant_pipeline.data.limits import is_too_deep
-from quant_pipeline.data.rows import fold
+from quant_pipeline.data.rows import fold, quoted_name
+
+Message = dict[str, Any]
 
 ROLE_KEYS = ("role", "from", "speaker")
-CONTENT_KEYS = ("content", "value", "text")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+# A parsed message holds its reasoning trace under this key, wherever the row had it.
+TRACE = "reasoning_content"
+# Each may be a key of a message, the type of a content part, or a column beside the answer.
+TRACE_KEYS = (
+    *("reasoning", TRACE, "reasoning_text", "reasoning_trace", "reasoning_details"),
+    *("thinking", "thinking_blocks", "think", "thought", "thoughts"),
+    *("chain_of_thought", "cot", "complex_cot"),
+)
+# The fields of a request that a server hands to the chat template, besides `chat_template_kwargs`.
+VARIABLE_KEYS = ("reasoning_effort", "documents")
 ROLES = {
     "human": "user",
     "prompter": "user",
@@ -22,45 +36,62 @@ ROLES = {
     "bot": "assistant",
     "model": "assistant",
     "function_call": "assistant",
-    "developer": "system",
+    "tool_call": "assistant",
     "function": "tool",
     "observation": "tool",
+    "function_response": "tool",
+    "tool_response": "tool",
 }
-KNOWN_ROLES = {*ROLES, *ROLES.values()}
+KNOWN_ROLES = {*ROLES, *ROLES.values(), "system", "developer"}
 STRUCTURE = re.compile(r"""\s*[\[{][\s\[{]*(?P<quote>["'}\]])""")
+_MEDIA = re.compile(r"(input_)?(image|video|audio)(s|_url|_path)?")
+_READ_KEYS = {
+    *(*ROLE_KEYS, *CONTENT_KEYS, *TRACE_KEYS),
+    *("name", "tool_call_id", "tool_calls", "function_call", "refusal"),
+}
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    # Further variables for the chat template, such as `enable_thinking`.
+    variables: dict[str, Any] = field(default_factory=dict)
+    # How many of each thing the row's messages held that could not be parsed.
+    unparsed: Counter[str] = field(default_factory=Counter, compare=False)
 
     def as_plain_text(self) -> str:
         """For a model that has no chat template."""
-        turns = [
-            message["content"] or json.dumps(message.get("tool_calls", ""), default=str)
-            for message in self.messages
-            if message["content"] or "tool_calls" in message
-        ]
-        return "\n\n".join(turns)
+        paragraphs = []
+        for message in self.messages:
+            paragraphs += [message.get(TRACE), message["content"]]
+            if "tool_calls" in message:
+                paragraphs.append(json.dumps(message["tool_calls"], default=str))
+        return "\n\n".join(filter(None, paragraphs))
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and _role(_lower_keys(value)) in KNOWN_ROLES
+    return isinstance(value, dict) and _role(lower_keys(value)) in KNOWN_ROLES
 
 
-def parse_chat(messages: Any, tools: Any = None, system: Any = None) -> Chat | None:
-    """None if `messages` isn't a list of turns with something in it."""
-    messages, tools = unpack(messages), unpack(tools)
-    if not isinstance(messages, list):
+def parse_chat(messages: Any, request: Mapping[str, Any]) -> Chat | None:
+    """None if `messages` isn't a list of turns with something in it.
+
+    `request` holds the fields beside the messages, such as `tools` and `system`.
+    """
+    if not isinstance(messages := unpack(messages), list):
         return None
-    turns = [_parse_turn(unpack(turn)) for turn in messages]
-    parsed = [turn for turn in turns if turn]
-    if len(parsed) < len(turns) or not Chat(parsed).as_plain_text().strip():
+    unparsed: Counter[str] = Counter()
+    turns = [list(_parse_turn(unpack(turn), unparsed)) for turn in messages]
+    parsed = [message for turn in turns for message in turn]
+    if not all(turns) or not Chat(parsed).as_plain_text().strip():
         return None
-    if isinstance(system, str) and system.strip() and parsed[0]["role"] != "system":
+    system = _text_of(request.get("system") or request.get("system_prompt") or "")
+    if system.strip() and parsed[0]["role"] not in ("system", "developer"):
         parsed.insert(0, {"role": "system", "content": system})
-    return Chat(parsed, [unpack(tool) for tool in tools] if isinstance(tools, list) else None)
+    if parsed[-1]["role"] == "assistant" and (trace := _trace_in(request)):
+        parsed[-1].setdefault(TRACE, trace)
+    return Chat(parsed, _parse_tools(request, unparsed), _variables(request), unparsed)
 
 
 def unpack(cell: Any) -> Any:
@@ -74,44 +105,125 @@ def unpack(cell: Any) -> Any:
     return cell
 
 
-def _parse_turn(turn: Any) -> dict[str, Any] | None:
-    if not isinstance(turn, dict) or not (role := _role(fields := _lower_keys(turn))):
-        return None
+def lower_keys(record: Any) -> dict[str, Any]:
+    # Arrow gives every record every key, with null where it had none.
+    cells = record.items() if isinstance(record, dict) else ()
+    return {fold(key): value for key, value in cells if value is not None}
+
+
+def _parse_turn(turn: Any, unparsed: Counter[str]) -> Iterator[Message]:
+    """One message, or several for a turn that holds tools' results, as Anthropic's API has it."""
+    if not (role := _role(fields := lower_keys(turn))):
+        return
     content = next((fields[key] for key in CONTENT_KEYS if key in fields), "")
-    message: dict[str, Any] = {"role": ROLES.get(role, role), "content": _text_of(content)}
-    for key in ("name", "tool_call_id", "reasoning_content"):
-        if key in fields:
-            message[key] = fields[key]
-    calls = unpack(fields.get("tool_calls"))
-    if not calls and "function_call" in fields:
-        calls = [fields["function_call"]]
-    if isinstance(calls, list) and calls:
+    calls = _as_list(fields.get("tool_calls") or fields.get("function_call"))
+    if role in ("function_call", "tool_call") and not isinstance(unpack(content), str):
+        content, calls = "", calls + _as_list(content)
+    texts, thoughts, results = [], [], []
+    for part in content if isinstance(content, list) else [content]:
+        within = lower_keys(part)
+        kind = fold(within.get("type", ""))
+        if kind in TRACE_KEYS or within.get("thought") is True:
+            thoughts.append(_trace_text(part))
+        elif kind == "tool_use":
+            calls.append(part)
+        elif kind == "tool_result":
+            results.append(within)
+        elif text := _text_of(part):
+            texts.append(text)
+        elif kind not in ("", "text") and not _MEDIA.fullmatch(kind):
+            unparsed[f"content parts of type {quoted_name(kind)}"] += 1
+    for result in results:
+        answers = {"tool_call_id": result["tool_use_id"]} if "tool_use_id" in result else {}
+        yield {"role": "tool", "content": _text_of(result), **answers}
+
+    text = "\n".join(texts) or _text_of(fields.get("refusal", ""))
+    message: Message = {"role": ROLES.get(role, role), "content": text}
+    message |= {key: fields[key] for key in ("name", "tool_call_id") if key in fields}
+    if trace := _trace_in(fields) or "\n".join(filter(None, thoughts)):
+        message[TRACE] = trace
+    if calls:
         message["tool_calls"] = [_parse_call(unpack(call)) for call in calls]
-    return message
+    for key in fields.keys() - _READ_KEYS:
+        if fields[key] not in ("", [], {}) and not _MEDIA.fullmatch(key):
+            unparsed[f"message fields named {quoted_name(key)}"] += 1
+    if text or trace or calls or not results:
+        yield message
 
 
 def _parse_call(call: Any) -> Any:
     """OpenAI's files hold arguments as a string of JSON, and templates expect a mapping."""
-    if not isinstance(call, dict) or not isinstance(function := call.get("function") or call, dict):
+    if not isinstance(call, dict):
         return call
-    function = {"name": function.get("name"), "arguments": unpack(function.get("arguments") or {})}
-    return {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+    if not isinstance(function := unpack(call.get("function")) or call, dict):
+        return call
+    arguments = function.get("arguments") or function.get("input") or function.get("args") or {}
+    function = {"name": function.get("name"), "arguments": unpack(arguments)}
+    identifier = {"id": call["id"]} if call.get("id") is not None else {}
+    return {"type": "function", "function": function} | identifier
+
+
+def _parse_tools(request: Mapping[str, Any], unparsed: Counter[str]) -> list[dict[str, Any]] | None:
+    """Each tool as OpenAI's API has it, which is how a server hands it to the template."""
+    tools = []
+    for tool in map(unpack, _as_list(request.get("tools") or request.get("functions"))):
+        if not isinstance(tool := _without_nulls(tool), dict):
+            unparsed["`tools` that are not JSON objects"] += 1
+        elif "function" in tool or "name" not in tool:
+            tools.append(tool)
+        else:
+            names = {key: "parameters" if key == "input_schema" else key for key in tool}
+            function = {names[key]: value for key, value in tool.items() if key != "type"}
+            tools.append({"type": "function", "function": function})
+    return tools or None
+
+
+def _without_nulls(schema: Any) -> Any:
+    """Arrow gives every tool the parameters of every other tool, as nulls."""
+    if not isinstance(schema, dict):
+        return schema
+    kept = (key for key, value in schema.items() if value is not None or key == "default")
+    return {key: _without_nulls(schema[key]) for key in kept}
+
+
+def _variables(request: Mapping[str, Any]) -> dict[str, Any]:
+    variables = {key: unpack(request[key]) for key in VARIABLE_KEYS if request.get(key)}
+    for holder in (lower_keys(unpack(request.get("extra_body"))), request):
+        if isinstance(given := unpack(holder.get("chat_template_kwargs")), dict):
+            variables |= {str(key): value for key, value in given.items() if value is not None}
+    return variables
+
+
+def _trace_in(fields: Mapping[str, Any]) -> str:
+    """Servers repeat one trace under several keys, so the first is taken."""
+    return next(filter(str.strip, (_trace_text(fields.get(key)) for key in TRACE_KEYS)), "")
+
+
+def _trace_text(value: Any) -> str:
+    """A setting under the same name, such as `{"effort": "low"}` or `true`, is no trace."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_trace_text, value)))
+    if isinstance(value, dict):
+        keys = (*TRACE_KEYS, *CONTENT_KEYS)
+        return next(filter(None, (_trace_text(value.get(key)) for key in keys)), "")
+    return value if isinstance(value, str) else ""
 
 
 def _text_of(content: Any) -> str:
-    """The text among a message's parts. Images and audio don't reach the decoder's calibration."""
+    """The text among a message's parts, without their images, video or audio."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(_text_of, content)))
     if isinstance(content, dict):
         if "text" in content or "type" in content:
-            return _text_of(content.get("text") or content.get("content") or "")
+            keys = ("text", "content", "refusal")
+            return _text_of(next(filter(None, map(content.get, keys)), ""))
         return json.dumps(content, ensure_ascii=False, default=str)
     return str(content)
 
 
-def _lower_keys(turn: dict[Any, Any]) -> dict[str, Any]:
-    # Arrow gives every message every key, with null where it had none.
-    return {fold(key): value for key, value in turn.items() if value is not None}
+def _as_list(cell: Any) -> list[Any]:
+    value = unpack(cell)
+    return list(value) if isinstance(value, list) else [value] if value else []
 
 
 def _role(fields: dict[str, Any]) -> str:

@@ -7,11 +7,16 @@ import numpy as np
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config, context_length, text_config
-from quant_pipeline.data.documents import Tally
+from quant_pipeline.data.documents import DUPLICATE, EMPTY, MEDIA, Tally
 from quant_pipeline.data.parts import Part
+from quant_pipeline.data.templates import TOOL_CALLS, TOOLS, TRACES
 from quant_pipeline.findings import Finding
 
 MAX_FILLER_SHARE = 0.5
+# Leaving these out, or whole messages, changes what the model is calibrated on. The other things
+# are labels, or are stripped by the template when the model is served too.
+SUBSTANTIAL = (TRACES, TOOLS, TOOL_CALLS)
+MOST_NAMES = 12
 
 
 def check_dataset(
@@ -25,18 +30,22 @@ def check_dataset(
     """`fillers` are the ids that stand for no text: padding and the unknown token."""
     decoder = text_config(config)
     image_token = config.get("image_token_id", config.get("image_token_index"))
-    enough = [*_shortfalls(parts, sizes, length), *_too_long(length, config)]
+    enough = [*_shortfalls(parts, sizes, length, tallies), *_too_long(length, config)]
     for name, part in parts.items():
         if part.sequences:
             ids = np.concatenate(part.sequences)
             # An image is one token, many times over.
             text = ids[ids != image_token] if part.illustrated else ids
             enough += _unreal_tokens(name, text, fillers, decoder)
-    enough += [_media_left_out(tally) for tally in tallies if tally.media]
+    for tally in tallies:
+        enough += [*_rows_skipped(tally), *_fields_left_out(tally), *_media_left_out(tally)]
     return {"enough_real_tokens": enough, "no_overlap": list(_overlaps(parts))}
 
 
-def _shortfalls(parts: dict[str, Part], sizes: dict[str, int], length: int) -> Iterator[Finding]:
+def _shortfalls(
+    parts: dict[str, Part], sizes: dict[str, int], length: int, tallies: list[Tally]
+) -> Iterator[Finding]:
+    documents = sum(tally.rows_read - tally.skipped.total() for tally in tallies)
     for name, wanted in sizes.items():
         found = len(parts[name].sequences)
         if found == wanted:
@@ -46,6 +55,10 @@ def _shortfalls(parts: dict[str, Part], sizes: dict[str, int], length: int) -> I
         if name == "held_out":
             message += " This part needs documents of its own."
             fix = "Give more documents, lower --samples or --length, or give --evaluation."
+            if documents == 1 and not found and len(sizes) > 1:
+                fix = "Split the text into several documents, or give --evaluation."
+        if sharing := sum(tally.sharing_a_prefix for tally in tallies):
+            message += f" {sharing:,} documents repeat a prefix, which counts as text only once."
         # A score on fewer sequences is only noisier.
         fatal = name == "calibration" or not found
         yield rules.ENOUGH_TOKENS.finding("error" if fatal else "warning", name, message, fix)
@@ -81,14 +94,45 @@ def _unreal_tokens(
         )
 
 
-def _media_left_out(tally: Tally) -> Finding:
-    places, kinds = zip(*tally.media, strict=True)
-    reasons = "".join(f" At {row}, {reason}." for reason, row in tally.unusable.items())
-    media = " and ".join(sorted(set().union(*kinds)))
-    return rules.ENOUGH_TOKENS.warning(
+def _rows_skipped(tally: Tally) -> Iterator[Finding]:
+    for reason, count in tally.skipped.items():
+        if reason not in (EMPTY, DUPLICATE):
+            yield rules.ENOUGH_TOKENS.warning(
+                tally.source,
+                f"Calibration skipped {count:,} of the {tally.rows_read:,} rows read, starting at "
+                f"{tally.public_place(reason)}: {reason}.",
+                "Correct those rows. `quant-pipeline data` says more about the first of them.",
+            )
+
+
+def _fields_left_out(tally: Tally) -> Iterator[Finding]:
+    counts = {kind: f"{kind} ({count:,})" for kind, count in tally.left_out.most_common()}
+    lost = [counts.pop(kind) for kind in [*counts] if kind.endswith((*SUBSTANTIAL, " messages"))]
+    if lost:
+        yield rules.ENOUGH_TOKENS.warning(
+            tally.source,
+            f"The model's chat template has no place for these, so calibration left them out: "
+            f"{', '.join(lost)}.",
+            "If you serve the model with a template that shows them, save it beside the weights.",
+        )
+    if others := [*counts.values()]:
+        more = f", and {len(others) - MOST_NAMES:,} other kinds" if others[MOST_NAMES:] else ""
+        message = f"These don't reach the tokens: {', '.join(others[:MOST_NAMES])}{more}."
+        yield rules.ENOUGH_TOKENS.info(tally.source, message)
+
+
+def _media_left_out(tally: Tally) -> Iterator[Finding]:
+    if not tally.media:
+        return
+    reasons = "".join(
+        f" In {count:,} of them, first at {tally.first[reason].position}, {reason}."
+        for reason, count in tally.unusable.most_common(MOST_NAMES)
+    )
+    yield rules.ENOUGH_TOKENS.warning(
         tally.source,
-        f"Calibration left out the {media} in {len(places):,} of the {tally.rows_read:,} rows "
-        f"read, starting at {places[0]}, and used their text.{reasons}",
+        f"Calibration left out the {' and '.join(sorted(tally.media))} in "
+        f"{tally.rows_without_media:,} of the {tally.rows_read:,} rows read, starting at "
+        f"{tally.public_place(MEDIA)}, and used their text.{reasons}",
         "Correct any rows that are at fault. The reported quality doesn't cover what was left out.",
     )
 

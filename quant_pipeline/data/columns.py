@@ -1,9 +1,9 @@
 """Finds the text in a row: a chat, a text column, a prompt and its response, or token ids."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from quant_pipeline.data.chats import Chat, is_message, parse_chat, unpack
+from quant_pipeline.data.chats import Chat, is_message, lower_keys, parse_chat, unpack
 from quant_pipeline.data.rows import Row, fold
 from quant_pipeline.data.token_ids import ID_COLUMNS, TokenIds, is_numbers, parse_token_ids
 from quant_pipeline.errors import Refusal
@@ -16,6 +16,9 @@ OTHER_TEXT_COLUMNS = ("content", "document", "article", "body", "passage", "sent
 KNOWN_COLUMNS = frozenset(
     ("text", *CHAT_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OTHER_TEXT_COLUMNS)
 )
+# These reach a chat's template by other ways than its messages.
+REQUEST_COLUMNS = ("tools", "functions", "chat_template_kwargs", "extra_body", "documents")
+PROSE_CHARACTERS = 24
 
 Content = str | Chat
 
@@ -71,14 +74,51 @@ def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | Toke
     cells = [_cell(row, name) for name in columns]
     if len(cells) == 1 and _holds_ids(columns[0], cells[0], guessed):
         return parse_token_ids(cells[0], _cell(row, "attention_mask"), row.place)
-    tools, system = _cell(row, "tools"), _cell(row, "system") or _cell(row, "system_prompt")
+    request = lower_keys(row.value)
     if len(cells) == 1:
-        return _content(cells[0], tools, system)
+        return _content(cells[0], request)
     prompt, response = cells
     extras = [_cell(row, name) for name in ("input", "context") if name != columns[0]]
     if isinstance(prompt, str):
         prompt = "\n\n".join(text for text in (prompt, *extras) if _has_text(text))
-    return parse_chat(_turns(prompt, "user") + _turns(response, "assistant"), tools, system)
+    return parse_chat(_turns(prompt, "user") + _turns(response, "assistant"), request)
+
+
+def unread_columns(row: Row, content: Content) -> Iterator[str]:
+    """The columns whose prose is not in the content. Labels and identifiers are no prose."""
+    text = content.as_plain_text() if isinstance(content, Chat) else content
+    for name, cell in row.value.items() if isinstance(row.value, dict) else ():
+        if fold(name) in REQUEST_COLUMNS and isinstance(content, Chat):
+            continue
+        prose = next(_prose_in(unpack(cell)), "")
+        # A cell that only looks like JSON is text, and a chat's parser counts what it skips.
+        if prose not in text and cell is not content and not _is_read_as(cell, content):
+            yield name
+
+
+def holds_prose(row: Row) -> bool:
+    return any(_prose_in(row.value))
+
+
+def _is_read_as(cell: Any, content: Content) -> bool:
+    own = _content(cell)
+    return (
+        isinstance(own, Chat)
+        and isinstance(content, Chat)
+        and (own.messages[-1]["content"] == content.messages[-1]["content"])
+    )
+
+
+def _prose_in(cell: Any) -> Iterator[str]:
+    if isinstance(cell, list | dict):
+        for inner in cell.values() if isinstance(cell, dict) else cell:
+            yield from _prose_in(inner)
+    elif _is_long_text(cell) and not is_numbers(cell):
+        yield cell.strip()
+
+
+def _is_long_text(cell: Any) -> bool:
+    return isinstance(cell, str) and len(cell) >= PROSE_CHARACTERS and not _is_one_word(cell)
 
 
 def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
@@ -118,13 +158,13 @@ def _cell(row: Row, column: str) -> Any:
     return row.value[names[0]] if names else None
 
 
-def _content(cell: Any, tools: Any = None, system: Any = None) -> Content | None:
+def _content(cell: Any, request: Mapping[str, Any] = {}) -> Content | None:
     value = unpack(cell)
     if isinstance(value, dict) and "messages" in value:
         # A request to a chat API, as its batch files and logs hold them.
-        return _content(value["messages"], value.get("tools", tools), value.get("system", system))
+        return _content(value["messages"], {**request, **lower_keys(value)})
     if isinstance(value, list) and any(is_message(unpack(turn)) for turn in value[:2]):
-        return parse_chat(value, tools, system)
+        return parse_chat(value, request)
     if isinstance(cell, list):
         # Paragraphs, or the turns of a dialogue that names no roles.
         cell = "\n".join(filter(_has_text, cell))
@@ -134,7 +174,7 @@ def _content(cell: Any, tools: Any = None, system: Any = None) -> Content | None
 def _turns(cell: Any, role: str) -> list[Any]:
     content = _content(cell)
     if isinstance(content, Chat):
-        return content.messages
+        return turns if isinstance(turns := unpack(cell), list) else content.messages
     return [{"role": role, "content": content}] if content else []
 
 
@@ -154,7 +194,5 @@ def _is_one_word(cell: Any) -> bool:
 
 def _is_prose(cells: Iterable[Any]) -> bool:
     return any(
-        isinstance(content := _content(cell), Chat)
-        or (content is not None and len(content) >= 24 and not _is_one_word(content))
-        for cell in cells
+        isinstance(content := _content(cell), Chat) or _is_long_text(content) for cell in cells
     )

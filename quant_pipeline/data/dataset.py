@@ -4,8 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from quant_pipeline.checkpoint.config import sees_images
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
 from quant_pipeline.data.limits import refuse_too_many_tokens
-from quant_pipeline.data.sources import SELF, open_source
+from quant_pipeline.data.sources import SELF, Files, open_source
 from quant_pipeline.facts import DatasetFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest, value_digest
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
     from quant_pipeline.data.parts import Part
 
 TOKENS_FILE = "tokens.safetensors"
-TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "chat_template*", "*.model")
 EXAMPLES = 3
 EXAMPLE_TOKENS = 128
 
@@ -26,17 +28,33 @@ EXAMPLE_TOKENS = 128
 def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
     """All that the tokens depend on, but for the weights of a model that writes its own."""
     samples, length = _size(request)
-    files = {file for pattern in TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()}
-    processor = {file.name: file_digest(file) for file in source.glob("*processor_config.json")}
+    with_images = sees_images(read_config(source))
+    # Any of the model's small files may be read by its tokenizer, its processor or their code.
+    others = local_files(source).others
+    files = [name for name in others if not (is_paperwork(name) or name.endswith(".safetensors"))]
+
+    def pin(text: str) -> dict[str, Any] | str:
+        return SELF if text == SELF else source_identity(text, request, with_images)
+
     return {
-        **({"processor": value_digest(processor)} if processor else {}),
-        "calibration": [_source_identity(text) for text in request.calibration],
-        "evaluation": request.evaluation and _source_identity(request.evaluation),
+        "calibration": [*map(pin, request.calibration)],
+        "evaluation": request.evaluation and pin(request.evaluation),
         "column": request.column,
         "samples": samples,
         "length": length,
-        "tokenizer": value_digest({file.name: file_digest(file) for file in files}),
+        "tokenizer": value_digest({name: file_digest(source / name) for name in files}),
     }
+
+
+def source_identity(text: str, request: Options, with_images: bool) -> dict[str, Any]:
+    """What pins one source's contents, and for a model that sees them, the images that it names."""
+    identity = (source := open_source(text)).identity()
+    if with_images and isinstance(source, Files):
+        from quant_pipeline.data.named_images import named_images
+
+        if images := named_images(source, request.column, *_size(request)):
+            identity["images"] = value_digest(images)
+    return identity
 
 
 def refuse_unaffordable(
@@ -57,18 +75,27 @@ def writes_own_text(request: Options, data_free: bool = False) -> bool:
 
 
 def build_dataset(
-    request: Options, source: Path, out: Path, device: str, data_free: bool = False
+    request: Options,
+    source: Path,
+    out: Path,
+    device: str,
+    data_free: bool = False,
+    quote_data: bool = False,
 ) -> Outcome:
-    """A data-free recipe needs only the held-out part."""
+    """A data-free recipe needs only the held-out part.
+
+    With `quote_data`, the facts hold samples of the text and the names of its files. That is for
+    the terminal only, since a run's facts go into its release.
+    """
     import numpy as np
     import torch
 
-    from quant_pipeline.checkpoint.files import read_config
     from quant_pipeline.data.checks import check_dataset
     from quant_pipeline.data.gathering import gather_parts
     from quant_pipeline.data.parts import Part, part_sizes
     from quant_pipeline.data.tokenizer import Tokenizer
     from quant_pipeline.models.images import save_images
+    from quant_pipeline.models.unscored import save_unscored
 
     samples, length = _size(request)
     sizes = part_sizes(samples)
@@ -88,13 +115,13 @@ def build_dataset(
         "sequences": {name: len(array) for name, array in ids.items()},
         "rows_read": sum(tally.rows_read for tally in tallies),
         "rows_skipped": sum(tally.skipped.total() for tally in tallies),
-        "sources": [tally.as_json() for tally in tallies],
-        "examples": [
-            tokenizer.decode(row[:EXAMPLE_TOKENS].tolist()) for row in ids["calibration"][:EXAMPLES]
-        ],
+        "sources": [tally.as_json(quote_data) for tally in tallies],
         "digest": _digest(*ids.values()),
         "held_out_digest": _digest(ids["held_out"]),
     }
+    if quote_data:
+        openings = ids["calibration"][:EXAMPLES, :EXAMPLE_TOKENS]
+        facts["examples"] = [tokenizer.decode(row.tolist()) for row in openings]
     if images := [bundle for part in parts.values() for bundle in part.illustrated]:
         save_images(
             out,
@@ -104,6 +131,19 @@ def build_dataset(
         facts["images"] = {name: len(own) for name, own in files.items()}
         held_out = (np.frombuffer(file, np.uint8) for file in files["held_out"])
         facts["held_out_digest"] = _digest(ids["held_out"], *held_out)
+    if any(part.unscored for part in parts.values()):
+        save_unscored(
+            out,
+            [
+                (torch.from_numpy(part.sequences[number]), spans)
+                for part in parts.values()
+                for number, spans in part.unscored.items()
+            ],
+        )
+        facts["prefix_tokens"] = {name: _prefix_tokens(part) for name, part in parts.items()}
+    if unscored := parts["held_out"].unscored:
+        # Scores compare only where they are taken at the same positions.
+        facts["held_out_digest"] = value_digest([facts["held_out_digest"], [*unscored.items()]])
     fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
     checks = check_dataset(parts, needed, length, fillers, read_config(source), tallies)
     return Outcome(facts, checks)
@@ -130,6 +170,13 @@ def load_tokens(folder: Path, part: str) -> "Tensor":
         return file.get_tensor(part)
 
 
+def _prefix_tokens(part: "Part") -> int:
+    return sum(
+        len({position for span in spans for position in range(*span)})
+        for spans in part.unscored.values()
+    )
+
+
 def _image_files(part: "Part") -> list[bytes]:
     return [file for one in part.illustrated if one.illustrated for file in one.illustrated.files]
 
@@ -146,7 +193,3 @@ def _size(request: Options) -> tuple[int, int]:
         raise ValueError("the request's samples and length must be filled in")
     refuse_too_many_tokens(request.samples, request.length)
     return request.samples, request.length
-
-
-def _source_identity(text: str) -> dict[str, Any] | str:
-    return SELF if text == SELF else open_source(text).identity()

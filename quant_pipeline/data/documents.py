@@ -10,18 +10,29 @@ from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.data.chats import Chat
-from quant_pipeline.data.columns import Content, choose_columns, extract, has_column
+from quant_pipeline.data.columns import (
+    Content,
+    choose_columns,
+    extract,
+    has_column,
+    holds_prose,
+    unread_columns,
+)
 from quant_pipeline.data.image_files import Unusable
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
 from quant_pipeline.data.media import media_in
-from quant_pipeline.data.rows import Row
+from quant_pipeline.data.rows import Row, quoted_name
+from quant_pipeline.data.templates import TOOLS, Rendered, Unrenderable
 from quant_pipeline.data.token_ids import TokenIds
 
 if TYPE_CHECKING:
     from quant_pipeline.models.images import Illustrated
 
 ROWS_TO_JUDGE_BY = 8
-MOST_REASONS = 3
+# Rows that are skipped for these reasons hold nothing that calibration lacks.
+EMPTY, DUPLICATE = "no text", "duplicate"
+UNREADABLE, REJECTED = "not a chat or text that can be read", "rejected by the chat template"
+MEDIA = "images, video or audio"
 # Half of an emoji, as left by cutting UTF-16 text. Tokenizers raise on it.
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -47,31 +58,61 @@ class Tally:
     columns: list[str] = field(default_factory=list)
     rows_read: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
-    # The first row skipped for each reason.
-    first_skipped: dict[str, str] = field(default_factory=dict)
-    # The place of each row that gave its text but not its images, video or audio, and which.
-    media: list[tuple[str, set[str]]] = field(default_factory=list)
-    # The first row whose images were left out, for each of the first few reasons.
-    unusable: dict[str, str] = field(default_factory=dict)
+    # How many of each field, turn or trace were in the rows that were used, but not in their text.
+    left_out: Counter[str] = field(default_factory=Counter)
+    # How many rows gave their text but not their images, video or audio, and which of those.
+    rows_without_media: int = 0
+    media: set[str] = field(default_factory=set)
+    # How many rows' images could not be used, for each reason.
+    unusable: Counter[str] = field(default_factory=Counter)
+    # How many documents began with a prefix of an earlier one, and how many of its tokens were cut.
+    sharing_a_prefix: int = 0
+    prefix_tokens_cut: int = 0
+    # How many documents went on past the end of their sequences.
+    truncated: int = 0
+    # The first row for each reason above, and what was wrong with it. Neither may be published.
+    first: dict[str, Row] = field(default_factory=dict)
+    details: dict[str, str] = field(default_factory=dict)
 
-    def skip(self, row: Row, reason: str) -> None:
+    @property
+    def first_skipped(self) -> dict[str, str]:
+        return {reason: self.first[reason].place for reason in self.skipped}
+
+    def note(self, row: Row, reason: str, detail: str = "") -> None:
+        self.first.setdefault(reason, row._replace(value=None))
+        self.details.setdefault(reason, detail)
+
+    def skip(self, row: Row, reason: str, detail: str = "") -> None:
         self.skipped[reason] += 1
-        self.first_skipped.setdefault(reason, row.place)
+        self.note(row, reason, detail)
 
-    def as_json(self) -> dict[str, Any]:
+    def public_place(self, reason: str) -> str:
+        """The source's own name is in the release's recipe. The names of files inside it aren't."""
+        row = self.first[reason]
+        return row.place if row.file == self.source else f"{row.position} of one of its files"
+
+    def as_json(self, quote_data: bool) -> dict[str, Any]:
         facts = {
-            name: value for name, value in vars(self).items() if name not in ("media", "unusable")
+            "source": self.source,
+            "rows_read": self.rows_read,
+            "skipped": dict(self.skipped),
+            "left_out": dict(self.left_out),
+            "images_left_out": dict(self.unusable),
+            "sharing_a_prefix": self.sharing_a_prefix,
+            "prefix_tokens_cut": self.prefix_tokens_cut,
+            "truncated": self.truncated,
         }
-        return facts | {"skipped": dict(self.skipped)}
-
-
-class Unrenderable(Exception):
-    """The model's chat template rejects a chat, such as one whose roles don't alternate."""
+        quoted = {
+            "columns": self.columns,
+            "first_skipped": self.first_skipped,
+            "details": {reason: detail for reason, detail in self.details.items() if detail},
+        }
+        return facts | quoted if quote_data else facts
 
 
 def read_documents(
     rows: Iterator[Row],
-    render: Callable[[Chat], str | None],
+    render: Callable[[Chat], Rendered | None],
     tally: Tally,
     seen: set[bytes],
     column: str | None = None,
@@ -82,42 +123,60 @@ def read_documents(
     for row, content in _contents(rows, column, column_is_required, tally):
         tally.rows_read += 1
         if content is None:
-            tally.skip(row, "no text")
+            tally.skip(row, UNREADABLE if holds_prose(row) else EMPTY)
             continue
         try:
-            document = _document(content, render, row.place)
+            document, left_out = _document(content, render, row)
         except Unrenderable as error:
-            tally.skip(row, f"rejected by the chat template ({error})")
+            tally.skip(row, REJECTED, str(error))
             continue
-        kinds = media_in(row.value)
+        kinds, unusable = media_in(row.value), None
         if "images" in kinds and not isinstance(content, TokenIds):
             try:
                 if illustrate is None:
                     raise Unusable("this model sees no images")
                 document, kinds = illustrate(row, content, document), kinds - {"images"}
-            except Unusable as reason:
-                if len(tally.unusable) < MOST_REASONS:
-                    tally.unusable.setdefault(str(reason), row.position)
+            except Unusable as error:
+                unusable = error
         if document.fingerprint in seen:
-            tally.skip(row, "duplicate")
+            tally.skip(row, DUPLICATE)
             continue
         seen.add(document.fingerprint)
+        tally.left_out += left_out
         if kinds:
-            tally.media.append((row.place, kinds))
+            tally.rows_without_media += 1
+            tally.media |= kinds
+            tally.note(row, MEDIA)
+        if unusable:
+            tally.unusable[unusable.reason] += 1
+            tally.note(row, unusable.reason, unusable.detail)
         yield document
 
 
 def _document(
-    content: Content | TokenIds, render: Callable[[Chat], str | None], place: str
-) -> Document:
+    content: Content | TokenIds, render: Callable[[Chat], Rendered | None], row: Row
+) -> tuple[Document, Counter[str]]:
+    """The document, and what of the row is not in it."""
     if isinstance(content, TokenIds):
-        return Document("", _fingerprint(str(content.ids)), is_chat=False, tokens=content)
+        fingerprint = _fingerprint(str(content.ids))
+        return Document("", fingerprint, is_chat=False, tokens=content), Counter()
+    left_out = Counter(
+        f"cells of the column {quoted_name(n)}" for n in unread_columns(row, content)
+    )
     rendered = render(content) if isinstance(content, Chat) else None
-    text = rendered or (content.as_plain_text() if isinstance(content, Chat) else content)
+    is_chat = bool(rendered and rendered.text)
+    if not isinstance(content, Chat):
+        text = content
+    elif rendered and is_chat:
+        text = rendered.text
+        left_out += content.unparsed + rendered.left_out
+    else:
+        text = content.as_plain_text()
+        left_out += content.unparsed + Counter({TOOLS: len(content.tools or ())})
     if len(text) > MAX_ROW_CHARACTERS:
-        raise row_too_long(place)
+        raise row_too_long(row.place)
     text = _clean(text)
-    return Document(text, _fingerprint(text.strip()), is_chat=bool(rendered))
+    return Document(text, _fingerprint(text.strip()), is_chat), left_out
 
 
 def _fingerprint(text: str) -> bytes:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from quant_pipeline.checkpoint.config import sees_images
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.data.documents import Tally, read_documents
+from quant_pipeline.data.documents import DUPLICATE, Tally, read_documents
 from quant_pipeline.data.image_chats import ImageChats
 from quant_pipeline.data.packing import Bundle, bundle_documents, unseen
 from quant_pipeline.data.parts import Part, fill_parts, interleave
+from quant_pipeline.data.prefixes import Prefixes
 from quant_pipeline.data.rows import fold
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.data.tokenizer import Tokenizer
@@ -42,6 +43,11 @@ def gather_parts(
         total = sum(wanted.values())
         mix = _Mix(sources, total, length, options.column, required, model, tokenizer, device)
         parts |= fill_parts(mix.read, wanted)
+        if "calibration" not in wanted and mix.prefixes.shared:
+            # The first document to have a prefix keeps it as its own text. That fits the weights
+            # to it once, but evaluation text is read again so that it is never scored.
+            mix.known_prefixes = sorted(mix.prefixes.shared)
+            parts |= fill_parts(mix.read, wanted)
         tallies += mix.tallies
     for tally in tallies:
         _refuse_textless(tally)
@@ -65,9 +71,11 @@ class _Mix:
     tokenizer: Tokenizer
     device: str
     tallies: list[Tally] = field(default_factory=list)
+    known_prefixes: list[str] = field(default_factory=list)
+    prefixes: Prefixes = field(default_factory=Prefixes)
 
     def read(self, depth: int) -> Iterator[Bundle]:
-        self.tallies = []
+        self.tallies, self.prefixes = [], Prefixes([*self.known_prefixes])
         documents: set[bytes] = set()
         sequences: set[bytes] = set()
         return interleave(
@@ -83,7 +91,7 @@ class _Mix:
         source = open_source(text)
         self.tallies.append(tally := Tally(source.name))
         sees = sees_images(read_config(self.model))
-        images = ImageChats(self.model, self.length) if sees else None
+        images = ImageChats(self.model, self.length, self.tokenizer) if sees else None
         documents = read_documents(
             source.rows(self.column),
             self.tokenizer.render,
@@ -95,7 +103,14 @@ class _Mix:
         )
         pack = images.pack if images else None
         yield from bundle_documents(
-            documents, self.tokenizer, self.length, depth, seen_sequences, pack
+            documents,
+            self.tokenizer,
+            self.length,
+            depth,
+            seen_sequences,
+            self.prefixes,
+            tally,
+            pack,
         )
 
     def _generate(self, seen: set[bytes]) -> Iterator[Bundle]:
@@ -110,13 +125,14 @@ class _Mix:
 
 
 def _refuse_textless(tally: Tally) -> None:
-    if tally.rows_read > tally.skipped.total() - tally.skipped["duplicate"]:
+    if tally.rows_read > tally.skipped.total() - tally.skipped[DUPLICATE]:
         return
     if not tally.rows_read:
         raise Refusal(f"{tally.source} has no rows.", "Give a source that holds some text.")
     reason = tally.skipped.most_common(1)[0][0]
+    detail = f" ({tally.details[reason]})" if tally.details[reason] else ""
     raise Refusal(
         f"None of the {tally.rows_read:,} rows of {tally.source} can be used, starting at "
-        f"{tally.first_skipped[reason]}: {reason}.",
+        f"{tally.first[reason].place}: {reason}{detail}.",
         "Name the column that holds the text with --column, or correct the rows.",
     )

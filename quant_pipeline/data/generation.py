@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.data.chats import Chat
-from quant_pipeline.data.documents import Unrenderable
 from quant_pipeline.data.limits import too_large_to_write
 from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
+from quant_pipeline.data.templates import Unrenderable
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.devices.attempts import batch_size
 from quant_pipeline.devices.gpus import device_kind
@@ -154,7 +154,7 @@ def _as_request(tokenizer: Tokenizer, text: str) -> list[int] | None:
         chat = tokenizer.render(Chat([{"role": "user", "content": text}]), True)
     except Unrenderable:
         return None
-    return tokenizer.encode(chat, is_chat=True) if chat else None
+    return tokenizer.encode(chat.text, is_chat=True) if chat else None
 
 
 def _stop_tokens(model: Any, tokenizer: Tokenizer) -> set[int]:

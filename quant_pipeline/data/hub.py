@@ -33,6 +33,12 @@ class HubDataset:
         commit = self._commit()
         return {"hub": self.name, "commit": commit, "config": self.config, "split": self.split}
 
+    @property
+    def address(self) -> str:
+        """As `--calibration` takes it."""
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{self.name}{revision}:{self.config or ''}:{self.split or ''}".rstrip(":")
+
     def rows(self, column: str | None) -> Iterator[Row]:
         datasets = _import_datasets()
         with explain_hub_errors(f"datasets/{self.name}"):

@@ -16,8 +16,12 @@ from quant_pipeline.data.documents import Document
 from quant_pipeline.data.image_files import PLACEHOLDER, Unusable, image_references, read_image
 from quant_pipeline.data.media import messages_in
 from quant_pipeline.data.packing import Bundle
+from quant_pipeline.data.prefixes import FEWEST_CHAT_TOKENS, opening_context
 from quant_pipeline.data.rows import Row
+from quant_pipeline.data.templates import as_template_reads, template_variables
+from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.models.images import REDUCTIONS, Illustrated, Processor, open_image
+from quant_pipeline.models.unscored import Span
 
 # The most of a sequence that one chat's images may take. The rest is text to be scored on.
 IMAGE_SHARE = 0.75
@@ -29,8 +33,12 @@ class ImageChats:
 
     model: Path
     length: int
+    tokenizer: Tokenizer
     _pack: Illustrated | None = None
     _packed: list[bytes] = field(default_factory=list)
+    _system_prompts: set[str] = field(default_factory=set)
+    # The ids of each system prompt that was repeated, as it appears in the sequences.
+    _repeated: set[tuple[int, ...]] = field(default_factory=set)
 
     @cached_property
     def _processor(self) -> Processor:
@@ -46,9 +54,12 @@ class ImageChats:
                 open_image(file)
         except Exception:  # Each of Pillow's decoders raises errors of its own.
             raise Unusable("a file is not an image that Pillow reads") from None
-        messages, files = _with_images(row, content, found)
         try:
-            text = self._processor.render(messages)
+            messages, files = _with_images(row, self._messages(content), found)
+            variables = {}
+            if isinstance(content, Chat):
+                variables = template_variables(str(self.tokenizer.inner.chat_template), content)
+            text = self._processor.render(messages, **variables)
             for reduction in range(len(REDUCTIONS)):
                 chat = Illustrated(text, files, reduction)
                 if (end := self._tokens(chat)[1]) <= IMAGE_SHARE * self.length:
@@ -56,7 +67,7 @@ class ImageChats:
                     fingerprint = b"".join([document.fingerprint, *digests])
                     return replace(document, fingerprint=fingerprint, illustrated=chat)
         except (TemplateError, TypeError, ValueError) as error:
-            raise Unusable(f"the model's processor rejects them ({str(error)[:80]})") from None
+            raise Unusable("the model's processor rejects them", str(error)[:80]) from None
         raise Unusable(f"they need a --length of {int(end / IMAGE_SHARE) + 1}")
 
     def pack(self, document: Document) -> Bundle | None:
@@ -75,9 +86,38 @@ class ImageChats:
         self._pack, self._packed = chat, [*self._packed, document.fingerprint]
         if len(ids) < self.length:
             return None
-        bundle = Bundle([ids[: self.length]], self._packed, chat)
+        bundle = Bundle([ids := ids[: self.length]], self._packed, chat, self._unscored(ids))
         self._pack, self._packed = None, []
         return bundle
+
+    def _messages(self, content: Content) -> list[dict[str, Any]]:
+        """A system prompt that an earlier chat had is context, as in a chat without images."""
+        if not isinstance(content, Chat):
+            return [{"role": "user", "content": ""}, {"role": "assistant", "content": content}]
+        first, *others = content.messages
+        if first["role"] == "system" and first["content"] in self._system_prompts:
+            whole = self.tokenizer.encode(first["content"], is_chat=True)
+            if len(kept := opening_context(whole, self.length)) < len(whole):
+                first = first | {"content": self.tokenizer.decode(kept)}
+            # Its first and last tokens may merge with the template's.
+            inner = self.tokenizer.encode(first["content"].strip(), is_chat=True)[1:-1]
+            if len(inner) >= FEWEST_CHAT_TOKENS:
+                self._repeated.add(tuple(inner))
+        elif first["role"] == "system":
+            self._system_prompts.add(first["content"])
+        if not self.tokenizer.inner.chat_template:
+            return [first, *others]
+        return as_template_reads(self.tokenizer.inner, [first, *others], content.tools)
+
+    def _unscored(self, ids: np.ndarray) -> dict[bytes, list[Span]]:
+        row = tuple(ids.tolist())
+        spans = [
+            (start, min(start + len(prompt), len(row)))
+            for prompt in sorted(self._repeated)
+            for start in np.flatnonzero(ids[:-FEWEST_CHAT_TOKENS] == prompt[0]).tolist()
+            if row[start : start + len(prompt)] == prompt[: len(row) - start]
+        ]
+        return {ids.tobytes(): spans} if spans else {}
 
     def _tokens(self, chat: Illustrated) -> tuple[np.ndarray, int]:
         """Its ids, and how many of them it takes to hold every image."""
@@ -86,26 +126,21 @@ class ImageChats:
 
 
 def _with_images(
-    row: Row, content: Content, found: list[tuple[int | None, bytes]]
+    row: Row, messages: list[dict[str, Any]], found: list[tuple[int | None, bytes]]
 ) -> tuple[list[dict[str, Any]], tuple[bytes, ...]]:
     """Messages as processors read them, with images before a turn's text, and those in order."""
-    caption: list[dict[str, Any]] = [
-        {"role": "user", "content": ""},
-        {"role": "assistant", "content": content},
-    ]
-    messages = content.messages if isinstance(content, Chat) else caption
     first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     # A system prompt from another column comes before the row's own messages.
     added = len(messages) - len(list(messages_in(row.value)))
     turns = [first if turn is None or added not in (0, 1) else turn + added for turn, _ in found]
     rendered = [
-        message
-        | {
-            "content": [
-                *[{"type": "image"}] * turns.count(number),
-                {"type": "text", "text": str(message["content"]).replace(PLACEHOLDER, "").strip()},
-            ]
-        }
+        message | {"content": [*[{"type": "image"}] * turns.count(number), *_parts(message)]}
         for number, message in enumerate(messages)
     ]
     return rendered, tuple(found[i][1] for i in sorted(range(len(found)), key=turns.__getitem__))
+
+
+def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message["content"]
+    *traces, text = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return [*traces, text | {"text": text["text"].replace(PLACEHOLDER, "").strip()}]

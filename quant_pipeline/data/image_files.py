@@ -24,6 +24,11 @@ _BASE64 = re.compile(r"(?:data:[^,]*;base64,)?([A-Za-z0-9+/\s]{64,}=*)\s*")
 class Unusable(Exception):
     """Why a row's images can't be used. Its text still is."""
 
+    def __init__(self, reason: str, detail: str = "") -> None:
+        """The reason is published. Only the terminal shows the detail, which may name a file."""
+        super().__init__(reason)
+        self.reason, self.detail = reason, detail
+
 
 def image_references(row: Any) -> list[tuple[int | None, Any]]:
     """Each image, after the number of the row's message that it belongs to, if one is known."""
@@ -40,7 +45,23 @@ def image_references(row: Any) -> list[tuple[int | None, Any]]:
 
 
 def read_image(reference: Any, folder: Location | None) -> bytes:
-    """`folder` is that of the data file. A hub data set has none, and so can't name paths."""
+    if isinstance(image := locate_image(reference, folder), bytes):
+        return image
+    try:
+        if not image.is_file():
+            raise Unusable("there is no file for an image", str(image))
+        if image.stat().st_size > MAX_IMAGE_BYTES:
+            raise Unusable(f"an image is over {MAX_IMAGE_BYTES >> 20} MB", str(image))
+        return image.read_bytes()
+    except (OSError, ValueError):
+        raise Unusable("an image's file can't be read", str(image)) from None
+
+
+def locate_image(reference: Any, folder: Location | None) -> bytes | Location:
+    """The image itself if the row holds it, or else the file that the row names.
+
+    `folder` is that of the data file. A hub data set has none, and so can't name paths.
+    """
     if isinstance(reference, bytes):
         return reference
     if not isinstance(reference, str):
@@ -57,14 +78,7 @@ def read_image(reference: Any, folder: Location | None) -> bytes:
     leaves_folder = name.startswith("/") or ".." in PurePosixPath(name).parts
     if folder is None or (leaves_folder and not isinstance(folder, Path)):
         raise Unusable("an image is a path outside the data set")
-    try:
-        if not (file := folder / name).is_file():
-            raise Unusable(f"there is no file {name[:80]} in {folder}")
-        if file.stat().st_size > MAX_IMAGE_BYTES:
-            raise Unusable(f"the image {name[:80]} is over {MAX_IMAGE_BYTES >> 20} MB")
-        return file.read_bytes()
-    except (OSError, ValueError):
-        raise Unusable(f"the image {name[:80]} can't be read from {folder}") from None
+    return folder / name
 
 
 def _under_image_keys(record: Any) -> Iterator[Any]:

@@ -1,13 +1,16 @@
 """Deals bundles out to the calibration, search and held-out parts, a whole document at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from quant_pipeline.data.packing import Bundle
+
+if TYPE_CHECKING:
+    from quant_pipeline.models.unscored import Span
 
 T = TypeVar("T")
 MAX_SCORING_SEQUENCES = 16
@@ -19,6 +22,8 @@ class Part:
     fingerprints: frozenset[bytes]
     # Those of its sequences that have images.
     illustrated: tuple[Bundle, ...] = ()
+    # Where its sequences hold a shared prefix, by the number of the sequence.
+    unscored: "dict[int, list[Span]]" = field(default_factory=dict)
 
 
 def part_sizes(samples: int) -> dict[str, int]:
@@ -82,4 +87,6 @@ def _take(bundles: list[Bundle], skip: int, count: int) -> Part:
     taken = list(islice(windows, skip, skip + count))
     fingerprints = frozenset(f for _, bundle in taken for f in bundle.fingerprints)
     illustrated = tuple(bundle for _, bundle in taken if bundle.illustrated)
-    return Part([sequence for sequence, _ in taken], fingerprints, illustrated)
+    spans = (bundle.unscored.get(sequence.tobytes()) for sequence, bundle in taken)
+    unscored = {number: own for number, own in enumerate(spans) if own}
+    return Part([sequence for sequence, _ in taken], fingerprints, illustrated, unscored)

@@ -1,5 +1,6 @@
 """What every reader yields, and how the names in it are compared."""
 
+import re
 import unicodedata
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ class Row(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.file}, {self.position}"
+
+
+def quoted_name(name: Any) -> str:
+    """A key's name for a finding. Findings are published, so anything like text is withheld."""
+    return f"`{name}`" if re.fullmatch(r"[A-Za-z_][\w-]{0,39}", str(name)) else "something else"
 
 
 def fold(name: Any) -> str:

@@ -1,47 +1,35 @@
 """The model's tokenizer and chat template, as calibration needs them."""
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import datetime
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
+from quant_pipeline.checkpoint.files import read_object
 from quant_pipeline.data.chats import Chat
-from quant_pipeline.data.documents import Document, Unrenderable
+from quant_pipeline.data.documents import Document
+from quant_pipeline.data.mistral import complete_tekken
+from quant_pipeline.data.templates import Rendered, render_chat
 from quant_pipeline.data.token_ids import TokenIds
 from quant_pipeline.errors import Refusal
 
 # Cutting text changes only the last few tokens before the cut.
 UNSETTLED_TOKENS = 64
-# Some templates print today's date, which would change the tokens every day.
-FIXED_DATE = datetime(2025, 1, 1)
-PROBE = "Is this shown?"
+# Where a processor keeps a chat template that the tokenizer doesn't load.
+PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
 
 
-def as_template_reads(tokenizer: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A vision-language model's template may take only lists of parts, and drop a plain string."""
-    if _keeps_strings(tokenizer.get_chat_template()):
-        return messages
-    return [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
-
-
-@cache
-def _keeps_strings(template: str) -> bool:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    def shows(content: Any) -> bool:
-        with suppress(TemplateError, TypeError, ValueError):
-            chat = [{"role": "user", "content": content}]
-            return PROBE in render_jinja_template([chat], chat_template=template)[0][0]
-        return False
-
-    return shows(PROBE) or not shows([{"type": "text", "text": PROBE}])
+def _use_processor_template(tokenizer: Any, source: Path) -> None:
+    """vLLM prefers the processor's template to the tokenizer's, unless the chat has tools."""
+    files = (source / name for name in PROCESSOR_TEMPLATES if (source / name).is_file())
+    template = next(filter(None, (read_object(file).get("chat_template") for file in files)), None)
+    if isinstance(template, str) and not (source / "chat_template.jinja").is_file():
+        own = tokenizer.chat_template or template
+        named = own if isinstance(own, dict) else {"default": own}
+        for_tools = named.get("tool_use") or named.get("default", template)
+        tokenizer.chat_template = {"default": template, "tool_use": for_tools}
 
 
 class Tokenizer:
@@ -49,9 +37,12 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self.inner = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            # Left to itself, transformers picks another class where mistral-common is installed.
+            self.inner = AutoTokenizer.from_pretrained(
+                source, trust_remote_code=trust_remote_code, mistral_format=False
+            )
             probe = self.inner("a", add_special_tokens=False).input_ids
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError) as error:
             if "trust_remote_code" in str(error):
                 cause = "The model's tokenizer needs its own code."
                 raise Refusal(cause, "Read that code, then pass --trust-remote-code.") from error
@@ -61,30 +52,30 @@ class Tokenizer:
             ) from error
         if not probe:
             raise Refusal("The model has no tokenizer files.", "Save its tokenizer beside it.")
+        _use_processor_template(self.inner, source)
+        complete_tekken(self.inner, source)
         marked = self.inner("a").input_ids
         # What the tokenizer puts before any text: a start token, or nothing.
         self.start: list[int] = marked[: marked.index(probe[0])]
         self.newline: list[int] = self.inner("\n", add_special_tokens=False).input_ids
 
-    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str | None:
+    def render(self, chat: Chat, add_generation_prompt: bool = False) -> Rendered | None:
         """None if the model has no chat template."""
         if not self.inner.chat_template:
             return None
-        try:
-            return str(
-                self.inner.apply_chat_template(
-                    as_template_reads(self.inner, chat.messages),
-                    tools=[*chat.tools] if chat.tools else None,
-                    tokenize=False,
-                    add_generation_prompt=add_generation_prompt,
-                    strftime_now=FIXED_DATE.strftime,
-                )
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise Unrenderable(re.sub(r"\s+", " ", str(error))[:80]) from error
+        return render_chat(self.inner, chat, add_generation_prompt)
 
     def encode(self, text: str, is_chat: bool) -> list[int]:
-        return list(self.inner(text, add_special_tokens=not is_chat, verbose=False).input_ids)
+        """A chat gets only the special tokens that its template wrote, as in vLLM."""
+        ids = list(self.inner(text, add_special_tokens=not is_chat, verbose=False).input_ids)
+        # A text column may hold chats that were rendered already, start token and all.
+        doubled = not is_chat and ids[: 2 * len(self.start)] == 2 * self.start
+        return ids[len(self.start) :] if doubled else ids
+
+    def window_start(self, document: Document, opening: list[int]) -> list[int]:
+        """What a document's later windows begin with. Some models leave it to their template."""
+        written = document.is_chat and "bos_token" in str(self.inner.chat_template)
+        return opening[:1] if written and opening[0] == self.inner.bos_token_id else self.start
 
     def stream(self, document: Document, first: int) -> Iterator[int]:
         """A document's ids. Only as much is tokenized as is read, beginning with about `first`."""
@@ -105,6 +96,10 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self.inner.decode(ids))
+
+    @cached_property
+    def special(self) -> frozenset[int]:
+        return frozenset(self.inner.added_tokens_decoder)
 
     @cached_property
     def _last_id(self) -> int:

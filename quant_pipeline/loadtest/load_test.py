@@ -27,6 +27,7 @@ from quant_pipeline.loadtest.verdict import give_verdict, join
 from quant_pipeline.models.images import load_images
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.models.unscored import load_unscored
 from quant_pipeline.request import Request
 
 
@@ -51,7 +52,8 @@ def load_test(
     A rehearsal times nothing, and sets no limit on quality, which means nothing in a twin.
     """
     images = load_images(source, dataset)
-    model, plan = StreamedModel(source, device, images=images), Codes(codes, device=device)
+    model = StreamedModel(source, device, images=images, unscored=load_unscored(dataset))
+    plan = Codes(codes, device=device)
     runners = {name: runners_for(name, request, launchers, model.source_bytes) for name in layouts}
     embedded = next((engine for engine in runners if runners[engine].embedded), None)
     if embedded:

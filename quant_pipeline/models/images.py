@@ -58,12 +58,14 @@ class Processor:
                 "Save the processor beside the weights, and install any library that it names.",
             ) from error
 
-    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool = False, **variables: Any
+    ) -> str:
         """A message's content is a list of parts, of the types `text` and `image`."""
         template = self.inner if self.inner.chat_template else self.inner.tokenizer
         return str(
             template.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **variables
             )
         )
 
@@ -99,7 +101,11 @@ def save_images(folder: Path, sequences: Sequence[tuple[Tensor, Illustrated]]) -
         names = [hashlib.sha256(file).hexdigest() for file in chats.files]
         for name, file in zip(names, chats.files, strict=True):
             (folder / FOLDER / name).write_bytes(file)
-        index[_key(tokens)] = {"text": chats.text, "files": names, "reduction": chats.reduction}
+        index[sequence_key(tokens)] = {
+            "text": chats.text,
+            "files": names,
+            "reduction": chats.reduction,
+        }
     (folder / FOLDER / INDEX).write_text(json.dumps(index))
 
 
@@ -114,10 +120,10 @@ class Images:
         self.processor = Processor(source)
 
     def __contains__(self, tokens: Tensor) -> bool:
-        return _key(tokens) in self._index
+        return sequence_key(tokens) in self._index
 
     def chats(self, tokens: Tensor) -> Illustrated:
-        entry = self._index[_key(tokens)]
+        entry = self._index[sequence_key(tokens)]
         files = tuple((self.dataset / FOLDER / name).read_bytes() for name in entry["files"])
         return Illustrated(entry["text"], files, entry["reduction"])
 
@@ -151,5 +157,5 @@ def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tenso
     return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
 
-def _key(tokens: Tensor) -> str:
+def sequence_key(tokens: Tensor) -> str:
     return hashlib.sha256(tokens.long().cpu().numpy().tobytes()).hexdigest()

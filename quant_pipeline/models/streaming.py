@@ -21,6 +21,7 @@ from quant_pipeline.models.layer import Batch, Head, HiddenStates, Layer, Overla
 from quant_pipeline.models.memory import keep, sequences_in_a_batch
 from quant_pipeline.models.skeleton import decoder_layers, output_head, text_model
 from quant_pipeline.models.source import Source
+from quant_pipeline.models.unscored import Unscored, mask_unscored
 
 
 class Stop(Exception):
@@ -34,9 +35,10 @@ class StreamedModel(Source):
         device: str,
         tensors: Mapping[str, Tensor] | None = None,
         images: Images | None = None,
+        unscored: Unscored | None = None,
     ) -> None:
         super().__init__(folder, tensors, device)
-        self.images = images
+        self.images, self.unscored = images, unscored
         self._stack, self.layers = decoder_layers(self.skeleton)
         self._seen: dict[bytes, Batch] = {}
         self._batch_sizes: dict[int, int] = {}
@@ -87,8 +89,9 @@ class StreamedModel(Source):
         return HiddenStates(batches)
 
     def labels(self, tokens: Tensor) -> Tensor:
-        """The tokens, with -1 for an image's: no model is trained to predict those."""
-        return self.images.masked(tokens) if self.images else tokens
+        """One sequence's tokens, with -1 for the unscored ones: images and shared prefixes."""
+        labels = self.images.masked(tokens) if self.images else tokens
+        return mask_unscored(labels, tokens, self.unscored) if self.unscored else labels
 
     def logits(self, tokens: Tensor, hidden: Tensor, head: Head | None = None) -> Tensor:
         """The model's own ending, after the last layer: norm, head and any scaling or capping."""

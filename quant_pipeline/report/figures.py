@@ -129,6 +129,8 @@ def how_measured(request: Request, facts: Facts) -> str:
         original = f"the source as released (its {method} weights, with inputs unrounded)"
     if images := dataset.get("images", {}).get("held_out"):
         notes = f" The text has {images} images, whose own tokens are not scored."
+    if shared := dataset.get("prefix_tokens", {}).get("held_out"):
+        notes += f" {shared:,} tokens are a prefix that documents share, and are not scored."
     if kept := facts.get("calibration", {}).get("kept_as_released"):
         notes += f" {kept:,} linear layers keep the source's own codes."
     return f"Measured against {original} on {amount}{text}, {by}. KL is in nats a token.{notes}"

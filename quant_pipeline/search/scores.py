@@ -15,6 +15,7 @@ from quant_pipeline.models.images import load_images
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.models.unscored import load_unscored
 from quant_pipeline.request import Request
 from quant_pipeline.search.checks import check_loss, search_checks
 from quant_pipeline.search.fisher import Sensitivity, streamed_sensitivity
@@ -38,7 +39,9 @@ class Scores:
 def score(
     request: Request, source: Path, dataset: Path, codes: Path, out: Path, device: str
 ) -> Outcome:
-    model = StreamedModel(source, device, images=load_images(source, dataset))
+    model = StreamedModel(
+        source, device, images=load_images(source, dataset), unscored=load_unscored(dataset)
+    )
     calibrated = Codes(codes, device=device)
     space, tokens = Space(model.inventory, calibrated.recipe), load_tokens(dataset, "search")
     if request.scorer == "auto_quantize":

@@ -15,6 +15,7 @@ from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.models.unscored import load_unscored
 from quant_pipeline.request import Request
 from quant_pipeline.search import max_kl
 from quant_pipeline.search.checks import (
@@ -43,7 +44,9 @@ def search(
     """`aim` is a lower KL than `max_kl`, where an engine has found a plan over that limit."""
     calibrated = Codes(codes, device=device)
     if scores is not None and (request.bits is not None or request.max_kl is not None):
-        model = StreamedModel(source, device, images=load_images(source, dataset))
+        model = StreamedModel(
+            source, device, images=load_images(source, dataset), unscored=load_unscored(dataset)
+        )
         return _search_mixed(request, model, dataset, calibrated, scores, out, aim)
     space = Space(take_inventory(source), calibrated.recipe)
     calibrated.with_plan(space.uniform).save(out)

@@ -148,6 +148,27 @@ def test_the_identity_follows_content_and_not_the_method(model, tmp_path, monkey
     assert identity(model, path) == large != identity(model, write_jsonl(path, ["Three"]))
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["additional_chat_templates/tool_use.jinja", "source.spm", "bpe.codes", "tekken.json"],
+)
+def test_the_identity_follows_every_file_of_the_tokenizer(model, tmp_path, name):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    (file := folder / name).parent.mkdir(exist_ok=True)
+    file.write_text("{}")
+    first = identity(folder, "self")
+    (folder / "README.md").write_text("A model card.")
+    assert identity(folder, "self") == first
+    file.write_text("{ }")
+    assert identity(folder, "self") != first
+
+
+def test_one_document_is_not_advised_a_lower_length(build, tmp_path):
+    outcome, _ = build(write_jsonl(tmp_path / "a.jsonl", stories(1, words=200)))
+    assert "--length" not in errors(outcome, "enough_real_tokens")[0].fix
+
+
 def test_the_identity_refuses_at_once(model, tmp_path):
     for missing in (tmp_path / "absent", "data/absent.jsonl"):
         with pytest.raises(Refusal, match="doesn't exist"):

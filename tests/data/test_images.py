@@ -15,13 +15,15 @@ import transformers
 from PIL import Image
 
 from quant_pipeline import api
-from quant_pipeline.data.dataset import build_dataset, load_tokens
+from quant_pipeline.data.dataset import build_dataset, dataset_identity, load_tokens
+from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.models.driver import run_model
 from quant_pipeline.models.evaluation import compare
 from quant_pipeline.models.images import load_images
 from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.models.unscored import load_unscored, mask_unscored
 from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
 from tests.data.helpers import write_jsonl
 from tests.rehearsal.model_types import real_config
@@ -131,6 +133,9 @@ def test_an_image_that_cannot_be_used_leaves_its_text(model, tmp_path, image, wo
     outcome, _ = build(model, write(tmp_path, lambda i: chat(i, {"type": "image", "url": image})))
     (finding,) = outcome.findings
     assert finding.severity == "warning" and words in finding.message
+    assert image not in str(outcome).replace(finding.subject, "") and str(tmp_path) not in str(
+        outcome
+    )
     assert "images" not in outcome.facts and outcome.facts["samples"] == 4
 
 
@@ -142,8 +147,34 @@ def test_an_image_takes_fewer_tiles_in_a_short_sequence(model, tmp_path):
 
 
 def test_a_template_that_takes_only_parts_keeps_plain_text(model, tmp_path):
-    outcome, _ = build(model, write(tmp_path, chat))
-    assert answer(0) in outcome.facts["examples"][0]
+    _, dataset = build(model, write(tmp_path, chat))
+    assert answer(0) in Tokenizer(model).decode(load_tokens(dataset, "calibration")[0].tolist())
+
+
+def test_the_identity_follows_the_bytes_of_named_images(model, tmp_path):
+    file, picture = write(tmp_path, SHAPES["llava"]), tmp_path / "pictures" / "3.png"
+
+    def pin():
+        return dataset_identity(api.Options(calibration=[file], **SIZE), model)["calibration"][0]
+
+    first = pin()
+    picture.write_bytes(png(3))
+    (tmp_path / "pictures" / "unnamed.png").write_bytes(png(0))
+    assert pin() == first
+    picture.write_bytes(png(99))
+    changed = pin()
+    picture.unlink()
+    assert len({one["images"] for one in (first, changed, pin())}) == 3
+
+
+def test_a_shared_system_prompt_is_context_beside_images_too(model, tmp_path):
+    file = write(tmp_path, lambda i: SHAPES["pair"](i) | {"system": "QZ" * 40})
+    outcome, dataset = build(model, file, length=192)
+    assert outcome.findings == [] and outcome.facts["images"]["held_out"]
+    for row in load_tokens(dataset, "held_out"):
+        labels = mask_unscored(row, row, load_unscored(dataset))
+        whole, scored = (Tokenizer(model).decode(ids.tolist()) for ids in (row, row[labels >= 0]))
+        assert "QZ" * 8 in whole and "QZ" * 30 not in whole and "QZ" * 8 not in scored
 
 
 def distance_from_whole(folder, tokens, images, inputs):

@@ -53,4 +53,5 @@ def test_empty_columns_and_talk_of_images_are_no_images(build, tmp_path):
         for text in stories(8)
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert build(tmp_path / "a.parquet")[0].findings == []
+    (finding,) = build(tmp_path / "a.parquet")[0].findings
+    assert finding.message.endswith("left them out: `tools` (8).")

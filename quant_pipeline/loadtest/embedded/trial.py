@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.encoded import released_as
-from quant_pipeline.data.tokenizer import as_template_reads
+from quant_pipeline.data.templates import as_template_reads
 from quant_pipeline.facts import EngineFacts
 from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.loadtest.checks import (

@@ -1,0 +1,222 @@
+"""Renders a chat as a server would, and finds what the model's chat template leaves out of it."""
+
+import inspect
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cache
+from typing import Any
+
+from jinja2 import TemplateError
+
+from quant_pipeline.data.chats import KNOWN_ROLES, TRACE, Chat, Message
+from quant_pipeline.data.rows import quoted_name
+
+# Some templates print today's date, which would change the tokens every day.
+FIXED_DATE = datetime(2025, 1, 1)
+PROBE = "Is this shown?"
+# vLLM gives a template the trace under both of the first keys. gpt-oss reads `thinking`, and
+# Mistral's templates read a content part.
+AS_PART = ("content",)
+TRACE_PLACES = (("reasoning", TRACE), ("thinking",), ("thought",), AS_PART)
+THINK, END_THINK = "<think>", "</think>"
+TRACES, TOOL_CALLS, TOOLS = "reasoning traces", "tool calls", "`tools`"
+EARLIER_TRACES = "reasoning traces of earlier turns"
+_RENDERING_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
+_MARK = "QuantPipelineMark{}End"
+
+
+class Unrenderable(Exception):
+    """The model's chat template rejects a chat, such as one whose roles don't alternate."""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    # How many of each part of the chat are not in the text.
+    left_out: Counter[str] = field(default_factory=Counter)
+
+
+def render_chat(tokenizer: Any, chat: Chat, add_generation_prompt: bool = False) -> Rendered:
+    def render(variant: Chat) -> str:
+        return _render(tokenizer, variant, add_generation_prompt)
+
+    try:
+        text = render(chat)
+    except _RENDERING_ERRORS as error:
+        raise Unrenderable(" ".join(str(error).split())[:80]) from error
+    left_out: Counter[str] = Counter()
+    # A template that rejects the altered chat has read what was altered.
+    with suppress(*_RENDERING_ERRORS):
+        marked, kinds = _with_marks(chat)
+        shown = set(re.findall(_MARK.format(r"\d+"), render(marked)))
+        left_out.update(kind for mark, kind in kinds.items() if mark not in shown)
+    for kind, count, variant in _without_each_field(chat):
+        with suppress(*_RENDERING_ERRORS):
+            if render(variant) == text:
+                left_out[kind] = count
+    template = tokenizer.get_chat_template(tools=chat.tools)
+    for name in chat.variables.keys() - template_variables(template, chat).keys():
+        left_out[f"template variables named {quoted_name(name)}"] = 1
+    return Rendered(text, left_out)
+
+
+def as_template_reads(tokenizer: Any, messages: list[Message], tools: Any = None) -> list[Message]:
+    """The messages, with their roles, traces and contents in the form that this template takes."""
+    template = tokenizer.get_chat_template(tools=tools)
+    if not re.search("""["']developer["']""", template):
+        messages = _developer_as_system(messages)
+    return [_message_for(template, message) for message in messages]
+
+
+def template_variables(template: str, chat: Chat) -> dict[str, Any]:
+    """A row may set the variables that the template reads, but not how it is applied."""
+    own = {
+        name: value
+        for name, value in chat.variables.items()
+        if name not in _reserved_names() and re.search(rf"\b{re.escape(name)}\b", template)
+    }
+    return own | {"tools": chat.tools, "strftime_now": FIXED_DATE.strftime}
+
+
+def _render(tokenizer: Any, chat: Chat, add_generation_prompt: bool) -> str:
+    template = tokenizer.get_chat_template(tools=chat.tools)
+
+    def apply(messages: list[Message]) -> str:
+        return str(
+            tokenizer.apply_chat_template(
+                as_template_reads(tokenizer, messages, chat.tools),
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **template_variables(template, chat),
+            )
+        )
+
+    text = apply(chat.messages)
+    trace, answer = _trace_and_answer(last := chat.messages[-1])
+    if not trace or trace in text or (THINK not in template and END_THINK not in template):
+        return text
+    # DeepSeek-R1's template has no place for the last turn's trace, since it only ever renders
+    # prompts. The engine still runs those tokens as the model writes them, so they are put back.
+    mark = _MARK.format("")
+    bare = {key: value for key, value in last.items() if key != TRACE}
+    text = apply([*chat.messages[:-1], bare | {"content": mark + answer}])
+    empty_block = rf"({THINK}\s*)?({END_THINK}\s*)?{mark}"
+    return re.sub(empty_block, lambda _: f"{THINK}\n{trace}\n{END_THINK}\n\n", text)
+
+
+def _trace_and_answer(message: Message) -> tuple[str, str]:
+    """An assistant's trace is under its own key, or written into the content between tags."""
+    if message["role"] != "assistant":
+        return "", message["content"]
+    inline, tag, answer = message["content"].rpartition(END_THINK)
+    trace = message.get(TRACE) or inline.strip().removeprefix(THINK)
+    return trace.strip(), answer.lstrip("\n") if tag else answer
+
+
+def _message_for(template: str, message: Message) -> Message:
+    adapted = {key: value for key, value in message.items() if key != TRACE}
+    trace = message.get(TRACE)
+    place = _trace_place(template) if trace else ()
+    if place == AS_PART or not _keeps_strings(template):
+        adapted["content"] = [{"type": "text", "text": message["content"]}]
+    return _with_trace(adapted, place, trace)
+
+
+def _with_trace(message: Message, place: tuple[str, ...], trace: Any) -> Message:
+    if place == AS_PART:
+        return message | {"content": [{"type": "thinking", "thinking": trace}, *message["content"]]}
+    return message | dict.fromkeys(place, trace)
+
+
+@cache
+def _trace_place(template: str) -> tuple[str, ...]:
+    for place in TRACE_PLACES:
+        as_parts = place == AS_PART or not _keeps_strings(template)
+        question = "Why?" if _keeps_strings(template) else [{"type": "text", "text": "Why?"}]
+        answer = [{"type": "text", "text": "Because."}] if as_parts else "Because."
+        turn = _with_trace({"role": "assistant", "content": answer}, place, PROBE)
+        text = _probe(template, [{"role": "user", "content": question}, turn])
+        # A template that knows no parts prints the list as Python does.
+        if PROBE in text and repr(PROBE) not in text:
+            return place
+    return TRACE_PLACES[0]
+
+
+@cache
+def _keeps_strings(template: str) -> bool:
+    """A vision-language model's template may take only lists of parts, and drop a plain string."""
+    plain, parts = (
+        PROBE in _probe(template, [{"role": "user", "content": content}])
+        for content in (PROBE, [{"type": "text", "text": PROBE}])
+    )
+    return plain or not parts
+
+
+def _probe(template: str, messages: list[Message]) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    with suppress(*_RENDERING_ERRORS):
+        tokens: dict[str, Any] = {"bos_token": "", "eos_token": ""}
+        return str(render_jinja_template([messages], chat_template=template, **tokens)[0][0])
+    return ""
+
+
+@cache
+def _reserved_names() -> set[str]:
+    from transformers import PreTrainedTokenizerBase
+
+    parameters = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    return {*parameters, "messages", "conversations"} - {"documents"}
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    """As vLLM does, this merges them with any system messages into one that comes first."""
+    if not any(message["role"] == "developer" for message in messages):
+        return messages
+    roles = ("system", "developer")
+    system = "\n\n".join(one["content"] for one in messages if one["role"] in roles)
+    others = (message for message in messages if message["role"] not in roles)
+    return [{"role": "system", "content": system}, *others]
+
+
+def _with_marks(chat: Chat) -> tuple[Chat, dict[str, str]]:
+    """The chat with a distinct mark in each text, trace and tool call, and what each mark is in."""
+    kinds: dict[str, str] = {}
+
+    def mark(kind: str) -> str:
+        kinds[made := _MARK.format(len(kinds))] = kind
+        return made
+
+    questions = [number for number, one in enumerate(chat.messages) if one["role"] == "user"]
+    messages = [dict(message) for message in chat.messages]
+    for number, message in enumerate(messages):
+        traces = EARLIER_TRACES if number < max(questions, default=0) else TRACES
+        trace, answer = _trace_and_answer(message)
+        if TRACE in message:
+            message[TRACE] += mark(traces)
+        elif trace:
+            message["content"] = message["content"].replace(END_THINK, mark(traces) + END_THINK, 1)
+        if answer.strip():
+            role = message["role"] if message["role"] in KNOWN_ROLES else "other"
+            message["content"] += mark(f"{role} messages")
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                call | {"function": function | {"name": f"{function['name']}{mark(TOOL_CALLS)}"}}
+                for call in message["tool_calls"]
+                for function in [call["function"]]
+            ]
+    return replace(chat, messages=messages), kinds
+
+
+def _without_each_field(chat: Chat) -> Iterator[tuple[str, int, Chat]]:
+    """Fields that can't carry a mark are read if the text changes without them."""
+    if chat.tools:
+        yield TOOLS, len(chat.tools), replace(chat, tools=None)
+    for key in ("name", "tool_call_id"):
+        if count := sum(key in message for message in chat.messages):
+            messages = [{k: v for k, v in one.items() if k != key} for one in chat.messages]
+            yield f"message fields named `{key}`", count, replace(chat, messages=messages)
