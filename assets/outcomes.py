@@ -13,6 +13,8 @@ MESSAGE_TAG = "quant-pipeline/message"
 REVISION_TAG = "quant-pipeline/revision"
 # The run came from the command line or from Python, and not from Dagster.
 TYPED_TAG = "quant-pipeline/typed"
+# The names of the options that the run took from a recipe.yaml, separated by spaces.
+RECORDED_TAG = "quant-pipeline/from-recipe"
 # The status of a run that passed every check, and moved no pointer.
 TRIAL = "trial"
 

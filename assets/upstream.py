@@ -5,7 +5,7 @@ from typing import Any, cast
 import dagster as dg
 
 from quant_pipeline.assets.metadata import CHAIN
-from quant_pipeline.assets.outcomes import REVISION_TAG
+from quant_pipeline.assets.outcomes import RECORDED_TAG, REVISION_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.dagster_private import materializations, tag_run
@@ -22,7 +22,8 @@ def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain
         model, format = parse_partition(context.partition_key)
         pinned = pin_model(services.hub, model, options.revision, format)
         tag_run(context, {REVISION_TAG: pinned.revision})
-        return start_chain(services.hub, model, pinned.revision, format, options.given())
+        recorded = context.run.tags.get(RECORDED_TAG, "").split()
+        return start_chain(services.hub, model, pinned.revision, format, options.given(), recorded)
 
     # This run's own comes first, as another may be working on the partition with other options.
     own = materializations(context.instance, context.run.run_id).get(upstream.to_user_string())

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import dagster as dg
 from quant_pipeline import rules
 from quant_pipeline.assets.jobs import console_level, quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
-from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG, TRIAL, TYPED_TAG
+from quant_pipeline.assets.outcomes import MESSAGE_TAG, RECORDED_TAG, STATUS_TAG, TRIAL, TYPED_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
 from quant_pipeline.devices.faults import machine_fault
@@ -38,9 +38,17 @@ INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 
 
 def run_partition(
-    model: ModelRef, format: str, options: Options, store: Store, output: Path | str | None = None
+    model: ModelRef,
+    format: str,
+    options: Options,
+    store: Store,
+    output: Path | str | None = None,
+    recorded: Collection[str] = (),
 ) -> Result:
-    """Run the five assets for one model and format. Options left unset come from the watch list."""
+    """Run the five assets for one model and format. Options left unset come from the watch list.
+
+    `recorded` names the options that come from a `recipe.yaml`.
+    """
     if output:
         options = parse_options(options.model_dump(exclude_unset=True) | {"output": str(output)})
     key = partition_key(model.name, format)
@@ -52,13 +60,16 @@ def run_partition(
         free_dead_runs(instance)
         if slot_holders(instance):
             # The first step would refuse these mistakes too, but only after waiting for its slot.
-            request = settle_request(model, format, given, fetch_config)
+            request = settle_request(model, format, given, fetch_config, recorded)
             refuse_mistakes(request, fetch_config(model), EnginesResource().launchers())
             announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)
         job = defs.get_repository_def().get_job(quantize_job.name)
+        tags = {TYPED_TAG: "true"} | (
+            {RECORDED_TAG: " ".join(sorted(recorded))} if recorded else {}
+        )
         run = job.execute_in_process(
-            config, instance, partition_key=key, raise_on_error=False, tags={TYPED_TAG: "true"}
+            config, instance, partition_key=key, raise_on_error=False, tags=tags
         )
         steps = materializations(instance, run.run_id)
 

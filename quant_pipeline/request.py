@@ -163,7 +163,9 @@ class Options(BaseModel):
     )
     trust_remote_code: bool = Field(default=False, description="Let the model's own code run.")
     promote: bool = Field(
-        default=False, description="Move a watched model's published pointer to this result."
+        default=False,
+        description="Publish the result even if a limit is undecided, or if the model is watched "
+        "with other options. A check that failed still stops it.",
     )
     trial: bool = Field(default=False, description="Make and check it, but move no pointer.")
     output: str | None = Field(
@@ -322,6 +324,10 @@ def with_stored_fold(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def parse_options(values: Mapping[str, Any]) -> Options:
     """Options from what a user gave, or a refusal that names the first mistake."""
+    for name, value in values.items():
+        # An unset shell variable gives this, and `--min-recovery ""` must not drop the gate.
+        if name in Options.model_fields and value in ("", ("",)):
+            raise Refusal(f"{flag(name)} is empty.", "Give it a value, or leave it out.")
     try:
         return Options.model_validate(values)
     except ValidationError as error:

@@ -130,7 +130,7 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
 def _was_typed(name: str, value: Any) -> bool:
     """A plain flag is false when it is left out, but one with a `--no-` form is then None."""
     has_no_form = Options.model_fields[name].annotation == bool | None
-    return value is not None if has_no_form else bool(value)
+    return value is not None if has_no_form else value not in (None, False, ())
 
 
 def _option(name: str, field: FieldInfo) -> Callable[..., Any]:

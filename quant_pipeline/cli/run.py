@@ -91,7 +91,9 @@ def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
         if invocation.format and invocation.formats != [recipe.format]:
             raise Refusal(f"The recipe is for {recipe.format}.", "Leave out --format.")
         model, options = recipe_request(recipe, path, invocation.model or None, invocation.options)
-        result = run_partition(model, parse_format(recipe.format), options, Store(invocation.store))
+        format, store = parse_format(recipe.format), Store(invocation.store)
+        recorded = recipe.options.keys() - invocation.options.keys()
+        result = run_partition(model, format, options, store, recorded=recorded)
     except Refusal as refusal:
         yield _refused(recipe.model, recipe.format, refusal)
         return

@@ -50,7 +50,9 @@ def _table(results: list[Result]) -> Table:
 
 def _status(result: Result) -> Text:
     text = Text("trial" if result.trial else result.status, STATUS_STYLES[result.status])
-    if result.checkpoints and any(one.rule == rules.TOO_FEW_ITEMS.id for one in result.findings):
+    errors = {one.rule for one in result.findings if one.severity == "error"}
+    undecided = any(one.rule == rules.TOO_FEW_ITEMS.id for one in result.findings)
+    if undecided and errors <= {rules.GATE_UNDECIDED.id}:
         text.append("\nundecided", "yellow")
     return text
 

@@ -21,6 +21,9 @@ from quant_pipeline.errors import Refusal, Unavailable
 
 logger = logging.getLogger(__name__)
 
+# What NVML says on a machine without an NVIDIA GPU.
+NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -35,8 +38,35 @@ class Gpu:
 
 def visible_gpus() -> list[Gpu]:
     """The GPUs that torch will see, read from the driver without starting CUDA."""
-    if version("torch").endswith("+cpu"):
-        return []
+    return [] if _torch_lacks_cuda() else _drivers_gpus()
+
+
+def refuse_unusable_gpus(device: str) -> None:
+    """`auto` means the CPU on a machine without a GPU, and not on one whose GPU can't be used."""
+    if device != "auto" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    on_cpu = "or use --device cpu, which by default calibrates on far less data."
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if error.value in NO_DRIVER:
+            return
+        raise Unavailable(
+            f"NVIDIA's driver is installed, but doesn't work ({error}).",
+            f"Repair it until `nvidia-smi` lists the GPUs, {on_cpu}",
+        ) from None
+    if _torch_lacks_cuda() and (gpus := _drivers_gpus()):
+        raise Unavailable(
+            f"This machine has a GPU ({gpus[0].name}), but torch is built without CUDA.",
+            f"Install a CUDA build of torch, {on_cpu}",
+        )
+
+
+def _torch_lacks_cuda() -> bool:
+    return version("torch").endswith("+cpu")
+
+
+def _drivers_gpus() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -83,10 +113,11 @@ def allowed_gpus(device: str) -> list[Gpu]:
     names = parse_devices(device)
     gpus = [] if names[0] == "cpu" else visible_gpus()
     numbers = [int(name.partition(":")[2]) for name in names if ":" in name]
-    if max(numbers, default=-1) >= len(gpus):
+    needed = 1 if names == ["all"] else max(numbers, default=-1) + 1
+    if needed > len(gpus):
         raise Refusal(
             f"--device {device} was asked for, but {len(gpus)} GPUs are visible to torch.",
-            "Check CUDA_VISIBLE_DEVICES and torch's build, or use --device auto.",
+            "Check CUDA_VISIBLE_DEVICES and torch's build, or use --device cpu.",
         )
     return [gpus[n] for n in numbers] if len(numbers) > 1 else gpus[max(numbers, default=0) :]
 
@@ -94,7 +125,7 @@ def allowed_gpus(device: str) -> list[Gpu]:
 def device_names(device: str) -> list[str]:
     """One for each rank that shares the work."""
     if device == "all":
-        return [gpu.device for gpu in visible_gpus()] or ["cpu"]
+        return [gpu.device for gpu in allowed_gpus(device)]
     return parse_devices(device)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import combinations, islice, product
 from typing import Any, TypeVar
 
-from quant_pipeline.engines.engine import CONTRACTS, parse_engine
+from quant_pipeline.engines.engine import CONTRACTS, ignores_rotation, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.pins import Pin
@@ -49,12 +49,13 @@ def _alternatives(request: Request, gpus: Iterable[str]) -> dict[str, list[Any]]
     chosen = request.engine
     fewer = [[*some] for n in range(len(chosen) - 1, 0, -1) for some in combinations(chosen, n)]
     names = {parse_engine(engine).name for engine in chosen}
+    others = (name for name in CONTRACTS if name not in names)
     defaults = {option: Request.model_fields[option].default for option in _DROPPABLE}
     return {
         "layer": _nearest_mixes(request.pins),
         "format": [name for name in FORMATS if name != request.format],
         **{key: [value] for key, value in defaults.items() if getattr(request, key) != value},
-        "engine": fewer + [[name] for name in CONTRACTS if name not in names],
+        "engine": fewer + [[name] for name in others if not ignores_rotation(name, request)],
         "gpu": [*dict.fromkeys(gpus), *(("h100", "b200") if request.gpu else ())],
     }
 

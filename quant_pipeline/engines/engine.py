@@ -8,6 +8,7 @@ from quant_pipeline.engines import sglang, transformers, trtllm, vllm
 from quant_pipeline.engines.contract import Contract
 from quant_pipeline.engines.server import Server
 from quant_pipeline.errors import Refusal
+from quant_pipeline.request import Options
 
 # A new engine is a file with a CONTRACT and a SERVER, and its name here.
 _ENGINES = (transformers, trtllm, vllm, sglang)
@@ -38,6 +39,11 @@ class Engine:
         """Whether its contract is of this very release. A build's suffix (+cu130) is no other."""
         named = self.version or self.contract.version
         return Version(Version(named).public) == Version(self.contract.version)
+
+
+def ignores_rotation(engine: Engine | str, options: Options) -> bool:
+    """Whether the checkpoint is rotated, and the engine doesn't apply that when users load it."""
+    return bool(options.rotate) and not SERVERS[parse_engine(engine).name].applies_rotations
 
 
 def parse_engine(text: str | Engine) -> Engine:

@@ -12,7 +12,7 @@ from quant_pipeline.engines.contract import (
     Serves,
     scheme_in,
 )
-from quant_pipeline.engines.engine import Engine, parse_engine
+from quant_pipeline.engines.engine import Engine, ignores_rotation, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.engines.mix import Mix
 from quant_pipeline.formats import FORMATS, SOURCE
@@ -186,6 +186,8 @@ def served_layouts(
         engine = parse_engine(text)
         if request.rotate and (reason := rotation_obstacle(engine, layout, request.tp)):
             raise Conflict(f"{engine} {reason}.", "")
+        if request.require_ran and ignores_rotation(engine, request):
+            raise Conflict(f"{engine} has to run, and ignores a rotation when users load it.", "")
         if reason := _cache_obstacle(engine, request, request.gpu):
             raise Conflict(f"{engine} {reason}.", "")
         if gpu := servers.get(engine.name):

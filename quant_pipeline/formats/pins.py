@@ -1,6 +1,7 @@
 """`--layer WHICH=FORMAT`: some layers, pinned to a format of their own."""
 
 import re
+import shlex
 from typing import NamedTuple
 
 from quant_pipeline.errors import Refusal
@@ -10,6 +11,8 @@ HEAD = "lm_head"
 ROLES = ("attention", "mlp", "experts", "shared_experts", HEAD)
 # What users call SOURCE.
 NONE = "none"
+# How compressed-tensors and llm-compressor mark a regular expression.
+REGEX = "re:"
 ENDS = re.compile(r"(first|last):([1-9][0-9]{0,5})")
 EXAMPLES = "Write it like experts=nvfp4, first:2=none or '*.down_proj=fp8'."
 
@@ -23,10 +26,28 @@ class Pin(NamedTuple):
         return f"{self.which}={NONE if self.format == SOURCE else self.format}"
 
 
+def globs_instead_of(regex: str) -> str:
+    """Advice for a `re:` pattern, with the globs that it stands for if it is a simple one."""
+    body = regex.removeprefix(REGEX).strip("^$")
+    choice = re.fullmatch(r"([^()]*)\((?:\?:)?([^()]*)\)([^()]*)", body)
+    before, choices, after = choice.groups() if choice else ("", body, "")
+    globs = []
+    for one in choices.split("|"):
+        glob = re.sub(r"(\.|\\d|\[0-9\])[*+]", "*", f"{before}{one}{after}".strip("^$"))
+        globs.append(glob.replace("\\.", ".").strip("*."))
+    advice = "Patterns are globs, not regular expressions."
+    if not all(re.fullmatch(r"[\w.*\[\]-]+", glob) for glob in globs):
+        return advice
+    each = ", each in an option of its own" if len(globs) > 1 else ""
+    return f"{advice} Did you mean {' and '.join(map(shlex.quote, globs))}{each}?"
+
+
 def parse_pin(text: str) -> Pin:
     which, _, format = (part.strip() for part in text.partition("="))
     if not which or not format:
         raise Refusal(f"--layer {text!r} is not WHICH=FORMAT.", EXAMPLES)
+    if which.startswith(REGEX):
+        raise Refusal(f"--layer {text!r} is a regular expression.", globs_instead_of(which))
     if "=" in format or re.search(r",(?![^\[]*\])", text):
         raise Refusal(f"--layer {text!r} holds several settings.", "Give --layer once for each.")
     word = which.lower().replace("-", "_").replace(" ", "")

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from quant_pipeline import rules
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.doubts import LOAD_TEST_IT
-from quant_pipeline.engines.engine import SERVERS, Engine, parse_engine
+from quant_pipeline.engines.engine import SERVERS, Engine, ignores_rotation, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
 from quant_pipeline.fs.digests import value_digest
@@ -55,7 +55,7 @@ def launcher_for(engine: str, options: Options, launchers: Launchers) -> Launche
 
     Beside another, its one request at a time would be held to limits that are meant for that one.
     """
-    if options.rotate and not SERVERS[engine].applies_rotations:
+    if ignores_rotation(engine, options):
         return None
     alone = len(options.engine) == 1
     if engine == "transformers" and alone and wants_load_figures(options):
@@ -175,7 +175,7 @@ def other_release_ran(engine: Engine) -> Iterator[Finding]:
 def serve_command(engine: str, checkpoint: str, options: Options) -> str:
     """What a user types to serve the checkpoint. Empty where no server would run it rightly."""
     server = SERVERS[engine]
-    if options.rotate and not server.applies_rotations:
+    if ignores_rotation(engine, options):
         return ""
     if not checkpoint.startswith("s3://"):
         return shlex.join(server.serve(checkpoint, options))

@@ -3,7 +3,7 @@
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.doubts import stray_doubts, stray_tensors, unread_rules
-from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.engine import Engine, ignores_rotation
 from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.facts import EngineFacts, Evidence
 from quant_pipeline.findings import Finding, Outcome, passed
@@ -40,12 +40,25 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
     ran = passed(
         finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
     )
+    if ran and ignores_rotation(engine, setup.request):
+        return join([common, *trials, _rotated_by_the_test(engine)])
     verdict = Outcome({"verdict": reached if ran else "failed"})
     doubts = list(other_release_ran(engine))
     if reached == "emulated" and (tp := setup.request.tp) > 1:
         message = f"The emulation has one rank, so only the rules vouch for --tp {tp}."
         doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
     return join([common, *trials, verdict, _unverified(doubts)])
+
+
+def _rotated_by_the_test(engine: Engine) -> Outcome:
+    """The test applied the rotation after loading, so it can't vouch for the engine on its own."""
+    message = (
+        f"{engine} ignores this checkpoint's rotation when it loads it, and then writes nonsense. "
+        "It agreed with the reference only once the test had applied the rotation."
+    )
+    fix = "Serve it on vLLM, or apply the online transforms of transform_config after loading."
+    doubt = rules.SCALES_CONSUMED.unchecked(str(engine), message, fix)
+    return join([Outcome({"verdict": "contract", "how_to_run": fix}), _unverified([doubt])])
 
 
 def _no_run(engine: Engine) -> EngineFacts:

@@ -1,7 +1,6 @@
 """The format that a request asks of each linear, by `--format`, `--layer` and `--exclude`."""
 
-import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -12,11 +11,11 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.pins import ENDS, HEAD, ROLES, Pin
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.token_mixers import without_numbers
+from quant_pipeline.planning.patterns import Named as Named
+from quant_pipeline.planning.patterns import advice_for, unmatched_patterns
 from quant_pipeline.request import Request
 
 RULE = rules.LAYERS_QUANTIZED
-# The linears that a pin's WHICH names.
-Named = Callable[[str], list[Linear]]
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,12 @@ class Assignment:
 def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     by_group: dict[str, Pin] = {}
     by_name: dict[str, Pin] = {}
-    head, warnings = None, []
+    head = None
     for pin in request.pins:
         if pin.which in (HEAD, inventory.head.name):
             head = None if pin.format == SOURCE else pin.format
-        elif not (linears := named(pin.which)):
-            warnings.append(_unmatched(f"--layer {pin}", pin.which, inventory))
         else:
+            linears = named(pin.which)
             by_name |= {linear.name: pin for linear in linears}
             by_group |= {linear.group: pin for linear in linears}
     grouped = (one for one in inventory.linears.values() if one.group in by_group)
@@ -48,7 +46,7 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
         for name, pin in sorted(pins.items(), key=lambda item: item[0] in by_name)
         if (by_name[name].format if name in by_name else request.format) != pin.format
     }
-    warnings += [
+    warnings = [
         RULE.warning(
             f"--layer {pin}",
             f"It also applies to {without_numbers(name)}, as engines load that with one that it "
@@ -60,11 +58,11 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     heads = [inventory.head, replace(inventory.head, name=HEAD)] if head else []
     if any(matching(glob, heads) for glob in request.exclude):
         head = None
-    # Not refusals: a watch list gives one set of options to models of many kinds.
+    # Only a watch list's shared patterns and a recipe's get this far: see `stages/meaning.py`.
+    unused = "It matches no linear layer of the decoder, so it is unused."
     warnings += [
-        _unmatched(f"--exclude {glob}", glob, inventory)
-        for glob in request.exclude
-        if not matching(glob, [*inventory.linears.values(), *heads])
+        RULE.warning(one.typed, unused, advice_for(one, named, inventory))
+        for one in unmatched_patterns(request, named, inventory)
     ]
     return Assignment(pins, head, warnings)
 
@@ -94,12 +92,3 @@ def is_routed(linear: Linear) -> bool:
 def matching(glob: str, linears: Iterable[Linear]) -> list[Linear]:
     """A glob may name any run of whole parts: `down_proj`, `layers.0` or `*.mlp.*`."""
     return [linear for linear in linears if fnmatchcase(f".{linear.name}.", f"*.{glob}.*")]
-
-
-def _unmatched(option: str, which: str, inventory: Inventory) -> Finding:
-    fix = f"Names look like {next(iter(inventory.linears))}."
-    if option.startswith("--layer"):
-        close = difflib.get_close_matches(which.strip("*.").lower(), ROLES, n=1)
-        meant = f"Did you mean {close[0]}?" if close else f"The roles are {', '.join(ROLES)}."
-        fix = "This model has none." if which in ROLES else f"{meant} {fix}"
-    return RULE.warning(option, "It matches no linear layer of the decoder, so it is unused.", fix)

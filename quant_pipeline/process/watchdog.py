@@ -46,8 +46,8 @@ def main() -> int:
     while (status := command.poll()) is None and not stop.wait(0.1):
         pass
     end_descendants()
-    if status is None:
-        return 0
+    if status is None:  # It was stopped, which must not look like success.
+        return 128 + signal.SIGTERM
     return 128 - status if status < 0 else status
 
 

@@ -14,9 +14,9 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import refuse_unaffordable, writes_own_text
 from quant_pipeline.data.limits import too_large_to_write
 from quant_pipeline.delivery.outputs import check_output
-from quant_pipeline.devices.gpus import allowed_gpus, device_kind
+from quant_pipeline.devices.gpus import allowed_gpus, device_kind, visible_gpus
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
-from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.engine import ignores_rotation, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.estimator.machines import Machine, parse_machine
 from quant_pipeline.facts import EngineFacts, RecipeFacts, facts_of
@@ -129,6 +129,8 @@ def _forecast(
     config_only = _holds_only_a_config(model_name(model))
     if config_only:
         services = replace(services, hub=ConfigOnlyHub())
+    if rented and not visible_gpus():  # Then --device speaks of the rented machine's GPUs.
+        options = {**options, "device": "cpu"}
     chain = start_chain(services.hub, model, None, format, options)
     if rented:
         given = parse_options(with_watched_options(chain.request.model, format, options))
@@ -244,6 +246,8 @@ def _verdict(
             verdict, why = "contract", f"its twin was not emulated. {twin['how_to_run']}"
     elif installed:
         verdict, why = "ran", "its server will be started and tested."
+    elif embedded and ignores_rotation(engine, request):
+        why = "it ignores a rotation, so the test will have to apply that after loading."
     elif embedded:
         verdict, why = "ran", "the model fits the device's total memory."
     elif name == "transformers":

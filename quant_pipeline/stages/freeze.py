@@ -1,11 +1,11 @@
 """Turns a partition and some options into the one request that a whole run follows."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline.devices.gpus import device_kind
+from quant_pipeline.devices.gpus import device_kind, refuse_unusable_gpus
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.errors import Refusal
@@ -15,8 +15,13 @@ from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.request import FOR_TASKS, Request, flag, parse_options
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.default_engine import with_default_engine
+from quant_pipeline.stages.meaning import (
+    has_own_patterns,
+    refuse_idle_options,
+    refuse_mistaken_patterns,
+)
 from quant_pipeline.stages.services import Hub
-from quant_pipeline.watch.recipes import with_watched_options
+from quant_pipeline.watch.recipes import own_options, with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist
 
 # Samples and their length.
@@ -25,20 +30,38 @@ COMMIT_OR_DIGEST = re.compile(r"[0-9a-f]{24,}")
 
 
 def start_chain(
-    hub: Hub, model: str, revision: str | None, format: str, given: Mapping[str, Any]
+    hub: Hub,
+    model: str,
+    revision: str | None,
+    format: str,
+    given: Mapping[str, Any],
+    recorded: Collection[str] = (),
 ) -> Chain:
     ref = pin_model(hub, model, revision, format)
-    return Chain(settle_request(ref, format, given, hub.fetch_config), hub.content_digest(ref))
+    request = settle_request(ref, format, given, hub.fetch_config, recorded)
+    return Chain(request, hub.content_digest(ref))
 
 
 def settle_request(
-    model: ModelRef, format: str, given: Mapping[str, Any], config_of: Callable[[ModelRef], Path]
+    model: ModelRef,
+    format: str,
+    given: Mapping[str, Any],
+    config_of: Callable[[ModelRef], Path],
+    recorded: Collection[str] = (),
 ) -> Request:
-    """The frozen request, with an engine that suits the model if none was named."""
+    """The frozen request, with an engine that suits the model if none was named.
+
+    `recorded` names those of `given` that come from a `recipe.yaml`.
+    """
     request = freeze_request(model, format, given)
-    if "engine" in with_watched_options(model.name, format, given):
-        return request
-    return with_default_engine(request, config_of(model))
+    own = own_options(model.name, format, given) - {*recorded}
+    refuse_unusable_gpus(request.device)
+    refuse_idle_options(request, own)
+    if "engine" not in with_watched_options(model.name, format, given):
+        request = with_default_engine(request, config_of(model))
+    if has_own_patterns(request, own):
+        refuse_mistaken_patterns(request, own, config_of(model))
+    return request
 
 
 def pin_model(hub: Hub, model: str, revision: str | None, format: str) -> ModelRef:

@@ -70,6 +70,8 @@ class Entry:
     rules: Rules
     # Where the command runs: beside the watch list, unless that is on S3.
     folder: Path | None
+    # The names of the settings that come from the list's `defaults`.
+    inherited: frozenset[str]
 
     @property
     def is_pattern(self) -> bool:

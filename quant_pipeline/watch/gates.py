@@ -1,4 +1,4 @@
-"""What a watched model's checkpoint must pass, beyond every run's checks, to be published."""
+"""What a checkpoint must pass, beyond the checks of its stages, to be released."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +13,18 @@ from quant_pipeline.watch.entries import Rules
 from quant_pipeline.watch.watchlist import load_watchlist
 
 
+def undecided_limits(request: Request, findings: Sequence[Finding]) -> list[Finding]:
+    """A limit that was asked for has to be shown to hold, whether or not the model is watched."""
+    override = "Or, in place of --trial, use" if request.trial else "Or use"
+    return [
+        rules.GATE_UNDECIDED.error(
+            one.subject, one.message, f"{one.fix} {override} --promote to publish it as it is."
+        )
+        for one in findings
+        if one.rule == rules.TOO_FEW_ITEMS.id and not request.promote
+    ]
+
+
 def check_gates(
     store: Store,
     request: Request,
@@ -21,21 +33,18 @@ def check_gates(
     facts: ReleaseFacts,
     earlier: Sequence[Finding] = (),
 ) -> list[Finding]:
-    """Takes what `publish` takes, and the run's findings. Only a watched model has gates."""
+    """The watch list's own gates, which only a watched model has. Takes what `publish` takes."""
+    if undecided := undecided_limits(request, earlier):
+        return undecided
     entry = load_watchlist().entry_for(request.model, request.format)
     releases = history(store, request.model, request.format) if entry else []
     if entry is None or (releases and releases[-1].key == checkpoint.key):
         return []
     findings = list(_engines_that_did_not_run(entry.rules, facts))
-    findings += [
-        rules.GATE_UNDECIDED.error(one.subject, one.message, f"{one.fix} Or use --promote.")
-        for one in earlier
-        if one.rule == rules.TOO_FEW_ITEMS.id and not request.promote
-    ]
     # When a publisher withdraws a revision, the one before it returns, worse or not.
     returns = content in {release.content for release in releases}
     if releases and (releases[-1].content == content or not returns):
-        findings += _regressions(entry.rules, request, content, facts, releases[-1])
+        findings += _regressions(entry.rules, request, facts, releases[-1])
     if entry.rules.command and passed(findings):
         layout = facts["layouts"][request.engine[0]]
         findings += run_command_gate(store, request, checkpoint, layout, entry)
@@ -54,7 +63,7 @@ def _engines_that_did_not_run(settings: Rules, facts: ReleaseFacts) -> Iterator[
 
 
 def _regressions(
-    settings: Rules, request: Request, content: str, facts: ReleaseFacts, published: Release
+    settings: Rules, request: Request, facts: ReleaseFacts, published: Release
 ) -> Iterator[Finding]:
     limits = {"kl": settings.max_kl_increase, "perplexity": settings.max_perplexity_increase}
     # By the tokens and not the file's name, or editing the file would open the gate.
@@ -66,7 +75,7 @@ def _regressions(
             message = (
                 f"Release {published.number} was scored on other tokens, so can't be compared."
             )
-            if request.promote or published.content == content:
+            if request.promote:
                 yield rules.GATE_REGRESSION.unchecked(measure, message)
             else:
                 fix = "Restore the text, or judge this one yourself and run it with --promote."

@@ -29,6 +29,14 @@ def with_watched_options(model: str, format: str, given: Mapping[str, Any]) -> d
     return watched | dict(given)
 
 
+def own_options(model: str, format: str, given: Mapping[str, Any]) -> set[str]:
+    """The options that were chosen for this very model: given to the run, or in its own entry."""
+    entry = load_watchlist().entry_for(model, format)
+    if entry is None or entry.is_pattern:
+        return {*given}
+    return {*given, *(entry.options.keys() - entry.inherited)}
+
+
 def may_publish(request: Request, watched: Request) -> bool:
     """Whether `request` may move the pointer. `watched` is what a run with no options freezes."""
     entry = load_watchlist().entry_for(request.model, request.format)

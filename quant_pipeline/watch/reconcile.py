@@ -82,6 +82,8 @@ def _serves(release: Release, target: Target) -> bool:
     # Left unset, the calibration's size is whatever suited the machine that ran it.
     names = [n for n in RECIPE if n not in ("samples", "length") or getattr(target.options, n)]
     published = Options.model_construct(**with_stored_fold(release.request))
+    if release.request.get("engine_reason") and "engine" not in target.options.model_fields_set:
+        names.remove("engine")  # The list names none, so the run chose one that suits the recipe.
     fold = settled_fold(target.options.fold, target.format)
     wanted = target.options.model_copy(update={"fold": fold})
     same_recipe = all(getattr(published, name) == getattr(wanted, name) for name in names)

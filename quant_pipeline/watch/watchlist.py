@@ -95,7 +95,8 @@ def _entry(item: Any, defaults: dict[str, Any], folder: Location, mistakes: set[
     options = {name: valid[name] for name in OPTIONS if name in valid}
     rules = {name: valid[name] for name in Rules.model_fields if name in valid}
     local = folder if isinstance(folder, Path) else None
-    entry = Entry(model, revision, settings.format, options, Rules.model_construct(**rules), local)
+    gates, inherited = Rules.model_construct(**rules), frozenset(given.keys() - own.keys())
+    entry = Entry(model, revision, settings.format, options, gates, local, inherited)
     # An empty value takes a default away.
     lines = {name: value.line for name, value in given.items() if value is not None}
     mistakes.update(_conflicts(entry, lines, item.line))

@@ -10,7 +10,13 @@ import pytest
 
 from quant_pipeline.devices import gpus
 from quant_pipeline.devices.attempts import batch_size, retry_smaller
-from quant_pipeline.devices.gpus import device_names, lease_devices, visible_gpus
+from quant_pipeline.devices.gpus import (
+    device_kind,
+    device_names,
+    lease_devices,
+    refuse_unusable_gpus,
+    visible_gpus,
+)
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
 
@@ -45,6 +51,37 @@ def test_cuda_visible_devices(three_gpus, monkeypatch, visible, expected):
     assert [(gpu.device, gpu.uuid) for gpu in visible_gpus()] == [
         (f"cuda:{index}", f"GPU-{physical}abc") for index, physical in enumerate(expected)
     ]
+
+
+@pytest.mark.parametrize("device", ["all", "cuda", "cuda:1", "cuda:0,cuda:1"])
+def test_asking_for_gpus_never_gives_the_cpu(three_gpus, monkeypatch, device):
+    assert device_kind(device) == "cuda"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(Refusal, match="0 GPUs are visible"):
+        device_kind(device)
+    assert device_kind("auto") == "cpu"
+
+
+def test_auto_does_not_pass_over_a_gpu_that_torch_cannot_use(three_gpus, monkeypatch):
+    refuse_unusable_gpus("auto")
+    monkeypatch.setattr(gpus, "version", lambda package: "2.13.0+cpu")
+    with pytest.raises(Unavailable, match="built without CUDA"):
+        refuse_unusable_gpus("auto")
+    refuse_unusable_gpus("cpu")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    refuse_unusable_gpus("auto")
+
+
+def test_auto_tells_a_broken_driver_from_none(three_gpus, monkeypatch):
+    def fail():
+        raise pynvml.NVMLError(status)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    status = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+    refuse_unusable_gpus("auto")
+    status = pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+    with pytest.raises(Unavailable, match="version mismatch"):
+        refuse_unusable_gpus("auto")
 
 
 def test_a_lease_takes_free_gpus_all_at_once(three_gpus):

@@ -117,7 +117,12 @@ def test_a_wrong_activation_scale_is_caught(exported, tmp_path):
 
 def test_rotations_are_applied_and_their_loss_is_caught(exported, tmp_path):
     export = exported("nvfp4", "qwen3", engines="transformers,vllm", rotate=32)
-    assert not errors(export.load_test(tmp_path, rehearsal=True))
+    outcome = export.load_test(tmp_path, rehearsal=True)
+    assert not errors(outcome)
+    # The test applied the rotation, which a user's `from_pretrained` would not.
+    facts = outcome.facts["engines"]["transformers"]
+    assert (facts["verdict"], facts["serve_command"]) == ("contract", "")
+    assert "ignores this checkpoint's rotation" in facts["unverified"]
     lost = export.damaged(
         tmp_path / "x", config=lambda c: c["quantization_config"].pop("transform_config")
     )

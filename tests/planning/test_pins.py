@@ -133,8 +133,8 @@ def test_a_pin_takes_its_fused_group_along_and_says_so(selected):
 
 
 def test_a_pin_that_names_nothing_is_reported(selected):
-    assert "This model has none" in messages(selected(DENSE, "fp8", "experts=nvfp4"))
-    assert "Did you mean attention?" in messages(selected(DENSE, "fp8", "attn_tion=nvfp4"))
+    assert "this model has are attention, mlp" in messages(selected(DENSE, "fp8", "experts=nvfp4"))
+    assert "nearest names are attention," in messages(selected(DENSE, "fp8", "attn_tion=nvfp4"))
     assert "No layer is left in this format" in messages(selected(DENSE, "fp8", "*=nvfp4"))
 
 

@@ -58,8 +58,9 @@ def test_the_other_formats_meet_it_too(tmp_path, format):
 
 def test_rotated_gptq_on_sliding_window_qwen3_publishes(tmp_path):
     """FP-Quant#20."""
-    result = publish(build_tiny_model("qwen3", tmp_path), "nvfp4", method="gptq", rotate=128)
-    assert result.engines == {"transformers": "ran"}
+    source = build_tiny_model("qwen3", tmp_path)
+    result = publish(source, "nvfp4", method="gptq", rotate=128, engine=["transformers", "vllm"])
+    assert result.engines["transformers"] == "contract" and [*result.serve] == ["vllm"]
     config = read_config(Path(result.checkpoints["compressed-tensors"]))
     assert "sliding_attention" in config["layer_types"]
     (rotation,) = config["quantization_config"]["transform_config"]["config_groups"].values()

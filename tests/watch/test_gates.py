@@ -42,15 +42,16 @@ def test_a_release_may_be_only_so_much_worse(gates, store, limit):
     release(store, "second", kl=0.1)
     assert gates({limit: "10%"}, kl=0.109) == []
     assert gates({limit: "10%"}, kl=0.111) == [("gate-regression", "error")]
+    assert gates({limit: "10%"}, kl=0.111, promote=True) == [("gate-regression", "error")]
     assert gates({limit: "10%"}, content="first", kl=9) == []
 
 
-def test_other_text_opens_the_gate_only_to_the_same_model_or_a_promotion(gates, store):
+def test_other_text_opens_the_gate_only_to_a_promotion(gates, store):
     release(store, "first")
     limit, edited = {"max_kl_increase": "10%"}, {"kl": 0.01, "scored_on": "easier text"}
     assert gates(limit, **edited) == [("gate-regression", "error")]
     assert gates(limit, promote=True, **edited) == [("gate-regression", "unchecked")]
-    assert gates(limit, content="first", **edited) == [("gate-regression", "unchecked")]
+    assert gates(limit, content="first", **edited) == [("gate-regression", "error")]
 
 
 def python(code):
@@ -68,6 +69,13 @@ def test_the_teams_command_decides_and_passes_once(gates, tmp_path):
 def test_a_command_that_hangs_or_is_missing_fails(gates):
     hangs = {"command": python("time.sleep(600)"), "command_hours": 0.0001}
     assert gates(hangs) == gates({"command": "./absent --flag"}) == [("gate-command", "error")]
+
+
+@pytest.mark.parametrize("target", ["getpid", "getppid"])
+def test_a_command_that_is_stopped_has_not_passed(gates, target):
+    """The command's parent is the watchdog that the gate started for it."""
+    stopped = python(f"import os; os.kill(os.{target}(), 15); time.sleep(600)")
+    assert gates({"command": stopped}, promote=True) == [("gate-command", "error")]
 
 
 def test_a_command_cannot_alter_what_is_published(gates):

@@ -1,0 +1,89 @@
+"""Finds the `--exclude` and `--layer` patterns that match nothing, and what they may have meant."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from quant_pipeline.formats import SOURCE
+from quant_pipeline.formats.pins import ENDS, HEAD, NONE, REGEX, ROLES, globs_instead_of
+from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.token_mixers import without_numbers
+from quant_pipeline.request import Options
+
+MOST_SUGGESTIONS = 3
+# The linears that a pin's WHICH names.
+Named = Callable[[str], list[Linear]]
+
+
+class Unmatched(NamedTuple):
+    # "exclude" or "layer".
+    option: str
+    # The option and its value, as they would be typed.
+    typed: str
+    # The glob or role alone.
+    pattern: str
+
+
+def unmatched_patterns(options: Options, named: Named, inventory: Inventory) -> Iterator[Unmatched]:
+    """Asking to leave a module alone is no mistake just because it is never quantized anyway."""
+    for glob in options.exclude:
+        if not _names_a_module(glob, inventory):
+            yield Unmatched("exclude", f"--exclude {glob}", glob)
+    for pin in options.pins:
+        if pin.which in (HEAD, inventory.head.name) or named(pin.which):
+            continue
+        is_glob = pin.which not in ROLES
+        if not (pin.format == SOURCE and is_glob and _names_a_module(pin.which, inventory)):
+            yield Unmatched("layer", f"--layer {pin}", pin.which)
+
+
+def _names_a_module(glob: str, inventory: Inventory) -> bool:
+    """Any module counts here: the embeddings, the head, a router, a vision encoder or MTP."""
+    others = (name.rpartition(".")[0] for name in (*inventory.views, *inventory.unloaded))
+    names = (HEAD, inventory.head.name, *inventory.linears, *others)
+    return any(fnmatchcase(f".{name}.", f"*.{glob}.*") for name in names)
+
+
+def advice_for(unmatched: Unmatched, named: Named, inventory: Inventory) -> str:
+    """What to type instead."""
+    pattern, is_pin = unmatched.pattern, unmatched.option == "layer"
+    example = f"Layers have names like {next(iter(inventory.linears))}."
+    if pattern.startswith(REGEX):
+        return f"{globs_instead_of(pattern)} {example}"
+    if "," in re.sub(r"\[.*?\]", "", pattern):
+        return f"Give --exclude once for each glob. {example}"
+    if pattern in ROLES or ENDS.fullmatch(pattern):
+        if not is_pin and named(pattern):
+            return f"--exclude takes only globs. Use --layer {pattern}={NONE}."
+        return f"The roles that this model has are {', '.join(_roles(named))}."
+    if is_pin and _names_a_module(pattern, inventory):
+        return "Only a text decoder's linear layers and lm_head can be quantized, and no router."
+    if numbered := re.search(r"(^|\.)\d+(\.|$)", pattern):
+        example += f" They are numbered from 0 to {inventory.layer_count - 1}."
+    known = _name_parts(inventory, pattern.strip("*.").count(".") + 1)
+    wanted = (without_numbers(pattern) if numbered else pattern).strip("*.").lower()
+    candidates = {name.lower(): name for name in [*known, *(_roles(named) if is_pin else ())]}
+    candidates.pop(wanted if numbered else "", None)
+    containing = [name for name in candidates if wanted in name]
+    close = containing + difflib.get_close_matches(wanted, candidates, MOST_SUGGESTIONS, cutoff=0)
+    nearest = [shlex.quote(candidates[name]) for name in dict.fromkeys(close)][:MOST_SUGGESTIONS]
+    return f"The nearest names are {', '.join(nearest)}. {example}" if nearest else example
+
+
+def _roles(named: Named) -> list[str]:
+    return [role for role in ROLES if role == HEAD or named(role)]
+
+
+def _name_parts(inventory: Inventory, length: int) -> list[str]:
+    """Every run of up to `length` parts in the linears' names, with `*` for each number."""
+    names = (role.split(".") for role in {one.role for one in inventory.linears.values()})
+    runs = {
+        ".".join(parts[start : start + size])
+        for parts in names
+        for size in range(1, length + 1)
+        for start in range(len(parts))
+    }
+    return sorted(run for run in runs if run == run.strip("*."))
