@@ -18,6 +18,7 @@ class WritableHub(MockHub):
         self.writable = {"me"}
         self.large_files = {}
         self.uploads = []
+        self.titles = {}
         # Called with each large file's digest, before it is kept. It may return a status.
         self.on_upload = self.on_commit = lambda *_: None
 
@@ -26,6 +27,7 @@ class WritableHub(MockHub):
 
     def respond(self, method, url, body):
         routes = {
+            r"/api/models/(.+)/commits/\w+": self._history,
             r"/api/repos/create": self._create,
             r"/api/validate-yaml": lambda body: {"errors": [], "warnings": []},
             r"/api/models/(.+)/auth-check/write": self._may_write,
@@ -42,6 +44,19 @@ class WritableHub(MockHub):
                 value = value | {"url": f"{self.url}/me/made"} if route == self._create else value
                 return status, {"Content-Type": "application/json"}, json.dumps(value).encode()
         return self.answer(url)
+
+    def _describe(self, name, commit):
+        described = super()._describe(name, commit)
+        for file in described["siblings"]:
+            if file["rfilename"].endswith(".safetensors"):
+                digest = hashlib.sha256(self.repositories[name].commits[commit][file["rfilename"]])
+                file["lfs"] = {"size": file["size"], "sha256": digest.hexdigest(), "pointerSize": 1}
+        return described
+
+    def _history(self, name, body):
+        same = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+        commits = reversed(self.repositories[name].commits)
+        return [same | {"id": one, "title": self.titles.get(one, "Update")} for one in commits]
 
     def _create(self, body):
         asked = json.loads(body)
@@ -100,6 +115,7 @@ class WritableHub(MockHub):
             else:
                 files[value["path"]] = base64.b64decode(value["content"])
         commit = self.commit(name, files)
+        self.titles[commit] = header["value"]["summary"]
         return {"commitUrl": f"{self.url}/{name}/commit/{commit}", "commitOid": commit}
 
 

@@ -8,7 +8,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.formats import parse_format
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import Release, published_name, roll_back
+from quant_pipeline.store.releases import Release, published_name, publishing, roll_back
 from quant_pipeline.watch import webhook
 from quant_pipeline.watch.watchlist import load_watchlist
 
@@ -22,14 +22,16 @@ from quant_pipeline.watch.watchlist import load_watchlist
 def command(model: str, format: str, number: int | None, store: str | None, as_json: bool) -> None:
     """Point MODEL at its previous checkpoint. A watched model stays there until its next change."""
     artifacts = Store(store)
-    release = roll_back(artifacts, published_name(artifacts, model), parse_format(format), number)
-    print_releases(artifacts, [release], as_json)
-    if webhook.is_configured():
-        try:
-            webhook.post(webhook.release_event("rolled_back", release))
-        except Unavailable as error:
-            click.echo(f"The pointer has moved. {error}", err=True)
-    _deliver_again(artifacts, release)
+    model, format = published_name(artifacts, model), parse_format(format)
+    with publishing(artifacts, model, format):
+        release = roll_back(artifacts, model, format, number)
+        print_releases(artifacts, [release], as_json)
+        if webhook.is_configured():
+            try:
+                webhook.post(webhook.release_event("rolled_back", release))
+            except Unavailable as error:
+                click.echo(f"The pointer has moved. {error}", err=True)
+        _deliver_again(artifacts, release)
 
 
 def _deliver_again(store: Store, release: Release) -> None:

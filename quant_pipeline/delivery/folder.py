@@ -1,20 +1,40 @@
-"""A copy of a release in a local folder, which is the user's to change."""
+"""A copy of a release in a local folder. It is verified beside the folder, and then swapped in."""
 
+import logging
 import shutil
-import stat
 import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from quant_pipeline.errors import Refusal
+import yaml
+
+from quant_pipeline.delivery.record import (
+    ANOTHER,
+    RECORD,
+    Record,
+    Sender,
+    has_digests,
+    is_intact,
+    new_record,
+    refuse_other_files,
+    refuse_other_release,
+)
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs import files
+from quant_pipeline.fs.digests import file_digest, folder_digests, value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
+from quant_pipeline.fs.ownership import is_litter, is_unchanged, remove_files
+from quant_pipeline.fs.swap import exclusive, swap_in, undo_half_swap
+from quant_pipeline.store.artifacts import Artifact
 
-# Lists what we copied, so that a later copy replaces nothing else.
-RECORD = ".quant-pipeline.json"
-ANOTHER = "Choose another --output."
+logger = logging.getLogger(__name__)
 
 
-def output_folder(output: Path) -> Path:
+def check_folder(output: Path, sender: Sender) -> Path:
     """Where the copy will go, links followed. Refuses now whatever would fail after the work."""
     try:
         target = output.expanduser().resolve()
@@ -25,49 +45,135 @@ def output_folder(output: Path) -> Path:
             raise Refusal(f"{target} is a mount point, which a copy can't replace.", ANOTHER)
         # Only trying tells of permissions, read-only disks and names that are too long.
         parent = target.parent if existing == target else existing
-        with tempfile.TemporaryDirectory(dir=parent) as trial:
-            Path(trial, target.relative_to(parent)).mkdir(parents=True)
-        _refuse_foreign_files(target)
+        with tempfile.TemporaryDirectory(dir=parent) as probe:
+            Path(probe, target.relative_to(parent)).mkdir(parents=True)
+        if target.parent.exists():
+            with _locked(target, sender):
+                _refuse_unless_ours(target, sender)
     except (OSError, RuntimeError) as error:  # A loop of links is a RuntimeError.
         reason = getattr(error, "strerror", None) or error
         raise Refusal(f"{output} can't be written: {reason}.", ANOTHER) from error
     return target
 
 
-def _refuse_foreign_files(target: Path) -> None:
-    recorded = map(Path, [RECORD, *(files.read_json(target / RECORD) or [])])
-    ours = {target / path for name in recorded for path in (name, *name.parents)}
-    for path in sorted(target.rglob("*")):
-        if path.is_symlink() or path not in ours:
-            raise Refusal(
-                f"{target} holds {path.relative_to(target)}, which no earlier --output put there.",
-                "Choose another --output, or move it.",
-            )
+def copy_release(release: Artifact, output: Path, sender: Sender) -> Path:
+    """Make `output` hold exactly the release's files, since a stale shard would break it."""
+    target, record = check_folder(output, sender), new_record(sender, release.files)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with explain_storage_faults(target), _locked(target, sender) as (draft, aside):
+        held = _refuse_unless_ours(target, sender)
+        if held == record and all((target / name).exists() for name in release.files):
+            return target
+        # The record comes first, so that a draft that is cut short can be told to be ours.
+        files.write_json(draft / RECORD, record)
+        files.flush(draft / RECORD)
+        for name in release.files:
+            with files.replacing(draft / name) as copy:
+                shutil.copyfile(release.folder / name, copy)
+                files.flush(copy)
+        _verify(draft, release)
+        # Copying takes minutes, in which someone may have saved a file.
+        _refuse_unless_ours(target, sender)
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        swap_in(draft, target, aside)
+    return target
 
 
-def copy_release(folder: Path, target: Path) -> None:
-    """Make `target` hold exactly the release's files. A stale shard would break the checkpoint."""
-    _refuse_foreign_files(target)
-    wanted = _sizes_and_times(folder)
-    if _sizes_and_times(target) == wanted:
-        return
-    draft = target.with_name(f".{target.name}{files.PARTIAL}")
-    with explain_storage_faults(target):
-        files.remove(draft)
+def _verify(draft: Path, release: Artifact) -> None:
+    copied = folder_digests(draft)
+    if wrong := [name for name, digest in release.files.items() if copied.get(name) != digest]:
+        remove_files(draft, wrong)
+        raise Unavailable(
+            f"The copy of {wrong[0]} differs from the release, so the output was left as it was.",
+            f"Check the disk that holds {draft.parent}, and run again.",
+        )
+
+
+@contextmanager
+def _locked(target: Path, sender: Sender) -> Iterator[tuple[Path, Path]]:
+    """Yields the names for the new copy and the old. Tidies up after this run and a killed one."""
+    stem = f".quant-pipeline-{value_digest(target.name)[:8]}"
+    lock, draft, aside = (target.with_name(f"{stem}.{end}") for end in ("lock", "new", "old"))
+
+    def tidy() -> None:
+        undo_half_swap(target, aside)
+        for leftover in filter(Path.exists, (draft, aside)):
+            _discard(leftover, target, sender)
+
+    with exclusive(lock):
+        tidy()
         try:
-            shutil.copytree(folder, draft, copy_function=_copy_writable)
-            files.write_json(draft / RECORD, list(wanted))
-            files.remove(target)
-            draft.rename(target)
+            yield draft, aside
         finally:
-            files.remove(draft)
+            tidy()
 
 
-def _copy_writable(source: str, target: str) -> None:
-    shutil.copy2(source, target)
-    Path(target).chmod(Path(target).stat().st_mode | stat.S_IWUSR)
+def _discard(copy: Path, target: Path, sender: Sender) -> None:
+    """Remove a draft or a replaced copy. Whatever is not ours in it is kept."""
+    record = _read_record(copy)
+    written = record["files"] if is_intact(record) else []
+    names = _entries(copy)
+    for name in filter(is_litter, names):
+        if (target / name).parent.is_dir() and not (target / name).exists():
+            (copy / name).rename(target / name)
+    ours = [n for n in names if n in written and _is_unchanged(copy, record, sender, n)]
+    remove_files(copy, [*ours, *filter(files.is_draft, files.list_files(copy)), RECORD])
+    if not copy.exists():
+        return
+    if all(path.is_dir() and not path.is_symlink() for path in copy.rglob("*")):
+        files.remove(copy)
+    else:
+        kept = copy.rename(target.with_name(f"{target.name}.kept-{uuid.uuid4().hex[:8]}"))
+        logger.warning("Files that were added to %s or changed there are now in %s.", target, kept)
 
 
-def _sizes_and_times(folder: Path) -> dict[str, tuple[int, float]]:
-    states = files.list_files(folder)
-    return {name: (state.size, state.modified) for name, state in states.items() if name != RECORD}
+def _refuse_unless_ours(target: Path, sender: Sender) -> Record:
+    """Returns the record of the copy that may be replaced."""
+    record: Record = {"files": {}}
+    if (target / RECORD).exists():
+        record = _read_record(target)
+        refuse_other_release(target, RECORD, record, sender)
+    # A folder from which files have been deleted is still ours, even if it is empty.
+    folders = {parent.as_posix() for name in record["files"] for parent in Path(name).parents}
+    found = [
+        name for name in _entries(target) if not (name in folders and _is_plain(target / name))
+    ]
+    unchanged = partial(_is_unchanged, target, record, sender)
+    refuse_other_files(target, found, record["files"], unchanged)
+    return record
+
+
+def _entries(folder: Path) -> list[str]:
+    """The files, links and empty folders below `folder`, apart from our record."""
+    leaves = (path for path in folder.rglob("*") if not (_is_plain(path) and any(path.iterdir())))
+    return [name for path in leaves if (name := path.relative_to(folder).as_posix()) != RECORD]
+
+
+def _is_plain(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink()
+
+
+def _read_record(folder: Path) -> Any:
+    record = files.read_json(folder / RECORD)
+    if not isinstance(record, list):
+        return record
+    # Version 0.1.0 recorded only the files' names, but its recipe names the model and the format.
+    for file in folder.glob("*/recipe.yaml"):
+        with suppress(yaml.YAMLError, KeyError, TypeError):
+            recipe = yaml.safe_load(file.read_bytes())
+            return {"model": recipe["model"], "format": recipe["format"], "files": record}
+    return {"files": record}
+
+
+def _is_unchanged(folder: Path, record: Record, sender: Sender, name: str) -> bool:
+    path = folder / name
+    if has_digests(record):
+        return is_unchanged(path, record["files"][name])
+    if path.is_symlink() or not path.is_file():
+        return False
+    # Version 0.1.0 copied each file with its earlier modification time, and then wrote the record.
+    # Any later write moves the file's change time, which can't be set back.
+    file, written = path.stat(), (folder / RECORD).stat()
+    is_untouched = file.st_mtime_ns < file.st_ctime_ns <= written.st_mtime_ns
+    return is_untouched or sender.has_released(file_digest(path))

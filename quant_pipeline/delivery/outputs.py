@@ -1,9 +1,11 @@
 """Each kind of output, and the store's note of which release each place was last given."""
 
+from functools import cache
 from pathlib import Path
 
 from quant_pipeline.delivery.bucket import check_prefix, upload_release
-from quant_pipeline.delivery.folder import copy_release, output_folder
+from quant_pipeline.delivery.folder import check_folder, copy_release
+from quant_pipeline.delivery.record import Sender
 from quant_pipeline.delivery.repository import check_repository, commit_release
 from quant_pipeline.facts import DeliveryFacts
 from quant_pipeline.fs.digests import value_digest
@@ -14,34 +16,38 @@ from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.releases import note_delivery
 
 
-def check_output(request: Request) -> None:
+def check_output(store: Store, request: Request, is_trial: bool) -> None:
     """Refuses now whatever would fail after the work."""
-    place = _place(request)
+    place, sender = _place(request), _sender(store, request, is_trial)
     if place.startswith(HUB):
-        check_repository(place.removeprefix(HUB), _owner(request), request.public)
+        check_repository(place.removeprefix(HUB), sender, request.public)
     elif place.startswith(S3):
-        check_prefix(place, _owner(request))
+        check_prefix(place, sender)
     else:
-        output_folder(Path(place))
+        check_folder(Path(place), sender)
 
 
 def deliver(
-    store: Store, request: Request, release: Artifact, by_engine: dict[str, str]
+    store: Store,
+    request: Request,
+    release: Artifact,
+    by_engine: dict[str, str],
+    is_trial: bool = False,
 ) -> DeliveryFacts:
     """Doing so twice changes nothing. The first engine's layout is the main one."""
     layouts = [*dict.fromkeys(by_engine[engine] for engine in request.engine)]
     url = place = _place(request)
+    sender = _sender(store, request, is_trial)
     if place.startswith(HUB):
         name = place.removeprefix(HUB)
-        commit_release(release.folder, name, _owner(request), layouts[0], request.public)
+        commit_release(release, name, sender, layouts[0], request.public)
         # Loaders take a repository by its id, and a folder in it by `subfolder`.
         checkpoints = {layouts[0]: name}
     else:
         if place.startswith(S3):
-            url = upload_release(release.folder, place, _owner(request), layouts)
+            url = upload_release(release, place, sender, layouts)
         else:
-            copy_release(release.folder, target := output_folder(Path(place)))
-            url = str(target)
+            url = str(copy_release(release, Path(place), sender))
         checkpoints = {layout: f"{url}/{layout}" for layout in layouts}
     note_delivery(store, place, release.key)
     return {"url": url, "checkpoints": checkpoints}
@@ -52,7 +58,13 @@ def _place(request: Request) -> str:
     return output_for(request.output, request.model, request.format)
 
 
-def _owner(request: Request) -> dict[str, str]:
-    """Two folders may have one last name, and their paths are private."""
+def _sender(store: Store, request: Request, is_trial: bool) -> Sender:
+    @cache
+    def released_digests() -> set[str]:
+        manifests = filter(None, (store.manifest("release", key) for key in store.keys("release")))
+        return {digest for manifest in manifests for digest in manifest.files.values()}
+
+    # Two folders may have one last name, and their paths are private.
     source = value_digest(request.model)[:8]
-    return {"model": short_name(request.model), "format": request.format, "source": source}
+    owner = {"model": short_name(request.model), "format": request.format, "source": source}
+    return Sender(owner, is_trial, lambda digest: digest in released_digests())

@@ -3,47 +3,59 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import cache
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
 from huggingface_hub.utils import validate_repo_id
 
-from quant_pipeline.delivery.folder import ANOTHER, RECORD
-from quant_pipeline.delivery.owner import refuse_other_release
+from quant_pipeline.delivery.record import (
+    ANOTHER,
+    RECORD,
+    Record,
+    Sender,
+    has_digests,
+    new_record,
+    refuse_other_files,
+    refuse_other_release,
+)
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.fs.files import list_files, read_json
+from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.fs.files import read_json
 from quant_pipeline.hub import hub_api
 from quant_pipeline.progress import track
+from quant_pipeline.store.artifacts import Artifact
 
 # The hub puts it in every new repository.
 ATTRIBUTES = ".gitattributes"
 
 
-def check_repository(name: str, owner: dict[str, str], public: bool) -> None:
+def check_repository(name: str, sender: Sender, public: bool) -> None:
     """Only making it tells whether we may. It stays private until it holds a release."""
-    _open(name, owner, public)
+    _open(name, sender, public)
 
 
-def commit_release(
-    folder: Path, name: str, owner: dict[str, str], layout: str, public: bool
-) -> str:
+def commit_release(release: Artifact, name: str, sender: Sender, layout: str, public: bool) -> str:
     """`layout` goes to the root, where loaders look. Returns the commit."""
-    info, api = _open(name, owner, public), HfApi()
-    paths = {file.removeprefix(f"{layout}/"): folder / file for file in list_files(folder)}
+    (info, written), api = _open(name, sender, public), HfApi()
+    paths = {file.removeprefix(f"{layout}/"): file for file in release.files}
     paths.pop(ATTRIBUTES, None)
-    record = json.dumps({**owner, "files": sorted(paths)}, indent=1).encode()
+    record = new_record(sender, {path: release.files[file] for path, file in paths.items()})
     with _writing(name):
         added = []
         # The hub keeps each large file that it has got, so an interrupted upload resumes.
         for path in track(paths, "Uploading", unit="files"):
-            added.append(CommitOperationAdd(path, paths[path]))
+            added.append(CommitOperationAdd(path, release.folder / paths[path]))
+            if file_digest(release.folder / paths[path]) != record["files"][path]:
+                raise Unavailable(f"{paths[path]} has changed in the store.", "Run it again.")
             if path.endswith(".safetensors"):
                 api.preupload_lfs_files(name, added[-1:], free_memory=False)
-        stale = [CommitOperationDelete(one) for one in sorted(_files(info) - {*paths, RECORD})]
+        added.append(CommitOperationAdd(RECORD, json.dumps(record, indent=1).encode()))
+        stale = sorted((_files(info) & written) - paths.keys())
         commit = api.create_commit(
             name,
-            [*added, CommitOperationAdd(RECORD, record), *stale],
-            commit_message=f"Release {owner['model']} in {owner['format']}",
+            [*added, *map(CommitOperationDelete, stale)],
+            commit_message=_title(record),
+            # The hub rejects the commit if anyone has made another since we looked.
             parent_commit=info.sha,
         )
         if public and info.private:
@@ -51,7 +63,12 @@ def commit_release(
     return commit.oid
 
 
-def _open(name: str, owner: dict[str, str], public: bool) -> ModelInfo:
+def _title(record: Record) -> str:
+    return f"Release {record['model']} in {record['format']}"
+
+
+def _open(name: str, sender: Sender, public: bool) -> tuple[ModelInfo, set[str]]:
+    """The repository's head, and the files that our last release put there."""
     try:
         validate_repo_id(name)
     except errors.HFValidationError as error:
@@ -60,16 +77,40 @@ def _open(name: str, owner: dict[str, str], public: bool) -> ModelInfo:
         HfApi().create_repo(name, private=True, exist_ok=True)
         HfApi().auth_check(name, write=True)
     info = hub_api.describe(name, None)
-    ours = {RECORD}
+    head = str(info.sha)
+    record: Record = {"files": {}}
     if RECORD in _files(info):
-        record = read_json(hub_api.download(name, str(info.sha), RECORD))
-        refuse_other_release(name, record, owner)
-        ours.update(record["files"])
+        record = read_json(hub_api.download(name, head, RECORD))
+        refuse_other_release(name, RECORD, record, sender)
     elif not (info.private or public or _files(info)):
         raise Refusal(f"{name} is public.", "Add --public, or make the repository private.")
-    if foreign := _files(info) - ours:
-        raise Refusal(f"{name} holds {min(foreign)}, which no earlier --output put there.", ANOTHER)
-    return info
+    _refuse_other_files(name, info, record, sender)
+    return info, set(record["files"])
+
+
+def _refuse_other_files(name: str, info: ModelInfo, record: Record, sender: Sender) -> None:
+    @cache
+    def large_files() -> dict[str, str]:
+        found = HfApi().model_info(name, revision=info.sha, files_metadata=True)
+        return {file.rfilename: file.lfs.sha256 for file in found.siblings or [] if file.lfs}
+
+    @cache
+    def as_released() -> set[tuple[str, tuple[str, int]]]:
+        """The files that are as our last commit left them."""
+        commits = HfApi().list_repo_commits(name, revision=info.sha)
+        last = next((one.commit_id for one in commits if one.title == _title(record)), None)
+        then = hub_api.list_commit(name, last) if last else {}
+        return then.items() & hub_api.list_commit(name, str(info.sha)).items()
+
+    def unchanged(file: str) -> bool:
+        # The hub knows a large file's SHA-256, so only small files are downloaded.
+        digest = large_files().get(file) or file_digest(hub_api.download(name, str(info.sha), file))
+        if has_digests(record):
+            return bool(digest == record["files"][file])
+        return sender.has_released(digest) or file in dict(as_released())
+
+    with hub_api.explain_hub_errors(name):
+        refuse_other_files(name, _files(info) - {RECORD}, record["files"], unchanged)
 
 
 def _files(info: ModelInfo) -> set[str]:
@@ -86,6 +127,9 @@ def _writing(name: str) -> Iterator[None]:
             if status in (401, 403, 404):
                 fix = "Set HF_TOKEN to a token that may write to it, and check the organisation."
                 raise Unavailable(f"You may not write to {name}.{said}", fix) from None
+            if status in (409, 412):
+                cause = f"Someone else committed to {name} during the upload."
+                raise Unavailable(cause, "Run it again; what was uploaded is kept.") from None
             if status in (400, 413, 422):
                 raise Refusal(f"The hub won't take the release as {name}.{said}", ANOTHER) from None
             raise

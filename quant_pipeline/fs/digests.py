@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -46,9 +47,9 @@ def link_with_digest(source: Path, target: Path) -> None:
         remember_digest(target, file_state(target), known)
 
 
-def link_tree(source: Path, target: Path) -> None:
-    """Give `target` the files of `source` at no cost in disk. Replace them; never write to them."""
-    for name in list_files(source):
+def link_files(source: Path, target: Path, names: Iterable[str]) -> None:
+    """Give `target` these files of `source` at no cost in disk. Never write to them in place."""
+    for name in names:
         link_with_digest(source / name, target / name)
 
 

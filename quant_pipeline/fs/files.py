@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -88,6 +89,11 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
+def is_draft(name: str) -> bool:
+    """Whether `replacing` made this name, for a file that was then never finished."""
+    return bool(re.fullmatch(rf"(.*/)?\.[0-9a-f]{{32}}{re.escape(PARTIAL)}", name))
+
+
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -131,6 +137,20 @@ def create_json(path: Location, value: Any) -> bool:
     return True
 
 
+def replace_object(path: Location, value: Any, seen: FileState | None) -> bool:
+    """Write JSON to S3, unless the object has changed or appeared since its state was `seen`."""
+    if seen is None:
+        return create_json(path, value)
+    remote = UPath(path)
+    try:
+        remote.fs.pipe_file(remote.path, _encode(value), IfMatch=seen.stamp.partition(":")[2])
+    except OSError:
+        if path.exists() and file_state(path).stamp == seen.stamp:
+            raise
+        return False
+    return True
+
+
 def _encode(value: Any) -> bytes:
     return json.dumps(value, indent=1).encode() + b"\n"
 
@@ -160,12 +180,22 @@ def upload(source: Path, target: Location) -> None:
     remote.fs.put_file(str(source), remote.path)
 
 
+def move(source: Location, target: Location) -> None:
+    """Move a file within one disk or one bucket."""
+    if isinstance(source, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(str(target))
+    else:
+        source.fs.cp_file(source.path, UPath(target).path)
+        source.fs.rm_file(source.path)
+
+
 def remove(path: Location) -> None:
     """Remove a file or a whole folder, if it is there."""
     with suppress(FileNotFoundError):
         if not isinstance(path, Path):
             path.fs.rm(path.path, recursive=True)
-        elif path.is_dir():
+        elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from quant_pipeline import rules, steps
-from quant_pipeline.delivery.outputs import deliver
+from quant_pipeline.delivery.outputs import check_output, deliver
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Outcome, passed
-from quant_pipeline.fs.digests import link_tree
+from quant_pipeline.fs.digests import link_files
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.output_names import output_for
 from quant_pipeline.request import Request
@@ -17,7 +17,7 @@ from quant_pipeline.stages.recipe_file import write_recipe
 from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
 from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
-from quant_pipeline.store.releases import history, last_delivered, publish
+from quant_pipeline.store.releases import history, last_delivered, publish, publishing
 from quant_pipeline.watch import gates
 from quant_pipeline.watch.recipes import may_publish
 from quant_pipeline.watch.watchlist import load_watchlist
@@ -44,31 +44,38 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     else:
         findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
 
-    delivers = has_output(store, chain)
+    delivers = _has_output(store, chain)
     if request.output and not delivers:
         findings.append(rules.TRIAL.info(request.output, NO_OUTPUT, "Give another --output."))
 
     made = [release]
-    # Before the pointer, so that the nightly run takes up an upload that was cut short.
-    if passed(findings) and delivers:
-        where = deliver(store, request, release, facts["layouts"])
-        made.append(
-            store.build("delivery", {"release": release.key, **where}, lambda _: Outcome(where))
-        )
+    with publishing(store, request.model, request.format):
+        # Before the pointer, so that the nightly run takes up an upload that was cut short.
+        if passed(findings) and delivers:
+            where = deliver(store, request, release, facts["layouts"], is_trial=not moves)
+            made.append(
+                store.build("delivery", {"release": release.key, **where}, lambda _: Outcome(where))
+            )
 
-    # The gates compare with whatever is published now, so they are recorded but never reused.
-    own = {"watched": moves and bool(load_watchlist().entries_for(request.model))}
-    identity = {"release": release.key, "findings": [asdict(one) for one in findings], **own}
-    verdict = Outcome(own, dict.fromkeys(steps.PUBLISHING.checks, findings))
-    made.append(store.build("gates", identity, lambda out: verdict))
-    if moves and passed(findings):
-        # The pointer is the last thing written, so that a full disk can't fail a published run.
-        build_plots(store, chain.extended(made))
-        publish(store, request, chain.content, release, chain.keys, facts)
+        # The gates compare with whatever is published now, so they are recorded but never reused.
+        own = {"watched": moves and bool(load_watchlist().entries_for(request.model))}
+        identity = {"release": release.key, "findings": [asdict(one) for one in findings], **own}
+        verdict = Outcome(own, dict.fromkeys(steps.PUBLISHING.checks, findings))
+        made.append(store.build("gates", identity, lambda out: verdict))
+        if moves and passed(findings):
+            # The pointer is written last, so that a full disk can't fail a published run.
+            build_plots(store, chain.extended(made))
+            publish(store, request, chain.content, release, chain.keys, facts)
     return made
 
 
-def has_output(store: Store, chain: Chain) -> bool:
+def refuse_unusable_output(store: Store, chain: Chain) -> None:
+    """Refuses before the work an output that could not take its result."""
+    if _has_output(store, chain):
+        check_output(store, chain.request, is_trial=not _moves_pointer(chain))
+
+
+def _has_output(store: Store, chain: Chain) -> bool:
     """A trial never replaces what people may be serving."""
     request = chain.request
     if request.output is None:
@@ -86,9 +93,6 @@ def _is_watched(request: Request, place: str) -> bool:
 
 
 def _holds_published(store: Store, request: Request, place: str) -> bool:
-    # Without --trial, a folder that is typed is the user's own copy, to replace at will.
-    if not (request.trial or "://" in place):
-        return False
     published = {one.key for one in history(store, request.model, request.format)}
     return last_delivered(store, place) in published
 
@@ -97,12 +101,14 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.report.card import write_card
 
-        link_tree(chain.folder(store, "export"), out)
+        export = store.open("export", chain.keys["export"])
+        link_files(export.folder, out, export.files)
         facts = chain.facts(store)
         for layout in out.iterdir():
             write_card(layout, chain.request, facts, findings_of(chain.outcomes(store)))
             write_recipe(layout, store, chain)
-        link_tree(build_report(store, chain).folder, out)
+        report = build_report(store, chain)
+        link_files(report.folder, out, report.files)
         # Releases share files through hard links, so a write to one would damage the others.
         for file in (out / name for name in list_files(out)):
             file.chmod(file.stat().st_mode & ~0o222)

@@ -4,6 +4,7 @@
     artifacts/STAGE/KEY/manifest.json    written last: without it there is no artifact
     artifacts/STAGE/KEY/used             when a run last needed it
     work/STAGE/KEY/                      a build under way, or one that crashed
+    changed/                             files that someone changed, moved aside by a rebuild
 
 Stages work on local folders, so a store on S3 has a local mirror of the same shape.
 """
@@ -25,6 +26,8 @@ from quant_pipeline.fs.digests import file_digest, recall_digest, remember_diges
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location
 from quant_pipeline.fs.home import home
+from quant_pipeline.fs.ownership import remove_files
+from quant_pipeline.store.contents import USED, listing_name, make_room, remove_work, withdraw
 from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
 from quant_pipeline.store.work import do_work, finished_work
 
@@ -42,6 +45,8 @@ class Artifact:
     folder: Path
     # Where users find it: the same folder, or its s3:// URL.
     url: str
+    # The SHA-256 of each file that belongs to it. Someone may have put others in its folder.
+    files: dict[str, str]
 
 
 class FailedArtifact(Refusal):
@@ -87,12 +92,12 @@ class Store:
             if manifest := self._verified(stage, key):
                 if not (redo and redo(manifest.outcome)):
                     return self._artifact(stage, key, manifest, reused=True)
-                files.remove(self._place(stage, key) / MANIFEST)
+                withdraw(self._place(stage, key))
             work, shared = self.local / "work" / stage / key, self.root / "work" / stage / key
             ours = finished_work(work) or do_work(work, shared, identity, make, resume)
             manifest = self._commit(stage, key, ours, work / "files")
-            files.remove(work)
-            files.remove(shared)
+            remove_work(work)
+            remove_work(shared)
             return self._artifact(stage, key, manifest, reused=False)
 
     def open(self, stage: str, key: str) -> Artifact:
@@ -168,8 +173,9 @@ class Store:
         stored, local = self._folders(stage, key, manifest)
         local.mkdir(parents=True, exist_ok=True)
         for place in {stored.parent, local.parent}:
-            files.write_note(place / "used", time.time())
-        return Artifact(stage, key, manifest.outcome, reused, manifest.seconds, local, str(stored))
+            files.write_note(place / USED, time.time())
+        outcome, seconds = manifest.outcome, manifest.seconds
+        return Artifact(stage, key, outcome, reused, seconds, local, str(stored), manifest.files)
 
     def _verified(self, stage: str, key: str) -> Manifest | None:
         """The manifest of a sound artifact. A damaged one is withdrawn, to be made again."""
@@ -180,30 +186,40 @@ class Store:
         if manifest and _is_sound(*self._folders(stage, key, manifest), manifest):
             return manifest
         logger.warning("%s is damaged, and has to be rebuilt.", path.parent)
-        files.remove(path)
+        withdraw(path.parent)
         return None
 
     def _commit(self, stage: str, key: str, ours: Manifest, made: Path) -> Manifest:
         """Put the files in place, then the manifest. The first worker's manifest stands."""
         stored, local = self._folders(stage, key, ours)
         if not isinstance(stored, Path):
-            for name, digest in ours.files.items():
+            for folder in (stored, local):
+                files.write_json(folder.parent / listing_name(ours), ours.files)
+        # A rebuild finds the damaged artifact's folder, which may hold files that aren't ours.
+        is_new = not local.exists()
+        for name, digest in ours.files.items():
+            if not make_room(self.root, stored / name, digest):
+                continue
+            if not isinstance(stored, Path):
                 files.upload(made / name, stored / name)
                 remember_digest(stored / name, files.file_state(stored / name), digest)
-        files.remove(local)
-        local.parent.mkdir(parents=True, exist_ok=True)
-        made.rename(local)
+            if not is_new:
+                files.link_file(made / name, local / name)
+        if is_new:
+            local.parent.mkdir(parents=True, exist_ok=True)
+            made.rename(local)
         try:
             files.create_json(self._place(stage, key) / MANIFEST, ours.as_json())
         except Exception:
-            local.rename(made)  # The next run has only to commit it.
+            if is_new:
+                local.rename(made)  # The next run has only to commit it.
             raise
         standing = self._verified(stage, key)
         if standing is None:
             raise MissingArtifact(stage, key)
         if standing.folder_name != ours.folder_name:
-            files.remove(stored)
-            files.remove(local)
+            for folder in {stored, local}:
+                remove_files(folder, ours.files)
         return standing
 
 
@@ -217,6 +233,7 @@ def _is_sound(stored: Location, local: Path, manifest: Manifest) -> bool:
         if not isinstance(source, Path):
             unchanged = recall_digest(source, states[name]) == digest
             if not (unchanged and copy.exists() and file_digest(copy) == digest):
+                files.write_note(local.parent / listing_name(manifest), manifest.files)
                 files.download(source, copy)
                 remember_digest(source, states[name], file_digest(copy))
         if file_digest(copy) != digest:

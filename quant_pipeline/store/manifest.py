@@ -25,11 +25,15 @@ class Manifest:
     @property
     def folder_name(self) -> str:
         """Named by content, so that two workers never write different bytes to one place."""
-        return value_digest(self.files)[:8]
+        return content_name(self.files)
 
     def as_json(self) -> dict[str, Any]:
         verdict = "passed" if self.outcome.passed else "failed"
         return {"format_version": FORMAT_VERSION, "verdict": verdict, **asdict(self)}
+
+
+def content_name(digests: dict[str, str]) -> str:
+    return value_digest(digests)[:8]
 
 
 def stays_inside(name: str) -> bool:

@@ -4,12 +4,14 @@ A pointer is a log, `published/MODEL/FORMAT/NUMBER.json`, and the highest number
 Creating one file moves it, so a move is atomic on S3 too, and the history comes free.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from quant_pipeline.errors import Refusal
@@ -47,6 +49,11 @@ class Release:
 _RELEASE = TypeAdapter(Release)
 
 
+def publishing(store: Store, model: str, format: str) -> FileLock:
+    """Held while a pointer and its output move, so that both end up with the same release."""
+    return store.lock("publishing", value_digest([model, format]))
+
+
 def publish(
     store: Store,
     request: Request,
@@ -58,7 +65,7 @@ def publish(
     """Point at `checkpoint`, whose folders are the layouts. Doing so twice changes nothing."""
     if not checkpoint.outcome.passed:
         raise FailedArtifact(checkpoint.stage, checkpoint.outcome)
-    layouts = sorted(path.name for path in checkpoint.folder.iterdir() if path.is_dir())
+    layouts = sorted({name.partition("/")[0] for name in checkpoint.files if "/" in name})
     release = Release(
         model=request.model,
         format=request.format,
@@ -135,13 +142,20 @@ def _move(
 
 def note_delivery(store: Store, output: str, key: str) -> None:
     with explain_storage_faults(store.url):
-        write_json(store.root / "delivered" / value_digest(output), key)
+        write_json(store.root / "delivered" / _delivery_names(output)[0], key)
 
 
 def last_delivered(store: Store, output: str) -> str | None:
     """The key of the release that was last put there."""
     with explain_storage_faults(store.url):
-        return read_json(store.root / "delivered" / value_digest(output))
+        notes = (read_json(store.root / "delivered" / name) for name in _delivery_names(output))
+        return next(filter(None, notes), None)
+
+
+def _delivery_names(output: str) -> list[str]:
+    """A folder has many spellings. Version 0.1.0 kept its note under the one that was typed."""
+    place = output if "://" in output else os.path.realpath(os.path.expanduser(output))
+    return [value_digest(place), value_digest(output)]
 
 
 def history(store: Store, model: str, format: str) -> list[Release]:

@@ -10,6 +10,7 @@ from quant_pipeline.findings import Outcome
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import folder_digests
 from quant_pipeline.fs.files import Location
+from quant_pipeline.store.contents import remove_work
 from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
 from quant_pipeline.store.shared_progress import shared_progress
 
@@ -23,7 +24,7 @@ def do_work(
 ) -> Manifest:
     """Fill `work`/files. `shared` is the same place in the store, which may be on S3."""
     if not resume or (work / MANIFEST).exists():
-        files.remove(work)
+        remove_work(work)
     folder = work / "files"
     folder.mkdir(parents=True, exist_ok=True)
     started = time.monotonic()

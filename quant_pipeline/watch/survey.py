@@ -70,7 +70,10 @@ def update_survey(store: Store, watchlist: Watchlist, seconds: float) -> Survey:
     pages = _list_organisations(survey, watchlist, time.monotonic() + seconds / 2)
     _look_at_models(survey, watchlist, max(1, watchlist.checks_per_tick - pages), deadline)
     with explain_storage_faults(store.url):
-        write_json(store.root / "survey.json", survey.model_dump())
+        held = read_json(path := store.root / "survey.json")
+        if held is not None and not (isinstance(held, dict) and "sightings" in held):
+            raise Refusal(f"{path} is not ours to replace.", "Move it, or choose another store.")
+        write_json(path, survey.model_dump())
     return survey
 
 

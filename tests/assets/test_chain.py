@@ -113,6 +113,9 @@ def test_output_is_a_copy_that_replaces_only_an_earlier_copy(model, quick, publi
     config = Path(result.checkpoints["compressed-tensors"], "config.json")
     assert config == tmp_path / "fp8/compressed-tensors/config.json"
     config.write_text("changed by the user")
+    with pytest.raises(Refusal, match=r"config\.json in .* has been changed"):
+        quantize(model, "fp8", Options(**quick), output=tmp_path)
+    config.unlink()
     quantize(model, "fp8", Options(**quick), output=tmp_path)
     assert "quantization_config" in json.loads(config.read_text())
 

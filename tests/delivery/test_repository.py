@@ -9,22 +9,20 @@ from quant_pipeline.delivery.repository import check_repository, commit_release
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.store.artifacts import Store
 from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.delivery.helpers import SENDER, sender
 from tests.writable_hub import hub as hub
 
-OWNER = {"model": "org/tiny", "format": "fp8"}
+
+def send(release, public=False, sender=SENDER):
+    return commit_release(release, "me/tiny", sender, "layout", public)
 
 
-def send(release, public=False, owner=OWNER):
-    return commit_release(release, "me/tiny", owner, "layout", public)
-
-
-def test_a_release_is_one_private_commit_that_replaces_the_last(hub, release):
+def test_a_release_is_one_private_commit_that_replaces_the_last(hub, release, later):
     assert send(release) == send(release) == hub.repositories["me/tiny"].head
     assert len(hub.repositories["me/tiny"].commits) == 2 and hub.repositories["me/tiny"].private
-    assert hub.files("me/tiny")["2.safetensors"] == b"layout/2.safetensors"
+    assert hub.files("me/tiny")["2.safetensors"] == b"first layout/2.safetensors"
 
-    (release / "layout/2.safetensors").unlink()
-    send(release, public=True)
+    send(later, public=True)
     assert "2.safetensors" not in hub.files("me/tiny") and "report.html" in hub.files("me/tiny")
     assert len(hub.repositories["me/tiny"].commits) == 3 and not hub.repositories["me/tiny"].private
 
@@ -42,16 +40,33 @@ def test_an_upload_that_breaks_off_changes_nothing_and_resumes(hub, release):
 def test_what_holds_something_else_is_refused(hub, release):
     hub.commit("me/theirs", {"README.md": b"Mine."})
     with pytest.raises(Refusal, match=r"holds README\.md"):
-        check_repository("me/theirs", OWNER, True)
+        check_repository("me/theirs", SENDER, True)
     send(release)
     with pytest.raises(Refusal, match="holds org/tiny in fp8"):
-        send(release, owner=OWNER | {"format": "nvfp4"})
+        send(release, sender=sender(format="nvfp4"))
+
+
+def test_an_edit_during_the_upload_is_not_overwritten(hub, release, later):
+    def edit(_):
+        hub.commit("me/tiny", hub.files("me/tiny") | {"README.md": b"Mine."})
+
+    send(release)
+    hub.on_upload = edit
+    with pytest.raises(Unavailable, match="Someone else committed"):
+        send(later)
+    assert hub.files("me/tiny")["README.md"] == b"Mine."
+
+
+def test_weights_are_not_downloaded_to_be_compared(hub, release, later):
+    send(release)
+    send(later)
+    assert not [url for url in hub.requests if url.endswith(".safetensors")]
 
 
 def test_a_public_repository_needs_asking_for(hub):
     hub.commit("me/open", {})
     with pytest.raises(Refusal, match="--public"):
-        check_repository("me/open", OWNER, False)
+        check_repository("me/open", SENDER, False)
 
 
 def test_from_a_run_to_from_pretrained(hub, model, quick):

@@ -128,7 +128,7 @@ def test_another_machine_goes_on_with_unfinished_work(minio, tmp_path, monkeypat
 
 def test_linked_trees_share_their_bytes(tmp_path):
     writes()(tmp_path)
-    digests.link_tree(tmp_path / "layout", tmp_path / "copy")
+    digests.link_files(tmp_path / "layout", tmp_path / "copy", ["weights"])
     assert (tmp_path / "copy" / "weights").samefile(tmp_path / "layout" / "weights")
 
 
@@ -156,5 +156,14 @@ def test_a_linked_file_is_not_hashed_again(tmp_path, monkeypatch):
     known = digests.folder_digests(tmp_path / "first")
     time.sleep(0.02)  # Past a tick of the clock that stamps files.
     monkeypatch.setattr(digests, "_hash", None)
-    digests.link_tree(tmp_path / "first", tmp_path / "second")
+    digests.link_files(tmp_path / "first", tmp_path / "second", known)
     assert [digests.folder_digests(tmp_path / one) for one in ("first", "second")] == [known] * 2
+
+
+def test_a_rebuild_keeps_what_was_added_or_changed(store):
+    layout = files.locate(store.build("stage", {}, writes()).url) / "layout"
+    (layout / "weights").write_text("edited")
+    (layout / "notes.txt").write_text("mine")
+    assert weights(store.build("stage", {}, writes())) == WEIGHTS
+    assert (layout / "notes.txt").read_text() == "mine"
+    assert [path.read_text() for path in store.root.glob("changed/*/weights")] == ["edited"]

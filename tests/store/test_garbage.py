@@ -1,5 +1,6 @@
 import json
 import time
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -8,6 +9,7 @@ from quant_pipeline.cli.main import main
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
 from quant_pipeline.request import Request
+from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.garbage import collect_garbage
 from quant_pipeline.store.releases import publish, roll_back
 from tests.store.helpers import facts, never, release, writes
@@ -86,3 +88,67 @@ def test_a_published_models_unused_codes_go_unless_they_are_asked_for(store):
     assert stored(store) == {codes.key, checkpoint.key}
     collect_garbage(store, time.time() + 60, keep=0, dry_run=False)
     assert stored(store) == {checkpoint.key}
+
+
+def collect_all(store):
+    return collect_garbage(store, time.time() + 60, keep=0, dry_run=False)
+
+
+def put(path, text="mine"):
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.mark.parametrize("name", ["work/thesis/ch/one.tex", "artifacts/a/b/manifest.json", "notes"])
+def test_a_folder_that_is_no_store_is_refused(store, name):
+    put(store.root / name)
+    with pytest.raises(Refusal, match="is not a store"):
+        collect_all(store)
+    assert list(files.list_files(store.root)) == [name]
+
+
+def test_only_our_unchanged_files_are_removed_from_a_store(store):
+    def crash(folder):
+        writes()(folder)
+        raise KeyboardInterrupt
+
+    added, edited = (store.build("trial", {"n": n}, writes(b"ours")) for n in range(2))
+    with pytest.raises(KeyboardInterrupt):
+        store.build("crashed", {}, crash)
+    (work,) = (store.local / "work/crashed").iterdir()
+    theirs = [
+        store.root / "work/thesis/ch/one.tex",
+        store.root / "artifacts/photos" / ("0" * 24) / "manifest.json",
+        store.root / "artifacts/photos" / ("0" * 24) / "20260101/cat.jpg",
+        files.locate(added.url) / "layout/notes.txt",
+        files.locate(added.url).parent / ".DS_Store",
+        files.locate(edited.url) / "layout/weights",
+        work / "notes.txt",
+    ]
+    for path in theirs:
+        put(path)
+    collect_all(store)
+    areas = {root / area for root in (store.root, store.local) for area in ("artifacts", "work")}
+    left = {str(area / name) for area in areas for name in files.list_files(area)}
+    assert left == set(map(str, theirs))
+
+
+def test_a_damaged_artifact_is_collected_too(store):
+    artifact = store.build("trial", {}, lambda out: put(out / "other") or writes()(out))
+    (files.locate(artifact.url) / "other").unlink()
+    with pytest.raises(Refusal, match="damaged"):
+        store.open("trial", artifact.key)
+    collect_all(store)
+    assert files.list_files(store.root / "artifacts") == {}
+
+
+def test_only_our_files_are_removed_from_the_model_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANT_PIPELINE_HOME", str(tmp_path))
+    cache, key = files.cache_folder("models"), "0" * 24
+    theirs = {"mine/used", "mine/model/weights", f"{key}/notes.txt", f"{key}/model/notes.txt"}
+    for name in (*theirs, f"{key}/used", f"{key}/listing.json"):
+        put(cache / name)
+    (cache / key / "model/weights").symlink_to(cache / "mine/model/weights")
+    assert [garbage.kind for garbage in collect_all(Store())] == ["source"]
+    assert files.list_files(cache).keys() == theirs

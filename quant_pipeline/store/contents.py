@@ -1,0 +1,111 @@
+"""Tells the files that we wrote in a store from those that someone else added or changed.
+
+An artifact's files are listed in its manifest. While it has no manifest, as during an upload or
+after damage was found, they are listed in `CONTENT.json` beside the folder `CONTENT`.
+"""
+
+import logging
+import re
+import uuid
+from pathlib import Path
+
+from quant_pipeline.fs import files
+from quant_pipeline.fs.digests import file_digest
+from quant_pipeline.fs.files import Location
+from quant_pipeline.fs.ownership import is_litter, is_unchanged, remove_files
+from quant_pipeline.store.manifest import MANIFEST, Manifest, content_name, read_manifest
+
+logger = logging.getLogger(__name__)
+
+USED = "used"
+STAGE_AND_KEY = r"\w+/[0-9a-f]{24}"
+# A stage writes whatever it likes in these folders of its work, and nobody else has cause to.
+SCRATCH = ("files", "frozen", "incoming")
+# Beside them are the manifest, and on S3 the shared progress.
+WORK_FILE = rf"({'|'.join(SCRATCH)})/.+|manifest\.json|snapshot\.json|[0-9a-f]{{64}}"
+SIGNS_OF_A_STORE = {
+    "published": r"[\w-]*-[0-9a-f]{8}/\w+/\d{6}\.json",
+    "locks": r"\w+-[0-9a-f]{24}",
+    "artifacts": rf"{STAGE_AND_KEY}/(manifest|[0-9a-f]{{8}})\.json",
+    "work": rf"{STAGE_AND_KEY}/({WORK_FILE})",
+}
+
+
+def holds_only_other_files(root: Location) -> bool:
+    """Whether `root` is somebody's folder. An empty or missing one is an empty store."""
+    for area, sign in SIGNS_OF_A_STORE.items():
+        if any(re.fullmatch(sign, name) for name in files.list_files(root / area)):
+            return False
+    others = (path for path in root.rglob("*") if path != root / "survey.json")
+    return root.is_file() or any(path.is_file() and not is_litter(path.name) for path in others)
+
+
+def listing_name(manifest: Manifest) -> str:
+    return f"{manifest.folder_name}.json"
+
+
+def withdraw(place: Location) -> None:
+    """Remove an artifact's manifest, and keep the list of its files for `gc`."""
+    if manifest := read_manifest(place / MANIFEST):
+        files.write_note(place / listing_name(manifest), manifest.files)
+    files.remove(place / MANIFEST)
+
+
+def own_artifact_files(place: Location) -> list[str]:
+    """The unchanged files that we wrote in an artifact's place, with their listings last."""
+    states, manifest = files.list_files(place), read_manifest(place / MANIFEST)
+    contents = {found[0] for name in states if (found := re.match(r"[0-9a-f]{8}(?=[/.])", name))}
+    own, records = [], [MANIFEST, listing_name(manifest)] if manifest else []
+    for content in sorted(contents):
+        names = [name.partition("/")[2] for name in states if name.startswith(f"{content}/")]
+        if manifest and manifest.folder_name == content:
+            listed, verified_at = manifest.files, states[MANIFEST].modified
+        elif found := _listing(place, content, names):
+            listed, verified_at = found, 0
+            records += [f"{content}.json"]
+        else:
+            continue
+        for name in listed.keys() & set(names):
+            if is_unchanged(place / content / name, listed[name], verified_at):
+                own.append(f"{content}/{name}")
+    own += filter(files.is_draft, states)
+    return [*sorted(own), *dict.fromkeys([USED, MANIFEST, *records])] if records else []
+
+
+def _listing(place: Location, content: str, names: list[str]) -> dict[str, str] | None:
+    """A folder is named after its files' digests, so the name proves a listing or the files."""
+    listed = files.read_json(place / f"{content}.json")
+    if not isinstance(listed, dict):
+        listed = {name: file_digest(place / content / name) for name in names}
+    return listed if content_name(listed) == content else None
+
+
+def remove_artifact(place: Location, own: list[str]) -> None:
+    manifest = read_manifest(place / MANIFEST)
+    withdraw(place)  # First, so that no one sees half an artifact.
+    if manifest and not manifest.files:
+        remove_files(place / manifest.folder_name, [])
+    remove_files(place, own)
+
+
+def own_work_files(work: Location) -> list[str]:
+    names = files.list_files(work)
+    return [name for name in names if re.fullmatch(WORK_FILE, name) or files.is_draft(name)]
+
+
+def remove_work(work: Location) -> None:
+    if isinstance(work, Path):
+        for name in SCRATCH:
+            files.remove(work / name)
+    remove_files(work, [MANIFEST, *own_work_files(work)])
+
+
+def make_room(root: Location, path: Location, digest: str) -> bool:
+    """Whether a stored file has to be written. One that has been changed is set aside first."""
+    if is_unchanged(path, digest):
+        return False
+    if path.exists():
+        kept = root / "changed" / uuid.uuid4().hex[:8] / path.name
+        files.move(path, kept)
+        logger.warning("%s had been changed, so it was moved to %s.", path, kept)
+    return True
