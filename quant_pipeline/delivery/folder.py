@@ -25,7 +25,7 @@ from quant_pipeline.delivery.record import (
 )
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs import files
-from quant_pipeline.fs.digests import file_digest, folder_digests, value_digest
+from quant_pipeline.fs.digests import file_digest, folder_digests, forget_digest, value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.ownership import is_litter, is_unchanged, remove_files
 from quant_pipeline.fs.swap import exclusive, swap_in, undo_half_swap
@@ -84,9 +84,11 @@ def _verify(draft: Path, release: Artifact) -> None:
     copied = folder_digests(draft)
     if wrong := [name for name, digest in release.files.items() if copied.get(name) != digest]:
         remove_files(draft, wrong)
+        for name in wrong:  # If the store's own file has decayed, the next run will rebuild it.
+            forget_digest(release.folder / name)
         raise Unavailable(
             f"The copy of {wrong[0]} differs from the release, so the output was left as it was.",
-            f"Check the disk that holds {draft.parent}, and run again.",
+            f"Run it again. If this recurs, check the disk that holds {draft.parent}.",
         )
 
 

@@ -69,6 +69,10 @@ def remember_digest(path: Location, state: FileState, digest: str) -> None:
     write_note(_note_for(path), {"stamp": state.stamp, "sha256": digest})
 
 
+def forget_digest(path: Location) -> None:
+    _note_for(path).unlink(missing_ok=True)
+
+
 def _note_for(path: Location) -> Path:
     if not isinstance(path, Path):
         return cache_folder("digests") / value_digest(str(path))

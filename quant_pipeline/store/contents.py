@@ -60,8 +60,8 @@ def own_artifact_files(place: Location) -> list[str]:
         names = [name.partition("/")[2] for name in states if name.startswith(f"{content}/")]
         if manifest and manifest.folder_name == content:
             listed, verified_at = manifest.files, states[MANIFEST].modified
-        elif found := _listing(place, content, names):
-            listed, verified_at = found, 0
+        elif proven := _listing(place, content, names):
+            listed, verified_at = proven, 0
             records += [f"{content}.json"]
         else:
             continue

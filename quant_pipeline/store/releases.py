@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -154,7 +155,7 @@ def last_delivered(store: Store, output: str) -> str | None:
 
 def _delivery_names(output: str) -> list[str]:
     """A folder has many spellings. Version 0.1.0 kept its note under the one that was typed."""
-    place = output if "://" in output else os.path.realpath(os.path.expanduser(output))
+    place = output if "://" in output else os.path.realpath(Path(output).expanduser())
     return [value_digest(place), value_digest(output)]
 
 

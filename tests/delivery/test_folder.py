@@ -13,10 +13,14 @@ from quant_pipeline.delivery import folder
 from quant_pipeline.delivery.folder import check_folder, copy_release
 from quant_pipeline.delivery.record import RECORD
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.fs import swap
-from tests.delivery.helpers import SENDER, contents, sender
+from quant_pipeline.fs import digests, files, swap
+from tests.delivery.helpers import SENDER, build_release, contents, sender
 
 OUT = Path("out/fp8")
+
+
+def beside():
+    return sorted(path.name for path in OUT.parent.iterdir())
 
 
 def copied():
@@ -67,7 +71,7 @@ def test_what_lies_beside_the_output_is_left_alone(release):
     Path("out/.fp8.partial").mkdir(parents=True)
     Path("out/.fp8.partial/notes").write_text("mine")
     copy_release(release, OUT, SENDER)
-    assert sorted(os.listdir("out")) == [".fp8.partial", "fp8"]
+    assert beside() == [".fp8.partial", "fp8"]
     assert Path("out/.fp8.partial/notes").read_text() == "mine"
 
 
@@ -75,7 +79,7 @@ def test_runs_at_once_leave_one_whole_release(release, later):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda one: copy_release(one, OUT, SENDER), [release, later] * 8))
     assert copied() in (contents(release.folder), contents(later.folder))
-    assert os.listdir("out") == ["fp8"]
+    assert beside() == ["fp8"]
 
 
 def test_a_bad_copy_is_not_swapped_in(release, later, monkeypatch):
@@ -83,7 +87,19 @@ def test_a_bad_copy_is_not_swapped_in(release, later, monkeypatch):
     monkeypatch.setattr(shutil, "copyfile", lambda source, target: target.write_text("noise"))
     with pytest.raises(Unavailable, match="differs from the release"):
         copy_release(later, OUT, SENDER)
-    assert copied() == contents(release.folder) and os.listdir("out") == ["fp8"]
+    assert copied() == contents(release.folder) and beside() == ["fp8"]
+
+
+def test_a_file_that_decayed_in_the_store_is_found_by_the_copy(store, monkeypatch):
+    monkeypatch.setattr(digests, "ALWAYS_HASHED_BYTES", 0)
+    release = build_release(store, "decayed")
+    (file := release.folder / "report.html").chmod(0o644)
+    file.write_text("noise")
+    # Decay changes none of a file's times, so the digest that was remembered still seems right.
+    digests.remember_digest(file, files.file_state(file), release.files["report.html"])
+    with pytest.raises(Unavailable, match="differs from the release"):
+        copy_release(release, OUT, SENDER)
+    assert not build_release(store, "decayed").reused
 
 
 def edit_before(step, monkeypatch):
@@ -143,9 +159,7 @@ def test_a_stop_at_any_step_leaves_the_old_copy_or_the_new(
     whole, seen = [contents(release.folder), contents(later.folder)], set()
     for step in itertools.count():
         copy_release(release, OUT, SENDER)
-        assert not [
-            name for name in os.listdir("out") if name != "fp8" and contents(Path("out", name))
-        ]
+        assert not [name for name in beside() if name != "fp8" and contents(Path("out", name))]
         if not is_stopped(later, stop, step):
             break
         if stop == signal.SIGKILL and not can_exchange:
