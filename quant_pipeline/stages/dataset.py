@@ -10,7 +10,6 @@ from quant_pipeline.data.dataset import (
     refuse_unaffordable,
     writes_own_text,
 )
-from quant_pipeline.delivery.outputs import check_output
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
@@ -23,7 +22,7 @@ from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.needs import Needs, this_machine
-from quant_pipeline.stages.release import has_output
+from quant_pipeline.stages.release import refuse_unusable_output
 from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.stages.services import Services
 from quant_pipeline.stages.tasks import plan_tasks
@@ -42,8 +41,7 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
         announce(request.format, f"for {request.engine[0]}", request.engine_reason)
     refuse_mistakes(request, config, services.launchers)
     listed = list_tasks(request)
-    if has_output(services.store, chain):
-        check_output(request)
+    refuse_unusable_output(services.store, chain)
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:
         return rehearsed

@@ -13,7 +13,6 @@ from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import refuse_unaffordable, writes_own_text
 from quant_pipeline.data.limits import too_large_to_write
-from quant_pipeline.delivery.outputs import check_output
 from quant_pipeline.devices.gpus import allowed_gpus, device_kind, visible_gpus
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import ignores_rotation, parse_engine
@@ -40,7 +39,7 @@ from quant_pipeline.request import Request, parse_options
 from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
 from quant_pipeline.stages.freeze import DEFAULT_SIZE, start_chain
 from quant_pipeline.stages.needs import Needs, this_machine
-from quant_pipeline.stages.release import has_output
+from quant_pipeline.stages.release import refuse_unusable_output
 from quant_pipeline.stages.servers import server_shortages
 from quant_pipeline.stages.services import Services
 from quant_pipeline.tasks.evaluate import fitting_cap, list_tasks, scoring_engine
@@ -144,8 +143,8 @@ def _forecast(
     if not config_only:  # Which has no tokenizer to count the prompts' tokens.
         fitting_cap(request, config)
     # Trying a URL would write to it.
-    if has_output(services.store, chain) and "://" not in str(request.output):
-        check_output(request)
+    if "://" not in str(request.output):
+        refuse_unusable_output(services.store, chain)
     outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     if not passed(findings):
