@@ -35,7 +35,7 @@ class Recipe:
         recipe = replace(cls(**fields), linears=tuple(fields["linears"]))
         if "fold" in fields:
             return recipe
-        return replace(recipe, fold=formerly_folded(recipe.method, {*recipe.plan().values()}))
+        return replace(recipe, fold=formerly_folded(recipe.method, recipe.calibrated_formats))
 
     def as_json(self) -> dict[str, Any]:
         """Fields that a recipe doesn't need are left out, so that its key is as it always was.
@@ -44,7 +44,7 @@ class Recipe:
         """
         optional = ("pinned", "head", "data_free")
         fields = {key: value for key, value in asdict(self).items() if value or key not in optional}
-        if self.fold == former_equivalent(self.method, {*self.plan().values()}):
+        if self.fold == former_equivalent(self.method, self.calibrated_formats):
             del fields["fold"]
         return fields
 
@@ -61,6 +61,11 @@ class Recipe:
     def formats(self) -> set[str]:
         """Those that the checkpoint holds, before any search."""
         return {*self.plan().values(), *filter(None, [self.head])}
+
+    @property
+    def calibrated_formats(self) -> set[str]:
+        """The formats of the decoder's linear layers, if they are calibrated on text."""
+        return set() if self.data_free else {*self.plan().values()}
 
     def scheme(self, format: str) -> Format:
         """One of its formats, with this model's group size."""

@@ -290,9 +290,22 @@ class Options(BaseModel):
     def pins(self) -> list[Pin]:
         return [parse_pin(text) for text in self.layer]
 
-    def decoder_formats(self, format: str) -> set[str]:
-        """`format`, and the formats that `layer` gives to some of the decoder's linear layers."""
-        return {format, *(pin.format for pin in self.pins if pin.which != HEAD)} - {SOURCE}
+    def calibrated_formats(self, format: str) -> set[str]:
+        """The decoder's formats, or none if a request without `fold` rounded them without text.
+
+        Among the formats that `rtn` smoothed, only `w4a8` could do without text. It needed some
+        for a search, a cache, or an input scale, which TensorRT-LLM's layout always stores.
+        """
+        formats = {format, *(pin.format for pin in self.pins)} - {SOURCE}
+        read_text = (
+            self.method != "rtn"
+            or self.has_budget
+            or self.kv_cache
+            or any(name == "int4_awq" or FORMATS[name].has_input_scale for name in formats)
+            or any(engine.startswith("trtllm") for engine in self.engine)
+        )
+        in_decoder = {format, *(pin.format for pin in self.pins if pin.which != HEAD)} - {SOURCE}
+        return in_decoder if read_text else set()
 
 
 class Request(Options):
@@ -318,7 +331,7 @@ class Request(Options):
 def with_stored_fold(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A request that was stored without `fold` left that to its method, not to the default."""
     options = Options.model_construct(**fields)
-    fold = formerly_folded(options.method, options.decoder_formats(fields["format"]))
+    fold = formerly_folded(options.method, options.calibrated_formats(fields["format"]))
     return {"fold": fold, **fields}
 
 

@@ -11,7 +11,7 @@ def settled_fold(fold: bool | None, format: str) -> bool:
 
 
 # Requests and recipes that were stored without a `fold` key left the choice to their method. The
-# functions below say what it chose, given the formats of the decoder's linear layers.
+# functions below say what it chose, given the formats of the linear layers that text calibrated.
 
 
 def formerly_smoothed(method: str, formats: Collection[str]) -> set[str]:

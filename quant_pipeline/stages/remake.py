@@ -44,7 +44,7 @@ def recipe_request(
     stated = parse_options(recipe.options)
     found: dict[str, Any] = {}
     if stated.fold is None:
-        found["fold"] = bool(formerly_smoothed(stated.method, _decoder_formats(recipe)))
+        found["fold"] = bool(formerly_smoothed(stated.method, _calibrated_formats(recipe)))
     if "calibration" not in typed:
         pairs = zip(stated.calibration, chain(recipe.text.calibration, repeat(None)), strict=False)
         found["calibration"] = [_text(name, pin, beside, "calibration") for name, pin in pairs]
@@ -79,7 +79,7 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
 
 def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
     """What the method of a recipe without `fold` did that neither value of `fold` repeats."""
-    method, formats = parse_options(recipe.options).method, _decoder_formats(recipe)
+    method, formats = parse_options(recipe.options).method, _calibrated_formats(recipe)
     if rotated := formerly_head_rotated(method, formats):
         message = (
             f"The recipe's {', '.join(sorted(rotated))} layers were made with a rotation of the "
@@ -95,8 +95,8 @@ def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
         yield rules.RECIPE_DIFFERS.warning("--fold", message)
 
 
-def _decoder_formats(recipe: RecipeFile) -> set[str]:
-    return parse_options(recipe.options).decoder_formats(parse_format(recipe.format))
+def _calibrated_formats(recipe: RecipeFile) -> set[str]:
+    return parse_options(recipe.options).calibrated_formats(parse_format(recipe.format))
 
 
 def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:

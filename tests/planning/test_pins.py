@@ -239,6 +239,8 @@ def test_rtn_needs_text_only_for_a_scale(selected, format):
     assert is_data_free() == (format not in ("fp8", "nvfp4", "int4_awq"))
     assert is_data_free(engine="trtllm") == (is_data_free() and format not in ("mxfp4", "w4a8"))
     assert not is_data_free(method="gptq")
+    assert not is_data_free(fold=True)
+    assert is_data_free(fold=False) == (format not in ("fp8", "nvfp4"))
     assert not is_data_free(kv_cache="fp8")
     assert not is_data_free(max_kl=0.1)
     assert not is_data_free("lm_head=fp8")

@@ -67,6 +67,15 @@ def test_a_stored_request_says_what_it_was(format, method, pin, was_folded, equi
     assert not Request.from_stored(request | {"fold": False}).fold
 
 
+def test_w4a8_was_not_folded_if_it_was_rounded_without_text():
+    request = MODEL | {"format": "w4a8", "method": "rtn", "engine": ["vllm"]}
+    assert not Request.from_stored(request).fold
+    for needs_text in ({"engine": ["trtllm"]}, {"kv_cache": "fp8"}, {"layer": ["lm_head=fp8"]}):
+        assert Request.from_stored(request | needs_text).fold
+    stored = Recipe("w4a8", "rtn", ("a",), data_free=True).as_json()
+    assert "fold" not in stored and not Recipe.from_json(stored).fold
+
+
 @pytest.mark.parametrize("format, method, pin, was_folded, equivalent", FORMER)
 def test_a_recipe_file_without_fold_is_remade_or_warned_of(
     tmp_path, monkeypatch, format, method, pin, was_folded, equivalent
