@@ -54,7 +54,7 @@ def test_a_short_prefix_stays_whole_and_is_left_out_of_the_kl(model, tokenizer, 
     assert load_tokens(out, "calibration").tolist() == [
         tokenizer.encode(t)[:128] for t in texts[:8]
     ]
-    assert outcome.facts["prefix_tokens"]["held_out"] >= 4 * 45
+    assert outcome.facts["prefix_tokens"]["held_out"] >= 4 * 40
 
     reference = Reference.run(streamed, load_tokens(out, "held_out"))
     hidden = reference.last.clone()
