@@ -1,36 +1,196 @@
-"""The sub-folders and further files that a model needs, as against exports, logs and old saves."""
+"""The files that a model needs beside its weights. A file is left out unless something reads it.
+
+The search starts from the names that loaders open by themselves, and follows what those files
+name: code, its relative imports, the files that the code opens, and sub-folders.
+"""
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from quant_pipeline.checkpoint.weight_files import Read
+from quant_pipeline.checkpoint.file_names import (
+    CARD,
+    MODULES,
+    OTHER_CONFIGS,
+    PROCESSORS,
+    is_licence,
+    is_read_by_name,
+    is_settings,
+)
+from quant_pipeline.checkpoint.files import read_json
+from quant_pipeline.checkpoint.model_code import module_files, read_mentions
+from quant_pipeline.errors import Refusal
 
-# sentence-transformers' list of the steps after the decoder, which vLLM reads too.
-MODULES = "modules.json"
-_SETTINGS = ("config.json", MODULES, "processor_config.json", "preprocessor_config.json")
-_NAMES_A_PATH = re.compile(r"(?!.*name_or_path).*(path|file|folder|dir)(name)?s?")
-# Those that transformers finds by name alone: templates, and a processor's further tokenizers.
-_BY_CONVENTION = re.compile(r"(additional_chat_templates|\w+_tokenizer)/")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+TENSORS = (".safetensors", ".safetensors.index.json", ".npz", ".npy", ".onnx", *PICKLES)
+NAMES_A_PATH = re.compile(r"(?!.*name_or_path).*(path|file|folder|dir)(name)?s?")
+# The settings with which transformers itself finds a file.
+_FILE_KEYS = (
+    *("vocab_file", "merges_file", "tokenizer_file", "spm_file"),
+    *("fast_tokenizer_files", "configuration_files"),
+)
+_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_TEMPLATES = "additional_chat_templates"
+_CUSTOM_GENERATE = "custom_generate/generate.py"
+# A card may tell people to hand one of the model's files to the engine.
+_ENGINE_OPTION = re.compile(
+    r"(--(?:(?:tool|reasoning)[-_]parser[-_]plugin|chat[-_]template))[\s=\\]+[\"']?"
+    r"([^\s\"'`]+\.(?:py|jinja))"
+)
+_LICENCE_LINK = re.compile(r"^license_link:\s*[\"']?(.+?)[\"']?\s*$", re.MULTILINE)
+
+# The names directly inside a folder of the model, which is "" at the top. Folders end in a slash.
+ListFolder = Callable[[str], Collection[str]]
 
 
-def named_parts(names: Collection[str], read: Read) -> set[str]:
-    """The paths that the model's settings name. Not all of them need exist."""
-    paths = (path for file in _SETTINGS if file in names for path in _paths(read(file)))
-    return set(map(posixpath.normpath, paths)) - {"."}
+@dataclass
+class Needed:
+    files: set[str] = field(default_factory=set)
+    # Those that lie in a sub-folder or that a setting names. They may include pickles.
+    parts: set[str] = field(default_factory=set)
+    # The Python that transformers imports.
+    code: set[str] = field(default_factory=set)
+    # The files that the card hands to an engine, each with the option that takes it.
+    plugins: dict[str, str] = field(default_factory=dict)
 
 
-def is_part(name: str, named: Collection[str]) -> bool:
-    return bool(_BY_CONVENTION.match(name)) or any(f"{name}/".startswith(f"{p}/") for p in named)
+def needed_files(list_folder: ListFolder, path_of: Callable[[str], Path]) -> Needed:
+    """`path_of` is asked only for settings, the code that they name, and the card."""
+    search, top = _Search(list_folder, path_of), list_folder("")
+    search.add_folder("")
+    for name in OTHER_CONFIGS:
+        search.add(name)
+    for name in list_folder(_TEMPLATES):
+        if name.endswith(".jinja"):
+            search.add(f"{_TEMPLATES}/{name}")
+    if any(name in top for name in PROCESSORS):
+        # A processor loads each further tokenizer from a folder that has the attribute's name.
+        for name in top:
+            if re.fullmatch(r"\w+_tokenizer/", name):
+                search.add_folder(name.rstrip("/"))
+    if search.add_code(_CUSTOM_GENERATE):
+        search.add("custom_generate/requirements.txt")
+    search.add_what_the_code_reads()
+    for name in top:
+        if name.lower() == CARD:
+            search.add_card(name)
+    return search.needed
 
 
-def _paths(value: Any, key: str = "") -> Iterator[str]:
+def is_hidden(name: str) -> bool:
+    """Also true of any path that leaves the model's folder."""
+    steps = name.split("/")
+    return "\\" in name or any(step[:1] in ("", ".") or step == "__pycache__" for step in steps)
+
+
+class _Search:
+    def __init__(self, list_folder: ListFolder, path_of: Callable[[str], Path]) -> None:
+        self.list_folder, self.path_of, self.needed = list_folder, path_of, Needed()
+        # The strings and attribute names in the model's code.
+        self.strings: set[str] = set()
+        self.attributes: set[str] = set()
+        # The paths in its settings, each with its key. They count once the code uses that key.
+        self.named: set[tuple[str, str]] = set()
+
+    def has(self, path: str, ending: str = "") -> bool:
+        folder, name = posixpath.split(path)
+        if is_hidden(path) or (folder and not self.has(folder, "/")):
+            return False
+        return name + ending in self.list_folder(folder)
+
+    def add(self, path: str, is_part: bool = False) -> bool:
+        """Returns whether the file exists and is new to the list."""
+        if not self.has(path):
+            return False
+        if is_part or "/" in path:
+            self.needed.parts.add(path)
+        if path in self.needed.files:
+            return False
+        self.needed.files.add(path)
+        if is_settings(path):
+            self._follow_settings(path)
+        return True
+
+    def add_folder(self, folder: str, is_wanted: Callable[[str], bool] = lambda _: False) -> None:
+        names = self.list_folder(folder) if not folder or self.has(folder, "/") else ()
+        for name in names:
+            if is_read_by_name(name, names) or is_licence(name) or is_wanted(name):
+                self.add(posixpath.join(folder, name))
+
+    def add_code(self, path: str) -> bool:
+        path = posixpath.normpath(path)
+        if path in self.needed.code or not self.has(path):
+            return False
+        self.needed.code.add(path)
+        self.add(path)
+        mentions = read_mentions(path, self.path_of(path).read_bytes())
+        self.strings |= mentions.strings
+        self.attributes |= mentions.attributes
+        for imported in mentions.imports:
+            self.add_code(imported)
+        return True
+
+    def add_what_the_code_reads(self) -> None:
+        """A folder that is added may bring more settings and code, so this runs until none does."""
+        count = -1
+        while count != (count := len(self.needed.files)):
+            for key, path in sorted(self.named):
+                if key in _FILE_KEYS or key in self.strings or key in self.attributes:
+                    self.add(path, is_part=True)
+                    self.add_folder(path, lambda n: n.endswith(TENSORS) or n in self.strings)
+            for text in sorted(self.strings):
+                # Code often names the main weights, which are found and rewritten separately.
+                is_weights = re.match(r"(pytorch_)?model\b.*\.safetensors", text)
+                if "." in text and not (is_weights or text.endswith((".py", *PICKLES))):
+                    self.add(posixpath.normpath(text))
+
+    def add_card(self, name: str) -> None:
+        self.add(name)
+        text = self.path_of(name).read_bytes().decode(errors="replace")
+        for link in _LICENCE_LINK.findall(text):
+            if self.has(file := link.rpartition("/")[2]) and not file.endswith(TENSORS):
+                self.add(file)
+        for option, path in _ENGINE_OPTION.findall(text):
+            # The command may give the file under the folder that the model was downloaded to.
+            steps = path.split("/")
+            tails = ("/".join(steps[start:]) for start in range(len(steps)))
+            if file := next(filter(self.has, tails), None):
+                self.needed.files.add(file)
+                self.needed.plugins[file] = option
+
+    def _follow_settings(self, path: str) -> None:
+        folder, name = posixpath.split(path)
+        try:
+            settings = read_json(self.path_of(path))
+        except Refusal:
+            # A damaged file names nothing. Whatever loads it reports the damage.
+            return
+        for keys, text in json_strings(settings):
+            inside = posixpath.normpath(posixpath.join(folder, text))
+            is_class = "auto_map" in keys or keys[-1] == "impl" or keys[0] == "types"
+            if is_class or (name, keys[-1]) == (MODULES, "type"):
+                module = text.rpartition("--")[2].rpartition(".")[0]
+                for file in module_files(folder, module) if module else ():
+                    self.add_code(file)
+            if (name, keys[-1]) == (MODULES, "path"):
+                self.add_folder(inside, _MODULE_WEIGHTS.__contains__)
+            elif keys[0] == "types" and folder:
+                # A sentence-transformers router keeps each of its modules in a folder of its own.
+                self.add_folder(posixpath.join(folder, keys[-1]), _MODULE_WEIGHTS.__contains__)
+            elif NAMES_A_PATH.fullmatch(keys[-1]):
+                self.named.add((keys[-1], inside))
+
+
+def json_strings(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each string in a JSON value, with the keys that lead to it."""
     if isinstance(value, dict):
-        for inner, each in value.items():
-            yield from _paths(each, inner)
+        for key, each in value.items():
+            yield from json_strings(each, (*keys, key))
     elif isinstance(value, list):
         for each in value:
-            yield from _paths(each, key)
-    elif isinstance(value, str) and _NAMES_A_PATH.fullmatch(key):
-        yield value
+            yield from json_strings(each, keys)
+    elif isinstance(value, str) and keys:
+        yield keys, value

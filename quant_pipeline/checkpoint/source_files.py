@@ -1,54 +1,48 @@
 """Which of a repository's files are the model, and whether they can be quantized at all."""
 
+import posixpath
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from quant_pipeline.checkpoint.file_names import is_paperwork as is_paperwork
 from quant_pipeline.checkpoint.files import (
     REFETCH,
     folder_weights,
     no_model_at_top,
     read_header,
-    read_json,
     read_object,
 )
-from quant_pipeline.checkpoint.parts import MODULES, is_part, named_parts
+from quant_pipeline.checkpoint.parts import PICKLES, ListFolder, is_hidden, needed_files
 from quant_pipeline.checkpoint.weight_files import (
     INDEX,
     SINGLE,
     WEIGHTS_KEY,
-    Read,
     TensorsIn,
     WeightFiles,
     find_weights,
     unindexed_weights,
 )
 from quant_pipeline.errors import Refusal
-from quant_pipeline.fs.files import list_files
 
 ADAPTER = "adapter_config.json"
 MERGE_IT = "Merge it with peft's `merge_and_unload`, save that in a new folder, and give it."
-SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-# What a tokenizer without a tokenizer.json may be built from, besides those.
-VOCABULARIES = ("*.spm", "*.bpe", "*.codes", "*.vocab", "*.tokenizer", "tokenizer.model.*")
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-# Mistral's own config, which some vLLM releases prefer to config.json.
-PARAMS = "params.json"
-# These describe the source's weights, or an earlier quantization of them, and not an export's.
-OTHER_CONFIGS = (
-    *(PARAMS, "quantize_config.json", "quant_config.json", "quantization_config.json"),
-    "hf_quant_config.json",
-)
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    # Everything that was listed, the model's or not.
+    # Everything that was listed, the model's or not. A local folder's name ends in a slash.
     names: list[str]
     found: WeightFiles
     # The small files beside the weights, and the parts that they name.
     others: list[str]
     parts: list[str]
+    # Among the others, the Python that transformers imports.
+    code: list[str]
+    # Among the others, those that the card hands to an engine, each with its option.
+    plugins: dict[str, str]
 
     @property
     def weights(self) -> list[str]:
@@ -59,59 +53,67 @@ class ModelFiles:
         index = [self.found.index] if self.found.index else []
         return sorted([*self.weights, *index, *self.others])
 
-
-def is_paperwork(name: str) -> bool:
-    """The model card and licence travel with a model, and change nothing that it computes."""
-    return name.lower().startswith(("readme", "license", "licence", "notice"))
+    @property
+    def left_behind(self) -> list[str]:
+        """What was listed and is not the model's. A folder that holds none of it is named once."""
+        kept = {*self.all}
+        used = {f"{parent}/" for name in kept for parent in Path(name).parents}
+        left = set()
+        for name in {*self.names} - kept:
+            folders = (f"{parent}/" for parent in reversed(Path(name).parents[:-1]))
+            left.add(next((folder for folder in folders if folder not in used), name))
+        return sorted(name for name in left - used if not is_hidden(name.rstrip("/")))
 
 
 def model_files(
     names: Collection[str], path_of: Callable[[str], Path], tensors_in: TensorsIn | None = None
 ) -> ModelFiles:
-    """The weights and what they need; no other copy of the weights, no extras.
+    """The weights and what loaders read with them, out of a whole listing.
 
     `path_of` is asked only for the few small files that say which the others are. Where it would
     download a file, `tensors_in` must read a safetensors header without doing so.
     """
-    read = _reader(path_of)
-    found = find_weights(names, read, tensors_in or (lambda name: read_header(path_of(name))))
-    named = named_parts(names, read)
-    weights = {SINGLE, INDEX, found.index, *(found.files or unindexed_weights(names))}
-    visible = sorted(name for name in names if name not in weights and not _is_hidden(name))
-    parts = [name for name in visible if is_part(name, named)]
-    small = [name for name in visible if _is_small(name, names) and name not in parts]
-    others = sorted(name for name in small + parts if not name.endswith(PICKLES))
-    return ModelFiles(sorted(names), found, others, parts)
+    folders = defaultdict(set)
+    for name in names:
+        steps = name.split("/")
+        for depth, step in enumerate(steps):
+            folders["/".join(steps[:depth])].add(step + "/" * (depth < len(steps) - 1))
+    return _select(names, lambda folder: folders.get(folder, ()), path_of, tensors_in)
 
 
 def local_files(folder: Path) -> ModelFiles:
-    """Not every sub-folder is walked: a training run's folder holds many checkpoints."""
-    read = _reader(folder.joinpath)
-    names = {path.name for path in folder.iterdir() if path.is_file()}
-    tops = {part.partition("/")[0] for part in named_parts(names, read)}
-    for path in folder.iterdir():
-        if path.is_dir() and is_part(f"{path.name}/", tops):
-            names |= {f"{path.name}/{name}" for name in list_files(path)}
+    """Only the sub-folders that something names are listed, since a run's folder holds many."""
+    names: set[str] = set()
+
+    @cache
+    def list_folder(inner: str) -> set[str]:
+        paths = (folder / inner).iterdir() if not inner or (folder / inner).is_dir() else ()
+        listed = {path.name + "/" * path.is_dir() for path in paths if path.exists()}
+        names.update(posixpath.join(inner, name) for name in listed)
+        return listed
+
+    list_folder("")
     found = folder_weights(folder)
     names |= {name for name in (found.index, *found.files) if name and (folder / name).is_file()}
-    return model_files(names, folder.joinpath)
+    return _select(names, list_folder, folder.joinpath, None)
 
 
-def _reader(path_of: Callable[[str], Path]) -> Read:
-    return lambda name: (read_json if name == MODULES else read_object)(path_of(name))
-
-
-def _is_hidden(name: str) -> bool:
-    return "\\" in name or any(
-        part[:1] in ("", ".") or part == "__pycache__" for part in name.split("/")
+def _select(
+    names: Collection[str],
+    list_folder: ListFolder,
+    path_of: Callable[[str], Path],
+    tensors_in: TensorsIn | None,
+) -> ModelFiles:
+    found = find_weights(
+        names,
+        lambda name: read_object(path_of(name)),
+        tensors_in or (lambda name: read_header(path_of(name))),
     )
-
-
-def _is_small(name: str, names: Collection[str]) -> bool:
-    if "/" in name or name.endswith(".index.json"):
-        return False
-    is_vocabulary = "tokenizer.json" not in names and any(map(Path(name).match, VOCABULARIES))
-    return name.endswith(SMALL_FILES) or is_paperwork(name) or is_vocabulary
+    weights = {SINGLE, INDEX, found.index, *(found.files or unindexed_weights(names))}
+    needed = needed_files(list_folder, path_of)
+    others = sorted(name for name in needed.files - weights if not name.endswith(PICKLES))
+    parts = sorted(needed.parts - weights)
+    return ModelFiles(sorted(names), found, others, parts, sorted(needed.code), needed.plugins)
 
 
 def refuse_unusable_files(model: str, names: Collection[str]) -> None:

@@ -25,7 +25,13 @@ from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.shards import ShardWriter
-from quant_pipeline.export.small_files import copy_small_files, untied, with_dtype, write_json
+from quant_pipeline.export.small_files import (
+    copy_small_files,
+    remove_local_paths,
+    untied,
+    with_dtype,
+    write_json,
+)
 from quant_pipeline.facts import ExportFacts
 from quant_pipeline.findings import Outcome
 from quant_pipeline.models.copies import to_host
@@ -118,6 +124,7 @@ def write_checkpoint(
     dtype = str(layout.default_dtype(contents)).removeprefix("torch.")
     write_json(folder / "config.json", with_dtype(config, dtype))
     layout.write_config(contents, folder)
+    remove_local_paths(folder)
 
 
 def _as_in_source(

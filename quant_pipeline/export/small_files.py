@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.checkpoint.config import DTYPE_KEYS
-from quant_pipeline.checkpoint.source_files import OTHER_CONFIGS, local_files
+from quant_pipeline.checkpoint.file_names import OTHER_CONFIGS, is_settings
+from quant_pipeline.checkpoint.files import read_json
+from quant_pipeline.checkpoint.local_paths import without_local_paths
+from quant_pipeline.checkpoint.source_files import local_files
 
 
 def copy_small_files(source: Path, out: Path) -> None:
@@ -14,6 +17,15 @@ def copy_small_files(source: Path, out: Path) -> None:
         if name not in OTHER_CONFIGS:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, out / name)
+
+
+def remove_local_paths(out: Path) -> None:
+    """Settings that hold no path stay the source's, byte for byte."""
+    files = local_files(out).all
+    for name in filter(is_settings, files):
+        settings = read_json(out / name)
+        if (cleaned := without_local_paths(settings, name, files)) != settings:
+            write_json(out / name, cleaned)
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -35,5 +47,5 @@ def _replace_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return config | parts | {key: dtype for key in DTYPE_KEYS if key in config}
 
 
-def write_json(file: Path, value: dict[str, Any]) -> None:
+def write_json(file: Path, value: Any) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

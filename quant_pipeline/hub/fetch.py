@@ -24,9 +24,11 @@ from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import FileState
 from quant_pipeline.hub import hub_api
+from quant_pipeline.hub.former_revision import formerly_hashed
 from quant_pipeline.hub.names import is_on_hub, parse_model
 
 HASHING_THREADS = 8
+MOST_NAMED = 200
 HEADER_THREADS = 8
 
 logger = logging.getLogger(__name__)
@@ -71,6 +73,30 @@ def content_digest(ref: ModelRef) -> str:
     if not is_on_hub(ref.name):
         return ref.revision
     return _digest(ref.name, list_source(ref))
+
+
+def former_revision(name: str) -> str:
+    """The revision that older recipes record for a folder or an S3 prefix with these files."""
+    folder = files.locate(name)
+    with explain_storage_faults(name):
+        states = files.list_files(folder)
+        if isinstance(folder, Path):
+            # A walk doesn't enter a sub-folder that is a link.
+            for link in (path for path in folder.iterdir() if path.is_symlink() and path.is_dir()):
+                states |= {f"{link.name}/{n}": one for n, one in files.list_files(link).items()}
+        return _digest_of(name, formerly_hashed(states, cast(Path, folder).joinpath), states)
+
+
+def report_left_behind(ref: ModelRef) -> None:
+    """The names go to the log and not into a finding, since they may be private too."""
+    if left := list_source(ref).files.left_behind:
+        more = f", and {len(left) - MOST_NAMED} more" if len(left) > MOST_NAMED else ""
+        logger.info(
+            "No loader reads these files of %s, so they are left out of the release: %s%s.",
+            ref.name,
+            ", ".join(left[:MOST_NAMED]),
+            more,
+        )
 
 
 def weights_bytes(ref: ModelRef) -> int:
@@ -133,7 +159,9 @@ def _list_folder(name: str) -> Listing:
     with explain_storage_faults(name):
         if isinstance(folder, Path) and folder.is_dir():
             found = local_files(folder)
-            states = {file: files.file_state(folder / file) for file in found.names}
+            states = {
+                file: files.file_state(folder / file) for file in found.all if file in found.names
+            }
         elif not isinstance(folder, Path) and (states := files.list_files(folder)):
             found = model_files(states, cast(Path, folder).joinpath)
         else:
@@ -144,9 +172,13 @@ def _list_folder(name: str) -> Listing:
 
 def _digest(name: str, source: Listing) -> str:
     content = [file for file in source.files.all if not is_paperwork(file)]
+    return _digest_of(name, content, source.states)
+
+
+def _digest_of(name: str, content: list[str], states: dict[str, FileState]) -> str:
     if not name.startswith("/"):
         # The hub and S3 hash what they store, so no weights are downloaded for this.
-        return value_digest({file: source.states[file].stamp for file in content})
+        return value_digest({file: states[file].stamp for file in content})
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
         digests = pool.map(file_digest, [Path(name, file) for file in content])
         return value_digest(dict(zip(content, digests, strict=True)))

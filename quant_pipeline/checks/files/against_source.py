@@ -9,6 +9,7 @@ from typing import Any
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.local_paths import without_local_paths
 from quant_pipeline.checkpoint.tied_head import own_head
 from quant_pipeline.checks.layouts.declaration import FLOATS
 from quant_pipeline.checks.stored import LAYOUTS, StoredCheckpoint, natural_order
@@ -127,7 +128,12 @@ def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
         else:
             differences = list(_differences(parsed_source, parsed))
     has_head = any(name.endswith("lm_head") for name in checkpoint.modules)
+    portable = without_local_paths(source.config, "config.json", source.files.all)
+    paths = {key for key, _, _ in _differences(source.config, portable)}
     for key, old, new in differences:
+        # A path of the machine that saved the source means nothing elsewhere.
+        if key in paths:
+            continue
         # An untied copy of the head computes the same, and an unread key changes nothing.
         untied = key.endswith("tie_word_embeddings") and not new and has_head
         if untied and checkpoint.method in LAYOUTS and checkpoint.quantized_head:

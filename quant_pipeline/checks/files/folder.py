@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.file_names import MODULES, PARAMS
 from quant_pipeline.checkpoint.files import read_json, read_object
-from quant_pipeline.checkpoint.parts import MODULES
-from quant_pipeline.checkpoint.source_files import ADAPTER, PARAMS, ModelFiles
+from quant_pipeline.checkpoint.local_paths import without_local_paths
+from quant_pipeline.checkpoint.source_files import ADAPTER, ModelFiles
 from quant_pipeline.checkpoint.weight_files import INDEX, SINGLE, unindexed_weights
 from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import Engine
@@ -47,7 +48,7 @@ def check_folder(checkpoint: StoredCheckpoint, engines: Sequence[Engine]) -> Ite
         message = "It declares no quantization, and some vLLM releases prefer it to config.json."
         yield rules.CONFIG_KEPT.warning(PARAMS, message, "Remove it.")
     for path in _module_folders(checkpoint):
-        if not any(name.startswith(f"{path}/") for name in files.names):
+        if not any(name.startswith(f"{path}/") for name in files.parts):
             yield rules.TOKENIZER_KEPT.warning(
                 path, f"{MODULES} names it, and it is missing.", _COPY
             )
@@ -55,9 +56,9 @@ def check_folder(checkpoint: StoredCheckpoint, engines: Sequence[Engine]) -> Ite
 
 def compare_folders(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> Iterator[Finding]:
     # A model's own code is needed for as long as the config points to it.
-    endings = (".py",) if checkpoint.config.get("auto_map") else ()
+    code = source.files.code if checkpoint.config.get("auto_map") else ()
     for name in source.files.others:
-        if not (name in source.files.parts or name in _PIPELINE or name.endswith(endings)):
+        if not (name in source.files.parts or name in _PIPELINE or name in code):
             continue
         if name not in checkpoint.files.others:
             message = "The source has it, and the checkpoint lacks it or no longer names it."
@@ -89,7 +90,7 @@ def _differ(ours: Path, theirs: Path) -> bool:
     """Saving again may reformat settings and add keys."""
     if ours.suffix != ".json":
         return ours.read_bytes() != theirs.read_bytes()
-    before, after = read_json(ours), read_json(theirs)
+    before, after = (without_local_paths(read_json(one), one.name, ()) for one in (ours, theirs))
     if isinstance(before, dict) and isinstance(after, dict):
         return any(before[key] != after[key] for key in before.keys() & after.keys())
     return before != after

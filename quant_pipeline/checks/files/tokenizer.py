@@ -1,12 +1,15 @@
 """Whether the tokenizer, the chat template and the processor came through."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import read_object
+from quant_pipeline.checkpoint.local_paths import without_local_paths
+from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding, Severity
 
 RULE = rules.TOKENIZER_KEPT
@@ -69,7 +72,7 @@ def _compare_settings(folder: Path, source: Path, name: str) -> Iterator[Finding
         severity: Severity = "error" if is_processor and not merged else "warning"
         yield RULE.finding(severity, name, "The source has it, and the checkpoint does not.")
         return
-    before, after = read_object(source / name), read_object(folder / name)
+    before, after = _settings(source, name), _settings(folder, name)
     for key in sorted(before.keys() & after.keys() - {"transformers_version"}):
         if before[key] != after[key]:
             # The names of classes change between releases, and numbers must not.
@@ -108,8 +111,18 @@ def _truncation(folder: Path) -> int | None:
     return truncation.get("max_length") if isinstance(truncation, dict) else None
 
 
-def _content(folder: Path, name: str) -> bytes | None:
-    return (folder / name).read_bytes() if (folder / name).is_file() else None
+def _settings(folder: Path, name: str) -> dict[str, Any]:
+    """The paths of the machine that saved them need not come through."""
+    return without_local_paths(read_object(folder / name), name, ())
+
+
+def _content(folder: Path, name: str) -> Any:
+    if not (folder / name).is_file():
+        return None
+    if name == "tokenizer_config.json":
+        with suppress(Refusal):  # A damaged file is compared by its bytes.
+            return _settings(folder, name)
+    return (folder / name).read_bytes()
 
 
 def _probe(folder: Path) -> dict[str, Any] | None:
