@@ -116,6 +116,8 @@ class Work:
             "format": row.format,
             "method": row.method,
             "rotate": row.rotate,
+            # Rotated rows are timed with the same load test as the others.
+            "engine": "transformers" if row.rotate else None,
             "bits": row.bits,
             "max-kl": row.max_kl,
             "calibration": protocol.calibration,

@@ -77,7 +77,8 @@ CONTRACT = Contract(
         PLAIN_FP8: matching.regex_prefix_or_suffix,
     },
     excludes_source=f"{MATCH}; transformers 5.23.0, quantizers/quantizers_utils.py",
-    # A bare `from_pretrained` ignores `transform_config`; the embedded engine applies it.
+    # A bare `from_pretrained` ignores `transform_config`. The load test applies it afterwards,
+    # and so gives no more than `contract`.
     rotation=Serves("compressed-tensors 0.21.0, transform/apply.py"),
     cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
     fuses=False,

@@ -11,8 +11,7 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.pins import ENDS, HEAD, ROLES, Pin
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.token_mixers import without_numbers
-from quant_pipeline.planning.patterns import Named as Named
-from quant_pipeline.planning.patterns import advice_for, unmatched_patterns
+from quant_pipeline.planning.patterns import Named, advice_for, unmatched_patterns
 from quant_pipeline.request import Request
 
 RULE = rules.LAYERS_QUANTIZED

@@ -31,9 +31,10 @@ from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.reconcile import reconcile_source
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning import refusals
-from quant_pipeline.planning.assignment import Named, assign, is_routed, linears_named, matching
+from quant_pipeline.planning.assignment import assign, is_routed, linears_named, matching
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
+from quant_pipeline.planning.patterns import Named
 from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfits
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Request
