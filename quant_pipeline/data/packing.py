@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from quant_pipeline.data.documents import Document, Tally
-from quant_pipeline.data.prefixes import Prefixes, opening_context, packed_context
+from quant_pipeline.data.prefixes import Prefixes, is_incidental, opening_context, packed_context
 from quant_pipeline.data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def bundle_documents(
     pack_images: Callable[[Document], Bundle | None] | None = None,
 ) -> Iterator[Bundle]:
     """Take up to `depth` windows from each long document. No sequence in `seen` is repeated."""
-    pack = _Pack()
+    pack, repeated, taken = _Pack(), 0, 0
     for document in documents:
         if pack_images and document.illustrated:
             if (bundle := pack_images(document)) and list(unseen(bundle.sequences, seen)):
@@ -86,15 +86,17 @@ def bundle_documents(
         prefixes.add(document)
         rest = tokenizer.stream(document, length)
         prefix = list(islice(rest, prefixes.shared_tokens(document, tokenizer)))
-        context = opening_context(prefix, length)
+        is_whole = is_incidental(prefix, length, repeated, taken)
+        context = prefix if is_whole else opening_context(prefix, length)
         own = list(islice(rest, length - len(context)))
         is_long = len(context) + len(own) == length
-        if pack.ids and not is_long:
+        if pack.ids and not (is_long or is_whole):
             context = min(context, packed_context(prefix, len(own), tokenizer.special), key=len)
         tally.sharing_a_prefix += bool(prefix)
         tally.prefix_tokens_cut += len(prefix) - (len(context) if own else 0)
         if not own:
             continue
+        repeated, taken = repeated + len(context), taken + len(context) + len(own)
         if is_long:
             opening = context + own
             windows = _windows(opening, rest, tokenizer.window_start(document, opening))

@@ -15,6 +15,8 @@ FEWEST_CHAT_TOKENS, FEWEST_TEXT_TOKENS = 16, 32
 MOST_CHARACTERS = 1 << 18
 # A prefix may take this share of the tokens before it is shortened.
 PREFIX_SHARE = 0.25
+# Prefixes are left whole while they make up less than this share of a source's tokens.
+INCIDENTAL_SHARE = 0.05
 # A prefix of this many tokens, such as a template's default system prompt, is left whole.
 SHORT_PREFIX = 64
 # A turn's header is about this long, and begins at the prefix's last few special tokens.
@@ -54,6 +56,11 @@ class Prefixes:
             near = range(end, max(end - LONGEST_WORD, 0), -1)
             end = next((place for place in near if text[place].isspace()), end)
         return text[:end]
+
+
+def is_incidental(prefix: list[int], length: int, repeated: int, taken: int) -> bool:
+    """Of the tokens `taken` so far, `repeated` were prefixes. A few such crowd out nothing."""
+    return len(prefix) <= length // 2 and repeated + len(prefix) <= INCIDENTAL_SHARE * taken
 
 
 def opening_context(prefix: list[int], length: int) -> list[int]:

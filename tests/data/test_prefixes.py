@@ -65,6 +65,17 @@ def test_a_short_prefix_stays_whole_and_is_left_out_of_the_kl(model, tokenizer, 
     assert reference.qualities(damaged)[0].kl > 1e-3
 
 
+def test_a_rare_prefix_changes_no_tokens(model, tokenizer, tmp_path):
+    texts = stories(16, 40)
+    texts[0], texts[7] = (f"{PROMPT[:90]} {texts[number]}" for number in (0, 7))
+    request = Options(
+        calibration=[str(write_jsonl(tmp_path / "a.jsonl", texts))], samples=8, length=320
+    )
+    outcome = build_dataset(request, model, tmp_path, "cpu")
+    assert outcome.facts["prefix_tokens"]["calibration"] > 320 / 4
+    assert load_tokens(tmp_path, "calibration")[7].tolist() == tokenizer.encode(texts[7])[:320]
+
+
 def test_the_first_document_with_a_prefix_may_be_held_out(model, tokenizer, tmp_path):
     """It is too short for a sequence, so it waits in a pack while long ones fill calibration."""
     texts = [*stories(1, 1), *stories(8, 40, seed=1), *stories(100, 4, seed=2)]
