@@ -23,6 +23,7 @@ from quant_pipeline.assets.upstream import chain_so_far, latest_chain
 from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Outcome
+from quant_pipeline.hub.fetch import left_behind
 from quant_pipeline.progress import announce
 from quant_pipeline.report.verdicts import findings_of_check, verdict_of
 from quant_pipeline.resources.dagster_private import (
@@ -43,6 +44,8 @@ Stage = Callable[[Services, Chain], list[Artifact]]
 # An asset's metadata, from the chain as its stage left it.
 Describe = Callable[[Store, Chain], dict[str, Any]]
 Reword = Callable[[str], str]
+# A training run's folder may hold thousands of files.
+MOST_NAMED = 200
 
 
 def stage_asset(
@@ -98,6 +101,8 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
         with explain_machine_faults(), logging_progress(context.log.info):
             services = _services(context)
             chain = chain_so_far(context, services)
+            if context.asset_key.to_user_string() == STEPS[0].asset:
+                _log_left_behind(context, chain)
             artifacts = stage(services, chain)
             seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
             chain = chain.extended(artifacts)
@@ -125,6 +130,15 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
     )
     if not last.outcome.passed and not any(map(_blocks, results)):
         raise dg.Failure("A check that this run didn't select has failed.", allow_retries=False)
+
+
+def _log_left_behind(context: dg.AssetExecutionContext, chain: Chain) -> None:
+    """This is logged and not stored as a finding, since these files are in no stage's key."""
+    if names := left_behind(chain.model):
+        more = f", and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+        listed = f"{', '.join(names[:MOST_NAMED])}{more}"
+        announce(chain.request.format, "left out of the release", listed)
+        context.log.info(f"No loader reads these files, so the release leaves them out: {listed}")
 
 
 def _blocks(result: dg.AssetCheckResult) -> bool:

@@ -53,8 +53,6 @@ class Needed:
     parts: set[str] = field(default_factory=set)
     # The Python that transformers imports.
     code: set[str] = field(default_factory=set)
-    # The files that the card hands to an engine, each with the option that takes it.
-    plugins: dict[str, str] = field(default_factory=dict)
 
 
 def needed_files(list_folder: ListFolder, path_of: Callable[[str], Path]) -> Needed:
@@ -78,6 +76,18 @@ def needed_files(list_folder: ListFolder, path_of: Callable[[str], Path]) -> Nee
         if name.lower() == CARD:
             search.add_card(name)
     return search.needed
+
+
+def engine_plugins(card: str, has: Callable[[str], bool]) -> dict[str, str]:
+    """The model's files that its card hands to an engine, each with the option that takes it."""
+    plugins = {}
+    for option, path in _ENGINE_OPTION.findall(card):
+        # The command may give the file under the folder that the model was downloaded to.
+        steps = path.split("/")
+        tails = ("/".join(steps[start:]) for start in range(len(steps)))
+        if file := next(filter(has, tails), None):
+            plugins[file] = option
+    return plugins
 
 
 def is_hidden(name: str) -> bool:
@@ -153,13 +163,7 @@ class _Search:
         for link in _LICENCE_LINK.findall(text):
             if self.has(file := link.rpartition("/")[2]) and not file.endswith(TENSORS):
                 self.add(file)
-        for option, path in _ENGINE_OPTION.findall(text):
-            # The command may give the file under the folder that the model was downloaded to.
-            steps = path.split("/")
-            tails = ("/".join(steps[start:]) for start in range(len(steps)))
-            if file := next(filter(self.has, tails), None):
-                self.needed.files.add(file)
-                self.needed.plugins[file] = option
+        self.needed.files.update(engine_plugins(text, self.has))
 
     def _follow_settings(self, path: str) -> None:
         folder, name = posixpath.split(path)

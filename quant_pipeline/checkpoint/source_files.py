@@ -41,8 +41,6 @@ class ModelFiles:
     parts: list[str]
     # Among the others, the Python that transformers imports.
     code: list[str]
-    # Among the others, those that the card hands to an engine, each with its option.
-    plugins: dict[str, str]
 
     @property
     def weights(self) -> list[str]:
@@ -113,7 +111,7 @@ def _select(
     needed = needed_files(list_folder, path_of)
     others = sorted(name for name in needed.files - weights if not name.endswith(PICKLES))
     parts = sorted(needed.parts - weights)
-    return ModelFiles(sorted(names), found, others, parts, sorted(needed.code), needed.plugins)
+    return ModelFiles(sorted(names), found, others, parts, sorted(needed.code))
 
 
 def refuse_unusable_files(model: str, names: Collection[str]) -> None:

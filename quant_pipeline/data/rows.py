@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 def quoted_name(name: Any) -> str:
-    """A key's name for a finding. Findings are published, so anything like text is withheld."""
+    """A key's name for a finding. Anything that looks like text is withheld."""
     return f"`{name}`" if re.fullmatch(r"[A-Za-z_][\w-]{0,39}", str(name)) else "something else"
 
 

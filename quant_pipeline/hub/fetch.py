@@ -28,7 +28,6 @@ from quant_pipeline.hub.former_revision import formerly_hashed
 from quant_pipeline.hub.names import is_on_hub, parse_model
 
 HASHING_THREADS = 8
-MOST_NAMED = 200
 HEADER_THREADS = 8
 
 logger = logging.getLogger(__name__)
@@ -87,16 +86,9 @@ def former_revision(name: str) -> str:
         return _digest_of(name, formerly_hashed(states, cast(Path, folder).joinpath), states)
 
 
-def report_left_behind(ref: ModelRef) -> None:
-    """The names go to the log and not into a finding, since they may be private too."""
-    if left := list_source(ref).files.left_behind:
-        more = f", and {len(left) - MOST_NAMED} more" if len(left) > MOST_NAMED else ""
-        logger.info(
-            "No loader reads these files of %s, so they are left out of the release: %s%s.",
-            ref.name,
-            ", ".join(left[:MOST_NAMED]),
-            more,
-        )
+def left_behind(ref: ModelRef) -> list[str]:
+    """The files and folders beside the model that no loader reads, and so no release holds."""
+    return list_source(ref).files.left_behind
 
 
 def weights_bytes(ref: ModelRef) -> int:

@@ -5,10 +5,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from quant_pipeline.errors import Refusal
+from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.files import locate
 
 HUB_URL = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
 HUB_ID = re.compile(r"(?!.*(\.\.|--))(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+ALIAS = re.compile(r"private-[0-9a-f]{12}")
 
 
 def parse_model(text: str) -> tuple[str, str | None]:
@@ -47,3 +49,8 @@ def short_name(text: str) -> str:
     """A hub id as it is, and a path or URL by its last step, since cards get shared."""
     private = text.startswith(("/", ".", "~")) or text.lower().startswith(("s3:", "file:"))
     return text.rstrip("/").rpartition("/")[2] if private else text
+
+
+def alias(name: str) -> str:
+    """Stands for a private name in a release. Whoever has the name can recognise it by this."""
+    return f"private-{value_digest(name)[:12]}"

@@ -1,3 +1,3 @@
 """What a user reads about a run: the model card, the HTML report and their plots."""
 
-VERSION = 4
+VERSION = 5

@@ -1,6 +1,7 @@
 """The model card that every checkpoint carries, as its README.md."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ import yaml
 from huggingface_hub import CardData, RepoCard
 
 from quant_pipeline import rules
+from quant_pipeline.checkpoint.file_names import CARD, is_licence
+from quant_pipeline.checkpoint.parts import engine_plugins
 from quant_pipeline.facts import Facts
 from quant_pipeline.findings import Finding
-from quant_pipeline.fs.files import replacing
+from quant_pipeline.fs.files import list_files, replacing
 from quant_pipeline.hub.names import is_on_hub, short_name
 from quant_pipeline.report import figures
 from quant_pipeline.report.rendering import render
@@ -23,7 +26,11 @@ def write_card(
     folder: Path, request: Request, facts: Facts, findings: Sequence[Finding] = ()
 ) -> None:
     """`folder` is one layout's checkpoint. The source's card there gives the licence."""
-    inherited = _inherited_metadata(folder)
+    originals = sorted(path for path in folder.iterdir() if path.name.lower() == CARD)
+    original = originals[0].read_text(encoding="utf-8-sig", errors="replace") if originals else ""
+    names = list_files(folder)
+    inherited = _inherited_metadata(original, names)
+    plugins = engine_plugins(original, names.__contains__)
     metadata: dict[str, Any] = inherited | {"tags": ["quant-pipeline", request.format, folder.name]}
     if is_on_hub(request.model):
         metadata |= {"base_model": request.model, "base_model_relation": "quantized"}
@@ -36,9 +43,8 @@ def write_card(
         model=short_name(request.model),
         layout=folder.name,
         licence=inherited.get("license_name") or inherited.get("license"),
-        licence_files=sorted(
-            path.name for path in folder.iterdir() if path.name.lower().startswith("licen")
-        ),
+        licence_files=sorted(filter(is_licence, names)),
+        plugins="\n".join(shlex.join([option, file]) for file, option in plugins.items()),
         recipe=figures.recipe_texts(request, facts),
         quality={figures.MEASURES[name].label: text for name, text in texts.items()},
         how_measured=figures.how_measured(request, facts),
@@ -53,18 +59,19 @@ def write_card(
             if finding.severity == "warning" or finding.rule == rules.TOO_FEW_ITEMS.id
         ],
     )
-    # The old file may be a hard link into another artifact, so it is replaced, not overwritten.
+    # The source's card may be a hard link into another artifact, so it is never overwritten.
+    for path in originals:
+        path.unlink()
     with replacing(folder / "README.md") as draft:
         draft.write_text(card, encoding="utf-8")
 
 
-def _inherited_metadata(folder: Path) -> dict[str, Any]:
-    card = next((path for path in folder.iterdir() if path.name.lower() == "readme.md"), None)
-    if card is None:
+def _inherited_metadata(card: str, files: Collection[str]) -> dict[str, Any]:
+    if not card:
         return {}
     try:
         # A ModelCard would also parse the evaluation results, and fail on a flaw in them.
-        metadata = RepoCard(card.read_text(encoding="utf-8-sig", errors="replace")).data
+        metadata = RepoCard(card).data
     except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         return {}
     # YAML reads Norwegian's code, `no`, as false.
@@ -72,6 +79,10 @@ def _inherited_metadata(folder: Path) -> dict[str, Any]:
         metadata["language"] = ["no" if code is False else code for code in languages]
     elif languages is False:
         metadata["language"] = "no"
+    link = str(metadata.get("license_link"))
+    if not link.startswith(("https://", "http://")):
+        file = link.rpartition("/")[2]
+        metadata["license_link"] = file if file in files else None
     return {key: metadata[key] for key in INHERITED if _is_plain(metadata.get(key))}
 
 

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from quant_pipeline.facts import AnswerFacts, EngineFacts, Facts, TaskScore, cap_hides_growth
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import INT4_AWQ
-from quant_pipeline.hub.names import short_name
+from quant_pipeline.hub.names import ALIAS, short_name
 from quant_pipeline.request import Request
 
 VERDICTS = {
@@ -141,7 +141,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     recipe = facts["recipe"]["recipe"] if "recipe" in facts else {}
     shares = facts.get("search", {}).get("formats", {})
     reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
-    sources = ", ".join(map(_source_name, request.calibration))
+    sources = ", ".join(dict.fromkeys(map(_source_name, request.calibration)))
     calibration = f"{request.samples} x {request.length} tokens of {sources}"
     formats = {request.format, *recipe.get("pinned", {}).values()}
     texts = {
@@ -169,4 +169,6 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
 
 
 def _source_name(text: str) -> str:
+    if ALIAS.fullmatch(text):
+        return "private data"
     return "the model's own text" if text == "self" else short_name(text)

@@ -13,6 +13,7 @@ from quant_pipeline.hub.names import is_on_hub, short_name
 from quant_pipeline.process.libraries import PIPELINE, versions
 from quant_pipeline.request import Options, parse_options
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.public import public_pins, public_request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.watch.recipes import RECIPE
 
@@ -44,20 +45,15 @@ class RecipeFile(BaseModel):
 
 
 def write_recipe(folder: Path, store: Store, chain: Chain) -> None:
-    request, dataset = chain.request, store.manifest("dataset", chain.keys["dataset"])
-    assert dataset
-    text, options = dataset.identity["text"], request.model_dump(include=set(RECIPE))
-    for name in ("evaluation", "task_path"):
-        options[name] = options[name] and short_name(options[name])
-    options["calibration"] = [*map(short_name, request.calibration)]
+    request, digest = public_request(store, chain), chain.facts(store)["dataset"]["digest"]
     recipe = RecipeFile(
         recipe_version=FORMAT_VERSION,
         model=short_name(request.model),
         kept_in=kept_in(request.model),
         revision=request.revision,
         format=request.format,
-        options=options,
-        text=Text(digest=dataset.outcome.facts["digest"], **text),
+        options=request.model_dump(include=set(RECIPE)),
+        text=Text(digest=digest, **public_pins(store, chain)),
         **_provenance(store, chain),
     )
     with replacing(folder / FILE) as draft:

@@ -6,15 +6,23 @@ from pathlib import Path
 from quant_pipeline import rules, steps
 from quant_pipeline.delivery.outputs import check_output, deliver
 from quant_pipeline.errors import Refusal
+from quant_pipeline.facts import facts_of
 from quant_pipeline.findings import Outcome, passed
 from quant_pipeline.fs.digests import link_files
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.output_names import output_for
+from quant_pipeline.report.public import public_outcomes
 from quant_pipeline.request import Request
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import freeze_request
+from quant_pipeline.stages.public import public_request
 from quant_pipeline.stages.recipe_file import write_recipe
-from quant_pipeline.stages.reports import build_plots, build_report, paperwork_identity
+from quant_pipeline.stages.reports import (
+    REPORT_FILE,
+    build_plots,
+    paperwork_identity,
+    seconds_taken,
+)
 from quant_pipeline.stages.summary import findings_of, headline_facts
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.releases import history, last_delivered, publish, publishing
@@ -100,15 +108,15 @@ def _holds_published(store: Store, request: Request, place: str) -> bool:
 def _assemble(store: Store, chain: Chain) -> Artifact:
     def make(out: Path) -> Outcome:
         from quant_pipeline.report.card import write_card
+        from quant_pipeline.report.page import write_report
 
         export = store.open("export", chain.keys["export"])
         link_files(export.folder, out, export.files)
-        facts = chain.facts(store)
+        request, outcomes = public_request(store, chain), public_outcomes(chain.outcomes(store))
         for layout in out.iterdir():
-            write_card(layout, chain.request, facts, findings_of(chain.outcomes(store)))
+            write_card(layout, request, facts_of(outcomes), findings_of(outcomes))
             write_recipe(layout, store, chain)
-        report = build_report(store, chain)
-        link_files(report.folder, out, report.files)
+        write_report(out / REPORT_FILE, request, outcomes, seconds_taken(store, chain))
         # Releases share files through hard links, so a write to one would damage the others.
         for file in (out / name for name in list_files(out)):
             file.chmod(file.stat().st_mode & ~0o222)

@@ -1,11 +1,12 @@
 """`run --recipe`: from a release's recipe back to the request that made it."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
+from quant_pipeline.data.rows import fold
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
@@ -15,7 +16,8 @@ from quant_pipeline.formats.folding import (
     formerly_head_rotated,
     formerly_smoothed,
 )
-from quant_pipeline.hub.fetch import ModelRef, resolve_model
+from quant_pipeline.hub.fetch import ModelRef, former_revision, resolve_model
+from quant_pipeline.hub.names import ALIAS, alias
 from quant_pipeline.request import Options, flag, parse_options
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.recipe_file import (
@@ -29,12 +31,13 @@ from quant_pipeline.watch.recipes import RECIPE
 
 # Each lets someone's code run, so only the person at the keyboard may set it.
 RUNS_CODE = ("trust_remote_code", "task_path")
+ROWS_SEARCHED = 100
 
 
 def recipe_request(
     recipe: RecipeFile, path: Path, model: str | None, typed: Mapping[str, Any]
 ) -> tuple[ModelRef, Options]:
-    """What was `typed` wins. A recipe names files without their folders, so it may have to."""
+    """What was `typed` wins. A recipe gives the user's files only by aliases, so it may have to."""
     for name in RUNS_CODE:
         if recipe.options.get(name) and name not in typed:
             raise Refusal(
@@ -52,6 +55,8 @@ def recipe_request(
         found["evaluation"] = _text(stated.evaluation, recipe.text.evaluation, beside, "evaluation")
     budget = dict.fromkeys(["bits", "max_kl"]) if typed.keys() & {"bits", "max_kl"} else {}
     options = parse_options(recipe.options | found | budget | dict(typed))
+    if ALIAS.fullmatch(options.column or ""):
+        options = options.model_copy(update={"column": _column(options)})
     source = _model(recipe, model, beside)
     watched = freeze_request(source, recipe.format, options.model_dump(exclude_none=True))
     for name in RECIPE:
@@ -64,10 +69,13 @@ def recipe_request(
 def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> Iterator[Finding]:
     """Why the weights may not be the recipe's, byte for byte."""
     pairs = {name: (recipe.libraries.get(name), now) for name, now in installed_libraries().items()}
-    pairs["the model's revision"] = recipe.revision, model.revision
+    if not _is_its_revision(recipe, model):
+        pairs["the model's revision"] = recipe.revision, model.revision
     if checkpoint and Path(checkpoint, FILE).exists():
         made = read_recipe(Path(checkpoint))
         pairs["the tokens' digest"] = recipe.text.digest[:16], made.text.digest[:16]
+        if images := _images_digest(recipe):
+            pairs["the images' digest"] = images, _images_digest(made)
         pairs["the device"] = recipe.made_on, made.made_on
     for subject, (then, now) in pairs.items():
         if then != now:
@@ -75,6 +83,13 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
             yield rules.RECIPE_DIFFERS.warning(subject, message)
     if recipe.options.get("fold") is None:
         yield from _former_folds(recipe)
+
+
+def _images_digest(recipe: RecipeFile) -> str:
+    pins = (*recipe.text.calibration, recipe.text.evaluation)
+    return ", ".join(
+        str(pin["images"]) for pin in pins if isinstance(pin, dict) and "images" in pin
+    )
 
 
 def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
@@ -107,10 +122,28 @@ def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:
         raise Refusal(cause, "Give its path or URL as MODEL.")
     model = resolve_model(place)
     # The hub, S3 and a folder each name the same files in their own way.
-    if kept_in(model.name) == recipe.kept_in and model.revision != recipe.revision:
+    if kept_in(model.name) == recipe.kept_in and not _is_its_revision(recipe, model):
         cause = f"{model.name} holds other files than those that the recipe was made from."
         raise Refusal(cause, "Give that model, or leave out --recipe.")
     return model
+
+
+def _is_its_revision(recipe: RecipeFile, model: ModelRef) -> bool:
+    if model.revision == recipe.revision:
+        return True
+    return kept_in(model.name) != "hub" and former_revision(model.name) == recipe.revision
+
+
+def _column(options: Options) -> str:
+    """The column that has the recipe's alias, among those of each source's first rows."""
+    for text in (*options.calibration, options.evaluation):
+        rows = islice(open_source(text).rows(None), ROWS_SEARCHED) if text and text != SELF else ()
+        names = (str(name) for row in rows if isinstance(row.value, Mapping) for name in row.value)
+        for name in names:
+            if options.column in (alias(name), alias(fold(name))):
+                return name
+    cause = "The recipe was made with --column, and the data has no column of that name."
+    raise Refusal(cause, "Give --column again.")
 
 
 def _text(name: str, pin: Any, beside: Path, option: str) -> str:
@@ -119,7 +152,7 @@ def _text(name: str, pin: Any, beside: Path, option: str) -> str:
     if not (place := _nearby(name, beside)):
         cause = f"The recipe's text, {name}, is neither here nor beside the recipe."
         raise Refusal(cause, f"Give its path or URL with {flag(option)}.")
-    if open_source(place).identity() != pin:
+    if not isinstance(pin, Mapping) or open_source(place).identity()["files"] != pin.get("files"):
         cause = (
             f"{place} has changed since the recipe was made, or is a copy that it can't vouch for."
         )
@@ -128,5 +161,7 @@ def _text(name: str, pin: Any, beside: Path, option: str) -> str:
 
 
 def _nearby(name: str, beside: Path) -> str | None:
-    places = (folder / Path(name).name for folder in (Path.cwd(), beside))
+    folders = (Path.cwd(), beside)
+    places = [folder / Path(name).name for folder in folders]
+    places += [one for folder in folders for one in folder.iterdir() if alias(one.name) == name]
     return next((str(place.absolute()) for place in places if place.exists()), None)

@@ -28,13 +28,12 @@ def report_url(store: Store, chain: Chain) -> str:
 
 
 def build_report(store: Store, chain: Chain) -> Artifact:
-    """A chain that failed part-way has a report too."""
+    """The report of a chain that has no release. It stays in the store, and quotes everything."""
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.report.page import write_report
 
-        manifests = {stage: store.manifest(stage, key) for stage, key in chain.keys.items()}
-        seconds = {stage: one.seconds for stage, one in manifests.items() if one}
+        seconds = seconds_taken(store, chain)
         write_report(out / REPORT_FILE, chain.request, chain.outcomes(store), seconds)
         return Outcome()
 
@@ -42,6 +41,11 @@ def build_report(store: Store, chain: Chain) -> Artifact:
     outcomes = value_digest({stage: asdict(one) for stage, one in chain.outcomes(store).items()})
     identity = paperwork_identity(chain) | {"outcomes": outcomes}
     return store.build("report", identity, make, resume=False)
+
+
+def seconds_taken(store: Store, chain: Chain) -> dict[str, float]:
+    manifests = {stage: store.manifest(stage, key) for stage, key in chain.keys.items()}
+    return {stage: one.seconds for stage, one in manifests.items() if one}
 
 
 def build_plots(store: Store, chain: Chain) -> Artifact:

@@ -60,7 +60,7 @@ def test_it_states_the_recipe_quality_and_verdicts(card):
         "transformers 5.1.0: ran",
         "trtllm (modelopt): contract",
         "```sh\ntransformers serve CHECKPOINT\n```",
-        "- float32: expected",
+        "- float32\n",
     ):
         assert expected in text
     for absent in ("/home/someone", "from_pretrained", "Unverified"):
