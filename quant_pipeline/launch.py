@@ -141,6 +141,6 @@ def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
     if fault := machine_fault(message):  # Outside any stage, as when a resource is set up.
         return rules.REQUEST.error(model, fault.cause, fault.fix)
     log = log_folder() / f"{run.run_id}.txt"
-    log.write_text(error.to_string())
+    log.write_text(error.to_string(), "utf-8", "replace")
     fix = f"Run it again; finished work is kept. If it recurs, report it with {log}."
     return rules.UNEXPECTED_ERROR.error(event.step_key or model, message, fix)

@@ -43,7 +43,7 @@ class Settings(Options, Rules):
     @field_validator("model", mode="plain")
     @classmethod
     def _name_and_revision(cls, text: Any, info: ValidationInfo) -> tuple[str, str | None]:
-        if not isinstance(text, str):
+        if not (text and isinstance(text, str)):
             raise ValueError("should be one name")
         if "*" in text and text.startswith(("/", ".", "~", "s3://")):
             raise Refusal("patterns work only on the hub.", "List each folder by name.")

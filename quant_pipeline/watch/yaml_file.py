@@ -102,6 +102,9 @@ def load_yaml(path: Location, mistakes: set[Mistake]) -> Any:
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Refusal(f"{path}, line {line}: there is a control character.", "Remove it.") from None
+    except (AssertionError, OverflowError, ValueError) as error:
+        # ruamel.yaml raises these for an unknown %YAML version and for an impossible escape.
+        raise Refusal(f"{path} is not YAML: {error}.", "Correct or remove that.") from None
     except RecursionError:
         cause = f"{path} is nested hundreds deep, or has an alias inside its own anchor."
         raise Refusal(cause, "A watch list needs four levels.") from None

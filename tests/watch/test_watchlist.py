@@ -119,6 +119,8 @@ def test_a_file_as_people_save_it(watch, way):
         ("model: Qwen", "model Qwen", "line 8: this is not YAML"),
         ("./café", '"./café', "line 4: this is not YAML"),
         ("org/mixed@v2", '"org/mixed@v2', "line 10: this is not YAML"),
+        ("org/plain", '""', "line 7: model can't be ''"),
+        ("defaults:", "%YAML 1.3\n---\ndefaults:", "is not YAML"),
         ("[vllm]", "[vllm", "line 3: this is not YAML"),
         ("bits: 5.5", "layers: {attention: }", "line 12: one value belongs here"),
         ("models:", "bits: 5\nmodels:", "line 6: .*Indent it"),
