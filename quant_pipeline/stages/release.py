@@ -42,9 +42,11 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     """The release, and the verdict of the gates between it and the pointer."""
     request, facts = chain.request, headline_facts(chain.facts(store))
     release = _assemble(store, chain)
-    if moves := _moves_pointer(chain):
-        earlier = findings_of(chain.outcomes(store))
-        findings = gates.check_gates(store, request, chain.content, release, facts, earlier)
+    moves = _moves_pointer(chain)
+    if undecided := gates.undecided_limits(request, findings_of(chain.outcomes(store))):
+        findings = undecided
+    elif moves:
+        findings = gates.check_gates(store, request, chain.content, release, facts)
     elif request.trial:
         findings = [
             rules.TRIAL.info(request.model, ASKED_TRIAL, "Leave out --trial to publish it.")
@@ -53,7 +55,7 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
         findings = [rules.TRIAL.info(request.model, TRIAL, "Add --promote to move it.")]
 
     delivers = _has_output(store, chain)
-    if request.output and not delivers:
+    if request.output and not delivers and not undecided:
         findings.append(rules.TRIAL.info(request.output, NO_OUTPUT, "Give another --output."))
 
     made = [release]

@@ -31,11 +31,8 @@ def check_gates(
     content: str,
     checkpoint: Artifact,
     facts: ReleaseFacts,
-    earlier: Sequence[Finding] = (),
 ) -> list[Finding]:
     """The watch list's own gates, which only a watched model has. Takes what `publish` takes."""
-    if undecided := undecided_limits(request, earlier):
-        return undecided
     entry = load_watchlist().entry_for(request.model, request.format)
     releases = history(store, request.model, request.format) if entry else []
     if entry is None or (releases and releases[-1].key == checkpoint.key):
