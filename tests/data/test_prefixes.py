@@ -67,7 +67,7 @@ def test_a_short_prefix_stays_whole_and_is_left_out_of_the_kl(model, tokenizer, 
 
 def test_a_rare_prefix_changes_no_tokens(model, tokenizer, tmp_path):
     texts = stories(16, 40)
-    texts[0], texts[7] = (f"{PROMPT[:90]} {texts[number]}" for number in (0, 7))
+    texts[0], texts[7] = (f"{PROMPT[:110]} {texts[number]}" for number in (0, 7))
     request = Options(
         calibration=[str(write_jsonl(tmp_path / "a.jsonl", texts))], samples=8, length=320
     )
