@@ -16,7 +16,7 @@ class Step:
 REHEARSAL = Step(
     "Rehearsal",
     "calibration_dataset",
-    5,
+    6,
     {
         "request_is_feasible": "The model's real dimensions suit the format, the parallel size, "
         "the rotation, the budget and every chosen engine.",
@@ -63,7 +63,7 @@ SEARCH = Step(
 EXPORT = Step(
     "Export",
     "exported_checkpoint",
-    4,
+    5,
     {
         "files_meet_contract": "Tensors, scales and configs are what each chosen engine expects.",
         "engine_maps_every_tensor": "Names and shapes survive each engine version's own weight "

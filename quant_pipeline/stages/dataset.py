@@ -45,6 +45,10 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     rehearsed = rehearse_request(services, chain)
     if not rehearsed[-1].outcome.passed:
         return rehearsed
+    # While there is still time to stop the run and mend its source or its request.
+    for finding in rehearsed[0].outcome.findings:
+        if finding.severity == "warning":
+            announce(request.format, "warning", f"{finding.subject}: {finding.message}")
     facts = chain.extended(rehearsed).facts(services.store)["recipe"]
     for shortage in server_shortages(request, facts, services.launchers):
         raise shortage

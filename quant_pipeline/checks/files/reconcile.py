@@ -65,7 +65,11 @@ def check_against_class(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
         message = f"The tensors were not compared with the model's class. {refusal.cause}"
         yield rules.TENSOR_NAMES.unchecked("config.json", message)
         return
-    yield from reconcile_model(checkpoint.config, skeleton, logical_shapes(checkpoint))
+    shapes = logical_shapes(checkpoint)
+    if checkpoint.declared.rotations:
+        # A transform may store its matrix beside the layer that it rotates.
+        shapes = {n: shapes[n] for n in shapes if n.rsplit(".", 2)[0] not in checkpoint.linears}
+    yield from reconcile_model(checkpoint.config, skeleton, shapes)
 
 
 def needs_its_class(checkpoint: StoredCheckpoint) -> bool:
