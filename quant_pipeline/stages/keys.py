@@ -53,7 +53,7 @@ READS = {
     # Neither the weights nor the size of the budget is in the key, so neither rehearses again.
     "rehearsal": Reads(
         steps.REHEARSED,
-        (*_PLANNING, *_SERVING, "scorer", "require_ran", "concurrency"),
+        (*_PLANNING, *_SERVING, "scorer", "concurrency"),
         libraries=(*_ENGINE, *lib.PACKING, *lib.SEARCHING),
         weights=False,
     ),

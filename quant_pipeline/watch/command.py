@@ -3,12 +3,13 @@
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from quant_pipeline import rules
 from quant_pipeline.devices.gpus import lease_devices
 from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.process import watchdog
 from quant_pipeline.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
@@ -33,12 +34,23 @@ def run_command_gate(
     try:
         # A digest, because the command may hold a token.
         identity = {"checkpoint": checkpoint.key, "command": value_digest(entry.rules.command)}
+        identity["files"] = _named_files_digest(entry)
         store.build("command", identity, make, resume=False)
     except _Failed as failure:
         program = Path(entry.rules.command[0]).name
         fix = "Its output is in the step's log. Run again once the cause is mended."
         return [rules.GATE_COMMAND.error(program, f"{program} {failure}.", fix)]
     return []
+
+
+def _named_files_digest(entry: Entry) -> str:
+    """A pass doesn't outlive an edit to the script, or to any file that an argument names."""
+    digests = []
+    for word in entry.rules.command:
+        file = Path(entry.folder or "", word.rpartition("=")[2])
+        with suppress(OSError, ValueError):  # Most words are not paths.
+            digests += [file_digest(file)] if file.is_file() else []
+    return value_digest(digests)
 
 
 def _fill(word: str, values: dict[str, str]) -> str:

@@ -1,15 +1,20 @@
-"""A home folder that an earlier release wrote still works, and its work is not done again."""
+"""A home folder that an earlier release wrote still opens, and its work can be continued."""
 
 import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
+from quant_pipeline.resources.services import local_services
 from quant_pipeline.stages.chain import Chain
+from quant_pipeline.stages.export import export_checkpoint
+from quant_pipeline.stages.recipe_file import read_recipe, write_recipe
+from quant_pipeline.stages.search import search_plan
 from quant_pipeline.stages.reports import build_report
 from quant_pipeline.store.artifacts import Store
 from tests.assets.helpers import ASSETS, graphql, invoke, running_ui
@@ -81,42 +86,50 @@ def test_a_folded_calibration_is_not_reused_by_default(then):
     assert "is a drop-in" in card.read_text()
 
 
-@pytest.mark.usefixtures("folding")
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
-def test_a_repeated_request_reuses_its_dataset_and_calibration(then, format):
-    before, old = stored("dataset", "calibration"), release(then["list"], format)
-    (result,) = printed_by(f"run {MODEL} --format {format}")
-    assert "calibrated_model" in result["reused"] and not result["trial"]
-    assert stored("dataset", "calibration") == before
+def chain_of(release):
+    fields = {"request": release["request"], "content": release["content"]}
+    return Chain.from_json(fields | {"keys": release["artifacts"]})
+
+
+def test_a_repeated_request_makes_its_work_again_and_leaves_the_old_work(then):
+    """The old keys name no libraries and no device, so nothing vouches for their artifacts."""
+    before, old = stored("*"), release(then["list"], "fp8")
+    (result,) = printed_by(f"run {MODEL} --format fp8")
+    assert not result["reused"] and not result["trial"]
+    assert before.items() <= stored("*").items()
     assert (result["bits"], result["bytes"]) == (old["facts"]["bits"], old["facts"]["bytes"])
 
 
-@pytest.mark.usefixtures("folding")
-def test_another_budget_reuses_the_scores_and_the_codes(then):
-    before = stored("dataset", "calibration", "scores")
-    (result,) = printed_by(f"run {MODEL} --format nvfp4 --bits 7")
-    assert stored("dataset", "calibration", "scores") == before
-    assert result["status"] == "published" and 6 < result["bits"] <= 7
+def test_a_run_continues_from_old_codes_and_does_not_say_what_made_them(then, tmp_path):
+    old, services = release(then["list"], "nvfp4"), local_services()
+    chain = chain_of(old)
+    chain = replace(chain, request=chain.request.model_copy(update={"bits": 7}))
+    for stage in (search_plan, export_checkpoint):
+        chain = chain.extended(stage(services, chain))
+    chain.refuse_if_failed(services.store)
+    assert 6 < chain.facts(services.store)["export"]["bits"] <= 7
+    write_recipe(tmp_path, services.store, chain)
+    recipe = read_recipe(tmp_path)
+    assert "unrecorded" in recipe.made_on and "unrecorded" in recipe.libraries["torch"]
 
 
 @pytest.mark.usefixtures("folding")
-def test_a_new_calibration_is_keyed_and_stored_as_the_old_one_was(then):
+def test_a_new_calibration_is_stored_as_the_old_one_was(then):
     def read_calibration(release):
         path = manifest(release, "calibration")
         (file,) = path.parent.glob("*/layer-00000.safetensors")
         with safe_open(file, "numpy") as layer:
             parts = {key: layer.get_slice(key) for key in layer.offset_keys()}
             tensors = {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
-        return json.loads(path.read_text())["identity"], tensors
+        return json.loads(path.read_text())["identity"]["recipe"], tensors
 
     old = release(then["list --history"], "nvfp4", 1)
-    datasets, (old_identity, old_tensors) = stored("dataset"), read_calibration(old)
+    old_recipe, old_tensors = read_calibration(old)
     shutil.rmtree(ARTIFACTS / "calibration")
     printed_by(f"run {MODEL} --format nvfp4 --calibration text.jsonl --promote")
-    identity, tensors = read_calibration(published("nvfp4"))
-    assert stored("dataset") == datasets
-    # It holds asdict(Recipe), so a field that is renamed or added discards every calibration.
-    assert identity == old_identity
+    recipe, tensors = read_calibration(published("nvfp4"))
+    # Old codes and manifests hold asdict(Recipe), so its fields can't be renamed.
+    assert not changes(old_recipe, recipe)
     # The codes are stored under the names of QuantizedWeight's fields.
     assert tensors == old_tensors
     assert {key.split("/")[-1] for key in tensors if key.startswith("nvfp4/")} == {
@@ -136,8 +149,7 @@ def test_a_report_is_rebuilt_from_the_old_manifests(then, format):
     old = release(then["list"], format)
     shutil.rmtree(ARTIFACTS / "report")
     # Not through `run`, which measures again whenever a library has been upgraded.
-    chain = {"request": old["request"], "content": old["content"], "keys": old["artifacts"]}
-    rebuilt = build_report(Store(), Chain.from_json(chain))
+    rebuilt = build_report(Store(), chain_of(old))
     expected = figures(Path(old["checkpoints"]["compressed-tensors"]).parent)
     assert len(expected) > 5 and expected <= figures(rebuilt.folder)
 
