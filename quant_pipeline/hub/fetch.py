@@ -183,6 +183,13 @@ def _refuse_if_changed(ref: ModelRef, source: Listing) -> None:
 
 def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> None:
     """Put exactly these files in `folder`, whatever else the hub's cache holds."""
+    # A model's digest leaves out its card and licence, so on S3 they change within a revision.
+    paperwork = {name: source.states[name].stamp for name in names if is_paperwork(name)}
+    fetched = files.read_json(note := folder.with_suffix(".paperwork.json")) or {}
+    if fetched != paperwork:
+        for name in filter(is_paperwork, files.list_files(folder)):
+            files.remove(folder / name)
+        files.write_note(note, paperwork)
     missing = [name for name in names if not (folder / name).exists()]
     if missing:
         _refuse_if_changed(ref, source)

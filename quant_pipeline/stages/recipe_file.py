@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import replacing
 from quant_pipeline.hub.names import is_on_hub, short_name
-from quant_pipeline.process.libraries import PIPELINE, versions
+from quant_pipeline.process.libraries import PIPELINE
 from quant_pipeline.request import Options, parse_options
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.public import public_pins, public_request
@@ -71,7 +71,7 @@ def _provenance(store: Store, chain: Chain) -> dict[str, Any]:
     keyed = [one.identity["libraries"] for one in made.values() if "libraries" in one.identity]
     # A run may continue from older artifacts, whose keys name no libraries and no device.
     unknown = [UNRECORDED] * (len(made) - len(keyed))
-    libraries = versions([PIPELINE]) | {
+    libraries = {PIPELINE: _each(one.made_by or UNRECORDED for one in made.values())} | {
         name: _each([*unknown, *(own[name] for own in keyed if name in own)])
         for name in sorted({name for own in keyed for name in own})
     }
@@ -84,10 +84,6 @@ def _provenance(store: Store, chain: Chain) -> dict[str, Any]:
 def _each(values: Iterable[str]) -> str:
     """Stages that ran on different workers may differ."""
     return " and ".join(dict.fromkeys(values))
-
-
-def installed_libraries() -> dict[str, str]:
-    return versions([PIPELINE, "torch", "transformers", "compressed-tensors", "tokenizers"])
 
 
 def read_recipe(path: Path) -> RecipeFile:

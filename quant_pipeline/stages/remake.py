@@ -18,12 +18,12 @@ from quant_pipeline.formats.folding import (
 )
 from quant_pipeline.hub.fetch import ModelRef, former_revision, resolve_model
 from quant_pipeline.hub.names import ALIAS, alias
+from quant_pipeline.process.libraries import versions
 from quant_pipeline.request import Options, flag, parse_options
 from quant_pipeline.stages.freeze import freeze_request
 from quant_pipeline.stages.recipe_file import (
     FILE,
     RecipeFile,
-    installed_libraries,
     kept_in,
     read_recipe,
 )
@@ -68,7 +68,8 @@ def recipe_request(
 
 def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> Iterator[Finding]:
     """Why the weights may not be the recipe's, byte for byte."""
-    pairs = {name: (recipe.libraries.get(name), now) for name, now in installed_libraries().items()}
+    pairs: dict[str, tuple[str | None, str | None]] = {}
+    libraries = versions(recipe.libraries)
     if not _is_its_revision(recipe, model):
         pairs["the model's revision"] = recipe.revision, model.revision
     if checkpoint and Path(checkpoint, FILE).exists():
@@ -77,6 +78,8 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
         if images := _images_digest(recipe):
             pairs["the images' digest"] = images, _images_digest(made)
         pairs["the device"] = recipe.made_on, made.made_on
+        libraries = made.libraries
+    pairs |= {name: (then, libraries.get(name, "none")) for name, then in recipe.libraries.items()}
     for subject, (then, now) in pairs.items():
         if then != now:
             message = f"The recipe has {then}, and this run {now}, so the weights may differ."

@@ -21,6 +21,8 @@ class Manifest:
     seconds: float
     # In bytes, by name. The first release's manifests have none.
     sizes: dict[str, int] = field(default_factory=dict)
+    # The version of quant-pipeline that made it. The first release's manifests have none.
+    made_by: str | None = None
 
     @property
     def folder_name(self) -> str:
@@ -55,7 +57,12 @@ def read_manifest(path: Location) -> Manifest | None:
         }
         outcome = Outcome(fields["outcome"]["facts"], checks)
         manifest = Manifest(
-            fields["identity"], fields["files"], outcome, fields["seconds"], fields.get("sizes", {})
+            fields["identity"],
+            fields["files"],
+            outcome,
+            fields["seconds"],
+            fields.get("sizes", {}),
+            fields.get("made_by"),
         )
         escapes = not all(map(stays_inside, manifest.files))
         return None if escapes or (fields["verdict"] == "passed") != outcome.passed else manifest

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ def do_work(
     for name in digests:
         files.flush(folder / name)
     sizes = {name: (folder / name).stat().st_size for name in digests}
-    manifest = Manifest(identity, digests, outcome, time.monotonic() - started, sizes)
+    seconds = time.monotonic() - started
+    manifest = Manifest(identity, digests, outcome, seconds, sizes, version("quant-pipeline"))
     files.write_json(work / MANIFEST, manifest.as_json())
     return manifest
 

@@ -9,8 +9,9 @@ import site
 import sys
 import sysconfig
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -68,9 +69,14 @@ def code_digest(tasks: list[Any], modules: Iterable[ModuleType], started: float)
     # A file that was written since the tasks `started` to load is their log, and not their input.
     named = {file for file in named if not started < file.stat().st_mtime <= time.time()}
     libraries -= {*sys.stdlib_module_names, "lm_eval"}
-    owners = importlib.metadata.packages_distributions() if libraries else {}
-    installed = versions(owner for name in libraries for owner in owners.get(name, ()))
+    installed = versions(owner for name in libraries for owner in _owners().get(name, ()))
     return value_digest([sorted((one.name, file_digest(one)) for one in code | named), installed])
+
+
+@cache
+def _owners() -> Mapping[str, list[str]]:
+    """The distributions that provide each package."""
+    return importlib.metadata.packages_distributions()
 
 
 def _is_own(file: Path) -> bool:

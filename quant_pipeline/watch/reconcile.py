@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 from quant_pipeline.formats.folding import settled_fold
@@ -12,13 +11,17 @@ from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.output_names import output_for
+from quant_pipeline.process.libraries import EVERY, versions
 from quant_pipeline.request import Options, with_stored_fold
-from quant_pipeline.steps import DATA, REHEARSED
+from quant_pipeline.steps import STEPS
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import Release, current, history, last_delivered
 from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.recipes import RECIPE
 from quant_pipeline.watch.survey import Survey
+
+# Not every file under `task_path`: a run may leave caches there, which must not launch it again.
+TASK_FILES = (".yaml", ".py")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Target:
 
 def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
     state_of = cache(_state_of)
-    code = [version("quant-pipeline"), *(step.version for step in (DATA, *REHEARSED))]
+    code = [versions(EVERY), *(step.version for step in STEPS)]
     for key, entries in survey.watched(watchlist).items():
         seen = survey.sightings.get(key)
         if seen is None or not seen.content:
@@ -45,20 +48,21 @@ def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
             entry = next(entry for entry in entries if format in entry.formats)
             options = Options(**entry.options)
             texts = [state_of(text) for text in (*options.calibration, options.evaluation or "")]
+            texts += [_state_of(options.task_path, TASK_FILES)] if options.task_path else []
             inputs = [seen.content, entry.options, entry.rules.model_dump(), texts, code]
             yield Target(
                 seen.name, format, seen.revision, seen.content, options, value_digest(inputs)
             )
 
 
-def _state_of(source: str) -> Any:
-    """Changes when a file or folder of text appears or is mended."""
+def _state_of(source: str, endings: tuple[str, ...] = ("",)) -> Any:
+    """Changes when a file or folder of text or tasks appears or is mended."""
     if is_on_hub(source):
         return None
     with suppress(Exception):  # The run says what is wrong with it.
         path = files.locate(source)
-        states = [files.file_state(path)] if path.is_file() else files.list_files(path).values()
-        return value_digest([state.stamp for state in states])
+        states = {"": files.file_state(path)} if path.is_file() else files.list_files(path)
+        return value_digest([one.stamp for name, one in states.items() if name.endswith(endings)])
     return None
 
 

@@ -14,8 +14,8 @@ from quant_pipeline.resources.services import local_services
 from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.export import export_checkpoint
 from quant_pipeline.stages.recipe_file import read_recipe, write_recipe
-from quant_pipeline.stages.search import search_plan
 from quant_pipeline.stages.reports import build_report
+from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
 from tests.assets.helpers import ASSETS, graphql, invoke, running_ui
 from tests.compatibility.changes import changes

@@ -196,3 +196,18 @@ def test_shapes_are_reconciled_before_any_weights_are_fetched(place, saved):
     folder = fetch_config(place(with_config(saved(sharded=True), vocab_size=384)))
     with pytest.raises(Refusal, match=r"implies \(384, 128\)"):
         reconcile_source(folder, build_skeleton(folder))
+
+
+@pytest.mark.slow
+def test_a_licence_that_changes_on_s3_is_fetched_again(minio):
+    folder = files.locate(minio.new_bucket() + "/model")
+    for name, content in (model_files() | {"LICENSE": b"Old.", "NOTICE": b"Old."}).items():
+        (folder / name).write_bytes(content)
+    ref = resolve_model(str(folder))
+    assert (fetch_model(ref) / "NOTICE").exists()
+    (folder / "LICENSE").write_bytes(b"New.")
+    (folder / "NOTICE").unlink()
+
+    assert resolve_model(str(folder)) == ref
+    for copy in (fetch_config(ref), fetch_model(ref)):
+        assert (copy / "LICENSE").read_bytes() == b"New." and not (copy / "NOTICE").exists()

@@ -86,7 +86,9 @@ class Replay(Store):
         """The stages that both runs reached, and that have another key in this one."""
         shared = self.identities.keys() & other.identities.keys()
         digest = value_digest
-        return {one for one in shared if digest(self.identities[one]) != digest(other.identities[one])}
+        return {
+            one for one in shared if digest(self.identities[one]) != digest(other.identities[one])
+        }
 
 
 def result_of(outcome, folder):

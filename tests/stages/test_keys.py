@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import random
-import shutil
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
@@ -207,7 +206,9 @@ def redone(first, replay):
 def upgraded(*names):
     real = importlib.metadata.version
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(importlib.metadata, "version", lambda one: "99" if one in names else real(one))
+        patch.setattr(
+            importlib.metadata, "version", lambda one: "99" if one in names else real(one)
+        )
         yield
 
 
@@ -215,7 +216,7 @@ def test_every_option_file_and_stage_is_covered(first, folder):
     assert OPTIONS.keys() == {"format", *Options.model_fields}
     assert keyed_everywhere(first.chain.request) == {"trust_remote_code"}
     assert {f"model/{file.name}" for file in (folder / "model").glob("*.*")} <= FILES.keys()
-    assert first.identities.keys() == {*STAGES, "task_list", "report"}
+    assert first.identities.keys() == {*STAGES, "task_list"}
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -251,8 +252,10 @@ def test_an_upgrade_redoes_the_stages_that_use_the_library(first, replay):
     for library in libraries.versions(libraries.EVERY):
         with upgraded(library):
             changed = replay().changed_from(first)
-        keyed = {name for name, one in first.identities.items() if library in one.get("libraries", ())}
-        assert changed - {"release"} == keyed - {"release", "report"}
+        keyed = {
+            name for name, one in first.identities.items() if library in one.get("libraries", ())
+        }
+        assert changed - {"release"} == keyed - {"release"}
         assert changed or library in libraries.COMPILERS["cuda"]
         assert ("calibration" in changed) == (library in libraries.RUNTIME + ("numba", "llvmlite"))
 

@@ -91,3 +91,11 @@ def test_the_command_runs_for_an_engine_with_a_version(watch, store):
     measured = facts() | {"engines": {"trtllm": "ran"}, "layouts": {engine: "layout"}}
     checkpoint = store.build("release", {}, writes())
     assert check_gates(store, request, "new", checkpoint, measured) == []
+
+
+def test_a_pass_does_not_outlive_an_edit_to_the_commands_script(gates, tmp_path):
+    settings = {"command": [sys.executable, "gate.py"]}
+    (tmp_path / "gate.py").write_text("exit(0)")
+    assert gates(settings) == []
+    (tmp_path / "gate.py").write_text("exit(1)")
+    assert gates(settings) == [("gate-command", "error")]
