@@ -43,7 +43,10 @@ def _deliver_again(store: Store, release: Release) -> None:
     try:
         if entry and "output" in entry.options:
             where = {name: entry.options.get(name, False) for name in ("output", "public")}
-            request, layouts = Request(**release.request | where), release.facts["layouts"]
+            request, layouts = (
+                Request.from_stored(release.request | where),
+                release.facts["layouts"],
+            )
             delivered = deliver(store, request, store.open(release.stage, release.key), layouts)
             click.echo(f"Released to {delivered['url']}.", err=True)
     except Refusal as refusal:
