@@ -1,6 +1,7 @@
 """A word that is planted in every private input is found in no byte of a release."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from quant_pipeline.stages.remake import differences, recipe_request
 from quant_pipeline.stages.summary import findings_of
 from tests.assets.helpers import invoke
 from tests.data.helpers import stories, write_jsonl
-from tests.tiny_models import build_tiny_model
+from tests.data.test_images import model as model
 
 CANARY = "xyzzy"
 CARD = f"""---
@@ -63,10 +64,10 @@ def test_findings_and_engine_logs_are_not_quoted(tmp_path, request_, facts, stag
 
 
 @pytest.fixture(scope="module")
-def private(tmp_path_factory):
+def private(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp(CANARY)
-    model = build_tiny_model("qwen3_5_multimodal", folder / "model")
-    for name in ("config.json", "tokenizer_config.json", "preprocessor_config.json"):
+    model = shutil.copytree(model, folder / "model")
+    for name in ("config.json", "tokenizer_config.json", "processor_config.json"):
         paths = {"_name_or_path": str(model), "train_file": f"{CANARY}.jsonl"}
         (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | paths))
     for name in (f"{CANARY}.txt", "service-account.json", "train.py", "README_internal.txt"):
