@@ -10,10 +10,11 @@ from quant_pipeline.checkpoint.parts import NAMES_A_PATH
 _LOCAL = re.compile(r"(~\w*|\.\.?)?/[\w.~]|[a-z]:[\\/]|\\\\\w|(?!https?:)\w+://", re.IGNORECASE)
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _NEVER_ON_THE_HUB = re.compile(r"(^|_)(file|folder|dir|(data|dataset|output)_path)(name)?s?$")
+_ORIGINS = ("_name_or_path", "name_or_path")
+# A tokenizer saves the arguments that it was made with, which may include a hub token.
+_CREDENTIALS = ("use_auth_token", "hf_token")
 # These hold the model's own text, in which `/think` is no path.
-_TEXT = re.compile(
-    r".*(tokens?|tokens_decoder|templates?|prompts?|strings|pattern|prefix|suffix)|id2label"
-)
+_TEXT = re.compile(r".*(tokens?|tokens_decoder|templates?|prompts?|strings|pattern)|id2label")
 
 
 def without_local_paths(settings: Any, name: str, files: Collection[str]) -> Any:
@@ -23,21 +24,21 @@ def without_local_paths(settings: Any, name: str, files: Collection[str]) -> Any
     """
     folder = posixpath.dirname(name)
     files = [posixpath.relpath(f"/{file}", f"/{folder}") for file in files]
-    if isinstance(settings, dict):
-        # Loaders overwrite this with the place that they load from.
-        settings = {key: settings[key] for key in settings if key.lstrip("_") != "name_or_path"}
-    return _cleaned(settings, "", files)
+    # Only a model's own code could read where one of its parts was loaded from.
+    has_code = isinstance(settings, dict) and "auto_map" in settings
 
+    def clean(value: Any, key: str, is_top: bool = False) -> Any:
+        if _TEXT.fullmatch(key):
+            return value
+        if isinstance(value, list):
+            return [clean(one, key) for one in value if not _is_local(one, key, files)]
+        if not isinstance(value, dict):
+            return value
+        dropped = _CREDENTIALS + (_ORIGINS if is_top or not has_code else ())
+        kept = (one for one in value if not _is_local(value[one], one, files))
+        return {one: clean(value[one], one) for one in kept if one not in dropped}
 
-def _cleaned(value: Any, key: str, files: Collection[str]) -> Any:
-    if _TEXT.fullmatch(key):
-        return value
-    if isinstance(value, dict):
-        kept = (name for name in value if not _is_local(value[name], name, files))
-        return {name: _cleaned(value[name], name, files) for name in kept}
-    if isinstance(value, list):
-        return [_cleaned(one, key, files) for one in value if not _is_local(one, key, files)]
-    return value
+    return clean(settings, "", is_top=True)
 
 
 def _is_local(value: Any, key: str, files: Collection[str]) -> bool:

@@ -153,6 +153,7 @@ def test_settings_lose_their_paths_and_nothing_else():
         "stop_strings": ["/think"],
         "drop_path": 0.1,
         "paper": "https://example.org/a",
+        "auto_map": {"AutoModel": "modeling.Model"},
         "text_config": {"_name_or_path": "org/base"},
     }
     paths = {
@@ -162,7 +163,10 @@ def test_settings_lose_their_paths_and_nothing_else():
         "teacher": "s3://bucket/teacher",
         "base": "C:\\models\\base",
         "init": "../base",
+        "use_auth_token": "hf_secret",
     }
     nested = {"vision_config": {"_name_or_path": "runs/acme/vit", "sources": ["~/a", "b"]}}
     cleaned = without_local_paths(kept | paths | nested, "config.json", ["speech/codec.npz"])
     assert cleaned == kept | {"vision_config": {"sources": ["b"]}}
+    without_code = {"text_config": {"_name_or_path": "runs/acme"}}
+    assert without_local_paths(without_code, "config.json", []) == {"text_config": {}}

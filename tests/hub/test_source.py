@@ -116,12 +116,16 @@ def test_parts_are_the_models_and_other_folders_are_not(place):
         "modules.json": json.dumps(MODULES).encode(),
         "1_Pooling/config.json": b"{}",
         "2_Dense/model.safetensors": b"weights",
-        "2_Dense/nested/labels.csv": b"",
+        "processor_config.json": b"{}",
         "qformer_tokenizer/vocab.txt": b"",
+        "modeling.py": b"from .codec import load",
+        "codec.py": b"def load(config): return config.speech_dir",
         "speech/codec.npz": b"",
     }
     extras = ["onnx/config.json", "checkpoint-5/model.safetensors", "2_Dense/pytorch_model.bin"]
-    plain = model_files(speech_dir="speech", _name_or_path="checkpoint-5") | parts
+    extras += ["2_Dense/nested/labels.csv", "speech/notes.txt", "train.py", "secrets.json"]
+    config = {"speech_dir": "speech", "auto_map": {"AutoModel": "modeling.Model"}}
+    plain = model_files(**config, _name_or_path="checkpoint-5") | parts
     digest = content_digest(place(plain))
     assert content_digest(place(plain | {"2_Dense/model.safetensors": b"others"})) != digest
     ref = place(plain | dict.fromkeys(extras, b"extra"))
@@ -130,8 +134,9 @@ def test_parts_are_the_models_and_other_folders_are_not(place):
 
 
 def test_an_ordinary_models_digest_is_of_the_files_at_its_top(hub, saved):
-    top = saved(sharded=True) | {"trainer_state.json": b"{}", "params.json": b"{}"}
+    top = saved(sharded=True) | {"params.json": b"{}"}
     extras = ["README.md", "training_args.bin", "onnx/model.onnx", "runs/a/events.out.tfevents"]
+    extras += ["trainer_state.json"]
     commit = hub.commit("org/model", top | dict.fromkeys(extras, b"extra"))
     siblings = hub._describe("org/model", commit)["siblings"]
     blobs = {one["rfilename"]: one["blobId"] for one in siblings if one["rfilename"] in top}
