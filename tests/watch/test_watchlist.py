@@ -75,8 +75,8 @@ SAVED_AS = {
     "hyphens": CLEAN.replace("max_parameters: 1.5B", "max-parameters:\t1500 m"),
     "commas": CLEAN.replace("[fp8, int4_awq]", "fp8, int4_awq").replace("true", "Yes"),
     "addresses": re.sub("(org/plain|Qwen/)", r"https://huggingface.co/\1", CLEAN),
-    "anchors": CLEAN.replace("defaults:", "defaults: &all").replace(
-        "- org/plain", "- {<<: *all, model: org/plain}"
+    "anchors": CLEAN.replace("model: org/mixed@v2", "<<: &mixed {model: org/mixed@v2}", 1).replace(
+        "- model: org/mixed@v2", "- <<: *mixed"
     ),
 }
 
