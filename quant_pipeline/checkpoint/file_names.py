@@ -37,15 +37,12 @@ TOKENIZER = (
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "*.tiktoken"),
     *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model"),
     *("tekken.json", "tokenizer.model.v[0-9]", "tokenizer.model.v[0-9][0-9m]*"),
-    "tokenizer.mm.model.v[0-9]*",
+    *("tokenizer.mm.model.v[0-9]*", "prophetnet.tokenizer", "spm_char.model", "bpe.codes"),
+    *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json"),
+    *("byte_maps.json", "entity_vocab.json", "word_pronunciation.json", "word_shape.json"),
 )
-# A few tokenizer classes are built from these, where there is no tokenizer.json.
-RARE_VOCABULARIES = (
-    *("bpe.codes", "dict.txt", "emoji.json", "byte_maps.json", "entity_vocab.json"),
-    *("normalizer.json", "prophetnet.tokenizer", "spm_char.model", "source.spm", "target.spm"),
-    *("target_vocab.json", "vocab-src.json", "vocab-tgt.json"),
-    *("word_pronunciation.json", "word_shape.json"),
-)
+# A few tokenizers without a tokenizer.json read these. Elsewhere they are likely to be the user's.
+RARE_VOCABULARIES = ("dict.txt", "emoji.json", "normalizer.json")
 
 _SUBJECT = (
     r"(models?|code|weights|agreement|community|third[-_ ]?party|acceptable|prohibited|en|zh|cn"

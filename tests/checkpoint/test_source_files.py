@@ -99,14 +99,8 @@ def test_links_are_followed_only_under_the_names_that_are_read(tmp_path):
     elsewhere = save(tmp_path / "elsewhere", blank("blob", "a.jinja", "secret.txt", "x.py"))
     config = {"auto_map": {"AutoModel": "../elsewhere/x.M", "AutoConfig": f"{elsewhere}/x.C"}}
     modules = [{"path": "../elsewhere"}]
-    model = save(
-        tmp_path / "model",
-        {
-            "config.json": config,
-            "model.safetensors": "",
-            "modules.json": [{"path": "../elsewhere"}],
-        },
-    )
+    contents = {"config.json": config, "model.safetensors": "", "modules.json": modules}
+    model = save(tmp_path / "model", contents)
     (model / "tokenizer.json").symlink_to(elsewhere / "blob")
     (model / "notes.txt").symlink_to(elsewhere / "secret.txt")
     (model / "additional_chat_templates").symlink_to(elsewhere)
