@@ -107,8 +107,8 @@ PUBLISHING = Step(
     "engine_load_test",
     1,
     {
-        "passes_the_watch_lists_gates": "A watched model's engines all ran, it is not much worse "
-        "than the published release, and the team's own command passes."
+        "passes_the_watch_lists_gates": "No limit is undecided. A watched model's engines all ran, "
+        "it is not much worse than the published release, and the team's own command passes."
     },
 )
 
