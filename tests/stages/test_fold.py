@@ -11,7 +11,7 @@ from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.recipe import Recipe
 from quant_pipeline.request import Options, Request
 from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.recipe_file import RecipeFile, installed_libraries
+from quant_pipeline.stages.recipe_file import RecipeFile
 from quant_pipeline.stages.remake import differences, recipe_request
 from quant_pipeline.watch.reconcile import Target, _serves
 
@@ -90,7 +90,7 @@ def test_a_recipe_file_without_fold_is_remade_or_warned_of(
         options={"method": method, "layer": [f"mlp={pin}"] * bool(pin), "samples": 8, "length": 64},
         text={"digest": "", "calibration": ["self"], "evaluation": None},
         made_on="1 x cpu",
-        libraries=installed_libraries(),
+        libraries={},
     )
     _, options = recipe_request(recipe, tmp_path, None, {"device": "cpu"})
     assert options.fold == (was_folded and format != "fp8_dynamic")
