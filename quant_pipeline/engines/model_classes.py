@@ -34,6 +34,8 @@ class ModelClass:
     renames: Sequence[tuple[str, str | None]] = ()
     # Whether its output head never gets the quantization config.
     plain_head: bool = False
+    # The same for its embeddings, `embed_tokens`.
+    plain_embeddings: bool = False
     # Whether its decoder is the class that `text_config` asks for.
     wraps_text_model: bool = False
     # Why nothing is known of it, if so.

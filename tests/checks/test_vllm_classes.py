@@ -97,3 +97,11 @@ def test_check_follows_the_class(checkpoint, monkeypatch):
     findings = made.check("vllm")
     caught(findings, "engine-architecture", "layers.0.self_attn.o_proj")
     assert "up_proj" in caught(findings, "fused-agree", "layers.0.mlp").message
+
+
+@pytest.mark.parametrize(("architecture", "fails"), [("llama", False), ("qwen3_5", True)])
+def test_quantized_embeddings_need_a_class_that_takes_them(checkpoint, architecture, fails):
+    made = checkpoint("fp8", architecture=architecture)
+    with made.tensors() as tensors:
+        tensors["model.embed_tokens.weight_scale"] = tensors["model.norm.weight"][:1].abs()
+    assert any("embeddings unquantized" in one.message for one in made.check("vllm")) == fails

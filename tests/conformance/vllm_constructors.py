@@ -19,7 +19,10 @@ from typing import Any
 
 from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.models.registry import ModelRegistry
 
 QUANT_CONFIG, CHOSEN_BY_CONFIG = "the quantization config", "a model that the config chooses"
@@ -115,6 +118,8 @@ def _call(callee: Any, arguments: Arguments) -> Values:
         return [Module(object, quant_config=arguments.get("quant_config", [None]))]
     if inspect.isclass(callee) and issubclass(callee, ParallelLMHead):
         return [Module(ParallelLMHead, quant_config=arguments.get("quant_config", [None]))]
+    if callee is VocabParallelEmbedding:
+        return [Module(callee, quant_config=arguments.get("quant_config", [None]))]
     if callee in (nn.ModuleList, nn.ModuleDict, nn.Sequential):
         return [Module(callee, {"*": given})]
     if callee is partial:

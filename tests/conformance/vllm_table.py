@@ -74,7 +74,10 @@ def _caller_picks_a_class() -> bool:
 
 def describe(cls: type) -> dict[str, Any]:
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+    from vllm.model_executor.layers.vocab_parallel_embedding import (
+        ParallelLMHead,
+        VocabParallelEmbedding,
+    )
 
     from tests.conformance.vllm_constructors import CHOSEN_BY_CONFIG, QUANT_CONFIG, build
 
@@ -96,7 +99,7 @@ def describe(cls: type) -> dict[str, Any]:
     decoder = [(p[len(stack) :], m) for p, m in modules if p[: len(stack)] == stack[: len(p)]]
     given: dict[str, set[Any]] = defaultdict(set)
     for path, module in decoder:
-        if module.quant_config is not None:
+        if module.quant_config is not None and module.cls is not VocabParallelEmbedding:
             given[".".join(path)] |= set(module.quant_config)
     row: dict[str, Any] = defaultdict(list)
     for name, configs in sorted(given.items()):
@@ -111,6 +114,12 @@ def describe(cls: type) -> dict[str, Any]:
     row["fused"] = {whole: sorted(fused[whole]) for whole in sorted(fused)}
     heads = (module for _, module in modules if module.cls is ParallelLMHead)
     row["plain_head"] = all(set(head.quant_config or ()) == {None} for head in heads)
+    tables = [module for path, module in modules if path[-1:] == ("embed_tokens",)]
+    # Other pipeline stages than the first get a placeholder.
+    tables = [table for table in tables if table.cls.__name__ != "PPMissingLayer"]
+    row["plain_embeddings"] = bool(tables) and all(
+        set(table.quant_config or ()) == {None} for table in tables
+    )
     row["renames"] = list(dict.fromkeys(r for each in classes for r in _renames(each, each is cls)))
     return {key: row[key] for key in sorted(row) if row[key]}
 

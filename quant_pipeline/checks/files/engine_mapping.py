@@ -111,6 +111,12 @@ def _check_model_class(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator
                 f"{engine} {BUILT_UNQUANTIZED}, as {built.place(name)}.",
                 "Leave it unquantized, as `quant-pipeline run` does.",
             )
+    for name, linear in checkpoint.linears.items() if built.plain_embeddings else ():
+        if name.endswith("embed_tokens") and linear.is_quantized and not decoder_layer(name):
+            message = (
+                f"{engine} builds this model's embeddings unquantized, whatever the config says."
+            )
+            yield RULE.error(name, message, "Leave the embeddings unquantized.")
 
 
 def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:

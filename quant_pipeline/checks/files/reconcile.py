@@ -68,7 +68,9 @@ def check_against_class(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     shapes = logical_shapes(checkpoint)
     if checkpoint.declared.rotations:
         # A transform may store its matrix beside the layer that it rotates.
-        shapes = {n: shapes[n] for n in shapes if n.rsplit(".", 2)[0] not in checkpoint.linears}
+        shapes = {
+            n: shapes[n] for n in shapes if not n.endswith(("_input.weight", "_output.weight"))
+        }
     yield from reconcile_model(checkpoint.config, skeleton, shapes)
 
 
