@@ -186,7 +186,7 @@ def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> N
     # A model's digest leaves out its card and licence, so on S3 they change within a revision.
     paperwork = {name: source.states[name].stamp for name in names if is_paperwork(name)}
     fetched = files.read_json(note := folder.with_suffix(".paperwork.json")) or {}
-    if fetched != paperwork:
+    if fetched != paperwork and not is_on_hub(ref.name):
         for name in filter(is_paperwork, files.list_files(folder)):
             files.remove(folder / name)
         files.write_note(note, paperwork)

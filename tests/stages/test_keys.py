@@ -65,7 +65,7 @@ OPTIONS = {
     "trust_remote_code": [True],
     "promote": [True],
     "trial": [True],
-    "output": ["copy"],
+    "output": ["copy", "other-copy"],
     "public": [True],
 }
 LOAD_FIGURES = {"compare_original", "max_first_token_ms", "max_token_ms", "min_tokens_per_second"}
@@ -141,6 +141,7 @@ def without_lm_eval(job, out, variables):
     answers = [{"tokens": 1, "capped": False, "looping": False}] * len(job.prompts)
     scored = {"tasks": dict.fromkeys(job.tasks, items), "answers": answers}
     (out / evaluate.SCORES).write_text(json.dumps(scored))
+    return scored
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +155,8 @@ def folder(tmp_path_factory):
     write_chats(folder / "other.jsonl", seed=2)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        # A replay stops before it delivers anything, so it needs no hub.
+        patch.setattr("quant_pipeline.stages.dataset.refuse_unusable_output", lambda *_: None)
         patch.setattr(evaluate, "_run", without_lm_eval)
         patch.setattr("quant_pipeline.stages.tasks.scoring_engine", lambda *_: "transformers")
         patch.setattr(importlib.metadata, "version", cache(importlib.metadata.version))
@@ -174,6 +177,7 @@ def replay(folder, first):
     def run(*names, redo=None, **more):
         options = FIRST | {name: values[name] for name in names if name in OPTIONS}
         options |= {"bits": None} if "max_kl" in names else {}
+        options |= {"output": "hf://org/name"} if "public" in names else {}
         with edited(folder, [name for name in names if name in FILES]):
             store = Replay(first.url, first, redo)
             return store.run(folder / "model", launchers=launchers, **options | more)
@@ -257,7 +261,7 @@ def test_an_upgrade_redoes_the_stages_that_use_the_library(first, replay):
         }
         assert changed - {"release"} == keyed - {"release"}
         assert changed or library in libraries.COMPILERS["cuda"]
-        assert ("calibration" in changed) == (library in libraries.RUNTIME + ("numba", "llvmlite"))
+        assert ("calibration" in changed) == (library in (*libraries.RUNTIME, "numba", "llvmlite"))
 
 
 def test_work_is_shared_where_it_can_be(first, replay, redone):
@@ -267,6 +271,29 @@ def test_work_is_shared_where_it_can_be(first, replay, redone):
     assert redone["model/README.md"] == redone["model/LICENSE"] == {"export"}
     assert redone["min_recovery"] == {"tasks", "release"}
     assert not any(redone[name] for name in ("output", "trial", "promote", "model/train.log"))
+
+
+@pytest.mark.parametrize("name", ["photo.png", "model/source.spm", "model/bpe.codes"])
+def test_images_and_rare_vocabularies_redo_the_tokens(first, seeing, name):
+    def run():
+        options = {"calibration": str(seeing / "chats.jsonl"), "device": "cpu"}
+        return Replay(first.url, first).run(seeing / "model", "fp8", {}, **options)
+
+    (seeing / name).write_text("Before.")
+    before = run()
+    (seeing / name).write_text("After.")
+    assert "dataset" in run().changed_from(before)
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    """A model that sees images and has no tokenizer.json, and a chat that names an image."""
+    folder = tmp_path_factory.mktemp("seeing")
+    (build_tiny_model("gemma3_multimodal", folder / "model") / "tokenizer.json").unlink()
+    content = [{"type": "image", "image": "photo.png"}, {"type": "text", "text": "What is it?"}]
+    row = {"messages": [{"role": "user", "content": content}]}
+    (folder / "chats.jsonl").write_text(json.dumps(row) + "\n")
+    return folder
 
 
 def test_the_kind_of_device_counts_and_its_number_does_not(first, replay, redone, monkeypatch):
