@@ -87,7 +87,7 @@ class Tally:
         self.note(row, reason, detail)
 
     def public_place(self, reason: str) -> str:
-        """The source's own name is in the release's recipe. The names of files inside it aren't."""
+        """A place for a finding, which names the source but none of the files inside it."""
         row = self.first[reason]
         return row.place if row.file == self.source else f"{row.position} of one of its files"
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline import rules
+from quant_pipeline.data.dataset import source_identity
+from quant_pipeline.data.hub import HubDataset
 from quant_pipeline.data.rows import fold
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.errors import Refusal
@@ -50,9 +52,13 @@ def recipe_request(
         found["fold"] = bool(formerly_smoothed(stated.method, _calibrated_formats(recipe)))
     if "calibration" not in typed:
         pairs = zip(stated.calibration, chain(recipe.text.calibration, repeat(None)), strict=False)
-        found["calibration"] = [_text(name, pin, beside, "calibration") for name, pin in pairs]
+        found["calibration"] = [
+            _text(name, pin, stated, beside, "calibration") for name, pin in pairs
+        ]
     if stated.evaluation and "evaluation" not in typed:
-        found["evaluation"] = _text(stated.evaluation, recipe.text.evaluation, beside, "evaluation")
+        found["evaluation"] = _text(
+            stated.evaluation, recipe.text.evaluation, stated, beside, "evaluation"
+        )
     budget = dict.fromkeys(["bits", "max_kl"]) if typed.keys() & {"bits", "max_kl"} else {}
     options = parse_options(recipe.options | found | budget | dict(typed))
     if ALIAS.fullmatch(options.column or ""):
@@ -91,7 +97,7 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
 def _images_digest(recipe: RecipeFile) -> str:
     pins = (*recipe.text.calibration, recipe.text.evaluation)
     return ", ".join(
-        str(pin["images"]) for pin in pins if isinstance(pin, dict) and "images" in pin
+        str(pin["images"]) for pin in pins if isinstance(pin, Mapping) and "images" in pin
     )
 
 
@@ -138,24 +144,34 @@ def _is_its_revision(recipe: RecipeFile, model: ModelRef) -> bool:
 
 
 def _column(options: Options) -> str:
-    """The column that has the recipe's alias, among those of each source's first rows."""
     for text in (*options.calibration, options.evaluation):
-        rows = islice(open_source(text).rows(None), ROWS_SEARCHED) if text and text != SELF else ()
-        names = (str(name) for row in rows if isinstance(row.value, Mapping) for name in row.value)
-        for name in names:
-            if options.column in (alias(name), alias(fold(name))):
-                return name
+        if text and text != SELF and (name := _column_of(text, options.column)):
+            return name
     cause = "The recipe was made with --column, and the data has no column of that name."
     raise Refusal(cause, "Give --column again.")
 
 
-def _text(name: str, pin: Any, beside: Path, option: str) -> str:
-    if name == SELF or "hub" in (pin or ()):
+def _column_of(text: str, aliased: str | None) -> str | None:
+    """The column that has the recipe's alias, among those of a source's first rows."""
+    rows = islice(open_source(text).rows(None), ROWS_SEARCHED)
+    names = (str(name) for row in rows if isinstance(row.value, Mapping) for name in row.value)
+    return next((name for name in names if aliased in (alias(name), alias(fold(name)))), None)
+
+
+def _text(name: str, pin: Any, stated: Options, beside: Path, option: str) -> str:
+    if name == SELF:
         return name
+    if isinstance(pin, Mapping) and "hub" in pin:
+        return HubDataset(pin["hub"], *map(pin.get, ("commit", "config", "split"))).address
     if not (place := _nearby(name, beside)):
         cause = f"The recipe's text, {name}, is neither here nor beside the recipe."
         raise Refusal(cause, f"Give its path or URL with {flag(option)}.")
-    if not isinstance(pin, Mapping) or open_source(place).identity()["files"] != pin.get("files"):
+    pin = pin if isinstance(pin, Mapping) else {}
+    # A pin covers the images that the rows name only if the model saw them.
+    if "images" in pin and ALIAS.fullmatch(stated.column or ""):
+        stated = stated.model_copy(update={"column": _column_of(place, stated.column)})
+    now = source_identity(place, stated, with_images="images" in pin)
+    if any(now.get(key) != pin.get(key) for key in ("files", "images")):
         cause = (
             f"{place} has changed since the recipe was made, or is a copy that it can't vouch for."
         )
