@@ -20,7 +20,7 @@ LOADING = ("compressed-tensors", "accelerate")
 SEARCHING = ("scipy",)
 AUTO_QUANTIZE = ("nvidia-modelopt", "accelerate")
 SCORING = ("lm-eval", "evaluate", "sacrebleu", "rouge-score", "scikit-learn", "nltk", "regex")
-REPORTING = (PIPELINE, "jinja2", "matplotlib", "pyyaml", "huggingface-hub")
+REPORTING = (PIPELINE, "jinja2", "matplotlib", "numpy", "pyyaml", "huggingface-hub")
 
 EVERY = (
     *(*RUNTIME, *COMPILERS["cpu"], *COMPILERS["cuda"], *TOKENIZING, *READING, *IMAGES),

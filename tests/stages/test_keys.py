@@ -80,6 +80,7 @@ CONFLICTS = [
 PLUMBING = {"quant-pipeline", "filelock", "psutil", "pydantic", "pydantic-core", "packaging"}
 PLUMBING |= {"rich", "tqdm", "typing-extensions", "universal-pathlib", "huggingface-hub"}
 PLUMBING |= {"fsspec", "setuptools", "six", "pytest", "pluggy"}
+PLUMBING |= {"cycler", "kiwisolver", "markupsafe"}
 
 
 def in_json(change):
