@@ -1,4 +1,4 @@
-"""The formats: the schemes that users can ask for. A new one is a row here."""
+"""The quantization formats that users can ask for. To add one, add a row to `FORMATS`."""
 
 from dataclasses import dataclass, replace
 
@@ -22,25 +22,27 @@ from quant_pipeline.formats.scheme import (
     Scheme,
 )
 
-# Stands where a format's name would, for a layer that keeps the source model's dtype.
+# Used in place of a format name for a layer that stays unquantized, in the source model's dtype.
 SOURCE = "source"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Format(Scheme):
-    # compressed-tensors' preset, and ModelOpt's name for it.
+    # The format's preset name in compressed-tensors, and its name in ModelOpt.
     preset: str
     modelopt: str
-    # The format that a search may widen a layer to.
+    # The higher-precision format that a mixed-precision search may promote a layer to.
     wider: str = SOURCE
-    # What ModelOpt's layout makes of these weights, if not this scheme.
+    # The scheme that these weights have in ModelOpt's layout, if it differs from this one.
     in_modelopt: Scheme | None = None
 
     @property
     def calibrated_inputs(self) -> Quantizer | None:
-        """The quantizer for which some layout stores an input scale."""
+        """Return the activation quantizer for which any layout stores an input scale."""
         inputs = (scheme.inputs for scheme in (self, self.in_modelopt) if scheme)
-        return next((one for one in inputs if one and one.global_scale), None)
+        return next(
+            (quantizer for quantizer in inputs if quantizer and quantizer.global_scale), None
+        )
 
 
 FORMATS = {
@@ -60,18 +62,18 @@ FORMATS = {
                wider="fp8_dynamic", in_modelopt=W4A8_AWQ),
     )
 }  # fmt: skip
-# What `all` stands for. Scripts and watch lists count on it, so a new format doesn't join.
+# The formats that `all` selects. Scripts and watch lists rely on this list, so don't extend it.
 ALL = ("fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
 
 
 def with_group(format: Format, group: int) -> Format:
-    """Weight-only int4's group is chosen for each model. The others' blocks are fixed."""
+    """Set the group size of weight-only int4. Other formats have fixed blocks and are unchanged."""
     weights = replace(format.weights, block=(1, group))
     return replace(format, weights=weights) if format.weights == INT4_AWQ else format
 
 
 def parse_format(text: str) -> str:
-    """The format's name, however the user spelled it."""
+    """Return the canonical name of a format, ignoring letter case and hyphens."""
     name = text.strip().lower().replace("-", "_")
     if name not in FORMATS:
         raise Refusal(f"There is no format named {text!r}.", f"Choose from {', '.join(FORMATS)}.")

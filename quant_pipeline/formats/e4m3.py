@@ -1,7 +1,7 @@
-"""Casts to and from E4M3. On a CPU torch's own go one value at a time.
+"""Fast casts to and from FP8 E4M3. On a CPU, torch's own casts are not vectorized.
 
-E4M3's seven bits of magnitude are the top of a float16's that is 256 times smaller, subnormals
-included, so whole vectors can be shifted instead.
+The seven magnitude bits of an E4M3 value are the top magnitude bits of a float16 that is 256 times
+smaller, subnormals included, so a cast can be a vectorized bit shift.
 """
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor
 from quant_pipeline.formats.repeats import shapes_decide_cost
 
 SHIFT, FACTOR = 7, 256.0
-# Values at a time, so that each step finds the last one's result in the cache.
+# The number of values decoded at a time, so that intermediate results stay in the CPU cache.
 CPU_CHUNK = 1 << 17
 
 
 @shapes_decide_cost
 def encode(values: Tensor) -> Tensor:
-    """For float32 values that E4M3 holds exactly."""
+    """Cast float32 values that are exactly representable in E4M3."""
     if not values.is_cpu:
         return values.to(torch.float8_e4m3fn, memory_format=torch.contiguous_format)
     bits = (values * (1 / FACTOR)).half().view(torch.int16) >> SHIFT
@@ -30,18 +30,18 @@ def encode(values: Tensor) -> Tensor:
 
 @shapes_decide_cost
 def decode(codes: Tensor) -> Tensor:
-    """As float32. On a CPU, NaN comes out as 480: `has_nan` finds it."""
+    """Cast E4M3 codes to float32. On a CPU, NaN becomes 480, so check with `has_nan`."""
     if not codes.is_cpu:
         return codes.float()
     values = torch.empty(codes.shape)
-    pieces = (one.reshape(-1).split(CPU_CHUNK) for one in (codes.view(torch.int8), values))
+    pieces = (tensor.reshape(-1).split(CPU_CHUNK) for tensor in (codes.view(torch.int8), values))
     for piece, out in zip(*pieces, strict=True):
-        # The sign is extended into the top two bits, and belongs only in the first.
+        # Sign extension sets the top two bits, but the float16 sign is only the first.
         bits = piece.short().bitwise_left_shift_(SHIFT).bitwise_and_(~0x4000)
         out.copy_(bits.view(torch.float16)).mul_(FACTOR)
     return values
 
 
 def has_nan(codes: Tensor) -> bool:
-    """Its two NaNs are the largest signed byte and the largest unsigned one."""
+    """Look for E4M3's two NaN encodings, which are the largest signed and unsigned bytes."""
     return bool(codes.view(torch.int8).max() == 0x7F or codes.view(torch.uint8).max() == 0xFF)

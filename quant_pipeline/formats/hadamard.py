@@ -9,8 +9,9 @@ from torch import Tensor
 
 @cache
 def hadamard(size: int, device: torch.device) -> Tensor:
-    """Sylvester's matrix, normalized. It is symmetric and its own inverse."""
-    # By NumPy, so that what is cached has values even if the estimator was the first to ask.
+    """Return the normalized Sylvester Hadamard matrix, which is symmetric and its own inverse."""
+    # Build it with NumPy, so that the cached matrix has real values even if the first caller is the
+    # estimator, which replaces torch's operators.
     matrix = np.ones((1, 1), np.float32)
     while len(matrix) < size:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])

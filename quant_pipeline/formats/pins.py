@@ -1,4 +1,4 @@
-"""`--layer WHICH=FORMAT`: some layers, pinned to a format of their own."""
+"""Parse `--layer WHICH=FORMAT`, which pins the selected layers to a format."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from quant_pipeline.formats import SOURCE, parse_format
 
 HEAD = "lm_head"
 ROLES = ("attention", "mlp", "experts", "shared_experts", HEAD)
-# What users call SOURCE.
+# The command-line name of SOURCE, which leaves a layer unquantized.
 NONE = "none"
 # How compressed-tensors and llm-compressor mark a regular expression.
 REGEX = "re:"
@@ -27,19 +27,19 @@ class Pin(NamedTuple):
 
 
 def globs_instead_of(regex: str) -> str:
-    """Advice for a `re:` pattern, with the globs that it stands for if it is a simple one."""
+    """Return advice for a `re:` pattern, with the equivalent globs if the pattern is simple."""
     body = regex.removeprefix(REGEX).strip("^$")
     choice = re.fullmatch(r"([^()]*)\((?:\?:)?([^()]*)\)([^()]*)", body)
     before, choices, after = choice.groups() if choice else ("", body, "")
     globs = []
-    for one in choices.split("|"):
-        glob = re.sub(r"(\.|\\d|\[0-9\])[*+]", "*", f"{before}{one}{after}".strip("^$"))
+    for alternative in choices.split("|"):
+        glob = re.sub(r"(\.|\\d|\[0-9\])[*+]", "*", f"{before}{alternative}{after}".strip("^$"))
         globs.append(glob.replace("\\.", ".").strip("*."))
     advice = "Patterns are globs, not regular expressions."
     if not all(re.fullmatch(r"[\w.*\[\]-]+", glob) for glob in globs):
         return advice
-    each = ", each in an option of its own" if len(globs) > 1 else ""
-    return f"{advice} Did you mean {' and '.join(map(shlex.quote, globs))}{each}?"
+    separately = ", each in an option of its own" if len(globs) > 1 else ""
+    return f"{advice} Did you mean {' and '.join(map(shlex.quote, globs))}{separately}?"
 
 
 def parse_pin(text: str) -> Pin:

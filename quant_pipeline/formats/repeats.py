@@ -1,6 +1,6 @@
-"""Marks functions that are called thousands of times with the same shapes, as for each expert.
+"""Mark functions that are called thousands of times with the same shapes, such as once per expert.
 
-The estimator counts such a call once, and recalls it after that.
+The estimator counts the cost of the first such call and reuses it for the others.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,10 @@ recall: ContextVar[Callable[..., Any] | None] = ContextVar("recall", default=Non
 
 
 def shapes_decide_cost(function: Callable[P, T]) -> Callable[P, T]:
-    """It may write to its arguments, but any tensors that it returns must be new."""
+    """Declare that a function's cost depends only on its arguments' shapes.
+
+    The function may modify its arguments, but any tensors that it returns must be newly allocated.
+    """
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""Nearest rounding by a quantizer, with scales that come from ranges alone."""
+"""RTN (round-to-nearest) quantization, with scales computed from the largest magnitudes alone."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -13,13 +13,13 @@ from quant_pipeline.formats.scheme import E4M3, Element, Quantizer
 EXPONENT_BITS = 0x7F800000
 # Keeps the scale of an all-zero block positive, in every type that a scale is stored in.
 SMALLEST_SCALE = {"e4m3": 2.0**-9, "e8m0": 2.0**-100, "half": 2.0**-17, "float32": 2.0**-100}
-# Static scales leave room for text that is louder than any in the calibration set. In a float
-# format this costs range at the bottom, not precision.
+# Static input scales leave headroom for activations larger than any seen in calibration. In a
+# floating-point format this costs range at the small end, but no precision.
 HEADROOM = 1.5
 
 
 def floor_power_of_two(x: Tensor) -> Tensor:
-    """The power of two at or below the magnitude of a float32."""
+    """Return the largest power of two that does not exceed the magnitude of each float32."""
     return (x.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
 
 
@@ -29,7 +29,7 @@ def ceil_power_of_two(x: Tensor) -> Tensor:
 
 
 def round_to_grid(x: Tensor, element: Element) -> Tensor:
-    """The nearest point of the grid to each float32, ties to even."""
+    """Round each float32 to the nearest value of the element type, with ties to even."""
     x = x.clamp(element.lowest, element.highest)
     if element.min_normal > element.highest:
         return x.round_()
@@ -38,7 +38,7 @@ def round_to_grid(x: Tensor, element: Element) -> Tensor:
 
 
 def storable_scales(scales: Tensor, quantizer: Quantizer) -> Tensor:
-    """The nearest [..., row, block] scales that it stores. Powers of two are rounded up."""
+    """Round [..., row, block] scales to the quantizer's scale type. E8M0 scales round up."""
     assert quantizer.scale_type is not None
     scales = scales.clamp(min=SMALLEST_SCALE[quantizer.scale_type])
     if quantizer.scale_type == "e4m3":
@@ -51,21 +51,21 @@ def storable_scales(scales: Tensor, quantizer: Quantizer) -> Tensor:
 
 
 def _in_fp8_by_row(scales: Tensor) -> Tensor:
-    """Scales that vLLM's `convert_bf16_scales_to_fp8` leaves as they are.
+    """Round scales to values that vLLM's `convert_bf16_scales_to_fp8` preserves exactly.
 
-    It takes a row's largest for 448 and rounds the rest to E4M3. With four significant bits in the
-    row's factor too, each product fits the eight of a bfloat16.
+    vLLM maps each row's largest scale to 448 and rounds the others to E4M3. If the row's factor
+    also has four significant bits, each product fits in the eight bits of a bfloat16.
     """
     largest = scales.amax(-1, keepdim=True)
     octave = floor_power_of_two(largest / E4M3.highest)
     factor = round_to_grid(largest / E4M3.highest / octave, E4M3) * octave
-    # It then divides by 8, which would round anything below E4M3's normal range.
+    # vLLM then divides by 8, which would round any result below E4M3's normal range.
     codes = round_to_grid(scales / factor, E4M3).clamp(min=8 * E4M3.min_normal)
     return torch.where(scales == largest, E4M3.highest, codes) * factor
 
 
 def range_scales(amax: Tensor, quantizer: Quantizer) -> Tensor:
-    """Block scales for blocks with these largest magnitudes, as compressed-tensors picks them."""
+    """Compute block scales from each block's largest magnitude, as compressed-tensors does."""
     element = quantizer.element
     if quantizer.scale_type == "e8m0":
         # The exponent goes up once amax passes 1.75 times a power of two.
@@ -81,12 +81,12 @@ def _divide(x: Tensor, scale: Tensor | float, quantizer: Quantizer) -> Tensor:
 
 
 def reach(quantizer: Quantizer) -> float:
-    """The largest value under a global scale of 1."""
+    """Return the largest representable value when the global scale is 1."""
     return quantizer.element.highest * (E4M3.highest if quantizer.scale_type else 1)
 
 
 def global_scale(amax: Tensor, quantizer: Quantizer) -> Tensor:
-    """The power of two that brings a whole tensor within the quantizer's reach."""
+    """Return the power-of-two scale that brings a whole tensor within the quantizer's range."""
     return ceil_power_of_two(torch.where(amax > 0, amax.float() / reach(quantizer), 1.0))
 
 
@@ -95,13 +95,16 @@ def static_input_scale(amax: Tensor | None, quantizer: Quantizer | None) -> Tens
 
 
 def in_blocks(x: Tensor, grid: tuple[int, ...]) -> Tensor:
-    """[..., row, column], viewed as [..., grid row, row in block, grid column, column in block]."""
+    """View [..., row, column] as [..., grid row, row in block, grid column, column in block]."""
     return x.unflatten(-1, (grid[-1], -1)).unflatten(-3, (grid[-2], -1))
 
 
 @shapes_decide_cost
 def round_to_nearest(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | None]:
-    """Codes and block scales for float32 [..., row, column], once divided by any global scale."""
+    """Return RTN codes and block scales for float32 [..., row, column].
+
+    The caller must already have divided `x` by the global scale, if there is one.
+    """
     if quantizer.scale_type is None:
         return round_to_grid(x, quantizer.element), None
     blocks = in_blocks(x, quantizer.scale_grid(*x.shape[-2:]))
@@ -118,14 +121,14 @@ def scale_blocks_(codes: Tensor, scales: Tensor | None) -> Tensor:
 
 
 def fake_quantize(x: Tensor, quantizer: Quantizer, scale: Tensor | None = None) -> Tensor:
-    """The nearest values that the quantizer holds, under a global scale if it has one."""
+    """Quantize with RTN and dequantize again. `scale` is the global scale, if there is one."""
     if scale is None:
         return scale_blocks_(*round_to_nearest(x, quantizer))
     return fake_quantize(_divide(x, scale, quantizer), quantizer).mul_(scale)
 
 
 def round_inputs(x: Tensor, quantizer: Quantizer | None, scale: Tensor | None = None) -> Tensor:
-    """What a linear layer multiplies by, when it is given `x`. `scale` is the calibrated one."""
+    """Fake-quantize a linear layer's activations. `scale` is the calibrated input scale."""
     if quantizer is None:
         return x
     values = x.detach().float()
@@ -133,7 +136,7 @@ def round_inputs(x: Tensor, quantizer: Quantizer | None, scale: Tensor | None = 
         scale = None
     elif quantizer.dynamic:
         scale = values.abs().amax().clamp(min=1e-12) / reach(quantizer)
-    elif scale is None:  # With no calibration, a scale for each token is the nearest thing.
+    elif scale is None:  # Without a calibrated scale, a per-token scale is the closest substitute.
         scale = global_scale(values.abs().amax(-1, keepdim=True), quantizer)
     return fake_quantize(values, quantizer, scale).to(x.dtype)
 
@@ -141,7 +144,10 @@ def round_inputs(x: Tensor, quantizer: Quantizer | None, scale: Tensor | None = 
 def input_transform(
     quantizer: Quantizer | None, scale: Tensor | None, rotation: int | None = None
 ) -> Callable[[Tensor], Tensor]:
-    """Equal arguments give the same function, so a layer can round a shared input just once."""
+    """Return a function that rotates and fake-quantizes activations.
+
+    Equal arguments return the same object, so a layer can quantize a shared input only once.
+    """
     return _input_transform(quantizer, None if scale is None else scale.item(), rotation)
 
 

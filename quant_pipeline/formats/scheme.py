@@ -1,4 +1,4 @@
-"""A scheme is a pair of quantizers: one for a linear layer's weights, and one for its inputs."""
+"""A scheme is a pair of quantizers, for a linear layer's weights and for its activations."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Element:
-    """A grid with `2 ** mantissa` points in each octave, and evenly spaced below `min_normal`."""
+    """A number type with `2 ** mantissa` values per octave, evenly spaced below `min_normal`."""
 
     bits: int
     mantissa: int
@@ -25,23 +25,25 @@ SCALE_BITS = {None: 0, "e4m3": 8, "e8m0": 8, "half": 16, "float32": 32}
 
 @dataclass(frozen=True)
 class Quantizer:
-    """value = element * its block's scale * the tensor's global scale."""
+    """Describes a quantized tensor: value = element * block scale * global scale."""
 
     name: str
     element: Element
-    # The rows and the columns that share a block scale; None is all. An input's rows are tokens.
+    # The number of rows and columns that share a block scale, where None means all of them. For
+    # activations, a row is a token.
     block: tuple[int | None, int | None] = (None, None)
     # None where there are no block scales.
     scale_type: Literal["e4m3", "e8m0", "half", "float32"] | None = None
     global_scale: bool = False
-    # Of inputs: the engine needs no calibrated scale. It always finds block scales as it runs.
+    # Activations only: the engine needs no calibrated input scale. Block scales of activations are
+    # always computed at run time.
     dynamic: bool = False
     symmetric: bool = True
-    # Of inputs: the engine multiplies by a scale's reciprocal, which moves exact ties.
+    # Activations only: the engine multiplies by the scale's reciprocal, which changes exact ties.
     by_reciprocal: bool = False
-    # Of weights: a layout may hold AWQ's scale for each input, as `pre_quant_scale`.
+    # Weights only: a layout may store AWQ's per-channel scales, as `pre_quant_scale`.
     awq: bool = False
-    # Of weights: a kernel keeps a row's block scales as E4M3 times one scale for the row.
+    # Weights only: the kernel holds block scales as E4M3 values times one scale per row.
     scales_in_fp8: bool = False
 
     @property
@@ -50,17 +52,17 @@ class Quantizer:
 
     @property
     def bits(self) -> float:
-        """Bits a weight. A scale for a whole row counts as nothing, as in a wide matrix."""
+        """Return the bits per weight. Per-row scales are ignored, as negligible in a wide matrix."""
         shared = math.prod(size or math.inf for size in self.block)
         return self.element.bits + SCALE_BITS[self.scale_type] / shared
 
     @property
     def kind(self) -> "Quantizer":
-        """The one of WEIGHTS that this is, apart from its block's size and zero points."""
+        """Return the entry of WEIGHTS that matches, ignoring block size and zero points."""
         return next((usual for usual in WEIGHTS if usual.name == self.name), self)
 
     def scale_grid(self, rows: int, columns: int) -> tuple[int, int]:
-        """The shape of a matrix's block scales."""
+        """Return the shape of a matrix's block scales."""
         down, across = self.block
         return math.ceil(rows / (down or rows or 1)), math.ceil(columns / (across or columns or 1))
 
@@ -74,15 +76,15 @@ INT4_AWQ = Quantizer("int4_awq", INT4, (1, 128), "half", awq=True)
 INT4_FOR_FP8 = replace(INT4_AWQ, scales_in_fp8=True)
 MXFP4 = Quantizer("mxfp4", E2M1, (1, 32), "e8m0")
 MXFP8 = Quantizer("mxfp8", E4M3, (1, 32), "e8m0")
-# FP8 whose one scale is stored under the name of block scales, which not every engine looks for.
+# Per-tensor FP8 with its scale stored under the name of block scales, which some engines miss.
 FP8_INV = replace(FP8, name="fp8 with a scalar weight_scale_inv")
 # int4 with a byte for each code, as llm-compressor saves W4A8.
 INT4_BYTES = replace(INT4_AWQ, name="unpacked int4", awq=False)
 WEIGHTS = (FP8, FP8_INV, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, INT4_BYTES, MXFP4, MXFP8)
-# For weights that a stranger's config describes in a way that we can't read.
+# Stands for weights whose description in a third-party config we can't interpret.
 UNKNOWN = Quantizer("unknown", Element(0, 0, 0, 0, 0))
 
-# For inputs, beside the static FP8 and NVFP4.
+# Activation quantizers, in addition to the static FP8 and NVFP4 above.
 DYNAMIC_FP8, DYNAMIC_MXFP4, DYNAMIC_MXFP8 = (replace(q, dynamic=True) for q in (FP8, MXFP4, MXFP8))
 FP8_TOKENS = Quantizer("fp8_tokens", E4M3, (1, None), "float32", dynamic=True)
 FP8_GROUPS = Quantizer("fp8_groups", E4M3, (1, 128), "float32", dynamic=True)
@@ -90,10 +92,10 @@ FP8_GROUPS = Quantizer("fp8_groups", E4M3, (1, 128), "float32", dynamic=True)
 
 @dataclass(frozen=True)
 class Scheme:
-    # As users, or a checkpoint's config, call it.
+    # The name that users, or a checkpoint's config, give the scheme.
     name: str
     weights: Quantizer = UNKNOWN
-    # None leaves the inputs unquantized.
+    # The activation quantizer. None leaves the activations unquantized.
     inputs: Quantizer | None = None
 
     @property
@@ -102,20 +104,20 @@ class Scheme:
 
     @property
     def has_input_scale(self) -> bool:
-        """Whether its inputs can't be rounded without a calibrated scale."""
+        """Whether activation quantization needs a calibrated input scale."""
         return self.inputs is not None and not self.inputs.dynamic
 
     @property
     def has_two_weight_scales(self) -> bool:
-        """Whether files hold a scale for the whole tensor, beside those of its blocks."""
+        """Whether checkpoints store a per-tensor weight scale as well as block scales."""
         return self.weights.scale_type == "e4m3" or self.is_like(W4A8_AWQ)
 
     def is_like(self, other: "Scheme") -> bool:
         return (self.weights.kind, self.inputs) == (other.weights.kind, other.inputs)
 
 
-# TensorRT-LLM has no dense kernel for MXFP4 inputs. It scales each whole input by its largest
-# value and rounds it to FP8 (`W4A8MXFP4FP8LinearMethod` in _torch/modules/linear.py).
+# TensorRT-LLM has no dense kernel for MXFP4 activations. It quantizes them to FP8 with a dynamic
+# per-tensor scale (`W4A8MXFP4FP8LinearMethod` in _torch/modules/linear.py).
 W4A8_MXFP4 = Scheme("W4A8_MXFP4_FP8", MXFP4, DYNAMIC_FP8)
-# ModelOpt's layout has int4 with FP8 inputs only under one calibrated scale.
+# ModelOpt's layout supports int4 weights with FP8 activations only with a static input scale.
 W4A8_AWQ = Scheme("W4A8_AWQ", INT4_AWQ, FP8)

@@ -19,12 +19,15 @@ class QuantizedWeight:
     codes: Tensor
     # Float32, one for each block.
     block_scales: Tensor | None
-    # Float32 scalars. Ours are powers of two, so their reciprocals are exact as well.
+    # Float32 scalars. Calibration chooses powers of two, so their reciprocals are exact as well.
     tensor_scale: Tensor | None
     input_scale: Tensor | None
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-        """Scalars stay on the host, where any device's arithmetic takes them."""
+        """Apply `move` to the codes and block scales.
+
+        The scalars stay on the host, because torch accepts CPU scalars in operations on any device.
+        """
         scales = None if self.block_scales is None else move(self.block_scales)
         return replace(self, codes=move(self.codes), block_scales=scales)
 

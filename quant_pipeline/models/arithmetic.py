@@ -1,4 +1,4 @@
-"""Matrix products by the fastest route that the device has."""
+"""Compute matrix products by the fastest method that the device supports."""
 
 from collections.abc import Callable
 from functools import cache
@@ -21,12 +21,12 @@ LARGE_PRODUCT = 1 << 24
 def _cpu_multiplies_bfloat16() -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
-    # oneDNN also says yes where it would only emulate the type with AVX-512.
+    # oneDNN also reports support where it would only emulate bfloat16 with AVX-512.
     return torch.cpu._is_avx512_bf16_supported() or not torch.cpu._is_avx512_supported()
 
 
 def is_emulated(x: Any) -> bool:
-    """Whether products in this tensor's dtype would crawl on its device."""
+    """Whether the tensor's device only emulates its dtype, which makes products very slow."""
     if not isinstance(x, Tensor) or x.device.type != "cpu":
         return False
     return x.dtype == torch.float16 or (
@@ -47,21 +47,21 @@ def call_natively(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class NativeArithmetic(TorchFunctionMode):
-    """Keeps a half-precision model quick on CPUs that have no such arithmetic."""
+    """Computes half-precision products in float32 on CPUs that lack half-precision arithmetic."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call_natively(func, *args, **(kwargs or {}))
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.T in float32. A GPU's tensor cores multiply bfloat16 exactly, and sum in float32."""
+    """Compute a @ b.T in float32. Tensor cores multiply bfloat16 exactly and sum in float32."""
     if a.is_cpu or a.dtype == torch.float32:
         return linear(a.float(), b.float())
     return torch.mm(a, b.T, out_dtype=torch.float32)
 
 
 def linear(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b.mT. On AMD CPUs oneDNN is twice as fast in float32 as torch's default, MKL."""
+    """Compute a @ b.mT. On AMD CPUs, oneDNN is twice as fast in float32 as torch's default, MKL."""
     if is_emulated(a):
         return linear(a.float(), b.float()).to(a.dtype)
     single = b.numel() == b.shape[-2] * b.shape[-1]

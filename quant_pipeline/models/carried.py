@@ -1,7 +1,7 @@
-"""What a layer hands on beside its hidden states, such as shared keys or an indexer's choices.
+"""State that passes between layers besides the hidden states, such as shared keys or top-k indices.
 
-A model does that in two ways: it passes one layer's further results to the next, or it gives all
-of its layers one mapping to write in. Recorded arguments hold a `Carried` in both places.
+A model passes such state in two ways: it feeds one layer's extra outputs to the next, or it gives
+all layers one mapping to write to. Recorded arguments hold a `Carried` placeholder for both.
 """
 
 from collections.abc import Mapping
@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_map_only
 
 from quant_pipeline.models.memory import keep
 
-# By a `Carried`'s key. Every tensor in it has a row for each sequence.
+# Maps each `Carried.key` to its value. Every tensor in it has a row for each sequence.
 State = dict[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Carried:
-    # A position among a layer's results, or the name of the argument that is a shared mapping.
+    # An index into a layer's outputs, or the name of the argument that is a shared mapping.
     key: str
 
     @property
@@ -33,19 +33,21 @@ class Carried:
 class Convention:
     """How a model and its layers pass hidden states. We hold them as [sequence, token, ...]."""
 
-    # A layer returns a tuple of so many things, or else a bare tensor.
+    # The length of the tuple that a layer returns, or None if it returns a bare tensor.
     results: int | None = None
     # Gemma 3n has several residual streams, along a first axis.
     streams_first: bool = False
 
     def theirs(self, hidden: Tensor) -> Tensor:
+        """Convert hidden states from our axis order to the model's."""
         return hidden.movedim(2, 0) if self.streams_first else hidden
 
     def ours(self, hidden: Tensor) -> Tensor:
+        """Convert hidden states from the model's axis order to ours."""
         return hidden.movedim(0, 2).contiguous() if self.streams_first else hidden
 
     def stand_in(self, hidden: Tensor) -> Any:
-        """What a bypassed layer returns."""
+        """Return the output of a bypassed layer, with placeholders for its extra outputs."""
         if self.results is None:
             return hidden
         return hidden, *(Carried(str(position)) for position in range(1, self.results))
@@ -55,20 +57,21 @@ CONVENTIONS = [Convention(n, first) for first in (False, True) for n in (None, 1
 
 
 def mark_shared(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """No layer has run, so a shared mapping is still empty."""
+    """Replace shared mappings with placeholders. They are the empty ones, as no layer has run."""
     shared = (name for name, value in kwargs.items() if isinstance(value, Mapping) and not value)
     return kwargs | {name: Carried(name) for name in shared}
 
 
 def places(arguments: Arguments) -> list[Carried]:
     args, kwargs = arguments
-    return [one for one in (*args, *kwargs.values()) if isinstance(one, Carried)]
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, Carried)]
 
 
 def fill_in(arguments: Arguments, state: State, device: torch.device, wide: bool) -> Arguments:
-    """A layer's real arguments. It gets mappings of its own, so that it can be run again.
+    """Replace the placeholders in a layer's recorded arguments with their values from `state`.
 
-    `wide` is for a layer that has been cast to float32.
+    Mappings are copied, so that the layer can be run again. `wide` means that the layer has been
+    cast to float32.
     """
 
     def moved(tensor: Tensor) -> Tensor:
@@ -81,13 +84,16 @@ def fill_in(arguments: Arguments, state: State, device: torch.device, wide: bool
         return tree_map_only(Tensor, moved, stored)
 
     args, kwargs = arguments
-    return tuple(map(value, args)), {name: value(one) for name, one in kwargs.items()}
+    return tuple(map(value, args)), {name: value(argument) for name, argument in kwargs.items()}
 
 
 def handed_on(output: Any, given: dict[str, Any], following: Arguments) -> State:
-    """Of a layer's `output` and the arguments it was `given`, what the `following` ones name."""
+    """Collect the state that the next layer's arguments, `following`, refer to.
+
+    It comes from this layer's `output` and from the keyword arguments that it was `given`.
+    """
     state = {
-        one.key: output[int(one.key)] if one.is_result else given.get(one.key, {})
-        for one in places(following)
+        place.key: output[int(place.key)] if place.is_result else given.get(place.key, {})
+        for place in places(following)
     }
     return tree_map_only(Tensor, lambda tensor: keep(tensor.detach()), state)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-# Below this, a copy's time is all latency.
+# Below this many bytes, latency dominates the time of a copy.
 WORTH_PINNING = 1 << 16
 
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """It doesn't wait for the copy, which the GPU orders before any use."""
+    """Copy a tensor to the device asynchronously. The GPU finishes the copy before any use."""
     if not tensor.is_cpu or torch.device(device).type == "cpu" or tensor.nbytes < WORTH_PINNING:
         return tensor.to(device)
     return (tensor if tensor.is_pinned() else pinned(tensor)).to(device, non_blocking=True)
@@ -19,5 +19,5 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 def pinned(tensor: Tensor) -> Tensor:
-    """A copy in host memory that a GPU reaches at the bus's full speed."""
+    """Copy a tensor to pinned host memory, which a GPU can access at full bus speed."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)

@@ -1,4 +1,4 @@
-"""Reading a source's tensors, and decoding those that were released quantized."""
+"""Read a source's tensors, and dequantize those of a pre-quantized source."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 @dataclass(frozen=True)
 class Released:
-    """One matrix as its maker quantized it: weight = codes * scales * whole, all in float32."""
+    """One matrix of a pre-quantized source: weight = codes * scales * whole, all in float32."""
 
     # [output, input]
     codes: Tensor
@@ -26,11 +26,11 @@ class Released:
     scales: Tensor
     block: tuple[int, int]
     whole: Tensor
-    # None if zero points or smoothing have moved the codes off any format's grid.
+    # None if zero points or smoothing mean that the codes fit none of our element types.
     element: Element | None
 
     def weight(self) -> Tensor:
-        """It uses the codes up."""
+        """Dequantize the matrix in place, which overwrites `codes`."""
         (rows, columns), (down, across) = self.codes.shape, self.block
         scales = (self.scales * self.whole).repeat_interleave(down, 0)[:rows]
         whole_blocks = columns // across
@@ -43,7 +43,7 @@ class Released:
         return replace(self, codes=self.codes.T, scales=self.scales.T, block=self.block[::-1])
 
     def part(self, rows: slice) -> "Released | None":
-        """Some of its rows. None if they start within a block."""
+        """Return a slice of the rows, or None if it starts inside a block."""
         first, last, _ = rows.indices(len(self.codes))
         down = min(self.block[0], last - first) if len(self.scales) == 1 else self.block[0]
         if first % down:
@@ -55,7 +55,7 @@ class Released:
 
 
 def read_plain(info: TensorInfo, device: torch.device | str = "cpu") -> Tensor:
-    """The tensor, as an unquantized model would hold it. Codes are decoded on the device."""
+    """Read a tensor as an unquantized model would hold it, dequantizing it on the device."""
     if not isinstance(info, EncodedInfo):
         return to_device(read_tensor(info), device)
     plain = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device=device)
@@ -70,7 +70,7 @@ def read_plain(info: TensorInfo, device: torch.device | str = "cpu") -> Tensor:
 
 
 def element_of(info: TensorInfo | None) -> Element | None:
-    """The grid of its codes, if it has any and one of our formats has that too."""
+    """Return the element type of a quantized tensor's codes, if one of our formats uses it."""
     if not isinstance(info, EncodedInfo):
         return None
     by_packing = {"fp4": E2M1, "int4": INT4, "int4 by rows": INT4}
@@ -114,7 +114,7 @@ def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:
 
 
 def _block(size: int, count: int, info: EncodedInfo) -> int:
-    """How many of `size` rows or columns share each of `count` scales."""
+    """Return the block size at which `count` scales cover `size` rows or columns."""
     named = (block for block in sorted(info.block_sizes) if math.ceil(size / block) == count)
     if block := size if count == 1 else next(named, 0 if size % count else size // count):
         return block

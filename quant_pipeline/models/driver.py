@@ -3,8 +3,8 @@
 1. `StreamedModel.embed` turns tokens into the first layer's hidden states, and records the mask
    and positions that the model gives each layer.
 2. `each_layer` reads a layer from the files, and prefetches the next. An overlay puts quantized
-   weights and input rounding in place of the source's.
-3. `Layer.run` advances the hidden states, with each matrix product in view of a `LayerHook`.
+   weights and activation quantization in place of the source's.
+3. `Layer.run` advances the hidden states, and passes each matrix product through a `LayerHook`.
 4. The layer's weights are dropped, so memory doesn't grow with depth.
 """
 
@@ -22,7 +22,7 @@ from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.progress import track
 
-# A layer's bytes, below which it leaves little behind.
+# After a layer smaller than this many bytes, too little is freed to be worth trimming the heap.
 WORTH_TRIMMING = 1 << 25
 
 
@@ -33,7 +33,7 @@ def each_layer(
     with ThreadPoolExecutor(1) as reader:
         for index in track(indices, title, unit="layers") if ranks().is_first else indices:
             with model.layer(index, overlays(index) if overlays else None) as layer:
-                # Under an overlay, next to nothing is read of the source.
+                # With an overlay, almost nothing is read from the source, so don't prefetch.
                 if index + indices.step in indices and ranks().is_first and not overlays:
                     reader.submit(model.prefetch, f"{model.layer_name(index + indices.step)}.")
                 size = layer.nbytes
@@ -46,20 +46,20 @@ def each_layer(
 def run_layers(
     model: StreamedModel, tokens: Tensor, overlays: Overlays | None = None, title: str = "Scoring"
 ) -> Iterator[HiddenStates]:
-    """The hidden states after each layer."""
+    """Yield the hidden states after each layer."""
     states = model.embed(tokens)
     for layer in each_layer(model, title, overlays):
         yield (states := layer.run(states))
 
 
 def gather_hidden(states: HiddenStates) -> Tensor:
-    """[sequence, token, hidden] of all the ranks, in host memory."""
-    everyones = ranks().gather([to_host(batch.hidden) for batch in states.batches])
-    return torch.cat([hidden for own in everyones for hidden in own])
+    """Gather all ranks' hidden states into one [sequence, token, hidden] tensor on the host."""
+    by_rank = ranks().gather([to_host(batch.hidden) for batch in states.batches])
+    return torch.cat([hidden for batches in by_rank for hidden in batches])
 
 
 def run_model(
     model: StreamedModel, tokens: Tensor, overlays: Overlays | None = None, title: str = "Scoring"
 ) -> HiddenStates:
-    """The last layer's hidden states, which are far smaller than the logits that they give."""
+    """Return the last layer's hidden states, which are far smaller than the logits."""
     return deque(run_layers(model, tokens, overlays, title), maxlen=1).pop()

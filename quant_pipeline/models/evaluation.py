@@ -1,4 +1,4 @@
-"""How far a model's predictions are from the original's."""
+"""Measure how far a model's predictions are from the original model's."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Quality:
-    # KL(original || quantized), in nats a token.
+    # KL(original || quantized), in nats per token.
     kl: float
     kl_p99: float
     perplexity: float
@@ -19,24 +19,26 @@ class Quality:
 
 
 @torch.no_grad()
-def compare(expected: Iterable[Tensor], got: Iterable[Tensor], tokens: Tensor) -> Quality:
+def compare(expected: Iterable[Tensor], actual: Iterable[Tensor], tokens: Tensor) -> Quality:
     """Compare two models' log probabilities, one sequence at a time."""
-    return summarize([measure_tokens(*one) for one in zip(expected, got, tokens, strict=True)])
+    return summarize(
+        [measure_tokens(*sequence) for sequence in zip(expected, actual, tokens, strict=True)]
+    )
 
 
-def measure_tokens(want: Tensor, have: Tensor, ids: Tensor) -> Tensor:
-    """For each predicted token of a sequence: KL, loss, the original's loss, and agreement.
+def measure_tokens(ref: Tensor, quant: Tensor, ids: Tensor) -> Tensor:
+    """Return the KL, loss, original loss and top-1 agreement of each predicted token.
 
-    A negative id is not predicted.
+    `ref` and `quant` are the two models' log probabilities. Tokens with a negative id are skipped.
     """
-    targets = ids[1:, None].to(want.device)
-    want, have = want[: len(targets)], have[: len(targets)].to(want.device)
+    targets = ids[1:, None].to(ref.device)
+    ref, quant = ref[: len(targets)], quant[: len(targets)].to(ref.device)
     if not (scored := targets[:, 0] >= 0).all():
-        want, have, targets = want[scored], have[scored], targets[scored]
-    divergence = (want - have).mul_(want.exp()).sum(-1)
-    losses = (-have.gather(1, targets)[:, 0], -want.gather(1, targets)[:, 0])
+        ref, quant, targets = ref[scored], quant[scored], targets[scored]
+    divergence = (ref - quant).mul_(ref.exp()).sum(-1)
+    losses = (-quant.gather(1, targets)[:, 0], -ref.gather(1, targets)[:, 0])
     # On a CPU, `max` finds the index in a fraction of the time that `argmax` takes.
-    return torch.stack([divergence, *losses, want.max(-1).indices == have.max(-1).indices])
+    return torch.stack([divergence, *losses, ref.max(-1).indices == quant.max(-1).indices])
 
 
 def summarize(columns: list[Tensor]) -> Quality:
@@ -48,5 +50,5 @@ def summarize(columns: list[Tensor]) -> Quality:
 
 
 def _exp(loss: float) -> float:
-    """A wrecked model's loss must give a perplexity, not an overflow."""
+    """Exponentiate a loss, clamped so that a broken model's perplexity doesn't overflow."""
     return math.exp(min(loss, 700))

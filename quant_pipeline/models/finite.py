@@ -1,4 +1,4 @@
-"""Stopping at the first NaN or infinity, while it can still be traced to its place."""
+"""Refuse the first NaN or infinity, while it can still be traced to a tensor or layer."""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,7 +10,7 @@ from quant_pipeline.errors import Refusal
 
 def refuse_unusable_weights(weights: Mapping[str, Tensor]) -> None:
     for name, weight in weights.items():
-        # A scalar may be a bound, and then infinite on purpose.
+        # A scalar may be a clipping bound that is infinite on purpose.
         if weight.numel() > 1 and not torch.stack(weight.aminmax()).isfinite().all():
             count = int(weight.isfinite().logical_not().sum())
             raise Refusal(
@@ -22,9 +22,11 @@ def refuse_unusable_weights(weights: Mapping[str, Tensor]) -> None:
 def refuse_overflow(layer: str, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if not tensor.isfinite().all():
-            wider = "Save the model as bfloat16, which has the range, and give that."
+            use_bfloat16 = "Save the model as bfloat16, which has the range, and give that."
             raise Refusal(
                 f"{layer} overflows {str(tensor.dtype).removeprefix('torch.')}, though its "
                 "weights are finite.",
-                wider if tensor.dtype == torch.float16 else "Look for huge values in its weights.",
+                use_bfloat16
+                if tensor.dtype == torch.float16
+                else "Look for huge values in its weights.",
             )

@@ -1,8 +1,8 @@
-"""Gradients whose covariance is the whole model's Fisher matrix, found one layer at a time.
+"""Compute gradients whose covariance is the whole model's Fisher matrix, one layer at a time.
 
 To second order, an error `e` anywhere in the model adds `e' F e / 2` to the KL, where `F` is the
-Fisher matrix there. A random vector whose covariance is the Fisher matrix of the logits, sent
-back through the model, arrives as a gradient with covariance `F`. No label is needed.
+Fisher matrix there. A random vector whose covariance is the Fisher matrix of the logits, sent back
+through the model, arrives as a gradient with covariance `F`. No label is needed.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ from quant_pipeline.models.streaming import StreamedModel
 
 
 def last_gradients(model: StreamedModel, states: HiddenStates) -> tuple[list[float], list[Tensor]]:
-    """Each sequence's loss, and for each batch a gradient at the last layer's output."""
+    """Return each sequence's loss, and each batch's gradient at the last layer's output."""
     generator = torch.Generator(model.device).manual_seed(ranks().index)
     losses, gradients = [], []
     for batch in states:
@@ -39,7 +39,7 @@ def last_gradients(model: StreamedModel, states: HiddenStates) -> tuple[list[flo
 
 
 def fisher_direction(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """Random rows with covariance diag(p) - p p', like a sampled label's gradient but steadier."""
+    """Draw rows with covariance diag(p) - p p', like a sampled label's gradient but less noisy."""
     signs = torch.empty_like(probabilities).bernoulli_(generator=generator).mul_(2).sub_(1)
     spread = signs.mul_(probabilities.sqrt())
     return spread.sub_(probabilities * spread.sum(-1, keepdim=True))
@@ -48,7 +48,7 @@ def fisher_direction(probabilities: Tensor, generator: torch.Generator) -> Tenso
 def earlier_gradients(
     layer: Layer, inputs: HiddenStates, gradients: list[Tensor], hook: LayerHook
 ) -> list[Tensor]:
-    """Each batch's gradient at the layer's input, from those at its output."""
+    """Backpropagate each batch's gradient from the layer's output to its input."""
     earlier = list(gradients)
     for index, batch in enumerate(inputs):
         earlier[index] = keep(backward(layer, batch, gradients[index], hook))

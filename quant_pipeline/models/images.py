@@ -1,7 +1,7 @@
-"""The images that belong to a data set's sequences, and what the model's processor makes of them.
+"""Store the images of a data set's sequences, and turn them into model inputs.
 
-Stages pass tokens around, and a model finds a sequence's images by those. Files are kept as they
-came, as a processor's pixels take a hundred times the room.
+Stages pass only tokens around, so a sequence's images are looked up by a hash of its tokens. The
+original files are stored, because a processor's pixel tensors are a hundred times larger.
 """
 
 import hashlib
@@ -20,9 +20,10 @@ from quant_pipeline.models.skeleton import load_config, remote_code_is_trusted
 
 FOLDER, INDEX = "images", "index.json"
 QUESTION = "Describe this image."
-# Processors have one of these switches, and ignore the others.
+# These options turn off image tiling. Each processor has one of them and ignores the others.
 ONE_TILE = {"do_image_splitting": False, "crop_to_patches": False, "do_pan_and_scan": False}
-# Ways to make an image take fewer tokens, the most faithful first: options, and a longest side.
+# Ways to make an image take fewer tokens, starting with the most faithful. Each is a set of
+# processor options and a limit on the longest side.
 REDUCTIONS: tuple[tuple[dict[str, bool], int | None], ...] = (
     ({}, None),
     (ONE_TILE, None),
@@ -37,7 +38,7 @@ class Illustrated:
 
     text: str
     files: tuple[bytes, ...]
-    # One of REDUCTIONS.
+    # An index into REDUCTIONS.
     reduction: int = 0
 
 
@@ -61,7 +62,7 @@ class Processor:
     def render(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool = False, **variables: Any
     ) -> str:
-        """A message's content is a list of parts, of the types `text` and `image`."""
+        """Apply the chat template. A message's content is a list of `text` and `image` parts."""
         template = self.inner if self.inner.chat_template else self.inner.tokenizer
         return str(
             template.apply_chat_template(
@@ -70,7 +71,7 @@ class Processor:
         )
 
     def __call__(self, chats: Illustrated) -> dict[str, Any]:
-        """The model's inputs, as a batch of one."""
+        """Return the model's inputs, as a batch of one."""
         switches, side = REDUCTIONS[chats.reduction]
         options = {key: value for key, value in switches.items() if key in self._options}
         images = [open_image(file, side) for file in chats.files]
@@ -128,16 +129,21 @@ class Images:
         return Illustrated(entry["text"], files, entry["reduction"])
 
     def inputs(self, tokens: Tensor, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-        """All but the tokens. A sequence ends after its last image, and before its text does."""
+        """Return a sequence's model inputs other than `input_ids`, truncated to its length.
+
+        Truncation only ever removes text, because a sequence ends after its last image.
+        """
         whole = self.processor(self.chats(tokens))
         shape = whole.pop("input_ids").shape
         return {
-            name: on_device(one[:, : len(tokens)] if one.shape == shape else one, device, dtype)
-            for name, one in whole.items()
+            name: on_device(
+                value[:, : len(tokens)] if value.shape == shape else value, device, dtype
+            )
+            for name, value in whole.items()
         }
 
     def question(self, tokens: Tensor) -> Illustrated:
-        """A prompt that asks about a sequence's first image."""
+        """Build a prompt that asks about a sequence's first image."""
         parts = [{"type": "image"}, {"type": "text", "text": QUESTION}]
         text = self.processor.render([{"role": "user", "content": parts}], True)
         chats = self.chats(tokens)
@@ -147,7 +153,7 @@ class Images:
         return tokens.masked_fill(tokens == self.processor.image_token, -1)
 
     def text_only(self, tokens: Tensor) -> Tensor:
-        """As many sequences, or fewer, with the images' tokens taken out."""
+        """Remove the image tokens and repack the rest, which may give fewer sequences."""
         text = tokens[tokens != self.processor.image_token]
         length = min(len(text), tokens.shape[1])
         return text[: len(text) - len(text) % length].view(-1, length)

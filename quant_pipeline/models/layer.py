@@ -1,7 +1,7 @@
-"""One decoder layer with its weights, run with its matrix products in view.
+"""Run one decoder layer, and intercept its matrix products.
 
-The layer's modules stay as transformers built them. Products are caught as torch calls, which
-reaches `nn.Linear`, routers and experts held in 3-D tensors alike, whichever way round.
+The layer's modules stay as transformers built them. Products are intercepted as torch calls, which
+covers `nn.Linear`, routers, and experts stored in 3-D tensors in either orientation.
 """
 
 from collections import defaultdict
@@ -26,21 +26,21 @@ from quant_pipeline.models.lazy import merged
 from quant_pipeline.models.memory import has_room, keep
 from quant_pipeline.models.parameter_views import ParameterView
 
-# The linears that one product computes: a single one, or an expert's gate and up together.
+# The linear layers that one product computes: a single one, or an expert's gate and up projections.
 FusedLinears = tuple[Linear, ...]
 Transform = Callable[[Tensor], Tensor]
 Address = tuple[int, int]
 
 
 class Head(NamedTuple):
-    """What stands in for the output head's weight, and what is done to its input."""
+    """A replacement for the output head's weight, and a transform of its input."""
 
     weight: Tensor
     inputs: Transform
 
 
 class Routing(NamedTuple):
-    """What transformers hands a layer's routed experts."""
+    """The arguments that transformers passes to a layer's routed experts."""
 
     # [token, hidden]
     x: Tensor
@@ -49,22 +49,22 @@ class Routing(NamedTuple):
     weights: Tensor
 
     def places(self, expert: int) -> tuple[Tensor, Tensor]:
-        """The token and the choice of each row that the expert is given, in its own order."""
+        """Return the token index and top-k slot of each row that the expert gets, in its order."""
         choices, tokens = torch.where(self.experts.T.eq(expert))
         return tokens, choices
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """How a layer differs from the source's."""
+    """The changes that turn a source layer into a quantized one."""
 
-    # By checkpoint name.
+    # Replacement tensors, by checkpoint name.
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
-    # By linear: what is done to its input, such as rounding.
+    # The transform of each linear layer's input, such as activation quantization.
     inputs: dict[str, Transform] = field(default_factory=dict)
-    # By attention module: the scales of an FP8 cache, for keys and for values.
+    # The key and value scales of an FP8 KV cache, by attention module.
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # Only the last layer has one. Its hidden states take it along to the logits.
+    # Only the last layer has a head. Its hidden states carry it to where logits are computed.
     head: Head | None = None
 
 
@@ -76,10 +76,10 @@ Overlays = Callable[[int], Overlay]
 class Batch:
     tokens: Tensor
     hidden: Tensor
-    # For each layer, what the model passes it beside the hidden states: mask, positions...
+    # For each layer, its arguments other than the hidden states, such as the mask and positions.
     arguments: list[Arguments]
     carried: State = field(default_factory=dict)
-    # By layer: what the model adds to its output, as Qwen3-VL does its tower's deeper features.
+    # What the model adds to each layer's output, such as Qwen3-VL's vision encoder features.
     added: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -104,12 +104,12 @@ class HiddenStates:
         return replace(self, batches=batches)
 
     def overwrite(self, index: int, batch: Batch) -> None:
-        """Advance one batch in its own buffer, wherever that is, so that no second one is held."""
+        """Replace one batch, reusing its buffer on whichever device, to avoid a second copy."""
         self.batches[index] = replace(batch, hidden=self.batches[index].hidden.copy_(batch.hidden))
 
 
 class LayerHook:
-    """Sees each product of a layer, and decides its result. By default it changes nothing."""
+    """Intercepts each product of a layer and returns its result. The default changes nothing."""
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         return multiply(x)
@@ -118,7 +118,7 @@ class LayerHook:
         return attend()
 
     def route(self, routing: Routing) -> None:
-        """Sees the router's choice, in layers whose experts take it in the usual way."""
+        """Observe the router's choices, in layers that pass them to the experts in the usual way."""
 
 
 @dataclass(frozen=True)
@@ -129,12 +129,12 @@ class Layer:
     device: torch.device
     linears: list[Linear]
     views: dict[str, ParameterView]
-    # By name in the whole model.
+    # Keyed by the parameter's name in the whole model.
     parameters: dict[str, Tensor]
     overlay: Overlay = field(default_factory=Overlay)
     convention: Convention = field(default_factory=Convention)
     wide: bool = False
-    # Experts' matrices that there was no room to copy in. Each is made when it is multiplied by.
+    # Expert matrices that there was no memory to copy in. Each is computed when it is used.
     substitutes: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __enter__(self) -> "Layer":
@@ -148,13 +148,15 @@ class Layer:
         return sum(parameter.nbytes for parameter in self.parameters.values())
 
     def tensor(self, name: str) -> Tensor:
-        own = self._place(name)
-        dtype = torch.float32 if self.wide and own.is_floating_point() else own.dtype
-        tensor = to_device(self.substitutes[name], self.device) if name in self.substitutes else own
+        stored = self._place(name)
+        dtype = torch.float32 if self.wide and stored.is_floating_point() else stored.dtype
+        tensor = (
+            to_device(self.substitutes[name], self.device) if name in self.substitutes else stored
+        )
         return tensor.to(dtype)
 
     def in_float32(self) -> "Layer":
-        """Experts are widened one at a time, as they are multiplied by."""
+        """Return the layer in float32. Stacked experts are cast one at a time, when they are used."""
         stacked = {view.parameter for view in self.views.values() if view.expert is not None}
         parameters = {
             name: p.float() if p.is_floating_point() and name not in stacked else p
@@ -163,22 +165,22 @@ class Layer:
         return replace(self, parameters=parameters, wide=True)
 
     def with_overlay(self, overlay: Overlay, in_place: bool = False) -> "Layer":
-        """A second layer. It shares the parameters that the overlay leaves alone.
+        """Return a layer with the overlay applied, which shares the unchanged parameters.
 
-        `in_place` spoils this one instead of copying any.
+        With `in_place`, this layer's parameters are overwritten instead of being copied.
         """
         parameters, names, deferred = dict(self.parameters), defaultdict(list), set()
         for name in overlay.tensors:
             names[self.views[name].parameter].append(name)
-        for parameter, own in () if in_place else names.items():
+        for parameter, tensor_names in () if in_place else names.items():
             old = parameters[parameter]
             is_narrow = self.wide and old.dtype != torch.float32
-            are_experts = all(self.views[name].expert is not None for name in own)
+            are_experts = all(self.views[name].expert is not None for name in tensor_names)
             if are_experts and (is_narrow or not has_room(old.nbytes, self.device)):
-                deferred.update(own)
+                deferred.update(tensor_names)
             else:
                 parameters[parameter] = old.clone()
-        both = Overlay(
+        combined = Overlay(
             {},
             self.overlay.inputs | overlay.inputs,
             self.overlay.cache_scales | overlay.cache_scales,
@@ -186,26 +188,26 @@ class Layer:
         )
         copied = [name for name in overlay.tensors if name not in deferred]
         substitutes = merged(self.substitutes, overlay.tensors).without(copied)
-        layer = replace(self, parameters=parameters, overlay=both, substitutes=substitutes)
+        layer = replace(self, parameters=parameters, overlay=combined, substitutes=substitutes)
         for name in copied:
             layer._place(name).copy_(to_device(overlay.tensors[name], self.device))
         return layer
 
     @cached_property
     def fused_by_address(self) -> dict[Address, FusedLinears]:
-        """The linears of each product, by the address of the matrix that it multiplies by."""
-        found: dict[Address, FusedLinears] = {}
+        """Map the address of each weight matrix to the linear layers that its product computes."""
+        by_address: dict[Address, FusedLinears] = {}
         for linear in sorted(self.linears, key=lambda one: self.views[one.weight].part):
             whole = replace(self.views[linear.weight], part=0, parts=1)
             place = address(whole.view(self.parameters[whole.parameter]))
-            found[place] = (*found.get(place, ()), linear)
-        return found
+            by_address[place] = (*by_address.get(place, ()), linear)
+        return by_address
 
     def call(self, batch: Batch, hook: LayerHook | None = None) -> Tensor:
         return self.outputs(batch, hook)[0]
 
     def outputs(self, batch: Batch, hook: LayerHook | None = None) -> tuple[Tensor, State]:
-        """The hidden states, and whatever else the next layer gets of this one."""
+        """Return the output hidden states, and any other state that the next layer needs."""
         hook, state = hook or LayerHook(), self._state(self.name)
         hidden = self.convention.theirs(to_device(batch.hidden, self.device))
         args, kwargs = fill_in(batch.arguments[self.index], batch.carried, self.device, self.wide)
@@ -229,7 +231,7 @@ class Layer:
         return replace(states.map(advance), head=self.overlay.head)
 
     def run_experts(self, routing: Routing, hook: LayerHook) -> Tensor:
-        """The routed experts alone, on any routing."""
+        """Run only the routed experts, with the given routing."""
         assert self._experts
         name, module = self._experts
         with _Interception(self, hook):
@@ -237,7 +239,7 @@ class Layer:
 
     @cached_property
     def _experts(self) -> tuple[str, nn.Module] | None:
-        first = next((one for one in self.linears if one.expert is not None), None)
+        first = next((linear for linear in self.linears if linear.expert is not None), None)
         if first is None:
             return None
         name = self.views[first.weight].parameter.rpartition(".")[0]
@@ -245,7 +247,7 @@ class Layer:
 
     def _showing_routing(self, hook: LayerHook) -> AbstractContextManager[Any]:
         def show(_: nn.Module, args: tuple[Any, ...]) -> None:
-            if [getattr(one, "ndim", 0) for one in args] == [2] * 3:
+            if [getattr(arg, "ndim", 0) for arg in args] == [2] * 3:
                 routing = Routing(*args)
                 if routing.experts.shape == routing.weights.shape:
                     hook.route(routing)
@@ -253,8 +255,8 @@ class Layer:
         return self._experts[1].register_forward_pre_hook(show) if self._experts else nullcontext()
 
     def _state(self, module: str) -> dict[str, Tensor]:
-        own = (name for name in self.parameters if name.startswith(f"{module}."))
-        return {name.removeprefix(f"{module}."): self.parameters[name] for name in own}
+        names = (name for name in self.parameters if name.startswith(f"{module}."))
+        return {name.removeprefix(f"{module}."): self.parameters[name] for name in names}
 
     def _place(self, name: str) -> Tensor:
         view = self.views[name]
@@ -262,7 +264,7 @@ class Layer:
 
 
 def address(tensor: Tensor) -> Address:
-    """Where it starts. Unlike `data_ptr`, this tells meta tensors apart."""
+    """Identify where a tensor's data starts. Unlike `data_ptr`, this works for meta tensors."""
     return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
 
 
@@ -305,17 +307,17 @@ class _Interception(TorchFunctionMode):
 
         return self.hook.linear(fused, x, multiply)
 
-    def matrix(self, fused: FusedLinears, own: Tensor) -> Tensor:
+    def matrix(self, fused: FusedLinears, stored: Tensor) -> Tensor:
         layer = self.layer
-        is_narrow = layer.wide and own.dtype != torch.float32
+        is_narrow = layer.wide and stored.dtype != torch.float32
         if is_narrow or any(linear.weight in layer.substitutes for linear in fused):
             joined = torch.cat([layer.tensor(linear.weight) for linear in fused])
-            # Laid out alike, it is summed in the same order.
-            return joined if own.is_contiguous() else joined.T.contiguous().T
-        return own
+            # Keep the same memory layout, so that the product sums in the same order.
+            return joined if stored.is_contiguous() else joined.T.contiguous().T
+        return stored
 
     def routed_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Llama 4 gives every expert every token, with zeros for those that go elsewhere."""
+        """Multiply only an expert's routed rows. Llama 4 passes it every token, zeroing the rest."""
         y, (routed,) = x.new_zeros(len(x), len(weight)), x.any(-1).nonzero(as_tuple=True)
         if len(routed):
             y[routed] = self.product(self.fused_by_address[address(weight)], x[routed], weight)
@@ -325,12 +327,13 @@ class _Interception(TorchFunctionMode):
         transform = self.overlay.inputs.get(fused[0].name)
         if transform is None:
             return x
-        # Query, key and value round the same input in the same way: do it once.
+        # The query, key and value projections share an input, so quantize it only once.
         if self.last is None or self.last[0] is not x or self.last[1] is not transform:
             self.last = (x, transform, transform(x))
         return self.last[2]
 
     def cached(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Fake-quantize keys and values as an FP8 KV cache would, if the overlay has one."""
         for key_scale, value_scale in self.overlay.cache_scales.values():
             keys = round_inputs(keys, FP8, key_scale.to(keys.device))
             values = round_inputs(values, FP8, value_scale.to(keys.device))

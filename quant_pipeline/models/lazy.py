@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class LazyTensors(Mapping[str, Tensor]):
-    """A large layer's matrices in float32 would take twice the layer's own memory."""
+    """Computes each tensor on access, as a whole layer in float32 would take twice its memory."""
 
     def __init__(self, makers: Mapping[str, Callable[[], Tensor]]) -> None:
         self._makers = makers
@@ -25,10 +25,14 @@ class LazyTensors(Mapping[str, Tensor]):
         return len(self._makers)
 
     def without(self, names: Iterable[str]) -> "LazyTensors":
-        gone = set(names)
-        return LazyTensors({name: one for name, one in self._makers.items() if name not in gone})
+        removed = set(names)
+        return LazyTensors(
+            {name: maker for name, maker in self._makers.items() if name not in removed}
+        )
 
 
 def merged(*mappings: Mapping[str, Tensor]) -> LazyTensors:
-    """Like `|`, without computing any."""
-    return LazyTensors({name: partial(one.__getitem__, name) for one in mappings for name in one})
+    """Merge mappings as `|` does, without computing any tensor."""
+    return LazyTensors(
+        {name: partial(mapping.__getitem__, name) for mapping in mappings for name in mapping}
+    )

@@ -1,4 +1,4 @@
-"""Where each tensor of a checkpoint goes in transformers' model, by that library's own rules."""
+"""Map each checkpoint tensor to its place in the model, using transformers' own loading rules."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)\.weight")
 
 @dataclass(frozen=True)
 class ParameterView:
-    """A whole parameter, or one of `parts` equal runs of rows in it or in one expert's matrix."""
+    """A whole parameter, or one of `parts` equal row slices of it or of one expert's matrix."""
 
     parameter: str
     expert: int | None = None
@@ -25,7 +25,7 @@ class ParameterView:
     parts: int = 1
     # The parameter holds its experts as [inputs, outputs].
     transposed: bool = False
-    # The files may hold them the other way round than the parameter. Only their shape tells.
+    # The checkpoint may store the experts transposed, which only their shape reveals.
     flips: bool = False
 
     def view(self, parameter: Tensor) -> Tensor:
@@ -34,18 +34,18 @@ class ParameterView:
         return matrix if self.parts == 1 else matrix.chunk(self.parts)[self.part]
 
     def oriented(self, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """A view of a stored tensor that has the parameter's `shape`."""
+        """Return a view of a stored tensor, transposed if needed to match the parameter's `shape`."""
         return stored.mT if self.flips and stored.shape != shape else stored
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """Stored tensors that transformers rearranges into parameters. They are left as they are."""
+    """Stored tensors that transformers rearranges into parameters. They stay unquantized."""
 
     rule: Any = field(repr=False)
     first: str
     parameters: list[str]
-    # Each one's name, and the pattern of the rule that it matched.
+    # Maps each stored tensor's name to the pattern of the rule that it matched.
     sources: dict[str, str]
 
 
@@ -58,31 +58,33 @@ class Placement:
         self._rule_of = {p: rule for rule in self._converters for p in rule.source_patterns}
 
     def place(self, names: Iterable[str]) -> tuple[dict[str, ParameterView], list[Conversion]]:
-        """A name that is in neither is never loaded."""
+        """Sort tensor names into views and conversions. A name in neither is never loaded."""
         views: dict[str, ParameterView] = {}
         conversions: dict[str, Conversion] = {}
         for name in names:
             parameter, pattern = self._renamed(name)
             if parameter not in self.state or pattern is None:
-                if own := next((n for n in (parameter, name) if n in self.state), None):
-                    views[name] = ParameterView(own)
+                if target := next((n for n in (parameter, name) if n in self.state), None):
+                    views[name] = ParameterView(target)
                 elif view := self._split_expert(name):
                     views[name] = view
             elif view := self._converted(name, parameter, pattern):
                 views[name] = view
             else:
                 rule = self._rule_of[pattern]
-                made = [parameter.replace(rule.target_patterns[0], t) for t in rule.target_patterns]
-                new = Conversion(rule, parameter, made, {})
+                targets = [
+                    parameter.replace(rule.target_patterns[0], t) for t in rule.target_patterns
+                ]
+                new = Conversion(rule, parameter, targets, {})
                 conversions.setdefault(parameter, new).sources[name] = pattern
         return views, [*conversions.values()]
 
     def loads(self, name: str) -> bool:
-        """Whether `from_pretrained` would find a place for it."""
+        """Whether `from_pretrained` would load a tensor with this name."""
         return self._renamed(name)[0] in self.state
 
     def split(self, stacked: str, parameter: str) -> dict[str, ParameterView]:
-        """Each expert's linears in a 3-D tensor, under the names that they are exported by."""
+        """Return a view of each expert's linear layers in a 3-D tensor, by their exported names."""
         path, _, leaf = parameter.rpartition(".")
         if ".experts." in stacked:
             prefix = stacked.rpartition(".experts.")[0] + ".experts"
@@ -90,7 +92,7 @@ class Placement:
             layer = re.split(r"(\.\d+\.)", stacked, maxsplit=1)
             prefix = "".join(layer[:2]) + re.split(r"\.\d+\.", path, maxsplit=1)[1]
         experts = self.model.get_submodule(path)
-        # Where gates and values alternate, engines take the two as one matrix.
+        # If gate and up rows are interleaved, engines treat the two as one matrix.
         is_split = getattr(experts, "is_concatenated", True)
         parts = EXPERT_PARTS.get(leaf, (leaf,)) if is_split else (leaf,)
         return {
@@ -108,7 +110,7 @@ class Placement:
         )
 
     def _converted(self, name: str, parameter: str, pattern: str) -> ParameterView | None:
-        """For the conversions that a view can express."""
+        """Express a conversion as a view, or return None if no view can express it."""
         rule, dimensions = self._rule_of[pattern], self.state[parameter].ndim
         (first, *_), patterns = rule.operations, rule.source_patterns
         part, parts = patterns.index(pattern), len(patterns)
@@ -123,7 +125,7 @@ class Placement:
         return ParameterView(parameter, None, part, parts) if joins_rows and parts == 2 else None
 
     def _split_expert(self, name: str) -> ParameterView | None:
-        """The reverse of `split`, for an export whose experts transformers can't stack again."""
+        """Place a single expert's matrix, for exports whose experts transformers can't restack."""
         if not (match := _ONE_EXPERT.fullmatch(name)):
             return None
         wholes = [leaf for leaf, parts in EXPERT_PARTS.items() if match[3] in parts]
@@ -140,7 +142,11 @@ def saved_names(model: Any, parameters: dict[str, Tensor]) -> list[str]:
 
 
 def _is_transposed(experts: nn.Module) -> bool:
-    """Llama 4's class doesn't say so. Its down projection reads half of what the first writes."""
+    """Whether experts are stored as [inputs, outputs].
+
+    Llama 4's class doesn't declare it, so compare shapes: the down projection's input is half as
+    wide as the output of `gate_up_proj`.
+    """
     first, last = (getattr(experts, name, None) for name in ("gate_up_proj", "down_proj"))
     if first is None or last is None:
         return bool(getattr(experts, "is_transposed", False))

@@ -1,7 +1,7 @@
-"""The processes that share one model's work, each on a device of its own.
+"""Ranks are the processes that share one model's work, each on its own device.
 
-Every rank runs the same code, on its share of the sequences, rows or experts. A process that is
-alone is a group of one, so nothing else has to ask whether there are several.
+Every rank runs the same code on its share of the sequences, rows or experts. A single process is a
+group of one rank, so callers need no special case for it.
 """
 
 import io
@@ -24,7 +24,7 @@ from quant_pipeline.models.copies import to_host
 
 T = TypeVar("T")
 
-# Whoever starts the ranks ends them if one dies, so this only has to outlast the slowest step.
+# The parent ends all ranks if one dies, so this timeout only has to outlast the slowest step.
 PATIENCE = timedelta(hours=12)
 # Each tensor in a message starts at a multiple of the widest dtype's size.
 ALIGNMENT = 8
@@ -37,11 +37,11 @@ class Ranks:
 
     @property
     def is_first(self) -> bool:
-        """It alone writes files and draws progress."""
+        """Whether this is rank 0, the only rank that writes files and shows progress."""
         return self.index == 0
 
     def share(self, size: int, unit: int = 1) -> slice:
-        """This rank's run of `size` things, in whole units. Any but the first's may be empty."""
+        """Return this rank's slice of `size` items, in whole units. Later ranks may get none."""
         units = -(-size // unit)
         first, last = (-(-units * place // self.count) for place in (self.index, self.index + 1))
         return slice(min(first * unit, size), min(last * unit, size))
@@ -50,11 +50,11 @@ class Ranks:
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in order. The others' tensors arrive on the same kind of device."""
+        """Return every rank's value, in order. Tensors arrive on the kind of device they left."""
         return [value]
 
     def join(self, own: list[Tensor], axis: int, size: int) -> Tensor:
-        """One tensor from each rank's pieces of its `share` of `size`."""
+        """Concatenate all ranks' pieces along `axis`. Each rank passes its `share` of `size`."""
         whole = torch.cat([piece for pieces in self.gather(own) for piece in pieces], axis)
         assert whole.shape[axis] == size
         return whole
@@ -76,7 +76,7 @@ def acting_as(rank: Ranks) -> AbstractContextManager[None]:
 
 @contextmanager
 def joined(index: int, devices: list[str], meeting: Path) -> Iterator[None]:
-    """Take part in a group on this machine. Its members find each other through a file."""
+    """Join a process group on this machine. The ranks rendezvous through the file `meeting`."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     device = torch.device(devices[index])
     if device.type == "cuda":
@@ -101,7 +101,7 @@ class _Group(Ranks):
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Tensors travel apart from the pickle, in one buffer a rank, over the GPUs' own links."""
+        """Send tensors separately from the pickle, in one buffer per rank, over the GPU links."""
         packer = Packer(file := io.BytesIO())
         packer.dump(value)
         outlines: list[Any] = [None] * self.count

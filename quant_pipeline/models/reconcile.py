@@ -1,7 +1,7 @@
-"""Whether the files hold the model that the config describes, and nothing else.
+"""Check that the weight files hold exactly the model that the config describes.
 
-The judge is the model's own class in transformers, as it is for `from_pretrained`. A source and a
-checkpoint under `check` get the same findings.
+The reference is the model's class in transformers, as it is for `from_pretrained`. A source and a
+checkpoint given to `check` get the same findings.
 """
 
 import re
@@ -19,16 +19,16 @@ from quant_pipeline.checkpoint.shards import refuse_errors, unnamed_class
 from quant_pipeline.findings import Finding
 from quant_pipeline.models.parameter_views import ParameterView, Placement
 
-# Each tensor's shape once it is decoded, or None where that is unknown.
+# Each tensor's shape after dequantization, or None if that is unknown.
 Shapes = Mapping[str, tuple[int, ...] | None]
 
-# Loaders recompute or skip these. Qwen3-Next has an `mtp` module that no key announces.
+# Loaders recompute or skip these tensors. Qwen3-Next has an `mtp` module that its config omits.
 _SKIPPED = r"rotary_emb\.|inv_freq$|position_ids$|\.[qkv]_(scale|zero_point)$|(^|\.)mtp\."
 _MATCH_THEM = "Use the config.json that was saved with these weights."
 
 
 def reconcile_source(folder: Path, skeleton: Any) -> list[Finding]:
-    """Refuses a source that no loader would read whole, and names its other disagreements."""
+    """Refuse a source that no loader would read completely, and return its lesser mismatches."""
     config, shapes = read_config(folder), plain_shapes(folder)
     findings = list(unnamed_class(config)) if shapes else []
     findings += shard_findings(folder)
@@ -84,7 +84,7 @@ def _misfit(
 def _unfilled(
     placement: Placement, views: Mapping[str, ParameterView], converted: set[str]
 ) -> Iterator[str]:
-    """The parameters, or the single experts within one, that no stored tensor fills."""
+    """Yield the parameters, or single experts within them, that no stored tensor fills."""
     model, pieces = placement.model, defaultdict(list)
     for view in views.values():
         pieces[view.parameter].append(view)

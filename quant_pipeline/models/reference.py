@@ -1,4 +1,4 @@
-"""The original model's pass over some text, which every plan and checkpoint is measured against."""
+"""The original model's forward pass, which every plan and checkpoint is measured against."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from quant_pipeline.models.streaming import StreamedModel
 
 @dataclass(frozen=True)
 class Reference:
-    """Keeps hidden states. Logits exist for one sequence at a time."""
+    """Holds the original's last hidden states, and computes logits one sequence at a time."""
 
     model: StreamedModel
     tokens: Tensor
@@ -25,18 +25,20 @@ class Reference:
 
     @classmethod
     def run(cls, model: StreamedModel, tokens: Tensor) -> Self:
-        own = tokens[ranks().share(len(tokens))]
+        rank_tokens = tokens[ranks().share(len(tokens))]
         return cls(
-            model, tokens, gather_hidden(run_model(model, own, title="Running the original"))
+            model,
+            tokens,
+            gather_hidden(run_model(model, rank_tokens, title="Running the original")),
         )
 
     def own_share(self) -> "Reference":
-        """The sequences that this rank scores."""
-        own = ranks().share(len(self.tokens))
-        return Reference(self.model, self.tokens[own], self.last[own])
+        """Return the reference for only the sequences that this rank scores."""
+        share = ranks().share(len(self.tokens))
+        return Reference(self.model, self.tokens[share], self.last[share])
 
     def beside(self, *others: HiddenStates) -> Iterator[tuple[Tensor, ...]]:
-        """Each sequence's tokens, then its log probabilities by the original and by the others."""
+        """Yield each sequence's tokens and its log probabilities, the original's first."""
         original = HiddenStates([Batch(self.tokens, self.last, [])])
         return zip(
             self.tokens, *map(self.model.log_probabilities, (original, *others)), strict=True
@@ -44,9 +46,9 @@ class Reference:
 
     @torch.no_grad()
     def qualities(self, *others: HiddenStates) -> list[Quality]:
-        """In one pass, since the output head is the costly part."""
+        """Compare each of `others` with the original in one pass, as the output head is costly."""
         measured = [
-            [measure_tokens(want, have, self.model.labels(ids)) for have in rest]
-            for ids, want, *rest in self.beside(*others)
+            [measure_tokens(ref, quant, self.model.labels(ids)) for quant in rest]
+            for ids, ref, *rest in self.beside(*others)
         ]
         return [summarize(list(column)) for column in zip(*measured, strict=True)]

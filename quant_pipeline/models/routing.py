@@ -1,4 +1,4 @@
-"""Which experts a model's routers choose, and how often two models choose differently."""
+"""Record which experts a model's routers choose, and compare the choices of two models."""
 
 import torch
 from torch import Tensor
@@ -17,17 +17,19 @@ class Choices(LayerHook):
         self._batches.append(to_host(routing.experts.short()))
 
     def end_layer(self) -> None:
-        if batches := [batch for own in ranks().gather(self._batches) for batch in own]:
+        if batches := [
+            batch for rank_batches in ranks().gather(self._batches) for batch in rank_batches
+        ]:
             self._layers.append(torch.cat(batches))
         self._batches = []
 
     def all(self) -> Tensor:
-        """[layer with a router, token, choice], of all the ranks."""
+        """Return the choices of all ranks, as [layer with a router, token, top-k slot]."""
         return torch.stack(self._layers) if self._layers else torch.empty(0, 0, 0)
 
 
 def changed_share(original: Tensor, other: Tensor) -> float | None:
-    """Of the original's choices, the share that the other lacks. Their order doesn't count."""
+    """Return the fraction of the original's expert choices that `other` lacks, ignoring order."""
     if not original.numel():
         return None
     pairs = zip(original, other, strict=True)

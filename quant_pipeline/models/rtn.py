@@ -1,4 +1,4 @@
-"""A layer under plain nearest rounding (RTN), the yardstick that every checkpoint is held to."""
+"""Quantize a layer with plain RTN, the baseline that every checkpoint is compared with."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,17 +19,22 @@ from quant_pipeline.models.lazy import LazyTensors
 def nearest_overlay(
     layer: Layer, schemes: Mapping[str, Scheme], input_scales: Mapping[str, Tensor | None]
 ) -> Overlay:
-    """Ranges alone: no folds, rotation or compensation. Linears with no scheme are left alone."""
+    """Build an RTN overlay, with no folds, rotation or error compensation.
+
+    Linear layers that have no entry in `schemes` stay unquantized.
+    """
     rounded, inputs = {}, {}
 
     def round_linear(linear: Linear, scale: Tensor | None) -> Tensor:
         weight = layer.tensor(linear.weight).float()
         return round_matrix(weight, schemes[linear.name].weights, scale)
 
-    chosen = sorted((one for one in layer.linears if one.name in schemes), key=lambda x: x.fused)
-    for (_, scheme), group in groupby(chosen, lambda one: (one.fused, schemes[one.name])):
+    chosen = sorted(
+        (linear for linear in layer.linears if linear.name in schemes), key=lambda x: x.fused
+    )
+    for (_, scheme), group in groupby(chosen, lambda linear: (linear.fused, schemes[linear.name])):
         linears = list(group)
-        weights = [layer.tensor(one.weight) for one in linears]
+        weights = [layer.tensor(linear.weight) for linear in linears]
         scale = next(iter(global_scales(linears, weights, scheme.weights)), None)
         for linear in linears:
             rounded[linear.weight] = partial(round_linear, linear, scale)
@@ -53,11 +58,14 @@ def round_matrix(weight: Tensor, quantizer: Quantizer, scale: Tensor | None) -> 
 def global_scales(
     linears: Sequence[Linear], weights: Sequence[Tensor], quantizer: Quantizer
 ) -> list[Tensor]:
-    """[..., 1, 1] for each [..., row, column], or none. Projections that are fused get the same."""
+    """Return a [..., 1, 1] global scale for each weight, if the quantizer uses one.
+
+    Projections that are fused share a scale.
+    """
     if not quantizer.global_scale:
         return []
     amax: dict[str, Tensor] = {}
     for linear, weight in zip(linears, weights, strict=True):
-        own = weight.abs().amax((-2, -1), keepdim=True)
-        amax[linear.fused] = torch.maximum(amax.get(linear.fused, own), own)
+        weight_amax = weight.abs().amax((-2, -1), keepdim=True)
+        amax[linear.fused] = torch.maximum(amax.get(linear.fused, weight_amax), weight_amax)
     return [global_scale(amax[linear.fused], quantizer) for linear in linears]

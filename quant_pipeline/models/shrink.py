@@ -1,7 +1,7 @@
 """Shrink a model's config to a few narrow layers that still include every kind of layer.
 
-The kinds are read off the model itself. The config's keys are understood by their form and their
-names, whatever the family: sizes in `twin_sizes.py`, and here all that refers to layers.
+The kinds are found by inspecting the model. Config keys are interpreted by name and type, for any
+model family: `twin_sizes.py` handles sizes, and this module handles keys that refer to layers.
 """
 
 import copy
@@ -22,16 +22,16 @@ MOST_LAYERS = 12
 DEPTH = r"(conf_)?num_(hidden_)?layers|n_layers?|depth|encoder_layers"
 FIRST_LAYERS = r"first_k_.*|num_(dense|hash)_layers|max_window_layers|.*layer_start_index"
 LAST_LAYERS = r".*shared_layers"
-# Every so many layers are of another kind. Engines may count for themselves.
+# These keys make every Nth layer a different kind, which engines may derive from the layer index.
 PERIOD = r".*(layer|sparse)_(step|interval|freq)"
 
 
 def shrink_config(config: PreTrainedConfig, width: int = WIDTH) -> PreTrainedConfig:
-    """A config of the same class and features, and of this width."""
+    """Return a small config of the same class and features, with a hidden size of `width`."""
     config = copy.deepcopy(config)
     text, model = config.get_text_config(), _on_meta(config)
     kinds = _layer_kinds(model)
-    # Left out of the config, these default to what suits the real heads.
+    # If the config omits `mrope_section`, its default fits only the full-size heads.
     sections = (getattr(part, "mrope_section", None) for part in text_model(model).modules())
     if isinstance(section := next(filter(None, sections), None), list):
         text.rope_parameters.setdefault("mrope_section", section)
@@ -58,7 +58,7 @@ def _layer_kinds(model: Any) -> list[frozenset[str]]:
 
 def _first_layer_of_each_kind(values: dict[str, Any], kinds: list[frozenset[str]]) -> set[int]:
     lists = (value for key, value in values.items() if _is_by_layer(key, value, len(kinds)))
-    # A list with a value of its own for each layer holds indices or sizes, not kinds.
+    # A list with many distinct values holds per-layer indices or sizes, and not layer kinds.
     columns = [column for column in lists if len(set(map(repr, column))) <= MOST_KINDS]
     rows = [(kind, [column[i] for column in columns]) for i, kind in enumerate(kinds)]
     firsts = {rows.index(row) for row in rows}
@@ -72,7 +72,7 @@ def _is_by_layer(key: str, value: Any, depth: int) -> bool:
 
 
 def _lists_layers(key: str, value: Any) -> bool:
-    """Whether it names some layers by their indices. `no_rope_layers` has a flag for each."""
+    """Whether the value lists layer indices. `no_rope_layers` instead has a flag per layer."""
     is_named = re.search(r"(?<!no_rope)_(layers|layer_ids|idxs)$", key)
     return bool(is_named) and isinstance(value, list) and all(type(i) is int for i in value)
 
@@ -85,12 +85,12 @@ def _shrink(
         values = {key: _for_layers(key, value, layers, depth) for key, value in real.items()}
         _fit_rotary_tables(values.get("rope_parameters") or {}, real, width // HEADS)
     else:
-        own = next((real[key] for key in real if re.fullmatch(DEPTH, key) and real[key]), 1)
-        values = {key: _for_layers(key, value, [0], own) for key, value in real.items()}
+        part_depth = next((real[key] for key in real if re.fullmatch(DEPTH, key) and real[key]), 1)
+        values = {key: _for_layers(key, value, [0], part_depth) for key, value in real.items()}
     values = _narrowed(values, real, width)
     if overrides := values.get("per_layer_config"):
         values["per_layer_config"] = {
-            index: _override(own, real, width) for index, own in overrides.items()
+            index: _override(override, real, width) for index, override in overrides.items()
         }
     values |= {key: token for key, token in SPECIAL_TOKEN_IDS.items() if key in values}
     for key, part in vars(config).items():
@@ -100,15 +100,16 @@ def _shrink(
 
 
 def _for_layers(key: str, value: Any, layers: list[int], depth: int) -> Any:
-    """What a key says once only these of the `depth` layers are left."""
-    if re.search(r"feature_layers?$", key) and value:  # Those of a tower that the decoder reads.
+    """Return a config key's value after keeping only `layers` out of `depth` layers."""
+    # These are the vision encoder layers that the decoder reads.
+    if re.search(r"feature_layers?$", key) and value:
         return [-1] * len(value) if isinstance(value, list) else -1
     if _is_by_layer(key, value, depth):
         return [value[index] for index in layers]
     if _lists_layers(key, value):
         return [new for new, old in enumerate(layers) if old in value]
     if isinstance(value, dict) and value and all(str(index).isdigit() for index in value):
-        by_index = {int(index): own for index, own in value.items()}
+        by_index = {int(index): entry for index, entry in value.items()}
         is_layers = "layer" in key
         kept = {new: by_index[old] for new, old in enumerate(layers) if old in by_index}
         return kept if is_layers else value
@@ -126,21 +127,21 @@ def _for_layers(key: str, value: Any, layers: list[int], depth: int) -> Any:
 def _narrowed(values: dict[str, Any], real: dict[str, Any], width: int) -> dict[str, Any]:
     def narrowed(key: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [narrowed(key, each) for each in value]
+            return [narrowed(key, entry) for entry in value]
         return twin_size(key, real, value, width) if type(value) is int and value > 0 else value
 
     return {key: narrowed(key, value) for key, value in values.items()}
 
 
-def _override(own: dict[str, Any], real: dict[str, Any], width: int) -> dict[str, Any]:
-    """A layer whose heads are wider than the others' stays so."""
-    small = _narrowed(own, real | own, width)
-    is_wider = own.get("head_dim", 0) > (real.get("head_dim") or float("inf"))
+def _override(override: dict[str, Any], real: dict[str, Any], width: int) -> dict[str, Any]:
+    """Shrink one layer's config override, keeping its heads wider if they were wider."""
+    small = _narrowed(override, real | override, width)
+    is_wider = override.get("head_dim", 0) > (real.get("head_dim") or float("inf"))
     return small | {"head_dim": 2 * width // HEADS} if is_wider else small
 
 
 def _fit_rotary_tables(rope: dict[str, Any], text: dict[str, Any], head_dim: int) -> None:
-    """These lists have an entry for each rotary frequency, or share the frequencies out."""
+    """Resize the RoPE lists that have an entry per frequency, or that partition the frequencies."""
     share = rope.get("partial_rotary_factor") or text.get("partial_rotary_factor") or 1
     frequencies = int(head_dim * share) // 2
     for key in ("short_factor", "long_factor"):
@@ -149,6 +150,6 @@ def _fit_rotary_tables(rope: dict[str, Any], text: dict[str, Any], head_dim: int
     if "mrope_section" in rope:
         sections = rope["mrope_section"]
         small = [frequencies // len(sections)] * len(sections)
-        # Height and width must stay equal, wherever they are.
+        # The height and width sections must stay equal, so the remainder goes to the other one.
         small[sections.index(min(sections, key=sections.count))] += frequencies - sum(small)
         rope["mrope_section"] = small

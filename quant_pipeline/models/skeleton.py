@@ -1,4 +1,4 @@
-"""A model's modules without its weights."""
+"""Build a model's skeleton: its modules on the meta device, without weights."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _trusted = ContextVar("trust_remote_code", default=False)
 
 
 def trusting_remote_code(trusted: bool) -> AbstractContextManager[None]:
-    """A model's own code runs only inside this block, and only if `trusted`."""
+    """Allow a model's remote code to run inside this block, if `trusted`."""
     return set_to(_trusted, trusted)
 
 
@@ -32,14 +32,14 @@ def remote_code_is_trusted() -> bool:
 
 @contextmanager
 def refusing_bad_config() -> Iterator[None]:
-    """A model's classes check little, and raise whatever their first use of a bad value does."""
+    """Turn errors into a refusal of the config. Model classes raise anything on a bad value."""
     try:
         yield
     except (Refusal, MemoryError):
         raise
     except Exception as error:
         if getattr(error, "errno", None):
-            raise  # The machine's fault.
+            raise  # An OS error is the machine's fault, and not the config's.
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
         raise Refusal(
             f"transformers {transformers.__version__} can't build a model from this config.json "
@@ -51,7 +51,7 @@ def refusing_bad_config() -> Iterator[None]:
 
 @refusing_bad_config()
 def load_config(folder: Path) -> Any:
-    """That of the unquantized model, whatever its files hold."""
+    """Load the config of the unquantized model, even if the checkpoint is quantized."""
     raw = read_config(folder)
     borrowed = borrowed_class(raw)
     known = borrowed or raw.get("model_type") in transformers.CONFIG_MAPPING
@@ -66,8 +66,8 @@ def load_config(folder: Path) -> Any:
             "Read that code, then pass --trust-remote-code.",
         )
     if borrowed:
-        own = {key: raw[key] for key in raw if key not in ("model_type", "auto_map")}
-        config = borrowed.config_class.from_dict(without_quantization(own))
+        values = {key: raw[key] for key in raw if key not in ("model_type", "auto_map")}
+        config = borrowed.config_class.from_dict(without_quantization(values))
     else:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
     for part in (config, config.get_text_config()):
@@ -78,9 +78,10 @@ def load_config(folder: Path) -> Any:
 
 
 def borrowed_class(config: Config) -> Any:
-    """A class of transformers that a model of an unknown type names, as Kimi K2 does DeepSeek-V3's.
+    """Return the transformers class that a model of unknown type names in `architectures`.
 
-    Servers go by that name too, and never run the model's own copy of the code.
+    For example, Kimi K2 names DeepSeek-V3's class. Servers also go by that name, and never run the
+    model's own copy of the code.
     """
     if config.get("model_type") in transformers.CONFIG_MAPPING or "auto_map" not in config:
         return None
@@ -88,7 +89,7 @@ def borrowed_class(config: Config) -> Any:
 
 
 def model_class(config: Any) -> Any:
-    """The class that the checkpoint was saved from, which is the one that its names fit."""
+    """Return the class that the checkpoint was saved from, which its tensor names match."""
     if config.model_type not in transformers.CONFIG_MAPPING:
         reference = config.auto_map["AutoModelForCausalLM"]
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(
@@ -109,11 +110,11 @@ def model_class(config: Any) -> Any:
 
 @refusing_bad_config()
 def build_skeleton(folder: Path) -> Any:
-    """Parameters are on the meta device. Computed buffers, such as rotary tables, are real."""
+    """Build the model on the meta device. Computed buffers, such as RoPE tables, are real."""
     config = load_config(folder)
     dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
     with torch.device("meta"):
-        # Eager experts make one linear call an expert, which is what gets intercepted.
+        # Eager experts make one `F.linear` call per expert, which `Layer` can intercept.
         model = model_class(config)._from_config(
             config, dtype=dtype, experts_implementation="eager"
         )
@@ -127,7 +128,7 @@ def build_skeleton(folder: Path) -> Any:
 
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
-    """What `from_pretrained` loads so, such as the biases that decide between experts."""
+    """Cast to float32 the tensors that `from_pretrained` keeps in it, such as router biases."""
     if plan := model._get_dtype_plan(dtype):
         wide = core_model_loading.build_glob_alternation(list(plan))[0]
         for name, tensor in model.state_dict(keep_vars=True).items():
@@ -136,7 +137,7 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
 
 
 def text_model(model: Any) -> Any:
-    """All but the towers. A head may lie outside it."""
+    """Return the model without its vision or audio encoders. The head may lie outside it."""
     return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
@@ -150,9 +151,9 @@ def output_head(model: Any) -> Any:
 
 @refusing_bad_config()
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
-    """The decoder's stack of layers, and its name in the model."""
+    """Return the name and the module list of the decoder's layers."""
     text = model.config.get_text_config()
-    # LongCat counts each layer's two halves in the other.
+    # LongCat's `num_hidden_layers` counts each layer twice, so prefer `num_layers`.
     depth = getattr(text, "num_layers", None) or text.num_hidden_layers
     inside = set(text_model(model).modules())
     for name, module in model.named_modules():
@@ -165,7 +166,7 @@ def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 def layer_kind(layer: nn.Module) -> frozenset[str]:
-    """The same for layers that differ only in their weights' values and sizes."""
+    """Return a signature that is equal for layers that differ only in weight values and sizes."""
     switches = (
         f"{path}.{name}={value}"
         for path, module in layer.named_modules()

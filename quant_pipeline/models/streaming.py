@@ -25,7 +25,7 @@ from quant_pipeline.models.unscored import Unscored, mask_unscored
 
 
 class Stop(Exception):
-    """Ends a forward pass that has given all that was wanted of it."""
+    """Raised to end a forward pass early, once the needed values have been captured."""
 
 
 class StreamedModel(Source):
@@ -51,7 +51,7 @@ class StreamedModel(Source):
         return f"{self._stack}.{index}"
 
     def layer(self, index: int, overlay: Overlay | None = None) -> Layer:
-        """One layer on the device. What the overlay replaces is never read."""
+        """Load one layer onto the device. Tensors that the overlay replaces are never read."""
         name = self.layer_name(index)
         parameters = self.read(f"{name}.", overlay.tensors if overlay else ())
         layer = Layer(
@@ -67,15 +67,17 @@ class StreamedModel(Source):
         return layer if overlay is None else layer.with_overlay(overlay, in_place=True)
 
     def batch_size(self, length: int) -> int:
-        """Decided once, so that every pass over the same tokens has the same batches."""
+        """Return the batch size, cached so that every pass over the same tokens batches alike."""
         if length not in self._batch_sizes:
-            width = max(max(one.rows, one.columns) for one in self.inventory.linears.values())
+            width = max(
+                max(linear.rows, linear.columns) for linear in self.inventory.linears.values()
+            )
             self._batch_sizes[length] = sequences_in_a_batch(length, width, self.device)
         # Each sequence's images give it masks and positions of its own.
         return 1 if self.images else self._batch_sizes[length]
 
     def embed(self, tokens: Tensor) -> HiddenStates:
-        """The first layer's input, with the mask and positions that each layer is given."""
+        """Compute the first layer's input, and record the mask and positions that each layer gets."""
         batches: list[Batch] = []
         for chunk in tokens.split(self.batch_size(tokens.shape[1])) if len(tokens) else ():
             if self.images and chunk[0] in self.images:
@@ -89,12 +91,12 @@ class StreamedModel(Source):
         return HiddenStates(batches)
 
     def labels(self, tokens: Tensor) -> Tensor:
-        """One sequence's tokens, with -1 for the unscored ones: images and shared prefixes."""
+        """Return a sequence's labels, with -1 for unscored tokens: images and shared prefixes."""
         labels = self.images.masked(tokens) if self.images else tokens
         return mask_unscored(labels, tokens, self.unscored) if self.unscored else labels
 
     def logits(self, tokens: Tensor, hidden: Tensor, head: Head | None = None) -> Tensor:
-        """The model's own ending, after the last layer: norm, head and any scaling or capping."""
+        """Run the model's code after the last layer: the norm, head and any scaling or capping."""
         final = self._convention.stand_in(self._convention.theirs(to_device(hidden, self.device)))
         with self._bypassing_layers(lambda *_, **__: final), ExitStack() as hooks:
             if head is None:
@@ -116,7 +118,7 @@ class StreamedModel(Source):
         return seen[0]
 
     def log_probabilities(self, states: HiddenStates) -> Iterator[Tensor]:
-        """One [length, vocabulary] tensor for each sequence."""
+        """Yield one [length, vocabulary] tensor for each sequence."""
         if head := states.head:
             head = head._replace(weight=head.weight.to(self.device, self.inventory.dtype))
         for batch in states:
@@ -127,7 +129,7 @@ class StreamedModel(Source):
         return self.matrix(linear).to(self.inventory.dtype)
 
     def _with_images(self, images: Images, tokens: Tensor) -> Batch:
-        """Remembered, as the tower may take longer than the whole decoder."""
+        """Embed a sequence with images. It is cached, as the vision encoder can be very slow."""
         if (key := tokens.numpy().tobytes()) not in self._seen:
             inputs = images.inputs(tokens[0], self.device, self.inventory.dtype)
             self._seen[key] = self._record_calls(tokens, inputs)
@@ -141,11 +143,12 @@ class StreamedModel(Source):
             arguments.append((args[1:], mark_shared(kwargs)))
             if index == len(self.layers) - 1:
                 raise Stop
-            # After zeros, the next layer's input is what the model adds in between.
+            # If a layer returns zeros, the next one's input is just what the model adds between
+            # them.
             return convention.stand_in(torch.zeros_like(inputs[0]) if images else inputs[0])
 
         with self._bypassing_layers(record), suppress(Stop):
-            self._forward(tokens, images, self._tower_parameters if images else {})
+            self._forward(tokens, images, self._vision_parameters if images else {})
         added = {
             i: keep(convention.ours(x)) for i, x in enumerate(inputs[1:]) if images and x.any()
         }
@@ -153,7 +156,7 @@ class StreamedModel(Source):
 
     @cached_property
     def _convention(self) -> Convention:
-        """Found by trying each."""
+        """Find how the model passes hidden states between layers, by trying each convention."""
         failures = []
         for convention in CONVENTIONS:
             if not (failure := self._failure_under(convention)):
@@ -195,7 +198,7 @@ class StreamedModel(Source):
         images: Mapping[str, Any] | None = None,
         changed: Mapping[str, Tensor] | None = None,
     ) -> Any:
-        # A model takes its own device from its first parameter, which may be a tower's.
+        # A model takes its device from its first parameter, which may be the vision encoder's.
         first, like = next(self.skeleton.named_parameters())
         parameters = {first: torch.empty(0, dtype=like.dtype, device=self.device)}
         parameters |= self.outer_parameters | dict(changed or {})
@@ -207,7 +210,7 @@ class StreamedModel(Source):
 
     @contextmanager
     def _bypassing_layers(self, forward: Callable[..., Any]) -> Iterator[None]:
-        """The layers stay in place, so that the model still finds their attributes."""
+        """Replace each layer's `forward`, keeping the modules so that their attributes remain."""
         for index, layer in enumerate(self.layers):
             layer.forward = partial(forward, index)
         try:
@@ -218,7 +221,7 @@ class StreamedModel(Source):
 
     @cached_property
     def outer_parameters(self) -> dict[str, Tensor]:
-        """What a text needs outside the layers: embeddings, the final norm and the head."""
+        """Load the text parameters outside the layers: embeddings, the final norm and the head."""
         model = self.skeleton
         names = {module: name for name, module in model.named_modules()}
         parts = (names[text_model(model)], names[output_head(model)])
@@ -226,8 +229,8 @@ class StreamedModel(Source):
         return self._read_outside_layers(name for name in self._state if name.startswith(inside))
 
     @cached_property
-    def _tower_parameters(self) -> dict[str, Tensor]:
-        """All the others outside the layers, which only images need."""
+    def _vision_parameters(self) -> dict[str, Tensor]:
+        """Load the remaining parameters outside the layers, which only images need."""
         return self._read_outside_layers(self._state.keys() - self.outer_parameters.keys())
 
     def _read_outside_layers(self, names: Iterable[str]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
-"""Which parts of a decoder layer carry information between tokens, found by running them.
+"""Find the modules of a decoder layer that mix information between tokens, by running them.
 
-That is what `attention` means in any architecture, be it softmax, linear or a state space.
+These modules are what the role `attention` means in any architecture, whether it uses softmax
+attention, linear attention or a state space model.
 """
 
 import re
@@ -16,7 +17,8 @@ from quant_pipeline.models.skeleton import decoder_layers, model_class
 from quant_pipeline.models.twin_sizes import VOCABULARY
 
 TOKENS = 8
-# As a share of the first token's own change. Regrouping the experts' tokens moves last bits.
+# A fraction of the first token's own change. It is not zero, because regrouping tokens among
+# experts changes the low bits.
 TOLERANCE = 1e-4
 
 
@@ -26,7 +28,7 @@ def without_numbers(name: str) -> str:
 
 @torch.no_grad()
 def find_token_mixers(config: Any) -> set[str]:
-    """The names, without numbers, of all modules within such parts. Needs no weights."""
+    """Return the names, without indices, of all modules in token mixers. No weights are read."""
     small = shrink_config(config)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -1,28 +1,28 @@
-"""A twin's size for each key of a config, by what the key's name says that it measures."""
+"""Choose the twin's value for each size in a config, from the name of its key."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-WIDTH = 128  # The least that every format's block, and int4's largest group, divides.
+WIDTH = 128  # The smallest width that every format's block, and int4's largest group, divides.
 HEADS = 4
 VOCABULARY = 320
 
-# Where a size is an upper limit. A window is shorter than any test sequence, so that a wrong mask
-# shows, and the same goes for how many tokens a sparse attention picks.
+# Upper limits on sizes. Sliding windows and sparse attention's top-k are shorter than any test
+# sequence, so that a wrong mask is noticed.
 CEILINGS = {
     r"(.*_)?(experts_per_tok(en)?|top_k_experts)|moe_(k|top_?k)": 2,
     r".*shared_experts|.*_groups|mamba_ngroups": 2,
     r".*_experts|zero_expert_num": 4,
     r"n_group|topk_group|num_expert_group": 1,
-    r"attention_chunk_size": 32,  # vLLM's cache blocks must divide it.
+    r"attention_chunk_size": 32,  # vLLM's KV cache block size must divide it.
     r"sliding_window(_size)?|local_attention|(.*_)?chunk_size": 16,
     r"index(er)?_(topk|block_size|budget)": 16,
     r"rotary_dim|.*_state|(.*_)?state_size|num_position_embeddings": 16,
     r".*vocab_size_base": VOCABULARY,
     r"base_channels": 32,
 }
-# Where it is a multiple of the model's width.
+# Sizes that are set to a multiple of the twin's width.
 WIDTHS = {
     r".*(head_?dim|d_head)|query_pre_attn_scalar|kv_channels": 1 / HEADS,
     r"(moe|shared)_.*intermediate_size|expert_ffn_hidden_size|share_expert_dim": 1,
@@ -35,11 +35,11 @@ QUERY_HEADS = r"(.*_)?heads(_per_layer)?|n_head"
 
 
 def twin_size(key: str, config: Mapping[str, Any], size: int, width: int) -> int:
-    """`size` is the key's in `config`. One that costs little, or is not understood, stays."""
+    """Shrink `size`, the value of `key` in `config`. Cheap or unknown sizes are unchanged."""
     if re.fullmatch(r"(unpadded_)?vocab_size(_per_layer_input)?", key):
         return VOCABULARY
-    if (own := _tied_size(key, config, size, width)) is not None:
-        return own
+    if (tied := _tied_size(key, config, size, width)) is not None:
+        return tied
     for pattern, ceiling in CEILINGS.items():
         if re.fullmatch(pattern, key):
             return min(size, ceiling)
@@ -50,17 +50,17 @@ def twin_size(key: str, config: Mapping[str, Any], size: int, width: int) -> int
 
 
 def _tied_size(key: str, config: Mapping[str, Any], size: int, width: int) -> int | None:
-    """Sizes that must keep their relation to another."""
+    """Shrink a size that must keep its relation to another, or return None for other keys."""
     if re.fullmatch(KEY_HEADS, key):
         queries = "linear_num_value_heads" if key.startswith("linear") else "num_attention_heads"
         return HEADS if size == config.get(queries) else min(size, HEADS // 2)
-    # A state space's heads, side by side, are `expand` times as wide as the model.
+    # Together, a state space model's heads are `expand` times as wide as the model.
     expand = config.get("mamba_expand") or config.get("expand")
     if ("mamba" in key and key.endswith("heads")) or (key == "num_heads" and expand):
         return HEADS * (expand or 2)
     if key == "mamba_d_ssm":
         return width * (expand or 2)
-    # Latent attention's head has a rotary part and a plain one.
+    # An MLA head has a rotary part and a non-rotary part.
     both = (config.get("qk_nope_head_dim") or 0) + (config.get("qk_rope_head_dim") or 0)
     is_both = key in ("head_dim", "qk_head_dim") and size >= both and "qk_nope_head_dim" in config
     return 2 * width // HEADS if is_both else None

@@ -1,1 +1,1 @@
-"""What runs beside a step: child processes and background chores."""
+"""Helpers for child processes and for background tasks that run during a step."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 PIPELINE = "quant-pipeline"
-# These build a model and run its layers. transformers takes up the optional ones by itself.
+# These build a model and run its layers. transformers uses the optional ones if they are installed.
 RUNTIME = (
     *("torch", "transformers", "safetensors", "numpy"),
     *("kernels", "flash-attn", "flash-linear-attention", "fla-core", "causal-conv1d", "mamba-ssm"),
@@ -29,9 +29,9 @@ EVERY = (
 
 
 def versions(libraries: Iterable[str]) -> dict[str, str]:
-    """The version of each one that is installed. None of them is imported."""
-    found = {}
+    """Return the version of each library that is installed, without importing any."""
+    installed = {}
     for name in dict.fromkeys(libraries):
         with suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+            installed[name] = importlib.metadata.version(name)
+    return installed

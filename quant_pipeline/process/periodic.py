@@ -1,4 +1,4 @@
-"""Housekeeping that goes on beside a long step."""
+"""Run housekeeping in a background thread during a long step."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def repeating(chore: Callable[[], object], seconds: float, name: str) -> Iterator[None]:
-    """Call `chore` every so often during the block. Its failures never stop the real work."""
+    """Call `chore` every `seconds` during the block. Its failures are logged and never raised."""
     stop = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""Run a command, and end all that it started when it exits or when stdin closes.
+"""Run a command, and end all its descendants when it exits or when stdin closes.
 
 The pipeline holds the other end of stdin, so the kernel closes it even after `kill -9`.
 """
@@ -25,7 +25,7 @@ def end_descendants() -> None:
                 process.send_signal(ending)
         _, alive = psutil.wait_procs(processes, timeout=GRACE_SECONDS)
         if ending == signal.SIGKILL and len(alive) == len(processes):
-            return  # Stuck in a driver, or another user's: nothing more can be done.
+            return  # The rest are stuck in a driver or belong to another user.
         ending = signal.SIGKILL
 
 
@@ -46,7 +46,7 @@ def main() -> int:
     while (status := command.poll()) is None and not stop.wait(0.1):
         pass
     end_descendants()
-    if status is None:  # It was stopped, which must not look like success.
+    if status is None:  # The command was stopped, which must not look like success.
         return 128 + signal.SIGTERM
     return 128 - status if status < 0 else status
 

@@ -26,8 +26,8 @@ def check_layer_inputs(twin: Path, tokens: Tensor, device: str) -> Outcome:
     whole = type(streamed.skeleton).from_pretrained(twin, experts_implementation="eager")
     with NativeArithmetic():
         logits = whole.to(device)(input_ids=tokens.to(device), use_cache=False).logits
-    got = streamed.log_probabilities(run_model(streamed, tokens))
-    kl = compare(logits.float().log_softmax(-1), got, tokens).kl
+    streamed_log_probs = streamed.log_probabilities(run_model(streamed, tokens))
+    kl = compare(logits.float().log_softmax(-1), streamed_log_probs, tokens).kl
     mismatch = rules.CALIBRATION_PATH.error(
         type(whole).__name__,
         f"Run one at a time, its layers compute something else than the whole model (KL {kl:.3g}).",

@@ -1,7 +1,7 @@
-"""Name a twin's tensors as the source's files do.
+"""Rename a twin's tensors to match the names in the source's files.
 
-transformers doesn't always save the names that it was given. It reads its own back, but a server
-knows only the published ones.
+transformers doesn't always save tensors under the names that it loaded. It can read either form,
+but an inference server knows only the published names.
 """
 
 import re
@@ -19,23 +19,27 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def name_as_in(model: Inventory, folder: Path) -> None:
-    theirs = {_place(view): name for name, view in model.views.items()}
-    ours = take_inventory(folder).views
+    source_names = {_place(view): name for name, view in model.views.items()}
+    twin_views = take_inventory(folder).views
 
     def renamed(name: str) -> str:
-        like, numbers = name in ours and theirs.get(_place(ours[name])), _NUMBER.findall(name)
-        if not like or without_numbers(like) == without_numbers(name):
+        template, numbers = (
+            name in twin_views and source_names.get(_place(twin_views[name])),
+            _NUMBER.findall(name),
+        )
+        if not template or without_numbers(template) == without_numbers(name):
             return name
-        fits = len(_NUMBER.findall(like)) == len(numbers)
-        return _NUMBER.sub(lambda _: numbers.pop(0), like) if fits else name
+        fits = len(_NUMBER.findall(template)) == len(numbers)
+        return _NUMBER.sub(lambda _: numbers.pop(0), template) if fits else name
 
-    if any(renamed(name) != name for name in ours):
+    if any(renamed(name) != name for name in twin_views):
         rename_tensors(folder, renamed)
 
 
 def rename_tensors(folder: Path, renamed: Callable[[str], str]) -> None:
     tensors = load_file(folder / SINGLE)
-    (folder / SINGLE).unlink()  # It is still mapped.
+    # Unlink rather than overwrite, because the file is still memory-mapped.
+    (folder / SINGLE).unlink()
     save_file({renamed(name): tensors[name] for name in tensors}, folder / SINGLE, {"format": "pt"})
 
 

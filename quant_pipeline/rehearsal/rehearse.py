@@ -1,4 +1,4 @@
-"""Run the real chain on a small twin of the model, so that what would break does so now."""
+"""Run the real stages on a small twin of the model, so that failures show before the long run."""
 
 import shutil
 import tempfile
@@ -53,7 +53,7 @@ def rehearse(
     device: str,
     launchers: Launchers | None = None,
 ) -> Outcome:
-    """Stops at the first stage that raises or fails a check, and reports it with its reason."""
+    """Run each stage on the twin, and report the first one that raises or fails a check."""
     has_ranks = len(device_names(request.device)) > 1
     if has_ranks or any(parse_engine(engine).name == "transformers" for engine in request.engine):
         warm_up()
@@ -80,17 +80,17 @@ def rehearse(
 
 def _stages(
     request: Request,
-    chosen: Selection,
+    selection: Selection,
     model: Inventory,
     config: Path,
     twin: Path,
     device: str,
     launchers: Launchers,
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    """Each stage is set up only when the one before it has passed."""
+    """Yield each stage's name and function. A stage is set up only after the previous one passed."""
 
     def build() -> Outcome:
-        take_inventory(build_twin(config, twin, model, twin_width(chosen.recipe)))
+        take_inventory(build_twin(config, twin, model, twin_width(selection.recipe)))
         return Outcome()
 
     def folder(name: str) -> Path:
@@ -99,25 +99,25 @@ def _stages(
 
     yield "to be built", build
     inventory = take_inventory(twin)
-    recipe = twin_recipe(chosen.recipe, model, inventory)
+    recipe = twin_recipe(selection.recipe, model, inventory)
     request = twin_request(request, recipe, inventory)
     generator = torch.Generator().manual_seed(0)
     tokens = {
         part: torch.randint(VOCABULARY, (count, LENGTH), generator=generator)
         for part, count in SEQUENCES.items()
     }
-    text, codes, final, files = map(folder, ("text", "codes", "final", "files"))
-    save_tokens(text, tokens)
+    dataset, codes, final, files = map(folder, ("text", "codes", "final", "files"))
+    save_tokens(dataset, tokens)
 
     yield LAYER_BY_LAYER, partial(check_layer_inputs, twin, tokens["held_out"], device)
     yield "calibration", partial(calibrate, twin, tokens["calibration"], recipe, codes, device)
     scores = folder("scores") if request.has_budget else None
     if scores:
-        yield "scoring", partial(score, request, twin, text, codes, scores, device)
-    yield "the search", partial(search, request, twin, text, codes, scores, final, device)
-    yield "the export", partial(export, request, twin, final, chosen.layouts, files, device)
+        yield "scoring", partial(score, request, twin, dataset, codes, scores, device)
+    yield "the search", partial(search, request, twin, dataset, codes, scores, final, device)
+    yield "the export", partial(export, request, twin, final, selection.layouts, files, device)
     written = {layout.name: layout for layout in files.iterdir()}
-    inputs = (request, twin, text, final, chosen.layouts, written)
+    inputs = (request, twin, dataset, final, selection.layouts, written)
     loaded = folder("loaded")
     yield "the load test", partial(load_test, *inputs, launchers, loaded, device, rehearsal=True)
 
@@ -127,27 +127,29 @@ def _attempt(run: Callable[[], Outcome], scratch: Path) -> Outcome:
         with explain_machine_faults():
             return run()
     except (OSError, Unavailable):
-        raise  # The machine's fault and not the request's, so it must not be remembered.
+        raise  # The machine is at fault rather than the request, so the failure must not be cached.
     except Refusal as refusal:
-        found = rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)
+        finding = rules.CALIBRATION_PATH.error("the twin", refusal.cause, refusal.fix)
     except Exception as error:
         (scratch / "traceback.log").write_text(traceback.format_exc(), "utf-8", "replace")
-        found = rules.CALIBRATION_PATH.error("the twin", f"{describe(error)[:2000].rstrip('.')}.")
-    return Outcome({}, {"raised": [found]})
+        finding = rules.CALIBRATION_PATH.error("the twin", f"{describe(error)[:2000].rstrip('.')}.")
+    return Outcome({}, {"raised": [finding]})
 
 
 def _explained(errors: list[Finding], stage: str, scratch: Path) -> list[Finding]:
-    """Each with its cause first, and with the logs, which would otherwise go with `scratch`."""
+    """Add the failed stage to each error, with copies of the logs that outlive `scratch`."""
     logs = ""
     if files := list(scratch.rglob("*.log")):
-        kept = tempfile.mkdtemp(prefix="rehearsal-", dir=log_folder())
-        logs = f" See {', '.join(sorted(shutil.copy(file, kept) for file in files))}."
+        saved_logs = tempfile.mkdtemp(prefix="rehearsal-", dir=log_folder())
+        logs = f" See {', '.join(sorted(shutil.copy(file, saved_logs) for file in files))}."
     context = f"In the rehearsal, a small twin of this model failed {stage}."
     errors = [
         replace(
-            one, message=f"{one.message} {context}", fix=one.fix.replace(READ_THE_LOG, "") + logs
+            finding,
+            message=f"{finding.message} {context}",
+            fix=finding.fix.replace(READ_THE_LOG, "") + logs,
         )
-        for one in errors
+        for finding in errors
     ]
     for error in errors:
         if error.rule == rules.RESOURCES.id:

@@ -1,7 +1,7 @@
-"""A small random model of another model's class, awkward in the ways that trained ones are.
+"""Build a twin: a small random model of the source's class, with the quirks of trained weights.
 
-Freshly initialized weights hide faults: gains of one survive a wrong fold, zero biases survive
-being lost, and flat logits look the same whatever the layers compute.
+Freshly initialized weights hide bugs. Norm gains of one survive a wrong fold, zero biases survive
+being dropped, and flat logits look the same whatever the layers compute.
 """
 
 import math
@@ -42,16 +42,16 @@ CHAT_TEMPLATE = (
 def build_twin(
     config_folder: Path, out: Path, model: Inventory | None = None, width: int = WIDTH
 ) -> Path:
-    """Write a twin of the model that `config_folder` describes. Needs none of its weights.
+    """Write a twin of the model that `config_folder` describes, without reading its weights.
 
-    With the `model`'s inventory, the twin's files hold the same kinds of tensor as the model's.
+    If `model` gives the source's inventory, the twin's files hold the same kinds of tensor.
     """
-    stacked = model and any(one.source != one.weight for one in model.linears.values())
+    stacked = model and any(linear.source != linear.weight for linear in model.linears.values())
     config = load_config(config_folder)
     twin = random_model(shrink_config(config, width))
     would_split = any(map(experts_name, saved_names(twin, twin.state_dict())))
     twin.save_pretrained(out, save_original_format=not (stacked and would_split))
-    # Saving names transformers' class. A server goes by the source's name, which may differ.
+    # Saving records transformers' class name, but a server needs the source's, which may differ.
     twin.config.architectures = config.architectures or twin.config.architectures
     twin.config.save_pretrained(out)
     byte_tokenizer().save_pretrained(out)
@@ -83,10 +83,12 @@ def random_model(config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
                 weight.normal_(std=LINEAR_GAIN / math.sqrt(weight.shape[-1]))
             elif name.endswith("weight"):
                 in_a_layer = any(part.isdigit() for part in name.split("."))
-                # Adding keeps each norm's convention, be its gain `weight` or `1 + weight`.
+                # Adding works for both norm conventions, where the gain is `weight` or `1 +
+                # weight`.
                 weight.add_(_norm_gain(len(weight), width, in_a_layer) - 1)
         for module in model.modules():
-            # Gemma 4 leaves the scaling of its scores to this gain. Unscaled, attention is chaotic.
+            # Gemma 4 scales its attention scores through this gain. Without it, attention is
+            # chaotic.
             gain = getattr(getattr(module, "q_norm", None), "weight", None)
             if getattr(module, "scaling", None) == 1 and gain is not None:
                 gain.div_(math.sqrt(len(gain)))
@@ -107,7 +109,7 @@ def _norm_gain(size: int, width: int, in_a_layer: bool) -> torch.Tensor:
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """Reads any text, and can decode every id of the twin's vocabulary."""
+    """Build a byte-level tokenizer that encodes any text and decodes every id of the twin."""
     specials = ["<pad>", "<s>", "</s>"]
     tokens = specials + sorted(pre_tokenizers.ByteLevel.alphabet())
     word_starts = (string.ascii_letters + string.digits)[: VOCABULARY - len(tokens)]

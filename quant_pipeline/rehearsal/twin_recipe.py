@@ -1,4 +1,4 @@
-"""What is asked of the twin, so that it meets all that the model will."""
+"""Adapt the quantization spec and the request to the twin, so that it takes the model's code paths."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -18,37 +18,41 @@ SEQUENCES = {"calibration": 8, "search": 2, "held_out": 8}
 
 
 def twin_width(recipe: Recipe) -> int:
-    """Twice the least if a kernel works in tiles: keys are half as wide as the model."""
+    """Return the twin's hidden size. Tiled kernels need it doubled, as keys are half as wide."""
     weights = [FORMATS[name].weights for name in recipe.formats]
-    return WIDTH * (2 if any(one is FP8_BLOCKS or one.scales_in_fp8 for one in weights) else 1)
+    return WIDTH * (
+        2 if any(quantizer is FP8_BLOCKS or quantizer.scales_in_fp8 for quantizer in weights) else 1
+    )
 
 
 def twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
-    """Treat the same kinds of linear in the same ways.
+    """Give each kind of linear layer in the twin the formats that this kind has in the model.
 
-    A kind with several fates has them in turn, from the twin's last layer back.
+    If a kind has several formats, they are assigned in turn, from the twin's last layer backwards.
     """
-    fates: dict[str, dict[str | None, None]] = defaultdict(dict)
-    # None is the fate of those that the search may widen.
-    own = dict.fromkeys(recipe.linears) | dict(recipe.pinned)
+    formats_by_role: dict[str, dict[str | None, None]] = defaultdict(dict)
+    # None marks the layers whose format the search decides.
+    pinned_formats = dict.fromkeys(recipe.linears) | dict(recipe.pinned)
     for linear in model.linears.values():
-        fates[linear.role][own.get(linear.name, SOURCE)] = None
+        formats_by_role[linear.role][pinned_formats.get(linear.name, SOURCE)] = None
     layers: dict[str, set[int]] = defaultdict(set)
     for linear in twin.linears.values():
         layers[linear.role].add(linear.layer)
 
-    def fate(linear: Linear) -> str | None:
-        turns = sorted(fates[linear.role] or [None], key=lambda one: (one == SOURCE, one or ""))
+    def format_for(linear: Linear) -> str | None:
+        turns = sorted(
+            formats_by_role[linear.role] or [None], key=lambda name: (name == SOURCE, name or "")
+        )
         return turns[sum(layer > linear.layer for layer in layers[linear.role]) % len(turns)]
 
     def fits(linear: Linear, format: str) -> bool:
         return format != SOURCE and not misfit(linear, recipe.scheme(format).weights, (), {}, 1)
 
-    by_group = {linear.group: fate(linear) for linear in twin.linears.values()}
+    by_group = {linear.group: format_for(linear) for linear in twin.linears.values()}
     for linear in twin.linears.values():
         if linear.kept or not fits(linear, by_group[linear.group] or recipe.format):
             by_group[linear.group] = SOURCE
-    chosen = {name: by_group[one.group] for name, one in twin.linears.items()}
+    chosen = {name: by_group[linear.group] for name, linear in twin.linears.items()}
     return replace(
         recipe,
         linears=tuple(name for name in chosen if chosen[name] != SOURCE),
@@ -59,7 +63,7 @@ def twin_recipe(recipe: Recipe, model: Inventory, twin: Inventory) -> Recipe:
 
 
 def twin_request(request: Request, recipe: Recipe, twin: Inventory) -> Request:
-    """The twin has neither the model's proportions nor its quality, so budgets don't carry over."""
+    """Adapt the request to the twin. Budgets are replaced, as its size and quality differ."""
     bits = sum(bit_range(twin, recipe)) / 2 if request.has_budget else None
     changes: dict[str, Any] = {
         "bits": bits,

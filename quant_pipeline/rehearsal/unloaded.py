@@ -1,6 +1,7 @@
-"""Give a twin the tensors that its model's files hold and transformers never loads.
+"""Add to a twin the tensors that are in the source's files but that transformers never loads.
 
-They pass through the export and its checks like any others. Only their names are known.
+These tensors, such as MTP layers, pass through the export and its checks like any others. Only
+their names are known.
 """
 
 import re
@@ -20,7 +21,7 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 def add_unloaded_tensors(model: Inventory, folder: Path) -> None:
     twin, tensors = take_inventory(folder), load_file(folder / SINGLE)
-    # By their place within a layer, for the shapes of their namesakes.
+    # Index the twin's tensors by their name within a layer, to borrow their shapes.
     known = {
         match[3]: tensors[name]
         for name in tensors
@@ -35,11 +36,11 @@ def add_unloaded_tensors(model: Inventory, folder: Path) -> None:
         if match := _IN_A_LAYER.fullmatch(name):
             stack, index, like = match[1], 0, known.get(match[3])
             if stack == model.stack:
-                # After the twin's last layer or within it, as in the model.
+                # Put the tensor after the twin's last layer or within it, as in the source.
                 stack, index = twin.stack, twin.layer_count - (int(match[2]) < model.layer_count)
             name = f"{stack}.{index}.{match[3]}"
         added[name] = _stand_in(name, twin.dtype) if like is None else like.clone()
-    # The old file is still mapped.
+    # Unlink rather than overwrite, because the old file is still memory-mapped.
     (folder / SINGLE).unlink()
     save_file(added | tensors, folder / SINGLE, {"format": "pt"})
 

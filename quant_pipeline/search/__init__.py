@@ -1,1 +1,1 @@
-"""Mixed precision: which groups of linear layers get the wider format."""
+"""The mixed-precision search, which picks the linear layers that get a higher-precision format."""

@@ -1,4 +1,4 @@
-"""ModelOpt's sensitivity scores. They need the whole model, and describe nearest rounding."""
+"""Sensitivity scores from ModelOpt's `auto_quantize`, which loads the whole model and uses RTN."""
 
 import io
 import math
@@ -30,7 +30,7 @@ BACKEND = "quant_pipeline"
 
 
 def load_whole_model(streamed: StreamedModel) -> Any:
-    """The class that the checkpoint was saved from, output head and all."""
+    """Load the model, including its output head, as the class that it was saved from."""
     dtype, size = streamed.inventory.dtype, streamed.source_bytes
     # The backward pass can't be intercepted, and in an emulated dtype it would take hours.
     if is_emulated(torch.empty(0, dtype=dtype, device=streamed.device)):
@@ -39,7 +39,7 @@ def load_whole_model(streamed: StreamedModel) -> Any:
         raise Refusal(
             f"auto_quantize needs the whole model, {size / 1e9:.1f} GB, and as much again free "
             f"on {streamed.device}.",
-            "Use --scorer streamed, which holds one layer at a time.",
+            "Use --scorer streamed, which loads one layer at a time.",
         )
     model = load_whole(streamed.folder, dtype=dtype, experts_implementation="eager")
     return model.to(streamed.device)
@@ -48,7 +48,7 @@ def load_whole_model(streamed: StreamedModel) -> Any:
 def auto_quantize_sensitivity(
     model: Any, inventory: Inventory, recipe: Recipe, tokens: Tensor
 ) -> Sensitivity:
-    # ModelOpt asks for the loss only after it has calibrated every format, so ask first.
+    # ModelOpt computes the loss only after calibrating every format, so check the loss first.
     with torch.no_grad():
         loss = getattr(_forward(model, tokens[:1]), "loss", None)
     if loss is None or not math.isfinite(loss):
@@ -58,9 +58,9 @@ def auto_quantize_sensitivity(
     members = linears_by_module(inventory, recipe)
     damage: dict[str, dict[str, float]] = defaultdict(dict)
     for group in state["candidate_stats"].values():
-        linears = [one for module in group["module_names"] for one in members.get(module, [])]
+        linears = [linear for module in group["module_names"] for linear in members.get(module, [])]
         for choice, score in zip(group["formats"], group["raw_scores"], strict=True):
-            damage[format_of(choice)] |= {one.name: score / len(linears) for one in linears}
+            damage[format_of(choice)] |= {linear.name: score / len(linears) for linear in linears}
     return Sensitivity(loss.item(), damage)
 
 
@@ -87,7 +87,7 @@ def run_auto_quantize(
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """ModelOpt narrates every step. Keep only its progress bars, and those only on a terminal."""
+    """Silence ModelOpt's verbose output, except for progress bars on a terminal."""
     bars = sys.stderr if sys.stderr.isatty() else io.StringIO()
     with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(bars):
         warnings.filterwarnings("ignore", "AutoQuantize: Huggingface model detected")
@@ -96,7 +96,7 @@ def _quietly() -> Iterator[None]:
 
 
 def linears_by_module(inventory: Inventory, recipe: Recipe) -> dict[str, list[Linear]]:
-    """ModelOpt takes the experts of a layer as one module."""
+    """Group the searched linear layers by ModelOpt module. A layer's experts are one module."""
     members = defaultdict(list)
     for linear in map(inventory.linears.__getitem__, recipe.searched):
         module = linear.module if linear.expert is None else linear.module.rsplit(".", 2)[0]
@@ -114,7 +114,7 @@ def _forward(model: Any, ids: Tensor) -> Any:
 
 
 def _config(format: Format) -> dict[str, Any]:
-    """ModelOpt tracks each tensor's range, and leaves blocks and rounding to our backend."""
+    """Build a config in which ModelOpt tracks each tensor's range and our backend quantizes."""
     sides = {"*weight_quantizer*": "weights"} | (
         {"*input_quantizer": "inputs"} if format.inputs else {}
     )
@@ -142,16 +142,19 @@ def _config(format: Format) -> dict[str, Any]:
 
 
 def _fake_quantize(x: Tensor, quantizer: Any) -> Tensor:
-    """Nearest rounding in plain torch, as ModelOpt's own NVFP4 and MX kernels need CUDA."""
+    """Fake-quantize with RTN in plain torch, because ModelOpt's NVFP4 and MX kernels need CUDA."""
     arguments = quantizer.backend_extra_args
-    ours = getattr(with_group(FORMATS[arguments["format"]], arguments["group"]), arguments["side"])
+    our_quantizer = getattr(
+        with_group(FORMATS[arguments["format"]], arguments["group"]), arguments["side"]
+    )
     values, scale = x.detach().float(), None
-    if ours.global_scale:
+    if our_quantizer.global_scale:
         # An expert that calibration never reached has no range yet.
         amax = values.abs().amax() if quantizer.amax is None else quantizer.amax.float()
-        scale = amax.clamp(min=1e-20) / reach(ours)  # ModelOpt's own, which is no power of two.
-    rounded = fake_quantize(values, ours, scale).to(x.dtype)
-    return rounded + (x - x.detach()) if x.requires_grad else rounded
+        # This is ModelOpt's global scale, which is not rounded to a power of two.
+        scale = amax.clamp(min=1e-20) / reach(our_quantizer)
+    quantized = fake_quantize(values, our_quantizer, scale).to(x.dtype)
+    return quantized + (x - x.detach()) if x.requires_grad else quantized
 
 
 register_quant_backend(BACKEND, _fake_quantize)

@@ -1,4 +1,4 @@
-"""What must hold of a mixed-precision search."""
+"""The checks on the result of a mixed-precision search."""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from quant_pipeline.models.inventory import Inventory
 from quant_pipeline.steps import SEARCH
 
 
-def search_checks(**found: list[Finding]) -> dict[str, list[Finding]]:
-    return {name: [] for name in SEARCH.checks} | found
+def search_checks(**findings: list[Finding]) -> dict[str, list[Finding]]:
+    return {name: [] for name in SEARCH.checks} | findings
 
 
 def check_loss(loss: float | None, gains: Mapping[str, float]) -> list[Finding]:
@@ -37,13 +37,13 @@ def check_bits(bits: float, budget: float | None) -> list[Finding]:
 
 
 def check_kl(kl: float, bits: float, limit: float | None) -> list[Finding]:
-    """A search returns a plan that misses the limit only when that is the best plan it has."""
+    """Check the `--max-kl` limit. The search exceeds it only when even its best plan does."""
     if limit is None or kl <= limit:
         return []
     message = (
         f"No plan meets --max-kl {limit:g}. The best KL possible is {kl:.4g}, at {bits:.2f} bits."
     )
-    fix = "Raise --max-kl, or start from a wider format."
+    fix = "Raise --max-kl, or start from a higher-precision format."
     return [rules.QUALITY_BUDGET.error("plan", message, fix)]
 
 
@@ -52,7 +52,7 @@ def check_groups(inventory: Inventory, plan: Mapping[str, str]) -> list[Finding]
     for linear in inventory.linears.values():
         formats.setdefault(linear.group, set()).add(plan.get(linear.name, SOURCE))
     return rules.summarized(
-        rules.FUSED_AGREE.error(group, f"Its members are in {' and '.join(sorted(found))}.")
-        for group, found in formats.items()
-        if len(found) > 1
+        rules.FUSED_AGREE.error(group, f"Its members are in {' and '.join(sorted(group_formats))}.")
+        for group, group_formats in formats.items()
+        if len(group_formats) > 1
     )

@@ -1,4 +1,4 @@
-"""Predicted KL at every budget."""
+"""The predicted KL divergence at every bit budget."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,15 @@ import numpy as np
 
 from quant_pipeline.search.space import Plan, Space
 
-MOST_POINTS = 200
+MAX_POINTS = 200
 
 
 class Curve:
-    """Widens the groups in order of gain per bit.
+    """Predicts KL as groups are promoted to higher precision, in order of gain per bit.
 
-    Scores rank groups better than they add up to a KL, so they only give a plan's `progress`:
-    its share of all the gain. The two measured ends turn progress into KL.
+    Sensitivity scores rank groups well but don't add up to an accurate KL, so they only determine a
+    plan's `progress`, which is its share of the total gain. KL is then interpolated between the two
+    measured ends of the curve.
     """
 
     def __init__(
@@ -44,5 +45,5 @@ class Curve:
         return float(np.interp(-kl, -self._kls, self._bits))
 
     def points(self) -> list[dict[str, float]]:
-        shown = np.unique(np.linspace(0, len(self._kls) - 1, MOST_POINTS).round().astype(int))
+        shown = np.unique(np.linspace(0, len(self._kls) - 1, MAX_POINTS).round().astype(int))
         return [{"bits": float(self._bits[i]), "kl": float(self._kls[i])} for i in shown]

@@ -1,8 +1,9 @@
-"""How much KL each linear layer adds in each format, found one decoder layer at a time.
+"""Estimate the KL that each linear layer adds in each format, one decoder layer at a time.
 
-With `g` the gradient of `models/gradients.py` at a linear's output and `e` its error there,
-`(g . e)^2 / 2` estimates the damage, so one backward pass serves every layer and format. The errors
-are the real ones: the calibrated codes, times inputs rounded as the engine rounds them.
+Let `g` be the gradient from `models/gradients.py` at a linear layer's output, and `e` the
+quantization error there. Then `(g . e)^2 / 2` estimates the added KL, so one backward pass serves
+every layer and format. The errors are the real ones: they come from the calibrated codes, with
+activations quantized as the engine quantizes them.
 """
 
 import statistics
@@ -30,15 +31,15 @@ from quant_pipeline.models.layer import (
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 
-# Every layer's input waits for the backward pass, so this bounds memory and disk.
+# Every layer's input is kept for the backward pass, so this limit bounds memory and disk use.
 MOST_TOKENS = 16384
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    # The scored model's cross-entropy, or None if it gave none.
+    # The scored model's cross-entropy, or None if the model returned no loss.
     loss: float | None
-    # By format, then by linear. A linear that is missing adds nothing.
+    # The added KL, by format and then by linear layer. A missing layer adds none.
     damage: dict[str, dict[str, float]]
 
 
@@ -49,28 +50,31 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
     ]
 
     def folded(index: int) -> Overlay:
-        """Unquantized, in the basis that the codes are in. Rounding would stop gradients."""
+        """Return the layer with its folds applied but unquantized, so that gradients can flow."""
         unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
         return replace(unquantized.overlay(index, head=False), cache_scales={})
 
-    own = tokens[ranks().share(len(tokens))]
-    inputs = [model.embed(own), *run_layers(model, own, folded, "Running the folded model")]
+    rank_tokens = tokens[ranks().share(len(tokens))]
+    inputs = [
+        model.embed(rank_tokens),
+        *run_layers(model, rank_tokens, folded, "Running the folded model"),
+    ]
     losses, gradients = last_gradients(model, inputs.pop())
     damage: dict[str, dict[str, float]] = {format: defaultdict(float) for format in formats}
     for layer in each_layer(model, "Scoring the layers", folded, slice(None, None, -1)):
         candidates = {f: _uniform(codes, f).overlay(layer.index, head=False) for f in formats}
         gradients, squares = score_layer(layer, candidates, inputs.pop(), gradients)
-        for some in ranks().gather(squares):
-            for (format, name), total in some.items():
+        for rank_squares in ranks().gather(squares):
+            for (format, name), total in rank_squares.items():
                 damage[format][name] += total / (2 * tokens.numel())
-    loss = statistics.fmean(loss for some in ranks().gather(losses) for loss in some)
-    return Sensitivity(loss, {format: dict(one) for format, one in damage.items()})
+    loss = statistics.fmean(loss for rank_losses in ranks().gather(losses) for loss in rank_losses)
+    return Sensitivity(loss, {format: dict(by_linear) for format, by_linear in damage.items()})
 
 
 def score_layer(
     layer: Layer, candidates: dict[str, Overlay], inputs: HiddenStates, gradients: list[Tensor]
 ) -> tuple[list[Tensor], dict[tuple[str, str], float]]:
-    """The gradients at the layer's input, and the sum of (g . e)^2 by format and linear."""
+    """Return the gradients at the layer's input, and sum((g . e)^2) by format and linear layer."""
     hook = _ErrorHook(layer, candidates)
     earlier = earlier_gradients(layer, inputs, gradients, hook)
     return earlier, {key: float(total) for key, total in hook.squares.items()}
@@ -81,10 +85,11 @@ def _uniform(codes: Codes, format: str) -> Codes:
 
 
 class _ErrorHook(LayerHook):
-    """Sums (g . e)^2 over the tokens, for each format and linear."""
+    """Sums (g . e)^2 over the tokens, for each format and linear layer."""
 
     def __init__(self, layer: Layer, candidates: dict[str, Overlay]) -> None:
-        # Copies of the experts would crowd out the backward pass, which has few batches.
+        # Dequantize experts on demand. Copies would take memory that the backward pass needs, and
+        # there are too few batches to repay them.
         self.candidates = {
             format: replace(layer, overlay=overlay, substitutes=overlay.tensors)
             if any(linear.expert is not None for linear in layer.linears)
@@ -92,7 +97,7 @@ class _ErrorHook(LayerHook):
             for format, overlay in candidates.items()
         }
         self.squares: dict[tuple[str, str], Tensor | float] = defaultdict(float)
-        # Query, key and value round the same input in the same way.
+        # The query, key and value projections share one quantized input, so cache it.
         self.transformed = lru_cache(len(candidates))(lambda transform, x: transform(x))
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
@@ -103,8 +108,8 @@ class _ErrorHook(LayerHook):
                 format: self._product(layer, fused, x) - exact
                 for format, layer in self.candidates.items()
             }
-        # This object's cache holds the graph, so a hook that held it would close a cycle through
-        # autograd, which the garbage collector can't see. Every layer would stay in memory.
+        # `self.transformed` holds the autograd graph, so a hook that captured `self` would form a
+        # cycle that the garbage collector can't see, and every layer would stay in memory.
         squares = self.squares
 
         def weigh(gradient: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Which groups to widen: a 0/1 knapsack, solved exactly."""
+"""Choose the groups to promote to higher precision, by solving a 0/1 knapsack problem exactly."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 
 def choose(gains: Sequence[float], costs: Sequence[int], capacity: int) -> list[bool]:
-    """The items with the most gain whose costs sum to at most `capacity`. Costs are positive."""
+    """Select the items with the most total gain within `capacity`. Costs must be positive."""
     gain, cost = np.array(gains, dtype=np.float64), np.array(costs, dtype=np.int64)
     order = np.argsort(-gain / cost, kind="stable")
     order = order[(gain[order] > 0) & (cost[order] <= capacity)]
@@ -18,7 +18,7 @@ def choose(gains: Sequence[float], costs: Sequence[int], capacity: int) -> list[
 
 
 def _choose_in_order(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
-    """Items come best gain per bit first, and each fits by itself."""
+    """Solve for items that are sorted by descending gain per bit, and that each fit alone."""
     taken = np.cumsum(cost) <= capacity
     if taken.all():
         return taken
@@ -30,23 +30,23 @@ def _choose_in_order(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.nd
 
 
 def _in_doubt(gain: np.ndarray, cost: np.ndarray, greedy: np.ndarray, capacity: int) -> np.ndarray:
-    """The few items on which the best choice may differ from the greedy one.
+    """Mark the few items on which the optimal solution may differ from the greedy one.
 
-    Price bits at the rate of the first item that doesn't fit. A choice then falls short of the
-    fractional optimum by at least the surplus of every item on which it departs from the greedy
-    one (Dembo and Hammer, 1980). The best choice falls no further short than any that we know.
+    Price bits at the gain per bit of the first item that doesn't fit. A solution then falls short
+    of the fractional optimum by at least the surplus of every item on which it differs from the
+    greedy one (Dembo and Hammer, 1980). The optimum falls no further short than any known solution.
     """
-    first_left = int(greedy.sum())
-    price = gain[first_left] / cost[first_left]
+    first_rejected = int(greedy.sum())
+    price = gain[first_rejected] / cost[first_rejected]
     spare = capacity - int(cost[greedy].sum())
     shortfall = price * spare
-    for item in range(first_left, len(cost)):
+    for item in range(first_rejected, len(cost)):
         if cost[item] <= spare:
             spare -= cost[item]
             shortfall -= gain[item]
     surplus = np.abs(gain - price * cost)
     forfeit = np.zeros(len(cost))
-    # Among items of one size, a departure implies departing on all those nearer the price too.
+    # Among items of equal cost, changing one implies changing all those with a smaller surplus.
     for size in np.unique(cost):
         for side in (greedy, ~greedy):
             alike = np.flatnonzero(side & (cost == size))
@@ -56,7 +56,7 @@ def _in_doubt(gain: np.ndarray, cost: np.ndarray, greedy: np.ndarray, capacity: 
 
 
 def _solve(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
-    """Branch on how many items of each size to take: among equal sizes, the best go first.
+    """Solve a MILP over how many items of each size to take, and take the best of each size.
 
     A model has few sizes and many layers, and branching on single items would try them all.
     """
@@ -64,7 +64,7 @@ def _solve(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
     members = sparse.coo_array((np.ones(len(cost)), (size_of, np.arange(len(cost)))))
     counts_match = sparse.hstack([members, -sparse.eye_array(len(sizes))])
     no_items, no_sizes = np.zeros(len(cost)), np.zeros(len(sizes))
-    # HiGHS's tolerances are absolute, so gains and costs are brought to a middling size.
+    # HiGHS's tolerances are absolute, so rescale gains and costs to a moderate magnitude.
     unit = cost.max() / 1e3
     limit = capacity
     while True:
@@ -82,7 +82,7 @@ def _solve(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
         excess = int(counts @ sizes) - capacity
         if excess <= 0:
             break
-        # Over by less than the solver can see: tighten the limit until it can.
+        # The excess is within the solver's tolerance, so tighten the limit and solve again.
         limit = max(0, capacity - 4 * (capacity - limit + excess))
     taken = np.zeros(len(cost), dtype=bool)
     for size, count in enumerate(counts):

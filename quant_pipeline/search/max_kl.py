@@ -1,4 +1,4 @@
-"""The smallest plan within a limit on KL."""
+"""Find the smallest plan whose KL divergence is within a limit."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,10 @@ from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.space import Plan
 from quant_pipeline.search.trials import Trial
 
-# An engine's KL differs from the simulation's by about this share, since rounding is chaotic.
+# An engine's KL differs from the simulated KL by about this fraction, because activation
+# quantization amplifies small numerical differences.
 MARGIN = 0.02
-# A plan this close below the target is not worth another measurement.
+# A plan within this fraction below the target is not worth another measurement.
 CLOSE_ENOUGH = 0.05
 MOST_TRIALS = 6
 
@@ -16,34 +17,35 @@ MOST_TRIALS = 6
 def smallest_within(
     target: float, curve: Curve, uniform: Trial, widest: Trial, attempt: Callable[[Plan], Trial]
 ) -> Trial:
-    """Close in on the target from both sides. If nothing meets it, the widest plan comes back."""
+    """Approach the target KL from both sides. If no plan meets it, return the most precise one."""
     if uniform.kl <= target:
         return uniform
     best = widest if widest.kl <= target else attempt(widest.codes.plan)
-    # The most progress that has missed the target, and how far off the last prediction was.
+    # `missed` is the highest progress that missed the target, and `correction` is the ratio of
+    # measured to predicted KL for the last plan.
     missed, correction, misses = -1.0, 1.0, 0
     for _ in range(MOST_TRIALS):
         if best.kl >= (1 - CLOSE_ENOUGH) * target:
             break
-        # Aim lower after each miss, so that the trials don't all land just over the target.
+        # Aim lower after each miss, so that the measurements don't all land just over the target.
         aim = target * (1 - CLOSE_ENOUGH / 2 * (1 + misses))
         plan = _untried_plan(curve, curve.bits_for(aim / correction), missed, best.codes.plan)
         if plan is None:
             break
-        trial = attempt(plan)
-        correction = max(trial.kl / curve.kl(plan), 1e-3)
-        if trial.kl <= target:
-            best, misses = trial, 0
+        measurement = attempt(plan)
+        correction = max(measurement.kl / curve.kl(plan), 1e-3)
+        if measurement.kl <= target:
+            best, misses = measurement, 0
         else:
             missed, misses = curve.progress(plan), misses + 1
     return best
 
 
 def _untried_plan(curve: Curve, guess: float, missed: float, best: Plan) -> Plan | None:
-    """A plan of about `guess` bits that is smaller than the best, and better than every miss."""
+    """Find a plan of about `guess` bits, smaller than `best` and more precise than every miss."""
     ceiling = curve.space.bits(best)
     guess = min(guess, ceiling)
-    # Groups come whole, so the guess may buy nothing new. Then move it towards the ceiling.
+    # Groups are promoted whole, so the guess may give no new plan. If so, move it to the ceiling.
     for share in (1, 15 / 16, 3 / 4, 1 / 2, 0):
         plan = curve.space.best_within(ceiling - share * (ceiling - guess) - 1e-9, curve.shares)
         if curve.progress(plan) > missed and curve.space.bits(plan) < ceiling:

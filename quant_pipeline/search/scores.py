@@ -1,4 +1,4 @@
-"""The part of a search that no budget changes: sensitivities, and the two ends of the curve."""
+"""Compute the budget-independent part of a search: sensitivities and the KL curve's two ends."""
 
 import json
 import math
@@ -28,10 +28,11 @@ SCORES, REFERENCE = "scores.json", "reference.safetensors"
 @dataclass(frozen=True)
 class Scores:
     loss: float | None
-    # By group: the damage that widening it takes away, in the scorer's own unit. It can be
-    # negative: beside one huge activation, FP8's single scale rounds worse than FP4's blocks.
+    # For each group, the error that promoting it removes, in the scorer's unit. It can be negative:
+    # with one huge activation, FP8's per-tensor scale does worse than FP4's block scales.
     gains: dict[str, float]
-    # Measured KL of each search sequence, with no group widened and with all that gain by it.
+    # The measured KL of each search sequence, with no group promoted and with every group promoted
+    # that has a positive gain.
     uniform_kls: list[float]
     widest_kls: list[float]
 

@@ -1,4 +1,4 @@
-"""The search stage: choose a format for each group, and leave the final codes."""
+"""The search stage, which chooses a format for each group and saves the final codes."""
 
 import shutil
 from collections import Counter
@@ -41,7 +41,10 @@ def search(
     device: str,
     aim: float | None = None,
 ) -> Outcome:
-    """`aim` is a lower KL than `max_kl`, where an engine has found a plan over that limit."""
+    """Choose a plan that meets the request's budget, and save its codes to `out`.
+
+    `aim` is a KL target below `max_kl`, for when an engine measured an earlier plan over the limit.
+    """
     calibrated = Codes(codes, device=device)
     if scores is not None and (request.bits is not None or request.max_kl is not None):
         model = StreamedModel(
@@ -70,28 +73,32 @@ def _search_mixed(
     if findings := check_loss(scored.loss, scored.gains):
         return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
     space = Space(model.inventory, codes.recipe)
-    ends = [codes.with_plan(one) for one in (space.uniform, space.best_within(inf, scored.gains))]
+    ends = [codes.with_plan(plan) for plan in (space.uniform, space.best_within(inf, scored.gains))]
     if request.max_kl is None:
         reference = load_reference(model, load_tokens(dataset, "search"), scores)
         uniform, widest = map(Trial, ends, (scored.uniform_kls, scored.widest_kls))
     else:
-        # Two texts' KL differ by more than any useful margin, so size the plan where it is judged.
+        # KL differs between data sets by more than any useful margin, so size the plan on the
+        # held-out data that it will be judged on.
         reference = Reference.run(model, load_tokens(dataset, "held_out"))
         uniform, widest = (measure(reference, end) for end in ends)
     curve = Curve(space, scored.gains, uniform.kl, widest.kl)
-    scratch, trials = out / "refits", [uniform, widest]
+    scratch, measurements = out / "refits", [uniform, widest]
 
     def attempt(plan: Plan) -> Trial:
-        """The plan on the calibrated codes, or on refitted ones if they measure better."""
-        versions = [trial for trial in trials if trial.codes.plan == plan]
+        """Measure the plan, with the calibrated codes or with refitted ones if those are better."""
+        versions = [
+            measured_plan for measured_plan in measurements if measured_plan.codes.plan == plan
+        ]
         versions = versions or [measure(reference, codes.with_plan(plan))]
-        # It fits each layer to undo the errors of those before it, which takes knowing the plan.
+        # A sequential method fits each layer to compensate for the errors of earlier layers, which
+        # depend on the plan.
         if METHODS[codes.recipe.method].sequential:
             calibration = load_tokens(dataset, "calibration")
             versions += filter(None, [measure_refit(reference, codes, plan, calibration, scratch)])
-        best = min(versions, key=lambda trial: trial.kl)
-        if best not in trials:
-            trials.append(best)
+        best = min(versions, key=lambda measured_plan: measured_plan.kl)
+        if best not in measurements:
+            measurements.append(best)
         return best
 
     facts: SearchFacts = {"scorer": request.scorer}
@@ -110,7 +117,7 @@ def _search_mixed(
     labels = {id(uniform): "uniform", id(widest): "widest", id(chosen): "chosen"}
     measured: list[Record] = [
         {"bits": space.bits(t.codes.plan), "kl": t.kl, "label": labels.get(id(t), "trial")}
-        for t in trials
+        for t in measurements
     ]
     facts |= _describe(space, chosen.codes.plan) | {"kl": chosen.kl, "refitted": chosen.refitted}
     facts["curve"] = {"predicted": curve.points(), "measured": measured}

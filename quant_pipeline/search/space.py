@@ -1,4 +1,4 @@
-"""The plans that a search chooses among: each group is in the recipe's format or the wider one."""
+"""The search space, in which each group has either the base or the higher-precision format."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -23,11 +23,11 @@ Plan = dict[str, str]
 
 @dataclass(frozen=True)
 class Group:
-    """Linears that must share a format: fused projections, or all the experts of a layer."""
+    """Linear layers that must share a format: fused projections, or all the experts of a layer."""
 
     name: str
     members: list[Linear]
-    # Bits that widening it adds to the files.
+    # The bits that promoting the group to higher precision adds to the checkpoint.
     cost: int
 
     @property
@@ -45,9 +45,9 @@ class Space:
         groups = [
             Group(name, linears, sum(map(self._cost, linears))) for name, linears in members.items()
         ]
-        # Those that the search decides, and those that --layer has.
-        self.groups = [one for one in groups if one.members[0].name not in recipe.pinned]
-        self.pinned = [one for one in groups if one.members[0].name in recipe.pinned]
+        # The search decides the format of `groups`, and --layer has fixed that of `pinned`.
+        self.groups = [group for group in groups if group.members[0].name not in recipe.pinned]
+        self.pinned = [group for group in groups if group.members[0].name in recipe.pinned]
         self.weights = counted_weights(inventory)
         self.uniform = self.widening(())
 
@@ -55,22 +55,29 @@ class Space:
         return plan_bits(self.inventory, self.recipe, plan)
 
     def charged_bits(self, plan: Plan) -> float:
-        """What is held against a budget: the true bits, or the range's minimum if uniform."""
+        """Return the bits per weight that count against a budget.
+
+        A uniform plan counts as the minimum of the allowed range, and any other at its true size.
+        """
         if plan == self.uniform:
             return bit_range(self.inventory, self.recipe)[0]
         return self.bits(plan)
 
     def widening(self, groups: Collection[str]) -> Plan:
         widened = (group for group in self.groups if group.name in groups)
-        return self.recipe.plan() | {one.name: self.wide for g in widened for one in g.members}
+        return self.recipe.plan() | {
+            linear.name: self.wide for g in widened for linear in g.members
+        }
 
     def room(self, bits: float) -> int:
-        """What a budget leaves to spend on widening."""
+        """Return how many bits a budget leaves for promoting groups."""
         spent = total_bits(self.inventory, self.recipe, self.uniform)
         spent += layout_extras(self.inventory, self.recipe)
         # An engine needs at least one quantized layer in a quantized checkpoint.
-        most = sum(group.cost for group in self.groups) - (self.wide == SOURCE and not self.pinned)
-        return max(0, math.floor(min(bits * self.weights - spent, most)))
+        max_spend = sum(group.cost for group in self.groups) - (
+            self.wide == SOURCE and not self.pinned
+        )
+        return max(0, math.floor(min(bits * self.weights - spent, max_spend)))
 
     def best_within(self, bits: float, gains: Mapping[str, float]) -> Plan:
         costs = [group.cost for group in self.groups]

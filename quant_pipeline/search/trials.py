@@ -1,4 +1,4 @@
-"""Measure plans on text that calibration has not seen."""
+"""Measure the KL divergence of plans on data that calibration has not seen."""
 
 import hashlib
 import json
@@ -34,15 +34,18 @@ def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Trial
     reference = reference.own_share()
     sequences = reference.beside(run_model(reference.model, reference.tokens, codes.overlay))
     labels = reference.model.labels
-    kls = [measure_tokens(want, got, labels(ids))[0].mean().item() for ids, want, got in sequences]
-    return Trial(codes, [kl for own in ranks().gather(kls) for kl in own], refitted)
+    kls = [
+        measure_tokens(log_probs_ref, log_probs_quant, labels(ids))[0].mean().item()
+        for ids, log_probs_ref, log_probs_quant in sequences
+    ]
+    return Trial(codes, [kl for rank_kls in ranks().gather(kls) for kl in rank_kls], refitted)
 
 
 def measure_refit(
     reference: Reference, codes: Codes, plan: Plan, calibration: Tensor, scratch: Path
 ) -> Trial | None:
-    """Calibrate again, so that each layer is fitted beside the neighbours that it will have."""
-    # Named after the plan, so that an interrupted search resumes the right refit.
+    """Recalibrate with every layer in its planned format, and measure the result."""
+    # The folder is named after the plan, so that an interrupted search resumes the right refit.
     folder = scratch / hashlib.sha256(json.dumps(plan).encode()).hexdigest()[:16]
     model = reference.model
     device = str(model.device)
