@@ -1,1 +1,1 @@
-"""What a run would cost, found by running its real code on tensors that hold nothing."""
+"""Estimate a run's time and memory by running its real code on tensors without values."""

@@ -1,4 +1,4 @@
-"""The memory, copies and time that have been counted so far."""
+"""A ledger of the memory, copies and time that the estimator has counted so far."""
 
 import weakref
 from collections import defaultdict
@@ -14,10 +14,10 @@ from quant_pipeline.estimator.machines import Machine
 
 @dataclass
 class Cost:
-    # By what takes them: products, elementwise, launches, copies, links or disk.
+    # Seconds by category: products, elementwise, launches, copies, links or disk.
     parts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     operations: float = 0
-    # Between the host and the GPU.
+    # The bytes copied between the host and the GPU.
     copied_bytes: float = 0
     peak_bytes: int = 0
 
@@ -44,19 +44,19 @@ class Storage:
 class Ledger:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.cost = machine, Cost()
-        # The meta device stands for a GPU. A CPU stands for itself.
+        # A GPU is simulated by the meta device, and a CPU by the real CPU.
         self.device = torch.device("meta" if machine.is_gpu else "cpu")
         self._storages: dict[int, Storage] = {}
-        # By whether they are on the device.
+        # The live bytes on the device (True) and on the host (False).
         self._live = {True: 0, False: 0}
-        self._times, self._born = 1, list[tuple[int, Storage]]()
+        self._times, self._allocated_in_loop = 1, list[tuple[int, Storage]]()
 
     @property
     def held(self) -> int:
         return self._live[True]
 
     def memory(self, device: torch.device) -> tuple[int, int]:
-        """A `Meter`."""
+        """Return the free and allocated bytes of the simulated machine. This is a `Meter`."""
         if device != self.device:
             return int(self.machine.host_memory) - self._live[False], 0
         held = self._live[True]
@@ -71,7 +71,7 @@ class Ledger:
             return
         storage = Storage(raw.nbytes(), tensor.device == self.device, is_hollow, is_pinned)
         self._storages[key] = storage
-        self._born += [(key, storage)] * (self._times > 1)
+        self._allocated_in_loop += [(key, storage)] * (self._times > 1)
         self._live[storage.on_device] += storage.nbytes
         self.cost.peak_bytes = max(self.cost.peak_bytes, self._live[True])
         weakref.finalize(raw, self._freed, key).atexit = False
@@ -82,7 +82,7 @@ class Ledger:
         self.cost.copied_bytes += self._times * copied
 
     def incur(self, cost: Cost) -> None:
-        """Its peak comes on top of what is held."""
+        """Add a cost whose peak memory comes on top of what is currently allocated."""
         self.cost.add(replace(cost, peak_bytes=self.held + cost.peak_bytes), self._times)
 
     def use_disk(self, size: float) -> None:
@@ -90,7 +90,7 @@ class Ledger:
 
     @contextmanager
     def apart(self) -> Iterator[Cost]:
-        """What is counted inside goes into a cost of its own, once."""
+        """Count the block's work once, into a separate cost that is yielded."""
         outer, self.cost = self.cost, Cost(peak_bytes=self._live[True])
         times, self._times = self._times, 1
         try:
@@ -100,19 +100,19 @@ class Ledger:
 
     @contextmanager
     def repeated(self, times: int) -> Iterator[None]:
-        """One turn of a loop counts for all. So does what it allocates and doesn't free."""
+        """Count the block, and any memory that it allocates and doesn't free, `times` times."""
         peak, self.cost.peak_bytes = self.cost.peak_bytes, self._live[True]
         self._times = times
         try:
             yield
         finally:
             before = self._live[True]
-            for key, storage in self._born:
+            for key, storage in self._allocated_in_loop:
                 if self._storages.get(key) is storage:
                     self._live[storage.on_device] += (times - 1) * storage.nbytes
                     storage.nbytes *= times
             self.cost.peak_bytes = max(peak, self.cost.peak_bytes + self._live[True] - before)
-            self._times, self._born = 1, []
+            self._times, self._allocated_in_loop = 1, []
 
     def _freed(self, key: int) -> None:
         storage = self._storages.pop(key)

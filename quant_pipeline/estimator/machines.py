@@ -1,24 +1,24 @@
-"""The machines that a run can be estimated for. Imports no torch."""
+"""The machines that a run can be estimated for. This module doesn't import torch."""
 
 import re
 from dataclasses import dataclass, replace
 
 from quant_pipeline.errors import Refusal
 
-MOST_GPUS = 16
+MAX_GPUS = 16
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Rates are sustained ones, in operations or bytes a second."""
+    """A machine's capacities and sustained rates, in FLOPs or bytes per second."""
 
     name: str
-    # Of one device.
+    # The memory and rates of one device.
     memory: float
     float32: float
     bfloat16: float
     elementwise: float
-    # Between two devices.
+    # The bandwidth between two devices.
     links: float
     is_gpu: bool = True
     count: int = 1
@@ -27,14 +27,15 @@ class Machine:
     pinned: float = 25e9
     pageable: float = 2e9
     disk: float = 1e9
-    # The least that one operation takes, from Python.
+    # The minimum time of one operation that is launched from Python.
     launch_seconds: float = 10e-6
 
 
-# Assumed, at two thirds to three quarters of the makers' peaks. `benchmarks.gpu` tests them.
+# These rates are assumed, at two thirds to three quarters of the vendors' peak figures.
+# `benchmarks.gpu` tests them.
 GPUS = {
-    one.name: one
-    for one in (
+    machine.name: machine
+    for machine in (
         Machine("a100", 85e9, 14e12, 220e12, 1.5e12, 150e9, pinned=20e9),
         Machine("h100", 85e9, 50e12, 650e12, 2.5e12, 250e9),
         Machine("h200", 150e9, 50e12, 650e12, 3.6e12, 250e9),
@@ -45,13 +46,13 @@ GPUS = {
 
 
 def parse_machine(text: str) -> Machine:
-    """From `h100` or `8xh100`."""
+    """Parse a machine name such as `h100` or `8xh100`."""
     found = re.fullmatch(r"\s*(?:([0-9]{1,4})\s*x)?(.*)", text.lower(), re.DOTALL)
     assert found
     count, name = int(found[1] or 1), re.sub(r"[\s_-]", "", found[2])
-    if name not in GPUS or not 1 <= count <= MOST_GPUS:
+    if name not in GPUS or not 1 <= count <= MAX_GPUS:
         raise Refusal(
             f"--calibrate-on can't be {text!r}.",
-            f"Choose from {', '.join(GPUS)}, or up to {MOST_GPUS} of one, as in 8xh100.",
+            f"Choose from {', '.join(GPUS)}, or up to {MAX_GPUS} of one, as in 8xh100.",
         )
     return replace(GPUS[name], name=f"{count}x{name}" if count > 1 else name, count=count)

@@ -1,4 +1,4 @@
-"""Each kind of pass that a run makes, counted on one layer of each kind."""
+"""Count the cost of each pass that a run makes, on one layer of each kind."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Pass:
 
 
 class Passes:
-    """To be used while counting. Every method drops its tensors before it returns."""
+    """Runs passes inside `counting`. Every method frees its tensors before it returns."""
 
     def __init__(self, model: HollowModel, recipe: Recipe, length: int) -> None:
         self.model, self.ledger, self.recipe, self.length = model, model.ledger, recipe, length
@@ -50,10 +50,12 @@ class Passes:
             self.linears[model.inventory.linears[name].layer].append(model.inventory.linears[name])
         alike = defaultdict(list)
         for index in range(model.inventory.layer_count):
-            formats = frozenset((one.role, self.plan[one.name]) for one in self.linears[index])
+            formats = frozenset(
+                (linear.role, self.plan[linear.name]) for linear in self.linears[index]
+            )
             alike[tracer.first_of_its_kind(index), formats].append(index)
-        # The first layer of each kind, and how many it stands for.
-        self.kinds = {own[0]: len(own) for own in alike.values()}
+        # Maps the first layer of each kind to the number of layers of that kind.
+        self.kinds = {indices[0]: len(indices) for indices in alike.values()}
 
     def calibration(self, samples: int, refit: bool = False) -> Pass:
         job = Job.for_recipe(self.model, self.recipe, Path())
@@ -86,9 +88,9 @@ class Passes:
         return counted
 
     def _gradients(self, samples: int, cost: Cost) -> dict[int, list[Tensor]]:
-        """Every layer's, so that their memory counts. The passes that find them go to `cost`."""
-        own = self._tokens(samples)[ranks().share(samples)]
-        inputs = self.model.embed(own[: sequences_with_gradients(self.model, self.length)])
+        """Allocate every layer's gradients, and add the passes that compute them to `cost`."""
+        rank_tokens = self._tokens(samples)[ranks().share(samples)]
+        inputs = self.model.embed(rank_tokens[: sequences_with_gradients(self.model, self.length)])
         hidden = [batch.hidden for batch in inputs.batches]
 
         def one_layer(index: int) -> None:
@@ -100,7 +102,7 @@ class Passes:
         return {index: set_aside(hidden) for index in range(self.model.inventory.layer_count)}
 
     def scoring(self, sequences: int, names: tuple[str, ...] = ()) -> Pass:
-        """The plan's pass, with the `ORIGINAL` or `NEAREST` rounding beside it."""
+        """Count a forward pass of the quantized model, and of each baseline in `names`."""
         start = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
         states = dict.fromkeys([*names, "plan"], start)
 
@@ -111,8 +113,10 @@ class Passes:
                     states["plan"] = layer.run(states["plan"])
                 return
             with self.model.layer(index) as layer:
-                for name, one in variants(layer, codes, {}, rotation, names, {"plan": own_inputs}):
-                    states[name] = one.run(states[name])
+                for name, variant in variants(
+                    layer, codes, {}, rotation, names, {"plan": own_inputs}
+                ):
+                    states[name] = variant.run(states[name])
 
         return self._each_kind(one_layer)
 
@@ -120,8 +124,8 @@ class Passes:
         return self.scoring(sequences, (ORIGINAL, NEAREST))
 
     def logits(self, models: int) -> Cost:
-        """For one sequence: the log probabilities of so many models, each against the first."""
-        # Two are run, as one's results are still held while the next one's are computed.
+        """Count one sequence's log probabilities for `models` models, compared with the first."""
+        # Run two sequences, because one's results are still in memory while the next is computed.
         with self.ledger.apart() as both:
             (batch,) = self.model.embed(self._tokens(1)).batches
             tokens, hidden = self._tokens(2), batch.hidden.expand(2, *batch.hidden.shape[1:])
@@ -134,15 +138,15 @@ class Passes:
         sequences = min(sequences, max(1, MOST_TOKENS // self.length))
         inputs = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
         hidden = [batch.hidden for batch in inputs.batches]
-        waiting = [keep(one.clone()) for one in hidden * self.model.inventory.layer_count]
+        waiting = [keep(states.clone()) for states in hidden * self.model.inventory.layer_count]
         formats = {self.recipe.format, self.recipe.wider or SOURCE} - {SOURCE}
 
         def one_layer(index: int) -> None:
             candidates = {
-                one: self._codes(index, self.recipe.plan(one)).overlay(
+                format: self._codes(index, self.recipe.plan(format)).overlay(
                     self.recipe.rotate, self.model.device
                 )
-                for one in formats
+                for format in formats
             }
             with self.model.layer(index) as layer:
                 layer.run(inputs)
@@ -151,7 +155,7 @@ class Passes:
         return self._each_kind(one_layer)
 
     def decoding(self) -> Pass:
-        """All codes to the device, and dequantized there."""
+        """Count copying all codes to the device and dequantizing them there."""
 
         def one_layer(index: int) -> None:
             for weight in self._codes(index, self.plan).weights.values():
@@ -160,7 +164,7 @@ class Passes:
         return self._each_kind(one_layer)
 
     def generating(self, rows: int) -> Pass:
-        """One step of a model that is loaded already, but for attention to its cache."""
+        """Count one decoding step of a loaded model, excluding attention over the KV cache."""
         states = [self.model.embed(torch.zeros(rows, 1, dtype=torch.long))]
         counted = Pass()
         for index, count in self.kinds.items():
@@ -175,36 +179,38 @@ class Passes:
             with self.ledger.apart() as cost:
                 one_layer(index)
             counted.whole.add(cost, count * share)
-            counted.layer = max(counted.layer, cost, key=lambda one: one.seconds)
+            counted.layer = max(counted.layer, cost, key=lambda layer_cost: layer_cost.seconds)
         return counted
 
     def _tokens(self, count: int) -> Tensor:
         return torch.zeros(1, self.length, dtype=torch.long).expand(count, -1)
 
     def _codes(self, index: int, plan: dict[str, str]) -> LayerCodes:
-        """As read from their file."""
-        formats = self.recipe.schemes({one.name: plan[one.name] for one in self.linears[index]})
+        """Return hollow codes for a layer, and count reading them from disk."""
+        formats = self.recipe.schemes(
+            {linear.name: plan[linear.name] for linear in self.linears[index]}
+        )
         weights = {
-            one.name: _hollow_codes(one, formats[one.name])
-            for one in self.linears[index]
-            if one.name in formats
+            linear.name: _hollow_codes(linear, formats[linear.name])
+            for linear in self.linears[index]
+            if linear.name in formats
         }
         self.ledger.use_disk(
-            sum(one.codes.nbytes + _nbytes(one.block_scales) for one in weights.values())
+            sum(weight.codes.nbytes + _nbytes(weight.block_scales) for weight in weights.values())
         )
         return LayerCodes(weights)
 
 
 def _hollow_codes(linear: Linear, format: Format) -> QuantizedWeight:
-    quantizer, one = format.weights, torch.tensor(1.0)
+    quantizer, unit_scale = format.weights, torch.tensor(1.0)
     codes = torch.empty(linear.rows, linear.columns, dtype=torch.float8_e4m3fn)
     scales = torch.empty(quantizer.scale_grid(*codes.shape)) if quantizer.scale_type else None
     return QuantizedWeight(
         format,
         codes,
         scales,
-        one if quantizer.global_scale else None,
-        one if format.calibrated_inputs else None,
+        unit_scale if quantizer.global_scale else None,
+        unit_scale if format.calibrated_inputs else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""How fast this machine is."""
+"""Measure this machine's matrix product and elementwise throughput."""
 
 import time
 from collections.abc import Callable

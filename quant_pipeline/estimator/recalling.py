@@ -1,4 +1,4 @@
-"""Counting a function's call once, for all calls with the same shapes."""
+"""Count a function's cost once, and reuse it for all calls with the same shapes."""
 
 from collections.abc import Callable
 from dataclasses import is_dataclass, replace
@@ -13,7 +13,8 @@ from quant_pipeline.estimator.ledger import Cost, Ledger
 class Recall:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        # By call: its cost, with the peak above what was held before, and what it returns.
+        # For each call signature: its cost, with peak memory relative to the start of the call, and
+        # the shapes of its result.
         self.known: dict[object, tuple[Cost, Any]] = {}
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +30,7 @@ class Recall:
 
 
 class _Shape(tuple[Any, ...]):
-    """Of a tensor: its size, strides, dtype and device."""
+    """A tensor's size, strides, dtype and device."""
 
 
 def _outline(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A model, its text and its peers, as far as a config describes them."""
+"""Stand-ins for a model's weights, its batches and the other ranks, built from the config."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -29,25 +29,33 @@ T = TypeVar("T")
 
 
 class UnreadModel(StreamedModel):
-    """Needs only the config. A subclass says what is in place of each stored tensor."""
+    """A model that needs only its config. Subclasses supply a substitute for each stored tensor."""
 
     def prefetch(self, prefix: str) -> None:
         pass
 
     def _read_headers(self) -> dict[str, TensorInfo]:
         inventory, state = take_inventory(self.folder, self.skeleton), self.skeleton.state_dict()
-        parts = {one.weight for one in inventory.linears.values() if one.source != one.weight}
-        likes = {
+        parts = {
+            linear.weight for linear in inventory.linears.values() if linear.source != linear.weight
+        }
+        templates = {
             n: view.view(state[view.parameter])
             for n, view in inventory.views.items()
             if n not in parts
         }
-        # What transformers would rearrange is taken to be stored as it ends up.
-        likes |= {name: state[name] for one in inventory.conversions for name in one.parameters}
+        # Assume that tensors which transformers would rearrange are stored in their final form.
+        templates |= {
+            name: state[name]
+            for conversion in inventory.conversions
+            for name in conversion.parameters
+        }
         names = {getattr(torch, name): code for code, (_, name) in DTYPES.items()}
         return {
-            name: TensorInfo(Path(name), names[like.dtype], tuple(like.shape), 0, like.nbytes)
-            for name, like in likes.items()
+            name: TensorInfo(
+                Path(name), names[template.dtype], tuple(template.shape), 0, template.nbytes
+            )
+            for name, template in templates.items()
         }
 
 
@@ -59,7 +67,8 @@ class HollowModel(UnreadModel):
     def embed(self, tokens: Tensor) -> HiddenStates:
         size = self.batch_size(tokens.shape[1])
         count = -(-len(tokens) // size)
-        _ = self.outer_parameters  # They are read once, not for each batch.
+        # Read these now, so that they are counted once and not for each batch.
+        _ = self.outer_parameters
         with self.ledger.repeated(count):
             batches = super().embed(tokens[:size]).batches
         return _SameBatches(batches * count, ledger=self.ledger)
@@ -72,7 +81,7 @@ class HollowModel(UnreadModel):
 
 @dataclass(frozen=True)
 class _SameBatches(HiddenStates):
-    """Only the first is run, and it counts for all."""
+    """Identical batches, of which only the first is run. Its cost is counted for all."""
 
     ledger: Ledger = field(kw_only=True)
 
@@ -88,12 +97,12 @@ class _SameBatches(HiddenStates):
 
 @dataclass(frozen=True)
 class FirstOfMany(Ranks):
-    """The other ranks are taken to do just as this one does."""
+    """Simulates rank 0, and assumes that the other ranks do the same work."""
 
     ledger: Ledger = field(kw_only=True)
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        self._send(2 * tensor.nbytes / self.count)  # Around a ring, and then the sums are.
+        self._send(2 * tensor.nbytes / self.count)  # A ring all-reduce sends each part twice.
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -110,20 +119,23 @@ class FirstOfMany(Ranks):
 
 
 def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
-    """Tracing needs values. Without them, whatever the shapes allow is taken to hold."""
+    """Guess a layer's wiring from its shapes alone, because tracing needs real values."""
     layer.call(probe, recorder := Recorder())
-    inputs, linears = shared_inputs(layer, recorder), {one.name: one for one in layer.linears}
+    inputs, linears = (
+        shared_inputs(layer, recorder),
+        {linear.name: linear for linear in layer.linears},
+    )
     alone = {group[0] for group in inputs if len(group) == 1}
     outputs = {fused[0].name: y.shape for fused, y in recorder.outputs.items()}
     writers = [name for name in outputs if name in alone and outputs[name] == probe.hidden.shape]
-    # By expert and width: what might absorb a scale.
+    # The modules that might absorb a smoothing scale, by expert and width.
     producers: dict[tuple[int | None, int], str] = {
         (None, len(layer.tensor(name))): name.removesuffix(".weight")
         for name in layer.views
         if name.endswith(".weight") and layer.tensor(name).ndim == 1
     }
     producers = {
-        (one.expert, one.rows): name for name, one in linears.items() if name not in alone
+        (linear.expert, linear.rows): name for name, linear in linears.items() if name not in alone
     } | producers
     links = [
         Link(producer, group, leader.columns, leader.columns, None if producer in linears else 0.0)
@@ -135,7 +147,7 @@ def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
         )
     ]
     reached = {name for group in inputs for name in group}
-    repeated = sorted(one.name for fused in recorder.repeated for one in fused)
+    repeated = sorted(linear.name for fused in recorder.repeated for linear in fused)
     unreached = [name for name in linears if name not in reached]
     experts = (expert_roles(recorder), 1.0, after_experts(recorder))
     return Wiring(inputs, writers, links, unreached, repeated, 1.0, *experts)

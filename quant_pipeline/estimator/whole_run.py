@@ -1,4 +1,4 @@
-"""A run's stages, added up from their passes. Nothing is taken to overlap, or to be cached."""
+"""Add up each stage's cost from its passes, assuming that nothing overlaps or is cached."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,23 +17,24 @@ from quant_pipeline.models.memory import metered_by
 from quant_pipeline.models.ranks import Ranks, acting_as
 from quant_pipeline.recipe import Recipe
 
-# What a process holds before any tensor: its libraries on the host, or CUDA's context on a GPU.
+# A process's memory before any tensor: its libraries on the host, or CUDA's context on a GPU.
 HOST_BYTES, GPU_BYTES = 0.75e9, 1e9
-# Imports, the rehearsal, tokenizing and the report.
+# The fixed time for imports, the rehearsal, tokenizing and the report.
 START_SECONDS = 45
 # Codes are written, checked and hashed. An export is written, hashed and checked.
 TIMES_ON_DISK = 3
-# The embedded engine loads the export in three dtypes. It answers as the original and as that.
+# The embedded engine loads the export in three dtypes, and generates answers with both the original
+# model and the export.
 ENGINE_LOADS, ANSWER_STEPS = 3, 2 * 64
 
 
 @dataclass(frozen=True)
 class Writing:
-    """How the model writes its own text."""
+    """The size of the job in which the model generates its own calibration data."""
 
     rows: int
     steps: int
-    # At a passage's end.
+    # The size of the KV cache at the end of a passage.
     cache_bytes: int
 
 
@@ -42,7 +43,7 @@ class Run:
     recipe: Recipe
     samples: int
     length: int
-    # Of the held-out text, and of the search's.
+    # The number of sequences in the held-out data, and also in the search's data.
     scored: int
     export_bytes: int = 0
     layouts: int = 1
@@ -54,9 +55,9 @@ class Run:
 
 @dataclass(frozen=True)
 class Projection:
-    # By stage.
+    # The cost of each stage.
     costs: dict[str, Cost]
-    # Calibrating the slowest layer.
+    # The cost of calibrating the slowest layer.
     layer: Cost
     peak_bytes: int
 
@@ -67,10 +68,10 @@ class Projection:
 
 @contextmanager
 def passes_on(machine: Machine, folder: Path, recipe: Recipe, length: int) -> Iterator[Passes]:
-    """As the first of the machine's ranks."""
+    """Yield `Passes` that count costs as rank 0 of the simulated machine."""
     ledger = Ledger(replace(machine, memory=machine.memory - resident_bytes(machine)))
     model = HollowModel(folder, ledger)
-    experts = 1 + max(one.expert or 0 for one in model.inventory.linears.values())
+    experts = 1 + max(linear.expert or 0 for linear in model.inventory.linears.values())
     rank = FirstOfMany(0, machine.count, ledger=ledger) if machine.count > 1 else Ranks()
     with torch.no_grad(), metered_by(ledger.memory), acting_as(rank), counting(ledger, experts):
         yield Passes(model, recipe, length)
@@ -92,7 +93,7 @@ def project(machine: Machine, folder: Path, run: Run) -> Projection:
 
         candidates = 1 + (run.recipe.wider is not None)
         costs["calibration"].add(calibration.whole)
-        # Decoding includes one reading of the codes, and stands for checking their scales.
+        # Dequantizing includes one read of the codes, and approximates checking their scales.
         costs["calibration"].add(decoding, candidates)
         costs["calibration"].parts["disk"] += (
             (TIMES_ON_DISK - 1) * candidates * decoding.parts["disk"]
@@ -100,7 +101,7 @@ def project(machine: Machine, folder: Path, run: Run) -> Projection:
         if run.trials:
             costs["search"] = _search(passes, run, decoding)
 
-        # Packing, reading back and comparing each take about what dequantizing does.
+        # Packing, reading back and comparing each cost about as much as dequantizing.
         costs["export"].add(decoding, 2 * run.layouts + 1)
         costs["export"].add(_on_disk(machine, TIMES_ON_DISK * run.layouts * run.export_bytes))
         costs["load test"].add(passes.held_out(run.scored).whole)
@@ -115,10 +116,10 @@ def _writing(passes: Passes, writing: Writing) -> Cost:
     machine, size = passes.ledger.machine, passes.model.source_bytes
     cost = _on_disk(machine, size)
     cost.add(passes.generating(writing.rows).whole, writing.steps)
-    # A step copies the cache and reads it, and on average it is half full.
+    # Each step copies and reads the KV cache, which is half full on average.
     cost.parts["elementwise"] += writing.steps * 1.5 * writing.cache_bytes / machine.elementwise
     cost.parts["copies"] += machine.is_gpu * size / machine.pageable
-    # Growing the cache copies one layer's at a time.
+    # Growing the KV cache copies only one layer's part at a time.
     cost.peak_bytes = size + writing.cache_bytes
     return cost
 
@@ -126,7 +127,8 @@ def _writing(passes: Passes, writing: Writing) -> Cost:
 def _search(passes: Passes, run: Run, decoding: Cost) -> Cost:
     cost = passes.sensitivity(run.scored).whole
     refits = run.trials * METHODS[run.recipe.method].sequential
-    # The original, both ends of the curve, and each trial before and after its refit.
+    # The search measures the original, both ends of the curve, and each plan before and after
+    # refitting.
     measurements = 3 + run.trials + refits
     cost.add(passes.scoring(run.scored).whole, measurements)
     cost.add(passes.logits(2), measurements * run.scored / passes.ledger.machine.count)
@@ -137,7 +139,7 @@ def _search(passes: Passes, run: Run, decoding: Cost) -> Cost:
 
 
 def _embedded_engine(passes: Passes, run: Run) -> Cost:
-    """It is a process of its own, and starts only if it fits. So its memory is left out."""
+    """Count the embedded engine's time. Its memory is ignored, as it starts only if it fits."""
     machine, model = passes.ledger.machine, passes.model
     loaded = model.source_bytes + ENGINE_LOADS * run.export_bytes
     logits = 2 * run.scored * run.length * model.inventory.head.rows

@@ -1,4 +1,4 @@
-"""When smoothing scales are folded into a model: by default, and before `fold` was an option."""
+"""Whether smoothing scales are folded into a model, by default and in older stored requests."""
 
 from collections.abc import Collection
 
@@ -6,12 +6,12 @@ from quant_pipeline.formats import FORMATS
 
 
 def settled_fold(fold: bool | None, format: str) -> bool:
-    """Unless the user chose, only the format whose name promises AWQ is folded."""
+    """Return the user's choice of `fold`, or the default, which folds only `int4_awq`."""
     return format == "int4_awq" if fold is None else fold
 
 
-# Requests and recipes that were stored without a `fold` key left the choice to their method. The
-# functions below say what it chose, given the formats of the linear layers that text calibrated.
+# In requests and recipes that were stored without a `fold` key, the method decided what to fold.
+# The functions below reproduce that choice, given the formats of the calibrated linear layers.
 
 
 def formerly_smoothed(method: str, formats: Collection[str]) -> set[str]:
@@ -28,7 +28,7 @@ def formerly_head_rotated(method: str, formats: Collection[str]) -> set[str]:
 
 
 def former_equivalent(method: str, formats: Collection[str]) -> bool | None:
-    """The value of `fold` that gives the same weights as the method did, if either value does."""
+    """Return the `fold` value that gives the weights that the method gave, or None if none does."""
     if not formerly_folded(method, formats):
         return False
     return True if formerly_smoothed(method, formats) == {*formats} else None

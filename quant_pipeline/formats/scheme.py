@@ -52,7 +52,7 @@ class Quantizer:
 
     @property
     def bits(self) -> float:
-        """Return the bits per weight. Per-row scales are ignored, as negligible in a wide matrix."""
+        """Return the bits per weight. Per-row scales are negligible and are not counted."""
         shared = math.prod(size or math.inf for size in self.block)
         return self.element.bits + SCALE_BITS[self.scale_type] / shared
 

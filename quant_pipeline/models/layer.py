@@ -118,7 +118,7 @@ class LayerHook:
         return attend()
 
     def route(self, routing: Routing) -> None:
-        """Observe the router's choices, in layers that pass them to the experts in the usual way."""
+        """Observe the router's choices, if the layer passes them to its experts as usual."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class Layer:
         return tensor.to(dtype)
 
     def in_float32(self) -> "Layer":
-        """Return the layer in float32. Stacked experts are cast one at a time, when they are used."""
+        """Return the layer in float32. Stacked experts are cast one at a time, on use."""
         stacked = {view.parameter for view in self.views.values() if view.expert is not None}
         parameters = {
             name: p.float() if p.is_floating_point() and name not in stacked else p
@@ -317,7 +317,7 @@ class _Interception(TorchFunctionMode):
         return stored
 
     def routed_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Multiply only an expert's routed rows. Llama 4 passes it every token, zeroing the rest."""
+        """Multiply only an expert's routed rows. Llama 4 passes zeros for the other tokens."""
         y, (routed,) = x.new_zeros(len(x), len(weight)), x.any(-1).nonzero(as_tuple=True)
         if len(routed):
             y[routed] = self.product(self.fused_by_address[address(weight)], x[routed], weight)

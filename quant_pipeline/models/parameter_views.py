@@ -34,7 +34,7 @@ class ParameterView:
         return matrix if self.parts == 1 else matrix.chunk(self.parts)[self.part]
 
     def oriented(self, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Return a view of a stored tensor, transposed if needed to match the parameter's `shape`."""
+        """Return a stored tensor, transposed if needed to match the parameter's `shape`."""
         return stored.mT if self.flips and stored.shape != shape else stored
 
 

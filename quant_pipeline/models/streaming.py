@@ -77,7 +77,7 @@ class StreamedModel(Source):
         return 1 if self.images else self._batch_sizes[length]
 
     def embed(self, tokens: Tensor) -> HiddenStates:
-        """Compute the first layer's input, and record the mask and positions that each layer gets."""
+        """Compute the first layer's input, and record each layer's mask and positions."""
         batches: list[Batch] = []
         for chunk in tokens.split(self.batch_size(tokens.shape[1])) if len(tokens) else ():
             if self.images and chunk[0] in self.images:

@@ -87,7 +87,7 @@ def _stages(
     device: str,
     launchers: Launchers,
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    """Yield each stage's name and function. A stage is set up only after the previous one passed."""
+    """Yield each stage's name and function. A stage is set up only if the last one passed."""
 
     def build() -> Outcome:
         take_inventory(build_twin(config, twin, model, twin_width(selection.recipe)))

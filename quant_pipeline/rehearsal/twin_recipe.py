@@ -1,4 +1,4 @@
-"""Adapt the quantization spec and the request to the twin, so that it takes the model's code paths."""
+"""Adapt the quantization spec and the request so that the twin takes the model's code paths."""
 
 from collections import defaultdict
 from dataclasses import replace

@@ -1,8 +1,9 @@
-"""A vLLM plugin: the official wheel, which is built for CUDA, serves on any CPU.
+"""A vLLM plugin that lets the official CUDA wheel serve on any CPU.
 
-vLLM's server, scheduler, loader and model code run unedited, with torch in place of the kernels.
-Apart from `install`, this package runs in vLLM's environment, and shares no arithmetic with the
-rest of the project. It replaces private names, so it fits only the release in requirements.txt.
+vLLM's server, scheduler, loader and model code run unmodified, with torch code in place of the
+kernels. Apart from `install`, this package runs in vLLM's environment, and shares no arithmetic
+with the rest of the project. It patches private names, so it works only with the vLLM version in
+requirements.txt.
 """
 
 import importlib.util
@@ -13,7 +14,7 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-# An environment that has this distribution is an emulation.
+# The distribution whose presence marks a vLLM environment as emulated.
 DISTRIBUTION = "quant-pipeline-vllm-cpu"
 KERNELS = ("batch", "attention", "state_space", "linears", "experts")
 SETTINGS = {
@@ -22,7 +23,7 @@ SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }
-# Models import these for images and video, which are not emulated. They need torchvision.
+# Models import these modules for images and video, which are not emulated and need torchvision.
 IMAGE_MODULES = r"transformers\.models\.(?!auto)\w+\.(image|video)_processing_(?!pil)\w+"
 
 
@@ -41,7 +42,7 @@ def _stand_in(name: str) -> type:
 
 
 def choose_platform() -> str:
-    """vLLM calls this first, in every process."""
+    """Prepare the process and name the platform class. vLLM calls this first in every process."""
     import torch
 
     os.environ.update(SETTINGS)

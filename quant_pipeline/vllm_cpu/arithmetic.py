@@ -1,6 +1,6 @@
-"""What every quantized kernel comes to: round the input, decode the weight, and multiply.
+"""The steps of every quantized kernel: quantize activations, dequantize weights and multiply.
 
-Wherever vLLM has a torch version of a step, that is what runs.
+Wherever vLLM has a torch implementation of a step, that implementation is used.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,18 +18,19 @@ from vllm.scalar_type import scalar_types
 
 Rounding = Callable[[Tensor], Tensor]
 FP8, FP8_HIGHEST = torch.float8_e4m3fn, 448
-# Rounding inputs is chaotic. Without it, a single misread layer stands out from the noise.
+# Activation quantization amplifies small numerical differences. With it turned off, a single
+# misread layer stands out from the noise.
 rounds_inputs = True
 
 
 class NotEmulatedError(Exception):
-    """The plugin lacks something. That says nothing of the checkpoint."""
+    """The plugin doesn't emulate a feature, which implies nothing about the checkpoint."""
 
 
 def multiply(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, rounding: Rounding | None = None
 ) -> Tensor:
-    """In float32, as GPUs accumulate, and as CPUs without bfloat16 do ten times faster."""
+    """Multiply in float32, as GPUs accumulate. It is ten times faster on CPUs without bfloat16."""
     rows = x.reshape(-1, x.shape[-1])
     if rounding and rounds_inputs:
         rows = rounding(rows.contiguous()).to(x.dtype)
@@ -39,7 +40,7 @@ def multiply(
 
 
 def scaled(codes: Tensor, scales: Tensor, block: Sequence[int] | None = None) -> Tensor:
-    """Codes [row, column] times one scale, one a row, or one a block, of which some may be cut."""
+    """Apply per-tensor, per-row or per-block scales to codes. The last blocks may be partial."""
     if block is None:
         return codes.float() * scales.float().reshape(-1, 1)
     spread = scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
@@ -71,7 +72,7 @@ def round_mxfp8(x: Tensor) -> Tensor:
 
 
 def round_mxfp4(x: Tensor) -> Tensor:
-    """The scale follows vLLM's Triton kernel, `_compute_quant_and_scale` in mxfp4_utils.py."""
+    """Fake-quantize to MXFP4, scaled as by `_compute_quant_and_scale` in vLLM's mxfp4_utils.py."""
     blocks = x.float().unflatten(-1, (-1, 32))
     amax = (blocks.abs().amax(-1, keepdim=True).view(torch.int32) + 0x200000) & 0x7F800000
     scale = (amax.view(torch.float32) / 4).clamp(min=2.0**-126)
@@ -81,7 +82,7 @@ def round_mxfp4(x: Tensor) -> Tensor:
 def decode_integers(
     packed: Tensor, scales: Tensor, kind: Any = scalar_types.uint4b8, zeros: Tensor | None = None
 ) -> Tensor:
-    """compressed-tensors packs codes along the columns, and zero points along the rows."""
+    """Dequantize integer weights. Codes are packed along columns, and zero points along rows."""
     codes = unpack_quantized_values_into_int32(packed, kind, 1).unflatten(1, (scales.shape[1], -1))
     if zeros is None:
         codes = codes - 2 ** (kind.size_bits - 1)
@@ -91,6 +92,6 @@ def decode_integers(
 
 
 def w4a8_scales(scales: Tensor, quantizer: QuantFP8) -> Tensor:
-    """CUTLASS holds a row's group scales in FP8 (`convert_bf16_scales_to_fp8`, for GPUs only)."""
+    """Round group scales to FP8 for CUTLASS, like the GPU-only `convert_bf16_scales_to_fp8`."""
     codes, row_scales = quantizer(scales.contiguous())
     return scaled((codes.float() / 8).to(FP8), row_scales * 8)

@@ -16,7 +16,7 @@ cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = staticmethod(
     lambda dtype: dtype in (None, "auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
 )
 for backend in (cpu_attn.CPUAttentionBackend, cpu_mla.CPUMLABackend, cpu_mla.MLACommonBackend):
-    backend.get_supported_head_sizes = staticmethod(list)  # No list is no limit.
+    backend.get_supported_head_sizes = staticmethod(list)  # An empty list means any head size.
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 
 
@@ -24,7 +24,7 @@ _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 def cpu_attn_reshape_and_cache(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **scales: Any
 ) -> None:
-    """A cache is [block, head, slot in block, channel]."""
+    """Write keys and values to KV caches of shape [block, head, slot in block, channel]."""
     kept, size = (slots >= 0).nonzero()[:, 0], keys.shape[2]
     for new, cache, scale in ((key, keys, scales["k_scale"]), (value, values, scales["v_scale"])):
         if cache.element_size() == 1:
@@ -34,10 +34,10 @@ def cpu_attn_reshape_and_cache(
 
 @replaces
 def cpu_attention_with_kv_cache(
-    query: Tensor, output: Tensor, block_table: Tensor, seq_lens: Tensor, **given: Any
+    query: Tensor, output: Tensor, block_table: Tensor, seq_lens: Tensor, **kwargs: Any
 ) -> None:
-    """The query and the output are [token, head, channel]."""
-    if not given["causal"]:
+    """Compute causal paged attention. `query` and `output` are [token, head, channel]."""
+    if not kwargs["causal"]:
         raise NotEmulatedError("attention that is not causal")
 
     def read(cache: Tensor, scale: float, row: int, length: int) -> Tensor:
@@ -46,11 +46,11 @@ def cpu_attention_with_kv_cache(
         by_head = pages.transpose(0, 1).flatten(1, 2)[:, :length]
         return by_head.repeat_interleave(query.shape[1] // len(by_head), 0)
 
-    for row, (length, start, end) in enumerate(spans(seq_lens, given["query_start_loc"])):
-        keys = read(given["key_cache"], given["k_scale"], row, length)
-        values = read(given["value_cache"], given["v_scale"], row, length)
-        scores = query[start:end].transpose(0, 1).float() @ keys.mT * given["scale"]
-        output[start:end] = (_weights(scores, **given) @ values).transpose(0, 1)
+    for row, (length, start, end) in enumerate(spans(seq_lens, kwargs["query_start_loc"])):
+        keys = read(kwargs["key_cache"], kwargs["k_scale"], row, length)
+        values = read(kwargs["value_cache"], kwargs["v_scale"], row, length)
+        scores = query[start:end].transpose(0, 1).float() @ keys.mT * kwargs["scale"]
+        output[start:end] = (_weights(scores, **kwargs) @ values).transpose(0, 1)
 
 
 def _weights(
@@ -61,7 +61,10 @@ def _weights(
     s_aux: Tensor | None,
     **_: Any,
 ) -> Tensor:
-    """Scores are [head, query, key]. `s_aux` is each head's sink: a score with no value."""
+    """Return attention weights from scores of shape [head, query, key].
+
+    `s_aux` is each head's attention sink, which is a score that has no value.
+    """
     queries, length = scores.shape[1:]
     behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
     if softcap:
@@ -79,9 +82,9 @@ def _weights(
 def mla_decode_kvcache_cpu(
     output: Tensor, query: Tensor, cache: Tensor, scale: float, table: Tensor, lengths: Tensor
 ) -> None:
-    """Latent attention's steps. Its prompts run on vLLM's own torch code.
+    """Compute an MLA decoding step. Prefill uses vLLM's own torch code.
 
-    The cache is [block, slot in block, channel], and a key's first channels are its value.
+    The KV cache is [block, slot in block, channel], and a key's first channels are its value.
     """
     for row, length in enumerate(lengths.tolist()):
         keys = cache[table[row, : -(-length // cache.shape[1])].long()].flatten(0, 1)[:length]

@@ -1,6 +1,6 @@
-"""Routed experts. Each of vLLM's emulations ends in a Triton product, so the loop is ours.
+"""Kernels for routed experts. vLLM's own emulations all need Triton, so the loop is replaced.
 
-vLLM still routes, fuses gate and up, and prepares every scale.
+vLLM still routes the tokens, fuses the gate and up projections, and prepares every scale.
 """
 
 import sys
@@ -39,7 +39,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from quant_pipeline.vllm_cpu import arithmetic
 from quant_pipeline.vllm_cpu.arithmetic import NotEmulatedError, Rounding
 
-# By vLLM's names, less `_no_mul`.
+# Activation functions by their names in vLLM, without the `_no_mul` suffix.
 ACTIVATIONS: dict[str, Any] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -49,8 +49,8 @@ ACTIVATIONS: dict[str, Any] = {
 
 
 def activate(x: Tensor, activation: Any, limit: float | None) -> Tensor:
-    """As `apply_moe_activation` in fused_moe/activation.py."""
-    if activation.value == "swigluoai":  # gpt-oss's, whose gates and values alternate.
+    """Apply the activation function, as `apply_moe_activation` in fused_moe/activation.py does."""
+    if activation.value == "swigluoai":  # gpt-oss interleaves gate and up channels.
         gate, up = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
         return gate * (1.702 * gate).sigmoid() * (up + 1)
     if not (function := ACTIVATIONS.get(activation.value.removesuffix("_no_mul"))):
@@ -64,7 +64,10 @@ def activate(x: Tensor, activation: Any, limit: float | None) -> Tensor:
 
 
 class Experts(TritonExperts):
-    """`which` is 1 for the fused gate and up projections, and 2 for the down projection."""
+    """Runs unquantized experts. Subclasses dequantize weights and quantize activations.
+
+    `which` is 1 for the fused gate and up projections, and 2 for the down projection.
+    """
 
     expects_unquantized_inputs = True
 
@@ -89,16 +92,16 @@ class Experts(TritonExperts):
         bias = None if biases is None else biases[expert]
         return arithmetic.multiply(x, weight, bias, self.rounding(which))
 
-    def apply(self, output: Tensor, hidden_states: Tensor, **given: Any) -> None:
-        """Of the given, `topk_ids` and `topk_weights` are [token, choice]."""
-        chosen, total = given["topk_ids"], torch.zeros(output.shape, dtype=torch.float32)
+    def apply(self, output: Tensor, hidden_states: Tensor, **kwargs: Any) -> None:
+        """Run each expert on its tokens. `topk_ids` and `topk_weights` are [token, top-k slot]."""
+        chosen, total = kwargs["topk_ids"], torch.zeros(output.shape, dtype=torch.float32)
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, choices = (chosen == expert).nonzero(as_tuple=True)
-            x = self.multiply(hidden_states[rows], given["w1"], expert, 1)
-            x = activate(x, given["activation"], self.activation_config.clamp_limit)
-            x = self.multiply(x, given["w2"], expert, 2).float()
-            if not given["apply_router_weight_on_input"]:
-                x *= given["topk_weights"][rows, choices, None]
+            x = self.multiply(hidden_states[rows], kwargs["w1"], expert, 1)
+            x = activate(x, kwargs["activation"], self.activation_config.clamp_limit)
+            x = self.multiply(x, kwargs["w2"], expert, 2).float()
+            if not kwargs["apply_router_weight_on_input"]:
+                x *= kwargs["topk_weights"][rows, choices, None]
             total.index_add_(0, rows, x)
         output.copy_(total)
 
@@ -135,7 +138,7 @@ class Nvfp4Experts(Nvfp4WeightOnlyExperts):
 
 class Mxfp8Experts(Experts):
     def decode(self, weight: Tensor, expert: int, which: int) -> Tensor:
-        if weight.element_size() > 1:  # ModelOpt's method has decoded it already.
+        if weight.element_size() > 1:  # ModelOpt's method has dequantized it already.
             return weight
         return mxfp8_utils.dequant_mxfp8_to_bf16(weight, self.setting("w{}_scale", which)[expert])
 
@@ -175,7 +178,7 @@ def choose_nvfp4(*_: Any, activation_key: Any, **__: Any) -> tuple[Any, type[Exp
 
 
 def keep_for_w4a8(backend: Any, layer: Any, group_size: int, **tensors: Tensor) -> tuple[Any, ...]:
-    """The weights and the scales as they are, then stand-ins for what CUTLASS derives."""
+    """Return the weights and scales unchanged, then placeholders for what CUTLASS derives."""
     return (*tensors.values(), torch.ones(1), torch.ones(1), None, None)
 
 
@@ -184,7 +187,7 @@ def keep_for_marlin(layer: Any, is_act_and_mul: bool, **tensors: Tensor) -> tupl
 
 
 def allow_ungated(config: Any, check: Any = FusedMoEConfig.__post_init__) -> None:
-    """Its last step refuses experts without a gate, such as Nemotron's, off a GPU."""
+    """Run vLLM's config check, but allow ungated experts, such as Nemotron's, on a CPU."""
     try:
         check(config)
     except NotImplementedError as error:
@@ -193,10 +196,10 @@ def allow_ungated(config: Any, check: Any = FusedMoEConfig.__post_init__) -> Non
 
 
 FusedMoEConfig.__post_init__ = allow_ungated
-# vLLM decodes int4 experts itself while loading, and accepts only classes that it knows.
+# vLLM dequantizes int4 experts itself while loading, and accepts only classes that it knows.
 for name in ("apply", "multiply", "decode", "rounding", "setting"):
     setattr(Int4EmulationTritonExperts, name, getattr(Experts, name))
-# compressed-tensors' mxfp4 method asks no selector. This branch leaves its weights as they are.
+# compressed-tensors' mxfp4 method uses no selector. Force the branch that doesn't repack weights.
 mxfp4_method.MarlinExperts = Mxfp4Experts
 mxfp4_method.B12X_BACKENDS = (mxfp4_method.Mxfp4MoeBackend.MARLIN,)
 nvfp4.prepare_nvfp4_moe_layer_for_marlin = keep_for_marlin

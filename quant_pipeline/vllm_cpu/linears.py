@@ -1,4 +1,4 @@
-"""Linear kernels. Each takes the tensors as vLLM's loader left them, and decodes them once."""
+"""Linear kernels, which dequantize the tensors from vLLM's loader once, after loading."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ from quant_pipeline.vllm_cpu.arithmetic import NotEmulatedError, Rounding
 
 
 class Decoded:
-    """What vLLM asks of any kernel. Subclasses say how to decode and how to round."""
+    """The interface of a vLLM kernel. Subclasses dequantize weights and quantize activations."""
 
     config: Any
 
@@ -144,7 +144,7 @@ def unquantized(layer: Any, remove_weight: bool) -> None:
 
 
 def hadamard_transform(x: Tensor, inplace: bool = False) -> Tensor:
-    """Sylvester's matrix, normalized, over the last axis."""
+    """Multiply the last axis by the normalized Sylvester Hadamard matrix."""
     matrix = torch.ones(1, 1)
     while len(matrix) < x.shape[-1]:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -154,12 +154,12 @@ def hadamard_transform(x: Tensor, inplace: bool = False) -> Tensor:
 for module in (utils, vocab_parallel_embedding):
     module.dispatch_cpu_unquantized_gemm = unquantized
 _custom_ops.hadacore_transform = hadamard_transform
-# The loader uses this to bring a fused layer's members to one scale.
+# The loader uses this to requantize a fused layer's members to one shared scale.
 _custom_ops.scaled_fp8_quant = lambda x, scale, **_: (arithmetic.to_fp8(x, scale), scale)
 fused_act_quant._FUSED_ACT_QUANT.clear()
-# vLLM takes W4A8 only on an H100.
+# vLLM accepts W4A8 only on an H100, so skip its hardware check.
 CompressedTensorsConfig._is_fp8_w4a8_sm90 = staticmethod(CompressedTensorsConfig._is_fp8_w4a8)
-# Weight-only NVFP4 asks no table.
+# Weight-only NVFP4 names its kernel directly, without using the tables below.
 kernels.MarlinNvFp4LinearKernel = Nvfp4WeightOnly
 for table, kernel in (
     (kernels._POSSIBLE_FP8_KERNELS, Fp8),

@@ -1,4 +1,4 @@
-"""The platform that vLLM is told it runs on."""
+"""The vLLM platform class of the CPU emulation."""
 
 import math
 import os
@@ -7,9 +7,9 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-# Left alone, the cache takes nine tenths of the machine's memory, and seconds to clear.
+# By default the KV cache takes 90% of the machine's memory, and takes seconds to clear.
 CACHED_CONTEXTS = 4
-LEAST_CACHE_BYTES = 2**26
+MIN_CACHE_BYTES = 2**26
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -17,18 +17,18 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
-        """On x86 vLLM demands triton-cpu. Elsewhere it uses its Triton-free model runner."""
+        """Report an unknown CPU, so that vLLM uses its Triton-free runner. x86 needs triton-cpu."""
         return CpuArchEnum.OTHER
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has none for a CPU."""
+        """Do nothing, because the CUDA wheel has no CPU kernels."""
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm.model_executor.models import registry
 
-        # vLLM inspects a model in a new process to keep CUDA out of this one. Importing is slow.
+        # vLLM inspects models in a subprocess to avoid initializing CUDA. Skip that slow import.
         registry._run_in_subprocess = lambda inspect: inspect()
         if parser:
             parser.set_defaults(host="127.0.0.1")
@@ -44,20 +44,20 @@ class TorchCpuPlatform(CpuPlatform):
         cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or _cache_bytes(
             config.model_config
         )
-        # A twin's chunks are shorter than a CPU's usual block, which must divide them.
+        # The KV cache block size must divide the attention chunk size, which is small in a twin.
         if chunk := config.model_config and config.model_config.attention_chunk_size:
             cache.block_size, cache.user_specified_block_size = math.gcd(chunk, 128), True
         parallel.worker_cls = f"{__package__}.worker.EmulatingWorker"
         executor = parallel.distributed_executor_backend
         super().check_and_update_config(config)
-        # Spawned processes only serve to bind threads, and each would import vLLM again.
+        # Keep the executor: vLLM spawns workers only to bind threads, and each imports vLLM again.
         parallel.distributed_executor_backend = executor
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
 
 def _cache_bytes(model: Any) -> int:
     if model is None:
-        return LEAST_CACHE_BYTES
+        return MIN_CACHE_BYTES
     heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
     each_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
-    return LEAST_CACHE_BYTES + CACHED_CONTEXTS * model.max_model_len * each_token
+    return MIN_CACHE_BYTES + CACHED_CONTEXTS * model.max_model_len * each_token

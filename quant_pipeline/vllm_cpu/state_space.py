@@ -1,4 +1,4 @@
-"""Layers that carry a state, a token at a time: the gated delta rule, and Mamba-2.
+"""Recurrent layers, computed one token at a time: the gated delta rule and Mamba-2.
 
 Arguments keep the names that vLLM passes them by. Convolutions are vLLM's own torch code.
 """
@@ -27,12 +27,15 @@ causal_conv1d.causal_conv1d_update_cpu_vec = convolve
 
 @replaces
 def fused_gdn_gating_cpu(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> Any:
-    """The logarithm of each token's decay, and the strength with which it writes."""
+    """Return each token's log decay, and its write strength (beta)."""
     return -A_log.float().exp() * softplus(a.float() + dt_bias.float()), b.float().sigmoid()
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, *where: Tensor) -> Any:
-    """q, k and v are [1, token, head, channel]. A state is [head, key channel, value channel]."""
+    """Run the gated delta rule, and update the states in place.
+
+    q, k and v are [1, token, head, channel]. A state is [head, key channel, value channel].
+    """
 
     def unit(x: Tensor) -> Tensor:
         x = x[0].float().repeat_interleave(v.shape[2] // x.shape[2], dim=1)
@@ -52,32 +55,34 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, *wh
 
 
 @replaces
-def chunk_gated_delta_rule_cpu(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Any:
-    where = given["initial_state"], given["initial_state_indices"], given["cu_seqlens"]
-    return delta_rule(query, key, value, given["g"], given["beta"], *where)[None], None
+def chunk_gated_delta_rule_cpu(query: Tensor, key: Tensor, value: Tensor, **kwargs: Any) -> Any:
+    where = kwargs["initial_state"], kwargs["initial_state_indices"], kwargs["cu_seqlens"]
+    return delta_rule(query, key, value, kwargs["g"], kwargs["beta"], *where)[None], None
 
 
 @replaces
 def fused_sigmoid_gating_delta_rule_update_cpu(
-    q: Tensor, k: Tensor, v: Tensor, **given: Any
+    q: Tensor, k: Tensor, v: Tensor, **kwargs: Any
 ) -> Tensor:
-    gates = fused_gdn_gating_cpu(given["A_log"], given["a"], given["b"], given["dt_bias"])
-    where = given["initial_state_source"], given["initial_state_indices"], given["cu_seqlens"]
+    gates = fused_gdn_gating_cpu(kwargs["A_log"], kwargs["a"], kwargs["b"], kwargs["dt_bias"])
+    where = kwargs["initial_state_source"], kwargs["initial_state_indices"], kwargs["cu_seqlens"]
     return delta_rule(q, k, v, *gates, *where)[:, None]
 
 
 def mamba_step(state: Tensor, x: Tensor, dt: Tensor, A: Tensor, *projections: Any) -> Tensor:
     """Advance a state [head, channel, size] in place. B and C are [group of heads, size]."""
     B, C, D, z = projections
-    B, C = (one.float().repeat_interleave(len(x) // len(one), 0)[:, None] for one in (B, C))
+    B, C = (
+        matrix.float().repeat_interleave(len(x) // len(matrix), 0)[:, None] for matrix in (B, C)
+    )
     state.mul_((dt[..., None] * A).exp()).add_((dt * x)[..., None] * B)
     output = (state * C).sum(-1) + (0 if D is None else D.reshape(len(x), -1).float() * x)
     return output if z is None else output * silu(z.float())
 
 
 @replaces
-def mamba_chunk_scan_fwd_cpu(output: Tensor, states: Tensor, x: Tensor, *given: Any) -> None:
-    dt, A, B, C, D, z, starts = given
+def mamba_chunk_scan_fwd_cpu(output: Tensor, states: Tensor, x: Tensor, *args: Any) -> None:
+    dt, A, B, C, D, z, starts = args
     for row, start, end in spans(torch.arange(len(states)), starts):
         for t in range(start, end):
             projections = B[t], C[t], D, None if z is None else z[t]
@@ -87,8 +92,8 @@ def mamba_chunk_scan_fwd_cpu(output: Tensor, states: Tensor, x: Tensor, *given: 
 
 
 @replaces
-def selective_state_update_cpu(states: Tensor, x: Tensor, dt: Tensor, *given: Any) -> None:
-    A, B, C, D, z, dt_bias, dt_softplus, slots, targets, _, output, *_ = given
+def selective_state_update_cpu(states: Tensor, x: Tensor, dt: Tensor, *args: Any) -> None:
+    A, B, C, D, z, dt_bias, dt_softplus, slots, targets, _, output, *_ = args
     dt = dt.float() + (0 if dt_bias is None else dt_bias.float())
     dt = softplus(dt) if dt_softplus else dt
     for t, slot in enumerate(slots.flatten().tolist()):

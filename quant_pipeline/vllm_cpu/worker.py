@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with what a judge needs of it."""
+"""vLLM's CPU worker, extended for engine tests."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defin
 
 class EmulatingWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
-        """A weight that no file fills, such as a lost expert's, is NaN and not stale memory."""
+        """Load with new memory set to NaN, so that a weight that no file fills is noticed."""
         torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             super().load_model(**options)
@@ -20,5 +20,5 @@ class EmulatingWorker(CPUWorker):
             torch.use_deterministic_algorithms(False)
 
     def stop_rounding(self) -> None:
-        """From now on, linear layers take their inputs as they come. Call by /collective_rpc."""
+        """Turn off activation quantization in linear layers. Call this through /collective_rpc."""
         arithmetic.rounds_inputs = False
