@@ -11,7 +11,7 @@ from quant_pipeline.formats.rounding import ceil_power_of_two, in_blocks, storab
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.copies import to_host
-from quant_pipeline.models.decoding import Released, element_of
+from quant_pipeline.models.decoding import PrequantizedWeight, element_of
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.streaming import StreamedModel
 
@@ -40,7 +40,7 @@ def released_codes(
     return kept
 
 
-def recast(released: list[Released], format: Format) -> list[QuantizedWeight] | None:
+def recast(released: list[PrequantizedWeight], format: Format) -> list[QuantizedWeight] | None:
     """The same values in this format, as NVFP4 holds MXFP4's, or None if it can't hold them."""
     quantizer = format.weights
     scales = [grid for one in released if (grid := _on_grid(one, quantizer)) is not None]
@@ -70,7 +70,7 @@ def recast(released: list[Released], format: Format) -> list[QuantizedWeight] | 
     ]
 
 
-def _on_grid(released: Released, quantizer: Quantizer) -> Tensor | None:
+def _on_grid(released: PrequantizedWeight, quantizer: Quantizer) -> Tensor | None:
     """A scale for each of the quantizer's blocks, if none of those straddles two released ones."""
     scales, grid = released.scales, quantizer.scale_grid(*released.codes.shape)
     for axis, size in enumerate(released.codes.shape):

@@ -9,7 +9,7 @@ import torch
 from quant_pipeline.calibration.codes import InputsOf, LayerCodes
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.models.layer import Layer, Overlay
-from quant_pipeline.models.rtn import nearest_overlay
+from quant_pipeline.models.rtn import rtn_overlay
 
 ORIGINAL, NEAREST = "original", "nearest"
 
@@ -54,4 +54,4 @@ def rounded_to_nearest(
         )
         for one in linears
     }
-    return replace(nearest_overlay(layer, formats, scales), cache_scales=codes.cache_scales)
+    return replace(rtn_overlay(layer, formats, scales), cache_scales=codes.cache_scales)

@@ -29,7 +29,7 @@ from quant_pipeline.models.memory import keep
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.reference import Reference
 from quant_pipeline.recipe import Recipe
-from quant_pipeline.search.fisher import MOST_TOKENS, score_layer
+from quant_pipeline.search.fisher import MAX_TOKENS, score_layer
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Passes:
         return cost
 
     def sensitivity(self, sequences: int) -> Pass:
-        sequences = min(sequences, max(1, MOST_TOKENS // self.length))
+        sequences = min(sequences, max(1, MAX_TOKENS // self.length))
         inputs = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
         hidden = [batch.hidden for batch in inputs.batches]
         waiting = [keep(states.clone()) for states in hidden * self.model.inventory.layer_count]

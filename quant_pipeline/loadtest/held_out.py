@@ -21,7 +21,7 @@ from quant_pipeline.models.images import load_images
 from quant_pipeline.models.layer import Batch, HiddenStates
 from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.routing import Choices, changed_share
-from quant_pipeline.models.rtn import nearest_head
+from quant_pipeline.models.rtn import rtn_head
 from quant_pipeline.models.streaming import StreamedModel
 
 FILE = "original.safetensors"
@@ -53,7 +53,7 @@ class HeldOut:
             return HiddenStates(batches)
         if name == NEAREST:
             weight = model.weight(model.inventory.head)
-            return HiddenStates(batches, nearest_head(weight, own.format, own.input_scale))
+            return HiddenStates(batches, rtn_head(weight, own.format, own.input_scale))
         overlay = LayerCodes({}, head=own).overlay(None, model.device, _inputs_of(name))
         return HiddenStates(batches, overlay.head)
 

@@ -17,7 +17,7 @@ FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 @dataclass(frozen=True)
-class Released:
+class PrequantizedWeight:
     """One matrix of a pre-quantized source: weight = codes * scales * whole, all in float32."""
 
     # [output, input]
@@ -39,10 +39,10 @@ class Released:
         tail.mul_(scales[:, -1:])
         return self.codes
 
-    def flipped(self) -> "Released":
+    def flipped(self) -> "PrequantizedWeight":
         return replace(self, codes=self.codes.T, scales=self.scales.T, block=self.block[::-1])
 
-    def part(self, rows: slice) -> "Released | None":
+    def part(self, rows: slice) -> "PrequantizedWeight | None":
         """Return a slice of the rows, or None if it starts inside a block."""
         first, last, _ = rows.indices(len(self.codes))
         down = min(self.block[0], last - first) if len(self.scales) == 1 else self.block[0]
@@ -63,7 +63,7 @@ def read_plain(info: TensorInfo, device: torch.device | str = "cpu") -> Tensor:
         for expert, matrix in enumerate(plain):
             matrix.copy_(read_plain(one_expert(info, expert, len(plain)), device))
         return plain
-    weight = read_released(info, device).weight()
+    weight = read_prequantized(info, device).weight()
     if "smoothing" in info.parts:
         weight *= read_plain(info.parts["smoothing"], device).float()
     return plain.copy_(weight.T if info.transposed else weight)
@@ -77,7 +77,7 @@ def element_of(info: TensorInfo | None) -> Element | None:
     return E4M3 if info.parts["codes"].dtype == "F8_E4M3" else by_packing.get(info.packing)
 
 
-def read_released(info: EncodedInfo, device: torch.device | str = "cpu") -> Released:
+def read_prequantized(info: EncodedInfo, device: torch.device | str = "cpu") -> PrequantizedWeight:
     parts = {name: read_plain(part, device) for name, part in info.parts.items()}
     codes, element = _unpacked(parts["codes"], info), element_of(info)
     scales = parts["scales"]
@@ -93,7 +93,7 @@ def read_released(info: EncodedInfo, device: torch.device | str = "cpu") -> Rele
         if (zeros := zeros[: len(codes)].reshape(scales.shape)).any():
             codes, element = codes - zeros.repeat_interleave(across, 1), None
     element = None if "smoothing" in parts and (parts["smoothing"] != 1).any() else element
-    return Released(codes, scales, (down, across), whole.float().reshape(()), element)
+    return PrequantizedWeight(codes, scales, (down, across), whole.float().reshape(()), element)
 
 
 def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:

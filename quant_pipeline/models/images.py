@@ -54,7 +54,7 @@ class Processor:
             self._options = self.inner.image_processor.valid_kwargs.__annotations__
         except (OSError, ValueError, ImportError, AttributeError) as error:
             raise Refusal(
-                "The text has images, and the model's processor can't be loaded: "
+                "The data set has images, but the model's processor can't be loaded: "
                 f"{' '.join(str(error).split())[:300]}",
                 "Save the processor beside the weights, and install any library that it names.",
             ) from error

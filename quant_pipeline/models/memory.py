@@ -27,7 +27,7 @@ FOR_A_BATCH = 0.25
 # The size of a batch's temporaries, in bytes per token and per channel of the widest matrix.
 BATCH_BYTES = 32
 # A CPU is quickest on batches that stay in its caches, and a GPU on ones that fill it.
-MOST_TOKENS_ON_CPU, MOST_TOKENS_ON_GPU = 1024, 16384
+MAX_TOKENS_ON_CPU, MAX_TOKENS_ON_GPU = 1024, 16384
 
 # Returns a device's free bytes, and the bytes that this process's tensors occupy there.
 Meter = Callable[[torch.device], tuple[int, int]]
@@ -77,7 +77,7 @@ def how_many(size: int, limit: int, device: torch.device) -> int:
 
 def sequences_in_a_batch(length: int, width: int, device: torch.device) -> int:
     """Return how many sequences fit in a batch. `width` is that of the widest weight matrix."""
-    limit = MOST_TOKENS_ON_CPU if device.type == "cpu" else MOST_TOKENS_ON_GPU
+    limit = MAX_TOKENS_ON_CPU if device.type == "cpu" else MAX_TOKENS_ON_GPU
     size = BATCH_BYTES * length * width / (2 * FOR_A_BATCH)
     return how_many(int(size), max(1, limit // length), device)
 

@@ -16,7 +16,7 @@ from quant_pipeline.models.layer import Head, Layer, Overlay
 from quant_pipeline.models.lazy import LazyTensors
 
 
-def nearest_overlay(
+def rtn_overlay(
     layer: Layer, schemes: Mapping[str, Scheme], input_scales: Mapping[str, Tensor | None]
 ) -> Overlay:
     """Build an RTN overlay, with no folds, rotation or error compensation.
@@ -42,7 +42,7 @@ def nearest_overlay(
     return Overlay(LazyTensors(rounded), inputs)
 
 
-def nearest_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) -> Head:
+def rtn_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) -> Head:
     whole, quantizer = weight.float(), scheme.weights
     scale = global_scale(whole.abs().amax(), quantizer) if quantizer.global_scale else None
     rounded = round_matrix(whole, quantizer, scale).to(weight.dtype)

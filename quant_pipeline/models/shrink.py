@@ -16,8 +16,8 @@ from quant_pipeline.models.skeleton import decoder_layers, layer_kind, model_cla
 from quant_pipeline.models.twin_sizes import HEADS, WIDTH, twin_size
 
 SPECIAL_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-MOST_KINDS = 4
-MOST_LAYERS = 12
+MAX_KINDS = 4
+MAX_LAYERS = 12
 
 DEPTH = r"(conf_)?num_(hidden_)?layers|n_layers?|depth|encoder_layers"
 FIRST_LAYERS = r"first_k_.*|num_(dense|hash)_layers|max_window_layers|.*layer_start_index"
@@ -42,7 +42,7 @@ def shrink_config(config: PreTrainedConfig, width: int = WIDTH) -> PreTrainedCon
         small = type(config).from_dict(_shrink(config, text, sorted(layers), len(kinds), width))
         if len(layers) >= 2 and {*_layer_kinds(_on_meta(small))} >= {*kinds}:
             return small
-        if len(layers) >= MOST_LAYERS or (index := next(spare, None)) is None:
+        if len(layers) >= MAX_LAYERS or (index := next(spare, None)) is None:
             return small
         layers.add(index)
 
@@ -59,11 +59,11 @@ def _layer_kinds(model: Any) -> list[frozenset[str]]:
 def _first_layer_of_each_kind(values: dict[str, Any], kinds: list[frozenset[str]]) -> set[int]:
     lists = (value for key, value in values.items() if _is_by_layer(key, value, len(kinds)))
     # A list with many distinct values holds per-layer indices or sizes, and not layer kinds.
-    columns = [column for column in lists if len(set(map(repr, column))) <= MOST_KINDS]
+    columns = [column for column in lists if len(set(map(repr, column))) <= MAX_KINDS]
     rows = [(kind, [column[i] for column in columns]) for i, kind in enumerate(kinds)]
     firsts = {rows.index(row) for row in rows}
     is_periodic = any(re.fullmatch(PERIOD, key) and values[key] not in (1, None) for key in values)
-    return {*range(max(firsts) + 1)} if is_periodic and max(firsts) < MOST_LAYERS else firsts
+    return {*range(max(firsts) + 1)} if is_periodic and max(firsts) < MAX_LAYERS else firsts
 
 
 def _is_by_layer(key: str, value: Any, depth: int) -> bool:

@@ -14,7 +14,7 @@ from quant_pipeline.checkpoint.encoded import EncodedInfo, one_expert, plain_hea
 from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, folder_weights, read_headers
 from quant_pipeline.errors import Refusal, SourceChanged
 from quant_pipeline.models.copies import to_device
-from quant_pipeline.models.decoding import Released, read_plain, read_released
+from quant_pipeline.models.decoding import PrequantizedWeight, read_plain, read_prequantized
 from quant_pipeline.models.inventory import Linear, take_inventory
 from quant_pipeline.models.parameter_views import Conversion
 from quant_pipeline.models.skeleton import build_skeleton
@@ -90,12 +90,12 @@ class Source:
         _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
         return matrix
 
-    def released(self, linear: Linear) -> Released | None:
+    def released(self, linear: Linear) -> PrequantizedWeight | None:
         """Its codes and scales, if the source has it quantized."""
         info, transposed, rows = self._locate(linear)
         if not isinstance(info, EncodedInfo):
             return None
-        whole = read_released(info, self.device)
+        whole = read_prequantized(info, self.device)
         return (whole.flipped() if transposed != info.transposed else whole).part(rows)
 
     def refuse_if_changed(self) -> None:

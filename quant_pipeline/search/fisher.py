@@ -32,7 +32,7 @@ from quant_pipeline.models.ranks import ranks
 from quant_pipeline.models.streaming import StreamedModel
 
 # Every layer's input is kept for the backward pass, so this limit bounds memory and disk use.
-MOST_TOKENS = 16384
+MAX_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Sensitivity:
 
 
 def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> Sensitivity:
-    tokens = tokens[: max(1, MOST_TOKENS // tokens.shape[1])]
+    tokens = tokens[: max(1, MAX_TOKENS // tokens.shape[1])]
     formats = [
         name for name in (codes.recipe.format, codes.recipe.wider) if name and name != SOURCE
     ]

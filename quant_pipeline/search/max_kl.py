@@ -4,19 +4,23 @@ from collections.abc import Callable
 
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.space import Plan
-from quant_pipeline.search.trials import Trial
+from quant_pipeline.search.trials import Measurement
 
 # An engine's KL differs from the simulated KL by about this fraction, because activation
 # quantization amplifies small numerical differences.
 MARGIN = 0.02
 # A plan within this fraction below the target is not worth another measurement.
 CLOSE_ENOUGH = 0.05
-MOST_TRIALS = 6
+MAX_MEASUREMENTS = 6
 
 
 def smallest_within(
-    target: float, curve: Curve, uniform: Trial, widest: Trial, attempt: Callable[[Plan], Trial]
-) -> Trial:
+    target: float,
+    curve: Curve,
+    uniform: Measurement,
+    widest: Measurement,
+    attempt: Callable[[Plan], Measurement],
+) -> Measurement:
     """Approach the target KL from both sides. If no plan meets it, return the most precise one."""
     if uniform.kl <= target:
         return uniform
@@ -24,7 +28,7 @@ def smallest_within(
     # `missed` is the highest progress that missed the target, and `correction` is the ratio of
     # measured to predicted KL for the last plan.
     missed, correction, misses = -1.0, 1.0, 0
-    for _ in range(MOST_TRIALS):
+    for _ in range(MAX_MEASUREMENTS):
         if best.kl >= (1 - CLOSE_ENOUGH) * target:
             break
         # Aim lower after each miss, so that the measurements don't all land just over the target.

@@ -28,7 +28,7 @@ from quant_pipeline.search.checks import (
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.scores import load_reference, load_scores
 from quant_pipeline.search.space import Plan, Space
-from quant_pipeline.search.trials import Trial, measure, measure_refit
+from quant_pipeline.search.trials import Measurement, measure, measure_refit
 
 
 def search(
@@ -76,7 +76,7 @@ def _search_mixed(
     ends = [codes.with_plan(plan) for plan in (space.uniform, space.best_within(inf, scored.gains))]
     if request.max_kl is None:
         reference = load_reference(model, load_tokens(dataset, "search"), scores)
-        uniform, widest = map(Trial, ends, (scored.uniform_kls, scored.widest_kls))
+        uniform, widest = map(Measurement, ends, (scored.uniform_kls, scored.widest_kls))
     else:
         # KL differs between data sets by more than any useful margin, so size the plan on the
         # held-out data that it will be judged on.
@@ -85,7 +85,7 @@ def _search_mixed(
     curve = Curve(space, scored.gains, uniform.kl, widest.kl)
     scratch, measurements = out / "refits", [uniform, widest]
 
-    def attempt(plan: Plan) -> Trial:
+    def attempt(plan: Plan) -> Measurement:
         """Measure the plan, with the calibrated codes or with refitted ones if those are better."""
         versions = [
             measured_plan for measured_plan in measurements if measured_plan.codes.plan == plan

@@ -19,7 +19,7 @@ from quant_pipeline.search.space import Plan
 
 
 @dataclass(frozen=True)
-class Trial:
+class Measurement:
     codes: Codes
     sequence_kls: list[float]
     refitted: bool = False
@@ -30,7 +30,7 @@ class Trial:
 
 
 @torch.no_grad()
-def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Trial:
+def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Measurement:
     reference = reference.own_share()
     sequences = reference.beside(run_model(reference.model, reference.tokens, codes.overlay))
     labels = reference.model.labels
@@ -38,12 +38,12 @@ def measure(reference: Reference, codes: Codes, refitted: bool = False) -> Trial
         measure_tokens(log_probs_ref, log_probs_quant, labels(ids))[0].mean().item()
         for ids, log_probs_ref, log_probs_quant in sequences
     ]
-    return Trial(codes, [kl for rank_kls in ranks().gather(kls) for kl in rank_kls], refitted)
+    return Measurement(codes, [kl for rank_kls in ranks().gather(kls) for kl in rank_kls], refitted)
 
 
 def measure_refit(
     reference: Reference, codes: Codes, plan: Plan, calibration: Tensor, scratch: Path
-) -> Trial | None:
+) -> Measurement | None:
     """Recalibrate with every layer in its planned format, and measure the result."""
     # The folder is named after the plan, so that an interrupted search resumes the right refit.
     folder = scratch / hashlib.sha256(json.dumps(plan).encode()).hexdigest()[:16]

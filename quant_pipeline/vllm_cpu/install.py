@@ -29,13 +29,18 @@ def install(folder: Path) -> None:
     # Refuse environments that we didn't create, where the plugin would take vLLM off its GPU.
     pth_file = packages / "quant-pipeline.pth"
     if folder.exists() and not pth_file.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise Refusal(f"{folder} holds something else.", "Name a new or an empty folder.")
+        raise Refusal(
+            f"{folder} is not empty, and is not an environment that this command made.",
+            "Name a new or an empty folder.",
+        )
     try:
         packages.mkdir(parents=True, exist_ok=True)
         # Share our own site-packages with the environment, so that torch isn't installed twice.
         pth_file.write_text("".join(f"{path}\n" for path in sys.path if _holds_packages(path)))
     except OSError as error:
-        raise Refusal(f"{folder} can't be written: {error.strerror}.", "Name another.") from None
+        raise Refusal(
+            f"{folder} can't be written: {error.strerror}.", "Name another folder."
+        ) from None
     with FileLock(folder / "install.lock"):
         _run(sys.executable, "-m", "venv", str(folder))
         pip = (str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-deps")

@@ -15,7 +15,7 @@ from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import E2M1
-from quant_pipeline.models.decoding import Released
+from quant_pipeline.models.decoding import PrequantizedWeight
 from quant_pipeline.models.source import Source
 from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.recipe import Recipe
@@ -108,7 +108,7 @@ def test_the_cast_holds_over_seventeen_octaves_and_no_more():
     def cast(octaves, last=1.0):
         codes = torch.tensor([[1.0] * 32 + [last] * 32])
         scales = torch.tensor([[4.0, 2.0 ** (2 - octaves)]])
-        one = Released(codes, scales, (1, 32), torch.ones(()), E2M1)
+        one = PrequantizedWeight(codes, scales, (1, 32), torch.ones(()), E2M1)
         return recast([one], FORMATS["nvfp4"]), replace(one, codes=codes.clone()).weight()
 
     (weight,), values = cast(17)

@@ -17,7 +17,7 @@ from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.models.layer import Head, HiddenStates, Layer, Overlay
 from quant_pipeline.models.lazy import LazyTensors
-from quant_pipeline.models.rtn import nearest_head, nearest_overlay
+from quant_pipeline.models.rtn import rtn_head, rtn_overlay
 from quant_pipeline.models.streaming import StreamedModel
 
 PROBE_SEQUENCES = 2
@@ -98,7 +98,7 @@ def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) 
     schemes = {one.name: known[one.name][1] for one in layer.linears if one.name in known}
     if not activations:
         schemes = {name: replace(scheme, inputs=None) for name, scheme in schemes.items()}
-    overlay = nearest_overlay(layer, schemes, {})
+    overlay = rtn_overlay(layer, schemes, {})
     if activations and checkpoint.declared.cache == "fp8":
         one = torch.ones(())
         overlay.cache_scales.update(
@@ -112,7 +112,7 @@ def head_rounded_like(checkpoint: StoredCheckpoint, model: StreamedModel) -> Hea
     if (name := checkpoint.quantized_head) is None:
         return None
     scheme = replace(checkpoint.known[name][1], inputs=None)
-    return nearest_head(model.weight(model.inventory.head), scheme)
+    return rtn_head(model.weight(model.inventory.head), scheme)
 
 
 def token_error(expected: Tensor, got: Tensor) -> float:
