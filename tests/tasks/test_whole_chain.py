@@ -65,13 +65,16 @@ def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tas
 
 def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, tasks, tmp_path):
     asked = ["--task", "letters,next_letter", "--answers", 4, "--answer-tokens", 8]
-    failed = run(*asked, "--min-recovery", "99%")
+    # A promotion overrides the task whose six items decide nothing, and never the one that fails.
+    failed = run(*asked, "--min-recovery", "99%", "--promote")
     assert failed["status"] == "failed" and not failed["checkpoints"]
     assert [one["rule"] for one in failed["findings"] if one["severity"] == "error"] == [
         "task-recovery"
     ]
 
-    passed = run(*asked, "--min-recovery", "50%")
+    passed = run(*asked, "--min-recovery", "50%", "--promote")
+    undecided = [one["subject"] for one in passed["findings"] if one["rule"] == "too-few-items"]
+    assert undecided == ["next_letter"]
     assert passed["status"] == "published" and passed["tasks"] == failed["tasks"]
     assert len(Store().keys("original_tasks")) == len(Store().keys("checkpoint_tasks")) == 1
     letters, checkpoint = (
