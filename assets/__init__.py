@@ -1,1 +1,1 @@
-"""The Dagster graph."""
+"""The Dagster assets, with their job, sensors and schedule."""

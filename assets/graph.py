@@ -18,10 +18,11 @@ from quant_pipeline.store.artifacts import Store
 
 @stage_asset()
 def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
-    """Calibration and held-out tokens, once the request has been rehearsed.
+    """The tokenized calibration data and held-out data.
 
-    Pins the model's revision and freezes the request. Before any weights are fetched, the whole
-    chain runs on a small random twin of the model. The formats share one set of tokens.
+    This step pins the model's revision and freezes the request. Before any weights are fetched,
+    it rehearses the whole pipeline on a small random twin of the model. All formats share the
+    same tokens.
     """
     yield from run_stage(context, prepare_dataset, _describe_dataset)
 
@@ -30,26 +31,27 @@ def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
 def calibrated_model(context: dg.AssetExecutionContext) -> Events:
     """Codes and scales for each linear layer, fitted one decoder layer at a time.
 
-    With a budget it also holds those of the wider format. An interrupted run resumes from its
-    last finished layer.
+    With `bits` or `max_kl`, each layer is also quantized to the higher-precision format. An
+    interrupted run resumes from its last finished layer.
     """
     yield from run_stage(context, calibrate_model, _describe_calibration)
 
 
 @stage_asset(after=calibrated_model)
 def mixed_precision_search(context: dg.AssetExecutionContext) -> Events:
-    """A format for each group of fused layers, within the budget, and the final codes.
+    """The format chosen for each group of fused layers within the budget, and the final codes.
 
-    With neither `bits` nor `max_kl` the plan is uniform. Another budget reuses the scores.
+    Without `bits` or `max_kl` there is nothing to search. A run with a different budget reuses
+    the layers' sensitivity scores.
     """
     yield from run_stage(context, search_plan, _describe_search)
 
 
 @stage_asset(after=mixed_precision_search)
 def exported_checkpoint(context: dg.AssetExecutionContext) -> Events:
-    """The packed files, in each layout that the chosen engines read. Not yet published.
+    """The packed checkpoint in each layout that the chosen engines read, before it is published.
 
-    Export only repacks the final codes, so what was measured is what ships.
+    Export only packs the final codes, so the files hold exactly the weights that were measured.
     """
     yield from run_stage(context, export_checkpoint, _describe_export)
 
@@ -58,8 +60,8 @@ def exported_checkpoint(context: dg.AssetExecutionContext) -> Events:
 def engine_load_test(context: dg.AssetExecutionContext) -> Events:
     """Each engine's verdict on the export. If every check passes, the checkpoint is published.
 
-    `ran`: the engine generated text and agreed with the reference. `contract`: the files meet
-    the engine's known rules, but it isn't configured here and didn't run.
+    `ran` means that the engine generated text and agreed with the reference. `contract` means that
+    the files meet the engine's known rules, but the engine isn't configured here and didn't run.
     """
     yield from run_stage(context, load_test_and_publish, describe_result)
 

@@ -1,9 +1,12 @@
-"""The one job that the UI, the command line, the sensor and backfills all run."""
+"""The job that materializes the five assets, and helpers for its run config."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import dagster as dg
+
+from quant_pipeline.request import Options, flag
 
 GROUP = "quantization"
 
@@ -17,12 +20,20 @@ quantize_job = dg.define_asset_job(
 
 
 def run_config(options: Mapping[str, Any], revision: str | None = None) -> dict[str, Any]:
-    """Run config that sets these options, and leaves the rest to the watch list and defaults."""
+    """Build run config for these options. The others come from the watch list or the defaults."""
     values = {**options, "revision": revision}
     given = {name: value for name, value in values.items() if value is not None}
     return {"resources": {"options": {"config": given}}}
 
 
+def run_config_hint(message: str) -> str:
+    """Return a sentence that gives the run config key of each flag in `message`, if it has any."""
+    keys = {flag(name): name for name in Options.model_fields} | {"--no-fold": "fold: false"}
+    words = dict.fromkeys(re.findall(r"[\w-]+", message))
+    pairs = [f"{word} is `{keys[word]}`" for word in words if word in keys]
+    return f"In run config, {' and '.join(pairs)}." if pairs else ""
+
+
 def console_level(level: str) -> dict[str, Any]:
-    """Run config that keeps lesser events off the terminal. The history has them all."""
+    """Build run config that prints only events of `level` or above. The history keeps them all."""
     return {"loggers": {"console": {"config": {"log_level": level}}}}

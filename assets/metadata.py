@@ -1,4 +1,4 @@
-"""Findings and facts, as Dagster shows them. Users' text is never passed as Markdown."""
+"""Converts findings and facts to Dagster metadata. Users' text is never passed as Markdown."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -12,11 +12,11 @@ from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.reports import build_plots
 from quant_pipeline.store.artifacts import Artifact, Store
 
-# The entry of a materialization's metadata that the next step continues from.
+# The metadata key under which a materialization stores the chain for the next step.
 CHAIN = "chain"
 MAX_ROWS = 100
-# Dagster knows only a pass, an error and a warning. A check with any other verdict is not reported,
-# which it shows as skipped.
+# Dagster can show only a pass, an error or a warning. A check with any other status is not
+# reported, and Dagster shows it as skipped.
 DESCRIPTIONS = {
     "passed": None,
     "failed": None,
@@ -25,20 +25,20 @@ DESCRIPTIONS = {
 }
 
 
-def check_result(name: str, verdict: Verdict, findings: list[Finding]) -> dg.AssetCheckResult:
+def check_result(name: str, status: Verdict, findings: list[Finding]) -> dg.AssetCheckResult:
     worst_first = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
     rows = [asdict(finding) for finding in worst_first]
     return dg.AssetCheckResult(
         check_name=name,
-        passed=verdict == "passed",
-        severity=dg.AssetCheckSeverity["ERROR" if verdict in ("passed", "failed") else "WARN"],
-        description=DESCRIPTIONS[verdict],
+        passed=status == "passed",
+        severity=dg.AssetCheckSeverity["ERROR" if status in ("passed", "failed") else "WARN"],
+        description=DESCRIPTIONS[status],
         metadata={"findings": table(rows)} if findings else {},
     )
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue:
-    """The rows have the same keys, and may hold None."""
+    """Build a table from rows that all have the same keys. A value may be None."""
     records = [dg.TableRecord(row) for row in rows[:MAX_ROWS]]
     return dg.MetadataValue.table(records, dg.TableSchema(list(map(dg.TableColumn, rows[0]))))
 
@@ -57,11 +57,11 @@ def provenance(
 
 
 def plots(store: Store, chain: Chain) -> dict[str, Any]:
-    drawn = build_plots(store, chain).outcome.facts
-    return {f"plot/{name}": dg.MetadataValue.md(picture) for name, picture in drawn.items()}
+    pictures = build_plots(store, chain).outcome.facts
+    return {f"plot/{name}": dg.MetadataValue.md(picture) for name, picture in pictures.items()}
 
 
 def figures(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """The facts that are a single value. Dagster plots the numbers across materializations."""
-    single = {name: value for name, value in facts.items() if isinstance(value, int | float | str)}
-    return {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in single.items()}
+    """Return the scalar facts, with floats rounded. Dagster plots numbers over materializations."""
+    scalars = {name: value for name, value in facts.items() if isinstance(value, int | float | str)}
+    return {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in scalars.items()}

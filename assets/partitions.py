@@ -24,7 +24,7 @@ def partition_key(model: str, format: str) -> dg.MultiPartitionKey:
 
 
 def parse_partition(key: str) -> tuple[str, str]:
-    """The model and format of a key such as `fp8|org/model`."""
+    """Return the model and format of a key such as `fp8|org/model`."""
     format, model = key.split("|", 1)
     return model, format
 

@@ -1,4 +1,4 @@
-"""Puts a long step's progress in the run's log, where no bar can be drawn."""
+"""Writes a long step's progress to the run's log, which can't show a progress bar."""
 
 import tempfile
 import time
@@ -10,23 +10,27 @@ from quant_pipeline.context import set_to
 from quant_pipeline.process.periodic import repeating
 from quant_pipeline.progress import duration, note_file, noted_progress
 
-LOOK_SECONDS, SAY_SECONDS = 1, 20
+POLL_SECONDS, LOG_SECONDS = 1, 20
 
 
 @contextmanager
 def logging_progress(log: Callable[[str], object]) -> Iterator[None]:
-    started = said = time.monotonic()
-    last = ""
+    """Log a line when the activity changes, and every LOG_SECONDS while it stays the same."""
+    started = logged_at = time.monotonic()
+    last_activity = ""
 
-    def look() -> None:
-        nonlocal said, last
+    def poll() -> None:
+        nonlocal logged_at, last_activity
         now = time.monotonic()
-        activity, line = noted_progress(file) or (last, f"Working, for {duration(now - started)}.")
-        if activity != last or now - said >= SAY_SECONDS:
-            said, last = now, activity
+        activity, line = noted_progress(file) or (
+            last_activity,
+            f"Working, for {duration(now - started)}.",
+        )
+        if activity != last_activity or now - logged_at >= LOG_SECONDS:
+            logged_at, last_activity = now, activity
             log(line)
 
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "progress")
-        with set_to(note_file, file), repeating(look, LOOK_SECONDS, "Logging progress"):
+        with set_to(note_file, file), repeating(poll, POLL_SECONDS, "Logging progress"):
             yield

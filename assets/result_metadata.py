@@ -1,4 +1,4 @@
-"""What `engine_load_test` shows: first the result in words, then the formats side by side."""
+"""Builds the metadata of `engine_load_test`: the result, then a comparison of the formats."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def describe_result(store: Store, chain: Chain) -> dict[str, Any]:
     metadata |= _comparison(store, result.model) | plots(store, chain)
     for name, levels in result.load.items():
         metadata[f"load/{name}"] = table(levels)
-    # For programs, and for Dagster's plots over time.
+    # These plain values are for programs and for Dagster's plots over time.
     metadata |= {"published": bool(result.checkpoints) and not result.trial, "trial": result.trial}
     metadata |= figures(headline_numbers(facts))
     return metadata | {f"verdict/{name}": verdict for name, verdict in result.engines.items()}
@@ -37,7 +37,7 @@ def describe_result(store: Store, chain: Chain) -> dict[str, Any]:
 def _headline(result: Result) -> dict[str, Any]:
     status = "Trial: the published pointer did not move" if result.trial else result.status.title()
     warnings = sum(finding.severity == "warning" for finding in result.findings)
-    # A path is shown with a button that copies it.
+    # Dagster shows a path value with a copy button.
     copyable = {
         **{f"Checkpoint, {layout}": place for layout, place in result.checkpoints.items()},
         **({"Released to": result.output} if result.output else {}),
@@ -54,8 +54,10 @@ def _headline(result: Result) -> dict[str, Any]:
 
 
 def _comparison(store: Store, model: str) -> dict[str, Any]:
-    """Of what is published by now, so that a backfill's last run has every format."""
-    entries = [one for one in published_entries(store, model) if {"bytes", "kl"} <= one.keys()]
+    """Compare the formats that are published so far. A backfill's last run shows them all."""
+    entries = [
+        entry for entry in published_entries(store, model) if {"bytes", "kl"} <= entry.keys()
+    ]
     if len(entries) < 2:
         return {}
     points = [(entry["format"], entry["bytes"], entry["kl"]) for entry in entries]

@@ -1,4 +1,4 @@
-"""What the five assets share: how they are declared, and how a stage's result is reported."""
+"""Declares an asset for a stage, runs the stage, and reports its result to Dagster."""
 
 import inspect
 import os
@@ -13,8 +13,7 @@ import dagster as dg
 import psutil
 
 from quant_pipeline import rules
-from quant_pipeline.assets.config_keys import with_config_keys
-from quant_pipeline.assets.jobs import GROUP, quantize_job
+from quant_pipeline.assets.jobs import GROUP, run_config_hint
 from quant_pipeline.assets.metadata import DESCRIPTIONS, check_result, provenance
 from quant_pipeline.assets.outcomes import TRIAL, TYPED_TAG, forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
@@ -26,11 +25,7 @@ from quant_pipeline.findings import Outcome
 from quant_pipeline.hub.fetch import left_behind
 from quant_pipeline.progress import announce
 from quant_pipeline.report.verdicts import findings_of_check, verdict_of
-from quant_pipeline.resources.dagster_private import (
-    allow_unreported_checks,
-    list_under_job,
-    withdraw_unreported_checks,
-)
+from quant_pipeline.resources.dagster_private import allow_unreported_checks
 from quant_pipeline.resources.gpu import POOL
 from quant_pipeline.result import Status
 from quant_pipeline.stages.chain import Chain
@@ -41,11 +36,10 @@ from quant_pipeline.store.artifacts import Artifact, Store
 
 Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
 Stage = Callable[[Services, Chain], list[Artifact]]
-# An asset's metadata, from the chain as its stage left it.
+# Builds an asset's metadata from the chain, after the asset's stage has run.
 Describe = Callable[[Store, Chain], dict[str, Any]]
-Reword = Callable[[str], str]
 # A training run's folder may hold thousands of files.
-MOST_NAMED = 200
+MAX_FILES_LISTED = 200
 
 
 def stage_asset(
@@ -55,7 +49,7 @@ def stage_asset(
 
     def declare(body: Callable[..., Events]) -> dg.AssetsDefinition:
         with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
-            # Unpartitioned, a check would let one format's pass hide another's failure.
+            # Checks are partitioned too, or one format's pass would hide another's failure.
             specs = [
                 dg.AssetCheckSpec(
                     name,
@@ -78,7 +72,7 @@ def stage_asset(
             return dg.multi_asset(
                 specs=[asset],
                 check_specs=specs,
-                # Only then may a check go unreported.
+                # Dagster lets a run skip a check only if the asset can be subset.
                 can_subset=True,
                 pool=POOL,
                 required_resource_keys={"options", "store", "hub", "gpu", "engines"},
@@ -91,10 +85,8 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
     """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
     forget_copied_outcome(context)
     allow_unreported_checks()
-    list_under_job(context, quantize_job.name)
-    reword = (lambda text: text) if TYPED_TAG in context.run.tags else with_config_keys
     if not context.selected_asset_keys:
-        yield from _repeat_checks(context, reword)
+        yield from _report_stored_checks(context)
         return
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
@@ -102,41 +94,41 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
             services = _services(context)
             chain = chain_so_far(context, services)
             if context.asset_key.to_user_string() == STEPS[0].asset:
-                _log_left_behind(context, chain)
+                _log_omitted_files(context, chain)
             artifacts = stage(services, chain)
             seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
             chain = chain.extended(artifacts)
             metadata, outcomes = describe(services.store, chain), chain.outcomes(services.store)
     except Refusal as refusal:
-        yield from _refuse(context, type(refusal), reword(refusal.cause), reword(refusal.fix))
-    except Exception:
-        withdraw_unreported_checks(context, [])
-        raise
+        yield from _refuse(context, refusal)
 
     last = artifacts[-1]
-    _record_ending(context, last, reword)
-    # These two only record what happened, and the gates are judged anew each time.
-    made = [each for each in artifacts if each.stage not in ("gates", "delivery")]
-    reused = all(each.reused for each in made)
+    _record_ending(context, last)
+    # The gates and the delivery only record what happened, so they don't count towards reuse.
+    built = [artifact for artifact in artifacts if artifact.stage not in ("gates", "delivery")]
+    reused = all(artifact.reused for artifact in built)
     ending = "failed" if not last.outcome.passed else "reused" if reused else f"{seconds:.0f} s"
     announce(chain.request.format, context.asset_key.to_user_string(), ending)
-    results = [*_check_results(context, chain, outcomes, reword)]
-    if not last.outcome.passed:
-        withdraw_unreported_checks(context, results)
+    results = [*_check_results(context, chain, outcomes)]
     yield dg.MaterializeResult(
-        metadata=metadata | provenance(chain, made[-1], reused, seconds, cpu_seconds),
-        data_version=dg.DataVersion(made[-1].key),
+        metadata=metadata | provenance(chain, built[-1], reused, seconds, cpu_seconds),
+        data_version=dg.DataVersion(built[-1].key),
         check_results=results,
     )
     if not last.outcome.passed and not any(map(_blocks, results)):
         raise dg.Failure("A check that this run didn't select has failed.", allow_retries=False)
 
 
-def _log_left_behind(context: dg.AssetExecutionContext, chain: Chain) -> None:
-    """This is logged and not stored as a finding, since these files are in no stage's key."""
+def _log_omitted_files(context: dg.AssetExecutionContext, chain: Chain) -> None:
+    """Log the source files that the release omits.
+
+    They are in no stage's cache key, so a stored finding about them could go out of date.
+    """
     if names := left_behind(chain.model):
-        more = f", and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-        listed = f"{', '.join(names[:MOST_NAMED])}{more}"
+        more = (
+            f", and {len(names) - MAX_FILES_LISTED} more" if len(names) > MAX_FILES_LISTED else ""
+        )
+        listed = f"{', '.join(names[:MAX_FILES_LISTED])}{more}"
         announce(chain.request.format, "left out of the release", listed)
         context.log.info(f"No loader reads these files, so the release leaves them out: {listed}")
 
@@ -145,68 +137,75 @@ def _blocks(result: dg.AssetCheckResult) -> bool:
     return not result.passed and result.severity == dg.AssetCheckSeverity.ERROR
 
 
-def _repeat_checks(context: dg.AssetExecutionContext, reword: Reword) -> Events:
-    """Checks are made with their asset. Launched alone, they give their stored verdicts."""
+def _report_stored_checks(context: dg.AssetExecutionContext) -> Events:
+    """Report the stored statuses of checks that were launched without their asset."""
     asset = next(iter(context.selected_asset_check_keys)).asset_key
     try:
         chain = latest_chain(context, asset)
         outcomes = chain.outcomes(context.resources.store.open())
     except Refusal as refusal:
-        withdraw_unreported_checks(context, [])
         raise dg.Failure(str(refusal), allow_retries=False) from None
-    yield from _check_results(context, chain, outcomes, reword)
+    yield from _check_results(context, chain, outcomes)
 
 
-def _refuse(context: dg.AssetExecutionContext, kind: type, cause: str, fix: str) -> Events:
-    passing = issubclass(kind, Unavailable)
-    record_outcome(context, None if passing else "refused", f"{cause} {fix}")
-    results = []
-    if not passing and any(key.name == FEASIBLE for key in context.selected_asset_check_keys):
-        reason = rules.REQUEST.error(context.partition_key, cause, fix)
-        results.append(check_result(FEASIBLE, "failed", [reason]))
-    withdraw_unreported_checks(context, results)
-    yield from results
-    # The cause is all that there is to say, so its own traceback is left out.
+def _refuse(context: dg.AssetExecutionContext, refusal: Refusal) -> Events:
+    """Fail the step with a refusal's message. Only a transient error may be retried."""
+    is_transient = isinstance(refusal, Unavailable)
+    cause, fix = refusal.cause, refusal.fix + _hint(context, str(refusal))
+    record_outcome(context, None if is_transient else "refused", f"{cause} {fix}")
+    if not is_transient and FEASIBLE in {key.name for key in context.selected_asset_check_keys}:
+        finding = rules.REQUEST.error(context.partition_key, cause, fix)
+        yield check_result(FEASIBLE, "failed", [finding])
+    # The message explains the refusal fully, so its traceback is left out.
     raise dg.Failure(
-        f"{cause} {fix}", {"cause": cause, "fix": fix}, allow_retries=passing
+        f"{cause} {fix}", {"cause": cause, "fix": fix}, allow_retries=is_transient
     ) from None
 
 
 def _check_results(
-    context: dg.AssetExecutionContext, chain: Chain, outcomes: dict[str, Outcome], reword: Reword
+    context: dg.AssetExecutionContext, chain: Chain, outcomes: dict[str, Outcome]
 ) -> Iterator[dg.AssetCheckResult]:
     for name in sorted(key.name for key in context.selected_asset_check_keys):
-        verdict, findings = (
-            verdict_of(name, chain.request, outcomes),
-            findings_of_check(name, outcomes) or [],
-        )
-        # An engine that merely wasn't there is no cause for a warning, nor for a pass.
-        if verdict in DESCRIPTIONS and (verdict != "unchecked" or findings):
-            reworded = [
-                replace(one, message=reword(one.message), fix=reword(one.fix)) for one in findings
-            ]
-            yield check_result(name, verdict, reworded)
+        status = verdict_of(name, chain.request, outcomes)
+        findings = [
+            replace(finding, fix=finding.fix + _hint(context, f"{finding.message} {finding.fix}"))
+            for finding in findings_of_check(name, outcomes) or []
+        ]
+        # A check that only lacked its engine neither warns nor passes, so it shows as skipped.
+        if status in DESCRIPTIONS and (status != "unchecked" or findings):
+            yield check_result(name, status, findings)
+
+
+def _hint(context: dg.AssetExecutionContext, message: str) -> str:
+    """Return the text to append to a message that names flags, if Dagster launched this run."""
+    hint = "" if TYPED_TAG in context.run.tags else run_config_hint(message)
+    return f" {hint}" if hint else ""
 
 
 def _services(context: dg.AssetExecutionContext) -> Services:
-    given = context.resources
-    return Services(given.store.open(), given.hub, given.gpu, given.engines.launchers())
+    resources = context.resources
+    launchers = resources.engines.launchers()
+    return Services(resources.store.open(), resources.hub, resources.gpu, launchers)
 
 
-def _record_ending(context: dg.AssetExecutionContext, last: Artifact, reword: Reword) -> None:
-    """A stage stops at the first artifact that fails, so only its last can end the run."""
-    if errors := [each for each in last.outcome.findings if each.severity == "error"]:
-        # A failed rehearsal cost seconds, and judges the request rather than a checkpoint.
+def _record_ending(context: dg.AssetExecutionContext, last: Artifact) -> None:
+    """Tag the run with its outcome, if this stage ends the run.
+
+    A stage stops at the first artifact that fails, so only its last artifact matters.
+    """
+    if errors := [finding for finding in last.outcome.findings if finding.severity == "error"]:
+        # A failed rehearsal is a refusal, because it rejects the request before any real work.
         status: Status = "refused" if last.stage == "rehearsal" else "failed"
-        passing = all(error.rule == rules.RESOURCES.id for error in errors)
-        record_outcome(context, None if passing else status, reword(errors[0].message))
+        is_transient = all(error.rule == rules.RESOURCES.id for error in errors)
+        message = errors[0].message + _hint(context, errors[0].message)
+        record_outcome(context, None if is_transient else status, message)
     elif last.stage == "gates":
-        is_trial = any(each.rule == rules.TRIAL.id for each in last.outcome.findings)
+        is_trial = any(finding.rule == rules.TRIAL.id for finding in last.outcome.findings)
         record_outcome(context, TRIAL if is_trial else "published", "No check failed.")
 
 
 def _cpu_seconds() -> float:
-    """Of this process and all below it, such as ranks, which the fork server waits for."""
+    """Return the CPU time of this process and its descendants, such as the fork server's ranks."""
     seconds = sum(os.times()[:4])
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

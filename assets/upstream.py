@@ -1,4 +1,4 @@
-"""Where a step gets its request and its inputs' keys."""
+"""Finds a step's chain: the frozen request and the cache keys of the upstream artifacts."""
 
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from quant_pipeline.stages.services import Services
 
 
 def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain:
-    """The first asset freezes the request. The others continue the chain of the one upstream."""
+    """Start a chain for the first asset, or return the chain that the upstream asset stored."""
     options = context.resources.options
     upstream = next(iter(context.assets_def.asset_deps[context.asset_key]), None)
     if upstream is None:
@@ -25,11 +25,15 @@ def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain
         recorded = context.run.tags.get(RECORDED_TAG, "").split()
         return start_chain(services.hub, model, pinned.revision, format, options.given(), recorded)
 
-    # This run's own comes first, as another may be working on the partition with other options.
-    own = materializations(context.instance, context.run.run_id).get(upstream.to_user_string())
-    chain = Chain.from_json(own[CHAIN]) if own else latest_chain(context, upstream)
+    # Prefer this run's materialization, since another run may be using different options.
+    from_this_run = materializations(context.instance, context.run.run_id).get(
+        upstream.to_user_string()
+    )
+    chain = (
+        Chain.from_json(from_this_run[CHAIN]) if from_this_run else latest_chain(context, upstream)
+    )
     chain.refuse_if_failed(services.store)
-    if not own:
+    if not from_this_run:
         refuse_conflicts(chain.request, options.given(), options.revision)
     return chain
 

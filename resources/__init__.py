@@ -1,1 +1,1 @@
-"""What the assets are given."""
+"""The Dagster resources that the assets use, and the code that depends on Dagster's internals."""

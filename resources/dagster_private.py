@@ -1,4 +1,4 @@
-"""Every use of Dagster that its `@public` API doesn't cover. Review it with each new Dagster."""
+"""Every use of Dagster outside its `@public` API. Review this file when upgrading Dagster."""
 
 import json
 import logging
@@ -6,8 +6,6 @@ from typing import Any
 
 import dagster as dg
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
-from dagster._core.storage.event_log.schema import AssetCheckExecutionsTable
-from dagster._core.storage.runs.schema import RunsTable
 
 POLL_SECONDS = 0.5
 # Capturing a step's output would take the terminal away from the progress bars.
@@ -18,19 +16,22 @@ NO_COMPUTE_LOGS = {
 
 
 def sleep_between_claims() -> None:
-    """A step that waits for a slot would burn a core: Dagster 1.13 sleeps min(0, its interval)."""
+    """Make a step sleep between attempts to claim a pool slot.
+
+    Dagster 1.13 sleeps for min(0, its interval), so a waiting step would use a whole core.
+    """
     InstanceConcurrencyContext.interval_to_next_pending_claim_check = (  # type: ignore[method-assign]
         lambda self: POLL_SECONDS
     )
 
 
 def allow_unreported_checks() -> None:
-    """Dagster warns on standard error of each blocking check that a run had no cause to make."""
+    """Silence Dagster's warning on standard error about each blocking check that a run skips."""
     logging.getLogger("dagster._core.execution.plan.active").setLevel(logging.ERROR)
 
 
 def slot_holders(instance: dg.DagsterInstance) -> set[str]:
-    """The runs that hold or await a slot. The public API can neither see a pool nor free it."""
+    """Return the ids of runs that hold or await a pool slot. No public API reads or frees slots."""
     events = instance.event_log_storage
     return events.get_concurrency_run_ids() if events.supports_global_concurrency_limits else set()
 
@@ -40,68 +41,53 @@ def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
 
 
 def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
-    """Only a run's own process or its launcher is meant to end it, and a dead run has neither."""
+    """Mark a dead run as failed. Normally only the run's process or its launcher does that."""
     instance.report_run_failed(run, message)
 
 
-def write_note(instance: dg.DagsterInstance, key: str, note: Any) -> None:
-    """Not a run tag: writing one rewrites the whole run, and would race with a step's own tags."""
-    instance.daemon_cursor_storage.set_cursor_values({key: json.dumps(note)})
+def write_value(instance: dg.DagsterInstance, key: str, value: Any) -> None:
+    """Store a JSON value in the instance's key-value storage.
+
+    A run tag won't do: writing one rewrites the whole run, and would race with the step's tags.
+    """
+    instance.daemon_cursor_storage.set_cursor_values({key: json.dumps(value)})
 
 
-def read_note(instance: dg.DagsterInstance, key: str) -> Any:
+def read_value(instance: dg.DagsterInstance, key: str) -> Any:
     return json.loads(instance.daemon_cursor_storage.get_cursor_values({key}).get(key, "null"))
 
 
 def tag_run(context: dg.AssetExecutionContext, tags: dict[str, str]) -> None:
-    """Publicly, tags are fixed at launch, before a run's revision and outcome are known."""
+    """Add tags to the current run.
+
+    The public API sets tags only at launch, before the run's revision and outcome are known.
+    """
     context.instance.add_run_tags(context.run.run_id, tags)
 
 
-def list_under_job(context: dg.AssetExecutionContext, job: str) -> None:
-    """Lineage and backfills launch under a hidden job. Only the column that lists go by changes."""
-    storage: Any = context.instance.run_storage
-    if context.run.job_name.startswith("__ASSET_JOB") and hasattr(storage, "connect"):
-        own = RunsTable.update().where(RunsTable.c.run_id == context.run.run_id)
-        with storage.connect() as connection:
-            connection.execute(own.values(pipeline_name=job))
-
-
-def withdraw_unreported_checks(
-    context: dg.AssetExecutionContext, results: list[dg.AssetCheckResult]
-) -> None:
-    """In a run that is about to fail, Dagster would show every check that it planned as failed."""
-    storage: Any = context.instance.event_log_storage
-    if not getattr(storage, "supports_asset_checks", False):
-        return
-    column = AssetCheckExecutionsTable.c
-    unreported = AssetCheckExecutionsTable.delete().where(
-        column.run_id == context.run.run_id,
-        column.execution_status == "PLANNED",
-        column.check_name.not_in([result.check_name for result in results]),
-    )
-    with storage.index_connection() as connection:
-        connection.execute(unreported)
-
-
 def materializations(instance: dg.DagsterInstance, run_id: str) -> dict[str, dict[str, Any]]:
-    """The metadata of each asset that a run has made, in order. No public query filters by run."""
+    """Return the metadata of a run's materializations, in order. No public query filters by run."""
     events = instance.all_logs(run_id, of_type=dg.DagsterEventType.ASSET_MATERIALIZATION)
     return {
-        made.asset_key.to_user_string(): {key: entry.value for key, entry in made.metadata.items()}
+        record.asset_key.to_user_string(): {
+            key: entry.value for key, entry in record.metadata.items()
+        }
         for event in events
-        if (made := event.asset_materialization)
+        if (record := event.asset_materialization)
     }
 
 
 def failure_details(event: dg.DagsterEvent) -> tuple[Any, dict[str, Any]]:
-    """A failure's serialized error, if any, and the metadata of the `Failure` that was raised."""
+    """Return a failure event's serialized error, if any, and the metadata of its `Failure`."""
     failure = getattr(event.event_specific_data, "user_failure_data", None)
     metadata = {key: entry.value for key, entry in failure.metadata.items()} if failure else {}
     return getattr(event.event_specific_data, "error", None), metadata
 
 
 def unsuccessful_partitions(instance: dg.DagsterInstance) -> set[str]:
-    """Judged by their latest runs. The public query loads every run, which can outlast a tick."""
+    """Return the partitions whose latest run did not succeed.
+
+    The public query loads every run, which can take longer than a tick may last.
+    """
     latest = instance.get_run_partition_data(dg.RunsFilter())
     return {run.partition for run in latest if run.status != dg.DagsterRunStatus.SUCCESS}

@@ -10,7 +10,7 @@ from quant_pipeline.loadtest.launcher import (
 
 
 class EnginesResource(ConfigurableResource):  # type: ignore[type-arg]
-    """The engines' dependencies clash, so each is reached in an environment of its own."""
+    """Finds each serving engine. Their dependencies conflict, so each has its own environment."""
 
     environments: dict[str, str] = Field(
         default={},

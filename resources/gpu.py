@@ -1,4 +1,4 @@
-"""GPUs, as assets are given them."""
+"""The resource that leases GPUs to a step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from pydantic import Field
 
 from quant_pipeline.devices.attempts import retry_smaller
 from quant_pipeline.devices.gpus import lease_devices
-from quant_pipeline.resources.liveness import showing_life
+from quant_pipeline.resources.liveness import heartbeat
 
 T = TypeVar("T")
 
-# A pool only counts the steps that run at once. A lease gives each its devices.
+# Dagster's pool only limits how many steps run at once. A lease assigns each step its devices.
 POOL = "gpu"
 
 
@@ -24,9 +24,12 @@ class GpuResource(dg.ConfigurableResource):
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator[Self]:
-        """A run sets up its resources before it asks for a slot, so this covers its wait too."""
+        """Keep the run's heartbeat going while the resource is in use.
+
+        A run sets up its resources before it claims a pool slot, so this covers the wait too.
+        """
         assert context.instance and context.run
-        with showing_life(context.instance, context.run.run_id):
+        with heartbeat(context.instance, context.run.run_id):
             yield self
 
     def run(

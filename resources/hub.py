@@ -1,4 +1,4 @@
-"""Source models, as assets are given them."""
+"""The resource that resolves and fetches source models."""
 
 from pathlib import Path
 

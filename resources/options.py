@@ -10,18 +10,18 @@ from quant_pipeline.request import Options
 
 
 class RunOptions(dg.ConfigurableResource):
-    """How to quantize. What is empty or left out comes from the watch list or the defaults."""
+    """How to quantize. An empty or omitted option comes from the watch list or the defaults."""
 
     revision: str | None = Field(default=None, description="The revision, if not the newest.")
 
     def given(self) -> dict[str, Any]:
-        """The options that this run's config sets."""
+        """Return the options that this run's config sets."""
         values = {name: getattr(self, name) for name in Options.model_fields}
         return {name: value for name, value in values.items() if value is not None}
 
 
 def _plain(annotation: Any) -> Any:
-    """The type without its constraints, which `Options` enforces with better messages."""
+    """Strip a type of its constraints, which `Options` enforces with better messages."""
     origin, members = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         return str
@@ -30,7 +30,7 @@ def _plain(annotation: Any) -> Any:
     return _plain(members[0]) if members else annotation
 
 
-# Every field is optional, so that an option left out can be told from one set to its default.
+# Every field is optional, so that an omitted option differs from value set to its default.
 _fields: dict[str, Any] = {
     name: (_plain(field.annotation) | None, Field(default=None, description=field.description))
     for name, field in Options.model_fields.items()
@@ -39,20 +39,24 @@ OptionsResource = create_model(
     "OptionsResource", __base__=RunOptions, __doc__=RunOptions.__doc__, **_fields
 )
 SOURCES = {str: dg.StringSource, int: dg.IntSource, bool: dg.BoolSource, float: float}
-SHARES = ("min_recovery", "max_length_increase")
+PERCENTAGE_OPTIONS = ("min_recovery", "max_length_increase")
 
 
 def _config_field(name: str, field: FieldInfo) -> dg.Field:
-    """A Pythonic resource can't take one value for a list, nor `99%` for a number."""
+    """Build an option's config field.
+
+    This uses Dagster's older config API, because a `ConfigurableResource` accepts neither a single
+    value for a list nor `99%` for a number.
+    """
     plain = _plain(field.annotation)
-    if name in SHARES:
+    if name in PERCENTAGE_OPTIONS:
         kind: Any = dg.Any
     elif members := get_args(plain):
         kind = dg.Noneable(dg.ScalarUnion(members[0], [SOURCES[members[0]]]))
     else:
         kind = dg.Noneable(SOURCES[plain])
-    if plain in (str, list[str]) or name in SHARES:
-        # The config editor starts with the fields that have a default. This one means "left out".
+    if plain in (str, list[str]) or name in PERCENTAGE_OPTIONS:
+        # The config editor prefills the fields that have a default. An empty string means unset.
         return dg.Field(kind, default_value="", description=field.description)
     return dg.Field(kind, is_required=False, description=field.description)
 
@@ -62,7 +66,7 @@ _schema = {name: _config_field(name, field) for name, field in OptionsResource.m
 
 @dg.resource(config_schema=_schema, description=RunOptions.__doc__)
 def options_at_launch(context: dg.InitResourceContext) -> RunOptions:
-    """Unvalidated, since the first step refuses a mistake in better words."""
+    """Return the options unvalidated, because the first step reports mistakes more clearly."""
     return OptionsResource.model_construct(
-        **{name: one for name, one in context.resource_config.items() if one != ""}
+        **{name: value for name, value in context.resource_config.items() if value != ""}
     )

@@ -1,4 +1,4 @@
-"""The resources, bundled as the stages take them."""
+"""Bundles the resources into the `Services` that the stages take."""
 
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.gpu import GpuResource
@@ -8,6 +8,6 @@ from quant_pipeline.stages.services import Services
 
 
 def local_services(store: str | None = None) -> Services:
-    """With default settings, for calling a stage outside a Dagster run."""
+    """Return services with default settings, for calling a stage outside a Dagster run."""
     launchers = EnginesResource().launchers()
     return Services(StoreResource().open(store), HubResource(), GpuResource(), launchers)

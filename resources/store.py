@@ -1,4 +1,4 @@
-"""The artifact store, as assets are given it."""
+"""The resource that opens the artifact store."""
 
 import dagster as dg
 from pydantic import Field

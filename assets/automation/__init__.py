@@ -1,4 +1,4 @@
-"""What runs without anyone asking. All of it is on by default, and idle without a watch list."""
+"""The sensors and the schedule. They are on by default, but launch nothing without a watch list."""
 
 from quant_pipeline.assets.automation.dead_runs import dead_runs
 from quant_pipeline.assets.automation.new_releases import new_releases

@@ -1,3 +1,5 @@
+"""The sensor that frees the pool slots of runs whose process has died."""
+
 import dagster as dg
 
 from quant_pipeline.resources.liveness import free_dead_runs

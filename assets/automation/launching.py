@@ -1,4 +1,4 @@
-"""What the sensor and the schedule share: which targets need a run, and how to ask for one."""
+"""Decides which targets need a run, and builds run requests for the sensor and the schedule."""
 
 from collections.abc import Iterable, Mapping
 from logging import Logger
@@ -23,6 +23,7 @@ def key_of(target: Target) -> str:
 
 
 def launchable(targets: Iterable[Target], log: Logger) -> list[Target]:
+    """Return the targets whose model can name a partition, and log a warning for the others."""
     kept = []
     for target in targets:
         try:
@@ -35,18 +36,21 @@ def launchable(targets: Iterable[Target], log: Logger) -> list[Target]:
 
 
 def busy_partitions(instance: dg.DagsterInstance) -> list[str]:
-    """One for each unfinished run. A second run could publish an older revision over a newer."""
+    """Return the partition of each unfinished run.
+
+    These must not get a second run, which could publish an older revision over a newer one.
+    """
     runs = _runs_tags(instance, dg.RunsFilter(statuses=UNFINISHED))
     return [tags[PARTITION_TAG] for tags in runs if PARTITION_TAG in tags]
 
 
 def needs_run(instance: dg.DagsterInstance, store: Store, target: Target) -> bool:
-    """Unless it is published, or these very inputs were refused or failed a check."""
+    """Return False if the target is published, or the same inputs were refused or failed before."""
     if is_settled(store, target):
         return False
     for tags in _runs_tags(instance, dg.RunsFilter(tags={PARTITION_TAG: key_of(target)})):
         status = tags.get(STATUS_TAG)
-        # A publication by hand shows that whatever stopped the runs before it has been mended.
+        # A later successful run, even a manual one, shows that earlier failures have been fixed.
         if status in ("published", TRIAL) or tags.get(INPUTS_TAG) == target.inputs:
             return status not in ("refused", "failed")
     return True
@@ -55,8 +59,12 @@ def needs_run(instance: dg.DagsterInstance, store: Store, target: Target) -> boo
 def request_runs(
     instance: dg.DagsterInstance, targets: list[Target], keyed: bool = False
 ) -> list[dg.RunRequest]:
-    """A schedule's requests need keys, which hold for one tick. A sensor's would hold for ever."""
-    # Added at once, because a schedule can't ask for partitions as a sensor can.
+    """Build a run request for each target, with a run key if `keyed`.
+
+    A schedule needs run keys, which Dagster deduplicates within one tick. A sensor must not use
+    them, because Dagster would never launch the same key again.
+    """
+    # The partitions are added directly, because only a sensor can request new partitions.
     instance.add_dynamic_partitions(MODELS, sorted({target.model for target in targets}))
     return [
         dg.RunRequest(
@@ -69,6 +77,6 @@ def request_runs(
     ]
 
 
-def _runs_tags(instance: dg.DagsterInstance, which: dg.RunsFilter) -> list[Mapping[str, str]]:
-    """Newest first."""
-    return [record.dagster_run.tags for record in instance.get_run_records(which)]
+def _runs_tags(instance: dg.DagsterInstance, runs: dg.RunsFilter) -> list[Mapping[str, str]]:
+    """Return the tags of each matching run, newest first."""
+    return [record.dagster_run.tags for record in instance.get_run_records(runs)]

@@ -1,3 +1,5 @@
+"""The sensor that launches runs when a watched model or its settings change."""
+
 import json
 import os
 import time
@@ -21,7 +23,7 @@ from quant_pipeline.watch.survey import update_survey
 from quant_pipeline.watch.watchlist import load_watchlist
 
 INTERVAL_SECONDS = int(os.environ.get("QUANT_PIPELINE_SENSOR_SECONDS", 60))
-# Of the 60 seconds that Dagster allows a tick.
+# Dagster allows a tick 60 seconds. These limit the survey and the whole tick.
 SURVEY_SECONDS = 20
 TICK_SECONDS = 30
 
@@ -43,7 +45,8 @@ def new_releases(context: dg.SensorEvaluationContext, store: StoreResource) -> d
     artifacts = store.open()
     survey = update_survey(artifacts, watchlist, SURVEY_SECONDS)
 
-    # What was last dealt with, by model. A run key would miss a return to an earlier revision.
+    # The cursor maps each model to a digest of the inputs that were last handled. Run keys would
+    # miss a model that returns to an earlier revision.
     handled: dict[str, str] = json.loads(context.cursor or "{}")
     busy = busy_partitions(context.instance)
     due: list[Target] = []

@@ -1,3 +1,5 @@
+"""The schedule that retries transient failures and runs whatever is listed but not published."""
+
 import random
 import time
 
@@ -19,7 +21,7 @@ from quant_pipeline.watch.reconcile import list_targets
 from quant_pipeline.watch.survey import update_survey
 from quant_pipeline.watch.watchlist import load_watchlist
 
-# Of the 60 seconds that Dagster allows a tick.
+# Dagster allows a tick 60 seconds. These limit the survey and the whole tick.
 SURVEY_SECONDS = 15
 TICK_SECONDS = 40
 
@@ -47,14 +49,14 @@ def nightly(
     listed = launchable(list_targets(watchlist, survey), context.log)
     idle = [target for target in listed if key_of(target) not in busy]
 
-    broken = unsuccessful_partitions(instance)
-    # A very long list doesn't fit in one night: failures go first, and the rest take turns.
-    idle.sort(key=lambda target: (key_of(target) not in broken, random.random()))
-    verdicts = within(deadline, lambda target: needs_run(instance, artifacts, target), idle)
-    due = [target for target, needed in verdicts if needed]
+    failed = unsuccessful_partitions(instance)
+    # One tick can't check a very long list, so failures go first and the rest in random order.
+    idle.sort(key=lambda target: (key_of(target) not in failed, random.random()))
+    checked = within(deadline, lambda target: needs_run(instance, artifacts, target), idle)
+    due = [target for target, needed in checked if needed]
 
-    # Every retry goes in, having had its turn. A backlog of new work still waits for room.
-    retries = [target for target in due if key_of(target) in broken]
-    room = max(0, watchlist.max_active_runs - len(busy) - len(retries))
-    chosen = retries + [target for target in due if key_of(target) not in broken][:room]
+    # Retries were admitted once already, so `max_active_runs` holds back only new work.
+    retries = [target for target in due if key_of(target) in failed]
+    free_slots = max(0, watchlist.max_active_runs - len(busy) - len(retries))
+    chosen = retries + [target for target in due if key_of(target) not in failed][:free_slots]
     return request_runs(instance, chosen, keyed=True) or dg.SkipReason("Nothing to launch.")

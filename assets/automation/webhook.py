@@ -1,3 +1,5 @@
+"""The sensor that posts each publication and failure to the webhook."""
+
 import json
 import time
 from datetime import datetime
@@ -28,20 +30,22 @@ ENDINGS: Final = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILU
     minimum_interval_seconds=INTERVAL_SECONDS,
 )
 def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.SensorResult:
-    # Dagster's run status sensors would drop an event whose delivery failed.
+    # This is a plain sensor because a run status sensor would drop an event that failed to post.
     deadline, instance = time.monotonic() + TICK_SECONDS, context.instance
     if not (context.cursor and is_configured()):
-        return dg.SensorResult(skip_reason="Nothing to report.", cursor=_from_now(instance))
+        return dg.SensorResult(
+            skip_reason="Nothing to report.", cursor=_cursor_at_present(instance)
+        )
     reported: dict[str, Any] = json.loads(context.cursor)
     status = "Up to date."
     try:
-        # Each is posted once, and again only if it goes away and comes back.
+        # A problem is posted once, and again only if it goes away and comes back.
         problems = {value_digest(event)[:12]: event for event in _problems(store.open())}
-        told = reported["problems"] = [p for p in reported.get("problems", ()) if p in problems]
+        posted = reported["problems"] = [p for p in reported.get("problems", ()) if p in problems]
         for key, problem in problems.items():
-            if key not in told and time.monotonic() < deadline:
+            if key not in posted and time.monotonic() < deadline:
                 post(problem)
-                told.append(key)
+                posted.append(key)
         for ending in ENDINGS:
             unseen = dg.RunStatusChangeRecordsFilter(
                 ending, after_storage_id=reported[ending.value]
@@ -49,7 +53,7 @@ def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.Sen
             for record in instance.fetch_run_status_changes(unseen, 100, ascending=True).records:
                 if time.monotonic() > deadline:
                     break
-                if event := _describe(instance, store.open(), record.run_id):
+                if event := _event_of_run(instance, store.open(), record.run_id):
                     post(event)
                 reported[ending.value] = record.storage_id
     except Unavailable as error:
@@ -58,7 +62,7 @@ def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.Sen
 
 
 def _problems(store: Store) -> list[dict[str, Any]]:
-    """What keeps runs from being launched at all."""
+    """Return an event for each problem that keeps runs from being launched at all."""
     try:
         watchlist = load_watchlist()
         # A pattern is expected to match some models that can't be quantized.
@@ -73,15 +77,16 @@ def _problems(store: Store) -> list[dict[str, Any]]:
     ]
 
 
-def _from_now(instance: dg.DagsterInstance) -> str:
+def _cursor_at_present(instance: dg.DagsterInstance) -> str:
+    """Return a cursor that skips every run that has already ended."""
     newest = {end.value: instance.fetch_run_status_changes(end, 1).records for end in ENDINGS}
     return json.dumps({end: found[0].storage_id if found else 0 for end, found in newest.items()})
 
 
-def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[str, Any] | None:
-    """None for other jobs' runs, and for runs that succeeded and moved no pointer."""
+def _event_of_run(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[str, Any] | None:
+    """Return a finished run's event, or None if the run isn't ours or published nothing new."""
     record = instance.get_run_record_by_id(run_id)
-    # Not told by the job's name, since a backfill runs the assets under a name of Dagster's own.
+    # Our runs are recognized by a tag, because Dagster runs backfills under its own job name.
     if record is None or f"{PARTITION_TAG}/format" not in (run := record.dagster_run).tags:
         return None
     model, format = parse_partition(run.tags[PARTITION_TAG])
@@ -91,7 +96,7 @@ def _describe(instance: dg.DagsterInstance, store: Store, run_id: str) -> dict[s
         message = run.tags.get(MESSAGE_TAG) or "It was cut short by a crash."
         return {"event": run.tags.get(STATUS_TAG) or "interrupted", "message": message, **event}
     for release in reversed(history(store, model, format)):
-        moved = datetime.fromisoformat(release.time).timestamp()
-        if int(record.start_time or 0) <= moved <= (record.end_time or 0):
+        published_at = datetime.fromisoformat(release.time).timestamp()
+        if int(record.start_time or 0) <= published_at <= (record.end_time or 0):
             return release_event("published", release) | {"run_id": run_id}
     return None

@@ -164,7 +164,8 @@ def test_a_downstream_run_continues_the_frozen_request(model, quick, published):
     assert made.metadata["verdict/transformers"].value == "ran"
 
     changed = materialize(model, "fp8", ASSETS[2:], {"method": "gptq"}).dagster_run.tags
-    assert changed[STATUS_TAG] == "refused" and "`method`" in changed[MESSAGE_TAG]
+    assert changed[STATUS_TAG] == "refused"
+    assert changed[MESSAGE_TAG].endswith(" In run config, --method is `method`.")
     never_made = materialize(model, "mxfp8", ASSETS[2:]).dagster_run.tags
     assert "calibrated_model has not been made" in never_made[MESSAGE_TAG]
 

@@ -66,8 +66,8 @@ def test_both_are_published_and_their_checks_pass(page, runs, model):
         expect(verdict).to_have_text(f"{total} Passed")
 
 
-def test_the_runs_are_listed_under_the_job(page, runs):
-    page.goto("/locations/quant-pipeline/jobs/quantize/runs")
+def test_the_runs_are_listed_under_their_backfill(page, runs):
+    page.goto(f"/runs/b/{runs[0].tags['dagster/backfill']}?tab=runs")
     for run in runs:
         expect(page.get_by_text(run.run_id[:8]).first).to_be_visible()
 

@@ -71,7 +71,7 @@ def test_the_editor_describes_its_fields_and_takes_one_value_for_a_list(refused)
 def test_a_refusal_is_one_failure_and_the_rest_did_not_run(refused):
     states = dict(refused[2])
     assert states.pop("request_is_feasible") == "Failed"
-    assert {*states.values()} == {"Not Evaluated"}
+    assert {*states.values()} == {"Execution Failed"}
 
 
 def test_a_refusal_names_config_keys(page, refused):

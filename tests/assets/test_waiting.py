@@ -6,7 +6,7 @@ from dagster._core.execution.plan.instance_concurrency_context import InstanceCo
 
 from quant_pipeline.api import Options, Refusal, quantize
 from quant_pipeline.instance import open_instance
-from quant_pipeline.resources.liveness import showing_life
+from quant_pipeline.resources.liveness import heartbeat
 
 
 @pytest.fixture
@@ -35,6 +35,6 @@ def test_a_mistake_is_refused_without_waiting_for_the_slot(busy, model, options,
 
 def test_a_waiting_step_sleeps_between_tries(busy):
     run = busy.add_run(dg.DagsterRun("quantize", str(uuid.uuid4())))
-    with showing_life(busy, run.run_id), InstanceConcurrencyContext(busy, run) as slots:
+    with heartbeat(busy, run.run_id), InstanceConcurrencyContext(busy, run) as slots:
         assert not slots.claim("gpu", "step")
         assert slots.interval_to_next_pending_claim_check() > 0

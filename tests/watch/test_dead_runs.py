@@ -5,8 +5,8 @@ import dagster as dg
 import pytest
 
 from quant_pipeline.resources import liveness
-from quant_pipeline.resources.dagster_private import write_note
-from quant_pipeline.resources.liveness import free_dead_runs, oldest_live_start, showing_life
+from quant_pipeline.resources.dagster_private import write_value
+from quant_pipeline.resources.liveness import free_dead_runs, heartbeat, oldest_live_start
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def run_id(instance):
 
 def test_a_live_run_keeps_its_slot_and_its_artifacts(instance, run_id):
     now = time.time()
-    with showing_life(instance, run_id):
+    with heartbeat(instance, run_id):
         assert free_dead_runs(instance) == []
         assert oldest_live_start(instance) <= now
     assert free_dead_runs(instance) == []
@@ -36,7 +36,7 @@ def test_a_live_run_keeps_its_slot_and_its_artifacts(instance, run_id):
 @pytest.mark.parametrize(("silence", "dead"), [(60, False), (601, True)])
 def test_another_machines_run_is_judged_by_its_silence(instance, run_id, silence, dead):
     note = {"machine": "other", "alive": time.time() - silence}
-    write_note(instance, liveness._key(run_id), note)
+    write_value(instance, liveness._key(run_id), note)
     assert free_dead_runs(instance) == [run_id] * dead
     assert instance.get_run_by_id(run_id).is_failure == dead
     claim = instance.event_log_storage.claim_concurrency_slot("gpu", "next", "step")
