@@ -1,4 +1,4 @@
-"""`quant-pipeline data`: the calibration text that a run would use."""
+"""`quant-pipeline data`: show the calibration data that a run would use."""
 
 import sys
 import tempfile
@@ -18,23 +18,38 @@ from quant_pipeline.findings import Outcome
 
 @click.command("data")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("--model", required=True, metavar="MODEL", help="Whose tokenizer to use.")
+@click.option("--model", required=True, metavar="MODEL", help="The model whose tokenizer to use.")
 @click.option("--column", metavar="NAME", help="The column that holds the text.")
-@click.option("--samples", metavar="N", help="Calibration sequences, by default as in `run`.")
-@click.option("--length", metavar="N", help="Tokens in each sequence, by default as in `run`.")
-@click.option("--evaluation", metavar="SOURCE", help="Fixed text to score on.")
-@click.option("--device", metavar="DEVICE", help="auto, cpu or cuda:N.")
+@click.option(
+    "--samples",
+    metavar="N",
+    help="The number of calibration sequences. The default is that of `run`.",
+)
+@click.option(
+    "--length",
+    metavar="N",
+    help="The number of tokens in each sequence. The default is that of `run`.",
+)
+@click.option(
+    "--evaluation",
+    metavar="SOURCE",
+    help="Evaluation data, used in place of held-out calibration data.",
+)
+@click.option(
+    "--device", metavar="DEVICE", help="The device that generates `self` data: auto, cpu or cuda:N."
+)
 @click.option("--trust-remote-code", is_flag=True, help="Let the model's own code run.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(sources: tuple[str, ...], model: str, as_json: bool, **options: Any) -> None:
-    """Show the calibration text that a run would use.
+    """Show the calibration data that a run would use.
 
-    SOURCE is a file, a folder, an s3:// URL, a hub data set as ORG/NAME[:CONFIG[:SPLIT]], or
-    `self`. Several are mixed. Equal digests mean equal tokens.
+    SOURCE is a file, a folder, an s3:// URL, a hub data set as ORG/NAME[:CONFIG[:SPLIT]], or `self`
+    for text that the model generates. Several sources are mixed in equal shares. Two runs that
+    print the same digest use the same tokens.
     """
     given = {"calibration": list(sources)} | {name: v for name, v in options.items() if v}
     with json_lines() as emit:
-        outcome = _gather(model, given)
+        outcome = _build_dataset(model, given)
         if as_json:
             findings = [asdict(finding) for finding in outcome.findings]
             emit({"ok": outcome.passed, **outcome.facts, "findings": findings})
@@ -44,7 +59,7 @@ def command(sources: tuple[str, ...], model: str, as_json: bool, **options: Any)
     sys.exit(0 if outcome.passed else 1)
 
 
-def _gather(model: str, given: dict[str, Any]) -> Outcome:
+def _build_dataset(model: str, options: dict[str, Any]) -> Outcome:
     from quant_pipeline.data import dataset
     from quant_pipeline.devices.gpus import lease_devices
     from quant_pipeline.formats import FORMATS
@@ -53,7 +68,7 @@ def _gather(model: str, given: dict[str, Any]) -> Outcome:
 
     reference = resolve_model(model)
     # The tokens are the same in every format.
-    request = freeze_request(reference, next(iter(FORMATS)), given)
+    request = freeze_request(reference, next(iter(FORMATS)), options)
     config = fetch_config(reference)
     dataset.dataset_identity(request, config)  # Refuses a missing source before torch loads.
     with tempfile.TemporaryDirectory() as out:
@@ -61,10 +76,13 @@ def _gather(model: str, given: dict[str, Any]) -> Outcome:
             return dataset.build_dataset(request, config, Path(out), "cpu", quote_data=True)
         from quant_pipeline.models.skeleton import trusting_remote_code
 
-        with trusting_remote_code(request.trust_remote_code), lease_devices(request.device) as held:
-            dataset.refuse_unaffordable(request, config, held[0])
+        with (
+            trusting_remote_code(request.trust_remote_code),
+            lease_devices(request.device) as devices,
+        ):
+            dataset.refuse_unaffordable(request, config, devices[0])
             weights = fetch_model(reference)
-            return dataset.build_dataset(request, weights, Path(out), held[0], quote_data=True)
+            return dataset.build_dataset(request, weights, Path(out), devices[0], quote_data=True)
 
 
 def _print_facts(facts: DatasetFacts) -> None:
@@ -72,7 +90,7 @@ def _print_facts(facts: DatasetFacts) -> None:
         columns = f", text from {' + '.join(source['columns'])}" if source["columns"] else ""
         _print_line("source", f"{source['source']}{columns}")
         _print_line("", f"{source['rows_read']:,} rows read")
-        for line in _what_was_dropped(source):
+        for line in _describe_dropped_data(source):
             _print_line("", line)
     for part, count in facts["sequences"].items():
         line = f"{count:,} x {facts['length']:,} = {count * facts['length']:,} tokens"
@@ -88,7 +106,7 @@ def _print_facts(facts: DatasetFacts) -> None:
         console.print(textwrap.indent(_printable(example.strip()), "  "), soft_wrap=True)
 
 
-def _what_was_dropped(source: dict[str, Any]) -> Iterator[str]:
+def _describe_dropped_data(source: dict[str, Any]) -> Iterator[str]:
     details = defaultdict(str, {key: f" ({text})" for key, text in source["details"].items()})
     for reason, count in source["skipped"].items():
         first = source["first_skipped"][reason]
@@ -107,5 +125,5 @@ def _print_line(label: str, text: str) -> None:
 
 
 def _printable(text: str) -> str:
-    """Escape codes in a user's data must not reach the terminal as commands."""
+    """Escape control characters, so that a user's data can't send commands to the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -21,7 +21,7 @@ from quant_pipeline.store.garbage import collect_garbage
     default=7,
     show_default=True,
     metavar="DAYS",
-    help="Keep whatever a run has used more recently.",
+    help="Keep artifacts that a run has used within this many days.",
 )
 @click.option(
     "--keep",
@@ -29,9 +29,13 @@ from quant_pipeline.store.garbage import collect_garbage
     default=2,
     show_default=True,
     metavar="N",
-    help="Earlier checkpoints to keep for `rollback`, for each model and format.",
+    help="How many earlier checkpoints of each model and format to keep for `rollback`.",
 )
-@click.option("--keep-codes", is_flag=True, help="Keep published models' calibrations too.")
+@click.option(
+    "--keep-codes",
+    is_flag=True,
+    help="Also keep published models' calibration and search results.",
+)
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each removal.")
 def command(
@@ -42,12 +46,12 @@ def command(
     from quant_pipeline.resources.liveness import oldest_live_start
 
     with open_instance() as instance:
-        # A run under way may need anything that it has touched, however long ago it began.
+        # A run in progress may need any artifact that it has used, however long ago it began.
         unused_since = min(time.time() - days * 86400, oldest_live_start(instance))
-    found = collect_garbage(Store(store), unused_since, keep, dry_run, keep_codes)
-    for garbage in found:
+    removals = collect_garbage(Store(store), unused_since, keep, dry_run, keep_codes)
+    for garbage in removals:
         line = f"{decimal(garbage.bytes):>9}  {garbage.kind:<10}  {garbage.place}"
         click.echo(json.dumps({**asdict(garbage), "removed": not dry_run}) if as_json else line)
     if not as_json:
-        size = decimal(sum(garbage.bytes for garbage in found))
-        console.print(f"{'Would remove' if dry_run else 'Removed'} {len(found)}, up to {size}.")
+        size = decimal(sum(garbage.bytes for garbage in removals))
+        console.print(f"{'Would remove' if dry_run else 'Removed'} {len(removals)}, up to {size}.")

@@ -16,11 +16,20 @@ from quant_pipeline.watch.watchlist import load_watchlist
 @click.command("rollback")
 @click.argument("model")
 @click.option("--format", required=True, metavar="F", help="The format whose pointer moves.")
-@click.option("--to", "number", type=int, metavar="N", help="A number from `list --history`.")
+@click.option(
+    "--to",
+    "number",
+    type=int,
+    metavar="N",
+    help="The release to restore, by its number in `list --history`.",
+)
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
 @click.option("--json", "as_json", is_flag=True, help="Print the new release as JSON.")
 def command(model: str, format: str, number: int | None, store: str | None, as_json: bool) -> None:
-    """Point MODEL at its previous checkpoint. A watched model stays there until its next change."""
+    """Publish MODEL's previous checkpoint again.
+
+    A watched model keeps that checkpoint until its next change.
+    """
     artifacts = Store(store)
     model, format = published_name(artifacts, model), parse_format(format)
     with publishing(artifacts, model, format):
@@ -35,16 +44,16 @@ def command(model: str, format: str, number: int | None, store: str | None, as_j
 
 
 def _deliver_again(store: Store, release: Release) -> None:
-    """A watched model's output follows its pointer."""
+    """Deliver the restored release to the output in its watch-list entry, if it has one."""
     try:
         entry = load_watchlist().entry_for(release.model, release.format)
-    except Refusal as mistake:  # A rollback must work when all else is broken.
-        return click.echo(f"The pointer has moved, but no output has. {mistake}", err=True)
+    except Refusal as error:  # A broken watch list must not prevent a rollback.
+        return click.echo(f"The pointer has moved, but no output has. {error}", err=True)
     try:
         if entry and "output" in entry.options:
-            where = {name: entry.options.get(name, False) for name in ("output", "public")}
+            output_options = {name: entry.options.get(name, False) for name in ("output", "public")}
             request, layouts = (
-                Request.from_stored(release.request | where),
+                Request.from_stored(release.request | output_options),
                 release.facts["layouts"],
             )
             delivered = deliver(store, request, store.open(release.stage, release.key), layouts)

@@ -1,1 +1,1 @@
-"""`--output`: a release, put where people serve it from. Nothing partial is ever current."""
+"""Delivers a release to its `--output`, where a partial copy never becomes the current one."""

@@ -1,4 +1,4 @@
-"""A copy of a release in a local folder. It is verified beside the folder, and then swapped in."""
+"""Delivers a release to a local folder. The copy is verified beside it, and then swapped in."""
 
 import logging
 import shutil
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_folder(output: Path, sender: Sender) -> Path:
-    """Where the copy will go, links followed. Refuses now whatever would fail after the work."""
+    """Check that a release can be copied to `output`, and return that path with links resolved."""
     try:
         target = output.expanduser().resolve()
         existing = next(path for path in (target, *target.parents) if path.exists())
@@ -43,7 +43,7 @@ def check_folder(output: Path, sender: Sender) -> Path:
             raise Refusal(f"{existing} is a file, not a folder.", ANOTHER)
         if target.is_mount():
             raise Refusal(f"{target} is a mount point, which a copy can't replace.", ANOTHER)
-        # Only trying tells of permissions, read-only disks and names that are too long.
+        # A probe reveals missing permissions, read-only disks and names that are too long.
         parent = target.parent if existing == target else existing
         with tempfile.TemporaryDirectory(dir=parent) as probe:
             Path(probe, target.relative_to(parent)).mkdir(parents=True)
@@ -61,10 +61,10 @@ def copy_release(release: Artifact, output: Path, sender: Sender) -> Path:
     target, record = check_folder(output, sender), new_record(sender, release.files)
     target.parent.mkdir(parents=True, exist_ok=True)
     with explain_storage_faults(target), _locked(target, sender) as (draft, aside):
-        held = _refuse_unless_ours(target, sender)
-        if held == record and all((target / name).exists() for name in release.files):
+        current_record = _refuse_unless_ours(target, sender)
+        if current_record == record and all((target / name).exists() for name in release.files):
             return target
-        # The record comes first, so that a draft that is cut short can be told to be ours.
+        # Write the record first, so that an interrupted draft can be recognized as ours.
         files.write_json(draft / RECORD, record)
         files.flush(draft / RECORD)
         for name in release.files:
@@ -82,37 +82,40 @@ def copy_release(release: Artifact, output: Path, sender: Sender) -> Path:
 
 def _verify(draft: Path, release: Artifact) -> None:
     copied = folder_digests(draft)
-    if wrong := [name for name, digest in release.files.items() if copied.get(name) != digest]:
-        remove_files(draft, wrong)
-        for name in wrong:  # If the store's own file has decayed, the next run will rebuild it.
+    if corrupt := [name for name, digest in release.files.items() if copied.get(name) != digest]:
+        remove_files(draft, corrupt)
+        for name in corrupt:  # Make the next run hash the stored file, and rebuild it if damaged.
             forget_digest(release.folder / name)
         raise Unavailable(
-            f"The copy of {wrong[0]} differs from the release, so the output was left as it was.",
+            f"The copy of {corrupt[0]} differs from the release, so the output was left as it was.",
             f"Run it again. If this recurs, check the disk that holds {draft.parent}.",
         )
 
 
 @contextmanager
 def _locked(target: Path, sender: Sender) -> Iterator[tuple[Path, Path]]:
-    """Yields the names for the new copy and the old. Tidies up after this run and a killed one."""
+    """Lock `target`, and yield the temporary paths for the new copy and the replaced one.
+
+    Both paths are cleaned up on exit, and also on entry in case an earlier run was killed.
+    """
     stem = f".quant-pipeline-{value_digest(target.name)[:8]}"
     lock, draft, aside = (target.with_name(f"{stem}.{end}") for end in ("lock", "new", "old"))
 
-    def tidy() -> None:
+    def clean_up() -> None:
         undo_half_swap(target, aside)
         for leftover in filter(Path.exists, (draft, aside)):
             _discard(leftover, target, sender)
 
     with exclusive(lock):
-        tidy()
+        clean_up()
         try:
             yield draft, aside
         finally:
-            tidy()
+            clean_up()
 
 
 def _discard(copy: Path, target: Path, sender: Sender) -> None:
-    """Remove a draft or a replaced copy. Whatever is not ours in it is kept."""
+    """Remove a draft or a replaced copy, but keep any file that someone added or changed."""
     record = _read_record(copy)
     written = record["files"] if is_intact(record) else []
     names = _entries(copy)
@@ -131,7 +134,7 @@ def _discard(copy: Path, target: Path, sender: Sender) -> None:
 
 
 def _refuse_unless_ours(target: Path, sender: Sender) -> Record:
-    """Returns the record of the copy that may be replaced."""
+    """Refuse a folder that this run may not replace, and otherwise return its record."""
     record: Record = {"files": {}}
     if (target / RECORD).exists():
         record = _read_record(target)
@@ -139,7 +142,9 @@ def _refuse_unless_ours(target: Path, sender: Sender) -> Record:
     # A folder from which files have been deleted is still ours, even if it is empty.
     folders = {parent.as_posix() for name in record["files"] for parent in Path(name).parents}
     found = [
-        name for name in _entries(target) if not (name in folders and _is_plain(target / name))
+        name
+        for name in _entries(target)
+        if not (name in folders and _is_real_folder(target / name))
     ]
     unchanged = partial(_is_unchanged, target, record, sender)
     refuse_other_files(target, found, record["files"], unchanged)
@@ -147,12 +152,14 @@ def _refuse_unless_ours(target: Path, sender: Sender) -> Record:
 
 
 def _entries(folder: Path) -> list[str]:
-    """The files, links and empty folders below `folder`, apart from our record."""
-    leaves = (path for path in folder.rglob("*") if not (_is_plain(path) and any(path.iterdir())))
+    """List the files, links and empty folders below `folder`, except for the record."""
+    leaves = (
+        path for path in folder.rglob("*") if not (_is_real_folder(path) and any(path.iterdir()))
+    )
     return [name for path in leaves if (name := path.relative_to(folder).as_posix()) != RECORD]
 
 
-def _is_plain(folder: Path) -> bool:
+def _is_real_folder(folder: Path) -> bool:
     return folder.is_dir() and not folder.is_symlink()
 
 

@@ -1,4 +1,4 @@
-"""Each kind of output, and the store's note of which release each place was last given."""
+"""Checks an output, or delivers a release to it, whether it is a folder, S3 or the hub."""
 
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from quant_pipeline.store.releases import note_delivery
 
 
 def check_output(store: Store, request: Request, is_trial: bool) -> None:
-    """Refuses now whatever would fail after the work."""
+    """Refuse an output that delivery would fail on, before any quantization is done."""
     place, sender = _place(request), _sender(store, request, is_trial)
     if place.startswith(HUB):
         check_repository(place.removeprefix(HUB), sender, request.public)
@@ -34,7 +34,11 @@ def deliver(
     by_engine: dict[str, str],
     is_trial: bool = False,
 ) -> DeliveryFacts:
-    """Doing so twice changes nothing. The first engine's layout is the main one."""
+    """Deliver a release to the request's output, and record that in the store. This is idempotent.
+
+    `by_engine` maps each engine to its layout. On the hub, the first engine's layout is at the
+    root.
+    """
     layouts = [*dict.fromkeys(by_engine[engine] for engine in request.engine)]
     url = place = _place(request)
     sender = _sender(store, request, is_trial)
@@ -64,7 +68,7 @@ def _sender(store: Store, request: Request, is_trial: bool) -> Sender:
         manifests = filter(None, (store.manifest("release", key) for key in store.keys("release")))
         return {digest for manifest in manifests for digest in manifest.files.values()}
 
-    # Two folders may have one last name, and their paths are private.
+    # Two source folders may have the same name. A digest tells them apart and keeps paths private.
     source = value_digest(request.model)[:8]
     owner = {"model": short_name(request.model), "format": request.format, "source": source}
     return Sender(owner, is_trial, lambda digest: digest in released_digests())

@@ -1,6 +1,6 @@
-"""The record in an output, which says whose release it holds and what each file's digest was.
+"""The record in an output, which names its model and format and lists its files' digests.
 
-Folders, S3 and the hub all decide by it whether a release may replace what is there.
+Folders, S3 and the hub all use the record to decide whether a release may replace their content.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sender:
-    """The run that wants to put a release in an output."""
+    """The run that is delivering a release to an output."""
 
     # The model's short name, the format, and as `source` a digest of the model's full name.
     owner: dict[str, str]
@@ -40,7 +40,7 @@ def has_digests(record: Record) -> bool:
 
 
 def is_intact(record: Any) -> bool:
-    """Whether a record is one of ours, which nobody has edited."""
+    """Return whether `record` was written by quant-pipeline and has not been edited."""
     if not isinstance(record, dict):
         return False
     rest = {key: value for key, value in record.items() if key != "checksum"}
@@ -50,14 +50,17 @@ def is_intact(record: Any) -> bool:
 
 
 def refuse_other_release(place: object, name: str, record: Any, sender: Sender) -> None:
-    """A place holds one model in one format. `name` is the file that `record` was read from."""
+    """Refuse to replace another model or format, or a published release with a trial.
+
+    `name` is the file that `record` was read from.
+    """
     if not is_intact(record):
         raise changed(place, name)
-    held = sender.owner | {key: record[key] for key in OWNER_KEYS & record.keys()}
-    cause = f"{place} holds {held['model']} in {held['format']}"
-    if any(held[key] != sender.owner[key] for key in ("model", "format")):
+    owner = sender.owner | {key: record[key] for key in OWNER_KEYS & record.keys()}
+    cause = f"{place} holds {owner['model']} in {owner['format']}"
+    if any(owner[key] != sender.owner[key] for key in ("model", "format")):
         raise Refusal(f"{cause}.", "Choose another --output, with {model} or {format} in it.")
-    if held != sender.owner:
+    if owner != sender.owner:
         cause = f"{cause}, made from another folder or URL of that name."
         raise Refusal(cause, "Choose another --output, or empty it.")
     if sender.is_trial and not record.get("trial", True):
@@ -67,7 +70,7 @@ def refuse_other_release(place: object, name: str, record: Any, sender: Sender) 
 def refuse_other_files(
     place: object, found: Iterable[str], written: Iterable[str], is_unchanged: Callable[[str], bool]
 ) -> None:
-    """Every file that is `found` must be one that we wrote, unchanged. Some may be missing."""
+    """Refuse if any file in `found` is not in `written`, or has changed. Files may be missing."""
     names, ours = sorted(name for name in found if not is_litter(name)), set(written)
     if foreign := next((name for name in names if name not in ours), None):
         cause = f"{place} holds {foreign}, which no earlier --output put there."

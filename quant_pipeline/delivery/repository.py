@@ -1,4 +1,4 @@
-"""A release on the Hugging Face hub: one commit, so that the branch is never part of each."""
+"""Delivers a release to the Hugging Face hub in one commit, so the branch never mixes two."""
 
 import json
 from collections.abc import Iterator
@@ -25,24 +25,24 @@ from quant_pipeline.hub import hub_api
 from quant_pipeline.progress import track
 from quant_pipeline.store.artifacts import Artifact
 
-# The hub puts it in every new repository.
+# The hub creates this file in every new repository.
 ATTRIBUTES = ".gitattributes"
 
 
 def check_repository(name: str, sender: Sender, public: bool) -> None:
-    """Only making it tells whether we may. It stays private until it holds a release."""
+    """Check write access by creating the repository, which stays private while empty."""
     _open(name, sender, public)
 
 
 def commit_release(release: Artifact, name: str, sender: Sender, layout: str, public: bool) -> str:
-    """`layout` goes to the root, where loaders look. Returns the commit."""
+    """Commit a release and return the commit id. `layout` goes to the root, where loaders look."""
     (info, written), api = _open(name, sender, public), HfApi()
     paths = {file.removeprefix(f"{layout}/"): file for file in release.files}
     paths.pop(ATTRIBUTES, None)
     record = new_record(sender, {path: release.files[file] for path, file in paths.items()})
     with _writing(name):
         added = []
-        # The hub keeps each large file that it has got, so an interrupted upload resumes.
+        # The hub keeps each LFS file that it has received, so an interrupted upload resumes.
         for path in track(paths, "Uploading", unit="files"):
             added.append(CommitOperationAdd(path, release.folder / paths[path]))
             if file_digest(release.folder / paths[path]) != record["files"][path]:
@@ -68,7 +68,10 @@ def _title(record: Record) -> str:
 
 
 def _open(name: str, sender: Sender, public: bool) -> tuple[ModelInfo, set[str]]:
-    """The repository's head, and the files that our last release put there."""
+    """Create the repository if necessary, and refuse one that this run may not replace.
+
+    Return its head and the names of the files that our last release put there.
+    """
     try:
         validate_repo_id(name)
     except errors.HFValidationError as error:
@@ -91,16 +94,18 @@ def _open(name: str, sender: Sender, public: bool) -> tuple[ModelInfo, set[str]]
 def _refuse_other_files(name: str, info: ModelInfo, record: Record, sender: Sender) -> None:
     @cache
     def large_files() -> dict[str, str]:
-        found = HfApi().model_info(name, revision=info.sha, files_metadata=True)
-        return {file.rfilename: file.lfs.sha256 for file in found.siblings or [] if file.lfs}
+        details = HfApi().model_info(name, revision=info.sha, files_metadata=True)
+        return {file.rfilename: file.lfs.sha256 for file in details.siblings or [] if file.lfs}
 
     @cache
     def as_released() -> set[tuple[str, tuple[str, int]]]:
-        """The files that are as our last commit left them."""
+        """Return the files that have not changed since our last commit."""
         commits = HfApi().list_repo_commits(name, revision=info.sha)
-        last = next((one.commit_id for one in commits if one.title == _title(record)), None)
-        then = hub_api.list_commit(name, last) if last else {}
-        return then.items() & hub_api.list_commit(name, str(info.sha)).items()
+        last_commit = next(
+            (commit.commit_id for commit in commits if commit.title == _title(record)), None
+        )
+        released = hub_api.list_commit(name, last_commit) if last_commit else {}
+        return released.items() & hub_api.list_commit(name, str(info.sha)).items()
 
     def unchanged(file: str) -> bool:
         # The hub knows a large file's SHA-256, so only small files are downloaded.
@@ -119,20 +124,23 @@ def _files(info: ModelInfo) -> set[str]:
 
 @contextmanager
 def _writing(name: str) -> Iterator[None]:
+    """Turn the errors of a write to the repository `name` into refusals."""
     with hub_api.explain_hub_errors(name):
         try:
             yield
         except errors.HfHubHTTPError as error:
-            status, said = error.response.status_code, hub_api.quoted_reason(error)
+            status, reason = error.response.status_code, hub_api.quoted_reason(error)
             if status in (401, 403, 404):
                 fix = "Set HF_TOKEN to a token that may write to it, and check the organisation."
-                raise Unavailable(f"You may not write to {name}.{said}", fix) from None
+                raise Unavailable(f"You may not write to {name}.{reason}", fix) from None
             if status in (409, 412):
                 cause = f"Someone else committed to {name} during the upload."
                 raise Unavailable(cause, "Run it again; what was uploaded is kept.") from None
             if status in (400, 413, 422):
-                raise Refusal(f"The hub won't take the release as {name}.{said}", ANOTHER) from None
+                raise Refusal(
+                    f"The hub won't take the release as {name}.{reason}", ANOTHER
+                ) from None
             raise
-        except (RuntimeError, ValueError) as error:  # What the client makes of a failed file.
+        except (RuntimeError, ValueError) as error:  # The client raises these for a failed file.
             cause = f"Uploading to {name} failed: {str(error)[:300].rstrip('.')}."
             raise Unavailable(cause, "Run it again; what was uploaded is kept.") from error

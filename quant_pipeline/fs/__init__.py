@@ -1,1 +1,1 @@
-"""Files in a folder or on S3: finding, listing, hashing and writing them whole."""
+"""Locating, listing, hashing and atomically writing files, on a local disk or on S3."""

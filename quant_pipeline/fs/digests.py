@@ -1,4 +1,4 @@
-"""SHA-256 of values and files. A large file is read again only when it has been touched."""
+"""SHA-256 digests of values and files. A large file's digest is cached until the file changes."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ HASHING_THREADS = 8
 
 
 def value_digest(value: Any) -> str:
-    """A short name for a JSON value, whatever the order of its keys."""
+    """Return a short digest of a JSON value, which does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -40,43 +40,47 @@ def file_digest(path: Location) -> str:
 
 
 def link_with_digest(source: Path, target: Path) -> None:
-    """`link_file`. A new link changes a file's stamp, which would have it hashed again."""
-    known = recall_digest(source, file_state(source))
+    """Hard-link a file and carry over its cached digest.
+
+    A new link changes the file's ctime, which would otherwise invalidate the cache entry.
+    """
+    digest = recall_digest(source, file_state(source))
     link_file(source, target)
-    if known:
-        remember_digest(target, file_state(target), known)
+    if digest:
+        remember_digest(target, file_state(target), digest)
 
 
 def link_files(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Give `target` these files of `source` at no cost in disk. Never write to them in place."""
+    """Hard-link the named files of `source` into `target`. Never modify such a file in place."""
     for name in names:
         link_with_digest(source / name, target / name)
 
 
 def folder_digests(folder: Location) -> dict[str, str]:
-    """By relative name. hashlib lets go of the interpreter, so threads hash side by side."""
+    """Return each file's digest by relative name. hashlib releases the GIL, so threads help."""
     names = list(list_files(folder))
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
         return dict(zip(names, pool.map(file_digest, (folder / n for n in names)), strict=True))
 
 
 def recall_digest(path: Location, state: FileState) -> str | None:
-    note = read_json(_note_for(path))
-    return note["sha256"] if note and note["stamp"] == state.stamp else None
+    """Return the cached digest of a file, or None if the file has changed since it was cached."""
+    entry = read_json(_cache_entry(path))
+    return entry["sha256"] if entry and entry["stamp"] == state.stamp else None
 
 
 def remember_digest(path: Location, state: FileState, digest: str) -> None:
-    write_note(_note_for(path), {"stamp": state.stamp, "sha256": digest})
+    write_note(_cache_entry(path), {"stamp": state.stamp, "sha256": digest})
 
 
 def forget_digest(path: Location) -> None:
-    _note_for(path).unlink(missing_ok=True)
+    _cache_entry(path).unlink(missing_ok=True)
 
 
-def _note_for(path: Location) -> Path:
+def _cache_entry(path: Location) -> Path:
     if not isinstance(path, Path):
         return cache_folder("digests") / value_digest(str(path))
-    # By inode, so that hard links and moved folders share what is known.
+    # Local entries are named by inode, so that hard links and moved files share one entry.
     stat = path.stat()
     return cache_folder("digests") / f"{stat.st_dev}-{stat.st_ino}"
 

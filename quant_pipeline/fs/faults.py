@@ -1,4 +1,4 @@
-"""Faults of a disk or a bucket, which pass, in words that users can act on."""
+"""Turns transient disk and S3 errors into messages that say what to do."""
 
 import errno
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 
 @contextmanager
 def explain_storage_faults(place: object) -> Iterator[None]:
-    """Turn a full disk, or a bucket that is out of reach, into one message."""
+    """Raise `Unavailable` in place of a full-disk error or an S3 error."""
     try:
         yield
     except Refusal:
@@ -29,7 +29,7 @@ def explain_storage_faults(place: object) -> Iterator[None]:
 
 
 def _is_full_disk(error: Exception) -> bool:
-    # safetensors raises an error of its own, which carries only the system's words.
+    # safetensors raises its own error type, which has the system's message but no errno.
     code = getattr(error, "errno", None)
     return code in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error)
 

@@ -25,12 +25,12 @@ PARTIAL = ".partial"
 class FileState:
     size: int
     modified: float
-    # Changes whenever the content does, and costs no read.
+    # The size with the mtime and ctime, or with the ETag. It shows a change without a read.
     stamp: str
 
 
 def locate(text: str) -> Location:
-    """A typed folder, file or s3:// URL."""
+    """Parse a path, a file:// URL or an s3:// URL that a user gave."""
     scheme, is_url, rest = text.strip().partition("://")
     if not is_url:
         return Path(text).expanduser().resolve()
@@ -38,14 +38,14 @@ def locate(text: str) -> Location:
         return Path(rest).resolve()
     parts = [part for part in rest.split("/") if part]
     if scheme.lower() != "s3" or not parts or ".." in parts or "@" in parts[0]:
-        # The text is left out: a URL may hold a password.
+        # The message doesn't quote the URL, which may contain a password.
         raise Refusal(f"This {scheme}:// URL can't be used.", "Give a folder or s3://BUCKET/PATH.")
     # s3fs's listing cache would hide what other workers write.
     return UPath("s3://" + "/".join(parts), use_listings_cache=False)
 
 
 def cache_folder(name: str) -> Path:
-    """A folder for what this machine can fetch or compute again."""
+    """Create and return a local folder for data that can be fetched or computed again."""
     folder = home() / "cache" / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -65,7 +65,7 @@ def _object_state(info: dict[str, Any]) -> FileState:
 
 
 def list_files(folder: Location) -> dict[str, FileState]:
-    """Every file below `folder`, by relative name. A missing folder has none."""
+    """Return the state of every file below `folder`, by relative name. `folder` may be missing."""
     if not isinstance(folder, Path):
         prefix = folder.path.rstrip("/") + "/"
         return {
@@ -83,14 +83,14 @@ def list_files(folder: Location) -> dict[str, FileState]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, which becomes `path` only once it is whole."""
+    """Yield a temporary path, and rename it to `path` atomically if the block succeeds."""
     with _draft_of(path) as draft:
         yield draft
         draft.replace(path)
 
 
 def is_draft(name: str) -> bool:
-    """Whether `replacing` made this name, for a file that was then never finished."""
+    """Return whether `name` is that of a temporary file from an interrupted `replacing`."""
     return bool(re.fullmatch(rf"(.*/)?\.[0-9a-f]{{32}}{re.escape(PARTIAL)}", name))
 
 
@@ -105,7 +105,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Location, value: Any) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Write JSON atomically, so that readers see either the old content or the new."""
     if not isinstance(path, Path):
         path.fs.pipe_file(path.path, _encode(value))
         return
@@ -114,13 +114,16 @@ def write_json(path: Location, value: Any) -> None:
 
 
 def write_note(path: Location, value: Any) -> None:
-    """For what we can do without: a full disk or read-only credentials must not stop reading."""
+    """Write JSON that is optional, such as a cache entry, and ignore any failure to write it.
+
+    A full disk or read-only credentials must not prevent reading from the store.
+    """
     with suppress(OSError):
         write_json(path, value)
 
 
 def create_json(path: Location, value: Any) -> bool:
-    """Write `path` unless it exists. Of several writers at once, exactly one gets True."""
+    """Write JSON to `path` unless it exists. Of concurrent writers, exactly one gets True."""
     try:
         if isinstance(path, Path):
             with _draft_of(path) as draft:
@@ -137,15 +140,18 @@ def create_json(path: Location, value: Any) -> bool:
     return True
 
 
-def replace_object(path: Location, value: Any, seen: FileState | None) -> bool:
-    """Write JSON to S3, unless the object has changed or appeared since its state was `seen`."""
-    if seen is None:
+def replace_object(path: Location, value: Any, expected: FileState | None) -> bool:
+    """Write JSON to S3 if the object is still in the state `expected`, and return whether it was.
+
+    An `expected` of None means that the object must not exist yet.
+    """
+    if expected is None:
         return create_json(path, value)
     remote = UPath(path)
     try:
-        remote.fs.pipe_file(remote.path, _encode(value), IfMatch=seen.stamp.partition(":")[2])
+        remote.fs.pipe_file(remote.path, _encode(value), IfMatch=expected.stamp.partition(":")[2])
     except OSError:
-        if path.exists() and file_state(path).stamp == seen.stamp:
+        if path.exists() and file_state(path).stamp == expected.stamp:
             raise
         return False
     return True
@@ -156,7 +162,7 @@ def _encode(value: Any) -> bytes:
 
 
 def read_json(path: Location) -> Any:
-    """The file's value, or None if it is missing or damaged."""
+    """Parse a JSON file. Return None if it is missing or is not valid JSON."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -164,7 +170,7 @@ def read_json(path: Location) -> Any:
 
 
 def flush(path: Path) -> None:
-    """Make a file outlast a power cut."""
+    """Sync a file to disk, so that it survives a power failure."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
 

@@ -9,6 +9,6 @@ def home() -> Path:
 
 
 def log_folder() -> Path:
-    """For tracebacks, and for the logs of a rehearsal that failed."""
+    """Create and return the folder for tracebacks and for the logs of failed rehearsals."""
     (home() / "logs").mkdir(parents=True, exist_ok=True)
     return home() / "logs"

@@ -1,4 +1,4 @@
-"""A clone made without Git LFS holds small pointers in place of its large files."""
+"""Detects the pointer files that a clone made without Git LFS has in place of large files."""
 
 from quant_pipeline.errors import Refusal
 

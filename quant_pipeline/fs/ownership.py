@@ -1,4 +1,4 @@
-"""The rule for deleting and replacing: only a file that we wrote, and only if it is unchanged."""
+"""The rule for deleting or replacing a file: quant-pipeline wrote it, and it is unchanged."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import Location
 
-# File managers leave these in any folder that they show. They are neither ours nor in the way.
+# File managers create these in any folder that they show, so they don't count as a user's files.
 LITTER = re.compile(r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini|\.directory)")
 
 
@@ -18,10 +18,10 @@ def is_litter(name: str) -> bool:
 
 
 def is_unchanged(path: Location, digest: str, verified_at: float = 0) -> bool:
-    """Whether `path` is a plain file with this SHA-256.
+    """Return whether `path` is a regular file with this SHA-256.
 
-    S3 sets an object's time itself, so an object that is older than `verified_at` is not
-    downloaded to be hashed. The time of a local file can be set back, and proves nothing.
+    S3 sets an object's modification time itself, so an object that is older than `verified_at` is
+    trusted without a download. A local file's time can be set back, so its digest is compared.
     """
     if isinstance(path, Path):
         return path.is_file() and not path.is_symlink() and file_digest(path) == digest
@@ -43,5 +43,5 @@ def remove_files(folder: Location, names: Iterable[str]) -> None:
             folder.fs.rm_file((folder / name).path)
     if isinstance(folder, Path):
         for parent in sorted(parents, reverse=True):
-            with suppress(OSError):  # It still holds something.
+            with suppress(OSError):  # The folder is not empty.
                 (folder / parent).rmdir()

@@ -1,4 +1,4 @@
-"""Replace a local folder whole, one process at a time."""
+"""Atomic replacement of a local folder, and a lock that lets one process at a time do it."""
 
 import ctypes
 import fcntl
@@ -14,7 +14,7 @@ CURRENT_FOLDER, EXCHANGE = -100, 2
 
 @contextmanager
 def exclusive(lock: Path) -> Iterator[None]:
-    """Hold a lock that ends with its process. Unlike `FileLock`, this leaves no file behind."""
+    """Hold a lock that is released if the process dies. Unlike `FileLock`, it leaves no file."""
     while True:
         with lock.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -34,10 +34,10 @@ def _is_at(path: Path, descriptor: int) -> bool:
 
 
 def swap_in(draft: Path, target: Path, aside: Path) -> None:
-    """Give `draft` the name `target`. The previous folder ends up at `draft` or at `aside`.
+    """Rename `draft` to `target`. The previous folder ends up at `draft` or at `aside`.
 
-    File systems that can't exchange two folders, such as NFS, need two renames. A process that is
-    killed between them leaves the previous folder at `aside`, for `undo_half_swap`.
+    File systems that can't exchange two folders, such as NFS, need two renames. If the process is
+    killed between them, the previous folder stays at `aside` until `undo_half_swap` restores it.
     """
     if target.exists():
         if _exchange(draft, target):
@@ -51,8 +51,9 @@ def undo_half_swap(target: Path, aside: Path) -> None:
         aside.rename(target)
 
 
-def _exchange(one: Path, other: Path) -> bool:
-    library, first, second = ctypes.CDLL(None), bytes(one), bytes(other)
+def _exchange(draft: Path, target: Path) -> bool:
+    """Swap two paths in one system call. Return False if the file system can't."""
+    library, first, second = ctypes.CDLL(None), bytes(draft), bytes(target)
     if sys.platform == "darwin":
         return bool(library.renamex_np(first, second, EXCHANGE) == 0)
     rename = getattr(library, "renameat2", None)

@@ -1,1 +1,1 @@
-"""Immutable artifacts and published pointers, in a local folder or on S3."""
+"""The store: immutable artifacts and published pointers, in a local folder or on S3."""

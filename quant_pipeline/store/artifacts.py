@@ -1,4 +1,4 @@
-"""Build an artifact once, and hand out only whole, verified copies of it.
+"""Builds each artifact once, and verifies its checksums whenever it is opened.
 
     artifacts/STAGE/KEY/CONTENT/...      the files
     artifacts/STAGE/KEY/manifest.json    written last: without it there is no artifact
@@ -6,7 +6,7 @@
     work/STAGE/KEY/                      a build under way, or one that crashed
     changed/                             files that someone changed, moved aside by a rebuild
 
-Stages work on local folders, so a store on S3 has a local mirror of the same shape.
+Stages work on local folders, so a store on S3 has a local mirror with the same structure.
 """
 
 import logging
@@ -40,12 +40,12 @@ class Artifact:
     key: str
     outcome: Outcome
     reused: bool
-    # How long it took to make, whenever that was.
+    # How long the build took. For a reused artifact, this is the time of the original build.
     seconds: float
     folder: Path
-    # Where users find it: the same folder, or its s3:// URL.
+    # The location to show to users: `folder`, or its s3:// URL.
     url: str
-    # The SHA-256 of each file that belongs to it. Someone may have put others in its folder.
+    # The SHA-256 of each file in the manifest. Someone may have added other files to the folder.
     files: dict[str, str]
 
 
@@ -82,26 +82,30 @@ class Store:
         resume: bool = True,
         redo: Callable[[Outcome], bool] | None = None,
     ) -> Artifact:
-        """The artifact for `identity`, made only if no sound one is stored.
+        """Return the artifact whose cache key is made from `identity`, and build it if necessary.
 
-        With `resume`, `make` finds in its folder whatever a crashed attempt left there. One
-        whose outcome `redo` is true of is made again.
+        `make` writes the files into the folder that it is given. With `resume`, that folder still
+        holds what a crashed attempt wrote. A stored artifact is rebuilt if it is damaged, or if
+        `redo` returns true for its outcome.
         """
         key = value_digest([stage, identity])
         with explain_storage_faults(self.url), self.lock(stage, key):
             if manifest := self._verified(stage, key):
                 if not (redo and redo(manifest.outcome)):
                     return self._artifact(stage, key, manifest, reused=True)
-                withdraw(self._place(stage, key))
+                withdraw(self._key_folder(stage, key))
             work, shared = self.local / "work" / stage / key, self.root / "work" / stage / key
-            ours = finished_work(work) or do_work(work, shared, identity, make, resume)
-            manifest = self._commit(stage, key, ours, work / "files")
+            built = finished_work(work) or do_work(work, shared, identity, make, resume)
+            manifest = self._commit(stage, key, built, work / "files")
             remove_work(work)
             remove_work(shared)
             return self._artifact(stage, key, manifest, reused=False)
 
     def open(self, stage: str, key: str) -> Artifact:
-        """An earlier step's artifact. Blocking checks don't cross runs, so the verdict is read."""
+        """Return an earlier stage's artifact, or raise if it is missing, damaged or failed.
+
+        Dagster's blocking checks don't apply across runs, so the stored outcome is checked here.
+        """
         with explain_storage_faults(self.url), self.lock(stage, key):
             manifest = self._verified(stage, key)
             if manifest is None:
@@ -111,9 +115,9 @@ class Store:
             return self._artifact(stage, key, manifest, reused=True)
 
     def manifest(self, stage: str, key: str) -> Manifest | None:
-        """What is known of an artifact, whatever its verdict, without touching its files."""
+        """Return an artifact's manifest, even if its checks failed, without verifying its files."""
         with explain_storage_faults(self.url):
-            return read_manifest(self._place(stage, key) / MANIFEST)
+            return read_manifest(self._key_folder(stage, key) / MANIFEST)
 
     def keys(self, stage: str) -> list[str]:
         with explain_storage_faults(self.url):
@@ -125,33 +129,33 @@ class Store:
         return manifest.outcome if manifest else None
 
     def url_of(self, stage: str, key: str) -> str | None:
-        """Where an artifact's files are."""
+        """Return the path or URL of the folder that holds an artifact's files."""
         manifest = self.manifest(stage, key)
         return str(self._folders(stage, key, manifest)[0]) if manifest else None
 
     def holds(self, stage: str, key: str) -> bool:
-        """Whether all of an artifact's files are there and whole.
+        """Return whether all of an artifact's files are present and undamaged.
 
-        A local file is read only if it has been touched. Of one on S3, the size must do.
+        A local file is hashed unless its digest is cached. On S3, only the sizes are compared.
         """
         with explain_storage_faults(self.url):
-            manifest = read_manifest(self._place(stage, key) / MANIFEST)
+            manifest = read_manifest(self._key_folder(stage, key) / MANIFEST)
             if manifest is None:
                 return False
             stored, local = self._folders(stage, key, manifest)
             if isinstance(stored, Path):
-                return _is_sound(stored, local, manifest)
+                return _is_intact(stored, local, manifest)
             sizes = {name: state.size for name, state in files.list_files(stored).items()}
             return manifest.files.keys() <= sizes.keys() and manifest.sizes.items() <= sizes.items()
 
     def content(self, stage: str, key: str) -> str:
-        """Names an artifact's bytes. One that is made again under its key may get others."""
+        """Return the digest of an artifact's files. A rebuild under the same key may change it."""
         if (url := self.url_of(stage, key)) is None:
             raise MissingArtifact(stage, key)
         return url.rpartition("/")[2]
 
     def lock(self, stage: str, key: str) -> FileLock:
-        """Keeps this machine's other processes off an artifact. It dies with its holder."""
+        """Return an artifact's lock among this machine's processes. A crash releases it."""
         folder = self.local / "locks"
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -161,11 +165,11 @@ class Store:
             ) from error
         return FileLock(folder / f"{stage}-{key}")
 
-    def _place(self, stage: str, key: str) -> Location:
+    def _key_folder(self, stage: str, key: str) -> Location:
         return self.root / "artifacts" / stage / key
 
     def _folders(self, stage: str, key: str, manifest: Manifest) -> tuple[Location, Path]:
-        """Where the store keeps the files, and where this machine reads them."""
+        """Return the files' folder in the store, and the local folder that they are read from."""
         relative = f"artifacts/{stage}/{key}/{manifest.folder_name}"
         return self.root / relative, self.local / relative
 
@@ -178,53 +182,56 @@ class Store:
         return Artifact(stage, key, outcome, reused, seconds, local, str(stored), manifest.files)
 
     def _verified(self, stage: str, key: str) -> Manifest | None:
-        """The manifest of a sound artifact. A damaged one is withdrawn, to be made again."""
-        path = self._place(stage, key) / MANIFEST
+        """Return the manifest of an intact artifact. Withdraw a damaged one, to be rebuilt."""
+        path = self._key_folder(stage, key) / MANIFEST
         if not path.exists():
             return None
         manifest = read_manifest(path)
-        if manifest and _is_sound(*self._folders(stage, key, manifest), manifest):
+        if manifest and _is_intact(*self._folders(stage, key, manifest), manifest):
             return manifest
         logger.warning("%s is damaged, and has to be rebuilt.", path.parent)
         withdraw(path.parent)
         return None
 
-    def _commit(self, stage: str, key: str, ours: Manifest, made: Path) -> Manifest:
-        """Put the files in place, then the manifest. The first worker's manifest stands."""
-        stored, local = self._folders(stage, key, ours)
+    def _commit(self, stage: str, key: str, built: Manifest, built_folder: Path) -> Manifest:
+        """Move built files into the store, write the manifest, and return the stored manifest.
+
+        If another worker committed the same key first, its manifest wins and our files are removed.
+        """
+        stored, local = self._folders(stage, key, built)
         if not isinstance(stored, Path):
             for folder in (stored, local):
-                files.write_json(folder.parent / listing_name(ours), ours.files)
+                files.write_json(folder.parent / listing_name(built), built.files)
         # A rebuild finds the damaged artifact's folder, which may hold files that aren't ours.
         is_new = not local.exists()
-        for name, digest in ours.files.items():
+        for name, digest in built.files.items():
             if not make_room(self.root, stored / name, digest):
                 continue
             if not isinstance(stored, Path):
-                files.upload(made / name, stored / name)
+                files.upload(built_folder / name, stored / name)
                 remember_digest(stored / name, files.file_state(stored / name), digest)
             if not is_new:
-                files.link_file(made / name, local / name)
+                files.link_file(built_folder / name, local / name)
         if is_new:
             local.parent.mkdir(parents=True, exist_ok=True)
-            made.rename(local)
+            built_folder.rename(local)
         try:
-            files.create_json(self._place(stage, key) / MANIFEST, ours.as_json())
+            files.create_json(self._key_folder(stage, key) / MANIFEST, built.as_json())
         except Exception:
             if is_new:
-                local.rename(made)  # The next run has only to commit it.
+                local.rename(built_folder)  # The next run can commit it without a rebuild.
             raise
-        standing = self._verified(stage, key)
-        if standing is None:
+        winner = self._verified(stage, key)
+        if winner is None:
             raise MissingArtifact(stage, key)
-        if standing.folder_name != ours.folder_name:
+        if winner.folder_name != built.folder_name:
             for folder in {stored, local}:
-                remove_files(folder, ours.files)
-        return standing
+                remove_files(folder, built.files)
+        return winner
 
 
-def _is_sound(stored: Location, local: Path, manifest: Manifest) -> bool:
-    """Whether every file has its checksum. Brings the local mirror up to date on the way."""
+def _is_intact(stored: Location, local: Path, manifest: Manifest) -> bool:
+    """Return whether every file matches its checksum, after updating the local mirror from S3."""
     states = files.list_files(stored)
     if not manifest.files.keys() <= states.keys():
         return False

@@ -1,4 +1,4 @@
-"""Tells the files that we wrote in a store from those that someone else added or changed.
+"""Distinguishes the files that quant-pipeline wrote in a store from files added or changed by hand.
 
 An artifact's files are listed in its manifest. While it has no manifest, as during an upload or
 after damage was found, they are listed in `CONTENT.json` beside the folder `CONTENT`.
@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 
 USED = "used"
 STAGE_AND_KEY = r"\w+/[0-9a-f]{24}"
-# A stage writes whatever it likes in these folders of its work, and nobody else has cause to.
+# Everything in these subfolders of a work folder counts as ours, since only a build writes there.
 SCRATCH = ("files", "frozen", "incoming")
-# Beside them are the manifest, and on S3 the shared progress.
+# A work folder also holds the manifest and, on S3, a snapshot with its files named by digest.
 WORK_FILE = rf"({'|'.join(SCRATCH)})/.+|manifest\.json|snapshot\.json|[0-9a-f]{{64}}"
-SIGNS_OF_A_STORE = {
+STORE_FILE_PATTERNS = {
     "published": r"[\w-]*-[0-9a-f]{8}/\w+/\d{6}\.json",
     "locks": r"\w+-[0-9a-f]{24}",
     "artifacts": rf"{STAGE_AND_KEY}/(manifest|[0-9a-f]{{8}})\.json",
@@ -32,9 +32,9 @@ SIGNS_OF_A_STORE = {
 
 
 def holds_only_other_files(root: Location) -> bool:
-    """Whether `root` is somebody's folder. An empty or missing one is an empty store."""
-    for area, sign in SIGNS_OF_A_STORE.items():
-        if any(re.fullmatch(sign, name) for name in files.list_files(root / area)):
+    """Return whether `root` has files but no sign of being a store."""
+    for area, pattern in STORE_FILE_PATTERNS.items():
+        if any(re.fullmatch(pattern, name) for name in files.list_files(root / area)):
             return False
     others = (path for path in root.rglob("*") if path != root / "survey.json")
     return root.is_file() or any(path.is_file() and not is_litter(path.name) for path in others)
@@ -52,10 +52,13 @@ def withdraw(place: Location) -> None:
 
 
 def own_artifact_files(place: Location) -> list[str]:
-    """The unchanged files that we wrote in an artifact's place, with their listings last."""
+    """List the unchanged files that we wrote under an artifact's key, in the order of removal.
+
+    The listings come last, so that an interrupted removal can still identify the remaining files.
+    """
     states, manifest = files.list_files(place), read_manifest(place / MANIFEST)
-    contents = {found[0] for name in states if (found := re.match(r"[0-9a-f]{8}(?=[/.])", name))}
-    own, records = [], [MANIFEST, listing_name(manifest)] if manifest else []
+    contents = {match[0] for name in states if (match := re.match(r"[0-9a-f]{8}(?=[/.])", name))}
+    removable, records = [], [MANIFEST, listing_name(manifest)] if manifest else []
     for content in sorted(contents):
         names = [name.partition("/")[2] for name in states if name.startswith(f"{content}/")]
         if manifest and manifest.folder_name == content:
@@ -67,25 +70,29 @@ def own_artifact_files(place: Location) -> list[str]:
             continue
         for name in listed.keys() & set(names):
             if is_unchanged(place / content / name, listed[name], verified_at):
-                own.append(f"{content}/{name}")
-    own += filter(files.is_draft, states)
-    return [*sorted(own), *dict.fromkeys([USED, MANIFEST, *records])] if records else []
+                removable.append(f"{content}/{name}")
+    removable += filter(files.is_draft, states)
+    return [*sorted(removable), *dict.fromkeys([USED, MANIFEST, *records])] if records else []
 
 
 def _listing(place: Location, content: str, names: list[str]) -> dict[str, str] | None:
-    """A folder is named after its files' digests, so the name proves a listing or the files."""
+    """Return the digests of the files that we wrote in the folder `content`, or None if unknown.
+
+    The folder's name is derived from those digests, so it authenticates `CONTENT.json` or, when
+    that file is missing, the folder's present files.
+    """
     listed = files.read_json(place / f"{content}.json")
     if not isinstance(listed, dict):
         listed = {name: file_digest(place / content / name) for name in names}
     return listed if content_name(listed) == content else None
 
 
-def remove_artifact(place: Location, own: list[str]) -> None:
+def remove_artifact(place: Location, names: list[str]) -> None:
     manifest = read_manifest(place / MANIFEST)
-    withdraw(place)  # First, so that no one sees half an artifact.
+    withdraw(place)  # The manifest goes first, so that no run opens a partial artifact.
     if manifest and not manifest.files:
         remove_files(place / manifest.folder_name, [])
-    remove_files(place, own)
+    remove_files(place, names)
 
 
 def own_work_files(work: Location) -> list[str]:
@@ -101,11 +108,11 @@ def remove_work(work: Location) -> None:
 
 
 def make_room(root: Location, path: Location, digest: str) -> bool:
-    """Whether a stored file has to be written. One that has been changed is set aside first."""
+    """Return whether `path` has to be written. If it has other content, move it to `changed/`."""
     if is_unchanged(path, digest):
         return False
     if path.exists():
-        kept = root / "changed" / uuid.uuid4().hex[:8] / path.name
-        files.move(path, kept)
-        logger.warning("%s had been changed, so it was moved to %s.", path, kept)
+        backup = root / "changed" / uuid.uuid4().hex[:8] / path.name
+        files.move(path, backup)
+        logger.warning("%s had been changed, so it was moved to %s.", path, backup)
     return True

@@ -1,4 +1,4 @@
-"""Finds and removes what we wrote, if it is neither published nor in use."""
+"""Garbage collection: removes the files that we wrote and that are neither published nor in use."""
 
 import logging
 import re
@@ -21,8 +21,9 @@ from quant_pipeline.store.releases import all_current, history, rollback_order
 
 logger = logging.getLogger(__name__)
 
-# What only another budget or engine would need. The codes alone outweigh a 4-bit checkpoint.
-CODES = ("calibration", "scores", "search")
+# These stages' artifacts are needed only to quantize for another bit budget or engine. The codes
+# alone are larger than a 4-bit checkpoint.
+CODE_STAGES = ("calibration", "scores", "search")
 
 
 @dataclass(frozen=True)
@@ -36,33 +37,44 @@ class Garbage:
 def collect_garbage(
     store: Store, unused_since: float, keep: int, dry_run: bool, keep_codes: bool = False
 ) -> list[Garbage]:
-    """Keeps what was used since then, what is published, and `keep` earlier checkpoints of each."""
+    """Remove the artifacts that no run has used since the time `unused_since`, and list them.
+
+    Published artifacts stay, and so do `keep` earlier checkpoints of each model and format.
+    """
     with explain_storage_faults(store.url):
         if contents.holds_only_other_files(store.root):
             raise Refusal(
                 f"{store.url} is not a store, so nothing was removed.",
                 "Give the --store that your runs use, or leave it out for the default one.",
             )
-        needed = {each for each in _needed(store, keep) if keep_codes or each[0] not in CODES}
+        needed = {
+            (stage, key)
+            for stage, key in _published_artifacts(store, keep)
+            if keep_codes or stage not in CODE_STAGES
+        }
         areas = [("artifact", store.root / "artifacts"), ("unfinished", store.root / "work")]
         if store.local != store.root:
             areas += [("copy", store.local / "artifacts"), ("unfinished", store.local / "work")]
-        found = []
+        garbage = []
         for kind, area in areas:
             for (stage, key), states in _by_artifact(area).items():
                 if kind == "artifact" and (stage, key) in needed:
                     continue
                 if _is_stale(states, unused_since):
-                    found += _take(store, kind, area / stage / key, unused_since, dry_run)
-        return found + _collect_sources(unused_since, dry_run)
+                    garbage += _collect_place(
+                        store, kind, area / stage / key, unused_since, dry_run
+                    )
+        return garbage + _collect_sources(unused_since, dry_run)
 
 
-def _needed(store: Store, keep: int) -> set[tuple[str, str]]:
+def _published_artifacts(store: Store, keep: int) -> set[tuple[str, str]]:
+    """Return the stage and key of each artifact that a current release or a rollback needs."""
     needed: set[tuple[str, str]] = set()
     for latest in all_current(store):
         needed |= latest.artifacts.items()
         releases = history(store, latest.model, latest.format)
-        # After a rollback these differ: the way further back, and the way to undo it.
+        # After a rollback the two orders differ. The first keeps the checkpoints for rolling back
+        # further, and the second keeps those for undoing the rollback.
         for order in (rollback_order(releases), reversed(releases)):
             checkpoints = dict.fromkeys((release.stage, release.key) for release in order)
             needed.update(list(checkpoints)[: 1 + keep])
@@ -83,43 +95,43 @@ def _is_stale(states: list[FileState], unused_since: float) -> bool:
     return all(state.modified + 1 < unused_since for state in states)
 
 
-def _take(
+def _collect_place(
     store: Store, kind: str, place: Location, unused_since: float, dry_run: bool
 ) -> list[Garbage]:
-    """Remove our files from a place, unless a run has taken it up since the listing."""
+    """Remove our files from one key's folder, unless a run has used it since it was listed."""
     is_work = kind == "unfinished"
     with suppress(Timeout), store.lock(place.parent.name, place.name).acquire(blocking=False):
         states = files.list_files(place)
         if not _is_stale(list(states.values()), unused_since):
             return []
-        own = contents.own_work_files(place) if is_work else contents.own_artifact_files(place)
-        if not own:
+        ours = contents.own_work_files(place) if is_work else contents.own_artifact_files(place)
+        if not ours:
             return []
-        if others := sorted(states.keys() - set(own)):
+        if others := sorted(states.keys() - set(ours)):
             logger.warning("Keeping %s in %s: added or changed by hand.", ", ".join(others), place)
         if not dry_run:
-            contents.remove_work(place) if is_work else contents.remove_artifact(place, own)
-        return [Garbage(kind, str(place), sum(states[n].size for n in states.keys() & set(own)))]
+            contents.remove_work(place) if is_work else contents.remove_artifact(place, ours)
+        return [Garbage(kind, str(place), sum(states[n].size for n in states.keys() & set(ours)))]
     return []
 
 
 def _collect_sources(unused_since: float, dry_run: bool) -> list[Garbage]:
-    """This machine's downloads from S3. The hub's own cache is shared, and left alone."""
-    found = []
+    """Remove this machine's unused source models. The shared Hugging Face cache is not touched."""
+    garbage = []
     for marker in files.cache_folder("models").glob(f"{'[0-9a-f]' * 24}/{contents.USED}"):
         if _is_stale([files.file_state(marker)], unused_since):
-            folder, own = marker.parent, _own_source_files(marker.parent)
-            found.append(Garbage("source", str(folder), sum(p.lstat().st_size for p in own)))
+            folder, paths = marker.parent, _own_source_files(marker.parent)
+            garbage.append(Garbage("source", str(folder), sum(p.lstat().st_size for p in paths)))
             if not dry_run:
-                remove_files(folder, [str(path.relative_to(folder)) for path in own])
-    return found
+                remove_files(folder, [str(path.relative_to(folder)) for path in paths])
+    return garbage
 
 
 def _own_source_files(folder: Path) -> list[Path]:
-    """A model from S3 is downloaded whole. One from the hub is links and an index of ours."""
+    """List a cached source's files: a full download from S3, or links and an index for the hub."""
     listing = folder / "listing.json"
     fetched = [path for part in ("config", "model") for path in (folder / part).rglob("*")]
     if not listing.exists():
         return [*filter(Path.is_file, fetched), folder / contents.USED]
-    own = [path for path in fetched if path.is_symlink() or path.name == INDEX]
-    return [*own, listing, folder / contents.USED]
+    links_and_index = [path for path in fetched if path.is_symlink() or path.name == INDEX]
+    return [*links_and_index, listing, folder / contents.USED]

@@ -1,4 +1,4 @@
-"""The record that makes a folder an artifact. It is written last."""
+"""An artifact's manifest. It is written last, so an artifact without one is incomplete."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -19,19 +19,19 @@ class Manifest:
     files: dict[str, str]
     outcome: Outcome
     seconds: float
-    # In bytes, by name. The first release's manifests have none.
+    # Each file's size in bytes. Manifests written by version 0.1.0 have no `sizes`.
     sizes: dict[str, int] = field(default_factory=dict)
-    # The version of quant-pipeline that made it. The first release's manifests have none.
+    # The version of quant-pipeline that built the artifact. Version 0.1.0 did not record it.
     made_by: str | None = None
 
     @property
     def folder_name(self) -> str:
-        """Named by content, so that two workers never write different bytes to one place."""
+        """Name the files' folder by its content, so that two workers never overwrite each other."""
         return content_name(self.files)
 
     def as_json(self) -> dict[str, Any]:
-        verdict = "passed" if self.outcome.passed else "failed"
-        return {"format_version": FORMAT_VERSION, "verdict": verdict, **asdict(self)}
+        outcome = "passed" if self.outcome.passed else "failed"
+        return {"format_version": FORMAT_VERSION, "verdict": outcome, **asdict(self)}
 
 
 def content_name(digests: dict[str, str]) -> str:
@@ -39,11 +39,12 @@ def content_name(digests: dict[str, str]) -> str:
 
 
 def stays_inside(name: str) -> bool:
+    """Return whether a relative file name stays inside its folder."""
     return not {"", ".."} & set(name.split("/"))
 
 
 def read_manifest(path: Location) -> Manifest | None:
-    """The manifest at `path`, or None if it is missing or damaged."""
+    """Return the manifest at `path`, or None if it is missing or damaged."""
     fields = read_json(path)
     try:
         if fields["format_version"] > FORMAT_VERSION:

@@ -1,7 +1,7 @@
 """The pointer from a model and format to its published checkpoint.
 
 A pointer is a log, `published/MODEL/FORMAT/NUMBER.json`, and the highest number is current.
-Creating one file moves it, so a move is atomic on S3 too, and the history comes free.
+Creating one file moves it, so a move is atomic on S3 too, and the log is the history.
 """
 
 import os
@@ -30,16 +30,16 @@ class Release:
     model: str
     format: str
     revision: str
-    # The digest of the source's files, which a change to its model card leaves as it is.
+    # The digest of the source model's files, excluding its model card.
     content: str
     # The artifact that holds the checkpoints, and each layout's folder in it.
     stage: str
     key: str
     checkpoints: dict[str, str]
-    # The keys of the artifacts that it was made from, by stage.
+    # The keys of the artifacts that the release was built from, by stage.
     artifacts: dict[str, str]
     request: dict[str, Any]
-    # The `ReleaseFacts` of whichever release of ours wrote it, kept whole.
+    # The `ReleaseFacts`, untyped so that another version's fields are preserved.
     facts: dict[str, Any]
     number: int = 0
     time: str = ""
@@ -51,7 +51,7 @@ _RELEASE = TypeAdapter(Release)
 
 
 def publishing(store: Store, model: str, format: str) -> FileLock:
-    """Held while a pointer and its output move, so that both end up with the same release."""
+    """Return the lock to hold while updating a pointer and its output, so that the two agree."""
     return store.lock("publishing", value_digest([model, format]))
 
 
@@ -63,7 +63,7 @@ def publish(
     artifacts: dict[str, str],
     facts: ReleaseFacts,
 ) -> Release:
-    """Point at `checkpoint`, whose folders are the layouts. Doing so twice changes nothing."""
+    """Move the pointer to `checkpoint`, which has a folder for each layout. This is idempotent."""
     if not checkpoint.outcome.passed:
         raise FailedArtifact(checkpoint.stage, checkpoint.outcome)
     layouts = sorted({name.partition("/")[0] for name in checkpoint.files if "/" in name})
@@ -83,13 +83,13 @@ def publish(
 
 
 def roll_back(store: Store, model: str, format: str, number: int | None = None) -> Release:
-    """Point at release `number` again; by default at the one before the current checkpoint's."""
+    """Move the pointer back to release `number`, or by default to the previous checkpoint."""
 
     def choose(releases: list[Release]) -> Release:
         if not releases:
             raise Refusal(f"{model} is not published in {format}.", "See `quant-pipeline list`.")
-        wanted = _number_before(releases[-1]) if number is None else number
-        target = next((release for release in releases if release.number == wanted), None)
+        target_number = _number_before(releases[-1]) if number is None else number
+        target = next((release for release in releases if release.number == target_number), None)
         if target is None:
             raise Refusal(
                 f"{model} in {format} has no "
@@ -100,7 +100,8 @@ def roll_back(store: Store, model: str, format: str, number: int | None = None) 
             store.open(target.stage, target.key)
         except MissingArtifact:
             raise Refusal(
-                f"The files of release {wanted} are missing or damaged, perhaps removed by `gc`.",
+                f"The files of release {target_number} are missing or damaged, "
+                "perhaps removed by `gc`.",
                 "Choose another with --to. `quant-pipeline list --history` shows which remain.",
             ) from None
         return replace(target, restores=target.restores or target.number)
@@ -109,7 +110,7 @@ def roll_back(store: Store, model: str, format: str, number: int | None = None) 
 
 
 def rollback_order(releases: list[Release]) -> Iterator[Release]:
-    """The current release, and those that one rollback after another would return to."""
+    """Yield the current release, and then each release that repeated rollbacks would restore."""
     by_number = {release.number: release for release in releases}
     release = releases[-1] if releases else None
     while release:
@@ -118,13 +119,14 @@ def rollback_order(releases: list[Release]) -> Iterator[Release]:
 
 
 def _number_before(release: Release) -> int:
-    # Counted from the restored release, so that rolling back twice goes back twice.
+    # Count from the restored release, so that two rollbacks go back two releases.
     return (release.restores or release.number) - 1
 
 
 def _move(
     store: Store, model: str, format: str, choose: Callable[[list[Release]], Release]
 ) -> Release:
+    """Append the release that `choose` picks to the log, and retry if another writer wins."""
     while True:
         releases = history(store, model, format)
         chosen = choose(releases)
@@ -142,25 +144,29 @@ def _move(
 
 
 def note_delivery(store: Store, output: str, key: str) -> None:
+    """Record in the store that the release artifact `key` was delivered to `output`."""
     with explain_storage_faults(store.url):
         write_json(store.root / "delivered" / _delivery_names(output)[0], key)
 
 
 def last_delivered(store: Store, output: str) -> str | None:
-    """The key of the release that was last put there."""
+    """Return the key of the release artifact that was last delivered to `output`."""
     with explain_storage_faults(store.url):
         notes = (read_json(store.root / "delivered" / name) for name in _delivery_names(output))
         return next(filter(None, notes), None)
 
 
 def _delivery_names(output: str) -> list[str]:
-    """A folder has many spellings. Version 0.1.0 kept its note under the one that was typed."""
+    """Return the file names that an output's delivery record may have, with the current one first.
+
+    The record is named by the resolved path. Version 0.1.0 named it by the path as it was typed.
+    """
     place = output if "://" in output else os.path.realpath(Path(output).expanduser())
     return [value_digest(place), value_digest(output)]
 
 
 def history(store: Store, model: str, format: str) -> list[Release]:
-    """Oldest first."""
+    """Return every release of a model in a format, oldest first."""
     with explain_storage_faults(store.url):
         return [_read(path) for path in _entries(_model_folder(store, model) / format)]
 
@@ -172,7 +178,7 @@ def current(store: Store, model: str, format: str) -> Release | None:
 
 
 def all_current(store: Store, model: str | None = None) -> list[Release]:
-    """What is published now, for one model or for all."""
+    """Return the current release in each format, for one model or for all models."""
     folder = _model_folder(store, model) if model else store.root / "published"
     with explain_storage_faults(store.url):
         latest = {str(path.parent): path for path in _entries(folder)}
@@ -180,7 +186,7 @@ def all_current(store: Store, model: str | None = None) -> list[Release]:
 
 
 def published_name(store: Store, text: str) -> str:
-    """The name that a typed model is published under. The hub ignores letter case."""
+    """Return the name under which a model is published. Hub names match in any letter case."""
     name, _ = parse_model(text)
     if not is_on_hub(name) or all_current(store, name):
         return name
@@ -189,7 +195,7 @@ def published_name(store: Store, text: str) -> str:
 
 
 def _model_folder(store: Store, model: str) -> Location:
-    # Readable, yet one harmless path segment whatever the name holds.
+    # The name stays readable, but is one safe path segment whatever characters the model's has.
     readable = re.sub(r"[^A-Za-z0-9_-]+", "-", model).strip("-")[-80:]
     return store.root / "published" / f"{readable}-{value_digest(model)[:8]}"
 

@@ -20,21 +20,21 @@ INTERVAL_SECONDS = 30.0
 
 @contextmanager
 def shared_progress(folder: Path, shared: Location) -> Iterator[None]:
-    """Start an empty `folder` from what `shared` holds, and keep `shared` up to date with it."""
+    """Restore an empty `folder` from the snapshot in `shared`, and upload new snapshots."""
     if not files.list_files(folder):
-        _take_over(folder, shared)
+        _restore_snapshot(folder, shared)
     saved: dict[str, str] = {}
 
     def save() -> None:
         nonlocal saved
-        saved = _save(folder, shared, saved)
+        saved = _save_snapshot(folder, shared, saved)
 
     with repeating(save, INTERVAL_SECONDS, "Copying progress to S3"):
         yield
 
 
-def _take_over(folder: Path, shared: Location) -> None:
-    """All of the snapshot, or none of it."""
+def _restore_snapshot(folder: Path, shared: Location) -> None:
+    """Download the snapshot into `folder`, unless any of its files is missing or damaged."""
     snapshot = files.read_json(shared / SNAPSHOT) or {}
     incoming = folder.with_name("incoming")
     files.remove(incoming)
@@ -49,13 +49,14 @@ def _take_over(folder: Path, shared: Location) -> None:
         incoming.rename(folder)
 
 
-def _save(folder: Path, shared: Location, saved: dict[str, str]) -> dict[str, str]:
-    # Links hold the files still while they upload, though the stage goes on replacing them.
+def _save_snapshot(folder: Path, shared: Location, saved: dict[str, str]) -> dict[str, str]:
+    """Upload a snapshot of `folder` and return it. Return `saved` if files changed meanwhile."""
+    # Upload from hard links, which keep their content when the stage replaces the originals.
     frozen = folder.with_name("frozen")
-    before = _whole_files(folder)
-    for name, _ in before.items() - _whole_files(frozen).items():
+    before = _finished_files(folder)
+    for name, _ in before.items() - _finished_files(frozen).items():
         files.link_file(folder / name, frozen / name)
-    if _whole_files(folder) != before:
+    if _finished_files(folder) != before:
         return saved
     snapshot = {name: file_digest(frozen / name) for name in before}
     for name, digest in snapshot.items():
@@ -68,6 +69,6 @@ def _save(folder: Path, shared: Location, saved: dict[str, str]) -> dict[str, st
     return snapshot
 
 
-def _whole_files(folder: Path) -> dict[str, tuple[int, float]]:
+def _finished_files(folder: Path) -> dict[str, tuple[int, float]]:
     states = files.list_files(folder).items()
     return {name: (s.size, s.modified) for name, s in states if not name.endswith(files.PARTIAL)}

@@ -23,7 +23,10 @@ def do_work(
     make: Callable[[Path], Outcome],
     resume: bool,
 ) -> Manifest:
-    """Fill `work`/files. `shared` is the same place in the store, which may be on S3."""
+    """Build an artifact in `work`/files, and return its manifest.
+
+    `shared` is the matching work folder in the store. It differs from `work` for a store on S3.
+    """
     if not resume or (work / MANIFEST).exists():
         remove_work(work)
     folder = work / "files"
@@ -44,7 +47,7 @@ def do_work(
 
 
 def finished_work(work: Path) -> Manifest | None:
-    """What an earlier attempt made but could not commit, as when S3 went down."""
+    """Return the manifest of a build that finished but was not committed, as when S3 went down."""
     manifest = read_manifest(work / MANIFEST)
     folder = work / "files"
     return (
