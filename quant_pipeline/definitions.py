@@ -20,7 +20,10 @@ from quant_pipeline.resources.store import StoreResource
 
 
 def build_definitions(executor: dg.ExecutorDefinition | None = None) -> dg.Definitions:
-    """Merge these into another project's. An executor would apply to its jobs too."""
+    """Build the definitions, which can be merged into another project's.
+
+    Leave `executor` unset when merging, because it would apply to that project's jobs too.
+    """
     return dg.Definitions(
         assets=[
             calibration_dataset,

@@ -20,15 +20,15 @@ def instance_folder() -> Path:
 
 
 def open_instance() -> dg.DagsterInstance:
-    """The instance under QUANT_PIPELINE_HOME, for runs in this process. Made on first use."""
+    """Open the instance in QUANT_PIPELINE_HOME for runs in this process, creating it if needed."""
     folder = instance_folder()
     settings = folder / "dagster.yaml"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        cause = f"{folder} can't be made: {error.strerror}."
-        raise Refusal(cause, "Set QUANT_PIPELINE_HOME to a folder of yours.") from None
-    # Two first commands would otherwise race to create the same tables.
+        cause = f"{folder} can't be created: {error.strerror}."
+        raise Refusal(cause, "Set QUANT_PIPELINE_HOME to a writable folder.") from None
+    # Without the lock, two commands in a new home folder would race to create the same tables.
     with FileLock(folder / "setup.lock"):
         if not settings.exists():
             shutil.copyfile(DEFAULT_SETTINGS, settings)
@@ -36,4 +36,4 @@ def open_instance() -> dg.DagsterInstance:
             return dg.DagsterInstance.local_temp(str(folder), {"compute_logs": NO_COMPUTE_LOGS})
         except (yaml.YAMLError, dg.DagsterInvalidConfigError) as error:
             cause = f"{settings} is not valid: {' '.join(str(error).split())}"
-            raise Refusal(cause, "Mend it, or remove it to get the defaults back.") from None
+            raise Refusal(cause, "Correct it, or remove it to restore the defaults.") from None

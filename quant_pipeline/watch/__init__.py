@@ -1,1 +1,1 @@
-"""Unattended runs: what is watched, what has changed, and what a release must pass."""
+"""Unattended runs: the watch list, its models' latest revisions, and which runs are due."""

@@ -1,4 +1,4 @@
-"""Dagster ends a tick after a minute, so a tick does what fits and leaves the rest for the next."""
+"""Runs calls in parallel until a deadline, because Dagster ends a tick after one minute."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,9 +14,10 @@ THREADS = 8
 def within(
     deadline: float, function: Callable[[Item], Result], items: Sequence[Item]
 ) -> list[tuple[Item, Result]]:
-    """The items that `function` finished by `deadline`, in order, with their results.
+    """Return each item for which `function` finished by `deadline`, in order, with its result.
 
-    A call that is under way carries on, so hashing a large folder isn't lost.
+    A call that has started continues in the background, so the work of hashing a large folder
+    isn't lost. Calls that haven't started are canceled.
     """
     pool = ThreadPoolExecutor(THREADS)
     futures = [pool.submit(function, item) for item in items]

@@ -1,4 +1,4 @@
-"""What a watch list says about its models."""
+"""The types of a parsed watch list, and the look-up of a model's entries."""
 
 import math
 import re
@@ -25,9 +25,9 @@ class Rules(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    # Which models a pattern takes.
+    # A pattern matches only models with at most this many parameters.
     max_parameters: int | None = None
-    # The gates that a checkpoint passes before the pointer moves.
+    # The gates that a checkpoint must pass before the published pointer moves.
     accept_contract: bool = False
     max_kl_increase: Share | None = None
     max_perplexity_increase: Share | None = None
@@ -36,7 +36,7 @@ class Rules(BaseModel):
 
     @field_validator("max_parameters", mode="before")
     @classmethod
-    def _count(cls, text: Any) -> int:
+    def _parse_count(cls, text: Any) -> int:
         # "1,500M" is 1.5B to some readers and 1.5M to others, so commas are refused.
         match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?) ?([kmbt]?)", str(text).lower())
         if not match or not 1000 <= (count := float(match[1]) * MULTIPLIERS[match[2]]) < math.inf:
@@ -45,12 +45,12 @@ class Rules(BaseModel):
 
     @field_validator("command", mode="before")
     @classmethod
-    def _words(cls, command: Any) -> Any:
+    def _parse_command(cls, command: Any) -> Any:
         words = shlex.split(command) if isinstance(command, str) else command
         if operators := SHELL_OPERATORS.intersection(words):
             raise ValueError(f"runs without a shell, so {min(operators)} belongs in a script")
         for name in re.findall(r"\{(\w+)\}", " ".join(words)):
-            # Other braces may be the program's own, so only a near miss is a mistake.
+            # Other braces may be meant for the program, so only a near miss is reported.
             if name not in PLACEHOLDERS and (
                 close := get_close_matches(name, PLACEHOLDERS, 1, 0.8)
             ):
@@ -68,7 +68,7 @@ class Entry:
     # The options that the file sets, validated.
     options: dict[str, Any]
     rules: Rules
-    # Where the command runs: beside the watch list, unless that is on S3.
+    # The gate command's working folder, which is the watch list's. It is None for a list on S3.
     folder: Path | None
     # The names of the settings that come from the list's `defaults`.
     inherited: frozenset[str]
@@ -87,18 +87,18 @@ class Watchlist:
     entries: tuple[Entry, ...] = ()
     # The sensor launches nothing more while this many runs are queued or running.
     max_active_runs: int = 10
-    # How many models, or pages of a listing, one tick asks about.
+    # How many models, or pages of an organisation's listing, one sensor tick checks.
     checks_per_tick: int = 50
 
     def entries_for(self, model: str) -> list[Entry]:
-        """The entries that name `model`, or else the patterns that match it, in order."""
+        """Return the entries that name `model`, or else the patterns that match it, in order."""
         name = comparable(model)
         return self._named.get(name) or [
             entry for entry in self.patterns if fnmatchcase(name, entry.model.lower())
         ]
 
     def entry_for(self, model: str, format: str) -> Entry | None:
-        """A format that no entry lists takes the settings of the model's first one."""
+        """Return the entry that lists this format, or else the model's first entry."""
         entries = self.entries_for(model)
         listing = (entry for entry in entries if format in entry.formats)
         return next(listing, entries[0]) if entries else None
@@ -121,5 +121,5 @@ def is_pattern(model: str) -> bool:
 
 
 def comparable(model: str) -> str:
-    """The hub ignores letter case. Folders and S3 don't."""
+    """Normalize a model's name for comparison. The hub ignores case, but folders and S3 don't."""
     return model.lower() if is_on_hub(model) else model

@@ -1,4 +1,4 @@
-"""One look at one watched model."""
+"""Finds a watched model's latest revision, and checks that it can be quantized."""
 
 import time
 from pathlib import Path
@@ -22,57 +22,62 @@ from quant_pipeline.watch.entries import comparable
 
 
 class Sighting(BaseModel):
+    """The result of checking a watched model once."""
+
     name: str
     revision: str = ""
+    # The digest of the model's files, which is empty unless the model is usable.
     content: str = ""
-    # Why it can't be quantized as things stand.
+    # Why the model can't be quantized at present.
     problem: str | None = None
     checked: float = 0
 
 
-def look_again(last: Sighting, branch: str | None, is_named: bool = True) -> Sighting:
-    """A model's trouble, whatever it is, becomes its `problem` and stops no other model."""
-    seen = Sighting(name=last.name, checked=time.time())
+def check_model(previous: Sighting, branch: str | None, is_named: bool = True) -> Sighting:
+    """Check a model again. Any error but a rate limit becomes its `problem`, and isn't raised."""
+    latest = Sighting(name=previous.name, checked=time.time())
     try:
-        if is_on_hub(last.name):
-            _look_on_hub(seen, last, branch, is_named)
+        if is_on_hub(previous.name):
+            _check_on_hub(latest, previous, branch, is_named)
         else:
-            _look_in_folder(seen, last)
+            _check_in_folder(latest, previous)
     except hub_api.RateLimited:
         raise
     except Exception as error:
-        seen.problem = str(error)
+        latest.problem = str(error)
         if isinstance(error, Unavailable):
-            seen.revision = ""  # Not judged yet.
-    return seen
+            latest.revision = ""  # With no revision recorded, the next tick checks it again.
+    return latest
 
 
-def _look_on_hub(seen: Sighting, last: Sighting, branch: str | None, is_named: bool) -> None:
-    info = hub_api.describe(last.name, branch)
-    if comparable(info.id) != comparable(last.name):
-        raise Refusal(f"{last.name} has moved to {info.id}.", "Name that in the watch list.")
-    seen.name, seen.revision = info.id, str(info.sha)
-    if seen.revision == last.revision and last.content:
-        seen.content = last.content
+def _check_on_hub(latest: Sighting, previous: Sighting, branch: str | None, is_named: bool) -> None:
+    info = hub_api.describe(previous.name, branch)
+    if comparable(info.id) != comparable(previous.name):
+        raise Refusal(
+            f"{previous.name} has moved to {info.id}.", "Use that name in the watch list."
+        )
+    latest.name, latest.revision = info.id, str(info.sha)
+    if latest.revision == previous.revision and previous.content:
+        latest.content = previous.content
         return
     files = [file.rfilename for file in info.siblings or []]
-    refuse_adapter(seen.name, files)
-    refuse_unusable_files(seen.name, files)
-    refuse_undecodable(seen.name, info.config or {}, files)
+    refuse_adapter(latest.name, files)
+    refuse_unusable_files(latest.name, files)
+    refuse_undecodable(latest.name, info.config or {}, files)
     # An organisation's quantized models are mostly copies of ones that its pattern matches too.
     if not is_named and quantization_method(info.config or {}, files):
-        raise Refusal(f"{seen.name} is already quantized.", "List it by name to take it anyway.")
+        raise Refusal(f"{latest.name} is already quantized.", "List it by name to take it anyway.")
     if info.gated:
-        hub_api.refuse_without_access(seen.name)
-    seen.content = fetch.content_digest(ModelRef(seen.name, seen.revision))
+        hub_api.refuse_without_access(latest.name)
+    latest.content = fetch.content_digest(ModelRef(latest.name, latest.revision))
 
 
-def _look_in_folder(seen: Sighting, last: Sighting) -> None:
-    seen.revision = fetch.resolve_model(last.name).revision
-    if seen.revision != last.content:
-        folder = cast(Path, locate(last.name))
+def _check_in_folder(latest: Sighting, previous: Sighting) -> None:
+    latest.revision = fetch.resolve_model(previous.name).revision
+    if latest.revision != previous.content:
+        folder = cast(Path, locate(previous.name))
         with explain_storage_faults(folder):
             names = [path.name for path in folder.iterdir()]
-            refuse_undecodable(last.name, read_config(folder), names)
-            read_headers(folder)  # Refuses a copy that is still under way.
-    seen.content = seen.revision
+            refuse_undecodable(previous.name, read_config(folder), names)
+            read_headers(folder)  # This raises a refusal if the weights are still being copied.
+    latest.content = latest.revision

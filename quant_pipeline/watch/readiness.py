@@ -1,4 +1,4 @@
-"""What a valid watch list needs of this machine, and doesn't find."""
+"""Finds the files, engines and programs that a watch list needs and this machine lacks."""
 
 import os
 import shutil
@@ -20,7 +20,10 @@ from quant_pipeline.watch.entries import Entry
 
 
 def missing_here(entry: Entry) -> Iterator[str]:
-    """Not mistakes in the file, as the runs may be meant for other machines."""
+    """Yield a message for each thing that the entry needs and this machine lacks.
+
+    These are not errors in the watch list, because its runs may execute on other machines.
+    """
     for source in [*entry.options.get("calibration", ()), entry.options.get("evaluation") or ""]:
         is_path = source.startswith("/") or (kind_of(source) and "://" not in source)
         if is_path and not os.path.lexists(source):
@@ -30,14 +33,14 @@ def missing_here(entry: Entry) -> Iterator[str]:
         yield f"There is no folder {options.task_path}."
     if options.task and not find_spec("lm_eval"):
         yield "Its tasks need lm-eval: pip install 'quant-pipeline[tasks]'."
-    named = {name: Launcher() for name in SERVERS if os.environ.get(launcher_variable(name))}
+    configured = {name: Launcher() for name in SERVERS if os.environ.get(launcher_variable(name))}
     for engine in map(parse_engine, options.engine):
         if entry.rules.accept_contract:
             break
         variable = launcher_variable(engine.name)
-        if not any(runners_for(engine, options, named)):
+        if not any(runners_for(engine, options, configured)):
             yield f"{engine.name} needs {variable}, or else `accept_contract: true`."
-        elif engine.name in named and _is_emulated(engine.name):
+        elif engine.name in configured and _is_emulated(engine.name):
             yield f"{variable} names an emulation, which needs `accept_contract: true`."
     for program in entry.rules.command[:1]:
         path = entry.folder / program if entry.folder and "/" in program else program
@@ -46,7 +49,11 @@ def missing_here(entry: Entry) -> Iterator[str]:
 
 
 def _is_emulated(engine: str) -> bool:
-    """A command prefix isn't asked, as it may pull an image. A run reports a broken launcher."""
+    """Return whether the engine's configured environment is a CPU emulation.
+
+    A command prefix isn't probed, because that may pull an image. A broken launcher counts as not
+    emulated, and the run reports it.
+    """
     try:
         launcher = parse_launcher(engine, os.environ[launcher_variable(engine)])
         return bool(launcher.environment) and find_installation(engine, launcher).emulated

@@ -1,4 +1,4 @@
-"""The pydantic models of a watch list's settings, and their errors as mistakes with a line."""
+"""Validates a watch list's settings with pydantic, and gives each error a line number."""
 
 import difflib
 import os
@@ -19,10 +19,11 @@ from quant_pipeline.watch.entries import Rules, Watchlist, is_pattern
 from quant_pipeline.watch.yaml_file import Fields, Items, Mistake, setting_name
 
 SEE_DOCS = "docs/operations.md describes every setting."
-# The gates decide what must have run, and the list's own recipe needs no promoting.
+# A list can't set these three: its gates decide which engines must run, and its recipe is always
+# the one that publishes.
 OPTIONS = [name for name in Options.model_fields if name not in ("promote", "trial", "require_ran")]
 SETTINGS = ["format", *OPTIONS, *Rules.model_fields]
-# A misspelling of these still counts as given, or their absence would cause false reports.
+# These count as given even when misspelt, or their absence would be reported as a second mistake.
 ESSENTIAL = ("defaults", "models", "model", "format", "evaluation")
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -48,9 +49,11 @@ class Settings(Options, Rules):
         if "*" in text and text.startswith(("/", ".", "~", "s3://")):
             raise Refusal("patterns work only on the hub.", "List each folder by name.")
         if not is_pattern(pattern := HUB_URL.sub("", text)):
-            return parse_model(_beside(info.context, str(text)))
+            return parse_model(_relative_to(info.context, str(text)))
         if not re.fullmatch(r"[\w.-]+/[\w.*-]+", pattern, re.ASCII):
-            raise Refusal(f"{text!r} is no pattern.", "Name one organisation, as in Qwen/Qwen3*.")
+            raise Refusal(
+                f"{text!r} is not a valid pattern.", "Name one organisation, as in Qwen/Qwen3*."
+            )
         return str(pattern), None
 
     @field_validator("format", mode="before")
@@ -67,8 +70,8 @@ class Settings(Options, Rules):
     @classmethod
     def _sources_beside_list(cls, sources: Any, info: ValidationInfo) -> Any:
         if isinstance(sources, str):
-            return _beside(info.context, sources)
-        return [_beside(info.context, source) for source in sources]
+            return _relative_to(info.context, sources)
+        return [_relative_to(info.context, source) for source in sources]
 
     @field_validator("output", "task_path")
     @classmethod
@@ -77,7 +80,7 @@ class Settings(Options, Rules):
             return path
         return os.path.normpath(info.context / Path(path).expanduser())
 
-    # This one is last, so that it wraps all the others.
+    # This validator comes last, so that it wraps all the others.
     @field_validator("*", mode="wrap")
     @classmethod
     def _collect_refusals(cls, value: Any, parse: Callable, info: ValidationInfo) -> Any:
@@ -140,7 +143,7 @@ def validate(
 def _mistakes_in_items(
     model: type[BaseModel], name: str, value: Any, folder: Location
 ) -> Iterator[Mistake]:
-    """A list may hold several mistakes, each on a line of its own."""
+    """Validate a list's items separately, so that each mistake is reported with its own line."""
     for item in value if isinstance(value, Items) and name != "command" else []:
         try:
             model.model_validate({name: [item]}, context=folder)
@@ -159,8 +162,8 @@ def _mistake(error: ErrorDetails, value: Any, line: int) -> Mistake:
     return Mistake(line, f"{cause}.", SEE_DOCS)
 
 
-def _beside(folder: Any, text: str) -> str:
-    """Relative paths start at the watch list, whichever folder a process runs in."""
+def _relative_to(folder: Any, text: str) -> str:
+    """Resolve a relative path against the watch list's folder. Other names are unchanged."""
     if not isinstance(folder, Path):
         return str(folder / text[2:]) if text.startswith("./") else text
     is_path = text.startswith(".") or (text != "self" and os.path.lexists(folder / text))

@@ -12,17 +12,17 @@ from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.watch.deadlines import within
 from quant_pipeline.watch.entries import Entry, Watchlist, comparable
-from quant_pipeline.watch.latest_revision import Sighting, look_again
+from quant_pipeline.watch.latest_revision import Sighting, check_model
 
 GENERATES_TEXT = (None, "text-generation", "image-text-to-text")
-# A pattern's models are looked at when the listing changes, and this often if they had a problem.
+# A pattern's model is checked when its listed commit changes, and this often if it had a problem.
 RECHECK_SECONDS = 24 * 3600
 
 
 class Organisation(BaseModel):
     # Each model's commit and count of parameters.
     models: dict[str, tuple[str, int]] = {}
-    # A long listing takes several ticks: the models met so far, and where to go on.
+    # A long listing takes several ticks, so the models seen so far and the next page are kept.
     met: list[str] = []
     next_page: str | None = None
     problem: str | None = None
@@ -32,11 +32,11 @@ class Organisation(BaseModel):
 class Survey(BaseModel):
     sightings: dict[str, Sighting] = {}
     organisations: dict[str, Organisation] = {}
-    # The hub is left alone until then, once it says that the rate limit is used up.
+    # After the hub reports a rate limit, no requests are sent to it until this time.
     paused_until: float = 0
 
     def watched(self, watchlist: Watchlist) -> dict[str, list[Entry]]:
-        """The models that the list names or matches, by `comparable` name, with their entries."""
+        """Map the `comparable` name of each model that the list names or matches to its entries."""
         found = {
             comparable(entry.model): watchlist.entries_for(entry.model)
             for entry in watchlist.entries
@@ -50,12 +50,12 @@ class Survey(BaseModel):
         return found
 
     def problems(self) -> dict[str, str]:
-        listings = {name: each.problem for name, each in self.organisations.items() if each.problem}
+        listings = {name: org.problem for name, org in self.organisations.items() if org.problem}
         return listings | {s.name: s.problem for s in self.sightings.values() if s.problem}
 
 
 def load_survey(store: Store) -> Survey:
-    """All of it can be learned again, so a missing or damaged one starts empty."""
+    """Read the stored survey. A missing or damaged one starts empty, since it can be rebuilt."""
     with explain_storage_faults(store.url):
         try:
             return Survey.model_validate(read_json(store.root / "survey.json"))
@@ -64,20 +64,22 @@ def load_survey(store: Store) -> Survey:
 
 
 def update_survey(store: Store, watchlist: Watchlist, seconds: float) -> Survey:
-    """Look at whatever has waited longest, within the time and the list's `checks_per_tick`."""
+    """Check the least recently checked models, within `seconds` and `checks_per_tick`, and save."""
     survey, deadline = load_survey(store), time.monotonic() + seconds
     # Listings get half of the time and the checks at most, so that they never starve the models.
     pages = _list_organisations(survey, watchlist, time.monotonic() + seconds / 2)
-    _look_at_models(survey, watchlist, max(1, watchlist.checks_per_tick - pages), deadline)
+    _check_models(survey, watchlist, max(1, watchlist.checks_per_tick - pages), deadline)
     with explain_storage_faults(store.url):
-        held = read_json(path := store.root / "survey.json")
-        if held is not None and not (isinstance(held, dict) and "sightings" in held):
-            raise Refusal(f"{path} is not ours to replace.", "Move it, or choose another store.")
+        stored = read_json(path := store.root / "survey.json")
+        if stored is not None and not (isinstance(stored, dict) and "sightings" in stored):
+            cause = f"{path} was not written by quant-pipeline, so it won't be replaced."
+            raise Refusal(cause, "Move it, or choose another store.")
         write_json(path, survey.model_dump())
     return survey
 
 
 def _list_organisations(survey: Survey, watchlist: Watchlist, deadline: float) -> int:
+    """Read pages of the patterns' organisations from the hub, and return how many were read."""
     names = {entry.organisation.lower(): entry.organisation for entry in watchlist.patterns}
     known = {key: survey.organisations.get(key, Organisation()) for key in names}
     survey.organisations = known
@@ -112,7 +114,7 @@ def _read_page(name: str, organisation: Organisation) -> None:
         organisation.problem = None if listed else f"The hub lists no language models of {name}."
 
 
-def _look_at_models(survey: Survey, watchlist: Watchlist, checks: int, deadline: float) -> None:
+def _check_models(survey: Survey, watchlist: Watchlist, checks: int, deadline: float) -> None:
     watched = survey.watched(watchlist)
     listed = {
         comparable(name): (name, commit)
@@ -131,15 +133,15 @@ def _look_at_models(survey: Survey, watchlist: Watchlist, checks: int, deadline:
             return True
         return bool(known[key].problem) and time.time() > known[key].checked + RECHECK_SECONDS
 
-    def look(key: str) -> Sighting | None:
+    def check(key: str) -> Sighting | None:
         if not is_due(key):
             return None
         is_named = not all(entry.is_pattern for entry in watched[key])
         try:
-            return look_again(known[key], watched[key][0].revision, is_named)
+            return check_model(known[key], watched[key][0].revision, is_named)
         except hub_api.RateLimited as limit:
             survey.paused_until = time.time() + limit.seconds
             return None
 
     due = sorted(filter(is_due, watched), key=lambda key: known[key].checked)[:checks]
-    known |= {key: sighting for key, sighting in within(deadline, look, due) if sighting}
+    known |= {key: sighting for key, sighting in within(deadline, check, due) if sighting}

@@ -27,15 +27,15 @@ MAX_MISTAKES_SHOWN = 100
 
 
 def load_watchlist() -> Watchlist:
-    """The list that QUANT_PIPELINE_WATCHLIST names, or else the home folder's, if it has one."""
+    """Read the list that QUANT_PIPELINE_WATCHLIST names, or else the home folder's, if any."""
     named = os.environ.get("QUANT_PIPELINE_WATCHLIST")
-    usual = [path for name in ("watch.yaml", "watch.yml") if (path := home() / name).exists()]
-    if not named and not usual:
+    in_home = [path for name in ("watch.yaml", "watch.yml") if (path := home() / name).exists()]
+    if not named and not in_home:
         return Watchlist()
     try:
-        return read_watchlist(locate(named) if named else usual[0])
+        return read_watchlist(locate(named) if named else in_home[0])
     except Refusal as mistake:
-        # No verdict on the run that met it, which should be retried once the file is mended.
+        # This counts as a transient error, so that the run is retried once the file is corrected.
         raise Unavailable(mistake.cause, mistake.fix) from None
 
 
@@ -76,28 +76,28 @@ def _watchlist(document: Any, folder: Location, mistakes: set[Mistake]) -> Watch
 
 
 def _entry(item: Any, defaults: dict[str, Any], folder: Location, mistakes: set[Mistake]) -> Entry:
-    """Invalid settings are reported and left out, so the entry's model may be empty."""
-    own = {"model": item}
+    """Parse one entry. Invalid settings are reported and omitted, so its model may be empty."""
+    explicit = {"model": item}
     if isinstance(item, Fields):
-        own = known_fields(item, ["model", *SETTINGS], mistakes)
-    if own.get("model") is None:
+        explicit = known_fields(item, ["model", *SETTINGS], mistakes)
+    if explicit.get("model") is None:
         fix = "Start it with `- model: org/name`."
         mistakes.add(Mistake(item.line, "this entry names no model.", fix))
-    # One kind of budget replaces the other.
-    replaced = {"bits", "max_kl"} if own.keys() & {"bits", "max_kl"} else set()
-    named = validate(Settings, {"model": own.pop("model", None)}, item.line, folder, mistakes)
+    # An entry's `bits` or `max_kl` overrides both in the defaults, since only one can be set.
+    replaced = {"bits", "max_kl"} if explicit.keys() & {"bits", "max_kl"} else set()
+    named = validate(Settings, {"model": explicit.pop("model", None)}, item.line, folder, mistakes)
     model, revision = named.model
     if is_pattern(model):
         replaced.add("trust_remote_code")
-    given = {name: value for name, value in defaults.items() if name not in replaced} | own
+    given = {name: value for name, value in defaults.items() if name not in replaced} | explicit
     settings = validate(Settings, given, item.line, folder, mistakes)
     valid = settings.model_dump(exclude_unset=True)
     options = {name: valid[name] for name in OPTIONS if name in valid}
     rules = {name: valid[name] for name in Rules.model_fields if name in valid}
     local = folder if isinstance(folder, Path) else None
-    gates, inherited = Rules.model_construct(**rules), frozenset(given.keys() - own.keys())
+    gates, inherited = Rules.model_construct(**rules), frozenset(given.keys() - explicit.keys())
     entry = Entry(model, revision, settings.format, options, gates, local, inherited)
-    # An empty value takes a default away.
+    # An empty value removes a default.
     lines = {name: value.line for name, value in given.items() if value is not None}
     mistakes.update(_conflicts(entry, lines, item.line))
     return entry
@@ -114,7 +114,7 @@ def _conflicts(entry: Entry, lines: dict[str, int], entry_line: int) -> Iterator
         except Refusal as refusal:
             yield Mistake(lines["bits"], refusal.cause, refusal.fix)
     if entry.is_pattern and entry.options.get("trust_remote_code"):
-        cause = "a pattern can't trust code that has yet to be written."
+        cause = "a pattern can't trust remote code, because it also matches future models."
         yield Mistake(lines["trust_remote_code"], cause, "List that model by name.")
     for name in lines.keys() & FOR_TASKS if "task" not in lines else ():
         yield Mistake(lines[name], f"{name} is set, but no task is.", "Name one with `tasks`.")
@@ -124,12 +124,12 @@ def _conflicts(entry: Entry, lines: dict[str, int], entry_line: int) -> Iterator
     except Refusal as refusal:
         yield Mistake(lines["output"], refusal.cause, refusal.fix)
     if output and entry.is_pattern and "{model}" not in output:
-        cause = "a pattern's models would share one place."
+        cause = "all of a pattern's models would be written to the same output."
         yield Mistake(lines["output"], cause, "Put {model} in it.")
     for gate in ("max_kl_increase", "max_perplexity_increase"):
         if gate in lines and "evaluation" not in lines:
-            cause = f"{gate} compares releases on the same text."
-            yield Mistake(lines[gate], cause, "Name that text with `evaluation`.")
+            cause = f"{gate} compares releases on the same evaluation data."
+            yield Mistake(lines[gate], cause, "Name that data with `evaluation`.")
 
 
 def _shared_outputs(entries: list[tuple[Entry, int]]) -> Iterator[Mistake]:
@@ -137,14 +137,19 @@ def _shared_outputs(entries: list[tuple[Entry, int]]) -> Iterator[Mistake]:
     for entry, line in entries:
         if (output := entry.options.get("output")) and not entry.is_pattern:
             places = (output_for(output, entry.model, format) for format in entry.formats)
-            if others := {owners.setdefault(one, entry.model) for one in places} - {entry.model}:
+            if others := {owners.setdefault(place, entry.model) for place in places} - {
+                entry.model
+            }:
                 cause = f"{entry.model} would be released where {min(others)} is."
-                fix = "Give each its own. {model} is only the last part of a name."
+                fix = "Give each model its own output. {model} is only the last part of a name."
                 yield Mistake(line, cause, fix)
 
 
 def _overlaps(entries: list[tuple[Entry, int]]) -> Iterator[Mistake]:
-    """A model may have several entries, to give its formats different options."""
+    """Report a model that is listed at two revisions, or twice in one format.
+
+    A model may otherwise have several entries, to give its formats different options.
+    """
     first_lines: dict[tuple[str, str], int] = {}
     revisions: dict[str, str | None] = {}
     for entry, line in entries:

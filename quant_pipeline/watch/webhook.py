@@ -1,4 +1,4 @@
-"""Tells a team's chat or service what was published and what failed."""
+"""Posts publications and failures to a webhook, such as a team's chat."""
 
 import html
 import json
@@ -10,8 +10,8 @@ from urllib.request import Request, urlopen
 from quant_pipeline.errors import Unavailable
 from quant_pipeline.store.releases import Release
 
-# Such a URL is itself a secret. It stays in the environment, and out of messages and of HTTP
-# clients that log what they request.
+# A webhook's URL is a secret. It is read from the environment, never put in a message, and sent
+# with urllib, which doesn't log its requests.
 VARIABLE = "QUANT_PIPELINE_WEBHOOK"
 HEADERS = {"Content-Type": "application/json", "User-Agent": "quant-pipeline"}
 TIMEOUT_SECONDS = 10
@@ -36,7 +36,7 @@ def post(event: dict[str, Any]) -> None:
     if format := event.get("format"):
         subject += f" ({format})"
     summary = f"{subject} {event['event']}: {event['message']}"
-    # Unescaped, Slack would read <!channel> as a call to everyone.
+    # The text is escaped, or Slack would treat <!channel> in it as a mention of everyone.
     body = json.dumps({"text": html.escape(summary, quote=False), **event}).encode()
     try:
         urlopen(Request(os.environ[VARIABLE], body, HEADERS), timeout=TIMEOUT_SECONDS).close()

@@ -111,7 +111,10 @@ def load_yaml(path: Location, mistakes: set[Mistake]) -> Any:
 
 
 def _line_of_syntax_error(error: MarkedYAMLError, multiline_scalar: Any) -> int:
-    """The parser notices an unfinished key, string or bracket only on a later line."""
+    """Return the line where a syntax error starts.
+
+    The parser notices an unfinished key, string or bracket only on a later line.
+    """
     is_unfinished = re.search("simple key|quoted scalar|a flow [sm]", error.context or "")
     mark = error.context_mark if is_unfinished else error.problem_mark
     if multiline_scalar and multiline_scalar.end_mark.line == mark.line:
@@ -154,6 +157,6 @@ def _check_keys(mapping: MappingNode, path: Location, mistakes: set[Mistake]) ->
 
 
 def setting_name(key: str) -> str:
-    """Keys ignore letter case, hyphens and spaces, and some of the lists may be in the plural."""
+    """Normalize a key: ignore letter case, hyphens and spaces, and accept some lists' plurals."""
     name = re.sub(r"[-\s]+", "_", key.lower().lstrip("-"))
     return name[:-1] if name in ("formats", "engines", "layers", "tasks") else name
