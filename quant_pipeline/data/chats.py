@@ -1,4 +1,4 @@
-"""Brings the common spellings of a chat to the one that chat templates read."""
+"""Converts the common chat formats to the one that chat templates read."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
 # A parsed message holds its reasoning trace under this key, wherever the row had it.
 TRACE = "reasoning_content"
-# Each may be a key of a message, the type of a content part, or a column beside the answer.
+# Names for a reasoning trace, as a message's key, a content part's type, or a row's column.
 TRACE_KEYS = (
     *("reasoning", TRACE, "reasoning_text", "reasoning_trace", "reasoning_details"),
     *("thinking", "thinking_blocks", "think", "thought", "thoughts"),
@@ -57,11 +57,11 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     # Further variables for the chat template, such as `enable_thinking`.
     variables: dict[str, Any] = field(default_factory=dict)
-    # How many of each thing the row's messages held that could not be parsed.
+    # Counts of the fields and content parts that could not be parsed, by their description.
     unparsed: Counter[str] = field(default_factory=Counter, compare=False)
 
     def as_plain_text(self) -> str:
-        """For a model that has no chat template."""
+        """Join the messages as paragraphs, for a model that has no chat template."""
         paragraphs = []
         for message in self.messages:
             paragraphs += [message.get(TRACE), message["content"]]
@@ -75,7 +75,7 @@ def is_message(value: Any) -> bool:
 
 
 def parse_chat(messages: Any, request: Mapping[str, Any]) -> Chat | None:
-    """None if `messages` isn't a list of turns with something in it.
+    """Parse a list of turns. Return None if `messages` is anything else, or has no text.
 
     `request` holds the fields beside the messages, such as `tools` and `system`.
     """
@@ -95,7 +95,10 @@ def parse_chat(messages: Any, request: Mapping[str, Any]) -> Chat | None:
 
 
 def unpack(cell: Any) -> Any:
-    """A table holds a list or a record as JSON, or as Python prints it when pandas wrote it."""
+    """Parse a cell that holds a list or a dict as a string, and return any other cell as it is.
+
+    The string may be JSON, or a Python literal as pandas writes it.
+    """
     if not isinstance(cell, str) or not (start := STRUCTURE.match(cell)):
         return cell
     parse = ast.literal_eval if start["quote"] == "'" else json.loads
@@ -106,13 +109,14 @@ def unpack(cell: Any) -> Any:
 
 
 def lower_keys(record: Any) -> dict[str, Any]:
+    """Return a record with normalized keys and without null values."""
     # Arrow gives every record every key, with null where it had none.
     cells = record.items() if isinstance(record, dict) else ()
     return {fold(key): value for key, value in cells if value is not None}
 
 
 def _parse_turn(turn: Any, unparsed: Counter[str]) -> Iterator[Message]:
-    """One message, or several for a turn that holds tools' results, as Anthropic's API has it."""
+    """Yield a turn's message, after one for each tool result in it (Anthropic's API format)."""
     if not (role := _role(fields := lower_keys(turn))):
         return
     content = next((fields[key] for key in CONTENT_KEYS if key in fields), "")
@@ -121,21 +125,21 @@ def _parse_turn(turn: Any, unparsed: Counter[str]) -> Iterator[Message]:
         content, calls = "", calls + _as_list(content)
     texts, thoughts, results = [], [], []
     for part in content if isinstance(content, list) else [content]:
-        within = lower_keys(part)
-        kind = fold(within.get("type", ""))
-        if kind in TRACE_KEYS or within.get("thought") is True:
+        part_fields = lower_keys(part)
+        kind = fold(part_fields.get("type", ""))
+        if kind in TRACE_KEYS or part_fields.get("thought") is True:
             thoughts.append(_trace_text(part))
         elif kind == "tool_use":
             calls.append(part)
         elif kind == "tool_result":
-            results.append(within)
+            results.append(part_fields)
         elif text := _text_of(part):
             texts.append(text)
         elif kind not in ("", "text") and not _MEDIA.fullmatch(kind):
             unparsed[f"content parts of type {quoted_name(kind)}"] += 1
     for result in results:
-        answers = {"tool_call_id": result["tool_use_id"]} if "tool_use_id" in result else {}
-        yield {"role": "tool", "content": _text_of(result), **answers}
+        call_id = {"tool_call_id": result["tool_use_id"]} if "tool_use_id" in result else {}
+        yield {"role": "tool", "content": _text_of(result), **call_id}
 
     text = "\n".join(texts) or _text_of(fields.get("refusal", ""))
     message: Message = {"role": ROLES.get(role, role), "content": text}
@@ -152,7 +156,7 @@ def _parse_turn(turn: Any, unparsed: Counter[str]) -> Iterator[Message]:
 
 
 def _parse_call(call: Any) -> Any:
-    """OpenAI's files hold arguments as a string of JSON, and templates expect a mapping."""
+    """Normalize a tool call. OpenAI's arguments are a JSON string, and templates expect a dict."""
     if not isinstance(call, dict):
         return call
     if not isinstance(function := unpack(call.get("function")) or call, dict):
@@ -164,7 +168,7 @@ def _parse_call(call: Any) -> Any:
 
 
 def _parse_tools(request: Mapping[str, Any], unparsed: Counter[str]) -> list[dict[str, Any]] | None:
-    """Each tool as OpenAI's API has it, which is how a server hands it to the template."""
+    """Return the tools in OpenAI's API format, which is how a server passes them to a template."""
     tools = []
     for tool in map(unpack, _as_list(request.get("tools") or request.get("functions"))):
         if not isinstance(tool := _without_nulls(tool), dict):
@@ -179,7 +183,7 @@ def _parse_tools(request: Mapping[str, Any], unparsed: Counter[str]) -> list[dic
 
 
 def _without_nulls(schema: Any) -> Any:
-    """Arrow gives every tool the parameters of every other tool, as nulls."""
+    """Remove nulls from a tool's schema. Arrow adds them for every other tool's parameters."""
     if not isinstance(schema, dict):
         return schema
     kept = (key for key, value in schema.items() if value is not None or key == "default")
@@ -195,12 +199,12 @@ def _variables(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _trace_in(fields: Mapping[str, Any]) -> str:
-    """Servers repeat one trace under several keys, so the first is taken."""
+    """Return the first reasoning trace in `fields`. Servers repeat it under several keys."""
     return next(filter(str.strip, (_trace_text(fields.get(key)) for key in TRACE_KEYS)), "")
 
 
 def _trace_text(value: Any) -> str:
-    """A setting under the same name, such as `{"effort": "low"}` or `true`, is no trace."""
+    """Return a reasoning trace's text. A setting such as `{"effort": "low"}` or `true` has none."""
     if isinstance(value, list):
         return "\n".join(filter(None, map(_trace_text, value)))
     if isinstance(value, dict):
@@ -210,7 +214,7 @@ def _trace_text(value: Any) -> str:
 
 
 def _text_of(content: Any) -> str:
-    """The text among a message's parts, without their images, video or audio."""
+    """Return the text of a message's content parts, without any images, video or audio."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(_text_of, content)))
     if isinstance(content, dict):

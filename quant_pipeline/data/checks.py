@@ -1,4 +1,4 @@
-"""The checks on calibration tokens: there are enough real ones, and the parts share none."""
+"""Checks that there are enough real tokens, and that no data is in two parts of the data set."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -13,10 +13,10 @@ from quant_pipeline.data.templates import TOOL_CALLS, TOOLS, TRACES
 from quant_pipeline.findings import Finding
 
 MAX_FILLER_SHARE = 0.5
-# Leaving these out, or whole messages, changes what the model is calibrated on. The other things
-# are labels, or are stripped by the template when the model is served too.
+# Dropping these, or whole messages, changes what the model is calibrated on, so it is a warning.
+# Other dropped fields are labels, or the template also strips them when the model is served.
 SUBSTANTIAL = (TRACES, TOOLS, TOOL_CALLS)
-MOST_NAMES = 12
+MAX_LISTED = 12
 
 
 def check_dataset(
@@ -27,30 +27,30 @@ def check_dataset(
     config: Config,
     tallies: list[Tally],
 ) -> dict[str, list[Finding]]:
-    """`fillers` are the ids that stand for no text: padding and the unknown token."""
+    """Return the findings by check. `fillers` are the ids of the padding and unknown tokens."""
     decoder = text_config(config)
     image_token = config.get("image_token_id", config.get("image_token_index"))
-    enough = [*_shortfalls(parts, sizes, length, tallies), *_too_long(length, config)]
+    findings = [*_shortfalls(parts, sizes, length, tallies), *_too_long(length, config)]
     for name, part in parts.items():
         if part.sequences:
             ids = np.concatenate(part.sequences)
-            # An image is one token, many times over.
-            text = ids[ids != image_token] if part.illustrated else ids
-            enough += _unreal_tokens(name, text, fillers, decoder)
+            # An image is one placeholder token repeated many times, which would look like filler.
+            text_ids = ids[ids != image_token] if part.illustrated else ids
+            findings += _invalid_tokens(name, text_ids, fillers, decoder)
     for tally in tallies:
-        enough += [*_rows_skipped(tally), *_fields_left_out(tally), *_media_left_out(tally)]
-    return {"enough_real_tokens": enough, "no_overlap": list(_overlaps(parts))}
+        findings += [*_rows_skipped(tally), *_fields_left_out(tally), *_media_left_out(tally)]
+    return {"enough_real_tokens": findings, "no_overlap": list(_overlaps(parts))}
 
 
 def _shortfalls(
     parts: dict[str, Part], sizes: dict[str, int], length: int, tallies: list[Tally]
 ) -> Iterator[Finding]:
     documents = sum(tally.rows_read - tally.skipped.total() for tally in tallies)
-    for name, wanted in sizes.items():
+    for name, requested in sizes.items():
         found = len(parts[name].sequences)
-        if found == wanted:
+        if found == requested:
             continue
-        message = f"The text gives {found} of the {wanted} sequences of {length} tokens wanted."
+        message = f"The data gives {found} of the {requested} sequences of {length} tokens needed."
         fix = "Give more text, or lower --samples or --length."
         if name == "held_out":
             message += " This part needs documents of its own."
@@ -59,7 +59,7 @@ def _shortfalls(
                 fix = "Split the text into several documents, or give --evaluation."
         if sharing := sum(tally.sharing_a_prefix for tally in tallies):
             message += f" {sharing:,} documents repeat a prefix, which counts as text only once."
-        # A score on fewer sequences is only noisier.
+        # Too few search or held-out sequences only make a score noisier, so that is a warning.
         fatal = name == "calibration" or not found
         yield rules.ENOUGH_TOKENS.finding("error" if fatal else "warning", name, message, fix)
         if fatal:
@@ -73,7 +73,7 @@ def _too_long(length: int, config: Config) -> Iterator[Finding]:
         yield rules.ENOUGH_TOKENS.warning("calibration", message, f"Lower --length to {context}.")
 
 
-def _unreal_tokens(
+def _invalid_tokens(
     name: str, ids: np.ndarray, fillers: set[int], config: Config
 ) -> Iterator[Finding]:
     vocabulary = config.get("vocab_size")
@@ -116,8 +116,8 @@ def _fields_left_out(tally: Tally) -> Iterator[Finding]:
             "If you serve the model with a template that shows them, save it beside the weights.",
         )
     if others := [*counts.values()]:
-        more = f", and {len(others) - MOST_NAMES:,} other kinds" if others[MOST_NAMES:] else ""
-        message = f"These don't reach the tokens: {', '.join(others[:MOST_NAMES])}{more}."
+        more = f", and {len(others) - MAX_LISTED:,} other kinds" if others[MAX_LISTED:] else ""
+        message = f"These don't reach the tokens: {', '.join(others[:MAX_LISTED])}{more}."
         yield rules.ENOUGH_TOKENS.info(tally.source, message)
 
 
@@ -126,7 +126,7 @@ def _media_left_out(tally: Tally) -> Iterator[Finding]:
         return
     reasons = "".join(
         f" In {count:,} of them, first at {tally.first[reason].position}, {reason}."
-        for reason, count in tally.unusable.most_common(MOST_NAMES)
+        for reason, count in tally.unusable.most_common(MAX_LISTED)
     )
     yield rules.ENOUGH_TOKENS.warning(
         tally.source,
@@ -139,13 +139,13 @@ def _media_left_out(tally: Tally) -> Iterator[Finding]:
 
 def _overlaps(parts: dict[str, Part]) -> Iterator[Finding]:
     rows = {name: {row.tobytes() for row in part.sequences} for name, part in parts.items()}
-    for one, other in combinations(parts, 2):
-        shared = len(rows[one] & rows[other])
-        if "held_out" in (one, other):
-            shared = max(shared, len(parts[one].fingerprints & parts[other].fingerprints))
+    for first, second in combinations(parts, 2):
+        shared = len(rows[first] & rows[second])
+        if "held_out" in (first, second):
+            shared = max(shared, len(parts[first].fingerprints & parts[second].fingerprints))
         if shared:
             yield rules.HELD_OUT_OVERLAP.error(
-                other,
-                f"{shared} of its documents are in the {one} part too, which flatters the score.",
+                second,
+                f"{shared} of its documents are in the {first} part too, which flatters the score.",
                 "Give --evaluation text that --calibration doesn't hold.",
             )

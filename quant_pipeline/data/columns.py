@@ -11,12 +11,12 @@ from quant_pipeline.errors import Refusal
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "chosen")
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs")
 RESPONSE_COLUMNS = ("response", "output", "completion", "answer", "solution", "targets", "chosen")
-# Tried after the pairs, in this order.
+# These are tried after the pairs of a prompt and a response, in this order.
 OTHER_TEXT_COLUMNS = ("content", "document", "article", "body", "passage", "sentence", "code")
 KNOWN_COLUMNS = frozenset(
     ("text", *CHAT_COLUMNS, *PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OTHER_TEXT_COLUMNS)
 )
-# These reach a chat's template by other ways than its messages.
+# These columns are passed to the chat template as variables, not as messages.
 REQUEST_COLUMNS = ("tools", "functions", "chat_template_kwargs", "extra_body", "documents")
 PROSE_CHARACTERS = 24
 
@@ -24,7 +24,7 @@ Content = str | Chat
 
 
 def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
-    """The columns that hold a file's text, judged from its first rows."""
+    """Choose the columns that hold a file's text, judging by its first rows."""
     records = [row for row in rows if isinstance(row.value, dict)]
     if not records:
         return ()
@@ -43,8 +43,8 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
     certain = [name for name in familiar if fold(name) in ("text", *CHAT_COLUMNS)]
     prose = [name for name in names if _is_prose(row.value.get(name) for row in records)]
     if ids := next((name for name in names if fold(name) in ID_COLUMNS), None):
-        # Text comes first, since the ids beside it may be another tokenizer's. In a table, the
-        # lists of ids, masks and labels only look like text.
+        # Prefer text to token ids, since the ids may come from another tokenizer. In a CSV file,
+        # lists of ids, masks and labels are strings too, so they are ruled out as text.
         texts = (row.value.get(name) for row in records for name in familiar + prose if name != ids)
         if not any(_content(cell) and not is_numbers(cell) for cell in texts):
             return (ids,)
@@ -63,11 +63,14 @@ def has_column(rows: list[Row], column: str) -> bool:
 
 
 def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | TokenIds | None:
-    """None for a row that has no text."""
+    """Return a row's text, chat or token ids, or None if it has none.
+
+    `guessed` says that `columns` came from `choose_columns` and not from --column.
+    """
     if not isinstance(row.value, dict):
         return _content(row.value)
     if guessed and (not columns or _cell(row, columns[0]) is None):
-        # Files that were joined hold rows of several shapes.
+        # A concatenation of several files may have rows with different columns.
         columns = _known_columns(row, alone=False)
     if not columns:
         return None
@@ -85,13 +88,14 @@ def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | Toke
 
 
 def unread_columns(row: Row, content: Content) -> Iterator[str]:
-    """The columns whose prose is not in the content. Labels and identifiers are no prose."""
+    """Yield the columns with prose that is not in `content`. Labels and identifiers don't count."""
     text = content.as_plain_text() if isinstance(content, Chat) else content
     for name, cell in row.value.items() if isinstance(row.value, dict) else ():
         if fold(name) in REQUEST_COLUMNS and isinstance(content, Chat):
             continue
         prose = next(_prose_in(unpack(cell)), "")
-        # A cell that only looks like JSON is text, and a chat's parser counts what it skips.
+        # Don't report a cell that is the content itself, as text that looks like JSON is, or the
+        # chat that was parsed, since the parser counts what it skips.
         if prose not in text and cell is not content and not _is_read_as(cell, content):
             yield name
 
@@ -101,11 +105,12 @@ def holds_prose(row: Row) -> bool:
 
 
 def _is_read_as(cell: Any, content: Content) -> bool:
-    own = _content(cell)
+    """Return whether `cell` holds the chat `content`, judging by the last message."""
+    parsed = _content(cell)
     return (
-        isinstance(own, Chat)
+        isinstance(parsed, Chat)
         and isinstance(content, Chat)
-        and (own.messages[-1]["content"] == content.messages[-1]["content"])
+        and (parsed.messages[-1]["content"] == content.messages[-1]["content"])
     )
 
 
@@ -122,7 +127,10 @@ def _is_long_text(cell: Any) -> bool:
 
 
 def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
-    """`alone` lets half of a pair, or a column of a less telling name, stand as the text."""
+    """Return the columns with well-known names that hold this row's text.
+
+    With `alone`, a prompt without a response, or a column such as `body`, may be the text too.
+    """
     cells = {fold(name): cell for name, cell in row.value.items()}
 
     def first_filled(names: Iterable[str]) -> str | None:
@@ -136,13 +144,13 @@ def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
     if "text" in cells:
         return ()
     others = (*OTHER_TEXT_COLUMNS, *CHAT_COLUMNS, *PROMPT_COLUMNS) if alone else ("content",)
-    # `code` or `document` may as well be an identifier.
+    # A column such as `code` or `document` that holds a single word is probably an identifier.
     worded = [name for name in others if not _is_one_word(cells.get(name))]
     return (name,) if (name := first_filled(worded)) else ()
 
 
 def _holds_ids(column: str, cell: Any, guessed: bool) -> bool:
-    """--column may name ids that go by another name."""
+    """Return whether a cell holds token ids. With --column, their column may have any name."""
     return fold(column) in ID_COLUMNS or (
         not guessed and isinstance(cell, list) and is_numbers(cell)
     )
@@ -161,7 +169,7 @@ def _cell(row: Row, column: str) -> Any:
 def _content(cell: Any, request: Mapping[str, Any] = {}) -> Content | None:
     value = unpack(cell)
     if isinstance(value, dict) and "messages" in value:
-        # A request to a chat API, as its batch files and logs hold them.
+        # The cell is a whole chat API request, as batch files and logs hold them.
         return _content(value["messages"], {**request, **lower_keys(value)})
     if isinstance(value, list) and any(is_message(unpack(turn)) for turn in value[:2]):
         return parse_chat(value, request)

@@ -26,7 +26,7 @@ EXAMPLE_TOKENS = 128
 
 
 def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
-    """All that the tokens depend on, but for the weights of a model that writes its own."""
+    """Return the inputs of the data set's cache key, except the weights that generate `self`."""
     samples, length = _size(request)
     with_images = sees_images(read_config(source))
     # Any of the model's small files may be read by its tokenizer, its processor or their code.
@@ -47,7 +47,7 @@ def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
 
 
 def source_identity(text: str, request: Options, with_images: bool) -> dict[str, Any]:
-    """What pins one source's contents, and for a model that sees them, the images that it names."""
+    """Return a source's part of the cache key. `with_images` adds the image files that it names."""
     identity = (source := open_source(text)).identity()
     if with_images and isinstance(source, Files):
         from quant_pipeline.data.named_images import named_images
@@ -68,7 +68,7 @@ def refuse_unaffordable(
 
 
 def writes_own_text(request: Options, data_free: bool = False) -> bool:
-    """If not, `build_dataset` needs neither the weights nor a device."""
+    """Return whether the model generates any data. If not, no weights or device are needed."""
     if data_free and request.evaluation:
         return request.evaluation == SELF
     return SELF in (*request.calibration, request.evaluation)
@@ -82,10 +82,10 @@ def build_dataset(
     data_free: bool = False,
     quote_data: bool = False,
 ) -> Outcome:
-    """A data-free recipe needs only the held-out part.
+    """Tokenize the data into `out`, and check it. With `data_free`, keep only the held-out part.
 
-    With `quote_data`, the facts hold samples of the text and the names of its files. That is for
-    the terminal only, since a run's facts go into its release.
+    With `quote_data`, the facts include samples of the data and the names of its files. That is for
+    the terminal only, since a run's facts are published in its release.
     """
     import numpy as np
     import torch
@@ -100,10 +100,13 @@ def build_dataset(
     samples, length = _size(request)
     sizes = part_sizes(samples)
     needed = {"held_out": sizes["held_out"]} if data_free else sizes
-    # Dealing the other parts too gives the held-out text that other methods are scored on.
-    dealt = needed if data_free and (request.evaluation or writes_own_text(request)) else sizes
+    # A data-free run still splits the data into all three parts where that decides which documents
+    # are held out, so that it is scored on the same data as other methods.
+    split_sizes = (
+        needed if data_free and (request.evaluation or writes_own_text(request)) else sizes
+    )
     tokenizer = Tokenizer(source, request.trust_remote_code)
-    parts, tallies = gather_parts(request, dealt, length, source, tokenizer, device)
+    parts, tallies = gather_parts(request, split_sizes, length, source, tokenizer, device)
     parts = {name: parts[name] if name in needed else Part([], frozenset()) for name in sizes}
     ids = {name: np.array(parts[name].sequences, dtype="<i8").reshape(-1, length) for name in sizes}
     save_tokens(out, {name: torch.from_numpy(array) for name, array in ids.items()})
@@ -128,7 +131,7 @@ def build_dataset(
             [(torch.from_numpy(b.sequences[0]), b.illustrated) for b in images if b.illustrated],
         )
         files = {name: _image_files(part) for name, part in parts.items()}
-        facts["images"] = {name: len(own) for name, own in files.items()}
+        facts["images"] = {name: len(part_files) for name, part_files in files.items()}
         held_out = (np.frombuffer(file, np.uint8) for file in files["held_out"])
         facts["held_out_digest"] = _digest(ids["held_out"], *held_out)
     if any(part.unscored for part in parts.values()):
@@ -142,7 +145,7 @@ def build_dataset(
         )
         facts["prefix_tokens"] = {name: _prefix_tokens(part) for name, part in parts.items()}
     if unscored := parts["held_out"].unscored:
-        # Scores compare only where they are taken at the same positions.
+        # Scores are comparable only if they skip the same positions, so those enter the digest.
         facts["held_out_digest"] = value_digest([facts["held_out_digest"], [*unscored.items()]])
     fillers = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - {None}
     checks = check_dataset(parts, needed, length, fillers, read_config(source), tallies)
@@ -153,16 +156,16 @@ def save_tokens(folder: Path, parts: "dict[str, Tensor]") -> None:
     from safetensors.torch import save_file
 
     folder.mkdir(parents=True, exist_ok=True)
-    # Copies, because safetensors refuses slices of one tensor.
+    # Copy the tensors, because safetensors refuses views that share memory.
     copies = {name: ids.long().cpu().clone().contiguous() for name, ids in parts.items()}
     save_file(copies, folder / TOKENS_FILE)
 
 
 def load_tokens(folder: Path, part: str) -> "Tensor":
-    """int64 [sequences, length].
+    """Load one part's token ids, as int64 of shape [sequences, length].
 
-    Weights are fitted to "calibration", plans are compared on "search", and the quality that is
-    reported comes from "held_out".
+    Weights are fitted to "calibration", plans are compared on "search", and the reported quality is
+    measured on "held_out".
     """
     from safetensors import safe_open
 
@@ -178,7 +181,12 @@ def _prefix_tokens(part: "Part") -> int:
 
 
 def _image_files(part: "Part") -> list[bytes]:
-    return [file for one in part.illustrated if one.illustrated for file in one.illustrated.files]
+    return [
+        file
+        for bundle in part.illustrated
+        if bundle.illustrated
+        for file in bundle.illustrated.files
+    ]
 
 
 def _digest(*parts: "ndarray") -> str:

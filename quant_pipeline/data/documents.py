@@ -1,4 +1,4 @@
-"""Turns a source's rows into clean, distinct documents, and counts what it leaves out."""
+"""Turns a source's rows into normalized, deduplicated documents, and counts what it drops."""
 
 import hashlib
 import re
@@ -28,49 +28,49 @@ from quant_pipeline.data.token_ids import TokenIds
 if TYPE_CHECKING:
     from quant_pipeline.models.images import Illustrated
 
-ROWS_TO_JUDGE_BY = 8
-# Rows that are skipped for these reasons hold nothing that calibration lacks.
+ROWS_FOR_COLUMN_CHOICE = 8
+# Skipping an empty or duplicate row loses no data, so these two reasons give no warning.
 EMPTY, DUPLICATE = "no text", "duplicate"
 UNREADABLE, REJECTED = "not a chat or text that can be read", "rejected by the chat template"
 MEDIA = "images, video or audio"
-# Half of an emoji, as left by cutting UTF-16 text. Tokenizers raise on it.
+# Truncating UTF-16 text can leave half of a surrogate pair, on which tokenizers raise.
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Document:
     text: str
-    # The same for texts that differ only in the space around them.
+    # A hash for deduplication, which ignores leading and trailing whitespace.
     fingerprint: bytes
     # A rendered chat already holds its special tokens.
     is_chat: bool
-    # In place of the text, for a row that is tokenized already.
+    # A pre-tokenized row has these instead of `text`.
     tokens: TokenIds | None = None
-    # The same chat with its images, for a model that sees them.
+    # The chat rendered with its images, for a vision-language model.
     illustrated: "Illustrated | None" = None
 
 
 @dataclass
 class Tally:
-    """What became of one source's rows."""
+    """Counts of how one source's rows were used, skipped or shortened."""
 
     source: str
     columns: list[str] = field(default_factory=list)
     rows_read: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
-    # How many of each field, turn or trace were in the rows that were used, but not in their text.
+    # Counts of the fields, turns and reasoning traces that were dropped from the rows used.
     left_out: Counter[str] = field(default_factory=Counter)
-    # How many rows gave their text but not their images, video or audio, and which of those.
+    # The number of rows whose text was used without their media, and the kinds of those media.
     rows_without_media: int = 0
     media: set[str] = field(default_factory=set)
     # How many rows' images could not be used, for each reason.
     unusable: Counter[str] = field(default_factory=Counter)
-    # How many documents began with a prefix of an earlier one, and how many of its tokens were cut.
+    # The number of documents that repeat an earlier one's prefix, and the prefix tokens dropped.
     sharing_a_prefix: int = 0
     prefix_tokens_cut: int = 0
-    # How many documents went on past the end of their sequences.
+    # The number of documents that were truncated at the end of their last sequence.
     truncated: int = 0
-    # The first row for each reason above, and what was wrong with it. Neither may be published.
+    # The first row for each reason above, and its fault. These are private and never published.
     first: dict[str, Row] = field(default_factory=dict)
     details: dict[str, str] = field(default_factory=dict)
 
@@ -87,7 +87,7 @@ class Tally:
         self.note(row, reason, detail)
 
     def public_place(self, reason: str) -> str:
-        """A place for a finding, which names the source but none of the files inside it."""
+        """Return the first affected row's position, without naming files inside the source."""
         row = self.first[reason]
         return row.place if row.file == self.source else f"{row.position} of one of its files"
 
@@ -119,7 +119,7 @@ def read_documents(
     column_is_required: bool = True,
     illustrate: Callable[[Row, Content, Document], Document] | None = None,
 ) -> Iterator[Document]:
-    """Yield each document that isn't in `seen`, which sources share, and add it there."""
+    """Yield each document whose fingerprint is not yet in `seen`, which all sources share."""
     for row, content in _contents(rows, column, column_is_required, tally):
         tally.rows_read += 1
         if content is None:
@@ -156,7 +156,7 @@ def read_documents(
 def _document(
     content: Content | TokenIds, render: Callable[[Chat], Rendered | None], row: Row
 ) -> tuple[Document, Counter[str]]:
-    """The document, and what of the row is not in it."""
+    """Return a row's document, and counts of the row's fields that were dropped from it."""
     if isinstance(content, TokenIds):
         fingerprint = _fingerprint(str(content.ids))
         return Document("", fingerprint, is_chat=False, tokens=content), Counter()
@@ -186,9 +186,9 @@ def _fingerprint(text: str) -> bytes:
 def _contents(
     rows: Iterator[Row], column: str | None, required: bool, tally: Tally
 ) -> Iterator[tuple[Row, Content | TokenIds | None]]:
-    # The files of a folder may each have columns of their own.
+    # Each file in a folder may have different columns.
     for _, group in groupby(rows, key=lambda row: row.file):
-        head = list(islice(group, ROWS_TO_JUDGE_BY))
+        head = list(islice(group, ROWS_FOR_COLUMN_CHOICE))
         given = column if column and (required or has_column(head, column)) else None
         columns = choose_columns(head, given)
         tally.columns += [name for name in columns if name not in tally.columns]
@@ -197,6 +197,6 @@ def _contents(
 
 
 def _clean(text: str) -> str:
-    """Undo what an operating system does to text: its line ends and its way of storing accents."""
+    """Remove differences between operating systems: byte-order marks, CRLF and Unicode forms."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     return unicodedata.normalize("NFC", LONE_SURROGATE.sub("\ufffd", text))

@@ -1,4 +1,4 @@
-"""The kinds of file that hold text, and a reader for each."""
+"""The supported types of data file, and a reader for each."""
 
 from collections.abc import Callable, Iterator
 
@@ -19,7 +19,7 @@ MAX_DOCUMENT_FILE_BYTES = 1_000_000
 
 
 def read_text(path: Location, column: str | None) -> Iterator[Row]:
-    """A row a line, unless the first line shows that the file is something else."""
+    """Yield each line as a row, unless the first line shows that the file is TSV or JSON Lines."""
     first = next(read_lines(path), "")
     # Excel saves a table as "Unicode Text" with tabs, under the name .txt.
     if "\t" in first and KNOWN_COLUMNS.intersection(map(fold, first.split("\t"))):
@@ -32,7 +32,7 @@ def read_text(path: Location, column: str | None) -> Iterator[Row]:
 
 
 def read_parquet(path: Location, column: str | None) -> Iterator[Row]:
-    # Arrow's own reader goes page by page. `datasets` holds a row group, which may be the file.
+    # pyarrow reads page by page, whereas `datasets` loads a row group, which may be the whole file.
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -64,7 +64,7 @@ READERS: dict[str, Callable[[Location, str | None], Iterator[Row]]] = {
 
 
 def kind_of(name: str) -> str | None:
-    """The key of READERS for a file's name: `.csv` for `Notes.CSV.gz`."""
+    """Return the key of `READERS` for a file's name, such as `.csv` for `Notes.CSV.gz`."""
     name = name.lower()
     for suffix in COMPRESSED:
         name = name.removesuffix(suffix)

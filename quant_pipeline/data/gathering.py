@@ -1,4 +1,4 @@
-"""Mixes a request's sources into its three parts."""
+"""Mixes a request's sources, and splits them into the calibration, search and held-out parts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.errors import Refusal
 from quant_pipeline.request import Options
 
-# A model that keeps writing the same sequence is given up on after this many tries at each.
-TRIES = 3
+# Generate at most this many times the sequences needed, in case the model repeats itself.
+MAX_GENERATION_FACTOR = 3
 
 
 def gather_parts(
@@ -30,24 +30,25 @@ def gather_parts(
     tokenizer: Tokenizer,
     device: str,
 ) -> tuple[dict[str, Part], list[Tally]]:
-    """The parts, and what became of each source's rows."""
+    """Return the parts by name, and a tally of the rows of each source."""
     jobs = [(list(dict.fromkeys(options.calibration)), dict(sizes))]
     if options.evaluation:
         jobs.append(([options.evaluation], {"held_out": jobs[0][1].pop("held_out")}))
-    alone = len(jobs[0][0]) == 1
+    is_single_source = len(jobs[0][0]) == 1
     parts: dict[str, Part] = {}
     tallies: list[Tally] = []
-    for sources, wanted in (job for job in jobs if job[1]):
-        # --column must fit a lone source. In a mix, it applies to those that have it.
-        required = alone and "calibration" in wanted
-        total = sum(wanted.values())
+    for sources, part_sizes in (job for job in jobs if job[1]):
+        # A single source must have the --column. In a mix, it applies to the sources that have it.
+        required = is_single_source and "calibration" in part_sizes
+        total = sum(part_sizes.values())
         mix = _Mix(sources, total, length, options.column, required, model, tokenizer, device)
-        parts |= fill_parts(mix.read, wanted)
-        if "calibration" not in wanted and mix.prefixes.shared:
-            # The first document to have a prefix keeps it as its own text. That fits the weights
-            # to it once, but evaluation text is read again so that it is never scored.
+        parts |= fill_parts(mix.read, part_sizes)
+        if "calibration" not in part_sizes and mix.prefixes.shared:
+            # The first document with a shared prefix treats it as ordinary text, so calibration
+            # sees the prefix once. Evaluation data is read again with the prefixes known, so that
+            # none is ever scored.
             mix.known_prefixes = sorted(mix.prefixes.shared)
-            parts |= fill_parts(mix.read, wanted)
+            parts |= fill_parts(mix.read, part_sizes)
         tallies += mix.tallies
     for tally in tallies:
         _refuse_textless(tally)
@@ -60,10 +61,10 @@ def gather_parts(
 
 @dataclass
 class _Mix:
-    """Sources that take turns, so that each gives an equal share of the sequences."""
+    """Sources that are read round-robin, so that each gives an equal share of the sequences."""
 
     sources: list[str]
-    wanted: int
+    sequence_count: int
     length: int
     column: str | None
     column_is_required: bool
@@ -80,18 +81,18 @@ class _Mix:
         sequences: set[bytes] = set()
         return interleave(
             self._generate(sequences)
-            if text == SELF
-            else self._read_source(text, depth, documents, sequences)
-            for text in self.sources
+            if address == SELF
+            else self._read_source(address, depth, documents, sequences)
+            for address in self.sources
         )
 
     def _read_source(
-        self, text: str, depth: int, seen_documents: set[bytes], seen_sequences: set[bytes]
+        self, address: str, depth: int, seen_documents: set[bytes], seen_sequences: set[bytes]
     ) -> Iterator[Bundle]:
-        source = open_source(text)
+        source = open_source(address)
         self.tallies.append(tally := Tally(source.name))
-        sees = sees_images(read_config(self.model))
-        images = ImageChats(self.model, self.length, self.tokenizer) if sees else None
+        is_multimodal = sees_images(read_config(self.model))
+        images = ImageChats(self.model, self.length, self.tokenizer) if is_multimodal else None
         documents = read_documents(
             source.rows(self.column),
             self.tokenizer.render,
@@ -117,9 +118,11 @@ class _Mix:
         from quant_pipeline.data.generation import generate_sequences
 
         self.tallies.append(tally := Tally(SELF))
-        share = -(-self.wanted // len(self.sources))
-        written = generate_sequences(self.model, self.tokenizer, share, self.length, self.device)
-        for sequence in unseen(islice(written, TRIES * self.wanted), seen):
+        share = -(-self.sequence_count // len(self.sources))
+        generated = generate_sequences(self.model, self.tokenizer, share, self.length, self.device)
+        for sequence in unseen(
+            islice(generated, MAX_GENERATION_FACTOR * self.sequence_count), seen
+        ):
             tally.rows_read += 1
             yield Bundle([sequence], [])
 

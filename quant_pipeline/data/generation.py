@@ -1,4 +1,4 @@
-"""Text that the model writes itself, so that a first run needs no data set."""
+"""Calibration data that the model generates itself (`self`), so that a run needs no data set."""
 
 import random
 from collections import deque
@@ -30,26 +30,26 @@ from quant_pipeline.progress import track
 
 SEED = 0
 TOP_K = 50
-# A sequence is written as passages of this many tokens, side by side. On a CPU, attending to a
-# long cache would take longer than the model's own products. On a GPU, a step takes about as long
-# for hundreds of rows as for one, so the fewer steps the better.
+# A sequence is joined from passages of this many tokens, which are generated as one batch. On a
+# CPU, attention over a long KV cache would take longer than the linear layers. On a GPU, a decoding
+# step takes about as long for hundreds of rows as for one, so fewer steps are faster.
 PASSAGE_TOKENS = {"cpu": 128, "cuda": 512}
-MOST_ROWS = {"cpu": 128, "cuda": 1024}
-# What the cache needs at least. On a GPU it takes up to this share of what the weights leave.
-CACHE_BYTES, CACHE_SHARE = 1 << 30, 0.4
-# cuDNN's attention would make a new plan for each length of the cache.
+MAX_BATCH_SIZE = {"cpu": 128, "cuda": 1024}
+# The KV cache gets this many bytes, or on a GPU up to this share of the memory after the weights.
+MIN_KV_CACHE_BYTES, KV_CACHE_SHARE = 1 << 30, 0.4
+# cuDNN's attention is excluded, because it builds a new graph for each length of the KV cache.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
-    """Needs only the config, so it can be asked before the weights are fetched."""
+    """Refuse a model that is too large to load whole. This reads only the config, not weights."""
     skeleton, target = build_skeleton(folder), torch.device(device_kind(device))
     skeleton.tie_weights()
     weights = skeleton.num_parameters() * _working_dtype(skeleton, target).itemsize
-    needed = weights + CACHE_BYTES
+    needed = weights + MIN_KV_CACHE_BYTES
     total, free = device_memory(device)
     if needed > free:
-        # Memory that others hold comes free, so the nightly run may try again.
+        # Memory that other processes hold may be freed, so that case is a transient error.
         kind = Refusal if needed > total else Unavailable
         raise too_large_to_write(needed, f"{target} has {decimal(free)} free", kind)
 
@@ -57,67 +57,68 @@ def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
 def generate_sequences(
     source: Path, tokenizer: Tokenizer, count: int, length: int, device: str
 ) -> Iterator[list[int]]:
-    """Seeded sequences, `count` at a time for as long as they are read."""
+    """Yield seeded sequences without end, generating `count` of them at a time."""
     refuse_model_that_does_not_fit(source, device)
     model = _load(source, torch.device(device))
     refuse_unusable_weights(dict(model.named_parameters()))
     passage = min(length, PASSAGE_TOKENS[model.device.type])
-    # Each passage but the first gives up its start token.
+    # Joining drops the start token of every passage but the first.
     per_sequence = 1 + -(-(length - passage) // (passage - len(tokenizer.start)))
     prompts = _prompts(tokenizer, passage // 2)
-    chance = torch.Generator(model.device).manual_seed(SEED)
-    batch = _passages_at_once(model, passage, model.device.type, device_memory(device).total)
+    rng = torch.Generator(model.device).manual_seed(SEED)
+    batch = _passages_per_batch(model, passage, model.device.type, device_memory(device).total)
     total = count * per_sequence
     while True:
         passages: list[list[int]] = []
         for done in range(0, total, batch):
             rows = min(batch, total - done)
-            label = f"Writing calibration text ({done // batch + 1} of {-(-total // batch)})"
-            passages += _write(model, tokenizer, prompts, rows, passage, chance, label)
+            label = f"Generating calibration data ({done // batch + 1} of {-(-total // batch)})"
+            passages += _generate_batch(model, tokenizer, prompts, rows, passage, rng, label)
         for first in range(0, total, per_sequence):
             opening, *others = passages[first : first + per_sequence]
             yield reduce(tokenizer.join, others, opening)[:length]
 
 
 @torch.inference_mode()
-def _write(
+def _generate_batch(
     model: Any,
     tokenizer: Tokenizer,
     prompts: Iterator[list[int]],
     rows: int,
     length: int,
-    chance: torch.Generator,
+    rng: torch.Generator,
     label: str,
 ) -> list[list[int]]:
-    """All rows advance a token a step, each on its prompt until that runs out.
+    """Generate `rows` passages of `length` tokens as one batch.
 
-    A row whose answer ends takes another prompt. Unlike in `generate`, no row is ever padded.
+    Every row advances one token a step, and is fed its prompt's tokens until they run out. A row
+    whose answer ends continues with a new prompt. Unlike in `generate`, no row is ever padded.
     """
-    stops = _stop_tokens(model, tokenizer)
-    padding = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - stops - {None}
-    waiting = [deque(next(prompts)) for _ in range(rows)]
-    written = [[prompt.popleft()] for prompt in waiting]
-    cache = None
+    stop_tokens = _stop_tokens(model, tokenizer)
+    padding = {tokenizer.inner.pad_token_id, tokenizer.inner.unk_token_id} - stop_tokens - {None}
+    pending_prompts = [deque(next(prompts)) for _ in range(rows)]
+    passages = [[prompt.popleft()] for prompt in pending_prompts]
+    kv_cache = None
     for _ in track(range(length - 1), label):
-        last = torch.tensor([row[-1:] for row in written], device=model.device)
-        with _QuickLinears(), sdpa_kernel(ATTENTION):
-            output = model(input_ids=last, past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
+        last = torch.tensor([row[-1:] for row in passages], device=model.device)
+        with _FastLinearMode(), sdpa_kernel(ATTENTION):
+            output = model(input_ids=last, past_key_values=kv_cache, use_cache=True)
+        kv_cache = output.past_key_values
         # An output head may be wider than the vocabulary.
         logits = output.logits[:, -1, : len(tokenizer.inner)]
         logits[:, [token for token in padding if token < logits.shape[1]]] = -torch.inf
-        for row, prompt, token in zip(written, waiting, _sample(logits, chance), strict=True):
+        for row, prompt, token in zip(passages, pending_prompts, _sample(logits, rng), strict=True):
             if prompt:
                 row.append(prompt.popleft())
                 continue
             row.append(token)
-            if token in stops:
+            if token in stop_tokens:
                 prompt.extend(tokenizer.join([], next(prompts)))
-    return written
+    return passages
 
 
-class _QuickLinears(TorchFunctionMode):
-    """Sends linear layers through `linear`, which a CPU needs most when it works in float32."""
+class _FastLinearMode(TorchFunctionMode):
+    """Routes bias-free linear layers through `linear`, which matters most for float32 on a CPU."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or len(args) < 3 or args[2] is not None:
@@ -125,27 +126,27 @@ class _QuickLinears(TorchFunctionMode):
         return linear(args[0], args[1])
 
 
-def _sample(logits: torch.Tensor, chance: torch.Generator) -> list[int]:
+def _sample(logits: torch.Tensor, rng: torch.Generator) -> list[int]:
     top = logits.topk(min(TOP_K, logits.shape[1]))
     probabilities = top.values.float().softmax(-1)
     if not probabilities.isfinite().all():
         raise Refusal(
-            "The original model's output is not finite, so it can't write calibration text.",
+            "The original model's output is not finite, so it can't generate calibration data.",
             "Some layer overflows. Give --calibration a file, and calibration will name it.",
         )
-    chosen = torch.multinomial(probabilities, 1, generator=chance)
+    chosen = torch.multinomial(probabilities, 1, generator=rng)
     return top.indices.gather(1, chosen).flatten().tolist()
 
 
-def _prompts(tokenizer: Tokenizer, most_tokens: int) -> Iterator[list[int]]:
-    """Requests through the chat template and openings of plain text, in a seeded order."""
-    chance = random.Random(SEED)
+def _prompts(tokenizer: Tokenizer, max_tokens: int) -> Iterator[list[int]]:
+    """Yield prompts in a seeded order: requests in the chat template, and plain-text openings."""
+    rng = random.Random(SEED)
     while True:
-        for template in chance.sample(REQUESTS + OPENINGS, len(REQUESTS + OPENINGS)):
-            text = write_prompt(template, chance)
+        for template in rng.sample(REQUESTS + OPENINGS, len(REQUESTS + OPENINGS)):
+            text = write_prompt(template, rng)
             ids = _as_request(tokenizer, text) if template in REQUESTS else None
-            if not ids or len(ids) > 1.5 * most_tokens:
-                ids = tokenizer.encode(text, is_chat=False)[:most_tokens]
+            if not ids or len(ids) > 1.5 * max_tokens:
+                ids = tokenizer.encode(text, is_chat=False)[:max_tokens]
             yield ids
 
 
@@ -176,22 +177,22 @@ def _working_dtype(model: Any, device: torch.device) -> torch.dtype:
 def planned_writing(
     folder: Path, count: int, length: int, kind: str, memory: int
 ) -> tuple[int, int, int]:
-    """For the estimator: the rows of a step, the steps, and the bytes of the cache."""
+    """Return the batch size, decoding steps and KV cache bytes of generation, for the estimator."""
     skeleton, passage = build_skeleton(folder), min(length, PASSAGE_TOKENS[kind])
     skeleton.tie_weights()
     passages = count * -(-length // passage)
-    rows = min(passages, _passages_at_once(skeleton, passage, kind, memory))
-    return rows, -(-passages // rows) * passage, rows * _cache_bytes(skeleton, passage)
+    rows = min(passages, _passages_per_batch(skeleton, passage, kind, memory))
+    return rows, -(-passages // rows) * passage, rows * _kv_cache_bytes(skeleton, passage)
 
 
-def _passages_at_once(model: Any, length: int, kind: str, memory: int) -> int:
-    """It goes by total memory, so that a second run writes the same text."""
-    spare = CACHE_SHARE * (memory - model.get_memory_footprint())
-    room = CACHE_BYTES if kind == "cpu" else max(CACHE_BYTES, int(spare))
-    return batch_size(max(1, min(MOST_ROWS[kind], room // _cache_bytes(model, length))))
+def _passages_per_batch(model: Any, length: int, kind: str, memory: int) -> int:
+    """Choose the batch size from total memory, not free memory, so that runs are reproducible."""
+    spare = KV_CACHE_SHARE * (memory - model.get_memory_footprint())
+    room = MIN_KV_CACHE_BYTES if kind == "cpu" else max(MIN_KV_CACHE_BYTES, int(spare))
+    return batch_size(max(1, min(MAX_BATCH_SIZE[kind], room // _kv_cache_bytes(model, length))))
 
 
-def _cache_bytes(model: Any, length: int) -> int:
+def _kv_cache_bytes(model: Any, length: int) -> int:
     config = model.config.get_text_config()
     heads = config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -35,7 +35,7 @@ class HubDataset:
 
     @property
     def address(self) -> str:
-        """As `--calibration` takes it."""
+        """The data set's name in the form that `--calibration` accepts."""
         revision = f"@{self.revision}" if self.revision else ""
         return f"{self.name}{revision}:{self.config or ''}:{self.split or ''}".rstrip(":")
 
@@ -71,14 +71,14 @@ class HubDataset:
 
 
 def read_saved(folder: Location) -> Iterator[Row]:
-    """The rows of one split that `save_to_disk` wrote."""
+    """Yield the rows of one split that `save_to_disk` wrote."""
     datasets = _import_datasets()
     try:
         dataset = datasets.Dataset.load_from_disk(str(folder))
     except (ValueError, KeyError, OSError) as error:
         cause = f"The saved data set {folder.name} is damaged: {error}"
         raise Refusal(cause, "Save it again.") from error
-    # As Arrow, so that images and audio stay undecoded.
+    # Read Arrow batches, so that images and audio are not decoded.
     batches = dataset.with_format("arrow").iter(batch_size=8)
     yield from _rows((row for batch in batches for row in batch.to_pylist()), folder.name)
 
@@ -122,6 +122,6 @@ def _rows(records: Any, name: str) -> Iterator[Row]:
 def _import_datasets() -> ModuleType:
     import datasets
 
-    # It reports every load to a download counter unless told not to.
+    # By default, `datasets` reports every load to a download counter.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     return datasets

@@ -16,20 +16,20 @@ from quant_pipeline.data.documents import Document
 from quant_pipeline.data.image_files import PLACEHOLDER, Unusable, image_references, read_image
 from quant_pipeline.data.media import messages_in
 from quant_pipeline.data.packing import Bundle
-from quant_pipeline.data.prefixes import FEWEST_CHAT_TOKENS, opening_context
+from quant_pipeline.data.prefixes import MIN_CHAT_PREFIX, opening_context
 from quant_pipeline.data.rows import Row
 from quant_pipeline.data.templates import as_template_reads, template_variables
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.models.images import REDUCTIONS, Illustrated, Processor, open_image
 from quant_pipeline.models.unscored import Span
 
-# The most of a sequence that one chat's images may take. The rest is text to be scored on.
+# The largest share of a sequence that one chat's images may take. The rest is text to score.
 IMAGE_SHARE = 0.75
 
 
 @dataclass
 class ImageChats:
-    """For one source."""
+    """Renders and packs the chats with images of one source."""
 
     model: Path
     length: int
@@ -45,17 +45,20 @@ class ImageChats:
         return Processor(self.model)
 
     def illustrate(self, row: Row, content: Content, document: Document) -> Document:
-        """The document with its row's images, each as faithful as a sequence has room for."""
-        found = [(turn, read_image(one, row.folder)) for turn, one in image_references(row.value)]
-        if not found:
+        """Return the document with its row's images, at the highest resolution that fits."""
+        images = [
+            (turn, read_image(reference, row.folder))
+            for turn, reference in image_references(row.value)
+        ]
+        if not images:
             raise Unusable("a message has a place for an image, and the row has none")
         try:
-            for _, file in found:
+            for _, file in images:
                 open_image(file)
         except Exception:  # Each of Pillow's decoders raises errors of its own.
             raise Unusable("a file is not an image that Pillow reads") from None
         try:
-            messages, files = _with_images(row, self._messages(content), found)
+            messages, files = _with_images(row, self._messages(content), images)
             variables = {}
             if isinstance(content, Chat):
                 variables = template_variables(str(self.tokenizer.inner.chat_template), content)
@@ -71,7 +74,10 @@ class ImageChats:
         raise Unusable(f"they need a --length of {int(end / IMAGE_SHARE) + 1}")
 
     def pack(self, document: Document) -> Bundle | None:
-        """A sequence, once this document fills one. Only text is ever cut."""
+        """Add a document to the current sequence, and return that sequence once it is full.
+
+        Only text is ever truncated, never an image.
+        """
         chat = document.illustrated
         assert chat
         if pack := self._pack:
@@ -79,7 +85,7 @@ class ImageChats:
             chat = Illustrated(f"{pack.text}\n{chat.text}", pack.files + chat.files, reduction)
         ids, end = self._tokens(chat)
         if pack and end >= self.length:
-            # Its images would cross the end, so its text alone fills the rest.
+            # The document's images would cross the end, so only its text fills the rest.
             text = re.sub(rf"{PLACEHOLDER}\s*", "", document.text)
             chat = replace(pack, text=f"{pack.text}\n{text}")
             ids, _ = self._tokens(chat)
@@ -91,7 +97,7 @@ class ImageChats:
         return bundle
 
     def _messages(self, content: Content) -> list[dict[str, Any]]:
-        """A system prompt that an earlier chat had is context, as in a chat without images."""
+        """Return the messages to render. A repeated system prompt is shortened and not scored."""
         if not isinstance(content, Chat):
             return [{"role": "user", "content": ""}, {"role": "assistant", "content": content}]
         first, *others = content.messages
@@ -99,9 +105,9 @@ class ImageChats:
             whole = self.tokenizer.encode(first["content"], is_chat=True)
             if len(kept := opening_context(whole, self.length)) < len(whole):
                 first = first | {"content": self.tokenizer.decode(kept)}
-            # Its first and last tokens may merge with the template's.
+            # Drop the first and last tokens, which may merge with the template's.
             inner = self.tokenizer.encode(first["content"].strip(), is_chat=True)[1:-1]
-            if len(inner) >= FEWEST_CHAT_TOKENS:
+            if len(inner) >= MIN_CHAT_PREFIX:
                 self._repeated.add(tuple(inner))
         elif first["role"] == "system":
             self._system_prompts.add(first["content"])
@@ -110,34 +116,38 @@ class ImageChats:
         return as_template_reads(self.tokenizer.inner, [first, *others], content.tools)
 
     def _unscored(self, ids: np.ndarray) -> dict[bytes, list[Span]]:
+        """Return the spans of repeated system prompts in a sequence, keyed by its bytes."""
         row = tuple(ids.tolist())
         spans = [
             (start, min(start + len(prompt), len(row)))
             for prompt in sorted(self._repeated)
-            for start in np.flatnonzero(ids[:-FEWEST_CHAT_TOKENS] == prompt[0]).tolist()
+            for start in np.flatnonzero(ids[:-MIN_CHAT_PREFIX] == prompt[0]).tolist()
             if row[start : start + len(prompt)] == prompt[: len(row) - start]
         ]
         return {ids.tobytes(): spans} if spans else {}
 
     def _tokens(self, chat: Illustrated) -> tuple[np.ndarray, int]:
-        """Its ids, and how many of them it takes to hold every image."""
+        """Return the chat's token ids, and the position just after its last image token."""
         ids = self._processor(chat)["input_ids"][0].numpy().astype(np.int32)
         return ids, int(np.flatnonzero(ids == self._processor.image_token).max()) + 1
 
 
 def _with_images(
-    row: Row, messages: list[dict[str, Any]], found: list[tuple[int | None, bytes]]
+    row: Row, messages: list[dict[str, Any]], images: list[tuple[int | None, bytes]]
 ) -> tuple[list[dict[str, Any]], tuple[bytes, ...]]:
-    """Messages as processors read them, with images before a turn's text, and those in order."""
+    """Return the messages in a processor's format, and the image files in the same order.
+
+    A turn's images come before its text.
+    """
     first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     # A system prompt from another column comes before the row's own messages.
     added = len(messages) - len(list(messages_in(row.value)))
-    turns = [first if turn is None or added not in (0, 1) else turn + added for turn, _ in found]
+    turns = [first if turn is None or added not in (0, 1) else turn + added for turn, _ in images]
     rendered = [
         message | {"content": [*[{"type": "image"}] * turns.count(number), *_parts(message)]}
         for number, message in enumerate(messages)
     ]
-    return rendered, tuple(found[i][1] for i in sorted(range(len(found)), key=turns.__getitem__))
+    return rendered, tuple(images[i][1] for i in sorted(range(len(images)), key=turns.__getitem__))
 
 
 def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The images that a row names or holds. Nothing is ever fetched for them."""
+"""Finds and reads the images that a row contains or names. It never downloads from a web URL."""
 
 import base64
 import binascii
@@ -13,16 +13,16 @@ from quant_pipeline.data.rows import fold
 from quant_pipeline.fs.files import Location
 
 MAX_IMAGE_BYTES = 64 << 20
-# LLaVA's mark for where an image of the row's own column goes.
+# LLaVA's placeholder, which marks where an image from the row's image column belongs.
 PLACEHOLDER = "<image>"
 _IMAGE_KEYS = {spelling for spelling, kind in SPELLINGS.items() if kind == "images"}
-# Where a part, or a data set's image cell, has the image itself: the first that is filled.
+# The keys under which a content part or a cell may hold the image. The first filled one is used.
 _WITHIN = ("bytes", "data", "base64", *sorted(_IMAGE_KEYS), "source", "path", "url")
 _BASE64 = re.compile(r"(?:data:[^,]*;base64,)?([A-Za-z0-9+/\s]{64,}=*)\s*")
 
 
 class Unusable(Exception):
-    """Why a row's images can't be used. Its text still is."""
+    """A row's images can't be used. The row's text is still used."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         """The reason is published. Only the terminal shows the detail, which may name a file."""
@@ -31,16 +31,16 @@ class Unusable(Exception):
 
 
 def image_references(row: Any) -> list[tuple[int | None, Any]]:
-    """Each image, after the number of the row's message that it belongs to, if one is known."""
+    """Return (message index, image reference) pairs. The index is None if it is not known."""
     columns, found = list(_under_image_keys(row)), []
     for number, message in enumerate(messages_in(row)):
-        own = list(_under_image_keys(message))
+        references = list(_under_image_keys(message))
         parts = [part for part in parts_of(message) if fold(part.get("type")) in _IMAGE_KEYS]
         texts = [cell for key, cell in message.items() if fold(key) in CONTENT_KEYS]
-        own += filter(None, map(_reference, parts))
-        places = sum(not _reference(part) for part in parts) + str(texts).count(PLACEHOLDER)
-        own, columns = own + columns[:places], columns[places:]
-        found += [(number, reference) for reference in own]
+        references += filter(None, map(_reference, parts))
+        placeholders = sum(not _reference(part) for part in parts) + str(texts).count(PLACEHOLDER)
+        references, columns = references + columns[:placeholders], columns[placeholders:]
+        found += [(number, reference) for reference in references]
     return [*((None, reference) for reference in columns), *found]
 
 
@@ -58,7 +58,7 @@ def read_image(reference: Any, folder: Location | None) -> bytes:
 
 
 def locate_image(reference: Any, folder: Location | None) -> bytes | Location:
-    """The image itself if the row holds it, or else the file that the row names.
+    """Return the image's bytes if the row contains them, or else the file that the row names.
 
     `folder` is that of the data file. A hub data set has none, and so can't name paths.
     """

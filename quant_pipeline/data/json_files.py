@@ -61,7 +61,10 @@ def _read_json_lines(path: Location) -> Iterator[Row]:
 
 
 def _read_document(path: Location, may_wrap: bool) -> Iterator[Row]:
-    """Each top-level value is a row or an array of rows. With `may_wrap`, see `_unwrap` too."""
+    """Yield each top-level value as a row, or as several rows if it is an array.
+
+    With `may_wrap`, a file's only object may also be a wrapper around the rows; see `_unwrap`.
+    """
     events = _parse(path)
     start = list(islice(events, 3))
     kinds = [event.kind for event in start]
@@ -82,7 +85,7 @@ def _read_document(path: Location, may_wrap: bool) -> Iterator[Row]:
 
 
 def _read_array(name: str, start: Event, events: Iterator[Event]) -> Iterator[Row]:
-    """Each element is a row, unless the elements are the messages of one chat."""
+    """Yield each element as a row, unless the elements are the messages of one chat."""
     chat = Row(name, f"line {start.line}", [])
     for index, event in enumerate(events):
         if event.kind == "end_array":
@@ -149,7 +152,7 @@ def _parse(path: Location) -> Iterator[Event]:
 
 
 def _unwrap(row: Row) -> list[Row]:
-    """A file's only value may hold the rows beside other keys, or be a table saved by column."""
+    """Return the rows in a file's only value: under a key such as `data`, or stored by column."""
     columns = {}
     for key, cells in row.value.items() if isinstance(row.value, dict) else ():
         if key.lower() in WRAPPER_KEYS and isinstance(cells, list):

@@ -1,4 +1,4 @@
-"""Limits on calibration data, well above real use. Past them a request is refused."""
+"""Limits on calibration data, which are well above real use, and the refusals for them."""
 
 from typing import Any
 
@@ -48,9 +48,10 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def too_large_to_write(needed: int, there: str, kind: type[Refusal] = Refusal) -> Refusal:
+def too_large_to_write(needed: int, available: str, kind: type[Refusal] = Refusal) -> Refusal:
+    """Return the refusal for `self` data when the model needs more memory than is `available`."""
     return kind(
-        "To write its own calibration text the whole model must be loaded, which takes "
-        f"{decimal(needed)}, and {there}.",
-        "Give --calibration a file or a hub data set: the rest works a layer at a time.",
+        "To generate its own calibration data, the whole model must be loaded, which takes "
+        f"{decimal(needed)}, and {available}.",
+        "Give --calibration a file or a hub data set, which needs only one layer at a time.",
     )

@@ -1,4 +1,4 @@
-"""Notices the images, video and audio in a row."""
+"""Detects images, video and audio in a row."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,8 @@ from quant_pipeline.data.chats import CONTENT_KEYS, is_message, unpack
 from quant_pipeline.data.rows import fold
 
 KINDS = {"image": "images", "video": "video", "audio": "audio"}
-# As a column, a key of a message or a part, or a part's type: OpenAI's `image_url` and
-# `input_audio`, LLaVA's `image`, Ollama's `images`.
+# The names for media as a column, a key of a message or content part, or a part's type. Examples
+# are OpenAI's `image_url` and `input_audio`, LLaVA's `image`, and Ollama's `images`.
 SPELLINGS = {
     spelling.format(word): kind
     for word, kind in KINDS.items()
@@ -17,7 +17,7 @@ SPELLINGS = {
 
 
 def media_in(row: Any) -> set[str]:
-    """The kinds that a row holds, in columns of their own or within its messages."""
+    """Return the kinds of media that a row holds, in its columns or within its messages."""
     names = _filled_keys(row)
     for message in messages_in(row):
         names += _filled_keys(message)
@@ -41,7 +41,7 @@ def messages_in(cell: Any) -> Iterator[dict[str, Any]]:
 
 
 def parts_of(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A message's parts, and those of a tool's result among them."""
+    """Yield a message's content parts, including those nested in a tool result."""
     for content in (cell for key, cell in record.items() if fold(key) in CONTENT_KEYS):
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict):

@@ -1,7 +1,7 @@
-"""Mistral's own tokenizer file, `tekken.json`, which holds neither a start token nor a template.
+"""Supports Mistral's tokenizer file, `tekken.json`, which has no BOS token and no chat template.
 
-Engines get both from the `mistral-common` library, whose pin on NumPy excludes ours. This writes
-the same format as a chat template.
+Engines get both from the `mistral-common` library, which requires a NumPy version that conflicts
+with ours. `TEMPLATE` reproduces that library's prompt format.
 """
 
 from pathlib import Path
@@ -16,7 +16,7 @@ SPECIAL_TOKENS = {
     "unk_token": "<unk>",
     "pad_token": "<pad>",
 }
-# Every line is stripped and joined, so that the layout adds no whitespace to the text.
+# The lines are stripped and joined before use, so the indentation adds nothing to the prompt.
 TEMPLATE = r"""
 {% set users = messages | selectattr('role', 'eq', 'user') | list %}
 {% set system = messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list %}
@@ -63,7 +63,7 @@ TEMPLATE = r"""
 
 
 def complete_tekken(tokenizer: Any, source: Path) -> None:
-    """Add what transformers leaves out when it converts the file."""
+    """Add the special tokens and chat template that transformers' conversion of the file omits."""
     if not (source / TEKKEN).is_file():
         return
     if not (source / "tokenizer.json").is_file():

@@ -1,4 +1,4 @@
-"""The versions of the image files that a source's rows name, for the data set's key."""
+"""Identifies the image files that a source's rows name, for the data set's cache key."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,15 +15,20 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.fs.files import Location, file_state
 
-# A run reads only the start of a corpus, and the key must be known without a tokenizer. A word is
-# at least a token, and this many times the words that a run needs allows for rows that it skips.
+# A run reads only the start of a corpus, and the cache key must be computed without a tokenizer. A
+# word is at least one token, so the key covers this many words for each token that the run needs.
+# The margin allows for rows that the run skips.
 MARGIN = 8
-# A source's first rows are covered whatever they hold.
-FEWEST_ROWS = 2000
+# The key always covers at least this many rows.
+MIN_ROWS = 2000
 
 
 def named_images(source: Files, column: str | None, samples: int, length: int) -> list[str]:
-    """A digest for each local file up to a total size, and then its size and time, or its ETag."""
+    """Return a version for each image file that a run might read.
+
+    Local files are hashed until `MAX_HASHED_BYTES` is reached. The rest are identified by size and
+    modification time, or on S3 by ETag.
+    """
     versions, hashed = [], 0
     for file in _named_files(source, column, sum(part_sizes(samples).values()), length):
         try:
@@ -55,8 +60,8 @@ def _named_files(source: Files, column: str | None, sequences: int, length: int)
     with suppress(Refusal):
         for document in documents:
             opening = replace(document, text=document.text[: 16 * length])
-            own = opening.text[len(prefixes.add(opening)) :].split(maxsplit=length)
-            words += min(max(len(document.tokens.ids if document.tokens else own), 1), length)
-            if words >= MARGIN * sequences * length and tally.rows_read >= FEWEST_ROWS:
+            new_words = opening.text[len(prefixes.add(opening)) :].split(maxsplit=length)
+            words += min(max(len(document.tokens.ids if document.tokens else new_words), 1), length)
+            if words >= MARGIN * sequences * length and tally.rows_read >= MIN_ROWS:
                 break
     return list(files)

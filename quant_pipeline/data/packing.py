@@ -1,4 +1,4 @@
-"""Cuts and joins documents into sequences of one length, so that nothing is ever padded."""
+"""Splits and packs documents into sequences of one length, so that nothing is ever padded."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Bundle:
-    """Sequences that go to one part together: a long document's windows, or short ones packed."""
+    """Sequences that must stay in one part: a long document's windows, or packed short ones."""
 
     sequences: list[np.ndarray]
     fingerprints: list[bytes]
-    # For a single sequence of chats with images.
+    # Set only when the bundle is a single sequence of chats with images.
     illustrated: "Illustrated | None" = None
-    # Where a sequence holds a shared prefix, by the sequence's bytes.
+    # The spans of shared prefixes, which are not scored, keyed by the sequence's bytes.
     unscored: "dict[bytes, list[Span]]" = field(default_factory=dict)
 
 
@@ -36,28 +36,31 @@ class _Pack:
     ids: list[int] = field(default_factory=list)
     fingerprints: list[bytes] = field(default_factory=list)
     spans: "list[Span]" = field(default_factory=list)
-    # The documents that were the first with their opening, and where their tokens start and end.
+    # Documents that shared no prefix when they were added, with their start and end positions.
     firsts: list[tuple[Document, int, int]] = field(default_factory=list)
 
     def add(
         self,
         document: Document,
         context: list[int],
-        own: list[int],
+        body: list[int],
         tokenizer: Tokenizer,
         is_first: bool,
     ) -> None:
         before = len(self.ids)
-        self.ids = tokenizer.join(self.ids, context + own) if before else context + own
+        self.ids = tokenizer.join(self.ids, context + body) if before else context + body
         self.fingerprints.append(document.fingerprint)
-        start = len(self.ids) - len(own)
+        start = len(self.ids) - len(body)
         if context:
             self.spans.append((before, start))
         if is_first:
             self.firsts.append((document, start, len(self.ids)))
 
     def unscored(self, prefixes: Prefixes, tokenizer: Tokenizer, length: int) -> "list[Span]":
-        """While a pack waits to be filled, a long document may take its prefix to another part."""
+        """Return the spans of shared prefixes, including those found after a document was added.
+
+        While a pack is being filled, a long document with the same prefix may go to another part.
+        """
         late = [
             (start, start + shared)
             for document, start, end in self.firsts
@@ -76,8 +79,12 @@ def bundle_documents(
     tally: Tally,
     pack_images: Callable[[Document], Bundle | None] | None = None,
 ) -> Iterator[Bundle]:
-    """Take up to `depth` windows from each long document. No sequence in `seen` is repeated."""
-    pack, repeated, taken = _Pack(), 0, 0
+    """Yield bundles with up to `depth` windows of each long document, skipping those in `seen`.
+
+    A document's tokens are its `prefix`, which an earlier document also has, and its `body`. The
+    prefix is shortened to a `context` unless repeats make up only a small share of all tokens.
+    """
+    pack, prefix_tokens, total_tokens = _Pack(), 0, 0
     for document in documents:
         if pack_images and document.illustrated:
             if (bundle := pack_images(document)) and list(unseen(bundle.sequences, seen)):
@@ -86,23 +93,26 @@ def bundle_documents(
         prefixes.add(document)
         rest = tokenizer.stream(document, length)
         prefix = list(islice(rest, prefixes.shared_tokens(document, tokenizer)))
-        is_whole = is_incidental(prefix, length, repeated, taken)
-        context = prefix if is_whole else opening_context(prefix, length)
-        own = list(islice(rest, length - len(context)))
-        is_long = len(context) + len(own) == length
-        if pack.ids and not (is_long or is_whole):
-            context = min(context, packed_context(prefix, len(own), tokenizer.special), key=len)
+        keeps_prefix = is_incidental(prefix, length, prefix_tokens, total_tokens)
+        context = prefix if keeps_prefix else opening_context(prefix, length)
+        body = list(islice(rest, length - len(context)))
+        is_long = len(context) + len(body) == length
+        if pack.ids and not (is_long or keeps_prefix):
+            context = min(context, packed_context(prefix, len(body), tokenizer.special), key=len)
         tally.sharing_a_prefix += bool(prefix)
-        tally.prefix_tokens_cut += len(prefix) - (len(context) if own else 0)
-        if not own:
+        tally.prefix_tokens_cut += len(prefix) - (len(context) if body else 0)
+        if not body:
             continue
-        repeated, taken = repeated + len(context), taken + len(context) + len(own)
+        prefix_tokens, total_tokens = (
+            prefix_tokens + len(context),
+            total_tokens + len(context) + len(body),
+        )
         if is_long:
-            opening = context + own
+            opening = context + body
             windows = _windows(opening, rest, tokenizer.window_start(document, opening))
             members, spans = [document.fingerprint], [(0, len(context))] if context else []
         else:
-            pack.add(document, context, own, tokenizer, is_first=not prefix)
+            pack.add(document, context, body, tokenizer, is_first=not prefix)
             if len(pack.ids) < length:
                 continue
             opening, rest = pack.ids[:length], iter(pack.ids[length:])
@@ -115,6 +125,7 @@ def bundle_documents(
 
 
 def unseen(sequences: Iterable[list[int] | np.ndarray], seen: set[bytes]) -> Iterator[np.ndarray]:
+    """Yield the sequences whose fingerprints are not in `seen`, and add them to it."""
     for ids in sequences:
         sequence = np.array(ids, dtype=np.int32)
         fingerprint = hashlib.blake2b(sequence.tobytes(), digest_size=16).digest()
@@ -127,5 +138,5 @@ def _windows(opening: list[int], rest: Iterator[int], start: list[int]) -> Itera
     window = opening
     while len(window) == len(opening):
         yield window
-        # Models park their attention on the start token, so every window gets one.
+        # Models use the start token as an attention sink, so every window begins with it.
         window = start + list(islice(rest, len(opening) - len(start)))

@@ -1,4 +1,4 @@
-"""Openings that lead a model into many kinds of text, for calibrating on its own words."""
+"""Varied prompts from which a model generates its own calibration data."""
 
 import random
 
@@ -18,7 +18,7 @@ TASKS = (
 PROGRAMMING_LANGUAGES = ("Python", "JavaScript", "C++", "Rust", "Java", "Go")
 LANGUAGES = ("French", "German", "Spanish", "Chinese", "Russian", "Japanese")
 
-# Put to the model through its chat template.
+# These are sent to the model through its chat template.
 REQUESTS = (
     "Explain {subject} to a curious beginner.",
     "Write a {code} function that {task}, and explain how it works.",
@@ -29,7 +29,7 @@ REQUESTS = (
     "Draft an email that proposes a project on {subject}, with a budget of ${a},000.",
     "Give {c} facts about {subject} as a JSON array of objects.",
 )
-# Continued as plain text.
+# The model continues these as plain text.
 OPENINGS = (
     "{Subject}: an encyclopedia entry\n\nThe history of {subject}",
     "// {code}: a function that {task}\n",
@@ -42,17 +42,17 @@ OPENINGS = (
 )
 
 
-def write_prompt(template: str, chance: random.Random) -> str:
-    subject, other = chance.sample(SUBJECTS, 2)
+def write_prompt(template: str, rng: random.Random) -> str:
+    subject, other = rng.sample(SUBJECTS, 2)
     return template.format(
         subject=subject,
         Subject=subject[0].upper() + subject[1:],
         other=other,
-        task=chance.choice(TASKS),
-        code=chance.choice(PROGRAMMING_LANGUAGES),
-        language=chance.choice(LANGUAGES),
-        a=chance.randint(20, 99),
-        b=chance.randint(2, 19),
-        c=chance.randint(3, 12),
-        year=chance.randint(1850, 2020),
+        task=rng.choice(TASKS),
+        code=rng.choice(PROGRAMMING_LANGUAGES),
+        language=rng.choice(LANGUAGES),
+        a=rng.randint(20, 99),
+        b=rng.randint(2, 19),
+        c=rng.randint(3, 12),
+        year=rng.randint(1850, 2020),
     )

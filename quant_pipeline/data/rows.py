@@ -1,4 +1,4 @@
-"""What every reader yields, and how the names in it are compared."""
+"""The row type that every reader yields, and helpers for the names of its columns."""
 
 import re
 import unicodedata
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 class Row(NamedTuple):
     file: str
-    # Where in the file a message should send the user: "line 7".
+    # The row's position for messages, such as "line 7".
     position: str
     # A record, a bare string or a list of chat messages.
     value: Any
-    # What paths in it are relative to. A hub data set has no folder.
+    # The folder that paths in the row are relative to. A hub data set has none.
     folder: Any = None
 
     @property
@@ -20,10 +20,10 @@ class Row(NamedTuple):
 
 
 def quoted_name(name: Any) -> str:
-    """A key's name for a finding. Anything that looks like text is withheld."""
+    """Quote a key's name for a finding, unless it looks like a user's data, which stays private."""
     return f"`{name}`" if re.fullmatch(r"[A-Za-z_][\w-]{0,39}", str(name)) else "something else"
 
 
 def fold(name: Any) -> str:
-    """A column's or a role's name, however it was typed."""
+    """Normalize a column's or a role's name: its case, Unicode form, spaces and punctuation."""
     return unicodedata.normalize("NFKC", str(name)).strip().rstrip(".:").casefold()

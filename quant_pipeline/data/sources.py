@@ -1,4 +1,4 @@
-"""What `--calibration` and `--evaluation` can name, and what pins each one's contents."""
+"""Opens the sources that `--calibration` and `--evaluation` name, and gives their cache keys."""
 
 import json
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import FileState, Location, file_state, list_files, locate
 
 SELF = "self"
-# Past this many bytes, files are known by their size and time, or by S3's ETag. A run needs the
-# first few megabytes of a corpus, and shouldn't read all of it to name them.
+# A source larger than this is identified by its files' sizes and times, as one on S3 is by ETags. A
+# run needs only the first few megabytes of a corpus, so hashing all of it would be wasteful.
 MAX_HASHED_BYTES = 256 << 20
 NOT_DATA = ("readme", "license", "licence", "changelog", "dataset_info", "dataset_infos")
 KINDS = ", ".join(READERS)
@@ -54,11 +54,11 @@ Source = Files | hub.HubDataset
 
 
 def open_source(text: str) -> Source:
-    """Refuses a source that isn't there. A path wins over a data set of the same name."""
+    """Open a source, or refuse a missing one. A path wins over a hub data set of the same name."""
     dataset = hub.parse_hub_dataset(text)
     if dataset and hub.PREFIX.match(text):
         return dataset
-    # A link stays unresolved, because its name tells the kind of file and its target's may not.
+    # Don't resolve a symbolic link: its suffix gives the file type, and its target may have none.
     path = locate(text) if "://" in text else Path(text).expanduser().absolute()
     with _explain_faults(text):
         if path.is_dir():
@@ -90,9 +90,9 @@ def _open_folder(folder: Location) -> Files:
 
 
 def _holds_data(file: str) -> bool:
-    steps = file.lower().split("/")
-    hidden = any(step.startswith((".", "__")) for step in steps)
-    return bool(kind_of(file)) and not hidden and steps[-1].split(".")[0] not in NOT_DATA
+    segments = file.lower().split("/")
+    hidden = any(segment.startswith((".", "__")) for segment in segments)
+    return bool(kind_of(file)) and not hidden and segments[-1].split(".")[0] not in NOT_DATA
 
 
 @contextmanager

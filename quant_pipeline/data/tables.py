@@ -1,7 +1,7 @@
 """Streams rows out of CSV and TSV files.
 
-The separator is the one that makes a header of a line. `csv.Sniffer` and `clevercsv` judge by the
-whole table, so the commas of prose mislead them, and neither looks past a title.
+The separator is chosen from the header line alone. `csv.Sniffer` and `clevercsv` judge by the
+whole table, so commas in prose mislead them, and neither can skip a title above the header.
 """
 
 import csv
@@ -36,19 +36,21 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
     head = list(islice(lines, HEAD_LINES))
     if not "".join(head).strip():
         return
-    wanted = KNOWN_COLUMNS | ({fold(column)} if column else set())
-    top, names, separator = _find_header(head, wanted, path.name)
-    if twice := [name for name in names if names.count(name) > 1 and fold(name) in wanted]:
-        cause = f"{path.name}, line {top}: two columns are named {twice[0]!r}."
+    text_columns = KNOWN_COLUMNS | ({fold(column)} if column else set())
+    header_line, names, separator = _find_header(head, text_columns, path.name)
+    if duplicates := [
+        name for name in names if names.count(name) > 1 and fold(name) in text_columns
+    ]:
+        cause = f"{path.name}, line {header_line}: two columns are named {duplicates[0]!r}."
         raise Refusal(cause, "Rename one of them.")
     reader = csv.reader(
-        chain(head[top:], lines),
+        chain(head[header_line:], lines),
         delimiter=separator,
         # A leading space is part of the text, unless the header is written with one too.
-        skipinitialspace=head[top - 1].partition(separator)[2].startswith(" "),
+        skipinitialspace=head[header_line - 1].partition(separator)[2].startswith(" "),
         strict=True,
     )
-    line = top + 1
+    line = header_line + 1
     try:
         for cells in reader:
             row = Row(path.name, f"line {line}", dict(zip(names, cells, strict=False)))
@@ -57,7 +59,7 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
                 fix = f"Put text that holds a {separator!r} in double quotes."
                 raise Refusal(f"{row.place}: {cause}", fix)
             yield row
-            line = top + 1 + reader.line_num
+            line = header_line + 1 + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
             raise row_too_long(f"{path.name}, line {line}") from None
@@ -66,31 +68,32 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
         raise Refusal(cause, fix) from None
 
 
-def _find_header(head: list[str], wanted: frozenset[str], name: str) -> Header:
-    """The widest row of labels, by preference one that names a column of text.
+def _find_header(head: list[str], text_columns: frozenset[str], name: str) -> Header:
+    """Find the header: the widest row of labels, preferring one that names a text column.
 
     Titles and export details above the table are narrower, or name no such column.
     """
     first = next(line for line, text in enumerate(head, 1) if text.strip())
-    ranks: list[tuple[tuple[bool, int, bool], Header]] = []
+    candidates: list[tuple[tuple[bool, int, bool], Header]] = []
     for (line, text), separator in product(enumerate(head, 1), SEPARATORS):
         if len(text) > MAX_HEADER_CHARACTERS:
             continue
         cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
         names = [cell.strip() for cell in cells]
         separator = separator if len(names) > 1 else NO_SEPARATOR
-        width, known = sum(map(bool, names)), not wanted.isdisjoint(map(fold, names))
+        width, known = sum(map(bool, names)), not text_columns.isdisjoint(map(fold, names))
         labels = width > 0 and all(map(_is_label, names))
         titled = all(separator not in title.strip().strip(separator) for title in head[: line - 1])
-        # A survey's header holds whole questions, so a known name will do in the first row. With
-        # no such name to go by, a short row of data looks like a header too.
+        # The first row may be a header if it has a known name, even if its other cells are long, as
+        # a survey's questions are. A later row must consist of labels. Without a known name it must
+        # also have several columns and only titles above it, or a short row of data would qualify.
         if (known or labels) if line == first else labels and (known or (titled and width > 1)):
             touches_data = bool("".join(head[line : line + 1]).strip(separator + " \n"))
-            ranks.append(((known, width, touches_data), Header(line, names, separator)))
-    if not ranks:
+            candidates.append(((known, width, touches_data), Header(line, names, separator)))
+    if not candidates:
         cause = f"{name}, line {first}: found no row of column names."
         raise Refusal(cause, "Add a header that names the text column `text`.")
-    return max(ranks, key=lambda ranked: ranked[0])[1]
+    return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
 def _is_label(cell: str) -> bool:

@@ -36,7 +36,7 @@ class Unrenderable(Exception):
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    # How many of each part of the chat are not in the text.
+    # Counts of the messages and fields that the template dropped, by their description.
     left_out: Counter[str] = field(default_factory=Counter)
 
 
@@ -49,7 +49,7 @@ def render_chat(tokenizer: Any, chat: Chat, add_generation_prompt: bool = False)
     except _RENDERING_ERRORS as error:
         raise Unrenderable(" ".join(str(error).split())[:80]) from error
     left_out: Counter[str] = Counter()
-    # A template that rejects the altered chat has read what was altered.
+    # A template that raises on an altered chat has read the altered field, so it isn't dropped.
     with suppress(*_RENDERING_ERRORS):
         marked, kinds = _with_marks(chat)
         shown = set(re.findall(_MARK.format(r"\d+"), render(marked)))
@@ -65,7 +65,7 @@ def render_chat(tokenizer: Any, chat: Chat, add_generation_prompt: bool = False)
 
 
 def as_template_reads(tokenizer: Any, messages: list[Message], tools: Any = None) -> list[Message]:
-    """The messages, with their roles, traces and contents in the form that this template takes."""
+    """Convert the messages' roles, reasoning traces and contents to the form the template reads."""
     template = tokenizer.get_chat_template(tools=tools)
     if not re.search("""["']developer["']""", template):
         messages = _developer_as_system(messages)
@@ -73,13 +73,13 @@ def as_template_reads(tokenizer: Any, messages: list[Message], tools: Any = None
 
 
 def template_variables(template: str, chat: Chat) -> dict[str, Any]:
-    """A row may set the variables that the template reads, but not how it is applied."""
-    own = {
+    """Return the template's variables. A row can't override `apply_chat_template`'s arguments."""
+    from_row = {
         name: value
         for name, value in chat.variables.items()
         if name not in _reserved_names() and re.search(rf"\b{re.escape(name)}\b", template)
     }
-    return own | {"tools": chat.tools, "strftime_now": FIXED_DATE.strftime}
+    return from_row | {"tools": chat.tools, "strftime_now": FIXED_DATE.strftime}
 
 
 def _render(tokenizer: Any, chat: Chat, add_generation_prompt: bool) -> str:
@@ -109,7 +109,7 @@ def _render(tokenizer: Any, chat: Chat, add_generation_prompt: bool) -> str:
 
 
 def _trace_and_answer(message: Message) -> tuple[str, str]:
-    """An assistant's trace is under its own key, or written into the content between tags."""
+    """Split a message into its reasoning trace and its answer. The trace may be in think tags."""
     if message["role"] != "assistant":
         return "", message["content"]
     inline, tag, answer = message["content"].rpartition(END_THINK)
@@ -134,13 +134,14 @@ def _with_trace(message: Message, place: tuple[str, ...], trace: Any) -> Message
 
 @cache
 def _trace_place(template: str) -> tuple[str, ...]:
+    """Probe the template to find the keys, or the content part, that it reads a trace from."""
     for place in TRACE_PLACES:
         as_parts = place == AS_PART or not _keeps_strings(template)
         question = "Why?" if _keeps_strings(template) else [{"type": "text", "text": "Why?"}]
         answer = [{"type": "text", "text": "Because."}] if as_parts else "Because."
         turn = _with_trace({"role": "assistant", "content": answer}, place, PROBE)
         text = _probe(template, [{"role": "user", "content": question}, turn])
-        # A template that knows no parts prints the list as Python does.
+        # A template that doesn't support content parts prints the list's `repr`.
         if PROBE in text and repr(PROBE) not in text:
             return place
     return TRACE_PLACES[0]
@@ -148,7 +149,7 @@ def _trace_place(template: str) -> tuple[str, ...]:
 
 @cache
 def _keeps_strings(template: str) -> bool:
-    """A vision-language model's template may take only lists of parts, and drop a plain string."""
+    """Return whether the template renders string content. Some multimodal ones need a list."""
     plain, parts = (
         PROBE in _probe(template, [{"role": "user", "content": content}])
         for content in (PROBE, [{"type": "text", "text": PROBE}])
@@ -174,24 +175,27 @@ def _reserved_names() -> set[str]:
 
 
 def _developer_as_system(messages: list[Message]) -> list[Message]:
-    """As vLLM does, this merges them with any system messages into one that comes first."""
+    """Merge developer and system messages into one leading system message, as vLLM does."""
     if not any(message["role"] == "developer" for message in messages):
         return messages
     roles = ("system", "developer")
-    system = "\n\n".join(one["content"] for one in messages if one["role"] in roles)
+    system = "\n\n".join(turn["content"] for turn in messages if turn["role"] in roles)
     others = (message for message in messages if message["role"] not in roles)
     return [{"role": "system", "content": system}, *others]
 
 
 def _with_marks(chat: Chat) -> tuple[Chat, dict[str, str]]:
-    """The chat with a distinct mark in each text, trace and tool call, and what each mark is in."""
+    """Put a unique marker in each text, reasoning trace and tool call, to see which are rendered.
+
+    Return the marked chat, and for each marker a description of the field that holds it.
+    """
     kinds: dict[str, str] = {}
 
     def mark(kind: str) -> str:
-        kinds[made := _MARK.format(len(kinds))] = kind
-        return made
+        kinds[marker := _MARK.format(len(kinds))] = kind
+        return marker
 
-    questions = [number for number, one in enumerate(chat.messages) if one["role"] == "user"]
+    questions = [number for number, turn in enumerate(chat.messages) if turn["role"] == "user"]
     messages = [dict(message) for message in chat.messages]
     for number, message in enumerate(messages):
         traces = EARLIER_TRACES if number < max(questions, default=0) else TRACES
@@ -213,10 +217,13 @@ def _with_marks(chat: Chat) -> tuple[Chat, dict[str, str]]:
 
 
 def _without_each_field(chat: Chat) -> Iterator[tuple[str, int, Chat]]:
-    """Fields that can't carry a mark are read if the text changes without them."""
+    """Yield (description, count, chat without the field) for each field that can't hold a marker.
+
+    The template reads such a field if removing it changes the rendered text.
+    """
     if chat.tools:
         yield TOOLS, len(chat.tools), replace(chat, tools=None)
     for key in ("name", "tool_call_id"):
         if count := sum(key in message for message in chat.messages):
-            messages = [{k: v for k, v in one.items() if k != key} for one in chat.messages]
+            messages = [{k: v for k, v in turn.items() if k != key} for turn in chat.messages]
             yield f"message fields named `{key}`", count, replace(chat, messages=messages)

@@ -1,4 +1,4 @@
-"""Rows that are tokenized already, as llm-compressor's scripts prepare them."""
+"""Parses pre-tokenized rows, as llm-compressor's scripts prepare them."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ WHOLE_NUMBER = re.compile(r"(\d{1,18})(\.0*)?")
 @dataclass(frozen=True)
 class TokenIds:
     ids: list[int]
-    # The row's, for an id that turns out not to be in the vocabulary.
+    # The row's file and position, for the message about an id that is not in the vocabulary.
     place: str
 
 
@@ -26,15 +26,17 @@ def is_numbers(cell: Any) -> bool:
 
 
 def parse_token_ids(cell: Any, attention_mask: Any, place: str) -> TokenIds | None:
-    """The ids that the mask doesn't hide, or None if that leaves none."""
+    """Return the token ids whose attention mask is not 0, or None if there are none."""
     ids = _whole_numbers(cell, "the token ids", place)
     if isinstance(attention_mask, list):
-        attention_mask = [int(seen) if isinstance(seen, bool) else seen for seen in attention_mask]
+        attention_mask = [
+            int(attended) if isinstance(attended, bool) else attended for attended in attention_mask
+        ]
     if ids and (mask := _whole_numbers(attention_mask, "attention_mask", place)):
         if len(mask) != len(ids):
             cause = f"{place}: attention_mask has {len(mask)} values for {len(ids)} token ids."
             raise Refusal(cause, "Tokenize the text again, or leave the mask out.")
-        ids = [token for token, seen in zip(ids, mask, strict=True) if seen]
+        ids = [token for token, attended in zip(ids, mask, strict=True) if attended]
     return TokenIds(ids, place) if ids else None
 
 

@@ -15,19 +15,19 @@ from quant_pipeline.data.templates import Rendered, render_chat
 from quant_pipeline.data.token_ids import TokenIds
 from quant_pipeline.errors import Refusal
 
-# Cutting text changes only the last few tokens before the cut.
+# Truncating a text changes only the last few tokens before the cut, so this many are discarded.
 UNSETTLED_TOKENS = 64
 # Where a processor keeps a chat template that the tokenizer doesn't load.
 PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
 
 
 def _use_processor_template(tokenizer: Any, source: Path) -> None:
-    """vLLM prefers the processor's template to the tokenizer's, unless the chat has tools."""
+    """Use the processor's chat template, as vLLM does, except for chats with tools."""
     files = (source / name for name in PROCESSOR_TEMPLATES if (source / name).is_file())
     template = next(filter(None, (read_object(file).get("chat_template") for file in files)), None)
     if isinstance(template, str) and not (source / "chat_template.jinja").is_file():
-        own = tokenizer.chat_template or template
-        named = own if isinstance(own, dict) else {"default": own}
+        existing = tokenizer.chat_template or template
+        named = existing if isinstance(existing, dict) else {"default": existing}
         for_tools = named.get("tool_use") or named.get("default", template)
         tokenizer.chat_template = {"default": template, "tool_use": for_tools}
 
@@ -37,7 +37,8 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            # Left to itself, transformers picks another class where mistral-common is installed.
+            # Without `mistral_format`, the class would depend on whether mistral-common is
+            # installed.
             self.inner = AutoTokenizer.from_pretrained(
                 source, trust_remote_code=trust_remote_code, mistral_format=False
             )
@@ -60,25 +61,25 @@ class Tokenizer:
         self.newline: list[int] = self.inner("\n", add_special_tokens=False).input_ids
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> Rendered | None:
-        """None if the model has no chat template."""
+        """Render a chat with the model's chat template, or return None if it has none."""
         if not self.inner.chat_template:
             return None
         return render_chat(self.inner, chat, add_generation_prompt)
 
     def encode(self, text: str, is_chat: bool) -> list[int]:
-        """A chat gets only the special tokens that its template wrote, as in vLLM."""
+        """Tokenize a text. As in vLLM, a chat gets only the special tokens from its template."""
         ids = list(self.inner(text, add_special_tokens=not is_chat, verbose=False).input_ids)
         # A text column may hold chats that were rendered already, start token and all.
         doubled = not is_chat and ids[: 2 * len(self.start)] == 2 * self.start
         return ids[len(self.start) :] if doubled else ids
 
     def window_start(self, document: Document, opening: list[int]) -> list[int]:
-        """What a document's later windows begin with. Some models leave it to their template."""
+        """Return the tokens that begin a document's later windows. BOS may come from a template."""
         written = document.is_chat and "bos_token" in str(self.inner.chat_template)
         return opening[:1] if written and opening[0] == self.inner.bos_token_id else self.start
 
     def stream(self, document: Document, first: int) -> Iterator[int]:
-        """A document's ids. Only as much is tokenized as is read, beginning with about `first`."""
+        """Yield a document's token ids lazily, tokenizing about `first` of them to begin with."""
         if document.tokens:
             yield from self._unpadded(self._in_vocabulary(document.tokens))
             return
@@ -90,7 +91,7 @@ class Tokenizer:
         yield from self.encode(document.text, document.is_chat)[done:]
 
     def join(self, ids: list[int], following: list[int]) -> list[int]:
-        """With a line end between them: the end-of-text token is often the padding token too."""
+        """Join two token lists with a newline. EOS is avoided, as it is often the padding token."""
         repeats_start = following[: len(self.start)] == self.start
         return ids + self.newline + following[len(self.start) if repeats_start else 0 :]
 
@@ -115,7 +116,7 @@ class Tokenizer:
         return tokens.ids
 
     def _unpadded(self, ids: list[int]) -> list[int]:
-        """For rows without a mask. One padding token alone may be the start or end token."""
+        """Strip padding from both ends. A single padding token stays, as it may be BOS or EOS."""
         is_padding = partial(eq, self.inner.pad_token_id)
         left, right = (len(list(takewhile(is_padding, end))) for end in (ids, reversed(ids)))
         return ids[left if left > 1 else 0 : -right if right > 1 else None]
