@@ -72,7 +72,7 @@ def _build_dataset(model: str, options: dict[str, Any]) -> Outcome:
     config = fetch_config(reference)
     dataset.dataset_identity(request, config)  # Refuses a missing source before torch loads.
     with tempfile.TemporaryDirectory() as out:
-        if not dataset.writes_own_text(request):
+        if not dataset.generates_own_data(request):
             return dataset.build_dataset(request, config, Path(out), "cpu", quote_data=True)
         from quant_pipeline.models.skeleton import trusting_remote_code
 
@@ -80,7 +80,7 @@ def _build_dataset(model: str, options: dict[str, Any]) -> Outcome:
             trusting_remote_code(request.trust_remote_code),
             lease_devices(request.device) as devices,
         ):
-            dataset.refuse_unaffordable(request, config, devices[0])
+            dataset.refuse_oversized_generation(request, config, devices[0])
             weights = fetch_model(reference)
             return dataset.build_dataset(request, weights, Path(out), devices[0], quote_data=True)
 

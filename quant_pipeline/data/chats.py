@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quant_pipeline.data.limits import is_too_deep
-from quant_pipeline.data.rows import fold, quoted_name
+from quant_pipeline.data.rows import normalize_name, quoted_name
 
 Message = dict[str, Any]
 
@@ -112,7 +112,7 @@ def lower_keys(record: Any) -> dict[str, Any]:
     """Return a record with normalized keys and without null values."""
     # Arrow gives every record every key, with null where it had none.
     cells = record.items() if isinstance(record, dict) else ()
-    return {fold(key): value for key, value in cells if value is not None}
+    return {normalize_name(key): value for key, value in cells if value is not None}
 
 
 def _parse_turn(turn: Any, unparsed: Counter[str]) -> Iterator[Message]:
@@ -126,7 +126,7 @@ def _parse_turn(turn: Any, unparsed: Counter[str]) -> Iterator[Message]:
     texts, thoughts, results = [], [], []
     for part in content if isinstance(content, list) else [content]:
         part_fields = lower_keys(part)
-        kind = fold(part_fields.get("type", ""))
+        kind = normalize_name(part_fields.get("type", ""))
         if kind in TRACE_KEYS or part_fields.get("thought") is True:
             thoughts.append(_trace_text(part))
         elif kind == "tool_use":
@@ -231,4 +231,4 @@ def _as_list(cell: Any) -> list[Any]:
 
 
 def _role(fields: dict[str, Any]) -> str:
-    return next((fold(fields[key]) for key in ROLE_KEYS if key in fields), "")
+    return next((normalize_name(fields[key]) for key in ROLE_KEYS if key in fields), "")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from quant_pipeline.data.chats import Chat, is_message, lower_keys, parse_chat, unpack
-from quant_pipeline.data.rows import Row, fold
+from quant_pipeline.data.rows import Row, normalize_name
 from quant_pipeline.data.token_ids import ID_COLUMNS, TokenIds, is_numbers, parse_token_ids
 from quant_pipeline.errors import Refusal
 
@@ -39,10 +39,10 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
     if known := [columns for row in records if (columns := _known_columns(row))]:
         return max(known, key=known.count)
     # The first rows may be empty, or hold single words.
-    familiar = [name for name in names if fold(name) in KNOWN_COLUMNS]
-    certain = [name for name in familiar if fold(name) in ("text", *CHAT_COLUMNS)]
+    familiar = [name for name in names if normalize_name(name) in KNOWN_COLUMNS]
+    certain = [name for name in familiar if normalize_name(name) in ("text", *CHAT_COLUMNS)]
     prose = [name for name in names if _is_prose(row.value.get(name) for row in records)]
-    if ids := next((name for name in names if fold(name) in ID_COLUMNS), None):
+    if ids := next((name for name in names if normalize_name(name) in ID_COLUMNS), None):
         # Prefer text to token ids, since the ids may come from another tokenizer. In a CSV file,
         # lists of ids, masks and labels are strings too, so they are ruled out as text.
         texts = (row.value.get(name) for row in records for name in familiar + prose if name != ids)
@@ -59,7 +59,9 @@ def choose_columns(rows: list[Row], column: str | None) -> tuple[str, ...]:
 
 def has_column(rows: list[Row], column: str) -> bool:
     records = (row.value for row in rows if isinstance(row.value, dict))
-    return any(fold(name) == fold(column) for record in records for name in record)
+    return any(
+        normalize_name(name) == normalize_name(column) for record in records for name in record
+    )
 
 
 def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | TokenIds | None:
@@ -91,7 +93,7 @@ def unread_columns(row: Row, content: Content) -> Iterator[str]:
     """Yield the columns with prose that is not in `content`. Labels and identifiers don't count."""
     text = content.as_plain_text() if isinstance(content, Chat) else content
     for name, cell in row.value.items() if isinstance(row.value, dict) else ():
-        if fold(name) in REQUEST_COLUMNS and isinstance(content, Chat):
+        if normalize_name(name) in REQUEST_COLUMNS and isinstance(content, Chat):
             continue
         prose = next(_prose_in(unpack(cell)), "")
         # Don't report a cell that is the content itself, as text that looks like JSON is, or the
@@ -131,7 +133,7 @@ def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
 
     With `alone`, a prompt without a response, or a column such as `body`, may be the text too.
     """
-    cells = {fold(name): cell for name, cell in row.value.items()}
+    cells = {normalize_name(name): cell for name, cell in row.value.items()}
 
     def first_filled(names: Iterable[str]) -> str | None:
         return next((name for name in names if _content(cells.get(name))), None)
@@ -151,7 +153,7 @@ def _known_columns(row: Row, alone: bool = True) -> tuple[str, ...]:
 
 def _holds_ids(column: str, cell: Any, guessed: bool) -> bool:
     """Return whether a cell holds token ids. With --column, their column may have any name."""
-    return fold(column) in ID_COLUMNS or (
+    return normalize_name(column) in ID_COLUMNS or (
         not guessed and isinstance(cell, list) and is_numbers(cell)
     )
 
@@ -159,7 +161,7 @@ def _holds_ids(column: str, cell: Any, guessed: bool) -> bool:
 def _cell(row: Row, column: str) -> Any:
     if column in row.value:
         return row.value[column]
-    names = [name for name in row.value if fold(name) == fold(column)]
+    names = [name for name in row.value if normalize_name(name) == normalize_name(column)]
     if len(names) > 1:
         cause = f"{row.place}: the columns {names[0]!r} and {names[1]!r} have the same name."
         raise Refusal(cause, "Give --column the exact spelling of one.")

@@ -57,17 +57,17 @@ def source_identity(text: str, request: Options, with_images: bool) -> dict[str,
     return identity
 
 
-def refuse_unaffordable(
+def refuse_oversized_generation(
     request: Options, config_folder: Path, device: str, data_free: bool = False
 ) -> None:
     """Refuse `self` for a model that won't fit, before its weights are fetched."""
-    if writes_own_text(request, data_free):
+    if generates_own_data(request, data_free):
         from quant_pipeline.data.generation import refuse_model_that_does_not_fit
 
         refuse_model_that_does_not_fit(config_folder, device)
 
 
-def writes_own_text(request: Options, data_free: bool = False) -> bool:
+def generates_own_data(request: Options, data_free: bool = False) -> bool:
     """Return whether the model generates any data. If not, no weights or device are needed."""
     if data_free and request.evaluation:
         return request.evaluation == SELF
@@ -103,7 +103,7 @@ def build_dataset(
     # A data-free run still splits the data into all three parts where that decides which documents
     # are held out, so that it is scored on the same data as other methods.
     split_sizes = (
-        needed if data_free and (request.evaluation or writes_own_text(request)) else sizes
+        needed if data_free and (request.evaluation or generates_own_data(request)) else sizes
     )
     tokenizer = Tokenizer(source, request.trust_remote_code)
     parts, tallies = gather_parts(request, split_sizes, length, source, tokenizer, device)

@@ -6,7 +6,7 @@ from quant_pipeline.data.chats import unpack
 from quant_pipeline.data.columns import KNOWN_COLUMNS
 from quant_pipeline.data.decoding import read_chunks, read_lines
 from quant_pipeline.data.json_files import read_json
-from quant_pipeline.data.rows import Row, fold
+from quant_pipeline.data.rows import Row, normalize_name
 from quant_pipeline.data.tables import read_table
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import Location
@@ -22,7 +22,7 @@ def read_text(path: Location, column: str | None) -> Iterator[Row]:
     """Yield each line as a row, unless the first line shows that the file is TSV or JSON Lines."""
     first = next(read_lines(path), "")
     # Excel saves a table as "Unicode Text" with tabs, under the name .txt.
-    if "\t" in first and KNOWN_COLUMNS.intersection(map(fold, first.split("\t"))):
+    if "\t" in first and KNOWN_COLUMNS.intersection(map(normalize_name, first.split("\t"))):
         yield from read_table(path, column)
     elif first.startswith('{"') and isinstance(unpack(first), dict):
         yield from read_json(path, column)

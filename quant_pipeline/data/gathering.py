@@ -12,7 +12,7 @@ from quant_pipeline.data.image_chats import ImageChats
 from quant_pipeline.data.packing import Bundle, bundle_documents, unseen
 from quant_pipeline.data.parts import Part, fill_parts, interleave
 from quant_pipeline.data.prefixes import Prefixes
-from quant_pipeline.data.rows import fold
+from quant_pipeline.data.rows import normalize_name
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.errors import Refusal
@@ -52,8 +52,8 @@ def gather_parts(
         tallies += mix.tallies
     for tally in tallies:
         _refuse_textless(tally)
-    used = {fold(name) for tally in tallies for name in tally.columns}
-    if options.column and used and fold(options.column) not in used:
+    used = {normalize_name(name) for tally in tallies for name in tally.columns}
+    if options.column and used and normalize_name(options.column) not in used:
         cause = f"No source has a column {options.column!r}."
         raise Refusal(cause, "Check the spelling, or leave --column out.")
     return parts, tallies

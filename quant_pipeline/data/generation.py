@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.data.chats import Chat
-from quant_pipeline.data.limits import too_large_to_write
+from quant_pipeline.data.limits import too_large_to_generate
 from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
 from quant_pipeline.data.templates import Unrenderable
 from quant_pipeline.data.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
     if needed > free:
         # Memory that other processes hold may be freed, so that case is a transient error.
         kind = Refusal if needed > total else Unavailable
-        raise too_large_to_write(needed, f"{target} has {decimal(free)} free", kind)
+        raise too_large_to_generate(needed, f"{target} has {decimal(free)} free", kind)
 
 
 def generate_sequences(
@@ -174,7 +174,7 @@ def _working_dtype(model: Any, device: torch.device) -> torch.dtype:
     return torch.float32 if emulated else model.dtype
 
 
-def planned_writing(
+def generation_workload(
     folder: Path, count: int, length: int, kind: str, memory: int
 ) -> tuple[int, int, int]:
     """Return the batch size, decoding steps and KV cache bytes of generation, for the estimator."""

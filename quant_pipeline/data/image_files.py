@@ -9,7 +9,7 @@ from typing import Any
 
 from quant_pipeline.data.chats import CONTENT_KEYS, unpack
 from quant_pipeline.data.media import SPELLINGS, messages_in, parts_of
-from quant_pipeline.data.rows import fold
+from quant_pipeline.data.rows import normalize_name
 from quant_pipeline.fs.files import Location
 
 MAX_IMAGE_BYTES = 64 << 20
@@ -35,8 +35,10 @@ def image_references(row: Any) -> list[tuple[int | None, Any]]:
     columns, found = list(_under_image_keys(row)), []
     for number, message in enumerate(messages_in(row)):
         references = list(_under_image_keys(message))
-        parts = [part for part in parts_of(message) if fold(part.get("type")) in _IMAGE_KEYS]
-        texts = [cell for key, cell in message.items() if fold(key) in CONTENT_KEYS]
+        parts = [
+            part for part in parts_of(message) if normalize_name(part.get("type")) in _IMAGE_KEYS
+        ]
+        texts = [cell for key, cell in message.items() if normalize_name(key) in CONTENT_KEYS]
         references += filter(None, map(_reference, parts))
         placeholders = sum(not _reference(part) for part in parts) + str(texts).count(PLACEHOLDER)
         references, columns = references + columns[:placeholders], columns[placeholders:]
@@ -83,7 +85,7 @@ def locate_image(reference: Any, folder: Location | None) -> bytes | Location:
 
 def _under_image_keys(record: Any) -> Iterator[Any]:
     for key, cell in record.items() if isinstance(record, dict) else ():
-        if fold(key) in _IMAGE_KEYS:
+        if normalize_name(key) in _IMAGE_KEYS:
             value = unpack(cell)
             yield from filter(None, map(_reference, value if isinstance(value, list) else [value]))
 
@@ -91,5 +93,5 @@ def _under_image_keys(record: Any) -> Iterator[Any]:
 def _reference(value: Any) -> Any:
     if not isinstance(value, dict):
         return value.strip() if isinstance(value, str) else value
-    fields = {fold(key): cell for key, cell in value.items()}
+    fields = {normalize_name(key): cell for key, cell in value.items()}
     return next(filter(None, (_reference(fields.get(key)) for key in _WITHIN)), None)

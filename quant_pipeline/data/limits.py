@@ -48,7 +48,7 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def too_large_to_write(needed: int, available: str, kind: type[Refusal] = Refusal) -> Refusal:
+def too_large_to_generate(needed: int, available: str, kind: type[Refusal] = Refusal) -> Refusal:
     """Return the refusal for `self` data when the model needs more memory than is `available`."""
     return kind(
         "To generate its own calibration data, the whole model must be loaded, which takes "

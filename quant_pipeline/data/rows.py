@@ -24,6 +24,6 @@ def quoted_name(name: Any) -> str:
     return f"`{name}`" if re.fullmatch(r"[A-Za-z_][\w-]{0,39}", str(name)) else "something else"
 
 
-def fold(name: Any) -> str:
+def normalize_name(name: Any) -> str:
     """Normalize a column's or a role's name: its case, Unicode form, spaces and punctuation."""
     return unicodedata.normalize("NFKC", str(name)).strip().rstrip(".:").casefold()

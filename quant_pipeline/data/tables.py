@@ -13,7 +13,7 @@ from typing import NamedTuple
 from quant_pipeline.data.columns import KNOWN_COLUMNS
 from quant_pipeline.data.decoding import read_lines
 from quant_pipeline.data.limits import MAX_ROW_CHARACTERS, row_too_long
-from quant_pipeline.data.rows import Row, fold
+from quant_pipeline.data.rows import Row, normalize_name
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import Location
 
@@ -36,10 +36,10 @@ def read_table(path: Location, column: str | None) -> Iterator[Row]:
     head = list(islice(lines, HEAD_LINES))
     if not "".join(head).strip():
         return
-    text_columns = KNOWN_COLUMNS | ({fold(column)} if column else set())
+    text_columns = KNOWN_COLUMNS | ({normalize_name(column)} if column else set())
     header_line, names, separator = _find_header(head, text_columns, path.name)
     if duplicates := [
-        name for name in names if names.count(name) > 1 and fold(name) in text_columns
+        name for name in names if names.count(name) > 1 and normalize_name(name) in text_columns
     ]:
         cause = f"{path.name}, line {header_line}: two columns are named {duplicates[0]!r}."
         raise Refusal(cause, "Rename one of them.")
@@ -81,7 +81,10 @@ def _find_header(head: list[str], text_columns: frozenset[str], name: str) -> He
         cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
         names = [cell.strip() for cell in cells]
         separator = separator if len(names) > 1 else NO_SEPARATOR
-        width, known = sum(map(bool, names)), not text_columns.isdisjoint(map(fold, names))
+        width, known = (
+            sum(map(bool, names)),
+            not text_columns.isdisjoint(map(normalize_name, names)),
+        )
         labels = width > 0 and all(map(_is_label, names))
         titled = all(separator not in title.strip().strip(separator) for title in head[: line - 1])
         # The first row may be a header if it has a known name, even if its other cells are long, as

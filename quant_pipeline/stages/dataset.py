@@ -7,8 +7,8 @@ from quant_pipeline.checkpoint.files import implied_dtype
 from quant_pipeline.data.dataset import (
     build_dataset,
     dataset_identity,
-    refuse_unaffordable,
-    writes_own_text,
+    generates_own_data,
+    refuse_oversized_generation,
 )
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.findings import Outcome
@@ -54,12 +54,12 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
         raise shortage
     rehearsed += plan_tasks(services, chain.extended(rehearsed), listed)
     data_free = Recipe.from_json(facts["recipe"]).data_free
-    is_own = writes_own_text(request, data_free)
+    is_own = generates_own_data(request, data_free)
 
     def make(out: Path) -> Outcome:
         if not is_own:
             return build_dataset(request, config, out, "cpu", data_free)
-        refuse_unaffordable(request, config, request.device, data_free)
+        refuse_oversized_generation(request, config, request.device, data_free)
         Needs(facts, config, this_machine(request.device)).refuse_if_too_large(request, out)
         (source,) = services.inputs(chain)
         return services.on_device(

@@ -11,8 +11,8 @@ from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.data.dataset import refuse_unaffordable, writes_own_text
-from quant_pipeline.data.limits import too_large_to_write
+from quant_pipeline.data.dataset import generates_own_data, refuse_oversized_generation
+from quant_pipeline.data.limits import too_large_to_generate
 from quant_pipeline.devices.gpus import allowed_gpus, device_kind, visible_gpus
 from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
 from quant_pipeline.engines.engine import ignores_rotation, parse_engine
@@ -278,7 +278,7 @@ def _lacking_here(
     lacking += server_shortages(request, needs.facts, services.launchers)
     try:
         data_free = Recipe.from_json(needs.facts["recipe"]).data_free
-        refuse_unaffordable(request, needs.config, request.device, data_free)
+        refuse_oversized_generation(request, needs.config, request.device, data_free)
     except Refusal as refusal:
         lacking.append(refusal)
     if request.has_tasks_or_answers:
@@ -294,8 +294,8 @@ def _lacking_there(request: Request, needs: Needs) -> list[Refusal]:
     memory, whole = int(needs.machine.memory), estimate(request, needs.facts).loaded_bytes
     lacking = [*shortage(request, Refusal, "GPU memory", needs.peak, memory)]
     if (
-        writes_own_text(request, Recipe.from_json(needs.facts["recipe"]).data_free)
+        generates_own_data(request, Recipe.from_json(needs.facts["recipe"]).data_free)
         and whole >= memory
     ):
-        lacking.append(too_large_to_write(whole, f"one GPU has {decimal(memory)}"))
+        lacking.append(too_large_to_generate(whole, f"one GPU has {decimal(memory)}"))
     return lacking

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quant_pipeline.data.dataset import writes_own_text
+from quant_pipeline.data.dataset import generates_own_data
 from quant_pipeline.data.parts import part_sizes
 from quant_pipeline.devices.faults import describe
 from quant_pipeline.devices.gpus import device_kind, device_names
@@ -83,7 +83,7 @@ class Needs:
             raise lacking[0]
 
     def _run(self, request: Request) -> "Run":
-        from quant_pipeline.data.generation import planned_writing
+        from quant_pipeline.data.generation import generation_workload
         from quant_pipeline.estimator.whole_run import Run, Writing
 
         recipe = Recipe.from_json(self.facts["recipe"])
@@ -92,10 +92,10 @@ class Needs:
         sizes, length = estimate(request, self.facts), request.length or 0
         parts, machine = part_sizes(request.samples or 0), self.machine
         kind, writing = "cuda" if machine.is_gpu else "cpu", None
-        if writes_own_text(request, recipe.data_free) and sizes.loaded_bytes < machine.memory:
+        if generates_own_data(request, recipe.data_free) and sizes.loaded_bytes < machine.memory:
             count = parts["held_out"] if recipe.data_free else sum(parts.values())
             writing = Writing(
-                *planned_writing(self.config, count, length, kind, int(machine.memory))
+                *generation_workload(self.config, count, length, kind, int(machine.memory))
             )
         engines = {parse_engine(engine).name for engine in request.engine}
         return Run(

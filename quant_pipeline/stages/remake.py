@@ -8,7 +8,7 @@ from typing import Any
 from quant_pipeline import rules
 from quant_pipeline.data.dataset import source_identity
 from quant_pipeline.data.hub import HubDataset
-from quant_pipeline.data.rows import fold
+from quant_pipeline.data.rows import normalize_name
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.errors import Refusal
 from quant_pipeline.findings import Finding
@@ -155,7 +155,9 @@ def _column_of(text: str, aliased: str | None) -> str | None:
     """The column that has the recipe's alias, among those of a source's first rows."""
     rows = islice(open_source(text).rows(None), ROWS_SEARCHED)
     names = (str(name) for row in rows if isinstance(row.value, Mapping) for name in row.value)
-    return next((name for name in names if aliased in (alias(name), alias(fold(name)))), None)
+    return next(
+        (name for name in names if aliased in (alias(name), alias(normalize_name(name)))), None
+    )
 
 
 def _text(name: str, pin: Any, stated: Options, beside: Path, option: str) -> str:

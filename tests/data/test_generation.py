@@ -5,7 +5,7 @@ import psutil
 import pytest
 import torch
 
-from quant_pipeline.data.dataset import refuse_unaffordable
+from quant_pipeline.data.dataset import refuse_oversized_generation
 from quant_pipeline.data.generation import TOP_K
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.request import Options
@@ -55,7 +55,7 @@ def test_a_model_that_does_not_fit_is_refused_from_its_config(
     shutil.copy(model / "config.json", tmp_path)
     memory = SimpleNamespace(available=2**20, total=total)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    refuse_unaffordable(Options(calibration=["a.jsonl"]), tmp_path, "cpu")
+    refuse_oversized_generation(Options(calibration=["a.jsonl"]), tmp_path, "cpu")
     with pytest.raises(Refusal, match="Give --calibration a file") as refused:
-        refuse_unaffordable(Options(), tmp_path, "cpu")
+        refuse_oversized_generation(Options(), tmp_path, "cpu")
     assert refused.type is error
