@@ -43,7 +43,8 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
         return []
     store = services.store
     # A task may have been edited since the first asset listed it, hours or days ago.
-    planned = dict(chain.outcome(store, "task_list").facts, tasks=list_tasks(chain.request))
+    planned = dict(chain.outcome(store, "task_list").facts)
+    planned["tasks"] = list_tasks(chain.request)
     task_list = store.build("task_list", planned, lambda _: Outcome(planned))
     chain, request = chain.extended([task_list]), chain.request
     if cap := planned.get("cap"):
