@@ -110,7 +110,10 @@ def _collect_place(
         if others := sorted(states.keys() - set(ours)):
             logger.warning("Keeping %s in %s: added or changed by hand.", ", ".join(others), place)
         if not dry_run:
-            contents.remove_work(place) if is_work else contents.remove_artifact(place, ours)
+            if is_work:
+                contents.remove_work(place)
+            else:
+                contents.remove_artifact(place, ours)
         return [Garbage(kind, str(place), sum(states[n].size for n in states.keys() & set(ours)))]
     return []
 

@@ -10,7 +10,7 @@ import pytest
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.findings import Outcome
 from quant_pipeline.fs import digests, files
-from quant_pipeline.store import shared_progress
+from quant_pipeline.store import work
 from quant_pipeline.store.artifacts import FailedArtifact, MissingArtifact, Store
 from tests.servers import wait_for
 from tests.store.helpers import FAILED, WEIGHTS, never, writes
@@ -110,7 +110,7 @@ def test_two_machines_agree_on_one_artifact(minio, tmp_path, contents):
 
 @pytest.mark.slow
 def test_another_machine_goes_on_with_unfinished_work(minio, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_progress, "INTERVAL_SECONDS", 0.05)
+    monkeypatch.setattr(work, "SNAPSHOT_INTERVAL_SECONDS", 0.05)
     crashing, following = (Store(url) for url in [minio.new_bucket()] * 2)
     following.local = tmp_path
 
