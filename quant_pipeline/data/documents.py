@@ -187,7 +187,7 @@ def _contents(
     rows: Iterator[Row], column: str | None, required: bool, tally: Tally
 ) -> Iterator[tuple[Row, Content | TokenIds | None]]:
     # Each file in a folder may have different columns.
-    for _, group in groupby(rows, key=lambda row: row.file):
+    for _, group in groupby(rows, key=lambda row: (row.folder, row.file)):
         head = list(islice(group, ROWS_FOR_COLUMN_CHOICE))
         given = column if column and (required or has_column(head, column)) else None
         columns = choose_columns(head, given)

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import ijson
 
 from quant_pipeline.data import limits
 from quant_pipeline.data.chats import is_message
-from quant_pipeline.data.decoding import read_chunks, read_lines
+from quant_pipeline.data.decoding import CHUNK, read_chunks, read_lines
 from quant_pipeline.data.rows import Row
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import Location
@@ -20,6 +20,8 @@ from quant_pipeline.fs.files import Location
 FILE_MARKS = "\ufeff\x1a"
 # An array, or an object whose first line doesn't close it, as `jq` prints one.
 DOCUMENT_START = re.compile(r"\s*(\[|\{.*+(?<![}\s])(?<!\},)\n)")
+# A string can't contain a line end, so in valid JSON this occurs only between top-level objects.
+NEXT_OBJECT = re.compile(rf"\}}[ \t]*\n[\s{FILE_MARKS}]*\{{")
 WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "documents", "texts", "train")
 ESCAPE = re.compile(r"\\.")
 # Python's `json` writes these, and `ijson` rejects them.
@@ -69,7 +71,7 @@ def _read_document(path: Location, may_wrap: bool) -> Iterator[Row]:
     start = list(islice(events, 3))
     kinds = [event.kind for event in start]
     opens_with_array = may_wrap and kinds == ["start_map", "map_key", "start_array"]
-    if opens_with_array and start[1].value.lower() in WRAPPER_KEYS:
+    if opens_with_array and start[1].value.lower() in WRAPPER_KEYS and not _has_many_objects(path):
         yield from _read_array(path.name, start[2], events)
         return
     events = chain(start, events)
@@ -82,6 +84,12 @@ def _read_document(path: Location, may_wrap: bool) -> Iterator[Row]:
             row, event = _build_row(path.name, event, events), next(events, None)
             yield from _unwrap(row) if may_wrap and not event else [row]
         may_wrap = False
+
+
+def _has_many_objects(path: Location) -> bool:
+    """Return whether another top-level object follows the first, within the length of a row."""
+    chunks = islice(read_chunks(path), limits.MAX_ROW_CHARACTERS // CHUNK + 2)
+    return any(NEXT_OBJECT.search("".join(pair)) for pair in pairwise(chain([""], chunks)))
 
 
 def _read_array(name: str, start: Event, events: Iterator[Event]) -> Iterator[Row]:

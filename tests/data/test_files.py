@@ -281,3 +281,18 @@ def test_a_git_lfs_pointer_is_named(tmp_path, name):
     (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n")
     with pytest.raises(Refusal, match="git lfs pull"):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("repeats", [1, decoding.CHUNK])
+def test_json_lines_named_json_are_not_mistaken_for_a_wrapper(tmp_path, repeats):
+    rows = [{"documents": ["A source. " * repeats], "text": text} for text in TEXTS]
+    (path := tmp_path / "a.json").write_text("\n".join(map(json.dumps, rows)))
+    assert read(path)[0] == TEXTS
+
+
+def test_files_of_one_name_in_different_folders_may_have_different_columns(tmp_path):
+    texts = {name: f"This is the long text of the {name} column." for name in ("essay", "story")}
+    for name, text in texts.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.jsonl").write_text(json.dumps({name: text}))
+    assert read(tmp_path)[0] == [*texts.values()]
