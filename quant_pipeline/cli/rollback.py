@@ -52,14 +52,12 @@ def _deliver_again(store: Store, release: Release) -> None:
     try:
         if entry and "output" in entry.options:
             output_options = {name: entry.options.get(name, False) for name in ("output", "public")}
-            request, layouts = (
-                Request.from_stored(release.request | output_options),
-                release.facts["layouts"],
-            )
+            request = Request.from_stored(release.request | output_options)
+            layouts = release.facts["layouts"]
             delivered = deliver(store, request, store.open(release.stage, release.key), layouts)
             click.echo(f"Released to {delivered['url']}.", err=True)
     except Refusal as refusal:
-        again = f"Then run `rollback --to {release.restores}`."
+        again = f"Then run `rollback --to {release.restores or release.number}`."
         cause = f"The pointer has moved, but no output has. {refusal.cause}"
         raise Refusal(cause, f"{refusal.fix} {again}") from None
     return None

@@ -1,7 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
+from quant_pipeline.cli import rollback
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
 from quant_pipeline.request import Request
@@ -50,3 +52,13 @@ def test_no_rollback_to_a_damaged_checkpoint(store):
     with pytest.raises(Refusal, match="damaged"):
         roll_back(store, "org/model", "fp8")
     assert current(store, "org/model", "fp8") == new
+
+
+def test_a_failed_delivery_names_the_release_to_try_again(store, tmp_path, monkeypatch):
+    (blocked := tmp_path / "output").write_text("A file is in the way.")
+    entry = f"models:\n- model: org/model\n  formats: [fp8]\n  output: {blocked}\n"
+    (watchlist := tmp_path / "watch.yaml").write_text(entry)
+    monkeypatch.setenv("QUANT_PIPELINE_WATCHLIST", str(watchlist))
+    release(store, "a", engine=["transformers"])
+    arguments = ["org/model", "--format", "fp8", "--to", "1", "--store", store.url]
+    assert "`rollback --to 1`" in str(CliRunner().invoke(rollback.command, arguments).exception)
