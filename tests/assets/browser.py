@@ -29,7 +29,7 @@ def ui_page(folder, model):
     expect.set_options(timeout=PATIENCE_MS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANT_PIPELINE_HOME", str(folder))
-        patch.setenv("QUANT_PIPELINE_SENSOR_SECONDS", "20")
+        patch.setenv("QUANT_PIPELINE_SENSOR_SECONDS", "10")
         with open_instance() as instance:
             add_model(instance, str(model))
         program = [sys.executable, "-m", "quant_pipeline"]
@@ -48,15 +48,16 @@ def ui_page(folder, model):
 
 
 def finished_runs(page, count):
+    """Wait for a launch that brings the history to `count` runs, and return them, newest first."""
     with open_instance() as instance:
-        wait_for(lambda: instance.get_backfills() or instance.get_runs())
+        wait_for(lambda: instance.get_runs_count() == count)
         page.goto("about:blank")  # The pages poll, and would slow the runs.
 
         def finished():
             runs = [run for run in instance.get_runs() if run.is_finished]
             return runs if len(runs) == count else None
 
-        return wait_for(finished, seconds=1800, pause=2)
+        return wait_for(finished, seconds=1800, pause=0.5)
 
 
 def metadata(page):

@@ -71,7 +71,7 @@ def running_ui(program, log):
             assert process.poll() is None, log.read_text()
             return graphql(url, "{assetNodes {id}}")["assetNodes"]
 
-        wait_for(shows_assets, pause=1)
+        wait_for(shows_assets, pause=0.5)
         yield url
         process.terminate()
         process.wait(timeout=180)

@@ -272,16 +272,17 @@ def test_a_thread_that_cannot_start_is_a_lack_of_memory(model, quick, published,
         quantize(model, "fp8", Options(**quick))
 
 
-def test_published_files_are_read_only_and_repaired_if_truncated(new_model, quick):
+def test_published_files_are_read_only_and_repaired_if_truncated(model, quick, published):
     def is_stored():
-        return json_lines(invoke("list", new_model, "--json").stdout)[0]["stored"]
+        listed = json_lines(invoke("list", model, "--json").stdout)
+        return next(release["stored"] for release in listed if release["format"] == "fp8")
 
-    (folder,) = quantize(new_model, "fp8", Options(**quick)).checkpoints.values()
+    (folder,) = published["checkpoints"].values()
     assert not any(file.stat().st_mode & 0o222 for file in Path(folder).iterdir())
     weights = Path(folder, "model.safetensors")
     whole = weights.read_bytes()
     weights.chmod(0o644)
     weights.write_bytes(whole[:1000])
     assert not is_stored()
-    (folder,) = quantize(new_model, "fp8", Options(**quick)).checkpoints.values()
+    (folder,) = quantize(model, "fp8", Options(**quick)).checkpoints.values()
     assert is_stored() and Path(folder, "model.safetensors").read_bytes() == whole

@@ -40,25 +40,40 @@ def repository(tmp_path_factory):
     return folder
 
 
-def wheel(repository, folder):
-    # Through the source distribution, which must hold all that the wheel needs.
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
-    return next(folder.glob("*.whl"))
-
-
-def git_url(repository, folder):
-    return f"git+{repository.as_uri()}"
-
-
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_run_and_ui_work(package, repository, model, quick, tmp_path, monkeypatch):
-    venv.create(tmp_path / "env", symlinks=True)
-    programs = tmp_path / "env/bin"
-    (packages,) = (tmp_path / "env/lib").glob("python*/site-packages")
+def install(package, folder):
+    """Install into a new environment, and return its folders of programs and of packages."""
+    venv.create(folder / "env", symlinks=True)
+    programs = folder / "env/bin"
+    (packages,) = (folder / "env/lib").glob("python*/site-packages")
     # A path in a .pth file doesn't bring that folder's own, and so not the editable install.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    install = [programs / "python", "-m", "pip", "install", "--ignore-installed", *OFFLINE]
-    call(*install, package(repository, tmp_path), cwd=tmp_path)
+    pip = [programs / "python", "-m", "pip", "install", "--ignore-installed", "--no-compile"]
+    call(*pip, *OFFLINE, package, cwd=folder)
+    return programs, packages
+
+
+@pytest.fixture(scope="module")
+def from_wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    # The wheel is built through the source distribution, which must hold all that it needs.
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
+    return install(next(folder.glob("*.whl")), folder)
+
+
+def test_a_git_url_installs_the_same_files_as_the_wheel(repository, from_wheel, tmp_path):
+    def installed(programs, packages):
+        files = [path for path in packages.rglob("*") if path.is_file()]
+        return {path.name for path in programs.iterdir()}, {
+            path.relative_to(packages): path.read_bytes()
+            for path in files
+            if path.parent.suffix != ".dist-info" and path.suffix != ".pyc"
+        }
+
+    assert installed(*install(f"git+{repository.as_uri()}", tmp_path)) == installed(*from_wheel)
+
+
+def test_run_and_ui_work(from_wheel, model, quick, tmp_path, monkeypatch):
+    programs, packages = from_wheel
     assert not (packages / "assets").exists() and not (packages / "resources").exists()
 
     for name in ("assets", "resources"):

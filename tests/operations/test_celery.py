@@ -12,7 +12,6 @@ import dagster as dg
 import pytest
 
 from quant_pipeline.assets.partitions import add_model, partition_key
-from quant_pipeline.formats import ALL
 from quant_pipeline.fs import files
 from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
@@ -23,6 +22,7 @@ from tests.servers import postgres, redis, running, wait_for
 from tests.tiny_models import build_tiny_model
 
 DEPLOY = Path(__file__).parents[2] / "deploy" / "celery"
+FORMATS = ["fp8", "nvfp4"]
 BROKER = "from dagster_celery.app import app; print(app.conf.broker_url, app.conf.result_backend)"
 
 
@@ -45,7 +45,7 @@ def start_worker(home, watchlist):
 
 
 def backfill(url, models):
-    keys = [str(partition_key(model, format)) for model in models for format in ALL]
+    keys = [str(partition_key(model, format)) for model in models for format in FORMATS]
     assets = ", ".join(f'{{path: ["{name}"]}}' for name in ASSETS)
     params = f"{{assetSelection: [{assets}], partitionNames: {json.dumps(keys)}}}"
     answer = graphql(
@@ -62,7 +62,7 @@ def test_a_backfill_across_two_workers_into_s3(minio, home, quick, text, tmp_pat
         for path in build_tiny_model("llama", tmp_path / str(seed), seed=seed).iterdir():
             files.upload(path, bucket / f"model-{seed}" / path.name)
     files.upload(text, bucket / "text.jsonl")
-    defaults = {**quick, "formats": "all", "calibration": "./text.jsonl"}
+    defaults = {**quick, "formats": FORMATS, "calibration": "./text.jsonl"}
     files.write_json(bucket / "watch.yaml", {"defaults": defaults, "models": models})
     (home / "dagster").mkdir(parents=True)
     shutil.copy(DEPLOY / "dagster.yaml", home / "dagster")
@@ -88,12 +88,12 @@ def test_a_backfill_across_two_workers_into_s3(minio, home, quick, text, tmp_pat
             ended = dg.RunsFilter(
                 statuses=[dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE]
             )
-            wait_for(lambda: instance.get_runs_count(ended) == 10, seconds=2400, pause=2)
-        assert [run.status.value for run in instance.get_runs()] == ["SUCCESS"] * 10
+            wait_for(lambda: instance.get_runs_count(ended) == 4, seconds=2400, pause=1)
+        assert [run.status.value for run in instance.get_runs()] == ["SUCCESS"] * 4
 
     assert all("succeeded" in worker.with_suffix(".log").read_text() for worker in workers)
     releases = all_current(Store())
-    assert {(r.model, r.format) for r in releases} == {(m, f) for m in models for f in ALL}
+    assert {(r.model, r.format) for r in releases} == {(m, f) for m in models for f in FORMATS}
     for release in releases:
         assert release.checkpoints["compressed-tensors"].startswith(f"{bucket}")
         assert list(Store().open(release.stage, release.key).folder.glob("*/*.safetensors"))

@@ -58,17 +58,17 @@ def test_a_new_revision_is_released_once_in_every_format(
     assert json.loads(done.stdout)["trial"]
 
     assert len(hub.repositories["me/tiny-fp8"].commits) == 2  # The trial made none.
-    monkeypatch.setenv("QUANT_PIPELINE_SENSOR_SECONDS", "10")
+    monkeypatch.setenv("QUANT_PIPELINE_SENSOR_SECONDS", "1")
     with serve(receive) as url, open_instance() as instance:
         monkeypatch.setenv("QUANT_PIPELINE_WEBHOOK", url)
         with running_ui([sys.executable, "-m", "quant_pipeline"], tmp_path / "ui.log"):
-            wait_for(lambda: idle_ticks(instance) > 1, pause=2)
+            wait_for(lambda: idle_ticks(instance) > 1, pause=0.5)
             assert (instance.get_runs_count(), revisions()) == (3, [[first]] * 2)
 
             second = commit(1)
             wait_for(lambda: len(heard) == 2, seconds=1800)
             so_far = idle_ticks(instance)
-            wait_for(lambda: idle_ticks(instance) > so_far + 1, pause=2)
+            wait_for(lambda: idle_ticks(instance) > so_far + 1, pause=0.5)
 
         assert (instance.get_runs_count(), revisions()) == (5, [[first, second]] * 2)
     assert sorted((e["event"], e["format"], e["revision"]) for e in heard) == [

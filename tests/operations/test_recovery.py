@@ -30,8 +30,28 @@ def command(model, quick):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(command, tmp_path_factory):
-    return weights(invoke(*command, "--store", tmp_path_factory.mktemp("store")).stdout)
+def reference_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(command, reference_store):
+    return weights(invoke(*command, "--store", reference_store).stdout)
+
+
+@pytest.fixture
+def rehearsed(undisturbed, reference_store):
+    """Return a function that copies the rehearsal into a store, to save a test repeating it."""
+
+    def copy_into(store):
+        for path in reference_store.glob("artifacts/rehearsal/**/*"):
+            if path.is_file():
+                target = store.root / str(path.relative_to(reference_store))
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(path.read_bytes())
+        return store
+
+    return copy_into
 
 
 def weights(output):
@@ -61,8 +81,8 @@ def assert_nothing_partial(store):
         store.open(*name.split("/")[:2])
 
 
-def test_kill_9_in_each_asset(command, undisturbed):
-    store, done = Store(), {}
+def test_kill_9_in_each_asset(command, undisturbed, rehearsed):
+    store, done = rehearsed(Store()), {}
     for stage in STAGES:
         killed = [sys.executable, Path(__file__).with_name("killed.py"), stage, *command]
         # With one slot in the pool, a run that waited on the dead one's would never end.
@@ -89,7 +109,7 @@ def assert_worth_retrying(result, words):
         assert not any(run.tags.get(STATUS_TAG) for run in instance.get_runs(limit=1))
 
 
-def test_s3_goes_down_during_an_upload(command, undisturbed, tmp_path, monkeypatch):
+def test_s3_goes_down_during_an_upload(command, undisturbed, rehearsed, tmp_path, monkeypatch):
     upload, uploaded = files.upload, []
 
     def upload_until_the_outage(source, target):
@@ -102,7 +122,7 @@ def test_s3_goes_down_during_an_upload(command, undisturbed, tmp_path, monkeypat
     with minio_client(tmp_path) as server:
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         with server.up() as process, monkeypatch.context() as patch:
-            store = Store(server.new_bucket())
+            store = rehearsed(Store(server.new_bucket()))
             patch.setattr(files, "upload", upload_until_the_outage)
             assert_worth_retrying(invoke(*command, "--store", store.url), "S3 failed")
         with server.up():
@@ -145,7 +165,8 @@ def test_the_disk_fills_up_again_and_again(command, undisturbed, tmp_path, monke
     assert len(stopped_after) > 1
 
 
-def test_two_identical_commands_started_together(command, undisturbed):
+def test_two_identical_commands_started_together(command, undisturbed, rehearsed):
+    rehearsed(Store())
     program = [sys.executable, "-m", "quant_pipeline", *command]
     pair = [subprocess.Popen(program, stdout=subprocess.PIPE) for _ in range(2)]
     outputs = [process.communicate(timeout=1800)[0] for process in pair]
