@@ -8,12 +8,12 @@ from quant_pipeline.assets.metadata import figures, plots
 from quant_pipeline.assets.result_metadata import describe_result
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
 from quant_pipeline.stages.calibration import calibrate_model
-from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.dataset import prepare_dataset
 from quant_pipeline.stages.export import export_checkpoint
 from quant_pipeline.stages.load_test import load_test_and_publish
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.chain import Chain
 
 
 @stage_asset()

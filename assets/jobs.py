@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from quant_pipeline.request import Options, flag
+from quant_pipeline.schema.request import Options, flag
 
 GROUP = "quantization"
 

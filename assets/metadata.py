@@ -6,11 +6,11 @@ from typing import Any, get_args
 
 import dagster as dg
 
-from quant_pipeline.findings import Finding, Severity
-from quant_pipeline.report.verdicts import Verdict
-from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.reports import build_plots
+from quant_pipeline.release.report.verdicts import Verdict
+from quant_pipeline.release.stored_reports import build_plots
+from quant_pipeline.schema.findings import Finding, Severity
 from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.chain import Chain
 
 # The metadata key under which a materialization stores the chain for the next step.
 CHAIN = "chain"

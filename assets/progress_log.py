@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quant_pipeline.context import set_to
+from quant_pipeline.process.context import set_to
 from quant_pipeline.process.periodic import repeating
-from quant_pipeline.progress import duration, note_file, noted_progress
+from quant_pipeline.process.progress import duration, note_file, noted_progress
 
 POLL_SECONDS, LOG_SECONDS = 1, 20
 

@@ -6,15 +6,20 @@ import dagster as dg
 from rich.filesize import decimal
 
 from quant_pipeline.assets.metadata import figures, plots, table
-from quant_pipeline.findings import Outcome
-from quant_pipeline.report.figures import MEASURES, answers_text, headline_numbers, task_rows
-from quant_pipeline.report.server import report_link
-from quant_pipeline.result import Result
-from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.comparison import published_entries
-from quant_pipeline.stages.reports import report_of
-from quant_pipeline.stages.summary import summarize
+from quant_pipeline.release.comparison import published_entries
+from quant_pipeline.release.report.figures import (
+    MEASURES,
+    answers_text,
+    headline_numbers,
+    task_rows,
+)
+from quant_pipeline.release.report.server import report_link
+from quant_pipeline.release.stored_reports import report_of
+from quant_pipeline.release.summary import summarize
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.result import Result
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.chain import Chain
 
 
 def describe_result(store: Store, chain: Chain) -> dict[str, Any]:
@@ -63,7 +68,7 @@ def _comparison(store: Store, model: str) -> dict[str, Any]:
     points = [(entry["format"], entry["bytes"], entry["kl"]) for entry in entries]
 
     def draw(_: object) -> Outcome:
-        from quant_pipeline.report.plots import comparison_as_markdown
+        from quant_pipeline.release.report.plots import comparison_as_markdown
 
         return Outcome({"picture": comparison_as_markdown(points)})
 

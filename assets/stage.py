@@ -12,7 +12,6 @@ from typing import Any
 import dagster as dg
 import psutil
 
-from quant_pipeline import rules
 from quant_pipeline.assets.jobs import GROUP, run_config_hint
 from quant_pipeline.assets.metadata import DESCRIPTIONS, check_result, provenance
 from quant_pipeline.assets.outcomes import TRIAL, TYPED_TAG, forget_copied_outcome, record_outcome
@@ -21,18 +20,19 @@ from quant_pipeline.assets.progress_log import logging_progress
 from quant_pipeline.assets.upstream import chain_so_far, latest_chain
 from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.findings import Outcome
 from quant_pipeline.hub.fetch import left_behind
-from quant_pipeline.progress import announce
-from quant_pipeline.report.verdicts import findings_of_check, verdict_of
+from quant_pipeline.process.progress import announce
+from quant_pipeline.release.report.verdicts import findings_of_check, verdict_of
 from quant_pipeline.resources.dagster_private import allow_unreported_checks
 from quant_pipeline.resources.gpu import POOL
-from quant_pipeline.result import Status
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.result import Status
+from quant_pipeline.schema.steps import STEPS
 from quant_pipeline.stages.dataset import FEASIBLE
 from quant_pipeline.stages.services import Services
-from quant_pipeline.steps import STEPS
 from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.chain import Chain
 
 Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
 Stage = Callable[[Services, Chain], list[Artifact]]

@@ -9,9 +9,9 @@ from quant_pipeline.assets.outcomes import RECORDED_TAG, REVISION_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.dagster_private import materializations, tag_run
-from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.freeze import pin_model, refuse_conflicts, start_chain
 from quant_pipeline.stages.services import Services
+from quant_pipeline.store.chain import Chain
 
 
 def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain:

@@ -12,7 +12,7 @@ from benchmarks.protocol import Protocol
 from benchmarks.rows import SUITES, USUAL_SUITES
 from benchmarks.work import Work
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import parse_formats
+from quant_pipeline.schema.request import parse_formats
 
 TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 

@@ -21,10 +21,10 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.methods import method_for
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.spec import QuantSpec
 
 FOLDED = ", folded"
 # A method, and what to change in it.
@@ -73,11 +73,11 @@ def main() -> None:
         format, _, variant = row.partition(":")
         method, changes = VARIANTS[variant.removesuffix(FOLDED)]
         fold = variant.endswith(FOLDED)
-        recipe = Recipe(format, method, linears, int4_group=args.int4_group, fold=fold)
+        spec = QuantSpec(format, method, linears, int4_group=args.int4_group, fold=fold)
         chosen = replace(method_for(method, FORMATS[format], fold), **changes)
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()
-            calibrate(source, calibration, recipe, Path(folder), args.device, chosen)
+            calibrate(source, calibration, spec, Path(folder), args.device, chosen)
             seconds = time.process_time() - started
             hidden = run_model(model, development, Codes(Path(folder)).overlay)
         kl = compare(expected, model.log_probabilities(hidden), development).kl

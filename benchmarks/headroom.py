@@ -14,13 +14,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.protocol import Protocol
-from quant_pipeline.checks.numbers.reader import read_linear
-from quant_pipeline.checks.numbers.simulation import as_unquantized
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.formats.rounding import round_inputs
-from quant_pipeline.loadtest.embedded.trial import encode_prompt
-from quant_pipeline.loadtest.embedded.worker import Worker
-from quant_pipeline.models.evaluation import compare
+from quant_pipeline.inspector.numbers.reader import read_linear
+from quant_pipeline.inspector.numbers.simulation import as_unquantized
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.loadtest.on_transformers import encode_prompt
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.serving.embedded.worker import Worker
 from quant_pipeline.tasks.answers import describe_answer, prompt_texts
 from quant_pipeline.tasks.paired import Ratio
 

@@ -31,7 +31,7 @@ class Protocol:
         from quant_pipeline.data.parts import part_sizes
         from quant_pipeline.data.tokenizer import Tokenizer
         from quant_pipeline.hub.fetch import fetch_config, resolve_model
-        from quant_pipeline.request import Options
+        from quant_pipeline.schema.request import Options
 
         folder, sizes = fetch_config(resolve_model(self.model)), part_sizes(self.samples)
         options, tokenizer = Options(calibration=[self.calibration]), Tokenizer(folder, False)

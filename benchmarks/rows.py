@@ -33,7 +33,7 @@ class Row:
         return self.bits is not None or self.max_kl is not None
 
     @property
-    def recipe(self) -> str:
+    def spec(self) -> str:
         """Rows of one recipe differ only in their budget."""
         rotation = f"-rotate{self.rotate}" if self.rotate else ""
         text = f"-{self.samples}samples" * bool(self.samples) + f"-seed{self.seed}" * bool(
@@ -46,7 +46,7 @@ class Row:
     def name(self) -> str:
         bits = f"-{self.bits:g}bits" if self.bits else ""
         limit = f"-{self.max_kl:g}kl" if self.max_kl else ""
-        return self.recipe + bits + limit
+        return self.spec + bits + limit
 
 
 def by_default(method: str, format: str, **settings: Any) -> Row:

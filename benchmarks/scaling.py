@@ -23,7 +23,7 @@ def build_models(folder: Path) -> None:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from quant_pipeline.rehearsal.twin import byte_tokenizer
+    from quant_pipeline.preflight.rehearsal.twin import byte_tokenizer
 
     widths = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 320}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -40,15 +40,15 @@ def quantize(source: Path, samples: int, format: str, method: str, device: str) 
     from quant_pipeline.engines.contract import COMPRESSED_TENSORS
     from quant_pipeline.export import compressed  # noqa: F401 (Imports are not timed.)
     from quant_pipeline.export.checkpoint import export
-    from quant_pipeline.planning.feasibility import make_recipe
-    from quant_pipeline.request import Request
+    from quant_pipeline.planning.feasibility import make_spec
+    from quant_pipeline.schema.request import Request
 
     request = Request(model=str(source), revision="", format=format, method=method)
-    recipe, tokens = make_recipe(request, source), torch.randint(3, 300, (samples, LENGTH))
+    spec, tokens = make_spec(request, source), torch.randint(3, 300, (samples, LENGTH))
     clock = time.process_time if device == "cpu" else time.perf_counter
     with tempfile.TemporaryDirectory() as work:
         started, codes = clock(), Path(work, "codes")
-        assert calibrate(source, tokens, recipe, codes, device).passed
+        assert calibrate(source, tokens, spec, codes, device).passed
         layouts = dict.fromkeys(request.engine, COMPRESSED_TENSORS)
         assert export(request, source, codes, layouts, Path(work, "export"), device).passed
         seconds = clock() - started

@@ -18,11 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.protocol import Protocol
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.checks.numbers.forward_pass import ForwardPass
-from quant_pipeline.checks.numbers.simulation import as_unquantized
-from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.inspector.numbers.forward_pass import ForwardPass
+from quant_pipeline.inspector.numbers.simulation import as_unquantized
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.runtime.arithmetic import NativeArithmetic
+from quant_pipeline.runtime.streaming import StreamedModel
 
 EXPECTED = "expected.safetensors"
 

@@ -150,7 +150,7 @@ class Work:
 
     def _home(self, row: Row) -> Path:
         """Each recipe starts with an empty store. Its budgets share one, as a user's would."""
-        return self.folder / "homes" / (row.recipe + "-mixed" * row.mixed)
+        return self.folder / "homes" / (row.spec + "-mixed" * row.mixed)
 
     def _keep(self, row: Row, result: dict[str, Any]) -> None:
         (self._folder(row) / "run.json").write_text(json.dumps(result, indent=1))

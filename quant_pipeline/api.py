@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding, passed
 from quant_pipeline.formats import parse_format
 from quant_pipeline.hub.fetch import resolve_model
-from quant_pipeline.request import Options
-from quant_pipeline.result import Result
+from quant_pipeline.schema.findings import Finding, passed
+from quant_pipeline.schema.request import Options
+from quant_pipeline.schema.result import Result
 from quant_pipeline.stages.freeze import with_watched_revision
 from quant_pipeline.store.artifacts import Store
 
@@ -61,7 +61,7 @@ def check(
     `source` adds comparisons with the original model, and `deep` computes logits from the files.
     With `deep`, a configured vLLM among the engines serves them too.
     """
-    from quant_pipeline.checks.checkpoint import check_checkpoint
+    from quant_pipeline.inspector.checkpoint import check_checkpoint
 
     if deep:
         from quant_pipeline.loadtest.inspection import serve_and_compare

@@ -11,28 +11,28 @@ from typing import Any, cast
 
 import dagster as dg
 
-from quant_pipeline import rules
 from quant_pipeline.assets.jobs import console_level, quantize_job, run_config
 from quant_pipeline.assets.metadata import CHAIN
 from quant_pipeline.assets.outcomes import MESSAGE_TAG, RECORDED_TAG, STATUS_TAG, TRIAL, TYPED_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
 from quant_pipeline.definitions import defs
 from quant_pipeline.devices.faults import machine_fault
-from quant_pipeline.findings import Finding
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.hub.fetch import ModelRef, fetch_config
 from quant_pipeline.instance import open_instance
-from quant_pipeline.progress import announce
-from quant_pipeline.request import Options, parse_options
+from quant_pipeline.process.progress import announce
+from quant_pipeline.release.summary import summarize
 from quant_pipeline.resources.dagster_private import failure_details, materializations, slot_holders
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.resources.liveness import free_dead_runs
-from quant_pipeline.result import Result, Status
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.request import Options, parse_options
+from quant_pipeline.schema.result import Result, Status
 from quant_pipeline.stages.dataset import refuse_mistakes
 from quant_pipeline.stages.freeze import settle_request
-from quant_pipeline.stages.summary import summarize
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.chain import Chain
 
 INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 

@@ -3,7 +3,7 @@
 from dagster import ConfigurableResource
 from pydantic import Field
 
-from quant_pipeline.loadtest.launcher import (
+from quant_pipeline.serving.launcher import (
     Launcher,
     configured_launchers,
 )

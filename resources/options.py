@@ -6,7 +6,7 @@ import dagster as dg
 from pydantic import Field, create_model
 from pydantic.fields import FieldInfo
 
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 
 class RunOptions(dg.ConfigurableResource):

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 
-from quant_pipeline import rules
-from quant_pipeline.checks.files import all_rules
 from quant_pipeline.engines import vllm
 from quant_pipeline.engines.engine import CONTRACTS, SERVERS
 from quant_pipeline.formats import FORMATS, Format
 from quant_pipeline.formats.scheme import FP8_ROWS
-from quant_pipeline.rehearsal.rehearse import rehearse
-from tests.rehearsal.helpers import request
+from quant_pipeline.inspector.files import all_rules
+from quant_pipeline.preflight.rehearsal.rehearse import rehearse
+from quant_pipeline.schema import rules
+from tests.preflight.rehearsal.helpers import request
 from tests.tiny_models import build_tiny_model
 
 

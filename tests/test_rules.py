@@ -1,9 +1,9 @@
 import re
 from pathlib import Path
 
-from quant_pipeline.checks.numbers import limits
-from quant_pipeline.rules import RULES
-from quant_pipeline.steps import STEPS
+from quant_pipeline.inspector.numbers import limits
+from quant_pipeline.schema.rules import RULES
+from quant_pipeline.schema.steps import STEPS
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/checks.md").read_text()

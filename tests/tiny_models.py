@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from quant_pipeline.models.shrink import shrink_config
-from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
+from quant_pipeline.preflight.rehearsal.twin import byte_tokenizer, random_model
 
 # A label, then the model type and the features to turn on.
 EXAMPLES = {

@@ -15,20 +15,20 @@ from benchmarks.damage.kinds import KINDS
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checks.checkpoint import check_checkpoint, status
-from quant_pipeline.checks.files.all_rules import is_decodable
-from quant_pipeline.checks.numbers.simulation import as_unquantized, layer_overlay, read_layer
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.formats import ALL
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.planning.feasibility import make_recipe
-from quant_pipeline.request import Request
+from quant_pipeline.inspector.checkpoint import check_checkpoint, status
+from quant_pipeline.inspector.files.all_rules import is_decodable
+from quant_pipeline.inspector.numbers.simulation import as_unquantized, layer_overlay, read_layer
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.request import Request
 from tests.tiny_models import build_tiny_model
 
 _TOKENS = torch.randint(3, 320, (16, 64), generator=torch.Generator().manual_seed(1))
@@ -129,9 +129,9 @@ class Checkpoints:
             source, engine = self.source(export), export.engine
             options = {"format": export.format, "method": export.method, "engine": [engine]}
             config = read_config(source)
-            recipe = make_recipe(Request(model="tiny", revision="0", **options), source)
+            spec = make_spec(Request(model="tiny", revision="0", **options), source)
             layout = layout_for(engine, anywhere([export.format], config), config)
             with TemporaryDirectory() as codes:
-                assert calibrate(source, CALIBRATION, recipe, Path(codes), "cpu").passed
+                assert calibrate(source, CALIBRATION, spec, Path(codes), "cpu").passed
                 write_checkpoint(source, Codes(Path(codes)), layout, [parse_engine(engine)], folder)
         return folder

@@ -27,11 +27,11 @@ from benchmarks.gpu.models import (
     write_config,
 )
 from quant_pipeline.devices.attempts import release_cached_memory
-from quant_pipeline.estimator.ledger import Cost
-from quant_pipeline.estimator.machines import GPUS, Machine
-from quant_pipeline.estimator.rates import with_measured_rates
-from quant_pipeline.estimator.whole_run import passes_on
-from quant_pipeline.models.memory import measure_memory, metered_by
+from quant_pipeline.preflight.estimator.ledger import Cost
+from quant_pipeline.preflight.estimator.machines import GPUS, Machine
+from quant_pipeline.preflight.estimator.rates import with_measured_rates
+from quant_pipeline.preflight.estimator.whole_run import passes_on
+from quant_pipeline.runtime.memory import measure_memory, metered_by
 
 HOST_BYTES = 64 * 10**9
 # A row is started only if it would end in time at this many times its estimate.

@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.gpu.models import SMALL, Calibration, RandomModel, random_tokens, write_config
 from quant_pipeline.calibration.codes import LayerCodes
-from quant_pipeline.calibration.column_kernels import grid_of
-from quant_pipeline.calibration.gptq import accumulate_hessian, quantize_block, symmetric_
+from quant_pipeline.calibration.solvers.column_kernels import grid_of
+from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, quantize_block, symmetric_
 from quant_pipeline.formats import FORMATS, e4m3
 from quant_pipeline.formats.rounding import round_to_nearest
 from quant_pipeline.formats.scheme import E2M1, E4M3, INT4
@@ -44,7 +44,7 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
 
 
 def _triton_difference(device: str) -> float:
-    from quant_pipeline.calibration.column_kernel_triton import quantize_block_with_triton
+    from quant_pipeline.calibration.solvers.column_kernel_triton import quantize_block_with_triton
 
     generator = torch.Generator().manual_seed(0)
     # Quarters keep the arithmetic exact, and put many values on ties of either sign.

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import FittedLayer
+from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.one_layer import calibrate_layer
-from quant_pipeline.calibration.streams import Streams
-from quant_pipeline.calibration.tracing import Tracer
+from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
-from quant_pipeline.estimator.stand_ins import UnreadModel
-from quant_pipeline.models.copies import to_device
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.devices.copies import to_device
+from quant_pipeline.preflight.estimator.stand_ins import UnreadModel
+from quant_pipeline.schema.spec import QuantSpec
 
 FORMAT = "nvfp4"
 # Weights are cut from this many random numbers. It is prime, so that no two rows are alike.
@@ -79,9 +79,9 @@ def write_config(config: dict[str, Any], folder: Path) -> Path:
     return folder
 
 
-def recipe_for(model: UnreadModel, method: str) -> Recipe:
+def recipe_for(model: UnreadModel, method: str) -> QuantSpec:
     linears = model.inventory.linears.items()
-    return Recipe(FORMAT, method, tuple(name for name, one in linears if not one.kept))
+    return QuantSpec(FORMAT, method, tuple(name for name, one in linears if not one.kept))
 
 
 def random_tokens(model: UnreadModel, samples: int, length: int) -> Tensor:

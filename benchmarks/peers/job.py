@@ -42,7 +42,7 @@ def cpu_seconds() -> float:
 
 def serve(quantize: Callable[[Job], dict[str, Any]]) -> None:
     """Run the job named on the command line. The time spent on imports is left out."""
-    from quant_pipeline.models.arithmetic import NativeArithmetic
+    from quant_pipeline.runtime.arithmetic import NativeArithmetic
 
     path = Path(sys.argv[1])
     job = Job(**json.loads(path.read_text()))

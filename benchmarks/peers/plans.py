@@ -12,10 +12,10 @@ from benchmarks.rows import Row, tuned
 from benchmarks.score import EXPECTED
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.search.measurements import measure
 from quant_pipeline.search.space import Group, Plan, Space
-from quant_pipeline.search.trials import measure
 
 RANDOM_PLANS = 5
 
@@ -50,7 +50,7 @@ def compare_plans(job: Job) -> dict[str, Any]:
     (calibrated,) = searched.parents[2].glob("calibration/*/*/codes.json")
     ours = Codes(calibrated.parent).with_plan(Codes(searched).plan)
     model = StreamedModel(fetch_model(resolve_model(job.model)), job.device)
-    space = Space(model.inventory, ours.recipe)
+    space = Space(model.inventory, ours.spec)
     plans = {
         "ours": ours.plan,
         "`auto_quantize`'s": finished(rival)["plan"],

@@ -15,27 +15,27 @@ from quant_pipeline.calibration.codes import (
     write_layer,
 )
 from quant_pipeline.calibration.data_free import round_weights
+from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
-from quant_pipeline.calibration.output_fisher import output_gradients
-from quant_pipeline.calibration.streams import Streams
-from quant_pipeline.calibration.tracing import Tracer
-from quant_pipeline.facts import CalibrationFacts
-from quant_pipeline.findings import Outcome
-from quant_pipeline.models.driver import each_layer
-from quant_pipeline.models.finite import refuse_unusable_weights
-from quant_pipeline.models.images import Images
-from quant_pipeline.models.ranks import ranks
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.calibration.passes.output_fisher import output_gradients
+from quant_pipeline.calibration.passes.streams import Streams
+from quant_pipeline.runtime.driver import each_layer
+from quant_pipeline.runtime.finite import refuse_unusable_weights
+from quant_pipeline.runtime.images import Images
+from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.facts import CalibrationFacts
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.spec import QuantSpec
 
 
 def calibrate(
     source: Path,
     tokens: Tensor,
-    recipe: Recipe,
+    spec: QuantSpec,
     out: Path,
     device: str,
     method: Method | None = None,
@@ -43,30 +43,30 @@ def calibrate(
 ) -> Outcome:
     """Codes for every linear in the recipe's format, and in the wider one if it has one."""
     model = StreamedModel(source, device, images=images)
-    return _run(Job.for_recipe(model, recipe, out, method), tokens)
+    return _run(Job.for_recipe(model, spec, out, method), tokens)
 
 
 def refit(
     source: Path,
     tokens: Tensor,
-    recipe: Recipe,
+    spec: QuantSpec,
     plan: dict[str, str],
     out: Path,
     device: str,
     images: Images | None = None,
 ) -> Outcome:
     """Codes for one mixed plan, each linear fitted to the neighbours that it really has."""
-    method = method_for(recipe.method, recipe.scheme(recipe.format), recipe.fold)
+    method = method_for(spec.method, spec.scheme(spec.format), spec.fold)
     model = StreamedModel(source, device, images=images)
-    return _run(Job(model, recipe, method, [plan], out), tokens)
+    return _run(Job(model, spec, method, [plan], out), tokens)
 
 
 @torch.no_grad()
 def _run(job: Job, tokens: Tensor) -> Outcome:
     job.out.mkdir(parents=True, exist_ok=True)
     if ranks().is_first:
-        write_description(job.out, job.recipe, job.plans[0], job.model.inventory.layer_count)
-    if job.recipe.data_free:
+        write_description(job.out, job.spec, job.plans[0], job.model.inventory.layer_count)
+    if job.spec.data_free:
         round_weights(job)
     else:
         _fit_to_text(job, tokens)
@@ -107,8 +107,8 @@ def _fit_to_text(job: Job, tokens: Tensor) -> None:
         if ranks().is_first:
             write_layer(layer_file(job.out, layer.index), fitted)
         del fitted
-    if job.recipe.head:
+    if job.spec.head:
         last = streams.quantized or streams.original
-        head = calibrate_head(job, job.recipe.scheme(job.recipe.head), last, streams.tokens)
+        head = calibrate_head(job, job.spec.scheme(job.spec.head), last, streams.tokens)
         if ranks().is_first:
             write_head(job.out, head)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes, on_device
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.facts import CalibrationFacts
-from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE, e4m3
 from quant_pipeline.formats.pins import HEAD
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import CalibrationFacts
+from quant_pipeline.schema.findings import Finding
 
 # A fold is exact but for rounding the folded tensors back to 16 bits, which moves a layer's
 # output by a few parts in a thousand. A reader left uncompensated moves it by tenths.
@@ -19,7 +19,7 @@ FEW_TOKENS = 32
 
 def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[Finding]]:
     scales: list[Finding] = []
-    coverage = [] if codes.recipe.data_free else list(_check_tokens(codes, facts["tokens"]))
+    coverage = [] if codes.spec.data_free else list(_check_tokens(codes, facts["tokens"]))
     for plan in _candidate_plans(codes):
         fitted: set[str] = set()
         for index in range(codes.layer_count):
@@ -55,18 +55,18 @@ def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[F
 
 def _candidate_plans(codes: Codes) -> list[dict[str, str]]:
     """The plan, and the wider candidate if the search has yet to choose."""
-    recipe = codes.recipe
-    plan = recipe.plan() | codes.plan
-    if recipe.wider in (None, SOURCE) or plan != recipe.plan():
+    spec = codes.spec
+    plan = spec.plan() | codes.plan
+    if spec.wider in (None, SOURCE) or plan != spec.plan():
         return [plan]
-    candidate = dict.fromkeys(plan, SOURCE) | dict.fromkeys(recipe.searched, str(recipe.wider))
+    candidate = dict.fromkeys(plan, SOURCE) | dict.fromkeys(spec.searched, str(spec.wider))
     # A refit that kept every layer narrow holds no wider codes.
     layers = map(codes.with_plan(candidate).layer, range(codes.layer_count))
     return [plan, candidate] if any(layer.weights for layer in layers) else [plan]
 
 
 def _check_tokens(codes: Codes, tokens: dict[str, int]) -> Iterator[Finding]:
-    for name in codes.recipe.linears:
+    for name in codes.spec.linears:
         count = tokens.get(name, 0)
         if experts_name(name) and count < FEW_TOKENS:
             yield rules.EXPERT_COVERAGE.warning(

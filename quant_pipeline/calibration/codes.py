@@ -19,14 +19,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quant_pipeline.checkpoint.files import read_header, read_tensor
+from quant_pipeline.devices.copies import to_device
 from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.rounding import input_transform
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.copies import to_device
-from quant_pipeline.models.layer import Head, Overlay
-from quant_pipeline.models.lazy import LazyTensors, merged
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.runtime.layer import Head, Overlay
+from quant_pipeline.runtime.lazy import LazyTensors, merged
+from quant_pipeline.schema.spec import QuantSpec
 
 FORMAT_VERSION = 1
 DESCRIPTION, HEAD_FILE = "codes.json", "head.safetensors"
@@ -91,7 +91,7 @@ class Codes:
     ) -> None:
         stored = json.loads((folder / DESCRIPTION).read_text())
         self.folder, self.device = folder, torch.device(device)
-        self.recipe = Recipe.from_json(stored["recipe"])
+        self.spec = QuantSpec.from_json(stored["recipe"])
         self.plan: dict[str, str] = stored["plan"] if plan is None else plan
         self.layer_count: int = stored["layer_count"]
 
@@ -117,17 +117,17 @@ class Codes:
         return replace(layer, head=self.head()) if head and index == self.layer_count - 1 else layer
 
     def head(self) -> QuantizedWeight | None:
-        if self.recipe.head is None:
+        if self.spec.head is None:
             return None
         stored = read_header(self.folder / HEAD_FILE)
         found = {part: read_tensor(info) for part, info in stored.items()}
-        return self._weight(self.recipe.head, found)
+        return self._weight(self.spec.head, found)
 
     def _weight(self, format: str, parts: dict[str, Tensor]) -> QuantizedWeight:
-        return QuantizedWeight(self.recipe.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]
+        return QuantizedWeight(self.spec.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]
 
     def overlay(self, index: int, inputs_of: InputsOf = own_inputs, head: bool = True) -> Overlay:
-        return self.layer(index, head).overlay(self.recipe.rotate, self.device, inputs_of)
+        return self.layer(index, head).overlay(self.spec.rotate, self.device, inputs_of)
 
     def facts(self, index: int) -> dict[str, Any]:
         with safe_open(layer_file(self.folder, index), "pt") as file:
@@ -140,19 +140,19 @@ class Codes:
         folder.mkdir(parents=True, exist_ok=True)
         for index in range(self.layer_count):
             link_with_digest(layer_file(self.folder, index), layer_file(folder, index))
-        if self.recipe.head:
+        if self.spec.head:
             link_with_digest(self.folder / HEAD_FILE, folder / HEAD_FILE)
-        write_description(folder, self.recipe, self.plan, self.layer_count)
+        write_description(folder, self.spec, self.plan, self.layer_count)
 
 
 def layer_file(folder: Path, index: int) -> Path:
     return folder / f"layer-{index:05}.safetensors"
 
 
-def write_description(folder: Path, recipe: Recipe, plan: dict[str, str], layers: int) -> None:
+def write_description(folder: Path, spec: QuantSpec, plan: dict[str, str], layers: int) -> None:
     description = {
         "format_version": FORMAT_VERSION,
-        "recipe": recipe.as_json(),
+        "recipe": spec.as_json(),
         "plan": plan,
         "layer_count": layers,
     }

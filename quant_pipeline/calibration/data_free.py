@@ -5,17 +5,17 @@ from collections import defaultdict
 import torch
 
 from quant_pipeline.calibration.codes import FittedLayer, layer_file, write_head, write_layer
-from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import RTN
+from quant_pipeline.calibration.passes.fitting import fit
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.decoding import read_plain
-from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.models.ranks import Ranks, acting_as, ranks
-from quant_pipeline.progress import track
+from quant_pipeline.process.progress import track
+from quant_pipeline.runtime.finite import refuse_unusable_weights
+from quant_pipeline.runtime.ranks import Ranks, acting_as, ranks
 
 
 def round_weights(job: Job) -> None:
@@ -28,11 +28,11 @@ def round_weights(job: Job) -> None:
 
 
 def _round_layers(job: Job, layers: range, is_first: bool) -> None:
-    model, recipe = job.model, job.recipe
+    model, spec = job.model, job.spec
     by_layer: dict[int, list[Linear]] = defaultdict(list)
-    for linear in map(model.inventory.linears.__getitem__, recipe.linears):
+    for linear in map(model.inventory.linears.__getitem__, spec.linears):
         by_layer[linear.layer].append(linear)
-    sources = {model.inventory.linears[name].source for name in recipe.linears}
+    sources = {model.inventory.linears[name].source for name in spec.linears}
     for name in sorted(model.inventory.views.keys() & model.headers.keys() - sources):
         refuse_unusable_weights({name: read_plain(model.headers[name])})
     for index in track(layers, "Rounding") if is_first else layers:
@@ -41,9 +41,9 @@ def _round_layers(job: Job, layers: range, is_first: bool) -> None:
         fitted = round_matrices(job, by_layer[index])
         model.refuse_if_changed()
         write_layer(file, fitted)
-    if recipe.head and is_first:
+    if spec.head and is_first:
         head = model.inventory.head
-        write_head(job.out, _round(job, [head], recipe.scheme(recipe.head), None)[head.name])
+        write_head(job.out, _round(job, [head], spec.scheme(spec.head), None)[head.name])
         model.refuse_if_changed()
 
 
@@ -56,7 +56,7 @@ def round_matrices(job: Job, linears: list[Linear]) -> FittedLayer:
         matrices[linear.fused if is_shared else linear.name].append(linear)
     with acting_as(Ranks()):
         rounded = [
-            _round(job, own, formats[own[0].name], job.recipe.rotate) for own in matrices.values()
+            _round(job, own, formats[own[0].name], job.spec.rotate) for own in matrices.values()
         ]
     facts = {"fold_error": {}, "tokens": {}, "kept_as_released": len(kept)}
     return FittedLayer([*rounded, kept], {}, {}, {}, facts)

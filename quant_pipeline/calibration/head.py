@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.fitting import fit
-from quant_pipeline.calibration.gptq import accumulate_hessian, damped, symmetric_
 from quant_pipeline.calibration.job import Job
-from quant_pipeline.calibration.observer import weighted
+from quant_pipeline.calibration.passes.fitting import fit
+from quant_pipeline.calibration.passes.observer import weighted
+from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, damped, symmetric_
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.layer import HiddenStates
-from quant_pipeline.models.ranks import ranks
+from quant_pipeline.runtime.layer import HiddenStates
+from quant_pipeline.runtime.ranks import ranks
 
 
 def calibrate_head(job: Job, format: Format, states: HiddenStates, tokens: int) -> QuantizedWeight:

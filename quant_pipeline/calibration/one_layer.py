@@ -14,37 +14,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.chunks import Chunk, hessian_chunks, solver_bytes
 from quant_pipeline.calibration.codes import FittedLayer, LayerCodes
-from quant_pipeline.calibration.independent import (
+from quant_pipeline.calibration.folding.tracing import Wiring
+from quant_pipeline.calibration.job import Job
+from quant_pipeline.calibration.passes.chunks import Chunk, hessian_chunks, solver_bytes
+from quant_pipeline.calibration.passes.independent import (
     fit_independently,
     shared_input_amax,
     split_by_format,
 )
-from quant_pipeline.calibration.job import Job
-from quant_pipeline.calibration.observed import ObservedLayer, fold_error, fold_layer
-from quant_pipeline.calibration.observer import CacheRanges, Observer
-from quant_pipeline.calibration.output_fisher import OutputFisher, output_fishers
-from quant_pipeline.calibration.partial_forward import RESULT, ROUTING, Key, PartialForward, nothing
-from quant_pipeline.calibration.sequential import fit_sequentially
-from quant_pipeline.calibration.streams import Streams
-from quant_pipeline.calibration.tracing import Wiring
+from quant_pipeline.calibration.passes.observed import ObservedLayer, fold_error, fold_layer
+from quant_pipeline.calibration.passes.observer import CacheRanges, Observer
+from quant_pipeline.calibration.passes.output_fisher import OutputFisher, output_fishers
+from quant_pipeline.calibration.passes.partial_forward import (
+    RESULT,
+    ROUTING,
+    Key,
+    PartialForward,
+    nothing,
+)
+from quant_pipeline.calibration.passes.sequential import fit_sequentially
+from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.checkpoint.files import DTYPES
+from quant_pipeline.devices.copies import to_host
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.models.copies import to_host
-from quant_pipeline.models.finite import refuse_overflow
-from quant_pipeline.models.layer import HiddenStates, Layer, LayerHook, Overlay
-from quant_pipeline.models.lazy import LazyTensors, merged
-from quant_pipeline.models.memory import has_room
-from quant_pipeline.models.ranks import ranks
+from quant_pipeline.runtime.finite import refuse_overflow
+from quant_pipeline.runtime.layer import HiddenStates, Layer, LayerHook, Overlay
+from quant_pipeline.runtime.lazy import LazyTensors, merged
+from quant_pipeline.runtime.memory import has_room
+from quant_pipeline.runtime.ranks import ranks
 
 
 def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) -> FittedLayer:
-    recipe, method, original = job.recipe, job.method, streams.original
+    spec, method, original = job.spec, job.method, streams.original
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
     _refuse_unreached(layer, wiring, planned)
     kept = [job.released(layer.linears, plan) for plan in job.plans]
@@ -56,7 +62,7 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
     alone = planned - in_order - set.intersection(*map(set, kept))
 
     chunks = hessian_chunks(layer, wiring, alone) if method.compensate else [Chunk(alone, [])]
-    is_one_pass = len(chunks) == 1 and not in_order and not recipe.kv_cache
+    is_one_pass = len(chunks) == 1 and not in_order and not spec.kv_cache
     forwards = _forwards(layer, wiring, streams, in_order, is_one_pass, chunks)
 
     def observe(leaders: list[str], chunk: Chunk) -> Observer:
@@ -73,11 +79,11 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
 
     observer = observe([group[0] for group in wiring.inputs], chunks[0])
     # A refit keeps the folds that its plan was chosen on.
-    folded_for = job.formats(recipe.plan(), planned)
+    folded_for = job.formats(spec.plan(), planned)
     fishers = _fishers(job, layer, wiring, streams)
     rows = {name: w for one in fishers.values() for name, w in one.row_weights().items()}
     observed = fold_layer(
-        layer, wiring, observer.inputs, folded_for, job.method_for, recipe.rotate, rows
+        layer, wiring, observer.inputs, folded_for, job.method_for, spec.rotate, rows
     )
     stored = LazyTensors(
         {name: partial(_as_stored, job, observed, name) for name in observed.folded}
@@ -92,12 +98,10 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
             formats = job.formats(plan, chunk.linears - fitted.keys())
             fitted |= fit_independently(observed, formats, hessians, amax, job.method_for)
         hessians.clear()
-    cache_scales = _cache_scales(layer, stored, original) if recipe.kv_cache else {}
+    cache_scales = _cache_scales(layer, stored, original) if spec.kv_cache else {}
 
     if streams.quantized:
-        so_far = LayerCodes(candidates[0], stored, cache_scales).overlay(
-            recipe.rotate, layer.device
-        )
+        so_far = LayerCodes(candidates[0], stored, cache_scales).overlay(spec.rotate, layer.device)
         candidates[0] |= fit_sequentially(
             observed,
             layer.with_overlay(so_far),
@@ -115,7 +119,7 @@ def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) ->
 
     weights = {f"{name}.weight" for name in planned}
     changed = {name: to_host(stored[name]) for name in stored if name not in weights}
-    may_stay = recipe.wider is not None or SOURCE in job.plans[0].values()
+    may_stay = spec.wider is not None or SOURCE in job.plans[0].values()
     unquantized = {name: to_host(stored[name]) for name in stored if may_stay and name in weights}
     facts = _input_facts(observed, planned) | {"kept_as_released": len(kept[0])}
     if ranks().is_first:
@@ -154,7 +158,7 @@ def _fishers(job: Job, layer: Layer, wiring: Wiring, streams: Streams) -> dict[s
     if not job.method.needs_gradients:
         return {}
     dense = {linear.name: linear for linear in layer.linears if linear.expert is None}
-    formats = job.formats(job.recipe.plan(), dense.keys() & job.plans[0].keys())
+    formats = job.formats(job.spec.plan(), dense.keys() & job.plans[0].keys())
     groups = ([dense[name] for name in group if name in dense] for group in wiring.inputs)
     matrices = [one for group in groups for one in split_by_format(group, formats).values()]
     return output_fishers(layer, matrices, streams.original, streams.gradients.pop(layer.index))
@@ -176,7 +180,7 @@ def _run_original(
 
 def _never_folded(job: Job, layer: Layer, kept: list[dict[str, QuantizedWeight]]) -> set[str]:
     """A refit must fold as the first calibration did, so it goes by the recipe's candidates."""
-    plans = [job.recipe.plan(format) for format in {job.recipe.format, job.recipe.wider}]
+    plans = [job.spec.plan(format) for format in {job.spec.format, job.spec.wider}]
     others = (job.released(layer.linears, plan) for plan in plans if plan not in job.plans)
     return set().union(*kept, *others)
 

@@ -8,8 +8,8 @@ import torch
 
 from quant_pipeline.calibration.codes import InputsOf, LayerCodes
 from quant_pipeline.formats.rounding import static_input_scale
-from quant_pipeline.models.layer import Layer, Overlay
-from quant_pipeline.models.rtn import rtn_overlay
+from quant_pipeline.runtime.layer import Layer, Overlay
+from quant_pipeline.runtime.rtn import rtn_overlay
 
 ORIGINAL, NEAREST = "original", "nearest"
 

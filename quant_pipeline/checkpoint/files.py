@@ -22,9 +22,9 @@ from quant_pipeline.checkpoint.weight_files import (
     listed_weights,
 )
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding
 from quant_pipeline.fs.lfs import refuse_lfs_pointer
-from quant_pipeline.rules import RULES, summarized
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.rules import RULES, summarized
 
 if TYPE_CHECKING:
     from torch import Tensor

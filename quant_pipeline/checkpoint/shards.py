@@ -6,12 +6,12 @@ A source and a checkpoint under `check` get the same findings. Only headers are 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.optional_parts import MTP, OptionalParts
 from quant_pipeline.checkpoint.weight_files import REFETCH, WeightFiles
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 
 REWRITE_INDEX = "Save the model again, or correct the weight_map of its index."
 

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from quant_pipeline.api import check
-from quant_pipeline.checks.checkpoint import status, was_not_run
 from quant_pipeline.cli.output import console, json_lines, print_findings
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.findings import Finding, Served, passed
+from quant_pipeline.inspector.checkpoint import status, was_not_run
+from quant_pipeline.schema.findings import Finding, Served, passed
 
 VERDICTS = {
     "passed": ("Passed", "bold green"),

@@ -10,11 +10,11 @@ from rich.table import Table
 
 from quant_pipeline.cli.output import console
 from quant_pipeline.errors import Refusal
-from quant_pipeline.facts import AnswerFacts, TaskScore, cap_hides_growth
 from quant_pipeline.hub.names import short_name
-from quant_pipeline.report.figures import MEASURES, recovery_text
-from quant_pipeline.request import flag
-from quant_pipeline.stages.comparison import published_entries, stored_entries
+from quant_pipeline.release.comparison import published_entries, stored_entries
+from quant_pipeline.release.report.figures import MEASURES, recovery_text
+from quant_pipeline.schema.facts import AnswerFacts, TaskScore, cap_hides_growth
+from quant_pipeline.schema.request import flag
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import published_name
 

@@ -12,8 +12,8 @@ from typing import Any, cast
 import click
 
 from quant_pipeline.cli.output import console, json_lines, print_findings
-from quant_pipeline.facts import DatasetFacts
-from quant_pipeline.findings import Outcome
+from quant_pipeline.schema.facts import DatasetFacts
+from quant_pipeline.schema.findings import Outcome
 
 
 @click.command("data")

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from quant_pipeline.fs.home import home
-from quant_pipeline.loadtest.launcher import launcher_variable
-from quant_pipeline.vllm_cpu.install import install
+from quant_pipeline.serving.launcher import launcher_variable
+from quant_pipeline.serving.vllm_cpu.install import install
 
 
 @click.group("engine")

@@ -10,7 +10,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.request import Options, flag, parse_formats
+from quant_pipeline.schema.request import Options, flag, parse_formats
 
 DEFAULT_FORMAT = "nvfp4"
 METAVARS = {

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from quant_pipeline.findings import Finding
+from quant_pipeline.schema.findings import Finding
 
 # Markup is off so that model names, paths and generated text stay text.
 console = Console(markup=False, highlight=False, emoji=False)

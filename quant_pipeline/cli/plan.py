@@ -10,15 +10,15 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Table
 
-from quant_pipeline import rules
 from quant_pipeline.cli.options import GroupedCommand, Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
 from quant_pipeline.errors import Refusal
-from quant_pipeline.estimator.machines import GPUS
-from quant_pipeline.report.figures import evidence_text
+from quant_pipeline.preflight.estimator.machines import GPUS
+from quant_pipeline.release.report.figures import evidence_text
+from quant_pipeline.schema import rules
 
 if TYPE_CHECKING:
-    from quant_pipeline.stages.forecast import Forecast
+    from quant_pipeline.cli.forecast import Forecast
 
 
 @click.command("plan", cls=GroupedCommand)
@@ -33,8 +33,8 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
 
     No weights are fetched. MODEL may also be a folder that holds only a config.json.
     """
+    from quant_pipeline.cli.forecast import forecast
     from quant_pipeline.resources.services import local_services
-    from quant_pipeline.stages.forecast import forecast
 
     if invocation.recipe:
         raise Refusal("`plan` takes no --recipe.", "Give it the recipe's model and options.")

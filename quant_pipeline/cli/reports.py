@@ -2,7 +2,7 @@
 
 import click
 
-from quant_pipeline.report.server import base_url, listen
+from quant_pipeline.release.report.server import base_url, listen
 
 
 @click.command("reports")

@@ -3,10 +3,10 @@
 import click
 
 from quant_pipeline.cli.list import print_releases
-from quant_pipeline.delivery.outputs import deliver
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.formats import parse_format
-from quant_pipeline.request import Request
+from quant_pipeline.release.delivery.outputs import deliver
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import Release, published_name, publishing, roll_back
 from quant_pipeline.watch import webhook

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import click
 
-from quant_pipeline import rules
 from quant_pipeline.cli.options import DEFAULT_FORMAT, GroupedCommand, Invocation, run_options
 from quant_pipeline.cli.output import json_lines
 from quant_pipeline.cli.summary import print_summary
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import parse_format
-from quant_pipeline.output_names import refuse_shared_repository
-from quant_pipeline.progress import show_progress
-from quant_pipeline.request import parse_options
-from quant_pipeline.result import Result
+from quant_pipeline.process.progress import show_progress
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.output_names import refuse_shared_repository
+from quant_pipeline.schema.request import parse_options
+from quant_pipeline.schema.result import Result
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +81,9 @@ def _run(invocation: Invocation) -> Iterator[Result]:
 
 
 def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
+    from quant_pipeline.cli.remake import differences, recipe_request
     from quant_pipeline.launch import run_partition
-    from quant_pipeline.stages.recipe_file import read_recipe
-    from quant_pipeline.stages.remake import differences, recipe_request
+    from quant_pipeline.release.recipe_file import read_recipe
     from quant_pipeline.store.artifacts import Store
 
     recipe = read_recipe(path)

@@ -9,11 +9,11 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from quant_pipeline import rules
 from quant_pipeline.cli.output import console, print_findings
-from quant_pipeline.findings import Finding
-from quant_pipeline.report.figures import answers_text, task_rows
-from quant_pipeline.result import Result
+from quant_pipeline.release.report.figures import answers_text, task_rows
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.result import Result
 
 STATUS_STYLES = {"published": "bold green", "failed": "bold red", "refused": "yellow"}
 LOAD_COLUMNS = {

@@ -42,7 +42,7 @@ def command(port: int) -> None:
 def _serve_reports() -> "subprocess.Popen[bytes]":
     """Until this process ends, even by `kill -9`: Dagster inherits the watchdog's pipe."""
     from quant_pipeline.process import watchdog
-    from quant_pipeline.report.server import listen
+    from quant_pipeline.release.report.server import listen
 
     listen().server_close()  # Refuses a port that is taken.
     python = [sys.executable, "-P"]

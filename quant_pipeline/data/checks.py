@@ -5,12 +5,12 @@ from itertools import combinations
 
 import numpy as np
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config, context_length, text_config
 from quant_pipeline.data.documents import DUPLICATE, EMPTY, MEDIA, Tally
 from quant_pipeline.data.parts import Part
 from quant_pipeline.data.templates import TOOL_CALLS, TOOLS, TRACES
-from quant_pipeline.findings import Finding
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 
 MAX_FILLER_SHARE = 0.5
 # Dropping these, or whole messages, changes what the model is calibrated on, so it is a warning.

@@ -9,10 +9,10 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
 from quant_pipeline.data.limits import refuse_too_many_tokens
 from quant_pipeline.data.sources import SELF, Files, open_source
-from quant_pipeline.facts import DatasetFacts
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest, value_digest
-from quant_pipeline.request import Options
+from quant_pipeline.schema.facts import DatasetFacts
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Options
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -94,8 +94,8 @@ def build_dataset(
     from quant_pipeline.data.gathering import gather_parts
     from quant_pipeline.data.parts import Part, part_sizes
     from quant_pipeline.data.tokenizer import Tokenizer
-    from quant_pipeline.models.images import save_images
-    from quant_pipeline.models.unscored import save_unscored
+    from quant_pipeline.runtime.images import save_images
+    from quant_pipeline.runtime.unscored import save_unscored
 
     samples, length = _size(request)
     sizes = part_sizes(samples)

@@ -26,7 +26,7 @@ from quant_pipeline.data.templates import TOOLS, Rendered, Unrenderable
 from quant_pipeline.data.token_ids import TokenIds
 
 if TYPE_CHECKING:
-    from quant_pipeline.models.images import Illustrated
+    from quant_pipeline.runtime.images import Illustrated
 
 ROWS_FOR_COLUMN_CHOICE = 8
 # Skipping an empty or duplicate row loses no data, so these two reasons give no warning.

@@ -16,7 +16,7 @@ from quant_pipeline.data.rows import normalize_name
 from quant_pipeline.data.sources import SELF, open_source
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 # Generate at most this many times the sequences needed, in case the model repeats itself.
 MAX_GENERATION_FACTOR = 3

@@ -22,11 +22,11 @@ from quant_pipeline.devices.attempts import batch_size
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.models.arithmetic import is_emulated, linear
-from quant_pipeline.models.finite import refuse_unusable_weights
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.models.source import load_whole
-from quant_pipeline.progress import track
+from quant_pipeline.process.progress import track
+from quant_pipeline.runtime.arithmetic import is_emulated, linear
+from quant_pipeline.runtime.finite import refuse_unusable_weights
 
 SEED = 0
 TOP_K = 50

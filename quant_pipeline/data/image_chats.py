@@ -20,8 +20,8 @@ from quant_pipeline.data.prefixes import MIN_CHAT_PREFIX, opening_context
 from quant_pipeline.data.rows import Row
 from quant_pipeline.data.templates import as_template_reads, template_variables
 from quant_pipeline.data.tokenizer import Tokenizer
-from quant_pipeline.models.images import REDUCTIONS, Illustrated, Processor, open_image
-from quant_pipeline.models.unscored import Span
+from quant_pipeline.runtime.images import REDUCTIONS, Illustrated, Processor, open_image
+from quant_pipeline.runtime.unscored import Span
 
 # The largest share of a sequence that one chat's images may take. The rest is text to score.
 IMAGE_SHARE = 0.75

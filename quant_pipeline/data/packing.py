@@ -13,8 +13,8 @@ from quant_pipeline.data.prefixes import Prefixes, is_incidental, opening_contex
 from quant_pipeline.data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from quant_pipeline.models.images import Illustrated
-    from quant_pipeline.models.unscored import Span
+    from quant_pipeline.runtime.images import Illustrated
+    from quant_pipeline.runtime.unscored import Span
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from quant_pipeline.data.packing import Bundle
 
 if TYPE_CHECKING:
-    from quant_pipeline.models.unscored import Span
+    from quant_pipeline.runtime.unscored import Span
 
 T = TypeVar("T")
 MAX_SCORING_SEQUENCES = 16

@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from quant_pipeline.context import set_to
 from quant_pipeline.devices.faults import describe, is_out_of_memory
 from quant_pipeline.errors import Unavailable
+from quant_pipeline.process.context import set_to
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from typing import Any
 import pynvml
 from filelock import FileLock, Timeout
 
-from quant_pipeline.device_names import parse_devices
 from quant_pipeline.devices.attempts import release_cached_memory
 from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.schema.device_names import parse_devices
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from quant_pipeline.engines.engine import CONTRACTS, ignores_rotation, parse_eng
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.pins import Pin
-from quant_pipeline.request import Request, flag
+from quant_pipeline.schema.request import Request, flag
 
 T = TypeVar("T")
 Change = dict[str, Any]

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config, text_config
 from quant_pipeline.engines.architectures import architecture
 from quant_pipeline.engines.contract import Contract, Serves
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.findings import Finding
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 
 LOAD_TEST_IT = "Load-test it on your release before you rely on it."
 # Loaders skip rotary buffers and cache scales. Prediction layers have a loader of their own.

@@ -8,7 +8,7 @@ from quant_pipeline.engines import sglang, transformers, trtllm, vllm
 from quant_pipeline.engines.contract import Contract
 from quant_pipeline.engines.server import Server
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 # A new engine is a file with a CONTRACT and a SERVER, and its name here.
 _ENGINES = (transformers, trtllm, vllm, sglang)

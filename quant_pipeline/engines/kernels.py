@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from quant_pipeline import rules
 from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.engines.serving import is_weight_only
-from quant_pipeline.findings import Finding
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.scheme import NVFP4, Quantizer
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 
 # The compute capabilities whose tensor cores first multiply FP8, and FP4 or MX blocks.
 ADA, BLACKWELL = 8.9, 10.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quant_pipeline.checkpoint.config import Config
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 # Posts JSON to a path of the running server, and returns the reply.
 Post = Callable[[str, dict[str, Any]], Any]

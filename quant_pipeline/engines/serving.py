@@ -17,7 +17,7 @@ from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.engines.mix import Mix
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import Scheme
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 
 
 def anywhere(formats: Iterable[str], config: Config) -> Mix:

@@ -35,7 +35,7 @@ from quant_pipeline.formats.scheme import (
     WEIGHTS,
     Scheme,
 )
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 CONFIG = "SGLang 1.0.1, srt/configs/model_config.py"
 LAYERS = "SGLang 1.0.1, srt/layers/quantization/"

@@ -28,7 +28,7 @@ from quant_pipeline.formats.scheme import (
     MXFP8,
     NVFP4,
 )
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
 EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"

@@ -44,7 +44,7 @@ from quant_pipeline.formats.scheme import (
     W4A8_MXFP4,
     Scheme,
 )
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
 LINEAR = "TensorRT-LLM 00bbf71e, _torch/modules/linear.py"

@@ -39,7 +39,7 @@ from quant_pipeline.formats.scheme import (
     WEIGHTS,
     Scheme,
 )
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"

@@ -7,29 +7,29 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes, dequantized
 from quant_pipeline.checkpoint.files import read_tensor
-from quant_pipeline.checks.numbers.reader import DecodedLinear, read_linear
-from quant_pipeline.checks.numbers.simulation import (
+from quant_pipeline.engines.contract import scheme_in, with_other_inputs
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.rounding import floor_power_of_two
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.inspector.numbers.reader import DecodedLinear, read_linear
+from quant_pipeline.inspector.numbers.simulation import (
     hidden_states,
     layer_overlay,
     probe_tokens,
     token_error,
 )
-from quant_pipeline.checks.stored import StoredCheckpoint, decoder_layer
-from quant_pipeline.engines.contract import scheme_in, with_other_inputs
-from quant_pipeline.findings import Finding
-from quant_pipeline.formats import Format
-from quant_pipeline.formats.rounding import floor_power_of_two
-from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.models.decoding import read_plain
-from quant_pipeline.models.driver import each_layer, run_model
-from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.layer import HiddenStates, Layer, Overlay
-from quant_pipeline.models.lazy import LazyTensors, merged
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.driver import each_layer, run_model
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.layer import HiddenStates, Layer, Overlay
+from quant_pipeline.runtime.lazy import LazyTensors, merged
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 
 PROBE_LENGTH = 32
 # Export never rounds, so both runs do the same arithmetic. These allow only for kernels that
@@ -68,7 +68,7 @@ def compare_with_plan(
     def overlays(index: int) -> Overlay:
         planned = read_codes(index)
         weights = {f"{n}.weight": partial(compared, n, w) for n, w in planned.weights.items()}
-        overlay = planned.overlay(codes.recipe.rotate, model.device)
+        overlay = planned.overlay(codes.spec.rotate, model.device)
         return replace(overlay, tensors=merged(planned.tensors, LazyTensors(weights)))
 
     for fitted in each_layer(model, "Checking the files", overlays):

@@ -19,6 +19,7 @@ from quant_pipeline.checkpoint.encoded import plain_headers, without_quantizatio
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers
 from quant_pipeline.checkpoint.tied_head import own_head
 from quant_pipeline.checkpoint.weight_files import WEIGHTS_KEY
+from quant_pipeline.devices.copies import to_host
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.engines.engine import Engine, parse_engine
 from quant_pipeline.engines.serving import required_placeholders
@@ -32,16 +33,15 @@ from quant_pipeline.export.small_files import (
     with_dtype,
     write_json,
 )
-from quant_pipeline.facts import ExportFacts
-from quant_pipeline.findings import Outcome
-from quant_pipeline.models.copies import to_host
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.models.parameter_views import EXPERT_PARTS
 from quant_pipeline.models.skeleton import model_class
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
-from quant_pipeline.progress import track
-from quant_pipeline.request import Request
+from quant_pipeline.process.progress import track
+from quant_pipeline.schema.facts import ExportFacts
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
 
 # A layout's module is imported only when an engine needs it. Each has `default_dtype`,
 # `write_config`, and `linear_tensors` and `cache_tensors`, which name tensors within their module.
@@ -63,7 +63,7 @@ def export(
     inventory = take_inventory(source)
     extra = modelopt_extra_bits(inventory, fitted.plan) if MODELOPT in layouts.values() else 0
     facts: ExportFacts = {
-        "bits": plan_bits(inventory, fitted.recipe, fitted.plan) + extra,
+        "bits": plan_bits(inventory, fitted.spec, fitted.plan) + extra,
         "bytes": max(map(_weight_bytes, readers)),
         "source_bytes": _weight_bytes(source),
         "layouts": layouts,
@@ -77,7 +77,7 @@ def write_checkpoint(
     layout = importlib.import_module(LAYOUTS[layout_name])
     config, remaining = without_quantization(read_config(source)), plain_headers(source)
     config.pop(WEIGHTS_KEY, None)  # Ours have the usual names.
-    formats = codes.recipe.schemes(codes.plan)
+    formats = codes.spec.schemes(codes.plan)
     matrices = [
         name.removesuffix(".weight")
         for name, info in sorted(remaining.items())
@@ -92,7 +92,7 @@ def write_checkpoint(
         if parent.endswith(".experts") and len(remaining[name].shape) == 3
         for part in EXPERT_PARTS.get(leaf, (leaf,))
     ]
-    contents = Contents(config, inventory, codes.recipe, formats, matrices, engines, layout_name)
+    contents = Contents(config, inventory, codes.spec, formats, matrices, engines, layout_name)
     placeholders = [name for engine in engines for name in required_placeholders(engine, config)]
 
     # An interrupted export's shards must not be taken for this one's.

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from quant_pipeline import rules
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.config import declared_dtype
 from quant_pipeline.checkpoint.encoded import plain_headers
-from quant_pipeline.checks.files.all_rules import check_files, compare_files, is_decodable
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.export.against_plan import compare_with_plan
-from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.request import Request
+from quant_pipeline.inspector.files.all_rules import check_files, compare_files, is_decodable
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.request import Request
 
 # The check that each rule's findings count against. All others are of the contract.
 _CHECK_OF_RULE = {
@@ -70,9 +70,7 @@ def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[
 
 def _check_formats(checkpoint: StoredCheckpoint, codes: Codes, head: str) -> Iterator[Finding]:
     stored = {name: scheme for name, (_, scheme) in checkpoint.known.items()}
-    formats = codes.recipe.schemes(
-        codes.plan | ({head: codes.recipe.head} if codes.recipe.head else {})
-    )
+    formats = codes.spec.schemes(codes.plan | ({head: codes.spec.head} if codes.spec.head else {}))
     for name in formats | stored:
         planned, found = formats.get(name), stored.get(name)
         if not (

@@ -61,7 +61,7 @@ def linear_tensors(
         else:
             tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
     # vLLM computes the rotation itself, yet with weight tracking on it demands the matrix.
-    size = contents.recipe.rotate if name in contents.formats else None
+    size = contents.spec.rotate if name in contents.formats else None
     if size and any(engine.name == "vllm" for engine in contents.engines):
         tensors[f"{ROTATION}_input.weight"] = deterministic_hadamard_matrix(size, torch.bfloat16)
     return tensors
@@ -103,7 +103,7 @@ def write_config(contents: Contents, folder: Path) -> None:
             *map(tower_pattern, contents.towers),
             *layer_patterns(contents, contents.unquantized),
         ],
-        kv_cache_scheme=cache_scheme if contents.recipe.kv_cache else None,
+        kv_cache_scheme=cache_scheme if contents.spec.kv_cache else None,
         quantization_status=QuantizationStatus.COMPRESSED,
     )
     ModelCompressor(quantization, _rotation(contents)).update_config(str(folder))
@@ -135,12 +135,12 @@ def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:
 
 
 def _rotation(contents: Contents) -> TransformConfig | None:
-    if contents.recipe.rotate is None:
+    if contents.spec.rotate is None:
         return None
     targets = layer_patterns(contents, contents.formats)
     steps = [
         TransformArgs(targets=targets, location="input"),
         TransformArgs(targets=targets, location="weight_input", inverse=True),
     ]
-    scheme = TransformScheme(type="hadamard", head_dim=contents.recipe.rotate, apply=steps)
+    scheme = TransformScheme(type="hadamard", head_dim=contents.spec.rotate, apply=steps)
     return TransformConfig(config_groups={ROTATION: scheme})

@@ -9,14 +9,14 @@ from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import supports
 from quant_pipeline.formats import Format
 from quant_pipeline.models.inventory import Inventory, Linear
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.schema.spec import QuantSpec
 
 
 @dataclass(frozen=True)
 class Contents:
     config: Config
     inventory: Inventory
-    recipe: Recipe
+    spec: QuantSpec
     # The quantized linears.
     formats: dict[str, Format]
     # Every other matrix in the source's files, without `.weight`.
@@ -27,7 +27,7 @@ class Contents:
 
     @property
     def head(self) -> Format | None:
-        return self.recipe.scheme(self.recipe.head) if self.recipe.head else None
+        return self.spec.scheme(self.spec.head) if self.spec.head else None
 
     @cached_property
     def schemes(self) -> set[Format]:

@@ -83,7 +83,7 @@ def write_config(contents: Contents, folder: Path) -> None:
             layers[f"{name}.quantization"] = format.modelopt
             layers[f"{name}.awq_block_size"] = format.weights.block[1] or 0
     quantization = process_layer_quant_config(layers) | {
-        "kv_cache_quant_algo": "FP8" if contents.recipe.kv_cache else None,
+        "kv_cache_quant_algo": "FP8" if contents.spec.kv_cache else None,
         "exclude_modules": _exclusions(contents),
     }
     producer = {"name": "modelopt", "version": modelopt.__version__}

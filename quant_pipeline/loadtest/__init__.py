@@ -1,6 +1,6 @@
 """The load test: open the export in the engines that will serve it, and measure what they say."""
 
-from quant_pipeline.findings import Outcome, passed
+from quant_pipeline.schema.findings import Outcome, passed
 
 
 def may_pass_again(outcome: Outcome) -> bool:

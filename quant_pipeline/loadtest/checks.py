@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from quant_pipeline import rules
-from quant_pipeline.findings import Finding
 from quant_pipeline.formats import Format
 from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT, Agreement, Distance
-from quant_pipeline.loadtest.load_client import LoadFigures
-from quant_pipeline.loadtest.logs import READ_THE_LOG
-from quant_pipeline.request import Request
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.request import Request
+from quant_pipeline.serving.load_client import LoadFigures
+from quant_pipeline.serving.logs import READ_THE_LOG
 
 # By the bits of an element. These catch only wrecks; nearest rounding sets the real bar.
 KL_LIMITS = {8: 0.15, 4: 1.5}

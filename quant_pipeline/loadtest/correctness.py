@@ -15,11 +15,11 @@ from quant_pipeline.loadtest.agreement import (
     Measure,
     mean_at_most,
 )
+from quant_pipeline.loadtest.inputs import TrialSetup
 from quant_pipeline.loadtest.simulation import Simulated
-from quant_pipeline.loadtest.trial_setup import TrialSetup
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.layer import Overlays
-from quant_pipeline.models.reference import Reference
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.layer import Overlays
+from quant_pipeline.runtime.reference import Reference
 
 SCORED_PROMPTS = 8
 SCORED_LENGTH = 256

@@ -12,17 +12,17 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes, InputsOf, LayerCodes, own_inputs
 from quant_pipeline.calibration.variants import NEAREST, ORIGINAL, variants
 from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.devices.copies import to_host
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.scheme import Quantizer
-from quant_pipeline.models.copies import to_host
-from quant_pipeline.models.driver import each_layer, gather_hidden
-from quant_pipeline.models.images import load_images
-from quant_pipeline.models.layer import Batch, HiddenStates
-from quant_pipeline.models.ranks import ranks
-from quant_pipeline.models.routing import Choices, changed_share
-from quant_pipeline.models.rtn import rtn_head
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.driver import each_layer, gather_hidden
+from quant_pipeline.runtime.images import load_images
+from quant_pipeline.runtime.layer import Batch, HiddenStates
+from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.routing import Choices, changed_share
+from quant_pipeline.runtime.rtn import rtn_head
+from quant_pipeline.runtime.streaming import StreamedModel
 
 FILE = "original.safetensors"
 # A layout that rounds inputs otherwise than the plan goes by its own name.
@@ -87,7 +87,7 @@ def run_held_out(
     for layer in each_layer(model, "Scoring"):
         own, peaks = fitted.layer(layer.index, head=False), fitted.facts(layer.index)
         for name, variant in variants(
-            layer, own, peaks.get("input_peak", {}), fitted.recipe.rotate, names, plans
+            layer, own, peaks.get("input_peak", {}), fitted.spec.rotate, names, plans
         ):
             states[name] = variant.run(states[name], routers.get(name))
             if name in traces and ranks().is_first:

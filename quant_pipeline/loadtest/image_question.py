@@ -4,12 +4,12 @@ import base64
 import io
 from pathlib import Path
 
-from quant_pipeline import rules
-from quant_pipeline.findings import Outcome
-from quant_pipeline.loadtest.runner import RunningServer
-from quant_pipeline.loadtest.server import ServerUnderTest
-from quant_pipeline.loadtest.trial_setup import TrialSetup
-from quant_pipeline.models.images import QUESTION, open_image
+from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.runtime.images import QUESTION, open_image
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.serving.runner import RunningServer
+from quant_pipeline.serving.server import ServerUnderTest
 
 LONGEST_SIDE = 448
 ANSWER_TOKENS = 32

@@ -11,24 +11,28 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline import rules
-from quant_pipeline.checks.numbers.deep import PROBE_LENGTH
-from quant_pipeline.checks.numbers.simulation import (
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.errors import Refusal
+from quant_pipeline.fs.home import log_folder
+from quant_pipeline.inspector.numbers.deep import PROBE_LENGTH
+from quant_pipeline.inspector.numbers.simulation import (
     as_unquantized,
     layer_overlay,
     probe_tokens,
     read_layer,
 )
-from quant_pipeline.checks.stored import StoredCheckpoint
-from quant_pipeline.engines.engine import Engine
-from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding, Served, passed
-from quant_pipeline.fs.home import log_folder
+from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.loadtest.checks import check_distance, check_own_deviation
 from quant_pipeline.loadtest.correctness import distance_from
-from quant_pipeline.loadtest.launch import emulation_obstacle, how_to_run, refuse_other_version
-from quant_pipeline.loadtest.launcher import configured_launchers, find_installation
-from quant_pipeline.loadtest.logs import (
+from quant_pipeline.loadtest.simulation import simulate
+from quant_pipeline.runtime.layer import Overlay
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding, Served, passed
+from quant_pipeline.schema.request import Options
+from quant_pipeline.serving.launch import emulation_obstacle, how_to_run, refuse_other_version
+from quant_pipeline.serving.launcher import configured_launchers, find_installation
+from quant_pipeline.serving.logs import (
     READ_THE_LOG,
     EngineFailure,
     emulation_gap,
@@ -36,11 +40,7 @@ from quant_pipeline.loadtest.logs import (
     find_misreadings,
     read_log,
 )
-from quant_pipeline.loadtest.server import ServerUnderTest
-from quant_pipeline.loadtest.simulation import simulate
-from quant_pipeline.models.layer import Overlay
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.request import Options
+from quant_pipeline.serving.server import ServerUnderTest
 
 # By the type of a stored element.
 WEIGHTS_IN_ONE = {"U8": 2, "I32": 8}

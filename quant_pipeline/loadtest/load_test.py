@@ -11,24 +11,24 @@ from quant_pipeline.calibration.variants import NEAREST, ORIGINAL
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.engines.engine import SERVERS, parse_engine
-from quant_pipeline.facts import EngineFacts, LoadTestFacts
-from quant_pipeline.findings import Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
-from quant_pipeline.loadtest.embedded.fresh_process import warm_up
-from quant_pipeline.loadtest.embedded.trial import try_embedded
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
-from quant_pipeline.loadtest.launch import runners_for
-from quant_pipeline.loadtest.launcher import Launchers, find_installation
+from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.on_server import try_server
+from quant_pipeline.loadtest.on_transformers import try_embedded
 from quant_pipeline.loadtest.scoring import score
-from quant_pipeline.loadtest.server_trial import try_server
-from quant_pipeline.loadtest.trial_setup import TrialSetup
 from quant_pipeline.loadtest.verdict import give_verdict, join
-from quant_pipeline.models.images import load_images
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.models.unscored import load_unscored
-from quant_pipeline.request import Request
+from quant_pipeline.process.fork_server import warm_up
+from quant_pipeline.runtime.images import load_images
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.runtime.unscored import load_unscored
+from quant_pipeline.schema.facts import EngineFacts, LoadTestFacts
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.serving.launch import runners_for
+from quant_pipeline.serving.launcher import Launchers, find_installation
 
 
 def load_test(
@@ -98,7 +98,7 @@ def load_test(
         "engines": {name: cast(EngineFacts, one.facts) for name, one in verdicts.items()},
     }
     narrowest = min(
-        map(FORMATS.__getitem__, sorted(plan.recipe.formats)), key=lambda one: one.weights.bits
+        map(FORMATS.__getitem__, sorted(plan.spec.formats)), key=lambda one: one.weights.bits
     )
     judged = (
         check_quality(request, narrowest, quality.kl, scores.nearest.kl) if scores.nearest else []

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.loadtest.agreement import Agreement
-from quant_pipeline.models.evaluation import Quality, measure_tokens, summarize
-from quant_pipeline.models.layer import HiddenStates
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.evaluation import Quality, measure_tokens, summarize
+from quant_pipeline.runtime.layer import HiddenStates
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
 
 
 @dataclass(frozen=True)

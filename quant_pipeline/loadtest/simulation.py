@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quant_pipeline.models.driver import each_layer
-from quant_pipeline.models.layer import FusedLinears, HiddenStates, LayerHook, Overlays, Transform
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.driver import each_layer
+from quant_pipeline.runtime.layer import FusedLinears, HiddenStates, LayerHook, Overlays, Transform
+from quant_pipeline.runtime.streaming import StreamedModel
 
 # bfloat16's last bit, at most. Engines serve float32 models in 16 bits too.
 LAST_BIT = 2.0**-7

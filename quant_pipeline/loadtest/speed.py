@@ -3,18 +3,18 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from quant_pipeline import rules
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.findings import Outcome
 from quant_pipeline.loadtest.checks import NOT_TIMED, check_load
 from quant_pipeline.loadtest.correctness import prompt_texts
-from quant_pipeline.loadtest.load_client import LoadFigures, measure_load
-from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, logged_errors, read_log
-from quant_pipeline.loadtest.runner import RunningServer
-from quant_pipeline.loadtest.server import ServerUnderTest
-from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.loadtest.inputs import TrialSetup
 from quant_pipeline.loadtest.verdict import join
-from quant_pipeline.progress import track
+from quant_pipeline.process.progress import track
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.serving.load_client import LoadFigures, measure_load
+from quant_pipeline.serving.logs import EngineFailure, explain_failure, logged_errors, read_log
+from quant_pipeline.serving.runner import RunningServer
+from quant_pipeline.serving.server import ServerUnderTest
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """An engine's verdict says how it was reached: `ran`, `emulated`, `contract` or `failed`."""
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.doubts import stray_doubts, stray_tensors, unread_rules
 from quant_pipeline.engines.engine import Engine, ignores_rotation
 from quant_pipeline.engines.serving import required_placeholders
-from quant_pipeline.facts import EngineFacts, Evidence
-from quant_pipeline.findings import Finding, Outcome, passed
-from quant_pipeline.loadtest.launch import how_to_run, other_release_ran, serve_command
-from quant_pipeline.loadtest.trial_setup import TrialSetup
-from quant_pipeline.steps import LOAD_TEST
+from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import EngineFacts, Evidence
+from quant_pipeline.schema.findings import Finding, Outcome, passed
+from quant_pipeline.schema.steps import LOAD_TEST
+from quant_pipeline.serving.launch import how_to_run, other_release_ran, serve_command
 
 
 def join(outcomes: list[Outcome]) -> Outcome:
@@ -71,7 +71,7 @@ def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
     facts = _no_run(engine) | {"how_to_run": fix}
     checks = {}
     config = read_config(setup.source)
-    doubts = list(unread_rules(engine, config, setup.codes.recipe.linears))
+    doubts = list(unread_rules(engine, config, setup.codes.spec.linears))
     doubts += stray_doubts(engine, stray_tensors(config, setup.model.inventory.unloaded))
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."

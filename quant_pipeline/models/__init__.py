@@ -1,1 +1,1 @@
-"""Reading and running a model, one decoder layer at a time."""
+"""A model's structure, and the reading of its source weights."""

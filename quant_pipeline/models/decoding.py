@@ -8,10 +8,10 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.encoded import GIVE_ORIGINAL, EncodedInfo, one_expert
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo, read_tensor
+from quant_pipeline.devices.copies import to_device
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import e4m3
 from quant_pipeline.formats.scheme import E2M1, E4M3, INT4, Element
-from quant_pipeline.models.copies import to_device
 
 FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import plain_shapes
 from quant_pipeline.checkpoint.files import read_config, shard_findings
 from quant_pipeline.checkpoint.optional_parts import OptionalParts
 from quant_pipeline.checkpoint.shards import refuse_errors, unnamed_class
-from quant_pipeline.findings import Finding
 from quant_pipeline.models.parameter_views import ParameterView, Placement
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 
 # Each tensor's shape after dequantization, or None if that is unknown.
 Shapes = Mapping[str, tuple[int, ...] | None]

@@ -15,8 +15,8 @@ from transformers import core_model_loading
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import without_quantization
 from quant_pipeline.checkpoint.files import read_config, weights_dtype
-from quant_pipeline.context import set_to
 from quant_pipeline.errors import Refusal
+from quant_pipeline.process.context import set_to
 
 _trusted = ContextVar("trust_remote_code", default=False)
 

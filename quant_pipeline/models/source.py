@@ -12,8 +12,8 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.encoded import EncodedInfo, one_expert, plain_headers, released_as
 from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, folder_weights, read_headers
+from quant_pipeline.devices.copies import to_device
 from quant_pipeline.errors import Refusal, SourceChanged
-from quant_pipeline.models.copies import to_device
 from quant_pipeline.models.decoding import PrequantizedWeight, read_plain, read_prequantized
 from quant_pipeline.models.inventory import Linear, take_inventory
 from quant_pipeline.models.parameter_views import Conversion

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.pins import ENDS, HEAD, ROLES, Pin
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.token_mixers import without_numbers
 from quant_pipeline.planning.patterns import Named, advice_for, unmatched_patterns
-from quant_pipeline.request import Request
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.request import Request
 
 RULE = rules.LAYERS_QUANTIZED
 

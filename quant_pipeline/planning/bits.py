@@ -10,7 +10,7 @@ from quant_pipeline.engines.trtllm import needs_pre_quant_scale
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE, Format
 from quant_pipeline.formats.scheme import SCALE_BITS
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.schema.spec import QuantSpec
 
 if TYPE_CHECKING:
     from quant_pipeline.models.inventory import Inventory, Linear
@@ -21,16 +21,16 @@ SCALAR_BITS = 32
 SHAPE_BITS = 128
 
 
-def stored_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
+def stored_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_name: str) -> int:
     """One linear layer's codes and scales."""
-    bits = matrix_bits(inventory, recipe, linear, format_name)
+    bits = matrix_bits(inventory, spec, linear, format_name)
     if format_name == SOURCE:
         return bits
     format = FORMATS[format_name]
     return bits + SCALAR_BITS * (format.weights.global_scale + format.has_input_scale)
 
 
-def layout_extras(inventory: Inventory, recipe: Recipe, integers_only: bool = False) -> int:
+def layout_extras(inventory: Inventory, spec: QuantSpec, integers_only: bool = False) -> int:
     """The most that either layout adds to a plan's codes and scales. A budget reserves it."""
 
     def extra(linear: Linear, format: Format) -> int:
@@ -40,7 +40,7 @@ def layout_extras(inventory: Inventory, recipe: Recipe, integers_only: bool = Fa
         # compressed-tensors records each int4 shape. ModelOpt scales some layers' inputs.
         return _input_scale_bits(linear, format) or SHAPE_BITS
 
-    plan = recipe.plan()
+    plan = spec.plan()
     return sum(extra(inventory.linears[name], FORMATS[plan[name]]) for name in plan)
 
 
@@ -55,12 +55,12 @@ def _input_scale_bits(linear: Linear, format: Format) -> int:
     return HALF_PRECISION_BITS * linear.columns * needs_pre_quant_scale(linear.name, format)
 
 
-def matrix_bits(inventory: Inventory, recipe: Recipe, linear: Linear, format_name: str) -> int:
+def matrix_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_name: str) -> int:
     """Codes and block scales."""
     weights = linear.rows * linear.columns
     if format_name == SOURCE:
         return weights * inventory.dtype.itemsize * 8
-    quantizer = recipe.scheme(format_name).weights
+    quantizer = spec.scheme(format_name).weights
     scales = math.prod(quantizer.scale_grid(linear.rows, linear.columns))
     return weights * quantizer.element.bits + scales * SCALE_BITS[quantizer.scale_type]
 
@@ -74,19 +74,19 @@ def counted_weights(inventory: Inventory) -> int:
     return sum(linear.rows * linear.columns for linear in counted_linears(inventory))
 
 
-def total_bits(inventory: Inventory, recipe: Recipe, plan: Mapping[str, str]) -> int:
+def total_bits(inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str]) -> int:
     return sum(
-        stored_bits(inventory, recipe, linear, plan.get(linear.name, SOURCE))
+        stored_bits(inventory, spec, linear, plan.get(linear.name, SOURCE))
         for linear in counted_linears(inventory)
     )
 
 
-def plan_bits(inventory: Inventory, recipe: Recipe, plan: Mapping[str, str]) -> float:
+def plan_bits(inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str]) -> float:
     """Mean bits a weight."""
-    return total_bits(inventory, recipe, plan) / counted_weights(inventory)
+    return total_bits(inventory, spec, plan) / counted_weights(inventory)
 
 
-def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
+def bit_range(inventory: Inventory, spec: QuantSpec) -> tuple[float, float]:
     """Mean bits with no group widened, and with all of them.
 
     A tensor's scalars are left out here, so that 4.5 bits can be asked of nvfp4. int4's extras
@@ -94,15 +94,15 @@ def bit_range(inventory: Inventory, recipe: Recipe) -> tuple[float, float]:
     """
 
     def mean(format: str) -> float:
-        plan = recipe.plan(format)
+        plan = spec.plan(format)
         return sum(
-            matrix_bits(inventory, recipe, linear, plan.get(linear.name, SOURCE))
+            matrix_bits(inventory, spec, linear, plan.get(linear.name, SOURCE))
             for linear in counted_linears(inventory)
         ) / counted_weights(inventory)
 
-    extras = layout_extras(inventory, recipe, integers_only=True)
-    low = mean(recipe.format) + extras / counted_weights(inventory)
-    return low, max(low, mean(recipe.wider or recipe.format))
+    extras = layout_extras(inventory, spec, integers_only=True)
+    low = mean(spec.format) + extras / counted_weights(inventory)
+    return low, max(low, mean(spec.wider or spec.format))
 
 
 def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
@@ -117,11 +117,11 @@ def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
         _refuse_outside(bits, format.weights.bits, high, format_name)
 
 
-def refuse_budget_out_of_range(inventory: Inventory, recipe: Recipe, bits: float | None) -> None:
+def refuse_budget_out_of_range(inventory: Inventory, spec: QuantSpec, bits: float | None) -> None:
     """The same for one model, whose exclusions, group size and engines move the range."""
-    low, high = bit_range(inventory, recipe)
-    pins = ", with the layers that --layer pins" if recipe.pinned else ""
-    _refuse_outside(bits, low, high, f"{recipe.format} on this model{pins}")
+    low, high = bit_range(inventory, spec)
+    pins = ", with the layers that --layer pins" if spec.pinned else ""
+    _refuse_outside(bits, low, high, f"{spec.format} on this model{pins}")
 
 
 def _refuse_outside(bits: float | None, low: float, high: float, subject: str) -> None:

@@ -4,15 +4,15 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from quant_pipeline import rules
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding
 from quant_pipeline.models.inventory import Inventory
 from quant_pipeline.models.skeleton import decoder_layers
 from quant_pipeline.models.token_mixers import without_numbers
 from quant_pipeline.planning.bits import matrix_bits
-from quant_pipeline.planning.estimates import Dimensions
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.dimensions import Dimensions
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.spec import QuantSpec
 
 # Shares of the decoder's weights. Convolution kernels and the like are well below the first.
 NOTABLE_SHARE = 0.02
@@ -20,15 +20,15 @@ MOST_UNREACHABLE = 0.25
 
 
 def describe_layers(
-    inventory: Inventory, recipe: Recipe, left: dict[str, str]
+    inventory: Inventory, spec: QuantSpec, left: dict[str, str]
 ) -> list[dict[str, Any]]:
     """One row for each kind of linear and its fate.
 
     `left` is None for those to be quantized, and `pinned` for those that take the recipe's format.
     """
-    pinned, linears = dict(recipe.pinned), [*inventory.linears.values()]
-    if recipe.head:
-        pinned[inventory.head.name] = recipe.head
+    pinned, linears = dict(spec.pinned), [*inventory.linears.values()]
+    if spec.head:
+        pinned[inventory.head.name] = spec.head
         linears.append(inventory.head)
     layers = defaultdict(list)
     for one in linears:
@@ -47,19 +47,19 @@ def describe_layers(
     ]
 
 
-def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
+def measure(skeleton: Any, inventory: Inventory, spec: QuantSpec) -> Dimensions:
     _, layers = decoder_layers(skeleton)
-    chosen = [inventory.linears[name] for name in recipe.linears]
+    chosen = [inventory.linears[name] for name in spec.linears]
     # The members of a fused group read one input, and so have one Hessian.
     inputs = {linear.fused: linear for linear in chosen}.values()
     hessians: Counter[int] = Counter()
     for linear in inputs:
         hessians[linear.layer] += linear.columns**2
-    head, plan = inventory.head, recipe.plan()
-    head_bytes = matrix_bits(inventory, recipe, head, recipe.head) // 8 if recipe.head else 0
-    if recipe.head and head.source == head.weight:  # A tied head gains a copy, and loses nothing.
+    head, plan = inventory.head, spec.plan()
+    head_bytes = matrix_bits(inventory, spec, head, spec.head) // 8 if spec.head else 0
+    if spec.head and head.source == head.weight:  # A tied head gains a copy, and loses nothing.
         head_bytes -= head.rows * head.columns * inventory.dtype.itemsize
-    solved = [*chosen, head] if recipe.head else chosen
+    solved = [*chosen, head] if spec.head else chosen
     return Dimensions(
         layers=len(layers),
         hidden=skeleton.get_input_embeddings().weight.shape[1],
@@ -72,7 +72,7 @@ def measure(skeleton: Any, inventory: Inventory, recipe: Recipe) -> Dimensions:
         quantized=sum(one.rows * one.columns for one in chosen),
         largest_hessians=max(hessians.values()),
         largest_solve=max((one.rows + one.columns) * one.columns for one in solved),
-        quantized_bits=sum(matrix_bits(inventory, recipe, one, plan[one.name]) for one in chosen),
+        quantized_bits=sum(matrix_bits(inventory, spec, one, plan[one.name]) for one in chosen),
         head_bytes=head_bytes,
     )
 

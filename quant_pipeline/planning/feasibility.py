@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import encoded_names, released_as, released_groups
 from quant_pipeline.checkpoint.files import read_config
@@ -22,8 +21,6 @@ from quant_pipeline.engines.serving import (
     wider_candidate,
 )
 from quant_pipeline.errors import Refusal
-from quant_pipeline.facts import RecipeFacts
-from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import INT4_AWQ
 from quant_pipeline.fs.digests import value_digest
@@ -36,13 +33,16 @@ from quant_pipeline.planning.bits import refuse_budget_out_of_range
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
 from quant_pipeline.planning.patterns import Named
 from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfits
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import RecipeFacts
+from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.spec import QuantSpec
 
 
 @dataclass(frozen=True)
 class Selection:
-    recipe: Recipe
+    spec: QuantSpec
     # By engine.
     layouts: dict[str, str]
     # Why each linear that is not in the recipe stays as it is.
@@ -50,8 +50,8 @@ class Selection:
     warnings: list[Finding]
 
 
-def make_recipe(request: Request, config_folder: Path) -> Recipe:
-    return select(request, read_config(config_folder), take_inventory(config_folder)).recipe
+def make_spec(request: Request, config_folder: Path) -> QuantSpec:
+    return select(request, read_config(config_folder), take_inventory(config_folder)).spec
 
 
 def assess(request: Request, config_folder: Path) -> Outcome:
@@ -64,10 +64,10 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     disagreements = reconcile_source(config_folder, skeleton)
     selection = select(request, config, inventory)
     facts: RecipeFacts = {
-        "recipe": selection.recipe.as_json(),
+        "recipe": selection.spec.as_json(),
         "layouts": selection.layouts,
-        "layers": describe_layers(inventory, selection.recipe, selection.left),
-        "dimensions": asdict(measure(skeleton, inventory, selection.recipe)),
+        "layers": describe_layers(inventory, selection.spec, selection.left),
+        "dimensions": asdict(measure(skeleton, inventory, selection.spec)),
     }
     if inventory.unloaded:
         facts["unloaded"] = value_digest(inventory.unloaded)
@@ -148,7 +148,7 @@ def _select(
     wanted = [linear for linear in linears if linear.name not in left]
     grouped = [one for one in wanted if FORMATS[plan[one.name]].weights == INT4_AWQ]
     released = released_groups(config)
-    recipe = Recipe(
+    spec = QuantSpec(
         format=request.format,
         method=request.method,
         linears=tuple(linear.name for linear in wanted),
@@ -161,8 +161,8 @@ def _select(
     )
 
     refusals.refuse_unloadable(request, config, inventory, wanted)
-    layouts = served_layouts(request, _mix(recipe, wanted), config, servers)
-    unfit = _with_their_groups(misfits(recipe, wanted, layouts, config, tp=1), wanted)
+    layouts = served_layouts(request, _mix(spec, wanted), config, servers)
+    unfit = _with_their_groups(misfits(spec, wanted, layouts, config, tp=1), wanted)
     left |= unfit
     chosen = [linear for linear in wanted if linear.name not in unfit]
     if not wanted and all(one.kept or plan[one.name] == SOURCE for one in linears):
@@ -174,26 +174,26 @@ def _select(
     if not chosen:
         reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")
-    pinned = {name: format for name, format in recipe.pinned.items() if name not in unfit}
-    recipe = replace(recipe, linears=tuple(linear.name for linear in chosen), pinned=pinned)
+    pinned = {name: format for name, format in spec.pinned.items() if name not in unfit}
+    spec = replace(spec, linears=tuple(linear.name for linear in chosen), pinned=pinned)
     if request.has_budget:
-        if not recipe.searched:
+        if not spec.searched:
             raise Conflict("--layer pins every layer, so a budget has nothing to decide.", "")
-        mix = _mix(recipe, chosen)
+        mix = _mix(spec, chosen)
         wider = wider_candidate(request.engine, request.format, mix, config, request.gpu)
-        recipe = replace(recipe, wider=wider)
+        spec = replace(spec, wider=wider)
         if wider != SOURCE:
             layouts = served_layouts(request, mix.widened(FORMATS[wider]), config, servers)
 
-    refusals.refuse_split_blocks(request, recipe, chosen, layouts, config)
-    refusals.refuse_misfit_head(recipe, inventory.head, layouts, config, request.tp)
+    refusals.refuse_split_blocks(request, spec, chosen, layouts, config)
+    refusals.refuse_misfit_head(spec, inventory.head, layouts, config, request.tp)
     refusals.refuse_impossible_rotation(request, chosen)
-    refusals.refuse_unquantized_experts(request, recipe, linears, left)
+    refusals.refuse_unquantized_experts(request, spec, linears, left)
     if request.bits is not None:
-        refuse_budget_out_of_range(inventory, recipe, request.bits)
-    recipe = replace(recipe, data_free=not _needs_text(recipe, layouts.values()))
-    warnings = asked.warnings + _warnings(request, recipe, layouts, unfit)
-    return Selection(recipe, layouts, left, warnings)
+        refuse_budget_out_of_range(inventory, spec, request.bits)
+    spec = replace(spec, data_free=not _needs_text(spec, layouts.values()))
+    warnings = asked.warnings + _warnings(request, spec, layouts, unfit)
+    return Selection(spec, layouts, left, warnings)
 
 
 def _left_by_choice(
@@ -224,42 +224,42 @@ def _with_their_groups(left: dict[str, str], linears: list[Linear]) -> dict[str,
     }
 
 
-def _mix(recipe: Recipe, linears: list[Linear]) -> Mix:
+def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
     places = {one.name: "experts" if is_routed(one) else "dense" for one in linears}
-    held = {(places[name], format) for name, format in recipe.plan().items()}
+    held = {(places[name], format) for name, format in spec.plan().items()}
     return Mix(
         {FORMATS[format] for place, format in held if place == "dense"},
         {FORMATS[format] for place, format in held if place == "experts"},
-        FORMATS[recipe.head] if recipe.head else None,
-        {places[name] for name in recipe.searched},
+        FORMATS[spec.head] if spec.head else None,
+        {places[name] for name in spec.searched},
     )
 
 
-def _needs_text(recipe: Recipe, layouts: Collection[str]) -> bool:
+def _needs_text(spec: QuantSpec, layouts: Collection[str]) -> bool:
     """For a fit, a search, smoothing, or a scale for the cache or for some layout's inputs."""
-    formats = [FORMATS[name] for name in recipe.formats]
+    formats = [FORMATS[name] for name in spec.formats]
     stored = (scheme_in(layout, format) for layout in layouts for format in formats)
     return (
-        recipe.method != "rtn"
-        or recipe.wider is not None
-        or recipe.kv_cache
-        or recipe.fold
+        spec.method != "rtn"
+        or spec.wider is not None
+        or spec.kv_cache
+        or spec.fold
         or any(scheme.inputs and scheme.inputs.global_scale for scheme in stored)
     )
 
 
 def _warnings(
-    request: Request, recipe: Recipe, layouts: Mapping[str, str], unfit: dict[str, str]
+    request: Request, spec: QuantSpec, layouts: Mapping[str, str], unfit: dict[str, str]
 ) -> list[Finding]:
     rule, fix = rules.LAYERS_QUANTIZED, "Only fp8 and fp8_dynamic fit every width."
     warnings = rules.summarized(
         rule.warning(name, f"It stays unquantized, as {reason}.", fix)
         for name, reason in unfit.items()
     )
-    if request.format not in recipe.formats:
+    if request.format not in spec.formats:
         message = "No layer is left in this format, but the result is published under its name."
-        fix = f"Give --format one that it holds: {', '.join(sorted(recipe.formats))}."
+        fix = f"Give --format one that it holds: {', '.join(sorted(spec.formats))}."
         warnings.append(rule.warning(f"--format {request.format}", message, fix))
-    for name in sorted(recipe.formats) if request.gpu else ():
+    for name in sorted(spec.formats) if request.gpu else ():
         warnings += slow_kernels(FORMATS[name], layouts, str(request.gpu))
     return warnings

@@ -11,7 +11,7 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.pins import ENDS, HEAD, NONE, REGEX, ROLES, globs_instead_of
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.token_mixers import without_numbers
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 MOST_SUGGESTIONS = 3
 # The linears that a pin's WHICH names.

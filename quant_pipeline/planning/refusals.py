@@ -17,8 +17,8 @@ from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.skeleton import borrowed_class
 from quant_pipeline.planning.assignment import matching
 from quant_pipeline.planning.shapes import misfit, misfits, uneven
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.spec import QuantSpec
 
 
 def refuse_uneven_ranks(
@@ -37,28 +37,28 @@ def refuse_uneven_ranks(
 
 def refuse_split_blocks(
     request: Request,
-    recipe: Recipe,
+    spec: QuantSpec,
     linears: list[Linear],
     layouts: Mapping[str, str],
     config: Config,
 ) -> None:
-    split = misfits(recipe, linears, layouts, config, request.tp) if request.tp > 1 else {}
+    split = misfits(spec, linears, layouts, config, request.tp) if request.tp > 1 else {}
     for name, reason in split.items():
         leaves = sorted({name.rpartition(".")[2] for name in split})
         is_all = all(one.name.endswith(tuple(leaves)) for one in linears)
         fewer = "" if is_all else f", or --exclude {' --exclude '.join(leaves)}"
         raise Conflict(
-            f"With --tp {request.tp}, {recipe.plan()[name]} does not fit {name}: {reason}.",
+            f"With --tp {request.tp}, {spec.plan()[name]} does not fit {name}: {reason}.",
             f"The blocks may also fit with a smaller --tp{fewer}.",
         )
 
 
 def refuse_misfit_head(
-    recipe: Recipe, head: Linear, layouts: Mapping[str, str], config: Config, tp: int
+    spec: QuantSpec, head: Linear, layouts: Mapping[str, str], config: Config, tp: int
 ) -> None:
-    if recipe.head is None:
+    if spec.head is None:
         return
-    format = recipe.scheme(recipe.head)
+    format = spec.scheme(spec.head)
     # Servers pad the vocabulary before they divide it, which only a kernel's tiles don't survive.
     kernels = supports(layouts, format)
     share = replace(head, rows=head.rows // tp) if any(k.multiple > 1 for k in kernels) else head
@@ -121,15 +121,15 @@ def refuse_unloadable(
 
 
 def refuse_unquantized_experts(
-    request: Request, recipe: Recipe, linears: list[Linear], left: dict[str, str]
+    request: Request, spec: QuantSpec, linears: list[Linear], left: dict[str, str]
 ) -> None:
     """transformers unpacks every expert that has a tensor of its own, quantized or not."""
-    packed = sorted(name for name in recipe.formats if FORMATS[name].weights not in (FP8, FP8_ROWS))
+    packed = sorted(name for name in spec.formats if FORMATS[name].weights not in (FP8, FP8_ROWS))
     if not packed or all(parse_engine(e).name != "transformers" for e in request.engine):
         return
     separate = [one for one in linears if one.expert is not None and one.source == one.weight]
     stays = next((left[one.name] for one in separate if one.name in left), None)
-    if stays or (request.has_budget and any(one.name not in recipe.pinned for one in separate)):
+    if stays or (request.has_budget and any(one.name not in spec.pinned for one in separate)):
         raise Conflict(
             f"transformers decodes the experts of every layer as {packed[0]}, and fails on "
             f"any that stay unquantized ({stays or 'a budget may leave some so'}).",

@@ -10,8 +10,8 @@ from quant_pipeline.engines.sharding import block_obstacle, shard_obstacle, widt
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.spec import QuantSpec
 
 INT4_GROUPS = (128, 64, 32)
 
@@ -51,10 +51,10 @@ def misfit(
 
 
 def misfits(
-    recipe: Recipe, linears: list[Linear], layouts: Mapping[str, str], config: Config, tp: int
+    spec: QuantSpec, linears: list[Linear], layouts: Mapping[str, str], config: Config, tp: int
 ) -> dict[str, str]:
-    formats = recipe.schemes(recipe.plan())
-    kernels = {name: supports(layouts, FORMATS[name]) for name in recipe.formats}
+    formats = spec.schemes(spec.plan())
+    kernels = {name: supports(layouts, FORMATS[name]) for name in spec.formats}
     return {
         linear.name: reason
         for linear in linears

@@ -18,12 +18,12 @@ from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
 from quant_pipeline.formats.rounding import fake_quantize, reach
-from quant_pipeline.models.arithmetic import is_emulated
 from quant_pipeline.models.inventory import Inventory, Linear
-from quant_pipeline.models.memory import has_room
 from quant_pipeline.models.source import load_whole
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.runtime.arithmetic import is_emulated
+from quant_pipeline.runtime.memory import has_room
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.search.fisher import Sensitivity
 
 BACKEND = "quant_pipeline"
@@ -46,7 +46,7 @@ def load_whole_model(streamed: StreamedModel) -> Any:
 
 
 def auto_quantize_sensitivity(
-    model: Any, inventory: Inventory, recipe: Recipe, tokens: Tensor
+    model: Any, inventory: Inventory, spec: QuantSpec, tokens: Tensor
 ) -> Sensitivity:
     # ModelOpt computes the loss only after calibrating every format, so check the loss first.
     with torch.no_grad():
@@ -54,8 +54,8 @@ def auto_quantize_sensitivity(
     if loss is None or not math.isfinite(loss):
         return Sensitivity(None if loss is None else loss.item(), {})
 
-    state = run_auto_quantize(model, inventory, recipe, tokens, effective_bits=16)
-    members = linears_by_module(inventory, recipe)
+    state = run_auto_quantize(model, inventory, spec, tokens, effective_bits=16)
+    members = linears_by_module(inventory, spec)
     damage: dict[str, dict[str, float]] = defaultdict(dict)
     for group in state["candidate_stats"].values():
         linears = [linear for module in group["module_names"] for linear in members.get(module, [])]
@@ -65,16 +65,16 @@ def auto_quantize_sensitivity(
 
 
 def run_auto_quantize(
-    model: Any, inventory: Inventory, recipe: Recipe, tokens: Tensor, effective_bits: float
+    model: Any, inventory: Inventory, spec: QuantSpec, tokens: Tensor, effective_bits: float
 ) -> dict[str, Any]:
     """Insert quantizers, calibrate their ranges, score and solve. `model` is changed in place."""
-    searched = linears_by_module(inventory, recipe)
-    formats = [name for name in (recipe.format, recipe.wider) if name and name != SOURCE]
+    searched = linears_by_module(inventory, spec)
+    formats = [name for name in (spec.format, spec.wider) if name and name != SOURCE]
     with _quietly(), torch.enable_grad():
         _, state = mtq.auto_quantize(
             model,
             constraints={"effective_bits": effective_bits},
-            quantization_formats=[(_config(recipe.scheme(name)), name) for name in formats],
+            quantization_formats=[(_config(spec.scheme(name)), name) for name in formats],
             data_loader=tokens.split(1),
             forward_step=_forward,
             loss_func=lambda output, _: output.loss,
@@ -95,10 +95,10 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def linears_by_module(inventory: Inventory, recipe: Recipe) -> dict[str, list[Linear]]:
+def linears_by_module(inventory: Inventory, spec: QuantSpec) -> dict[str, list[Linear]]:
     """Group the searched linear layers by ModelOpt module. A layer's experts are one module."""
     members = defaultdict(list)
-    for linear in map(inventory.linears.__getitem__, recipe.searched):
+    for linear in map(inventory.linears.__getitem__, spec.searched):
         module = linear.module if linear.expert is None else linear.module.rsplit(".", 2)[0]
         members[module].append(linear)
     return dict(members)

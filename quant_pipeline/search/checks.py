@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from quant_pipeline import rules
-from quant_pipeline.findings import Finding
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import Inventory
-from quant_pipeline.steps import SEARCH
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.steps import SEARCH
 
 
 def search_checks(**findings: list[Finding]) -> dict[str, list[Finding]]:

@@ -1,6 +1,6 @@
 """Estimate the KL that each linear layer adds in each format, one decoder layer at a time.
 
-Let `g` be the gradient from `models/gradients.py` at a linear layer's output, and `e` the
+Let `g` be the gradient from `runtime/gradients.py` at a linear layer's output, and `e` the
 quantization error there. Then `(g . e)^2 / 2` estimates the added KL, so one backward pass serves
 every layer and format. The errors are the real ones: they come from the calibrated codes, with
 activations quantized as the engine quantizes them.
@@ -17,10 +17,10 @@ from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
-from quant_pipeline.models.arithmetic import call_natively
-from quant_pipeline.models.driver import each_layer, run_layers
-from quant_pipeline.models.gradients import earlier_gradients, last_gradients
-from quant_pipeline.models.layer import (
+from quant_pipeline.runtime.arithmetic import call_natively
+from quant_pipeline.runtime.driver import each_layer, run_layers
+from quant_pipeline.runtime.gradients import earlier_gradients, last_gradients
+from quant_pipeline.runtime.layer import (
     FusedLinears,
     HiddenStates,
     Layer,
@@ -28,8 +28,8 @@ from quant_pipeline.models.layer import (
     Overlay,
     Transform,
 )
-from quant_pipeline.models.ranks import ranks
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.streaming import StreamedModel
 
 # Every layer's input is kept for the backward pass, so this limit bounds memory and disk use.
 MAX_TOKENS = 16384
@@ -45,9 +45,7 @@ class Sensitivity:
 
 def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> Sensitivity:
     tokens = tokens[: max(1, MAX_TOKENS // tokens.shape[1])]
-    formats = [
-        name for name in (codes.recipe.format, codes.recipe.wider) if name and name != SOURCE
-    ]
+    formats = [name for name in (codes.spec.format, codes.spec.wider) if name and name != SOURCE]
 
     def folded(index: int) -> Overlay:
         """Return the layer with its folds applied but unquantized, so that gradients can flow."""
@@ -81,7 +79,7 @@ def score_layer(
 
 
 def _uniform(codes: Codes, format: str) -> Codes:
-    return codes.with_plan(codes.recipe.plan(format))
+    return codes.with_plan(codes.spec.plan(format))
 
 
 class _ErrorHook(LayerHook):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from quant_pipeline.search.curve import Curve
+from quant_pipeline.search.measurements import Measurement
 from quant_pipeline.search.space import Plan
-from quant_pipeline.search.trials import Measurement
 
 # An engine's KL differs from the simulated KL by about this fraction, because activation
 # quantization amplifies small numerical differences.

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
-from quant_pipeline.findings import Outcome
-from quant_pipeline.models.images import load_images
-from quant_pipeline.models.ranks import ranks
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.models.unscored import load_unscored
-from quant_pipeline.request import Request
+from quant_pipeline.runtime.images import load_images
+from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.runtime.unscored import load_unscored
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
 from quant_pipeline.search.checks import check_loss, search_checks
 from quant_pipeline.search.fisher import Sensitivity, streamed_sensitivity
+from quant_pipeline.search.measurements import measure
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.trials import measure
 
 SCORES, REFERENCE = "scores.json", "reference.safetensors"
 
@@ -44,7 +44,7 @@ def score(
         source, device, images=load_images(source, dataset), unscored=load_unscored(dataset)
     )
     calibrated = Codes(codes, device=device)
-    space, tokens = Space(model.inventory, calibrated.recipe), load_tokens(dataset, "search")
+    space, tokens = Space(model.inventory, calibrated.spec), load_tokens(dataset, "search")
     if request.scorer == "auto_quantize":
         # Importing ModelOpt takes seconds, which the default scorer shouldn't pay.
         from quant_pipeline.search.auto_quantize import auto_quantize_sensitivity, load_whole_model
@@ -52,7 +52,7 @@ def score(
         calibration = load_tokens(dataset, "calibration")
         calibration = model.images.text_only(calibration) if model.images else calibration
         sensitivity = auto_quantize_sensitivity(
-            load_whole_model(model), model.inventory, calibrated.recipe, calibration
+            load_whole_model(model), model.inventory, calibrated.spec, calibration
         )
     else:
         sensitivity = streamed_sensitivity(model, calibrated, tokens)

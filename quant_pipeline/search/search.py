@@ -8,15 +8,15 @@ from pathlib import Path
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.methods import METHODS
 from quant_pipeline.data.dataset import load_tokens
-from quant_pipeline.facts import GroupFacts, Record, SearchFacts
-from quant_pipeline.findings import Outcome
-from quant_pipeline.models.images import load_images
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.models.ranks import ranks
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.models.unscored import load_unscored
-from quant_pipeline.request import Request
+from quant_pipeline.runtime.images import load_images
+from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.runtime.unscored import load_unscored
+from quant_pipeline.schema.facts import GroupFacts, Record, SearchFacts
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
 from quant_pipeline.search import max_kl
 from quant_pipeline.search.checks import (
     check_bits,
@@ -26,9 +26,9 @@ from quant_pipeline.search.checks import (
     search_checks,
 )
 from quant_pipeline.search.curve import Curve
+from quant_pipeline.search.measurements import Measurement, measure, measure_refit
 from quant_pipeline.search.scores import load_reference, load_scores
 from quant_pipeline.search.space import Plan, Space
-from quant_pipeline.search.trials import Measurement, measure, measure_refit
 
 
 def search(
@@ -51,7 +51,7 @@ def search(
             source, device, images=load_images(source, dataset), unscored=load_unscored(dataset)
         )
         return _search_mixed(request, model, dataset, calibrated, scores, out, aim)
-    space = Space(take_inventory(source), calibrated.recipe)
+    space = Space(take_inventory(source), calibrated.spec)
     calibrated.with_plan(space.uniform).save(out)
     checks = search_checks(
         budget_holds=check_bits(space.charged_bits(space.uniform), request.bits),
@@ -72,7 +72,7 @@ def _search_mixed(
     scored = load_scores(scores)
     if findings := check_loss(scored.loss, scored.gains):
         return Outcome({"scorer": request.scorer}, search_checks(loss_is_finite=findings))
-    space = Space(model.inventory, codes.recipe)
+    space = Space(model.inventory, codes.spec)
     ends = [codes.with_plan(plan) for plan in (space.uniform, space.best_within(inf, scored.gains))]
     if request.max_kl is None:
         reference = load_reference(model, load_tokens(dataset, "search"), scores)
@@ -93,7 +93,7 @@ def _search_mixed(
         versions = versions or [measure(reference, codes.with_plan(plan))]
         # A sequential method fits each layer to compensate for the errors of earlier layers, which
         # depend on the plan.
-        if METHODS[codes.recipe.method].sequential:
+        if METHODS[codes.spec.method].sequential:
             calibration = load_tokens(dataset, "calibration")
             versions += filter(None, [measure_refit(reference, codes, plan, calibration, scratch)])
         best = min(versions, key=lambda measured_plan: measured_plan.kl)

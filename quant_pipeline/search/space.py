@@ -14,7 +14,7 @@ from quant_pipeline.planning.bits import (
     stored_bits,
     total_bits,
 )
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.search.knapsack import choose
 
 # The format of each linear layer, by its name.
@@ -36,23 +36,23 @@ class Group:
 
 
 class Space:
-    def __init__(self, inventory: Inventory, recipe: Recipe) -> None:
-        self.inventory, self.recipe = inventory, recipe
-        self.narrow, self.wide = recipe.format, recipe.wider or recipe.format
+    def __init__(self, inventory: Inventory, spec: QuantSpec) -> None:
+        self.inventory, self.spec = inventory, spec
+        self.narrow, self.wide = spec.format, spec.wider or spec.format
         members: dict[str, list[Linear]] = {}
-        for linear in map(inventory.linears.__getitem__, recipe.linears):
+        for linear in map(inventory.linears.__getitem__, spec.linears):
             members.setdefault(linear.group, []).append(linear)
         groups = [
             Group(name, linears, sum(map(self._cost, linears))) for name, linears in members.items()
         ]
         # The search decides the format of `groups`, and --layer has fixed that of `pinned`.
-        self.groups = [group for group in groups if group.members[0].name not in recipe.pinned]
-        self.pinned = [group for group in groups if group.members[0].name in recipe.pinned]
+        self.groups = [group for group in groups if group.members[0].name not in spec.pinned]
+        self.pinned = [group for group in groups if group.members[0].name in spec.pinned]
         self.weights = counted_weights(inventory)
         self.uniform = self.widening(())
 
     def bits(self, plan: Plan) -> float:
-        return plan_bits(self.inventory, self.recipe, plan)
+        return plan_bits(self.inventory, self.spec, plan)
 
     def charged_bits(self, plan: Plan) -> float:
         """Return the bits per weight that count against a budget.
@@ -60,19 +60,17 @@ class Space:
         A uniform plan counts as the minimum of the allowed range, and any other at its true size.
         """
         if plan == self.uniform:
-            return bit_range(self.inventory, self.recipe)[0]
+            return bit_range(self.inventory, self.spec)[0]
         return self.bits(plan)
 
     def widening(self, groups: Collection[str]) -> Plan:
         widened = (group for group in self.groups if group.name in groups)
-        return self.recipe.plan() | {
-            linear.name: self.wide for g in widened for linear in g.members
-        }
+        return self.spec.plan() | {linear.name: self.wide for g in widened for linear in g.members}
 
     def room(self, bits: float) -> int:
         """Return how many bits a budget leaves for promoting groups."""
-        spent = total_bits(self.inventory, self.recipe, self.uniform)
-        spent += layout_extras(self.inventory, self.recipe)
+        spent = total_bits(self.inventory, self.spec, self.uniform)
+        spent += layout_extras(self.inventory, self.spec)
         # An engine needs at least one quantized layer in a quantized checkpoint.
         max_spend = sum(group.cost for group in self.groups) - (
             self.wide == SOURCE and not self.pinned
@@ -86,7 +84,7 @@ class Space:
 
     def _cost(self, linear: Linear) -> int:
         narrow, wide = (
-            stored_bits(self.inventory, self.recipe, linear, format)
+            stored_bits(self.inventory, self.spec, linear, format)
             for format in (self.narrow, self.wide)
         )
         return wide - narrow

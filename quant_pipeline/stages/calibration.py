@@ -3,13 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-from quant_pipeline.findings import Outcome
-from quant_pipeline.progress import announce
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.needs import Needs, this_machine
+from quant_pipeline.preflight.needs import Needs, this_machine
+from quant_pipeline.process.progress import announce
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.chain import Chain
 
 
 def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
@@ -19,7 +19,7 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
     def make(out: Path) -> Outcome:
         from quant_pipeline.calibration.calibrate import calibrate
         from quant_pipeline.data.dataset import load_tokens
-        from quant_pipeline.models.images import load_images
+        from quant_pipeline.runtime.images import load_images
 
         config = services.hub.fetch_config(chain.model)
         needs = Needs(assessment, config, this_machine(request.device))
@@ -27,11 +27,11 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
             announce(request.format, "resuming", f"after {finished} finished layers")
         else:  # A resumed run already holds part of the disk that it needs.
             needs.refuse_if_too_large(request, out)
-        recipe = Recipe.from_json(fields)
+        spec = QuantSpec.from_json(fields)
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
         memory = 0 if request.ignore_estimates else needs.peak(request) or 0
-        run = partial(calibrate, source, tokens, recipe, out, images=load_images(source, dataset))
+        run = partial(calibrate, source, tokens, spec, out, images=load_images(source, dataset))
         return services.on_ranks(chain, run, memory)
 
     return [services.build(chain, "calibration", {"recipe": fields}, make, resume=True)]

@@ -11,22 +11,22 @@ from quant_pipeline.data.dataset import (
     refuse_oversized_generation,
 )
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.loadtest import server_crashed
-from quant_pipeline.loadtest.launch import engine_identity, installations
-from quant_pipeline.loadtest.launcher import Launchers
-from quant_pipeline.progress import announce
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.preflight.needs import Needs, this_machine
+from quant_pipeline.preflight.servers import refuse_unservable_here, server_shortages
+from quant_pipeline.process.progress import announce
+from quant_pipeline.release.publish import refuse_unusable_output
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.spec import QuantSpec
+from quant_pipeline.serving.launch import engine_identity, installations
+from quant_pipeline.serving.launcher import Launchers
 from quant_pipeline.stages.keys import READS
-from quant_pipeline.stages.needs import Needs, this_machine
-from quant_pipeline.stages.release import refuse_unusable_output
-from quant_pipeline.stages.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.stages.services import Services
 from quant_pipeline.stages.tasks import plan_tasks
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.chain import Chain
 from quant_pipeline.tasks.evaluate import list_tasks
 
 FEASIBLE = "request_is_feasible"
@@ -53,7 +53,7 @@ def prepare_dataset(services: Services, chain: Chain) -> list[Artifact]:
     for shortage in server_shortages(request, facts, services.launchers):
         raise shortage
     rehearsed += plan_tasks(services, chain.extended(rehearsed), listed)
-    data_free = Recipe.from_json(facts["recipe"]).data_free
+    data_free = QuantSpec.from_json(facts["recipe"]).data_free
     is_own = generates_own_data(request, data_free)
 
     def make(out: Path) -> Outcome:
@@ -92,15 +92,15 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
         return assess(chain.request, config)
 
     def rehearse(out: Path) -> Outcome:
-        from quant_pipeline.rehearsal.rehearse import rehearse
+        from quant_pipeline.preflight.rehearsal.rehearse import rehearse
 
         announce(chain.request.format, "rehearsal", "on a small twin of the model")
         return services.on_device(
             chain, lambda device: rehearse(chain.request, config, out, device, services.launchers)
         )
 
-    recipe = services.build(chain, "recipe", {}, assess)
-    facts = recipe.outcome.facts
+    spec = services.build(chain, "recipe", {}, assess)
+    facts = spec.outcome.facts
     twin_files = (file for pattern in TWIN_FILES for file in config.glob(pattern))
     identity = {
         "files": {file.name: file_digest(file) for file in twin_files},
@@ -113,7 +113,7 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
             if SERVERS[name].serves_twins
         },
     }
-    return [recipe, services.build(chain, "rehearsal", identity, rehearse, redo=_is_unsettled)]
+    return [spec, services.build(chain, "rehearsal", identity, rehearse, redo=_is_unsettled)]
 
 
 def _is_unsettled(rehearsal: Outcome) -> bool:

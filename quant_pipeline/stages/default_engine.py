@@ -5,7 +5,7 @@ from pathlib import Path
 from quant_pipeline.checkpoint.config import has_experts
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import ignores_rotation
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 
 # transformers needs no set-up. vLLM is the one server that a CPU can also run.
 PREFERRED = ("transformers", "vllm", "sglang", "trtllm")

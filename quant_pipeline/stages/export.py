@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import file_digest
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.chain import Chain
 
 
 def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:

@@ -12,8 +12,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef, model_name
 from quant_pipeline.hub.names import parse_model
 from quant_pipeline.planning.bits import refuse_impossible_budget
-from quant_pipeline.request import FOR_TASKS, Request, flag, parse_options
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.schema.request import FOR_TASKS, Request, flag, parse_options
 from quant_pipeline.stages.default_engine import with_default_engine
 from quant_pipeline.stages.meaning import (
     has_own_patterns,
@@ -21,6 +20,7 @@ from quant_pipeline.stages.meaning import (
     refuse_mistaken_patterns,
 )
 from quant_pipeline.stages.services import Hub
+from quant_pipeline.store.chain import Chain
 from quant_pipeline.watch.recipes import own_options, with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from quant_pipeline import steps
 from quant_pipeline.checkpoint.source_files import is_paperwork
 from quant_pipeline.devices.gpus import device_kind, device_models, device_names
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.process import libraries as lib
-from quant_pipeline.request import Request
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.schema import steps
+from quant_pipeline.schema.request import UNREAD, Request
 from quant_pipeline.store.artifacts import MissingArtifact, Store
+from quant_pipeline.store.chain import Chain
 
 # These lower the precision of a GPU's float32 matrix products.
 CUDA_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
@@ -113,8 +113,6 @@ RESOLVED = {
     *("model", "revision", "calibration", "evaluation", "device"),
     *("task", "task_path", "answers", "answer_tokens"),
 }
-# These decide whether a run starts and where its result goes, and never what a stage makes.
-UNREAD = {"ignore_estimates", "promote", "trial", "output", "public"}
 
 
 def keyed_everywhere(request: Request) -> set[str]:

@@ -5,18 +5,18 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quant_pipeline import rules
-from quant_pipeline.findings import Outcome
 from quant_pipeline.loadtest import may_pass_again
-from quant_pipeline.loadtest.launch import engine_identity
-from quant_pipeline.progress import announce
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.process.progress import announce
+from quant_pipeline.release.publish import release_checkpoint
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.serving.launch import engine_identity
 from quant_pipeline.stages.export import export_checkpoint
-from quant_pipeline.stages.release import release_checkpoint
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.stages.services import Services
 from quant_pipeline.stages.tasks import score_tasks
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.chain import Chain
 
 if TYPE_CHECKING:
     from quant_pipeline.loadtest.held_out import HeldOut

@@ -12,8 +12,8 @@ from pathlib import Path
 from quant_pipeline.data.sources import SELF
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
-from quant_pipeline.output_names import HUB
-from quant_pipeline.request import Request
+from quant_pipeline.schema.output_names import HUB
+from quant_pipeline.schema.request import Request
 
 
 def refuse_idle_options(request: Request, own: Set[str]) -> None:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quant_pipeline.findings import Outcome
 from quant_pipeline.process import libraries
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.chain import Chain
 
 
 def search_plan(services: Services, chain: Chain, aim: float | None = None) -> list[Artifact]:

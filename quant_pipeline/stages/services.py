@@ -9,16 +9,16 @@ from typing import Any, Protocol, TypeVar
 from quant_pipeline.checkpoint.files import implied_dtype
 from quant_pipeline.devices.gpus import device_names
 from quant_pipeline.errors import SourceChanged
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.files import remove
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.hub.pinned import unchanged
-from quant_pipeline.loadtest.launcher import Launchers
-from quant_pipeline.progress import announce, transient_library_bars
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.process.progress import announce, transient_library_bars
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.serving.launcher import Launchers
 from quant_pipeline.stages.keys import READS, Reads, declared_inputs
 from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.chain import Chain
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ class Services:
             with unchanged(chain.model, self.hub.resolve), trusting_remote_code(trust):
                 if count == 1:
                     return work(devices[0])
-                from quant_pipeline.stages.rank_processes import run_on_ranks
+                from quant_pipeline.runtime.rank_processes import run_on_ranks
 
                 announce(chain.request.format, f"{count} ranks", f"on {', '.join(devices)}")
                 return run_on_ranks(work, devices, trust)

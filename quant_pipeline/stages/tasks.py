@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from quant_pipeline.engines.engine import parse_engine
-from quant_pipeline.findings import Outcome
-from quant_pipeline.loadtest.launch import engine_identity
-from quant_pipeline.planning.estimates import estimate
-from quant_pipeline.progress import announce
-from quant_pipeline.stages.chain import Chain
+from quant_pipeline.preflight.estimates import estimate
+from quant_pipeline.process.progress import announce
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.serving.launch import engine_identity
 from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
+from quant_pipeline.store.chain import Chain
 from quant_pipeline.tasks.checks import judge
 from quant_pipeline.tasks.evaluate import (
     answer_size,

@@ -20,13 +20,13 @@ from typing import Any
 from filelock import FileLock
 
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import file_digest, recall_digest, remember_digest, value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location
 from quant_pipeline.fs.home import home
 from quant_pipeline.fs.ownership import remove_files
+from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.store.contents import USED, listing_name, make_room, remove_work, withdraw
 from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest
 from quant_pipeline.store.work import do_work, finished_work

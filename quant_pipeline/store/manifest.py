@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.findings import Finding, Outcome
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.files import Location, read_json
+from quant_pipeline.schema.findings import Finding, Outcome
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1

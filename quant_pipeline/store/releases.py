@@ -16,12 +16,12 @@ from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.facts import ReleaseFacts
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location, create_json, list_files, read_json, write_json
 from quant_pipeline.hub.names import is_on_hub, parse_model
-from quant_pipeline.request import Request
+from quant_pipeline.schema.facts import ReleaseFacts
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Artifact, FailedArtifact, MissingArtifact, Store
 
 

@@ -12,11 +12,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import file_digest, folder_digests
 from quant_pipeline.fs.files import Location
 from quant_pipeline.process.periodic import repeating
+from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.store.contents import remove_work
 from quant_pipeline.store.manifest import MANIFEST, Manifest, read_manifest, stays_inside
 

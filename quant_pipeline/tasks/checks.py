@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from quant_pipeline import rules
-from quant_pipeline.facts import AnswerFacts, TaskFacts, TaskScore, cap_hides_growth
-from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.request import Options
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import AnswerFacts, TaskFacts, TaskScore, cap_hides_growth
+from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.schema.request import Options
 from quant_pipeline.tasks.job import Answer, Item, Listed, Scored
 from quant_pipeline.tasks.paired import Ratio
 

@@ -8,19 +8,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from quant_pipeline import rules
 from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.encoded import released_as
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.findings import Outcome
-from quant_pipeline.loadtest.launch import emulation_obstacle, how_to_run, runners_for
-from quant_pipeline.loadtest.launcher import Launchers, find_installation
-from quant_pipeline.loadtest.logs import READ_THE_LOG, EngineFailure, explain_failure
-from quant_pipeline.loadtest.runner import HOST, run_probe
-from quant_pipeline.request import Request
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.serving.launch import emulation_obstacle, how_to_run, runners_for
+from quant_pipeline.serving.launcher import Launchers, find_installation
+from quant_pipeline.serving.logs import READ_THE_LOG, EngineFailure, explain_failure
+from quant_pipeline.serving.runner import HOST, run_probe
 from quant_pipeline.tasks.answers import prompt_texts
 from quant_pipeline.tasks.job import Job, Listed, Scored
 
@@ -129,9 +129,9 @@ def evaluate(
 ) -> Outcome:
     import torch
 
-    from quant_pipeline.loadtest.embedded.trial import usual_loader
-    from quant_pipeline.loadtest.server import ServerUnderTest
+    from quant_pipeline.loadtest.on_transformers import usual_loader
     from quant_pipeline.models.skeleton import build_skeleton
+    from quant_pipeline.serving.server import ServerUnderTest
 
     name, cap = parse_engine(engine).name, answer_size(request)[1]
     prompts = _prompts(request, folder)
@@ -170,7 +170,7 @@ def load_scored(folder: Path) -> Scored:
 
 def _prompts(request: Request, folder: Path) -> list[list[int]]:
     from quant_pipeline.data.tokenizer import Tokenizer
-    from quant_pipeline.loadtest.embedded.trial import encode_prompt
+    from quant_pipeline.loadtest.on_transformers import encode_prompt
 
     tokenizer = Tokenizer(folder, request.trust_remote_code).inner
     texts = prompt_texts(answer_size(request)[0])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.loadtest.runner import HOST, PROBE_RESULT, RunningServer
+from quant_pipeline.serving.runner import HOST, PROBE_RESULT, RunningServer
 from quant_pipeline.tasks.answers import describe_answer
 from quant_pipeline.tasks.job import Job, Listed, Scored
 
@@ -52,8 +52,8 @@ def served(job: Job) -> Scored:
 def embedded(job: Job) -> Scored:
     from transformers import AutoTokenizer
 
-    from quant_pipeline.loadtest.embedded.worker import StrictArithmetic, Worker
-    from quant_pipeline.models.arithmetic import is_emulated
+    from quant_pipeline.runtime.arithmetic import is_emulated
+    from quant_pipeline.serving.embedded.worker import StrictArithmetic, Worker
 
     worker, trust = Worker(), {"trust_remote_code": True} if job.trust_remote_code else {}
     worker.start(job.threads)

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from quant_pipeline.hub.names import is_on_hub
-from quant_pipeline.request import Positive, Share
+from quant_pipeline.schema.request import Positive, Share
 
 MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 PLACEHOLDERS = ("checkpoint", "model", "revision", "format", "device")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quant_pipeline.request import Options, Request
+from quant_pipeline.schema.request import Options, Request
 from quant_pipeline.watch.watchlist import load_watchlist
 
 # A run that differs only in these still follows the recipe.

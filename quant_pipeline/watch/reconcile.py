@@ -10,10 +10,10 @@ from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import is_on_hub
-from quant_pipeline.output_names import output_for
 from quant_pipeline.process.libraries import EVERY, versions
-from quant_pipeline.request import Options, with_stored_fold
-from quant_pipeline.steps import STEPS
+from quant_pipeline.schema.output_names import output_for
+from quant_pipeline.schema.request import Options, with_stored_fold
+from quant_pipeline.schema.steps import STEPS
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import Release, current, history, last_delivered
 from quant_pipeline.watch.entries import Watchlist

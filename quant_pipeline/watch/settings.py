@@ -14,7 +14,7 @@ from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import Location
 from quant_pipeline.hub.names import HUB_URL, parse_model
-from quant_pipeline.request import Options, parse_formats
+from quant_pipeline.schema.request import Options, parse_formats
 from quant_pipeline.watch.entries import Rules, Watchlist, is_pattern
 from quant_pipeline.watch.yaml_file import Fields, Items, Mistake, setting_name
 

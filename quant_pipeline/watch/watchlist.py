@@ -9,9 +9,9 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.files import Location, locate
 from quant_pipeline.fs.home import home
-from quant_pipeline.output_names import output_for, refuse_shared_repository
 from quant_pipeline.planning.bits import refuse_impossible_budget
-from quant_pipeline.request import FOR_TASKS
+from quant_pipeline.schema.output_names import output_for, refuse_shared_repository
+from quant_pipeline.schema.request import FOR_TASKS
 from quant_pipeline.watch.entries import Entry, Rules, Watchlist, comparable, is_pattern
 from quant_pipeline.watch.settings import (
     OPTIONS,

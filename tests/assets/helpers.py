@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from click.testing import CliRunner
 
 from quant_pipeline.cli.main import main
-from quant_pipeline.request import flag
+from quant_pipeline.schema.request import flag
 from tests.servers import free_port, running, wait_for
 
 ASSETS = [

@@ -19,7 +19,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export import checkpoint
 from quant_pipeline.hub import fetch
 from quant_pipeline.instance import open_instance
-from quant_pipeline.rehearsal import rehearse
+from quant_pipeline.preflight.rehearsal import rehearse
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import current
 from tests.assets.helpers import ASSETS, as_flags, invoke, invoke_without_torch, json_lines
@@ -131,7 +131,7 @@ def test_a_failed_check_stops_its_partition_for_good_and_no_other(
 
     def write_with_a_wrong_scale(source, codes, layout, engines, folder):
         write(source, codes, layout, engines, folder)
-        if source == new_model and codes.recipe.format == "fp8":
+        if source == new_model and codes.spec.format == "fp8":
             (file,) = folder.glob("*.safetensors")
             tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
             tensors["model.layers.0.mlp.down_proj.weight_scale"] *= 16

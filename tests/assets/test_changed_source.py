@@ -9,10 +9,10 @@ import pytest
 from quant_pipeline.api import Options, quantize
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.errors import SourceChanged
-from quant_pipeline.findings import Outcome
-from quant_pipeline.models.streaming import StreamedModel
 from quant_pipeline.resources.gpu import GpuResource
 from quant_pipeline.resources.hub import HubResource
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.stages.freeze import start_chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Store

@@ -8,7 +8,7 @@ from quant_pipeline.assets.jobs import quantize_job, run_config
 from quant_pipeline.assets.partitions import DEMO_MODEL, demo_model, partition_key, partitions
 from quant_pipeline.definitions import build_definitions, defs
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 from tests.assets.helpers import ASSETS
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from quant_pipeline.cli.main import main
 from quant_pipeline.cli.run import command as run
-from quant_pipeline.request import Options, parse_formats, parse_options
-from quant_pipeline.result import Result
+from quant_pipeline.schema.request import Options, parse_formats, parse_options
+from quant_pipeline.schema.result import Result
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])

@@ -4,7 +4,7 @@ import pytest
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef
-from quant_pipeline.request import Options, parse_formats, parse_options
+from quant_pipeline.schema.request import Options, parse_formats, parse_options
 from quant_pipeline.stages.freeze import freeze_request, refuse_conflicts, with_watched_revision
 
 MODEL = ModelRef("org/model", "0" * 40)

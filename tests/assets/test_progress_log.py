@@ -1,8 +1,9 @@
 import re
 from queue import Queue
 
-from quant_pipeline.assets import progress_log
 from quant_pipeline.progress import track
+
+from quant_pipeline.assets import progress_log
 
 
 def test_the_log_has_the_layers_done_and_the_time_left(monkeypatch):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.data import generation
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.inspector.stored import StoredCheckpoint
 from tests.assets.helpers import as_flags, invoke, json_lines
 
 

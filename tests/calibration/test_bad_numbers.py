@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline.calibration.calibrate import calibrate
-from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.methods import GPTQ
+from quant_pipeline.calibration.passes.fitting import fit
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.inventory import Linear, take_inventory
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.schema.spec import QuantSpec
 from tests.tiny_models import build_tiny_model
 
 TOKENS = torch.randint(3, 300, (4, 32), generator=torch.Generator().manual_seed(0))
@@ -31,9 +31,9 @@ def test_calibration_stops_at_the_first_bad_number(tmp_path, name, value, said, 
     tensors = {key: one.clone() for key, one in load_file(model / "model.safetensors").items()}
     tensors[name][0] = value
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
-    recipe = Recipe("nvfp4", "best", tuple(take_inventory(model).linears))
+    spec = QuantSpec("nvfp4", "best", tuple(take_inventory(model).linears))
     with pytest.raises(Refusal, match=said):
-        calibrate(model, TOKENS, recipe, tmp_path / "codes", "cpu")
+        calibrate(model, TOKENS, spec, tmp_path / "codes", "cpu")
     assert len(list(tmp_path.glob("codes/layer-*"))) == finished
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from quant_pipeline.calibration.block_gptq import block_gptq, factorize_blocks, suits_blocks
-from quant_pipeline.calibration.gptq import damped
+from quant_pipeline.calibration.solvers.block_gptq import block_gptq, factorize_blocks, suits_blocks
+from quant_pipeline.calibration.solvers.gptq import damped
 from quant_pipeline.formats import FORMATS, with_group
 from quant_pipeline.formats.rounding import round_to_grid, scale_blocks_, storable_scales
 from tests.calibration.test_gptq import DESCENT, loss, problem

@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from quant_pipeline.calibration import calibrate as driver
-from quant_pipeline.calibration import chunks, observed
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.passes import chunks, observed
 from quant_pipeline.calibration.variants import rounded_to_nearest
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.folding import settled_fold
-from quant_pipeline.models import memory
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.recipe import Recipe
+from quant_pipeline.runtime import memory
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.spec import QuantSpec
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 
 TOKENS, HELD_OUT = torch.randint(
@@ -39,7 +39,7 @@ def recipe_for(model, format="nvfp4", method="best", **options):
     left = {one.group for one in known.values() if one.kept or one.rows % rows}
     linears = tuple(name for name, one in known.items() if one.group not in left)
     options = {"fold": settled_fold(None, format)} | options
-    return Recipe(format, method, linears, int4_group=32, **options)
+    return QuantSpec(format, method, linears, int4_group=32, **options)
 
 
 def calibrated(model, out, *args, device="cpu", **options):
@@ -144,10 +144,10 @@ def test_an_fp8_cache_counts_in_the_measured_quality(llama, tmp_path):
 
 
 def test_a_refit_follows_a_mixed_plan(llama, tmp_path):
-    recipe = recipe_for(llama, wider="fp8", fold=True)
-    plan = {name: "fp8" if "self_attn" in name else "nvfp4" for name in recipe.linears}
+    spec = recipe_for(llama, wider="fp8", fold=True)
+    plan = {name: "fp8" if "self_attn" in name else "nvfp4" for name in spec.linears}
     plan["model.layers.0.mlp.down_proj"] = SOURCE
-    assert refit(llama.folder, TOKENS, recipe, plan, tmp_path / "mixed", "cpu").passed
+    assert refit(llama.folder, TOKENS, spec, plan, tmp_path / "mixed", "cpu").passed
     mixed = Codes(tmp_path / "mixed")
     assert {
         name: one.format.name for name, one in mixed.layer(1).weights.items()
@@ -187,7 +187,7 @@ def test_a_lack_of_memory_changes_no_byte(tmp_path, monkeypatch, architecture):
     """Streams go to disk, nothing is remembered, and experts are taken singly and never copied."""
     model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
     # A batch of experts sums in another order than one does.
-    monkeypatch.setattr("quant_pipeline.calibration.independent.MOST_ON_CPU", 1)
+    monkeypatch.setattr("quant_pipeline.calibration.passes.independent.MOST_ON_CPU", 1)
     calibrated(model, tmp_path / "roomy", kv_cache=True, fold=True)
     for module in (memory, chunks):
         monkeypatch.setattr(module, "room", lambda device: 0)

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.planning.feasibility import make_recipe
-from tests.rehearsal.helpers import request
+from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.runtime.streaming import StreamedModel
+from tests.preflight.rehearsal.helpers import request
 from tests.tiny_models import build_tiny_model
 
 TOKENS = torch.randint(320, (2, 32), generator=torch.Generator().manual_seed(0))
@@ -29,19 +29,17 @@ NO_TEXT = torch.zeros(0, 32, dtype=torch.long)
 )
 def test_the_codes_are_those_of_rtn(tmp_path, monkeypatch, architecture, model, format, options):
     source = build_tiny_model(architecture, tmp_path / "source", **model)
-    recipe = make_recipe(request(format, method="rtn", engine="vllm", **options), source)
-    assert recipe.data_free
-    assert calibrate(
-        source, TOKENS, replace(recipe, data_free=False), tmp_path / "run", "cpu"
-    ).passed
+    spec = make_spec(request(format, method="rtn", engine="vllm", **options), source)
+    assert spec.data_free
+    assert calibrate(source, TOKENS, replace(spec, data_free=False), tmp_path / "run", "cpu").passed
     for name in ("layer", "embed", "logits"):
         monkeypatch.delattr(StreamedModel, name)
-    assert not calibrate(source, NO_TEXT, recipe, tmp_path / "free", "cpu").findings
+    assert not calibrate(source, NO_TEXT, spec, tmp_path / "free", "cpu").findings
 
     for index in range(2):
         expected, got = (Codes(tmp_path / one).overlay(index) for one in ("run", "free"))
         torch.testing.assert_close(got.tensors, expected.tensors, rtol=0, atol=0)
-    assert bool(got.head) == bool(recipe.head)
+    assert bool(got.head) == bool(spec.head)
     assert not got.head or torch.equal(got.head.weight, expected.head.weight)
 
 
@@ -52,6 +50,6 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, part):
     tensors[f"model.layers.1.{part}.weight"].view(-1)[5] = torch.nan
     (source / "model.safetensors").unlink()
     save_file(tensors, source / "model.safetensors")
-    recipe = make_recipe(request("fp8_dynamic", method="rtn"), source)
+    spec = make_spec(request("fp8_dynamic", method="rtn"), source)
     with pytest.raises(Refusal, match=rf"1 of the values in the source's .*1\.{part}"):
-        calibrate(source, NO_TEXT, recipe, tmp_path / "codes", "cpu")
+        calibrate(source, NO_TEXT, spec, tmp_path / "codes", "cpu")

@@ -9,9 +9,9 @@ from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checkpoint import write_checkpoint
-from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.planning.feasibility import make_recipe
-from quant_pipeline.request import Request
+from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.runtime.arithmetic import NativeArithmetic
+from quant_pipeline.schema.request import Request
 from tests.tiny_models import build_tiny_model
 
 TOKENS = torch.randint(3, 300, (9, 64), generator=torch.Generator().manual_seed(0))
@@ -23,8 +23,8 @@ def source(tmp_path_factory):
 
 
 def exported(source, folder, format, **options):
-    recipe = make_recipe(Request(model="tiny", revision="0", format=format, **options), source)
-    assert calibrate(source, TOKENS[:8], recipe, folder / "codes", "cpu").passed
+    spec = make_spec(Request(model="tiny", revision="0", format=format, **options), source)
+    assert calibrate(source, TOKENS[:8], spec, folder / "codes", "cpu").passed
     codes, engines = Codes(folder / "codes"), [parse_engine("transformers")]
     write_checkpoint(source, codes, "compressed-tensors", engines, folder / "export")
     return folder / "export"

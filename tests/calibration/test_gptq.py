@@ -3,9 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration.gptq import accumulate_hessian, damped, factorize, gptq, symmetric_
 from quant_pipeline.calibration.methods import GPTQ, RTN
-from quant_pipeline.calibration.observer import token_weights
+from quant_pipeline.calibration.passes.observer import token_weights
+from quant_pipeline.calibration.solvers.gptq import (
+    accumulate_hessian,
+    damped,
+    factorize,
+    gptq,
+    symmetric_,
+)
 from quant_pipeline.formats import FORMATS, with_group
 from quant_pipeline.formats.rounding import round_to_grid, round_to_nearest, scale_blocks_
 
@@ -80,7 +86,9 @@ def test_the_solver_never_reads_a_value_back_from_its_device():
 @each_format
 def test_the_compiled_loop_agrees_with_the_torch_one(format, monkeypatch):
     compiled, _ = solve(*problem(batch=2), format, GPTQ)
-    monkeypatch.setattr("quant_pipeline.calibration.gptq.compiled_kernel", lambda device: None)
+    monkeypatch.setattr(
+        "quant_pipeline.calibration.solvers.gptq.compiled_kernel", lambda device: None
+    )
     assert (solve(*problem(batch=2), format, GPTQ)[0] == compiled).float().mean() > 0.97
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration.tracing import Tracer, trace
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.calibration.folding.tracing import Tracer, trace
+from quant_pipeline.runtime.streaming import StreamedModel
 from tests.tiny_models import build_tiny_model
 
 

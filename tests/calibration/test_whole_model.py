@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration import output_fisher
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.methods import method_for
-from quant_pipeline.calibration.tracing import Tracer
+from quant_pipeline.calibration.passes import output_fisher
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.models.routing import changed_share
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.routing import changed_share
+from quant_pipeline.runtime.streaming import StreamedModel
 from tests.calibration.test_calibrate import TOKENS, calibrated, kl, recipe_for
 from tests.tiny_models import build_tiny_model
 

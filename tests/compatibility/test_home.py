@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
+from quant_pipeline.release.recipe_file import read_recipe, write_recipe
+from quant_pipeline.release.stored_reports import build_report
 from quant_pipeline.resources.services import local_services
-from quant_pipeline.stages.chain import Chain
 from quant_pipeline.stages.export import export_checkpoint
-from quant_pipeline.stages.recipe_file import read_recipe, write_recipe
-from quant_pipeline.stages.reports import build_report
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.chain import Chain
 from tests.assets.helpers import ASSETS, graphql, invoke, running_ui
 from tests.compatibility.changes import changes
 from tests.compatibility.home import MODEL, printed_by

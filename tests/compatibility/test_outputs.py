@@ -11,15 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from quant_pipeline.delivery.outputs import deliver
-from quant_pipeline.delivery.record import RECORD
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
-from quant_pipeline.request import Request
+from quant_pipeline.release.delivery.outputs import deliver
+from quant_pipeline.release.delivery.record import RECORD
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import history
 from tests.compatibility.home import MODEL, RECORDS, unpack
-from tests.delivery.helpers import KINDS, new_output
+from tests.release.delivery.helpers import KINDS, new_output
 from tests.servers import minio as minio
 from tests.writable_hub import hub as hub
 

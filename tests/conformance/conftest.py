@@ -8,7 +8,7 @@ import pytest
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
-from quant_pipeline.loadtest.logs import read_log
+from quant_pipeline.serving.logs import read_log
 from tests.conformance.emulation import ENVIRONMENT
 
 PYTHON = ENVIRONMENT / "bin" / "python"

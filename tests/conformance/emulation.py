@@ -9,8 +9,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from quant_pipeline.loadtest.launcher import Launcher
-from quant_pipeline.loadtest.server import EMULATION, QUIET
+from quant_pipeline.serving.launcher import Launcher
+from quant_pipeline.serving.server import EMULATION, QUIET
 from tests.loadtest.exports import make_export, scale_weights
 from tests.tiny_models import build_tiny_model
 

@@ -7,8 +7,8 @@ import pytest
 from quant_pipeline import api
 from quant_pipeline.store.artifacts import Store
 from tests.conformance.test_emulation import configured, launcher  # noqa: F401
-from tests.rehearsal.helpers import text_file
-from tests.rehearsal.model_types import small_model
+from tests.preflight.rehearsal.helpers import text_file
+from tests.preflight.rehearsal.model_types import small_model
 
 pytestmark = pytest.mark.slow
 

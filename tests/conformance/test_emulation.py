@@ -12,20 +12,20 @@ import transformers
 from safetensors.torch import load_file
 
 from quant_pipeline import api
-from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.engines.contract import MODELOPT
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.rounding import round_inputs
-from quant_pipeline.loadtest import launch
-from quant_pipeline.loadtest.launcher import find_installation, parse_launcher
-from quant_pipeline.loadtest.server import ServerUnderTest
-from quant_pipeline.request import Options
+from quant_pipeline.inspector.checkpoint import status
+from quant_pipeline.schema.request import Options
+from quant_pipeline.serving import launch
+from quant_pipeline.serving.launcher import find_installation, parse_launcher
+from quant_pipeline.serving.server import ServerUnderTest
 from tests.assets.conftest import quick, text  # noqa: F401
 from tests.assets.helpers import as_flags, invoke, json_lines
-from tests.checks.test_other_tools import in_peers_environment
 from tests.conformance.emulation import ENVIRONMENT, emulate, faults, quick_vllm, tiny_model
 from tests.conformance.matrix import EXTRAS, FAULTS
+from tests.inspector.test_other_tools import in_peers_environment
 from tests.loadtest.exports import make_export
 from tests.tiny_models import build_tiny_model
 
@@ -79,7 +79,7 @@ def test_a_healthy_export_is_emulated(launcher, architecture, format, options, t
 
 ROUND_AS_VLLM = """
 import sys, torch
-from quant_pipeline.vllm_cpu import arithmetic
+from quant_pipeline.serving.vllm_cpu import arithmetic
 x, scale = torch.load(sys.argv[1])
 torch.save(arithmetic.nvfp4_rounding(1 / scale)(x), sys.argv[1])
 """

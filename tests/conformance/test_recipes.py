@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from quant_pipeline import api
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.formats import ALL, FORMATS
-from quant_pipeline.request import Options
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.schema.request import Options
 from tests.conformance.emulation import tiny_model
 from tests.conformance.test_emulation import configured, launcher  # noqa: F401
 from tests.local_tasks import write_tasks
-from tests.rehearsal.helpers import text_file
+from tests.preflight.rehearsal.helpers import text_file
 
 pytestmark = pytest.mark.slow
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checks.checkpoint import check_checkpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, Serves, scheme_in
 from quant_pipeline.engines.engine import CONTRACTS
 from quant_pipeline.engines.model_classes import vllm_class
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.loadtest.logs import EngineFailure, explain_failure, find_misreadings
+from quant_pipeline.inspector.checkpoint import check_checkpoint
+from quant_pipeline.serving.logs import EngineFailure, explain_failure, find_misreadings
 from tests.loadtest.conftest import exported  # noqa: F401
 
 pytestmark = pytest.mark.slow

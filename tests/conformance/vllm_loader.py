@@ -2,7 +2,7 @@
 
 Each line of stdin is a job, and each gets one line of JSON. Only the kernels are replaced, so
 flags, names, shapes and dtypes are tested, and arithmetic is not. It leans on private
-interfaces, so the version is pinned in quant_pipeline/vllm_cpu/requirements.txt.
+interfaces, so the version is pinned in quant_pipeline/serving/vllm_cpu/requirements.txt.
 """
 
 import json

@@ -5,7 +5,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from quant_pipeline.data.dataset import build_dataset, load_tokens
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 from tests.tiny_models import build_tiny_model
 
 

@@ -6,8 +6,8 @@ import pytest
 from quant_pipeline.data import sources
 from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import Options
-from quant_pipeline.steps import DATA
+from quant_pipeline.schema.request import Options
+from quant_pipeline.schema.steps import DATA
 from tests.data.helpers import errors, stories, write_jsonl
 
 

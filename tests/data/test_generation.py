@@ -8,7 +8,7 @@ import torch
 from quant_pipeline.data.dataset import refuse_oversized_generation
 from quant_pipeline.data.generation import TOP_K
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 from tests.data.helpers import stories, write_jsonl
 from tests.tiny_models import build_tiny_model
 

@@ -18,15 +18,15 @@ from quant_pipeline import api
 from quant_pipeline.data.dataset import build_dataset, dataset_identity, load_tokens
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.images import load_images
 from quant_pipeline.models.shrink import shrink_config
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.models.unscored import load_unscored, mask_unscored
-from quant_pipeline.rehearsal.twin import byte_tokenizer, random_model
+from quant_pipeline.preflight.rehearsal.twin import byte_tokenizer, random_model
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.images import load_images
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.runtime.unscored import load_unscored, mask_unscored
 from tests.data.helpers import write_jsonl
-from tests.rehearsal.model_types import real_config
+from tests.preflight.rehearsal.model_types import real_config
 
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"

@@ -15,7 +15,7 @@ MEASURE = """
 import re, sys, tempfile
 from pathlib import Path
 from quant_pipeline.data.dataset import build_dataset, dataset_identity
-from quant_pipeline.request import Options
+from quant_pipeline.schema.request import Options
 
 model = Path(sys.argv[1])
 for line in sys.stdin:

@@ -3,11 +3,11 @@
 import pytest
 
 from quant_pipeline.data.dataset import build_dataset, load_tokens
-from quant_pipeline.models.layer import Batch, HiddenStates
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.models.unscored import load_unscored
-from quant_pipeline.request import Options
+from quant_pipeline.runtime.layer import Batch, HiddenStates
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.runtime.unscored import load_unscored
+from quant_pipeline.schema.request import Options
 from tests.data.helpers import stories, write_jsonl
 
 # About 220 tokens. No other text has these letters, so they show where the prefix went.

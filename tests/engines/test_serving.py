@@ -15,7 +15,7 @@ from quant_pipeline.engines.serving import (
 from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8}
 QWEN3_5 = {"model_type": "qwen3_5", "text_config": {"model_type": "qwen3_5_text"}}

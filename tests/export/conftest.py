@@ -10,12 +10,12 @@ from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checkpoint import write_checkpoint
-from quant_pipeline.models.arithmetic import NativeArithmetic
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.evaluation import compare
-from quant_pipeline.models.streaming import StreamedModel
-from quant_pipeline.planning.feasibility import make_recipe
-from quant_pipeline.request import Request
+from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.runtime.arithmetic import NativeArithmetic
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.request import Request
 from tests.tiny_models import build_tiny_model
 
 TOKENS = torch.randint(320, (6, 48), generator=torch.Generator().manual_seed(0))
@@ -62,11 +62,11 @@ def calibrated(tmp_path):
         source = build_tiny_model(architecture, tmp_path / "source", **model or {})
         options = {"method": "rtn", "engine": ["vllm"], "max_kl": 1 if widen else None} | options
         request = Request(model="tiny", revision="0", format=format, **options)
-        recipe = make_recipe(request, source)
-        assert calibrate(source, TOKENS[:4], recipe, tmp_path / "codes", "cpu").passed
+        spec = make_spec(request, source)
+        assert calibrate(source, TOKENS[:4], spec, tmp_path / "codes", "cpu").passed
         codes = Codes(tmp_path / "codes")
         if widen:
-            plan = {name: recipe.wider if widen in name else format for name in recipe.linears}
+            plan = {name: spec.wider if widen in name else format for name in spec.linears}
             codes.with_plan(plan).save(tmp_path / "mixed")
             codes = Codes(tmp_path / "mixed")
         return Calibrated(request, source, codes)

@@ -9,8 +9,6 @@ import pytest
 import torch
 
 from quant_pipeline.checkpoint.files import read_config, read_headers
-from quant_pipeline.checks.numbers.reader import read_linear
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import anywhere, layouts_for
 from quant_pipeline.export import shards
@@ -19,7 +17,9 @@ from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.steps import EXPORT
+from quant_pipeline.inspector.numbers.reader import read_linear
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.schema.steps import EXPORT
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -148,6 +148,6 @@ def test_a_written_shard_is_let_go(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_modelopt_is_imported_only_for_its_layout():
-    modules = "quant_pipeline.export.compressed, quant_pipeline.rehearsal.rehearse"
+    modules = "quant_pipeline.export.compressed, quant_pipeline.preflight.rehearsal.rehearse"
     script = f"import sys, {modules}; sys.exit('modelopt' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

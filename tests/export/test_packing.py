@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quant_pipeline.calibration.fitting import fit
 from quant_pipeline.calibration.methods import RTN
+from quant_pipeline.calibration.passes.fitting import fit
 from quant_pipeline.export import compressed, modelopt
 from quant_pipeline.formats import FORMATS
-from tests.checks import test_reader
+from tests.inspector import test_reader
 
 NAME = "layer"
 
@@ -45,7 +45,7 @@ def test_the_reader_gets_back_every_weight(layout, format, pairs, blocks, expone
     weight = fit([[linear]], matrix, None, torch.tensor(3.0), format, RTN)[NAME]
     contents = SimpleNamespace(
         inventory=SimpleNamespace(dtype=torch.bfloat16),
-        recipe=SimpleNamespace(rotate=None),
+        spec=SimpleNamespace(rotate=None),
         formats={NAME: format},
         schemes={format},
         needs_bfloat16=False,

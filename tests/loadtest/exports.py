@@ -17,8 +17,8 @@ from quant_pipeline.export.checkpoint import write_checkpoint
 from quant_pipeline.loadtest.load_test import load_test
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.twin_sizes import VOCABULARY
-from quant_pipeline.planning.feasibility import make_recipe
-from quant_pipeline.request import Request
+from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.schema.request import Request
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ def make_export(
         tokens = torch.randint(VOCABULARY, (12, 64), generator=torch.Generator().manual_seed(0))
     calibration, held_out = tokens[:-4], tokens[-4:]
     save_tokens(folder / "dataset", {"held_out": held_out})
-    recipe = make_recipe(request, source)
-    recipe = replace(recipe, wider=wider, data_free=recipe.data_free and not wider)
-    calibrate(source, calibration, recipe, folder / "candidates", "cpu")
+    spec = make_spec(request, source)
+    spec = replace(spec, wider=wider, data_free=spec.data_free and not wider)
+    calibrate(source, calibration, spec, folder / "candidates", "cpu")
     codes = Codes(folder / "candidates")
     if wider:
         linears = take_inventory(source).linears

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from quant_pipeline.loadtest.runner import HOST
+from quant_pipeline.serving.runner import HOST
 
 FAULTY = Path(__file__).with_name("faulty_server.py")
 

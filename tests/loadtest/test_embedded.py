@@ -11,10 +11,10 @@ from quant_pipeline.checkpoint.files import read_headers
 from quant_pipeline.devices.memory import Memory
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.loadtest import may_pass_again
-from quant_pipeline.loadtest.embedded import capacity
-from quant_pipeline.loadtest.embedded.fresh_process import fresh_process
-from quant_pipeline.loadtest.logs import EngineFailure
-from quant_pipeline.steps import LOAD_TEST
+from quant_pipeline.schema.steps import LOAD_TEST
+from quant_pipeline.serving.embedded import capacity
+from quant_pipeline.serving.embedded.fresh_process import fresh_process
+from quant_pipeline.serving.logs import EngineFailure
 from tests.loadtest.exports import make_export, scale_weights
 from tests.tiny_models import build_tiny_model
 
@@ -199,7 +199,7 @@ def test_each_process_is_new_and_its_death_is_reported(tmp_path):
 def test_kill_9_of_the_run_ends_the_embedded_engine(tmp_path):
     script = (
         "import os, pathlib, signal, sys, time\n"
-        "from quant_pipeline.loadtest.embedded.fresh_process import fresh_process\n"
+        "from quant_pipeline.serving.embedded.fresh_process import fresh_process\n"
         "with fresh_process(pathlib.Path(sys.argv[1])) as process:\n"
         "    os.kill(process.call('start', threads=1), signal.SIGSTOP)\n"
         "    print('ready', flush=True)\n"

@@ -10,14 +10,14 @@ import torch
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.loadtest.agreement import Agreement
 from quant_pipeline.loadtest.checks import check_answers, check_load, check_quality
-from quant_pipeline.loadtest.load_client import LoadFigures
-from quant_pipeline.loadtest.logs import (
+from quant_pipeline.schema.request import Request
+from quant_pipeline.serving.load_client import LoadFigures
+from quant_pipeline.serving.logs import (
     EngineFailure,
     explain_failure,
     find_misreadings,
     weight_only_notice,
 )
-from quant_pipeline.request import Request
 
 LEVEL = LoadFigures(4, 16, 0, None, 50.0, 90.0, 10.0, 20.0, 400.0)
 

@@ -19,12 +19,12 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.loadtest import correctness
 from quant_pipeline.loadtest.agreement import WEIGHTS_DISTANCE_LIMIT
-from quant_pipeline.loadtest.launcher import Launcher, launcher_variable, parse_launcher
 from quant_pipeline.loadtest.scoring import score, weights_distance
 from quant_pipeline.loadtest.simulation import simulate
-from quant_pipeline.models.driver import run_model
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.serving.launcher import Launcher, launcher_variable, parse_launcher
 from tests.loadtest.exports import make_export, scale_weights
 
 LAYER = "model.layers.15"

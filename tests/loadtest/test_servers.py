@@ -8,12 +8,12 @@ import psutil
 import pytest
 import torch
 
-from quant_pipeline import rules
 from quant_pipeline.assets.metadata import table
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.loadtest import may_pass_again, server_crashed
-from quant_pipeline.loadtest.launcher import Launcher
-from quant_pipeline.loadtest.trial_setup import TrialSetup
+from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.schema import rules
+from quant_pipeline.serving.launcher import Launcher
 from tests.loadtest.exports import scale_weights
 from tests.loadtest.faults import faulty, leftovers
 

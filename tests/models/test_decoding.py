@@ -8,11 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline.checkpoint.encoded import plain_headers, refuse_undecodable
-from quant_pipeline.checks.numbers.simulation import as_unquantized
-from quant_pipeline.checks.stored import StoredCheckpoint
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.inspector.numbers.simulation import as_unquantized
+from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.source import Source
 from tests.loadtest.exports import make_export

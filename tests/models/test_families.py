@@ -8,16 +8,16 @@ from safetensors.torch import load_file, save_file
 
 from quant_pipeline import api
 from quant_pipeline.calibration import calibrate as calibration
-from quant_pipeline.checks.checkpoint import status
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models import layer as layers
+from quant_pipeline.inspector.checkpoint import status
 from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.source import Source
-from quant_pipeline.rehearsal.layer_inputs import check_layer_inputs
+from quant_pipeline.preflight.rehearsal.layer_inputs import check_layer_inputs
+from quant_pipeline.runtime import layer as layers
 from tests.loadtest.exports import make_export
-from tests.rehearsal.helpers import text_file
-from tests.rehearsal.model_types import real_config, small_model
+from tests.preflight.rehearsal.helpers import text_file
+from tests.preflight.rehearsal.model_types import real_config, small_model
 from tests.tiny_models import build_tiny_model
 
 TOKENS = torch.randint(3, 320, (5, 48), generator=torch.Generator().manual_seed(0))

@@ -2,7 +2,7 @@ import pytest
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.planning.feasibility import assess
-from tests.rehearsal.helpers import LLAMA_8B, config_only, request
+from tests.preflight.rehearsal.helpers import LLAMA_8B, config_only, request
 
 
 @pytest.mark.parametrize(

@@ -35,19 +35,19 @@ def test_an_impossible_budget_is_refused_with_the_range(format, bits, named):
 def test_the_ends_of_the_range_can_be_asked_for(case, bits):  # noqa: F811
     tiny = case()
     refuse_impossible_budget("nvfp4", bits)
-    refuse_budget_out_of_range(take_inventory(tiny.source), tiny.recipe, bits)
+    refuse_budget_out_of_range(take_inventory(tiny.source), tiny.spec, bits)
     assert tiny.search(bits=bits)[0].passed
 
 
 def test_the_model_sets_the_maximum(case):  # noqa: F811
     with pytest.raises(Refusal, match=r"from 4\.5 to 8,"):
-        refuse_budget_out_of_range(take_inventory(case().source), case().recipe, 8.5)
+        refuse_budget_out_of_range(take_inventory(case().source), case().spec, 8.5)
 
 
 def test_excluded_layers_raise_both_ends(case):  # noqa: F811
-    inventory, recipe = take_inventory(case().source), case().recipe
-    first_layer = tuple(name for name in recipe.linears if ".0." in name)
-    half = replace(recipe, linears=first_layer)
+    inventory, spec = take_inventory(case().source), case().spec
+    first_layer = tuple(name for name in spec.linears if ".0." in name)
+    half = replace(spec, linears=first_layer)
 
     assert bit_range(inventory, half) == (10.25, 12)
     with pytest.raises(Refusal, match=r"minimum of 10\.25"):

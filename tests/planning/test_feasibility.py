@@ -1,8 +1,8 @@
 import pytest
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.planning.feasibility import assess, make_recipe
-from tests.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only, request
+from quant_pipeline.planning.feasibility import assess, make_spec
+from tests.preflight.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only, request
 from tests.tiny_models import build_tiny_model
 
 
@@ -16,23 +16,23 @@ def experts(tmp_path):
     return config_only(tmp_path, QWEN3_235B, num_hidden_layers=2, num_experts=8)
 
 
-def kinds(recipe):
-    return {name.rpartition(".")[2] for name in recipe.linears}
+def kinds(spec):
+    return {name.rpartition(".")[2] for name in spec.linears}
 
 
 @pytest.mark.parametrize(
     ("width", "tp", "group"), [(384, 1, 128), (384, 2, 64), (384, 4, 32), (576, 1, 64), (96, 1, 32)]
 )
 def test_int4_takes_the_largest_group_that_fits_every_rank(llama, width, tp, group):
-    recipe = make_recipe(request("int4_awq", tp=tp), llama(intermediate_size=width))
-    assert recipe.int4_group == group
-    assert len(recipe.linears) == 12 * 7
+    spec = make_spec(request("int4_awq", tp=tp), llama(intermediate_size=width))
+    assert spec.int4_group == group
+    assert len(spec.linears) == 12 * 7
 
 
 def test_int4_takes_no_group_that_an_engine_lacks(llama):
-    recipe = make_recipe(request("int4_awq", engine=["trtllm"]), llama(intermediate_size=96))
-    assert recipe.int4_group == 128
-    assert "down_proj" not in kinds(recipe)
+    spec = make_spec(request("int4_awq", engine=["trtllm"]), llama(intermediate_size=96))
+    assert spec.int4_group == 128
+    assert "down_proj" not in kinds(spec)
 
 
 def test_a_width_that_no_block_divides_is_left_with_a_warning(llama):
@@ -43,15 +43,15 @@ def test_a_width_that_no_block_divides_is_left_with_a_warning(llama):
 
 
 def test_an_exclusion_takes_its_whole_fused_group(llama, experts):
-    recipe = make_recipe(request("fp8", exclude=["layers.0.mlp.experts.3.up_proj"]), experts)
-    assert {name.split(".")[2] for name in recipe.linears if ".experts." in name} == {"1"}
-    recipe = make_recipe(request(exclude=["k_proj"]), llama())
-    assert kinds(recipe) == {"o_proj", "gate_proj", "up_proj", "down_proj"}
+    spec = make_spec(request("fp8", exclude=["layers.0.mlp.experts.3.up_proj"]), experts)
+    assert {name.split(".")[2] for name in spec.linears if ".experts." in name} == {"1"}
+    spec = make_spec(request(exclude=["k_proj"]), llama())
+    assert kinds(spec) == {"o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
 def test_a_glob_names_whole_parts(llama):
-    recipe = make_recipe(request(exclude=["model.layers.1"]), llama())
-    assert {int(name.split(".")[2]) for name in recipe.linears} == set(range(12)) - {1}
+    spec = make_spec(request(exclude=["model.layers.1"]), llama())
+    assert {int(name.split(".")[2]) for name in spec.linears} == set(range(12)) - {1}
 
 
 def test_a_glob_that_matches_nothing_is_reported(llama):
@@ -60,13 +60,13 @@ def test_a_glob_that_matches_nothing_is_reported(llama):
 
 
 def test_routers_are_never_quantized(experts):
-    assert "gate" not in kinds(make_recipe(request("fp8"), experts))
+    assert "gate" not in kinds(make_spec(request("fp8"), experts))
 
 
 def test_only_a_budget_brings_a_wider_candidate(llama):
-    assert make_recipe(request(), llama()).wider is None
-    assert make_recipe(request(bits=6), llama()).wider == "fp8"
-    assert make_recipe(request("mxfp4", max_kl=0.1), llama()).wider == "mxfp8"
+    assert make_spec(request(), llama()).wider is None
+    assert make_spec(request(bits=6), llama()).wider == "fp8"
+    assert make_spec(request("mxfp4", max_kl=0.1), llama()).wider == "mxfp8"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_only_a_budget_brings_a_wider_candidate(llama):
 )
 def test_refusals_name_the_cause_and_the_fix(llama, options, changes, said):
     with pytest.raises(Refusal, match=said):
-        make_recipe(request(**options), llama(**changes))
+        make_spec(request(**options), llama(**changes))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_refusals_name_the_cause_and_the_fix(llama, options, changes, said):
 )
 def test_experts_that_an_engine_would_misread_are_refused(experts, format, options, said):
     with pytest.raises(Refusal, match=said):
-        make_recipe(request(format, **options), experts)
+        make_spec(request(format, **options), experts)
 
 
 def test_a_decoder_without_linear_layers_is_refused(tmp_path):

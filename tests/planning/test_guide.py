@@ -10,7 +10,7 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.feasibility import select
-from tests.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only, request
+from tests.preflight.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only, request
 
 PAGE = (Path(__file__).parents[2] / "docs" / "choosing.md").read_text()
 ROWS = re.findall(r"(?m)\| (Dense|Experts) \|[^|]*\| `(--.*?)` \|(.*)\|$", PAGE)

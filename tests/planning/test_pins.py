@@ -10,11 +10,11 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.assignment import linears_named
-from quant_pipeline.planning.estimates import estimate
 from quant_pipeline.planning.feasibility import assess, select
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import parse_options
-from tests.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only, request
+from quant_pipeline.preflight.estimates import estimate
+from quant_pipeline.schema.request import parse_options
+from quant_pipeline.schema.spec import QuantSpec
+from tests.preflight.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only, request
 from tests.tiny_models import example_config
 
 DENSE = LLAMA_8B | {"num_hidden_layers": 4, "architectures": ["LlamaForCausalLM"]}
@@ -37,7 +37,7 @@ def selected(tmp_path_factory):
 
 
 def formats_of(selection, part):
-    plan = selection.recipe.plan()
+    plan = selection.spec.plan()
     return {plan.get(name, "none") for name in [*plan, *selection.left] if re.search(part, name)}
 
 
@@ -114,7 +114,7 @@ def test_the_last_match_wins_and_the_format_covers_the_rest(selected):
     assert formats_of(chosen, r"layers\.[12]\.self_attn") == {"fp8"}
     assert formats_of(chosen, r"layers\.[12]\.mlp") == {"nvfp4"}
     assert formats_of(chosen, r"layers\.3\.") == {"fp8_dynamic"}
-    assert not chosen.warnings and chosen.recipe.head is None
+    assert not chosen.warnings and chosen.spec.head is None
 
 
 def test_exclude_beats_a_pin(selected):
@@ -144,11 +144,11 @@ def test_pins_that_leave_nothing_are_refused_with_the_reason(selected):
 
 
 def test_the_head_is_quantized_only_by_name(selected):
-    assert selected(DENSE, "fp8", "*=fp8", "last:9=fp8").recipe.head is None
-    assert selected(DENSE, "nvfp4", "lm_head=fp8").recipe.head == "fp8"
-    assert selected(DENSE, "nvfp4", "lm_head=fp8", "lm_head=none").recipe.head is None
+    assert selected(DENSE, "fp8", "*=fp8", "last:9=fp8").spec.head is None
+    assert selected(DENSE, "nvfp4", "lm_head=fp8").spec.head == "fp8"
+    assert selected(DENSE, "nvfp4", "lm_head=fp8", "lm_head=none").spec.head is None
     excluded = selected(DENSE, "nvfp4", "lm_head=fp8", exclude=["lm_*"])
-    assert excluded.recipe.head is None and not excluded.warnings
+    assert excluded.spec.head is None and not excluded.warnings
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_an_unservable_mix_is_refused_with_the_nearest_that_is_served(
         selected(config, format, *layer, **options)
     offered = re.match(r"Use --layer (\S+?)[;.]", refusal.value.fix)[1]
     assert offered == fix
-    assert selected(config, format, offered, **options).recipe.linears
+    assert selected(config, format, offered, **options).spec.linears
 
 
 def test_an_engine_is_asked_only_about_the_places_that_a_format_has(selected):
@@ -215,8 +215,8 @@ def test_an_engine_is_asked_only_about_the_places_that_a_format_has(selected):
 
 
 def test_a_budget_counts_the_pins(selected):
-    recipe = selected(SPARSE, "nvfp4", "attention=fp8_block", bits=7).recipe
-    assert recipe.wider == "fp8" and all(".experts." in name for name in recipe.searched)
+    spec = selected(SPARSE, "nvfp4", "attention=fp8_block", bits=7).spec
+    assert spec.wider == "fp8" and all(".experts." in name for name in spec.searched)
     with pytest.raises(Refusal, match=r"--layer pins: .* minimum of 5\.6"):
         selected(SPARSE, "nvfp4", "attention=fp8_block", bits=4.6)
     with pytest.raises(Refusal, match="nothing to decide"):
@@ -234,7 +234,7 @@ def test_a_kernels_tiles_are_checked_on_each_rank(selected):
 @pytest.mark.parametrize("format", FORMATS)
 def test_rtn_needs_text_only_for_a_scale(selected, format):
     def is_data_free(*layer, **options):
-        return selected(DENSE, format, *layer, **{"method": "rtn"} | options).recipe.data_free
+        return selected(DENSE, format, *layer, **{"method": "rtn"} | options).spec.data_free
 
     assert is_data_free() == (format not in ("fp8", "nvfp4", "int4_awq"))
     assert is_data_free(engine="trtllm") == (is_data_free() and format not in ("mxfp4", "w4a8"))
@@ -282,7 +282,7 @@ def test_the_estimate_counts_pins_and_the_head(tmp_path, tied):
 
 
 def test_a_recipe_without_pins_keeps_its_stored_form():
-    recipe = Recipe("fp8", "gptq", ("a",))
-    assert " ".join(recipe.as_json()) == "format method linears wider int4_group rotate kv_cache"
-    mixed = Recipe("fp8", "rtn", ("a",), pinned={"a": "w4a8"}, head="fp8", data_free=True)
-    assert Recipe.from_json(mixed.as_json()) == mixed
+    spec = QuantSpec("fp8", "gptq", ("a",))
+    assert " ".join(spec.as_json()) == "format method linears wider int4_group rotate kv_cache"
+    mixed = QuantSpec("fp8", "rtn", ("a",), pinned={"a": "w4a8"}, head="fp8", data_free=True)
+    assert QuantSpec.from_json(mixed.as_json()) == mixed

@@ -8,11 +8,18 @@ from click.testing import CliRunner
 from quant_pipeline.cli.main import main
 from quant_pipeline.devices.memory import Memory
 from quant_pipeline.errors import Refusal
-from quant_pipeline.estimator.machines import GPUS
-from quant_pipeline.planning import estimates
 from quant_pipeline.planning.feasibility import assess
-from quant_pipeline.stages.needs import Needs
-from tests.rehearsal.helpers import LLAMA_8B, LLAMA_70B, QWEN3_235B, config_only, request, text_file
+from quant_pipeline.preflight import estimates
+from quant_pipeline.preflight.estimator.machines import GPUS
+from quant_pipeline.preflight.needs import Needs
+from tests.preflight.rehearsal.helpers import (
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN3_235B,
+    config_only,
+    request,
+    text_file,
+)
 from tests.tiny_models import build_tiny_model
 
 
@@ -37,7 +44,7 @@ def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path):
 )
 def test_plan_takes_real_dimensions(tmp_path, monkeypatch, config, weights):
     memory = Memory(64 * 2**30, 64 * 2**30)
-    monkeypatch.setattr("quant_pipeline.loadtest.embedded.capacity.device_memory", lambda _: memory)
+    monkeypatch.setattr("quant_pipeline.serving.embedded.capacity.device_memory", lambda _: memory)
     result = invoke("plan", config_only(tmp_path, config), "--format", "fp8", "--json")
     plan = json.loads(result.stdout)
     assert (plan["status"], plan["source_bytes"]) == ("feasible", 2 * weights)

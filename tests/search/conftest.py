@@ -12,9 +12,9 @@ from quant_pipeline.data.dataset import save_tokens
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.planning.feasibility import make_recipe
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Request
+from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.search.scores import score
 from quant_pipeline.search.search import search
 from tests.tiny_models import build_tiny_model
@@ -27,14 +27,14 @@ class Case:
     """A tiny model, calibrated with both candidates."""
 
     root: Path
-    recipe: Recipe
+    spec: QuantSpec
     tokens: dict
 
     def __post_init__(self):
         self.source, self.dataset, self.codes = (self.root / n for n in ("model", "data", "codes"))
 
     def request(self, **options):
-        return Request(model="tiny", revision="0", format=self.recipe.format, **options)
+        return Request(model="tiny", revision="0", format=self.spec.format, **options)
 
     def under(self, format, **options):
         """The same model and text, with the recipe that these options get under a budget."""
@@ -45,9 +45,9 @@ class Case:
         request = self.request(method="rtn", max_kl=1, **options).model_copy(
             update={"format": format}
         )
-        recipe = make_recipe(request, self.source)
-        calibrate(self.source, self.tokens["calibration"], recipe, root / "codes", "cpu")
-        return Case(root, recipe, self.tokens)
+        spec = make_spec(request, self.source)
+        calibrate(self.source, self.tokens["calibration"], spec, root / "codes", "cpu")
+        return Case(root, spec, self.tokens)
 
     def score(self, scorer="streamed"):
         out = self.root / scorer
@@ -69,12 +69,14 @@ def case(tmp_path_factory):
         root = tmp_path_factory.mktemp(architecture)
         source = build_tiny_model(architecture, root / "model")
         linears = [one.name for one in take_inventory(source).linears.values() if not one.kept]
-        recipe = Recipe(format, method, tuple(linears), FORMATS[format].wider, 64, rotate, kv_cache)
-        recipe = replace(recipe, fold=settled_fold(None, format))
+        spec = QuantSpec(
+            format, method, tuple(linears), FORMATS[format].wider, 64, rotate, kv_cache
+        )
+        spec = replace(spec, fold=settled_fold(None, format))
         ids = torch.randint(256, (24, 64), generator=torch.Generator().manual_seed(0))
         tokens = dict(zip(("calibration", "search", "held_out"), ids.split(8), strict=True))
         save_tokens(root / "data", tokens)
-        calibrate(source, tokens["calibration"], recipe, root / "codes", "cpu")
-        return Case(root, recipe, tokens)
+        calibrate(source, tokens["calibration"], spec, root / "codes", "cpu")
+        return Case(root, spec, tokens)
 
     return build

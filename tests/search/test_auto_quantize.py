@@ -1,7 +1,7 @@
 import pytest
 from scipy.stats import spearmanr
 
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.search.auto_quantize import (
     auto_quantize_sensitivity,
     load_whole_model,
@@ -30,7 +30,7 @@ def test_its_scores_make_a_plan_that_beats_the_uniform_one(case, setting):
 
     assert outcome.passed
     assert min(scores.gains.values()) > 0
-    assert set(codes.plan.values()) == {tiny.recipe.format, tiny.recipe.wider}
+    assert set(codes.plan.values()) == {tiny.spec.format, tiny.spec.wider}
     assert outcome.facts["kl"] < outcome.facts["curve"]["measured"][0]["kl"]
 
 
@@ -46,7 +46,7 @@ def test_a_backbone_without_its_head_is_caught_before_calibration(case):
     tiny = case(architecture="qwen3_5")
     streamed, tokens = StreamedModel(tiny.source, "cpu"), tiny.tokens["calibration"][:1]
     whole = load_whole_model(streamed)
-    arguments = (streamed.inventory, tiny.recipe, tokens)
+    arguments = (streamed.inventory, tiny.spec, tokens)
 
     sensitivity = auto_quantize_sensitivity(whole.get_decoder(), *arguments)
 

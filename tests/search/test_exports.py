@@ -8,7 +8,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.export.checkpoint import export
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.bits import bit_range, counted_linears, counted_weights
-from quant_pipeline.planning.feasibility import make_recipe
+from quant_pipeline.planning.feasibility import make_spec
 
 
 def bits_in_files(folder, inventory):
@@ -39,7 +39,7 @@ def bits_in_files(folder, inventory):
 def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, format, engine):
     tiny = case(architecture=architecture).under(format=format, engine=[engine])
     inventory = take_inventory(tiny.source)
-    budget = sum(bit_range(inventory, tiny.recipe)) / 2
+    budget = sum(bit_range(inventory, tiny.spec)) / 2
 
     searched, codes = tiny.search(bits=budget)
     request, out = tiny.request(engine=[engine], bits=budget), codes.folder / "export"
@@ -52,7 +52,7 @@ def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, form
         "cpu",
     )
 
-    assert set(codes.plan.values()) == {format, tiny.recipe.wider}
+    assert set(codes.plan.values()) == {format, tiny.spec.wider}
     assert searched.passed and exported.passed, exported.findings
     in_files = bits_in_files(out / exported.facts["layouts"][engine], inventory)
     assert in_files <= budget
@@ -62,7 +62,7 @@ def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, form
 def test_int4s_least_budget_covers_modelopts_input_scales(case):
     tiny = case().under(format="int4_awq", engine=["trtllm"])
     inventory = take_inventory(tiny.source)
-    least = bit_range(inventory, tiny.recipe)[0]
+    least = bit_range(inventory, tiny.spec)[0]
     searched, codes = tiny.search(bits=least)
     request, out = tiny.request(engine=["trtllm"], bits=least), codes.folder / "export"
     export(
@@ -81,4 +81,4 @@ def test_int4s_least_budget_covers_modelopts_input_scales(case):
 def test_mixed_experts_are_refused_for_the_loader_that_misreads_them(case):
     tiny = case(architecture="qwen3_moe")
     with pytest.raises(Refusal, match="experts"):
-        make_recipe(tiny.request(engine=["transformers"], bits=6), tiny.source)
+        make_spec(tiny.request(engine=["transformers"], bits=6), tiny.source)

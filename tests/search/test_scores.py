@@ -7,15 +7,15 @@ from scipy.stats import spearmanr
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
-from quant_pipeline.models.gradients import fisher_direction
-from quant_pipeline.models.layer import Layer
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.gradients import fisher_direction
+from quant_pipeline.runtime.layer import Layer
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.search.checks import check_loss
 from quant_pipeline.search.fisher import Sensitivity, streamed_sensitivity
+from quant_pipeline.search.measurements import measure
 from quant_pipeline.search.scores import group_gains, load_scores
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.trials import measure
 
 
 def test_directions_have_the_fisher_matrix_as_their_covariance():
@@ -42,14 +42,14 @@ def test_damage_predicts_the_kl_of_quantizing_one_group(case, setting):
         Codes(tiny.codes),
         tiny.tokens["search"],
     )
-    damage = streamed_sensitivity(model, codes, tokens).damage[tiny.recipe.format]
+    damage = streamed_sensitivity(model, codes, tokens).damage[tiny.spec.format]
     reference = Reference.run(model, tokens)
 
     predicted, measured = [], []
-    for group in Space(model.inventory, tiny.recipe).groups:
-        alone = {linear.name: tiny.recipe.format for linear in group.members}
+    for group in Space(model.inventory, tiny.spec).groups:
+        alone = {linear.name: tiny.spec.format for linear in group.members}
         predicted.append(sum(damage.get(name, 0) for name in alone))
-        plan = dict.fromkeys(tiny.recipe.linears, SOURCE) | alone
+        plan = dict.fromkeys(tiny.spec.linears, SOURCE) | alone
         measured.append(measure(reference, codes.with_plan(plan)).kl)
 
     assert spearmanr(predicted, measured).statistic > 0.7
@@ -79,7 +79,7 @@ def test_an_fp8_cache_does_not_hide_keys_and_values_from_the_gradient(case):
 
 @pytest.mark.parametrize("broken", ["nvfp4", "fp8"])
 def test_a_score_that_is_not_finite_is_named(case, broken):
-    space = Space(StreamedModel(case().source, "cpu").inventory, case().recipe)
+    space = Space(StreamedModel(case().source, "cpu").inventory, case().spec)
     damage = {broken: {"model.layers.1.mlp.down_proj": math.nan}}
 
     (finding,) = check_loss(3.0, group_gains(space, Sensitivity(3.0, damage)))

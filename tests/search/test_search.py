@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import take_inventory
-from quant_pipeline.models.reference import Reference
-from quant_pipeline.models.streaming import StreamedModel
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.steps import SEARCH
 from quant_pipeline.search.checks import check_groups
 from quant_pipeline.search.curve import Curve
 from quant_pipeline.search.fisher import Sensitivity
+from quant_pipeline.search.measurements import measure
 from quant_pipeline.search.scores import group_gains
 from quant_pipeline.search.search import search
 from quant_pipeline.search.space import Space
-from quant_pipeline.search.trials import measure
-from quant_pipeline.steps import SEARCH
 
 
 def measured(outcome):
@@ -46,7 +46,7 @@ def test_kl_falls_as_bits_rise_and_follows_the_curve(case):
 
 def test_every_plan_is_within_its_budget_and_wastes_less_than_a_group(case):
     tiny = case(architecture="qwen3_moe")
-    space = Space(take_inventory(tiny.source), tiny.recipe)
+    space = Space(take_inventory(tiny.source), tiny.spec)
     gains = st.fixed_dictionaries({group.name: st.floats(0.001, 1) for group in space.groups})
 
     @settings(derandomize=True, deadline=None, max_examples=50)
@@ -61,7 +61,7 @@ def test_every_plan_is_within_its_budget_and_wastes_less_than_a_group(case):
 
 
 def test_a_group_that_widening_harms_stays_narrow_whatever_the_budget(case):
-    space = Space(take_inventory(case().source), case().recipe)
+    space = Space(take_inventory(case().source), case().spec)
     harmed = "model.layers.1.mlp.down_proj"
     damage = {"nvfp4": dict.fromkeys(space.uniform, 2.0), "fp8": {harmed: 3.0}}
     gains = group_gains(space, Sensitivity(3.0, damage))
@@ -141,7 +141,7 @@ def test_stored_scores_without_a_finite_loss_make_no_plan(case, tmp_path):
 @pytest.mark.parametrize("format", ["fp8", SOURCE])
 def test_a_split_group_is_caught(case, odd_one, format):
     tiny = case(architecture="qwen3_moe")
-    space = Space(take_inventory(tiny.source), tiny.recipe)
+    space = Space(take_inventory(tiny.source), tiny.spec)
 
     (finding,) = check_groups(
         space.inventory, space.uniform | {f"model.layers.0.{odd_one}": format}

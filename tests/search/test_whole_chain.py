@@ -3,7 +3,7 @@
 import pytest
 
 from quant_pipeline.api import Options, Refusal, quantize
-from tests.rehearsal.helpers import text_file
+from tests.preflight.rehearsal.helpers import text_file
 from tests.tiny_models import build_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -35,6 +35,6 @@ def test_a_mixed_plan_is_published(tmp_path, architecture, format, least, bits, 
 
 
 def test_transformers_is_refused_nvfp4_experts(tmp_path):
-    """tests/checks/test_other_tools.py shows that it does misread them."""
+    """tests/inspector/test_other_tools.py shows that it does misread them."""
     with pytest.raises(Refusal, match="drops the global scale of nvfp4 experts"):
         run(tmp_path, "qwen3_moe", "nvfp4", 6, EVERY_ENGINE)

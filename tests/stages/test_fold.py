@@ -6,13 +6,13 @@ import click
 import pytest
 
 from quant_pipeline.cli.options import run_options
+from quant_pipeline.cli.remake import differences, recipe_request
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import ModelRef
-from quant_pipeline.recipe import Recipe
-from quant_pipeline.request import Options, Request
-from quant_pipeline.stages.chain import Chain
-from quant_pipeline.stages.recipe_file import RecipeFile
-from quant_pipeline.stages.remake import differences, recipe_request
+from quant_pipeline.release.recipe_file import RecipeFile
+from quant_pipeline.schema.request import Options, Request
+from quant_pipeline.schema.spec import QuantSpec
+from quant_pipeline.store.chain import Chain
 from quant_pipeline.watch.reconcile import Target, _serves
 
 MODEL = {"model": "org/model", "revision": "a" * 40}
@@ -52,11 +52,11 @@ def test_a_stored_calibration_is_reused_only_for_the_same_weights(
     fields = {"format": format, "method": method, "linears": ("a", "b"), "wider": None}
     fields |= {"int4_group": 128, "rotate": None, "kv_cache": False}
     fields |= {"pinned": {"a": pin}} if pin else {}
-    assert Recipe.from_json(fields).fold == was_folded
+    assert QuantSpec.from_json(fields).fold == was_folded
     for fold in (False, True):
-        recipe = Recipe(**fields, fold=fold)
+        recipe = QuantSpec(**fields, fold=fold)
         assert (recipe.as_json() == fields) == (fold == equivalent)
-        assert Recipe.from_json(recipe.as_json()) == recipe
+        assert QuantSpec.from_json(recipe.as_json()) == recipe
 
 
 @pytest.mark.parametrize("format, method, pin, was_folded, equivalent", FORMER)
@@ -72,8 +72,8 @@ def test_w4a8_was_not_folded_if_it_was_rounded_without_text():
     assert not Request.from_stored(request).fold
     for needs_text in ({"engine": ["trtllm"]}, {"kv_cache": "fp8"}, {"layer": ["lm_head=fp8"]}):
         assert Request.from_stored(request | needs_text).fold
-    stored = Recipe("w4a8", "rtn", ("a",), data_free=True).as_json()
-    assert "fold" not in stored and not Recipe.from_json(stored).fold
+    stored = QuantSpec("w4a8", "rtn", ("a",), data_free=True).as_json()
+    assert "fold" not in stored and not QuantSpec.from_json(stored).fold
 
 
 @pytest.mark.parametrize("format, method, pin, was_folded, equivalent", FORMER)
@@ -81,7 +81,7 @@ def test_a_recipe_file_without_fold_is_remade_or_warned_of(
     tmp_path, monkeypatch, format, method, pin, was_folded, equivalent
 ):
     model = ModelRef(*MODEL.values())
-    monkeypatch.setattr("quant_pipeline.stages.remake.resolve_model", lambda name: model)
+    monkeypatch.setattr("quant_pipeline.cli.remake.resolve_model", lambda name: model)
     recipe = RecipeFile(
         **MODEL,
         recipe_version=1,

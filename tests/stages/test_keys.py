@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 
 from quant_pipeline.devices import gpus
 from quant_pipeline.process import libraries
-from quant_pipeline.request import Options
+from quant_pipeline.release.recipe_file import FILE, write_recipe
+from quant_pipeline.schema.request import Options
 from quant_pipeline.stages.keys import READS, keyed_everywhere
-from quant_pipeline.stages.recipe_file import FILE, write_recipe
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.tasks import evaluate
-from tests.loadtest.test_launch import with_package
+from tests.serving.test_launch import with_package
 from tests.stages.replay import Replay, result_of
 from tests.tiny_models import build_tiny_model
 
@@ -317,5 +317,5 @@ def test_the_recipe_file_names_what_made_the_weights(first, tmp_path):
     request = first.chain.request.model_copy(update={"device": "cpu,cpu"})
     with upgraded(*installed):
         write_recipe(tmp_path, Store(first.url), replace(first.chain, request=request))
-    recipe = yaml.safe_load((tmp_path / FILE).read_text())
-    assert recipe["made_on"] == "1 x cpu" and installed.items() <= recipe["libraries"].items()
+    spec = yaml.safe_load((tmp_path / FILE).read_text())
+    assert spec["made_on"] == "1 x cpu" and installed.items() <= spec["libraries"].items()

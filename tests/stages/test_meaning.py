@@ -15,7 +15,7 @@ from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
-from tests.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only
+from tests.preflight.rehearsal.helpers import LLAMA_8B, QWEN3_235B, config_only
 from tests.watch.conftest import watch as watch
 
 MODEL = ModelRef("org/model", "0" * 40)

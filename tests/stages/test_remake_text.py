@@ -2,6 +2,7 @@
 
 import pytest
 
+from quant_pipeline.cli.remake import recipe_request
 from quant_pipeline.data.dataset import source_identity
 from quant_pipeline.data.hub import HubDataset
 from quant_pipeline.data.sources import open_source
@@ -9,9 +10,8 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.hub.fetch import resolve_model
 from quant_pipeline.hub.names import alias
-from quant_pipeline.request import Options
-from quant_pipeline.stages.recipe_file import RecipeFile, Text
-from quant_pipeline.stages.remake import recipe_request
+from quant_pipeline.release.recipe_file import RecipeFile, Text
+from quant_pipeline.schema.request import Options
 from tests.assets.conftest import model as model
 from tests.data.helpers import write_jsonl
 

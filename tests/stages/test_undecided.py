@@ -2,9 +2,9 @@
 
 import pytest
 
-from quant_pipeline.request import Request
+from quant_pipeline.release.gates import undecided_limits
+from quant_pipeline.schema.request import Request
 from quant_pipeline.tasks.checks import judge
-from quant_pipeline.watch.gates import undecided_limits
 from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text

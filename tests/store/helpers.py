@@ -1,5 +1,5 @@
-from quant_pipeline.findings import Finding, Outcome
-from quant_pipeline.request import Request
+from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.releases import publish
 
 # Large enough for its digest to be remembered.

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.findings import Outcome
 from quant_pipeline.fs import digests, files
+from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.store import work
 from quant_pipeline.store.artifacts import FailedArtifact, MissingArtifact, Store
 from tests.servers import wait_for

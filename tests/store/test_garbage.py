@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from quant_pipeline.cli.main import main
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.garbage import collect_garbage
 from quant_pipeline.store.releases import publish, roll_back

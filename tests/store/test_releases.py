@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from quant_pipeline.cli import rollback
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.releases import all_current, current, history, publish, roll_back
 from tests.store.helpers import FAILED, release, writes
 

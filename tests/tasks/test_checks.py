@@ -3,7 +3,7 @@ import random
 import pytest
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.request import Request, parse_options
+from quant_pipeline.schema.request import Request, parse_options
 from quant_pipeline.tasks.answers import loops
 from quant_pipeline.tasks.checks import judge
 from quant_pipeline.tasks.evaluate import answer_size, fitting_cap, scoring_engine

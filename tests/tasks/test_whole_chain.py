@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.tasks.checks import judge
 from quant_pipeline.tasks.evaluate import evaluate, list_tasks, load_scored

@@ -5,7 +5,7 @@ import pytest
 
 from quant_pipeline.cli.options import Invocation
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.request import Request
+from quant_pipeline.schema.request import Request
 from quant_pipeline.watch.readiness import missing_here
 from quant_pipeline.watch.recipes import may_publish, with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist, read_watchlist

@@ -1,0 +1,314 @@
+"""Learning how a layer is wired by running it, so that no architecture has to be listed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import dropwhile, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from quant_pipeline.calibration.folding.folds import Fold, Link, folded_tensors
+from quant_pipeline.models.skeleton import layer_kind
+from quant_pipeline.runtime.layer import (
+    Batch,
+    FusedLinears,
+    Layer,
+    LayerHook,
+    Overlay,
+    Routing,
+    Transform,
+    address,
+)
+from quant_pipeline.runtime.lazy import LazyTensors
+from quant_pipeline.runtime.streaming import StreamedModel
+
+# Far above float32's noise, and far below what a wrong fold does.
+TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Wiring:
+    # Linears that read one tensor, in the order that the layer reaches them. Experts come last.
+    inputs: list[tuple[str, ...]]
+    # Linears whose output is added straight to the residual stream, times `writer_gain`.
+    writers: list[str]
+    links: list[Link]
+    # Linears outside the experts that the layer never multiplied by.
+    unreached: list[str]
+    # Those that it multiplies by more than once, and so has no one place in the order for.
+    repeated: list[str]
+    writer_gain: float = 1.0
+    # The roles of a routed expert's first and second product. Empty unless the experts get their
+    # rows as `Routing.places` says.
+    expert_roles: list[str] = field(default_factory=list)
+    # What the experts' output is multiplied by on its way into the stream. 0 if it is not linear.
+    experts_gain: float = 0.0
+    # The other linears that the layer reaches after its experts.
+    after_experts: list[str] = field(default_factory=list)
+
+    @property
+    def attention_input(self) -> str:
+        """A layer mixes its tokens first, so its first input becomes keys and values."""
+        return self.inputs[0][0]
+
+    def leaders(self, linears: set[str]) -> set[str]:
+        """The first linear of each group that has one of these."""
+        return {group[0] for group in self.inputs if linears.intersection(group)}
+
+    def sharing_inputs_with(self, linears: list[str]) -> set[str]:
+        return {name for group in self.inputs if {*linears} & {*group} for name in group}
+
+    def without_links_to(self, linears: set[str]) -> "Wiring":
+        free = (link for link in self.links if linears.isdisjoint((link.producer, *link.readers)))
+        return replace(self, links=list(free))
+
+    def renumbered(self, old: int, new: int) -> "Wiring":
+        """The same wiring, for another layer of the same kind."""
+
+        def rename(value: Any) -> Any:
+            if isinstance(value, str):
+                return value.replace(f".{old}.", f".{new}.", 1)
+            if isinstance(value, list | tuple):
+                return type(value)(map(rename, value))
+            if isinstance(value, Link | Wiring):
+                return type(value)(**{key: rename(one) for key, one in vars(value).items()})
+            return value
+
+        return rename(self)
+
+
+class Recorder(LayerHook):
+    """Keeps each product's input and output. Given a baseline, it multiplies by the baseline's
+    inputs instead, so that a change shows only where it is first read."""
+
+    def __init__(self, baseline: "Recorder | None" = None) -> None:
+        self.baseline = baseline
+        self.inputs: dict[FusedLinears, Tensor] = {}
+        self.outputs: dict[FusedLinears, Tensor] = {}
+        self.repeated: set[FusedLinears] = set()
+        self.routing: Routing | None = None
+
+    def route(self, routing: Routing) -> None:
+        self.routing = routing
+
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        if fused in self.inputs:
+            self.repeated.add(fused)
+            return multiply(x)
+        self.inputs[fused] = x
+        y = multiply(self.baseline.inputs.get(fused, x) if self.baseline else x)
+        self.outputs[fused] = y.clone()
+        return y
+
+
+class Tracer:
+    """Traces the first layer of each kind, and renumbers its wiring for the others."""
+
+    def __init__(self, model: StreamedModel) -> None:
+        config = model.skeleton.config.get_text_config()
+        self.model, self.config = model, config
+        self.kinds = [
+            (layer_kind(layer), [tensor.shape for tensor in layer.state_dict().values()])
+            for layer in model.layers
+        ]
+        self.traced: dict[int, Wiring] = {}
+
+    def first_of_its_kind(self, index: int) -> int:
+        return self.kinds.index(self.kinds[index])
+
+    def wiring(self, layer: Layer, probe: Batch) -> Wiring:
+        first = self.first_of_its_kind(layer.index)
+        if first not in self.traced:
+            example = layer if first == layer.index else self.model.layer(first)
+            # Noise excites every path alike, which a real token with a few huge channels does not.
+            noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
+            probe = replace(probe, hidden=noise.to(layer.device))
+            self.traced[first] = trace(example, probe, _head_size(example, self.config))
+        return self.traced[first].renumbered(first, layer.index)
+
+
+def _head_size(layer: Layer, config: Any) -> int:
+    """Gemma 4's differs from layer to layer."""
+    sizes = (getattr(part, "head_dim", None) for part in (*layer.module.children(), config))
+    return next(filter(None, sizes), None) or (
+        config.hidden_size // getattr(config, "num_attention_heads", 1)
+    )
+
+
+def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
+    layer = layer.in_float32()
+    baseline, between = Recorder(), []
+    hooks = [
+        child.register_forward_pre_hook(lambda _, args: between.extend(args[:1]))
+        for child in layer.module.children()
+    ]
+    try:
+        output, carried = layer.outputs(probe, baseline)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    def keeps_function(folds: list[Fold]) -> bool:
+        folded = Recorder()
+        changed = layer.with_overlay(Overlay(folded_tensors(layer, folds)))
+        result, handed_on = changed.outputs(probe, folded)
+        # Later layers may read this one's values, and know nothing of the fold.
+        pairs = zip(tree_leaves(handed_on), tree_leaves(carried), strict=True)
+        if not all(new is old or _close(new.float(), old.float()) for new, old in pairs):
+            return False
+        readers = {reader for fold in folds for reader in fold.link.readers}
+        return _close(result - probe.hidden, output - probe.hidden) and all(
+            fused in folded.outputs and _close(folded.outputs[fused], y)
+            for fused, y in baseline.outputs.items()
+            if fused[0].name in readers
+        )
+
+    links = [
+        link
+        for producers in _producers(layer)
+        for link in _find_links(layer, probe, baseline, producers, head_size, keeps_function)
+    ]
+    reached = {linear.role for fused in baseline.inputs for linear in fused}
+    writers, gain = _residual_writers(baseline, probe.hidden, [*between, output])
+    roles = expert_roles(baseline) if _is_routed_as_usual(baseline) else []
+    return Wiring(
+        shared_inputs(layer, baseline),
+        writers,
+        links,
+        [linear.name for linear in layer.linears if linear.role not in reached],
+        sorted(linear.name for fused in baseline.repeated for linear in fused),
+        gain,
+        roles,
+        _experts_gain(layer, probe, baseline, output) if roles else 0.0,
+        after_experts(baseline),
+    )
+
+
+def expert_roles(baseline: Recorder) -> list[str]:
+    leaders = (fused[0] for fused in baseline.inputs if fused[0].expert is not None)
+    roles = [*dict.fromkeys(leader.role for leader in leaders)]
+    return roles if baseline.routing and len(roles) == 2 else []
+
+
+def after_experts(baseline: Recorder) -> list[str]:
+    later = dropwhile(lambda fused: fused[0].expert is None, baseline.inputs)
+    return [linear.name for fused in later for linear in fused if linear.expert is None]
+
+
+def _is_routed_as_usual(baseline: Recorder) -> bool:
+    routing, first = baseline.routing, expert_roles(baseline)[:1]
+    return routing is not None and all(
+        torch.equal(x, routing.x[routing.places(fused[0].expert)[0]])
+        for fused, x in baseline.inputs.items()
+        if fused[0].expert is not None and fused[0].role in first
+    )
+
+
+class _LouderExperts(LayerHook):
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        return multiply(x if fused[0].expert is None else 2 * x)
+
+
+def _experts_gain(layer: Layer, probe: Batch, baseline: Recorder, output: Tensor) -> float:
+    assert baseline.routing
+    usual, louder = (
+        layer.run_experts(baseline.routing, h) for h in (LayerHook(), _LouderExperts())
+    )
+    return _gain((layer.call(probe, _LouderExperts()) - output).flatten(0, 1), louder - usual)
+
+
+def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
+    groups: dict[object, tuple[str, ...]] = {}
+    for fused, x in baseline.inputs.items():
+        if fused[0].expert is None:
+            key = (address(x), x.numel())
+            groups[key] = (*groups.get(key, ()), *(linear.name for linear in fused))
+    experts = [fused for fused in layer.fused_by_address.values() if fused[0].expert is not None]
+    # A router never leads: some cast their weight first, and then only float32 runs show them.
+    routers = {linear.name for linear in layer.linears if linear.kept}
+    shared = [tuple(sorted(group, key=routers.__contains__)) for group in groups.values()]
+    return [*shared, *(tuple(linear.name for linear in fused) for fused in experts)]
+
+
+def _residual_writers(
+    baseline: Recorder, residual: Tensor, later: list[Tensor]
+) -> tuple[list[str], float]:
+    """And their gain, which is Granite's `residual_multiplier` and most models' 1."""
+    writers, common = [], 0.0
+    for fused, y in baseline.outputs.items():
+        gains = (_gain(seen - residual, y) for seen in later if seen.shape == residual.shape)
+        if gain := next((one for one in gains if one and common in (0, one)), 0):
+            writers.append(fused[0].name)
+            residual, common = residual + gain * y, gain
+    return writers, common or 1.0
+
+
+def _gain(change: Tensor, y: Tensor) -> float:
+    """The number that `y` must be multiplied by to give `change`, or 0 if there is none."""
+    if change.shape != y.shape:
+        return 0.0
+    gain = float(f"{((change * y).sum() / y.square().sum()).item():.4g}")
+    return gain if _close(change, gain * y) else 0.0
+
+
+def _producers(layer: Layer) -> Iterator[list[str]]:
+    """Each module that might absorb a scale. One matrix of all the experts is tried together."""
+    for name in layer.views:
+        if name.endswith(".weight") and layer.parameters[layer.views[name].parameter].ndim == 1:
+            yield [name.removesuffix(".weight")]
+    by_role = sorted((one for one in layer.linears if not one.kept), key=lambda one: one.role)
+    for _, linears in groupby(by_role, key=lambda one: one.role):
+        yield [linear.name for linear in linears]
+
+
+def _find_links(
+    layer: Layer,
+    probe: Batch,
+    baseline: Recorder,
+    producers: list[str],
+    head_size: int,
+    keeps_function: Callable[[list[Fold]], bool],
+) -> list[Link]:
+    linears = {linear.name: linear for linear in layer.linears}
+    width = len(layer.tensor(f"{producers[0]}.weight"))
+    roles = _reader_roles(layer, probe, baseline, producers)
+    readers = [linear for linear in layer.linears if linear.role in roles]
+    if not readers or any(linear.columns % width for linear in readers):
+        return []
+
+    def link(producer: str, head: int, offset: float | None) -> Link:
+        expert = linears[producer].expert if producer in linears else None
+        own = tuple(one.name for one in readers if expert in (None, one.expert))
+        return Link(producer, own, width, head, offset)
+
+    generator = torch.Generator().manual_seed(0)
+    scale = (0.5 + torch.rand(width, generator=generator)).to(layer.device)
+    guesses = (
+        [link(producer, head, offset) for producer in producers]
+        for head in (head_size, width)
+        for offset in ((None,) if producers[0] in linears else (0.0, 1.0))
+        if width % head == 0
+    )
+    return next((g for g in guesses if keeps_function([Fold(one, scale) for one in g])), [])
+
+
+def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: list[str]) -> set[str]:
+    def double(name: str) -> Tensor:
+        return 2 * layer.tensor(name) + 0.01
+
+    doubled = LazyTensors({f"{one}.weight": partial(double, f"{one}.weight") for one in producers})
+    disturbed = Recorder(baseline)
+    layer.with_overlay(Overlay(doubled)).call(probe, disturbed)
+    return {
+        linear.role
+        for fused, x in disturbed.inputs.items()
+        if fused in baseline.inputs and not _close(x, baseline.inputs[fused])
+        for linear in fused
+    }
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a - b).norm() <= TOLERANCE * b.norm())

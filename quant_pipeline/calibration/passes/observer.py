@@ -1,0 +1,116 @@
+"""What calibration needs to know of the inputs that a layer's linears get."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.folding.tracing import Wiring
+from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, symmetric_
+from quant_pipeline.formats.repeats import shapes_decide_cost
+from quant_pipeline.runtime.layer import FusedLinears, Layer, LayerHook, Transform
+from quant_pipeline.runtime.ranks import ranks
+
+# A token whose input is this many times the median's size counts as if it were no larger.
+# Attention sinks are thousands of times larger, and would otherwise be all that gets fitted.
+LOUDEST_TOKEN = 4.0
+FIRST_TOKEN_SHARE = 0.25
+SAMPLE_ROWS = 1024
+
+
+@dataclass
+class Inputs:
+    """The inputs of the linears that read one tensor."""
+
+    # The largest magnitude of each channel.
+    amax: Tensor
+    tokens: int = 0
+    # Evenly spaced tokens, weighted as in the Hessian.
+    sample: list[Tensor] = field(default_factory=list)
+
+    def amax_after(self, transform: Transform) -> Tensor:
+        """The largest magnitude after a linear change of basis."""
+        # Under mixed signs, a rotation of the peaks bounds those of the rotated tokens in practice.
+        signs = torch.randint(2, self.amax.shape, generator=torch.Generator().manual_seed(0))
+        return transform(self.amax * (2 * signs.to(self.amax.device) - 1)).abs().max()
+
+
+@shapes_decide_cost
+def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
+    """What to multiply each token by before fitting to it, as a column."""
+    sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    weights = (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
+    if feeds_attention:
+        # Every later token attends to the first, so an error in its key or value reaches them all.
+        weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5
+    return weights.view(-1, 1)
+
+
+def weighted(x: Tensor, weights: Tensor | None) -> Tensor:
+    """[token, channel]. Half precision becomes bfloat16, whose products a GPU sums quickly."""
+    x = x.flatten(0, -2).to(torch.float32 if x.dtype == torch.float32 else torch.bfloat16)
+    return x if weights is None else x * weights.to(x.dtype)
+
+
+class Observer(LayerHook):
+    """Gathers it in one pass. Linears with one input go by the first of them, their leader."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        wiring: Wiring,
+        leaders: Collection[str],
+        hessians: Collection[str],
+        tokens: int,
+        weigh: bool,
+    ) -> None:
+        """`hessians` names the `leaders` that need one, and `tokens` counts those of all ranks."""
+        self.attention_input, self.weigh = wiring.attention_input, weigh
+        self.stride = max(1, tokens // SAMPLE_ROWS) | 1
+        zeros = partial(torch.zeros, device=layer.device)
+        widths = {linear.name: linear.columns for linear in layer.linears}
+        self.inputs = {name: Inputs(zeros(widths[name])) for name in leaders}
+        self.hessians = {name: zeros(widths[name], widths[name]) for name in hessians}
+
+    def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
+        if fused[0].name in self.inputs:
+            self._observe(fused[0].name, x)
+        return multiply(x)
+
+    def _observe(self, name: str, x: Tensor) -> None:
+        seen = self.inputs[name]
+        torch.maximum(seen.amax, x.flatten(0, -2).abs().amax(0), out=seen.amax)
+        x = weighted(x, token_weights(x, name == self.attention_input) if self.weigh else None)
+        seen.sample.append(x[-seen.tokens % self.stride :: self.stride].clone())
+        seen.tokens += len(x)
+        if name in self.hessians:
+            accumulate_hessian(self.hessians[name], x)
+
+    def finish(self) -> None:
+        """Join what the ranks saw."""
+        for hessian in self.hessians.values():
+            symmetric_(ranks().sum_(hessian))
+        for seen in self.inputs.values():
+            seen.sample = seen.sample and [torch.cat(seen.sample)]
+        everyones = ranks().gather(self.inputs)
+        self.inputs = {name: _joined([one[name] for one in everyones]) for name in self.inputs}
+
+
+def _joined(parts: list[Inputs]) -> Inputs:
+    amax = torch.stack([one.amax for one in parts]).amax(0)
+    samples = [rows for one in parts for rows in one.sample]
+    return Inputs(amax, sum(one.tokens for one in parts), samples)
+
+
+class CacheRanges(LayerHook):
+    """The largest key and value that attention is given."""
+
+    def __init__(self) -> None:
+        self.amax: Tensor | None = None
+
+    def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
+        amax = torch.stack([keys.abs().amax(), values.abs().amax()]).float()
+        self.amax = amax if self.amax is None else torch.maximum(self.amax, amax)
+        return attend()

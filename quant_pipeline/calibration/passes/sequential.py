@@ -1,0 +1,109 @@
+"""Fitting a layer's linears in order, each to the inputs that it will really be given."""
+
+import torch
+
+from quant_pipeline.calibration.methods import Methods
+from quant_pipeline.calibration.passes.both_models import BothModels
+from quant_pipeline.calibration.passes.experts import fit_experts
+from quant_pipeline.calibration.passes.fitting import fit
+from quant_pipeline.calibration.passes.independent import split_by_format
+from quant_pipeline.calibration.passes.observed import ObservedLayer
+from quant_pipeline.calibration.passes.observer import token_weights
+from quant_pipeline.calibration.passes.output_fisher import OutputFisher
+from quant_pipeline.calibration.passes.partial_forward import (
+    ROUTING,
+    Key,
+    PartialForward,
+    nothing,
+    products,
+)
+from quant_pipeline.calibration.passes.regression import Regression
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer
+from quant_pipeline.runtime.memory import has_room
+
+
+def fit_sequentially(
+    observed: ObservedLayer,
+    layer: Layer,
+    originals: list[PartialForward],
+    quantized: HiddenStates,
+    formats: dict[str, Format],
+    methods: Methods,
+    fishers: dict[str, OutputFisher],
+    probe: Batch,
+    reserve: int,
+) -> dict[str, QuantizedWeight]:
+    """Fit the linears in `formats`, and advance `quantized`.
+
+    `layer` is folded, and its other linears are done. `reserve` is what the solver will need.
+    """
+    groups = [group for group in observed.groups if split_by_format(group, formats)]
+    dense = [group for group in groups if group[0].expert is None]
+    experts = [group for group in groups if group[0].expert is not None]
+    trial = PartialForward(probe, products)
+    trial.values(
+        layer, [("input", group[0].name) for group in dense[-1:]] + ROUTING * bool(experts)
+    )
+    size = trial.nbytes * quantized.token_count // probe.tokens.numel()
+    remembers = products if has_room(size + reserve, layer.device) else nothing
+    forwards = [PartialForward(batch, remembers) for batch in quantized.batches]
+    both = BothModels(observed, layer, originals, forwards, quantized)
+    del layer  # Its copy of the experts can go as soon as they are fitted.
+
+    def fit_dense(groups: list[list[Linear]]) -> None:
+        for group in groups:
+            for format, linears in split_by_format(group, formats).items():
+                fisher = fishers.get(linears[0].name)
+                if not (fisher and fisher.linears == linears and format.weights.element.bits == 4):
+                    fisher = None
+                both.adopt(_fit_matrix(both, group[0], linears, format, methods, fisher))
+
+    later = observed.wiring.after_experts
+    fit_dense([group for group in dense if group[0].name not in later])
+    if experts:
+        fit_experts(both, formats, methods)
+    fit_dense([group for group in dense if group[0].name in later])
+    for index in both.batches():
+        quantized.overwrite(index, forwards[index].finish(both.layer))
+    return both.fitted
+
+
+def _fit_matrix(
+    both: BothModels,
+    leader: Linear,
+    linears: list[Linear],
+    format: Format,
+    methods: Methods,
+    fisher: OutputFisher | None,
+) -> dict[str, QuantizedWeight]:
+    observed, wiring, method = both.observed, both.observed.wiring, methods(format)
+    writes = len(linears) == 1 and linears[0].name in wiring.writers
+    written = wiring.writers[: wiring.writers.index(linears[0].name) + 1] if writes else None
+    saliency = fisher.saliency if fisher and method.saliency else []
+    peak = observed.input_amax(leader)
+    regression = Regression(
+        observed, leader, observed.weight(linears), writes, format, method, peak
+    )
+    keys: list[Key] = [("input", leader.name)]
+
+    def add(regression: Regression, index: int) -> None:
+        wanted, *residuals = both.original(index, keys, written)
+        got, *strayed = both.ours(index, keys, written and written[:-1])
+        weights, drift = token_weights(wanted, leader.name == wiring.attention_input), None
+        if writes:
+            weights = torch.minimum(weights, token_weights(residuals[-1]))
+            drift = (residuals[-2] - strayed[-1]) / wiring.writer_gain
+        if index < len(saliency):
+            weights = weights * saliency[index]
+        regression.add(wanted, got, weights, drift)
+
+    for index in both.batches():
+        add(regression, index)
+    regression.join()
+    (weight, hessian), amax = regression.solve(), regression.amax
+    del regression
+    fisher = fisher.after(observed.folds.values()) if fisher and method.two_sided else None
+    return fit([linears], weight[None], hessian[None], amax, format, method, fisher)

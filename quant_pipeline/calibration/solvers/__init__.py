@@ -1,0 +1,1 @@
+"""Quantize one weight matrix, given its Hessian: GPTQ and its variants."""

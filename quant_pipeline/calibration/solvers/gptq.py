@@ -1,0 +1,161 @@
+"""GPTQ (Frantar et al., 2022): round a matrix column by column, so that its output changes least.
+
+A row with error e changes the output by e H e', where the Hessian H is X' X over the calibration
+tokens. Each column's rounding error is made up for by the columns not yet rounded. In order:
+
+1. `accumulate_hessian` sums H while the layer runs.
+2. `damped` makes it invertible.
+3. `factorize` sorts the columns (act order) and factors H.
+4. `gptq` fixes the scales of some rows. Rows don't affect each other.
+5. `quantize_columns` rounds the columns in lazy batches, and `quantize_block` those of one batch.
+
+This is the LDLQ form (Chee et al., 2023), which gives the same codes from one Cholesky factor
+and no inverse. Tensors have a leading batch axis, so that equal-sized experts are solved at once.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.methods import Method
+from quant_pipeline.calibration.solvers.column_kernels import compiled_kernel
+from quant_pipeline.calibration.solvers.scales import block_scales
+from quant_pipeline.formats.repeats import shapes_decide_cost
+from quant_pipeline.formats.rounding import round_to_grid, scale_blocks_
+from quant_pipeline.formats.scheme import Element, Quantizer
+from quant_pipeline.runtime.arithmetic import linear, wide_product
+
+# Rows of H that are computed at a time, skipping what lies below the diagonal.
+PANEL_ON_CPU, PANEL_ON_GPU = 384, 4096
+# Columns in one lazy batch.
+BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Factors:
+    """All that rounding needs of H. Matrices are in act order."""
+
+    act_order: Tensor
+    # How much of each earlier column's error a column makes up for.
+    feedback: Tensor
+    # What each column's rounding error costs, in the weights' own order.
+    importance: Tensor
+    # H over its diagonal, for descent.
+    coupling: Tensor | None
+    # Nonzero for each H that has no factor. Raising here would make a GPU wait.
+    failed: Tensor
+
+
+@shapes_decide_cost
+def accumulate_hessian(upper: Tensor, x: Tensor) -> None:
+    """Add x' x, for x [token, column], to the upper panels. `symmetric_` completes them."""
+    channels = x.T.contiguous().float() if x.is_cpu else x.T
+    panel = PANEL_ON_CPU if x.is_cpu else PANEL_ON_GPU
+    for first in range(0, len(channels), panel):
+        rows = slice(first, first + panel)
+        upper[rows, first:] += wide_product(channels[rows], channels[first:])
+
+
+def symmetric_(upper: Tensor) -> Tensor:
+    return upper.triu_().add_(upper.triu(1).T)
+
+
+@shapes_decide_cost
+def damped(hessian: Tensor, share: float) -> Tensor:
+    """Trust correlations a little less than the sample does, and make the matrix invertible."""
+    hessian = hessian.clone()
+    diagonal = hessian.diagonal(dim1=-2, dim2=-1)
+    diagonal += max(share, 0.003) * (diagonal + diagonal.median(-1, keepdim=True).values) / 2
+    diagonal += 1e-6 * diagonal.mean(-1, keepdim=True)
+    # An input that was always zero: any weight will do, so the nearest is kept.
+    diagonal += diagonal == 0
+    return hessian
+
+
+def factorize(hessian: Tensor, method: Method) -> Factors:
+    # The busiest inputs go first, while the most columns remain to absorb their errors. Blocks
+    # stay where they are (static groups), so the order is never exported.
+    act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+
+    # H = U U', with U upper triangular. Column j of U, over its pivot, is column j's feedback.
+    factor, failed = torch.linalg.cholesky_ex(reordered(hessian, act_order.flip(1)))
+    factor = factor.flip(1, 2)
+    pivots = factor.diagonal(dim1=1, dim2=2).clone()
+    # A column's rounding error costs its pivot squared: the rest of it is compensated.
+    importance = pivots.square().gather(1, act_order.argsort())
+    coupling = None
+    if method.descent_sweeps:
+        coupling = reordered(hessian, act_order)
+        coupling /= coupling.diagonal(dim1=1, dim2=2)[..., None].clone()
+    return Factors(act_order, factor.div_(pivots[:, None]).mT, importance, coupling, failed)
+
+
+@shapes_decide_cost
+def gptq(
+    weight: Tensor, factors: Factors, quantizer: Quantizer, method: Method
+) -> tuple[Tensor, Tensor | None]:
+    """Codes and block scales for weights [batch, row, column], once divided by a global scale."""
+    act_order, coupling = factors.act_order, factors.coupling
+    importance = factors.importance if method.search_scales else None
+    scales = block_scales(weight, quantizer, importance) if quantizer.scale_type else None
+
+    # From here on, tensors are [batch, column, row].
+    steps = take_rows(scale_blocks_(torch.ones_like(weight), scales).mT, act_order)
+    wanted = take_rows(weight.mT, act_order)
+    values = quantize_columns(wanted, wanted, steps, factors.feedback, quantizer.element)
+
+    # Beyond the paper: coordinate descent on the same loss, by the same loop.
+    for _ in range(method.descent_sweeps):
+        assert coupling is not None
+        optimum = values + linear(coupling, (wanted - values).mT)
+        values = quantize_columns(optimum, values, steps, coupling, quantizer.element)
+
+    codes = round_to_grid(values / steps, quantizer.element)
+    return take_rows(codes, act_order.argsort()).mT, scales
+
+
+def quantize_columns(
+    start: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
+) -> Tensor:
+    """For each column j in turn, and every row at once:
+
+        value[j] = nearest(start[j] + sum(feedback[j, i] * (anchor[i] - value[i]) for i < j))
+
+    The errors of all earlier batches reach a batch in one matrix product.
+    """
+    values, errors = torch.empty_like(start), torch.empty_like(start)
+    kernel = compiled_kernel(start.device.type) or quantize_block
+    for first in range(0, start.shape[1], BLOCK):
+        block = slice(first, first + BLOCK)
+        carried = linear(feedback[:, block, :first], errors[:, :first].mT)
+        values[:, block] = kernel(
+            (start[:, block] + carried).contiguous(),
+            anchor[:, block].contiguous(),
+            scales[:, block].contiguous(),
+            feedback[:, block, block].contiguous(),
+            element,
+        )
+        errors[:, block] = anchor[:, block] - values[:, block]
+    return values
+
+
+def quantize_block(
+    targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
+) -> Tensor:
+    """The inner loop, which the compiled kernels repeat. It overwrites `targets`."""
+    for j in range(targets.shape[1]):
+        targets[:, j] = round_to_grid(targets[:, j] / scales[:, j], element) * scales[:, j]
+        error = anchor[:, j] - targets[:, j]
+        targets[:, j + 1 :].addcmul_(feedback[:, j + 1 :, j, None], error[:, None])
+    return targets
+
+
+def reordered(hessian: Tensor, order: Tensor) -> Tensor:
+    return take_rows(hessian, order).gather(2, order[:, None].expand_as(hessian))
+
+
+def take_rows(matrices: Tensor, order: Tensor) -> Tensor:
+    """Each matrix's rows, in its own order."""
+    batch = torch.arange(len(order), device=order.device)[:, None]
+    return matrices.contiguous()[batch, order]

@@ -1,0 +1,188 @@
+"""`run --recipe`: from a release's recipe back to the request that made it."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import Any
+
+from quant_pipeline.data.dataset import source_identity
+from quant_pipeline.data.hub import HubDataset
+from quant_pipeline.data.rows import normalize_name
+from quant_pipeline.data.sources import SELF, open_source
+from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import parse_format
+from quant_pipeline.formats.folding import (
+    former_equivalent,
+    formerly_head_rotated,
+    formerly_smoothed,
+)
+from quant_pipeline.hub.fetch import ModelRef, former_revision, resolve_model
+from quant_pipeline.hub.names import ALIAS, alias
+from quant_pipeline.process.libraries import versions
+from quant_pipeline.release.recipe_file import (
+    FILE,
+    RecipeFile,
+    kept_in,
+    read_recipe,
+)
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+from quant_pipeline.schema.request import Options, flag, parse_options
+from quant_pipeline.stages.freeze import freeze_request
+from quant_pipeline.watch.recipes import RECIPE
+
+# Each lets someone's code run, so only the person at the keyboard may set it.
+RUNS_CODE = ("trust_remote_code", "task_path")
+ROWS_SEARCHED = 100
+
+
+def recipe_request(
+    recipe: RecipeFile, path: Path, model: str | None, typed: Mapping[str, Any]
+) -> tuple[ModelRef, Options]:
+    """What was `typed` wins. A recipe gives the user's files only by aliases, so it may have to."""
+    for name in RUNS_CODE:
+        if recipe.options.get(name) and name not in typed:
+            raise Refusal(
+                f"The recipe was made with {flag(name)}.", "Give it again if you trust it."
+            )
+    beside = path if path.is_dir() else path.parent
+    stated = parse_options(recipe.options)
+    found: dict[str, Any] = {}
+    if stated.fold is None:
+        found["fold"] = bool(formerly_smoothed(stated.method, _calibrated_formats(recipe)))
+    if "calibration" not in typed:
+        pairs = zip(stated.calibration, chain(recipe.text.calibration, repeat(None)), strict=False)
+        found["calibration"] = [
+            _text(name, pin, stated, beside, "calibration") for name, pin in pairs
+        ]
+    if stated.evaluation and "evaluation" not in typed:
+        found["evaluation"] = _text(
+            stated.evaluation, recipe.text.evaluation, stated, beside, "evaluation"
+        )
+    budget = dict.fromkeys(["bits", "max_kl"]) if typed.keys() & {"bits", "max_kl"} else {}
+    options = parse_options(recipe.options | found | budget | dict(typed))
+    if ALIAS.fullmatch(options.column or ""):
+        options = options.model_copy(update={"column": _column(options)})
+    source = _model(recipe, model, beside)
+    watched = freeze_request(source, recipe.format, options.model_dump(exclude_none=True))
+    for name in RECIPE:
+        if getattr(options, name) is None and getattr(watched, name) is not None:
+            cause = f"The watch list sets {name} for {source.name}, and the recipe doesn't."
+            raise Refusal(cause, "Run it with another QUANT_PIPELINE_HOME.")
+    return source, options
+
+
+def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> Iterator[Finding]:
+    """Why the weights may not be the recipe's, byte for byte."""
+    pairs: dict[str, tuple[str | None, str | None]] = {}
+    libraries = versions(recipe.libraries)
+    if not _is_its_revision(recipe, model):
+        pairs["the model's revision"] = recipe.revision, model.revision
+    if checkpoint and Path(checkpoint, FILE).exists():
+        made = read_recipe(Path(checkpoint))
+        pairs["the tokens' digest"] = recipe.text.digest[:16], made.text.digest[:16]
+        if images := _images_digest(recipe):
+            pairs["the images' digest"] = images, _images_digest(made)
+        pairs["the device"] = recipe.made_on, made.made_on
+        libraries = made.libraries
+    pairs |= {name: (then, libraries.get(name, "none")) for name, then in recipe.libraries.items()}
+    for subject, (then, now) in pairs.items():
+        if then != now:
+            message = f"The recipe has {then}, and this run {now}, so the weights may differ."
+            yield rules.RECIPE_DIFFERS.warning(subject, message)
+    if recipe.options.get("fold") is None:
+        yield from _former_folds(recipe)
+
+
+def _images_digest(recipe: RecipeFile) -> str:
+    pins = (*recipe.text.calibration, recipe.text.evaluation)
+    return ", ".join(
+        str(pin["images"]) for pin in pins if isinstance(pin, Mapping) and "images" in pin
+    )
+
+
+def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
+    """What the method of a recipe without `fold` did that neither value of `fold` repeats."""
+    method, formats = parse_options(recipe.options).method, _calibrated_formats(recipe)
+    if rotated := formerly_head_rotated(method, formats):
+        message = (
+            f"The recipe's {', '.join(sorted(rotated))} layers were made with a rotation of the "
+            "attention heads, which is no longer applied, so the weights differ."
+        )
+        yield rules.RECIPE_DIFFERS.warning("head rotation", message)
+    elif former_equivalent(method, formats) is None:
+        smoothed = formerly_smoothed(method, formats)
+        message = (
+            f"The recipe smoothed only its {', '.join(sorted(smoothed))} layers, and --fold "
+            "smooths those of every format, so the weights may differ."
+        )
+        yield rules.RECIPE_DIFFERS.warning("--fold", message)
+
+
+def _calibrated_formats(recipe: RecipeFile) -> set[str]:
+    return parse_options(recipe.options).calibrated_formats(parse_format(recipe.format))
+
+
+def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:
+    if recipe.kept_in == "hub" and typed in (None, recipe.model):
+        return resolve_model(f"{recipe.model}@{recipe.revision}")
+    if not (place := typed or _nearby(recipe.model, beside)):
+        cause = f"The recipe was made from a folder named {recipe.model}, and none is here."
+        raise Refusal(cause, "Give its path or URL as MODEL.")
+    model = resolve_model(place)
+    # The hub, S3 and a folder each name the same files in their own way.
+    if kept_in(model.name) == recipe.kept_in and not _is_its_revision(recipe, model):
+        cause = f"{model.name} holds other files than those that the recipe was made from."
+        raise Refusal(cause, "Give that model, or leave out --recipe.")
+    return model
+
+
+def _is_its_revision(recipe: RecipeFile, model: ModelRef) -> bool:
+    if model.revision == recipe.revision:
+        return True
+    return kept_in(model.name) != "hub" and former_revision(model.name) == recipe.revision
+
+
+def _column(options: Options) -> str:
+    for text in (*options.calibration, options.evaluation):
+        if text and text != SELF and (name := _column_of(text, options.column)):
+            return name
+    cause = "The recipe was made with --column, and the data has no column of that name."
+    raise Refusal(cause, "Give --column again.")
+
+
+def _column_of(text: str, aliased: str | None) -> str | None:
+    """The column that has the recipe's alias, among those of a source's first rows."""
+    rows = islice(open_source(text).rows(None), ROWS_SEARCHED)
+    names = (str(name) for row in rows if isinstance(row.value, Mapping) for name in row.value)
+    return next(
+        (name for name in names if aliased in (alias(name), alias(normalize_name(name)))), None
+    )
+
+
+def _text(name: str, pin: Any, stated: Options, beside: Path, option: str) -> str:
+    if name == SELF:
+        return name
+    if isinstance(pin, Mapping) and "hub" in pin:
+        return HubDataset(pin["hub"], *map(pin.get, ("commit", "config", "split"))).address
+    if not (place := _nearby(name, beside)):
+        cause = f"The recipe's text, {name}, is neither here nor beside the recipe."
+        raise Refusal(cause, f"Give its path or URL with {flag(option)}.")
+    pin = pin if isinstance(pin, Mapping) else {}
+    # A pin covers the images that the rows name only if the model saw them.
+    if "images" in pin and ALIAS.fullmatch(stated.column or ""):
+        stated = stated.model_copy(update={"column": _column_of(place, stated.column)})
+    now = source_identity(place, stated, with_images="images" in pin)
+    if any(now.get(key) != pin.get(key) for key in ("files", "images")):
+        cause = (
+            f"{place} has changed since the recipe was made, or is a copy that it can't vouch for."
+        )
+        raise Refusal(cause, f"Give the text with {flag(option)}, even if it is this file.")
+    return place
+
+
+def _nearby(name: str, beside: Path) -> str | None:
+    folders = (Path.cwd(), beside)
+    places = [folder / Path(name).name for folder in folders]
+    places += [one for folder in folders for one in folder.iterdir() if alias(one.name) == name]
+    return next((str(place.absolute()) for place in places if place.exists()), None)

@@ -1,0 +1,134 @@
+"""Whether names and shapes survive an engine's own mapping for this architecture."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from quant_pipeline.checkpoint.config import is_tied
+from quant_pipeline.checkpoint.names import experts_name
+from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, PLAIN_FP8
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.mix import Mix
+from quant_pipeline.engines.serving import broken_limits, engine_aliases
+from quant_pipeline.formats.scheme import FP8_BLOCKS
+from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+
+RULE = rules.ENGINE_ARCHITECTURE
+FP8_BLOCK = 128
+
+
+def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    yield from _check_mix(checkpoint, engine)
+    yield from _check_placeholders(checkpoint, engine)
+    yield from _check_exclusions(checkpoint, engine)
+    yield from _check_model_class(checkpoint, engine)
+    yield from _check_aliases(checkpoint, engine)
+
+
+def _check_mix(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    schemes = {
+        name: linear.scheme if linear.is_quantized else None
+        for name, linear in checkpoint.decoder_linears.items()
+    }
+    experts = {name: scheme for name, scheme in schemes.items() if experts_name(name)}
+    dense = {scheme for name, scheme in schemes.items() if scheme and name not in experts}
+    head = checkpoint.quantized_head
+    mix = Mix(dense, {*experts.values()}, checkpoint.known[head][1] if head else None)
+    layout, config = checkpoint.declared.layout, checkpoint.config
+    headless = broken_limits(engine, layout, replace(mix, head=None), config)
+    for limit in broken_limits(engine, layout, mix, config):
+        first = next(map(experts_name, experts), None) if limit in headless else head
+        yield RULE.error(
+            first or "config.json",
+            f"{engine} {limit.reason} ({limit.source}).",
+            "Serve it on another engine, or choose another format.",
+        )
+    if head and is_tied(config):
+        yield rules.SCALES_CONSUMED.error(
+            head,
+            f"It is stored quantized, but config.json ties it to the embeddings. {engine} ignores "
+            "it or fails.",
+            "Set tie_word_embeddings to false.",
+        )
+
+
+def _check_placeholders(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    for placeholder in engine.contract.placeholders:
+        if not placeholder.model(checkpoint.config):
+            continue
+        for name, (linear, scheme) in checkpoint.known.items():
+            scale = linear.tensors.get("weight_scale")
+            if (
+                placeholder.tensor in linear.tensors
+                or not scale
+                or scheme.weights.kind is FP8_BLOCKS
+            ):
+                continue
+            blocks = math.ceil(checkpoint.dimensions(name)[0] / FP8_BLOCK)
+            yield RULE.finding(
+                # The report is of int4. That other formats break too is read in the source.
+                "error" if scheme.weights.is_integer else "warning",
+                f"{name}.weight_scale",
+                f"{engine} {placeholder.reason}. It then expects {blocks} rows, one for every "
+                f"{FP8_BLOCK} outputs, and finds the shape {scale.shape} ({placeholder.source}).",
+                f"Use a later release, or quantize with `quant-pipeline run --engine {engine}`, "
+                f"which adds a placeholder {placeholder.tensor} (unverified on that release).",
+            )
+
+
+def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    for exclusion in engine.contract.exclusions:
+        if not exclusion.model(checkpoint.config):
+            continue
+        for name, (linear, scheme) in checkpoint.known.items():
+            kind = scheme.weights.kind
+            fails = kind in exclusion.weights and kind not in exclusion.loads
+            if fails and fnmatchcase(name, exclusion.glob):
+                outputs = checkpoint.dimensions(name)[0]
+                yield RULE.finding(
+                    "warning" if exclusion.inferred else "error",
+                    name,
+                    f"{engine} {exclusion.reason}. This layer has {outputs} outputs, stored as "
+                    f"{linear.codes and linear.codes.shape} ({exclusion.source}).",
+                    f"Leave {exclusion.glob} unquantized, as `quant-pipeline run` does.",
+                )
+
+
+def _check_model_class(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    built = engine.contract.model_class(checkpoint.config)
+    globs = [each.glob for each in engine.contract.exclusions if each.model(checkpoint.config)]
+    for name, linear in checkpoint.decoder_linears.items():
+        if not linear.is_quantized or any(fnmatchcase(name, glob) for glob in globs):
+            continue
+        if built.leaves_unquantized(name):
+            yield RULE.finding(
+                # Some loaders unpack the FP8 that a model's maker released, which no table shows.
+                "warning" if checkpoint.declared.layout == PLAIN_FP8 else "error",
+                name,
+                f"{engine} {BUILT_UNQUANTIZED}, as {built.place(name)}.",
+                "Leave it unquantized, as `quant-pipeline run` does.",
+            )
+    for name, linear in checkpoint.linears.items() if built.plain_embeddings else ():
+        if name.endswith("embed_tokens") and linear.is_quantized and not decoder_layer(name):
+            message = (
+                f"{engine} builds this model's embeddings unquantized, whatever the config says."
+            )
+            yield RULE.error(name, message, "Leave the embeddings unquantized.")
+
+
+def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    declared = checkpoint.declared
+    matches = engine.contract.excludes[declared.layout]
+    for name, linear in checkpoint.linears.items():
+        for alias in engine_aliases(engine, checkpoint.config, name) if decoder_layer(name) else ():
+            built = None if matches(alias, declared.excluded) else declared.scheme_for([alias])
+            if built != (linear.scheme if linear.is_quantized else None):
+                yield RULE.error(
+                    name,
+                    f"{engine} knows it as {alias}, and so builds it "
+                    f"{f'as {built.name}' if built else 'unquantized'}.",
+                    "List it under that name too.",
+                )

@@ -1,0 +1,127 @@
+"""Whether a loader takes a module for quantized exactly when it is stored so."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from quant_pipeline.checkpoint.config import is_tied, text_config
+from quant_pipeline.checkpoint.names import experts_name, fused_name, is_router
+from quant_pipeline.engines import matching
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, Matcher
+from quant_pipeline.engines.engine import CONTRACTS, Engine
+from quant_pipeline.formats.scheme import Scheme
+from quant_pipeline.inspector.layouts.declaration import FLOATS
+from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer, other_names
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding, Severity
+
+RULE = rules.EXCLUSIONS_MATCH
+# With no engine named, a list means what the library that defines the layout means by it.
+_OWN_MATCHING: dict[str, Matcher] = {
+    COMPRESSED_TENSORS: matching.exact_or_regex,
+    MODELOPT: matching.glob,
+    PLAIN_FP8: matching.regex_prefix_or_suffix,
+}
+
+
+def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Iterator[Finding]:
+    declared = checkpoint.declared
+    matchers = engine.contract.excludes if engine else _OWN_MATCHING
+    if (matches := matchers.get(declared.layout)) is None:
+        return
+    loader = str(engine or "a loader")
+
+    def is_excluded(names: list[str]) -> bool:
+        return any(matches(name, declared.excluded) for name in names)
+
+    quantized = [linear for linear in checkpoint.linears.values() if linear.is_quantized]
+    for linear in quantized:
+        name = linear.name
+        names = [name, *filter(None, (fused_name(name), experts_name(name)))]
+        if is_excluded(names if engine and engine.contract.fuses else [name]):
+            pattern = next(p for p in declared.excluded if any(matches(n, [p]) for n in names))
+            yield RULE.error(
+                name, f"It is stored quantized, but {loader} takes {pattern!r} to exclude it."
+            )
+        elif linear.scheme is None:
+            yield RULE.error(name, "It is stored quantized, but the config gives it no scheme.")
+    if declared.schemes and not quantized and all(s.is_known for s in declared.schemes):
+        yield rules.LAYERS_QUANTIZED.error(
+            "config.json", "It declares a quantized model, but no linear layer is stored so."
+        )
+    for name, scheme in _unquantized(checkpoint):
+        if scheme is None or not scheme.is_known or is_excluded(other_names(name)):
+            continue
+        if _needs_no_listing(checkpoint, name, engine):
+            continue
+        expected = scheme.weights.name
+        message = f"It is stored unquantized but not excluded, so {loader} expects {expected}."
+        if ".experts." in name:
+            yield rules.LAYERS_QUANTIZED.error(name, message)
+        else:
+            yield RULE.finding(_severity_if_unlisted(checkpoint, name, engine), name, message)
+
+
+def _unquantized(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, Scheme | None]]:
+    """Each unquantized matrix, and the scheme that the config would give it."""
+    scheme_for = checkpoint.declared.scheme_for
+    for name, linear in checkpoint.linears.items():
+        if not linear.is_quantized:
+            yield name, linear.scheme
+    for name, info in checkpoint.headers.items():
+        parent, _, leaf = name.rpartition(".")
+        if parent.endswith(".experts") and len(info.shape) == 3 and info.dtype in FLOATS:
+            # A server asks for the scheme of stacked experts under the first one's name.
+            first = f"{parent}.0.{leaf.replace('gate_up', 'gate')}"
+            asked = other_names(first)
+            if decoder_layer(name) and not _is_listed(checkpoint, asked):
+                yield name, scheme_for([name, *asked])
+    if is_tied(checkpoint.config) and not any(
+        name.endswith("lm_head") for name in checkpoint.linears
+    ):
+        yield "lm_head", scheme_for(["lm_head"])
+
+
+def _is_listed(checkpoint: StoredCheckpoint, names: list[str]) -> bool:
+    declared = checkpoint.declared
+    return any(_OWN_MATCHING[declared.layout](name, declared.excluded) for name in names)
+
+
+def _needs_no_listing(checkpoint: StoredCheckpoint, name: str, engine: Engine | None) -> bool:
+    contracts = [engine.contract] if engine else []
+    if checkpoint.declared.layout == PLAIN_FP8:
+        # Towers are listed as a whole, and how each engine builds them was not read.
+        if not decoder_layer(name) and _is_listed(checkpoint, other_names(name)):
+            return True
+        # No one library defines this layout, and its makers list only what servers need.
+        contracts = contracts or list(CONTRACTS.values())
+    classes = (contract.model_class(checkpoint.config) for contract in contracts)
+    if name in checkpoint.decoder_linears and any(c.leaves_unquantized(name) for c in classes):
+        return True
+    return any(
+        exclusion.always
+        and exclusion.model(checkpoint.config)
+        and fnmatchcase(name, exclusion.glob)
+        for contract in contracts
+        for exclusion in contract.exclusions
+    )
+
+
+def _severity_if_unlisted(
+    checkpoint: StoredCheckpoint, name: str, engine: Engine | None
+) -> Severity:
+    """Not every loader builds every matrix as a layer that it could quantize."""
+    exempt = engine.contract.never_quantizes.get(checkpoint.declared.layout, ()) if engine else ()
+    if name.endswith("lm_head"):
+        return "warning" if "head" in exempt else "error"
+    if is_router(name):
+        if engine is None:
+            return "error"
+        built = engine.contract.model_class(checkpoint.config)
+        read = engine.contract.studied(checkpoint.config)
+        is_linear = read if built.unread else built.place(name) in built.quantizable
+        return "error" if is_linear and "router" not in exempt else "warning"
+    layer = decoder_layer(name)
+    depth = text_config(checkpoint.config).get("num_hidden_layers")
+    predicts_ahead = "mtp" in name or (layer and depth and layer[1] >= depth)
+    # Multi-token prediction is loaded only for speculative decoding.
+    return "warning" if predicts_ahead else "error"

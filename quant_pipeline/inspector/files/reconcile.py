@@ -1,0 +1,104 @@
+"""Whether a checkpoint's config, index and files agree, by the rules that a source is held to."""
+
+from collections.abc import Iterator, Sequence
+
+from quant_pipeline.checkpoint.config import expert_count, is_tied, text_config
+from quant_pipeline.checkpoint.files import same_values
+from quant_pipeline.checkpoint.names import expert_number
+from quant_pipeline.checkpoint.optional_parts import OptionalParts
+from quant_pipeline.checkpoint.shards import holders, reconcile_shards, unnamed_class
+from quant_pipeline.checkpoint.tied_head import own_head
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.errors import Refusal
+from quant_pipeline.inspector.files.against_source import logical_shapes
+from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
+
+
+def check_index(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    """These rules hold in any layout."""
+    found, shards = checkpoint.files.found, checkpoint.shards
+    yield from reconcile_shards(checkpoint.config, found, shards)
+    for name, (*earlier, last) in holders(found, shards).items():
+        for file in earlier:
+            if not same_values(shards[file][name], shards[last][name]):
+                yield rules.WEIGHTS_KEPT.error(
+                    name,
+                    f"Its copies in {file} and {last} differ, so the order of loading decides "
+                    "what the model computes.",
+                    "Keep only the copy that is meant.",
+                )
+    yield from unnamed_class(checkpoint.config)
+
+
+def check_tied_head(checkpoint: StoredCheckpoint, engines: Sequence[Engine]) -> Iterator[Finding]:
+    config, rule = checkpoint.config, rules.CONFIG_KEPT
+    if not is_tied(config) or checkpoint.quantized_head:
+        return
+    if head := own_head(checkpoint.headers):
+        believers = [str(engine) for engine in engines if not engine.contract.unties_a_stored_head]
+        yield rule.finding(
+            "error" if believers else "warning",
+            head,
+            "It differs from the embeddings, to which config.json ties it. "
+            f"{' and '.join(believers) or 'Some engines'} would use the embeddings in its place.",
+            "Set tie_word_embeddings to false.",
+        )
+    is_denied = text_config(config).get("tie_word_embeddings") is False
+    if is_denied and not any(name.endswith("lm_head") for name in checkpoint.modules):
+        yield rule.warning(
+            "lm_head",
+            "The files hold no output head. config.json ties it to the embeddings, but its "
+            "text_config doesn't, so the head may have been lost.",
+            "Add --source to compare with the original.",
+        )
+
+
+def check_against_class(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    from quant_pipeline.models.reconcile import reconcile_model
+    from quant_pipeline.models.skeleton import build_skeleton
+
+    try:
+        skeleton = build_skeleton(checkpoint.folder)
+    except Refusal as refusal:
+        message = f"The tensors were not compared with the model's class. {refusal.cause}"
+        yield rules.TENSOR_NAMES.unchecked("config.json", message)
+        return
+    shapes = logical_shapes(checkpoint)
+    if checkpoint.declared.rotations:
+        # A transform may store its matrix beside the layer that it rotates.
+        shapes = {
+            n: shapes[n] for n in shapes if not n.endswith(("_input.weight", "_output.weight"))
+        }
+    yield from reconcile_model(checkpoint.config, skeleton, shapes)
+
+
+def needs_its_class(checkpoint: StoredCheckpoint) -> bool:
+    """Whether the headers leave a doubt that only the model's class can settle.
+
+    Building the class imports transformers, which takes longer than all the other rules together.
+    """
+    config, text = checkpoint.config, text_config(checkpoint.config)
+    # Which linears have biases is decided in each class. Qwen2's has them whatever the config says.
+    expects_biases = any(key.endswith("bias") and text[key] is True for key in text)
+    if expects_biases or str(text.get("model_type")).startswith("qwen2"):
+        return True
+    parts, experts = OptionalParts(config), expert_count(config)
+    sizes = {
+        "embed_tokens": (text.get("vocab_size"), text.get("hidden_size")),
+        "lm_head": (text.get("vocab_size"), text.get("hidden_size")),
+        "mlp.down_proj": (text.get("hidden_size"), text.get("intermediate_size")),
+    }
+    for name, shape in logical_shapes(checkpoint).items():
+        if parts.part_of(name):
+            continue
+        implied = (size for module, size in sizes.items() if name.endswith(f"{module}.weight"))
+        if (
+            name.endswith(".bias")
+            or shape not in (None, next(implied, shape))
+            or (decoder_layer(name) and not checkpoint.is_in_decoder(name))
+            or (expert_number(name) or -1) >= experts
+        ):
+            return True
+    return False

@@ -1,0 +1,50 @@
+"""Whether the checkpoint divides among tensor-parallel ranks."""
+
+from collections.abc import Iterator
+
+from quant_pipeline.checkpoint.names import ROW_PARALLEL, experts_name, fused_name
+from quant_pipeline.engines.contract import Serves
+from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.sharding import (
+    block_obstacle,
+    head_obstacles,
+    shard_obstacle,
+    width_obstacle,
+)
+from quant_pipeline.formats.scheme import FP8_BLOCKS
+from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding, Severity
+
+RULE = rules.SHARD_GROUPS
+
+
+def check_shards(checkpoint: StoredCheckpoint, tp: int) -> Iterator[Finding]:
+    for key, reason in head_obstacles(checkpoint.config, tp).items():
+        yield RULE.error(
+            f"config.json: {key}", f"{reason}.", "Use a parallel size that divides it."
+        )
+    for name, (_, scheme) in checkpoint.known.items():
+        if not decoder_layer(name):
+            continue
+        (rows, columns), (down, across) = checkpoint.dimensions(name), scheme.weights.block
+        # Block FP8 may end in a partial block, unless its inputs are cut between ranks.
+        is_cut = (tp > 1 and name.endswith(ROW_PARALLEL)) or scheme.weights.kind is not FP8_BLOCKS
+        obstacle = shard_obstacle(name, rows, columns, across if is_cut else None, tp)
+        if obstacle := obstacle or block_obstacle(checkpoint.config, name, rows, down, tp):
+            yield RULE.error(name, f"{obstacle.capitalize()}.")
+
+
+def check_widths(checkpoint: StoredCheckpoint, engine: Engine, tp: int) -> Iterator[Finding]:
+    layout = checkpoint.declared.layout
+    supports = {one: engine.contract.support(layout, one) for one in checkpoint.declared.schemes}
+    for name, (_, scheme) in checkpoint.known.items():
+        if not (isinstance(support := supports.get(scheme), Serves) and decoder_layer(name)):
+            continue
+        (rows, columns), multiple = checkpoint.dimensions(name), support.multiple_for(name)
+        if obstacle := width_obstacle(checkpoint.config, name, rows, columns, multiple, tp):
+            # A fused matrix may add up to whole tiles although its members don't.
+            severity: Severity = (
+                "warning" if fused_name(name) and not experts_name(name) else "error"
+            )
+            yield RULE.finding(severity, name, f"For {engine}, {obstacle} ({support.source}).")

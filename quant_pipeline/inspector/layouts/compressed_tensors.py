@@ -1,0 +1,221 @@
+"""compressed-tensors' layout, as of its version 0.21."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+from quant_pipeline.engines.matching import exact_or_regex
+from quant_pipeline.formats.scheme import (
+    DYNAMIC_MXFP4,
+    DYNAMIC_MXFP8,
+    E2M1,
+    FP8,
+    FP8_BLOCKS,
+    FP8_GROUPS,
+    FP8_ROWS,
+    FP8_TOKENS,
+    INT4,
+    INT4_AWQ,
+    INT4_BYTES,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Quantizer,
+    Scheme,
+)
+from quant_pipeline.inspector.layouts.declaration import (
+    FLOATS,
+    SCALAR,
+    Declaration,
+    Expected,
+    Rotation,
+    expected_weight_scale,
+    patterns,
+)
+from quant_pipeline.inspector.layouts.packings import impossibility
+
+# Relative to an attention module.
+CACHE_SCALES = ("k_scale", "v_scale")
+GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_global_scale", "input_global_scale"
+
+# The values of `format` that can describe some weights, and the `scale_dtype` that they need.
+_PACKINGS = {
+    **dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), (("float-quantized", "naive-quantized"), None)),
+    NVFP4: (("nvfp4-pack-quantized",), "float8_e4m3fn"),
+    INT4_AWQ: (("pack-quantized",), None),
+    INT4_BYTES: (("int-quantized",), None),
+    MXFP4: (("mxfp4-pack-quantized",), "uint8"),
+    MXFP8: (("mxfp8-quantized",), "uint8"),
+}
+_KNOWN_PACKINGS = {packing for packings, _ in _PACKINGS.values() for packing in packings}
+# The quantizers of weights and of inputs, by the config's type, bits and group size.
+_BY_GROUP: dict[tuple[Any, ...], tuple[Quantizer, Quantizer]] = {
+    ("float", 4, 16): (NVFP4, NVFP4),
+    ("float", 4, 32): (MXFP4, DYNAMIC_MXFP4),
+    ("float", 8, 32): (MXFP8, DYNAMIC_MXFP8),
+}
+
+
+def declare(config: Config) -> Declaration:
+    targets: dict[str, Scheme] = {}
+    contradictions = {}
+    for name, group in (config.get("config_groups") or {}).items():
+        if isinstance(group, list):  # The name of a preset, and its targets.
+            targets |= dict.fromkeys(patterns(group), Scheme(name))
+        elif group.get("weights"):
+            packing = group.get("format") or config.get("format")
+            scheme = _scheme(group, packing)
+            targets |= dict.fromkeys(patterns(group["targets"]), scheme)
+            contradiction = _contradiction(scheme, group["weights"], packing)
+            if contradiction := contradiction or impossibility(group, packing):
+                contradictions[f"config_groups.{name}"] = contradiction
+    excluded = patterns(config.get("ignore"))
+    cache = config.get("kv_cache_scheme")
+    return Declaration(
+        COMPRESSED_TENSORS,
+        partial(_scheme_for, targets, sorted(t for t in targets if t.startswith("re:"))),
+        tuple(dict.fromkeys(targets.values())),
+        excluded,
+        cache and ("fp8" if _is_static_fp8(cache) else _label(cache)),
+        _rotations(config.get("transform_config") or {}),
+        contradictions,
+    )
+
+
+def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
+    """The rows and columns of a linear whose codes have this shape."""
+    if scheme.weights.kind is INT4_BYTES:
+        return stored
+    return stored[0], stored[1] * {INT4: 8, E2M1: 2}.get(scheme.weights.element, 1)
+
+
+def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
+    """Every tensor that a linear may have. The first holds its codes."""
+    weights = scheme.weights
+    if weights.kind is INT4_BYTES:
+        expected = {"weight": Expected(("I8",), ((rows, columns),))}
+    elif weights.is_integer:
+        expected = {
+            "weight_packed": Expected(("I32",), ((rows, columns // 8),)),
+            "weight_shape": Expected(("I64", "I32"), ((2,),)),
+        }
+    elif weights.element is E2M1:
+        expected = {"weight_packed": Expected(("U8",), ((rows, columns // 2),))}
+    else:
+        expected = {"weight": Expected(("F8_E4M3",), ((rows, columns),))}
+    expected["weight_scale"] = expected_weight_scale(weights, rows, columns)
+    if not weights.symmetric:
+        packed = (math.ceil(rows / 8), weights.scale_grid(rows, columns)[1])
+        expected["weight_zero_point"] = Expected(("I32",), (packed,))
+    if weights is NVFP4:
+        expected[GLOBAL_SCALE] = Expected(FLOATS, SCALAR)
+    if scheme.inputs is NVFP4:
+        expected[INPUT_GLOBAL_SCALE] = Expected(FLOATS, SCALAR)
+    if scheme.inputs is FP8:
+        expected["input_scale"] = Expected(FLOATS, SCALAR)
+    return expected
+
+
+def _scheme_for(
+    targets: dict[str, Scheme], regexes: list[str], names: Sequence[str]
+) -> Scheme | None:
+    """An exact name wins over a regular expression, and that over the class."""
+    matches = [name for name in names if name in targets]
+    matches += [regex for name in names for regex in regexes if re.match(regex[3:], name)]
+    return targets.get(matches[0] if matches else "Linear")
+
+
+def _scheme(group: Config, packing: str | None) -> Scheme:
+    weights, inputs = group["weights"], group.get("input_activations")
+    label = _label(weights) + (f" with {_label(inputs)} inputs" if inputs else "")
+    element, size = _element(weights), weights.get("group_size")
+    size = None if size == -1 else size
+    strategy = weights.get("strategy") or ("group" if size else "tensor")
+    activations = _activations(inputs) if inputs else None
+    # Reordered groups carry an index, and other packings (dense, sparse) other tensors.
+    exotic = weights.get("actorder") in ("group", "dynamic", True) or weights.get("dynamic")
+    if exotic or packing not in _KNOWN_PACKINGS or (inputs and not activations):
+        return Scheme(f"{label}, packed as {packing}")
+    if element == ("int", 4) and strategy in ("group", "channel"):
+        kind = INT4_BYTES if packing == "int-quantized" else INT4_AWQ
+        integers = replace(kind, block=(1, size), symmetric=weights.get("symmetric", True))
+        if activations in (None, FP8_TOKENS) and (integers.symmetric or kind is INT4_AWQ):
+            return Scheme(label, integers, activations)
+    if packing == "int-quantized" and element[0] == "int":
+        return Scheme(f"{label}, packed as {packing}")
+    if not weights.get("symmetric", True):
+        return Scheme(f"asymmetric {label}")
+    if element == ("float", 8) and strategy == "tensor":
+        return Scheme(label, FP8, activations)
+    if element == ("float", 8) and strategy == "channel":
+        return Scheme(label, FP8_ROWS, activations)
+    if element == ("float", 8) and strategy == "block":
+        down, across = map(int, weights["block_structure"])
+        return Scheme(label, replace(FP8_BLOCKS, block=(down, across)), activations)
+    quantizer, _ = _BY_GROUP.get((*element, size), (None, None))
+    is_mxfp8 = packing == "mxfp8-quantized" or "uint8" in str(weights.get("scale_dtype"))
+    if quantizer is None or (quantizer is MXFP8 and not is_mxfp8):
+        return Scheme(label)
+    return Scheme(label, quantizer, activations)
+
+
+def _activations(inputs: Config) -> Quantizer | None:
+    size = inputs.get("group_size")
+    if _is_static_fp8(inputs):
+        return FP8
+    if pair := _BY_GROUP.get((*_element(inputs), size)):
+        return pair[1]
+    if _element(inputs) != ("float", 8) or not inputs.get("dynamic"):
+        return None
+    return replace(FP8_GROUPS, block=(1, size)) if size and size > 0 else FP8_TOKENS
+
+
+def _contradiction(scheme: Scheme, weights: Config, packing: str | None) -> str | None:
+    if not scheme.is_known:
+        return None
+    packings, needed = _PACKINGS[scheme.weights.kind]
+    declared = str(weights.get("scale_dtype") or needed).removeprefix("torch.")
+    if packing not in packings:
+        return f"It describes {scheme.weights.name} weights, but gives their format as {packing}."
+    if needed and declared != needed:
+        return f"It declares {declared} scales, but {scheme.weights.name} stores them as {needed}."
+    return None
+
+
+def _rotations(config: Config) -> tuple[Rotation, ...]:
+    return tuple(
+        Rotation(
+            partial(_is_target, patterns(step["targets"]), patterns(step.get("ignore"))),
+            scheme.get("head_dim"),
+            known=(scheme["type"], step["location"]) == ("hadamard", "input")
+            and not (scheme.get("randomize") or scheme.get("requires_grad")),
+        )
+        for scheme in (config.get("config_groups") or {}).values()
+        for step in scheme["apply"]
+        # Transforms of the weights are already in the files.
+        if not step["location"].startswith("weight_")
+    )
+
+
+def _is_target(targets: Sequence[str], ignored: Sequence[str], name: str) -> bool:
+    targeted = "Linear" in targets or exact_or_regex(name, targets)
+    return targeted and not exact_or_regex(name, ignored)
+
+
+def _element(arguments: Config) -> tuple[str, int]:
+    return arguments.get("type", "int"), arguments.get("num_bits", 8)
+
+
+def _is_static_fp8(arguments: Config) -> bool:
+    per_tensor = arguments.get("strategy") in ("tensor", None)
+    return _element(arguments) == ("float", 8) and per_tensor and not arguments.get("dynamic")
+
+
+def _label(arguments: Config) -> str:
+    kind, bits = _element(arguments)
+    return f"{kind}{bits} by {arguments.get('group_size') or arguments.get('strategy') or 'tensor'}"

@@ -1,0 +1,163 @@
+"""Decodes the weights of any known layout from their bytes.
+
+It is written from the layouts' descriptions, and shares no arithmetic with anything that writes
+them, so that a mistake in a packer can't cancel out here.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import scipy.linalg
+import torch
+from torch import Tensor
+
+from quant_pipeline.checkpoint.files import read_tensor
+from quant_pipeline.devices.copies import to_device
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+from quant_pipeline.formats.scheme import INT4_BYTES, Scheme
+from quant_pipeline.inspector.layouts.declaration import WEIGHT_SCALES
+from quant_pipeline.inspector.stored import StoredCheckpoint
+
+# The value of each nibble: a sign, two bits of exponent and one of mantissa.
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+TWOS_COMPLEMENT = (*range(8), *range(-8, 0))
+OFFSET_BY_EIGHT = tuple(range(-8, 8))
+E8M0_BIAS = 127
+
+
+@dataclass(frozen=True)
+class DecodedLinear:
+    """It computes `quantize(prepare(x)) @ weight.T`."""
+
+    scheme: Scheme
+    weight: Tensor
+    # A multiplier, whichever way the layout stores it.
+    input_scale: Tensor | None
+    pre_quant_scale: Tensor | None
+    rotation: int | None
+
+    def prepare(self, x: Tensor) -> Tensor:
+        if self.pre_quant_scale is not None:
+            x = (x * self.pre_quant_scale).to(x.dtype)
+        return _rotate(x, self.rotation)
+
+    def effective_weight(self) -> Tensor:
+        """The matrix that computes the same from inputs that nothing has prepared."""
+        weight = _rotate(self.weight, self.rotation)
+        return weight if self.pre_quant_scale is None else weight * self.pre_quant_scale
+
+
+def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") -> DecodedLinear:
+    scheme, tensors = _load(checkpoint, name, device)
+    # compressed-tensors divides by its global scales, and ModelOpt multiplies.
+    divides = checkpoint.declared.layout == COMPRESSED_TENSORS
+    weight = _codes(checkpoint, scheme, tensors)
+    if not scheme.weights.symmetric:
+        zeros = _unpack(tensors["weight_zero_point"].T, OFFSET_BY_EIGHT).T[: len(weight)]
+        weight -= _spread(zeros, scheme, weight)
+    weight *= _spread(_block_scales(scheme, tensors), scheme, weight)
+    if scheme.weights.scale_type == "e4m3":
+        whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(())
+        weight = weight / whole if divides else weight * whole
+
+    input_scale = None
+    if divides and "input_global_scale" in tensors:
+        input_scale = 1 / tensors["input_global_scale"].float().reshape(())
+    elif (stored := tensors.get("input_scale", tensors.get("activation_scale"))) is not None:
+        input_scale = stored.float().reshape(())
+    smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else None
+    return DecodedLinear(scheme, weight, input_scale, smoothing, _rotation(checkpoint, name))
+
+
+def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Tensor, Tensor]:
+    """The key's and the value's. An engine takes 1 for one that is absent."""
+    found = (checkpoint.headers.get(f"{attention}.{n}") for n in checkpoint.layout.CACHE_SCALES)
+    key, value = (read_tensor(i).float().reshape(()) if i else torch.ones(()) for i in found)
+    return key, value
+
+
+def count_lost_blocks(checkpoint: StoredCheckpoint, name: str) -> int:
+    """The blocks whose scale is zero although their codes are not."""
+    scheme, tensors = _load(checkpoint, name, "cpu")
+    codes, scales = _codes(checkpoint, scheme, tensors), _block_scales(scheme, tensors)
+    numbers = _spread(torch.arange(scales.numel()), scheme, codes).expand_as(codes)
+    return int((scales.flatten()[numbers[codes != 0].unique()] == 0).sum())
+
+
+def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme, dict[str, Tensor]]:
+    linear, scheme = checkpoint.known[name]
+    return scheme, {
+        leaf: to_device(read_tensor(info), device) for leaf, info in linear.tensors.items()
+    }
+
+
+def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
+    stored = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
+    if scheme.weights.element.bits == 8 and stored.is_cpu and stored.numel() % 2 == 0:
+        pairs = stored.reshape(-1).view(torch.uint16).int()
+        return _fp8_pairs().index_select(0, pairs).view(torch.float32).view(stored.shape)
+    if scheme.weights.element.bits == 8 or scheme.weights.kind is INT4_BYTES:
+        return stored.float()
+    if not scheme.weights.is_integer:
+        return _unpack(stored, E2M1)
+    if checkpoint.declared.layout == COMPRESSED_TENSORS:
+        return _unpack(stored, OFFSET_BY_EIGHT)
+    # ModelOpt pairs rows, where every other packing pairs columns.
+    return _unpack(stored.T, TWOS_COMPLEMENT).T.contiguous()
+
+
+@cache
+def _fp8_pairs() -> Tensor:
+    """torch's own values for every two bytes. A CPU looks them up several times sooner."""
+    every = torch.arange(1 << 16).to(torch.uint16).view(torch.float8_e4m3fn)
+    return every.float().view(torch.int64)
+
+
+def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
+    """Two values from each byte of a row, the low nibble first. Words are little-endian."""
+    indices = packed.reshape(-1).contiguous().view(torch.uint8).int()
+    return (
+        _nibbles(values, packed.device)
+        .index_select(0, indices)
+        .view(torch.float32)
+        .view(len(packed), -1)
+    )
+
+
+@cache
+def _nibbles(values: tuple[float, ...], device: torch.device) -> Tensor:
+    pairs = [(values[byte & 15], values[byte >> 4]) for byte in range(256)]
+    return torch.tensor(pairs, dtype=torch.float32, device=device).flatten().view(torch.int64)
+
+
+def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
+    stored = next(tensors[leaf] for leaf in WEIGHT_SCALES if leaf in tensors).float()
+    return torch.exp2(stored - E8M0_BIAS) if scheme.weights.scale_type == "e8m0" else stored
+
+
+def _spread(per_block: Tensor, scheme: Scheme, matrix: Tensor) -> Tensor:
+    """One value for each block, repeated so that it broadcasts over the matrix."""
+    rows, columns = matrix.shape
+    spread = per_block.reshape(scheme.weights.scale_grid(rows, columns))
+    for axis, size in enumerate(scheme.weights.block):
+        if size is not None and size > 1:
+            spread = spread.repeat_interleave(size, axis)
+    return spread[:rows, :columns]
+
+
+def _rotation(checkpoint: StoredCheckpoint, name: str) -> int | None:
+    for rotation in checkpoint.declared.rotations:
+        if rotation.applies_to(name):
+            return rotation.size or checkpoint.dimensions(name)[1]
+    return None
+
+
+def _rotate(x: Tensor, size: int | None) -> Tensor:
+    if size is None:
+        return x
+    return (x.float().reshape(-1, size) @ _hadamard(size, x.device)).view(x.shape).to(x.dtype)
+
+
+@cache
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    return torch.tensor(scipy.linalg.hadamard(size), dtype=torch.float32, device=device) / size**0.5

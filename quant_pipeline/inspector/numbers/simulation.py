@@ -1,0 +1,128 @@
+"""Running decoded weights as an engine would, on a short fixed text."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from quant_pipeline.checkpoint.files import read_tensor
+from quant_pipeline.formats.rounding import round_inputs
+from quant_pipeline.inspector.files.against_source import logical_shapes
+from quant_pipeline.inspector.files.cache import attention_modules
+from quant_pipeline.inspector.numbers.reader import DecodedLinear, read_cache_scales, read_linear
+from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.runtime.layer import Head, HiddenStates, Layer, Overlay
+from quant_pipeline.runtime.lazy import LazyTensors
+from quant_pipeline.runtime.rtn import rtn_head, rtn_overlay
+from quant_pipeline.runtime.streaming import StreamedModel
+
+PROBE_SEQUENCES = 2
+PROBE_TEXT = """\
+The river rises in the hills to the north of the town and flows south for about forty miles \
+before it reaches the sea. In the nineteenth century it was used to carry coal and timber, and a \
+number of mills were built along its banks. Most of them closed after the railway opened in 1862. \
+Today the valley is known for its apple orchards, and the old towpath is popular with walkers. \
+The water is clean enough for salmon, which return every autumn to lay their eggs.
+
+To find the average of a list of numbers, add them up and divide by how many there are. For \
+example, the average of 2, 4 and 9 is 15 / 3 = 5. In Python, you can write it like this:
+
+def average(numbers):
+    if not numbers:
+        raise ValueError("The list is empty.")
+    return sum(numbers) / len(numbers)
+
+"Are you sure that it works?" she asked. He said that he had tested it twice, and that he would \
+be happy to show her the results in the morning, if she had the time to look at them.
+"""
+
+
+def probe_tokens(model: StreamedModel, length: int) -> Tensor:
+    """Real text where the model has a fast tokenizer, and seeded random ids otherwise."""
+    vocabulary = model.skeleton.get_input_embeddings().num_embeddings
+    count = PROBE_SEQUENCES * length
+    if ids := [token for token in _encode(model.folder / "tokenizer.json") if token < vocabulary]:
+        return torch.tensor(ids * math.ceil(count / len(ids)))[:count].view(-1, length)
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (PROBE_SEQUENCES, length), generator=generator)
+
+
+def _encode(file: Path) -> list[int]:
+    try:
+        return Tokenizer.from_file(str(file)).encode(PROBE_TEXT).ids
+    except Exception:  # The library raises plain Exceptions, for an absent file too.
+        return []
+
+
+def as_unquantized(checkpoint: StoredCheckpoint) -> LazyTensors:
+    """The checkpoint as an unquantized model's tensors, each decoded when it is asked for."""
+
+    def decode(name: str) -> Tensor:
+        if (linear := name.removesuffix(".weight")) in checkpoint.known:
+            return read_linear(checkpoint, linear).effective_weight()
+        return read_tensor(checkpoint.headers[name])
+
+    return LazyTensors({name: partial(decode, name) for name in logical_shapes(checkpoint)})
+
+
+def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[str, DecodedLinear]:
+    names = checkpoint.names_by_layer.get(index, ())
+    return {
+        name: read_linear(checkpoint, name, device) for name in names if name in checkpoint.known
+    }
+
+
+def layer_overlay(
+    checkpoint: StoredCheckpoint, index: int, linears: dict[str, DecodedLinear]
+) -> Overlay:
+    """A layer's quantized weights, what is done to their inputs, and its cache's scales."""
+    cached = attention_modules(checkpoint, index) if checkpoint.declared.cache == "fp8" else []
+    return Overlay(
+        {f"{name}.weight": linear.weight for name, linear in linears.items()},
+        {name: partial(linear_input, linear) for name, linear in linears.items()},
+        {name: read_cache_scales(checkpoint, name) for name in cached},
+    )
+
+
+def linear_input(linear: DecodedLinear, x: Tensor) -> Tensor:
+    return round_inputs(linear.prepare(x), linear.scheme.inputs, linear.input_scale)
+
+
+def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) -> Overlay:
+    """The source's layer in the checkpoint's schemes, by plain nearest rounding."""
+    known = checkpoint.known
+    schemes = {one.name: known[one.name][1] for one in layer.linears if one.name in known}
+    if not activations:
+        schemes = {name: replace(scheme, inputs=None) for name, scheme in schemes.items()}
+    overlay = rtn_overlay(layer, schemes, {})
+    if activations and checkpoint.declared.cache == "fp8":
+        one = torch.ones(())
+        overlay.cache_scales.update(
+            dict.fromkeys(attention_modules(checkpoint, layer.index), (one, one))
+        )
+    return overlay
+
+
+def head_rounded_like(checkpoint: StoredCheckpoint, model: StreamedModel) -> Head | None:
+    """The source's head, rounded as the checkpoint's weights are if those are quantized."""
+    if (name := checkpoint.quantized_head) is None:
+        return None
+    scheme = replace(checkpoint.known[name][1], inputs=None)
+    return rtn_head(model.weight(model.inventory.head), scheme)
+
+
+def token_error(expected: Tensor, got: Tensor) -> float:
+    """The median token's relative error. A few huge or rerouted tokens don't move it."""
+    expected, got = expected.float(), got.float()
+    if expected.shape != got.shape or not got.isfinite().all():
+        return math.inf
+    errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    return errors.median().item() if errors.numel() else 0.0
+
+
+def hidden_states(states: HiddenStates) -> Tensor:
+    return torch.cat([batch.hidden for batch in states])

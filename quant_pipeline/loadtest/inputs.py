@@ -1,0 +1,48 @@
+"""What every engine's trial is given."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.request import Request
+
+
+@dataclass(frozen=True)
+class TrialSetup:
+    request: Request
+    # The original.
+    model: StreamedModel
+    codes: Codes
+    tokenizer: Any
+    # Without images, which only the embedded engine is scored on.
+    held_out: Tensor
+    # The leased devices. A server gets all of them, and everything else runs on the first.
+    devices: tuple[str, ...]
+    # Where the engines' logs are kept.
+    out: Path
+    rehearsal: bool = False
+    # A held-out sequence that has images, if any has.
+    illustrated: Tensor | None = None
+
+    @property
+    def source(self) -> Path:
+        return self.model.folder
+
+    @property
+    def device(self) -> str:
+        return self.devices[0]
+
+    @property
+    def device_kind(self) -> str:
+        return self.model.device.type
+
+    @property
+    def compute_capability(self) -> str | None:
+        if self.device_kind != "cuda":
+            return None
+        return "{}.{}".format(*torch.cuda.get_device_capability(self.device))

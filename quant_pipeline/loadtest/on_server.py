@@ -1,0 +1,193 @@
+"""Serve an export with a real engine, or with vLLM emulated: is it right, and how fast is it?"""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.engines.contract import scheme_in
+from quant_pipeline.engines.serving import is_weight_only
+from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.loadtest import correctness, speed
+from quant_pipeline.loadtest.checks import check_agreement, check_distance, check_own_deviation
+from quant_pipeline.loadtest.image_question import ask_about_image
+from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.simulation import Simulated, simulate
+from quant_pipeline.loadtest.verdict import join
+from quant_pipeline.process.progress import track
+from quant_pipeline.runtime.layer import Overlay, Overlays
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import EngineFacts
+from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.serving.launch import emulation_obstacle
+from quant_pipeline.serving.launcher import Installation
+from quant_pipeline.serving.logs import (
+    EngineFailure,
+    emulation_gap,
+    explain_failure,
+    find_misreadings,
+    read_log,
+    weight_only_notice,
+)
+from quant_pipeline.serving.runner import RunningServer
+from quant_pipeline.serving.server import ServerUnderTest
+
+
+def try_server(
+    installed: Installation, setup: TrialSetup, layout: str, checkpoint: Path
+) -> Outcome:
+    """Its verdict is the one that it earns if no check fails."""
+    if obstacle := emulation_obstacle(installed, setup.model.source_bytes):
+        return _not_run(rules.ENGINE_NOT_RUN.unchecked(installed.engine, *obstacle))
+    server = ServerUnderTest(
+        installed,
+        setup.request,
+        setup.devices,
+        setup.out,
+        setup.rehearsal,
+        setup.illustrated is not None,
+    )
+    facts: EngineFacts = {
+        "verdict": "emulated" if server.emulated else "ran",
+        "version": installed.version,
+        "evidence": installed.evidence(setup.device),
+    }
+    tokens = correctness.scored_prompts(setup.held_out, server.emulated)
+    try:
+        with server.serving(checkpoint) as running:
+            scores = server.score(running, checkpoint, tokens)
+            choices = _greedy_choices(server, running, setup, checkpoint)
+            described = ask_about_image(server, running, setup, checkpoint)
+            levels = speed.measure(server, running, setup, checkpoint)
+            unrounded = server.score_unrounded(running, checkpoint, tokens)
+        # The server has gone by now, and left its GPUs to the probe and the simulation.
+        scores = server.probe(checkpoint, tokens) if scores is None else scores
+    except EngineFailure as failure:
+        return join([Outcome(facts), _crashed(server, setup, tokens, failure)])
+
+    def plan(index: int) -> Overlay:
+        return setup.codes.overlay(index, lambda one: server.rounds(scheme_in(layout, one).inputs))
+
+    if scores is None:
+        agreement = correctness.compare_greedy_choices(setup, plan, choices)
+        agrees = {"agrees_with_reference": check_agreement(server.name, agreement)}
+        judged = Outcome({"server_agreement": asdict(agreement)}, agrees)
+    else:
+        judged = _judge_scores(server, setup, plan, tokens, scores, unrounded)
+    logged = _judge_log(server, setup, layout)
+    return join(
+        [Outcome(facts), judged, logged, described, speed.judge_speed(server, setup, levels)]
+    )
+
+
+def _greedy_choices(
+    server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
+) -> list[str]:
+    """All that a server without log probabilities can tell."""
+    if server.gives_log_probabilities:
+        return []
+    body = {"model": str(folder.absolute()), "max_tokens": 1, "temperature": 0}
+    with running.expecting_usual_answers():
+        return [
+            running.post("/v1/completions", body | {"prompt": text})["choices"][0]["text"]
+            for text in track(correctness.greedy_prompts(setup), f"Asking {server.name}")
+        ]
+
+
+def _judge_scores(
+    server: ServerUnderTest,
+    setup: TrialSetup,
+    plan: Overlays,
+    tokens: Tensor,
+    scores: Tensor,
+    unrounded_scores: Tensor | None,
+) -> Outcome:
+    exact_inputs = partial(_unrounded, setup.codes, keep_cache=server.emulated)
+    original, planned, unrounded = simulate(setup.model, tokens, None, plan, exact_inputs)
+    limit = correctness.distance_from(planned, scores, server.emulated, unrounded).distance_limit
+    agreement = correctness.compare_log_probabilities(original, planned, scores, limit)
+    facts: EngineFacts = {"server_agreement": asdict(agreement)}
+    findings = check_agreement(server.name, agreement)
+    if unrounded_scores is not None:
+        distance = correctness.distance_from(unrounded, unrounded_scores, emulated=True)
+        facts["unrounded_agreement"] = asdict(distance)
+        findings += check_distance(server.name, distance, "With inputs unrounded")
+    judged = Outcome(facts, {"agrees_with_reference": findings})
+    # Unrounded agreement vouches for the engine's model code. On a GPU, only the twin's source can.
+    if not findings and (server.emulated or not setup.rehearsal):
+        return judged
+    if released_as(setup.source):  # The server would round its inputs, and ours doesn't.
+        return judged
+    try:
+        own = _compare_originals(server, setup, tokens, original)
+    except EngineFailure:  # It may well not fit where the export does.
+        return judged
+    return join([Outcome(facts), own]) if own.findings else join([judged, own])
+
+
+def _unrounded(codes: Codes, index: int, keep_cache: bool) -> Overlay:
+    overlay = codes.overlay(index, lambda _: None)
+    return overlay if keep_cache else replace(overlay, cache_scales={})
+
+
+def _compare_originals(
+    server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, ours: Simulated
+) -> Outcome:
+    theirs = server.score_original(setup.source, tokens)
+    distance = correctness.distance_from(ours, theirs, server.emulated)
+    findings = check_own_deviation(server.name, distance)
+    return Outcome({"original_agreement": asdict(distance)}, {"agrees_with_reference": findings})
+
+
+def _crashed(
+    server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, failure: EngineFailure
+) -> Outcome:
+    """An emulation or a twin may be at fault itself, and then the export is not to blame."""
+    if server.emulated and (gap := emulation_gap(server.name, failure)):
+        return _not_run(gap)
+    crash = explain_failure(server.name, failure)
+    if (server.emulated or setup.rehearsal) and crash.rule == rules.FIRST_FORWARD.id:
+        try:
+            server.score_original(setup.source, tokens)
+        except EngineFailure:
+            what = "a twin of this model" if setup.rehearsal else "this model, emulated"
+            message = f"{server.name} can't serve {what}, even unquantized. {crash.message}"
+            fix = f"Serve the original with {server.name} on a GPU before you rely on it."
+            reason = rules.ENGINE_NOT_RUN.unchecked(server.name, message, fix)
+            return join([_not_run(reason), Outcome({"crashed": True})])
+    return Outcome({}, {"generates_with_default_options": [crash]})
+
+
+def _not_run(reason: Finding) -> Outcome:
+    facts: EngineFacts = {"verdict": "contract", "how_to_run": f"{reason.message} {reason.fix}"}
+    return Outcome(facts, {"generates_with_default_options": [reason]})
+
+
+def _judge_log(server: ServerUnderTest, setup: TrialSetup, layout: str) -> Outcome:
+    said = read_log(server.log())
+    misread = find_misreadings(server.name, said, _has_unit_cache_scale(setup.codes))
+    checks = {"loads_every_tensor": misread}
+    if server.emulated or not (how := _weight_only_sign(server.name, setup, layout, said)):
+        return Outcome({}, checks)
+    message = f"This GPU ran a weight-only kernel, so activations are untested: {how}"
+    checks["agrees_with_reference"] = [rules.ENGINE_FORMAT.info(server.name, message)]
+    return Outcome({"weight_only": True}, checks)
+
+
+def _has_unit_cache_scale(codes: Codes) -> bool:
+    layers = map(codes.layer, range(codes.layer_count if codes.spec.kv_cache else 0))
+    return any(k == v == 1 for layer in layers for k, v in layer.cache_scales.values())
+
+
+def _weight_only_sign(engine: str, setup: TrialSetup, layout: str, log: str) -> str | None:
+    """Some fallbacks are silent, such as vLLM's for mxfp4, so the contract is asked too."""
+    if notice := weight_only_notice(log):
+        return f'"{notice}"'
+    if gpu := setup.compute_capability:
+        for name in sorted(set(setup.codes.plan.values()) - {SOURCE}):
+            if is_weight_only(engine, layout, scheme_in(layout, FORMATS[name]), gpu):
+                return f"{engine} has no other for {name} on compute capability {gpu}."
+    return None

@@ -1,0 +1,218 @@
+"""Open an export as a user would, and see whether it loads, generates and agrees with the plan."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.data.templates import as_template_reads
+from quant_pipeline.loadtest.checks import (
+    check_agreement,
+    check_answers,
+    check_loading,
+    check_original,
+    check_weights,
+)
+from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
+from quant_pipeline.runtime.images import QUESTION
+from quant_pipeline.runtime.layer import HiddenStates
+from quant_pipeline.runtime.reference import Reference
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import EngineFacts
+from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.serving.embedded.capacity import embedded_engine_holds
+from quant_pipeline.serving.embedded.fresh_process import FreshProcess, fresh_process
+from quant_pipeline.serving.launcher import own_evidence
+from quant_pipeline.serving.logs import EngineFailure, explain_failure, read_log
+
+ENGINE = "transformers"
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a Python function that reverses a string.",
+    "What is 17 plus 26?",
+)
+IMAGE_PROMPT = f"{QUESTION} (with the first held-out image)"
+# On a CPU, compressed-tensors takes a large part of a second over each step.
+ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
+REHEARSAL_ANSWER_TOKENS = 4
+# Progress bars, and the table that repeats the missing and unexpected weights.
+NOT_WARNINGS = r"(?m)^.*(it/s|s/it)\]\s*$|^.*LOAD REPORT(?s:.*)"
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What the loader said of one folder."""
+
+    model_class: str
+    dtype: str
+    missing: list[str]
+    unexpected: list[str]
+    warnings: list[str]
+
+
+def try_embedded(
+    setup: TrialSetup,
+    checkpoint: Path,
+    reference: Reference,
+    unrounded: HiddenStates,
+    score: Callable[[Callable[[Tensor], Tensor]], Scores],
+) -> tuple[Outcome, Scores | None]:
+    """`score` takes the engine's logits. The scores are None if it failed before giving them."""
+    facts: EngineFacts = {
+        "version": transformers.__version__,
+        "evidence": own_evidence(transformers.__version__, setup.device),
+    }
+    checks = {}
+    scores = None
+    try:
+        # What the loader says of the original too, such as unused vision weights, is no fault.
+        with fresh_process(setup.out / "transformers-original.log") as process:
+            # transformers can't read every quantized source, and rounds the inputs of some.
+            loader = None if released_as(setup.source) else _loader(setup)
+            usual = _load(process, setup, setup.source, loader)
+            originals = _answers(process, setup)
+            # Every other figure compares with our own reading of the source.
+            facts["original_distance"] = original_distance(reference, process.logits)
+            checks["agrees_with_reference"] = check_original(ENGINE, facts["original_distance"])
+        with fresh_process(setup.out / "transformers.log") as process:
+            loading = _load(process, setup, checkpoint, _loader(setup))
+            checks["loads_every_tensor"] = check_loading(
+                loading.missing,
+                [name for name in loading.unexpected if name not in usual.unexpected],
+                [line for line in loading.warnings if line not in usual.warnings],
+            )
+            answers = _answers(process, setup)
+            scores = score(process.logits)
+            process.call("stop_rounding")
+            distance = weights_distance(setup.model, unrounded, process.logits)
+            checks["loads_every_tensor"] += _try_declared_class(process, setup, checkpoint, loading)
+            others = _other_dtypes(setup, loading.dtype)
+            failing = _failing_dtypes(process, setup, checkpoint, others)
+    except EngineFailure as failure:
+        checks["generates_with_default_options"] = [explain_failure(ENGINE, failure)]
+        return Outcome(facts, checks), scores
+    assert scores.agreement is not None
+    checks["generates_with_default_options"] = [
+        rules.FIRST_FORWARD.info(
+            dtype, f"transformers runs this checkpoint as {loading.dtype}, but not as {dtype}."
+        )
+        for dtype in failing
+    ]
+    checks["agrees_with_reference"] += [
+        *check_agreement(ENGINE, scores.agreement),
+        *check_weights(ENGINE, distance),
+        *check_answers(ENGINE, answers, originals),
+    ]
+    decode = setup.tokenizer.decode
+    facts |= {
+        "dtype": loading.dtype,
+        "tried_dtypes": [loading.dtype, *others],
+        "failing_dtypes": failing,
+        "agreement": asdict(scores.agreement),
+        "weights_distance": distance,
+        "samples": [
+            {"prompt": prompt, "original": decode(original), "quantized": decode(answer)}
+            for prompt, original, answer in zip(
+                (*PROMPTS, IMAGE_PROMPT), originals, answers, strict=False
+            )
+        ],
+    }
+    return Outcome(facts, checks), scores
+
+
+def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
+    prompts = [encode_prompt(setup.tokenizer, prompt) for prompt in PROMPTS]
+    length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
+    answers = process.call("generate", prompts=prompts, length=length)
+    if setup.illustrated is not None:
+        answers.append(process.call("describe", tokens=setup.illustrated.tolist(), length=length))
+    return answers
+
+
+def encode_prompt(tokenizer: Any, prompt: str, thinking: bool = False) -> list[int]:
+    """With `thinking`, the model reasons first if its template usually has it do so."""
+    if not tokenizer.chat_template:
+        return tokenizer.encode(prompt)
+    turn = as_template_reads(tokenizer, [{"role": "user", "content": prompt}])
+    options = {} if thinking else {"enable_thinking": False}
+    chat = tokenizer.apply_chat_template(
+        turn, add_generation_prompt=True, tokenize=False, **options
+    )
+    return tokenizer.encode(chat, add_special_tokens=False)
+
+
+def _loader(setup: TrialSetup) -> str:
+    return usual_loader(setup.model.skeleton, with_images=bool(setup.model.images))
+
+
+def usual_loader(skeleton: Any, with_images: bool) -> str:
+    """The class that users would reach for."""
+    config, declared = skeleton.config, type(skeleton).__name__
+    has_auto_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_remote = not hasattr(transformers, declared)
+    return "AutoModelForCausalLM" if (has_auto_class and not with_images) or is_remote else declared
+
+
+def _load(
+    process: FreshProcess, setup: TrialSetup, folder: Path, loader: str | None, **options: Any
+) -> Loading:
+    if setup.request.trust_remote_code:
+        options["trust_remote_code"] = True
+    if setup.model.images:
+        options["dataset"] = str(setup.model.images.dataset.absolute())
+    before = len(read_log(process.log))
+    report = process.call(
+        "load", loader=loader, folder=str(folder.absolute()), device=setup.device, **options
+    )
+    said = re.sub(NOT_WARNINGS, "", read_log(process.log)[before:])
+    lines = said.replace(str(folder.absolute()), "CHECKPOINT").splitlines()
+    # The engine computes a rotation's matrix itself, and agreement shows that it is the same.
+    if setup.request.rotate:
+        report["unexpected"] = [n for n in report["unexpected"] if not n.endswith("_input.weight")]
+    return Loading(**report, warnings=[line.strip()[:500] for line in lines if line.strip()])
+
+
+def _try_declared_class(
+    process: FreshProcess, setup: TrialSetup, checkpoint: Path, loading: Loading
+) -> list[Finding]:
+    """AutoModelForCausalLM takes only a multimodal model's decoder. Servers load all of it."""
+    declared = type(setup.model.skeleton).__name__
+    if declared == loading.model_class:
+        return []
+    whole = _load(process, setup, checkpoint, declared)
+    process.logits(setup.held_out[0, :8])
+    unexpected = [name for name in whole.unexpected if name not in setup.model.headers]
+    return check_loading(whole.missing, unexpected, [])
+
+
+def _other_dtypes(setup: TrialSetup, default: str) -> list[str]:
+    """Those worth a try: running out of memory in float32 would say nothing of the loader."""
+    parameters = setup.model.source_bytes // setup.model.inventory.dtype.itemsize
+    return [
+        dtype
+        for dtype, size in DTYPE_BYTES.items()
+        if dtype != default
+        and not setup.rehearsal
+        and embedded_engine_holds(parameters * size, setup.device)
+    ]
+
+
+def _failing_dtypes(
+    process: FreshProcess, setup: TrialSetup, checkpoint: Path, dtypes: list[str]
+) -> dict[str, str]:
+    failing = {}
+    for dtype in dtypes:
+        try:
+            _load(process, setup, checkpoint, _loader(setup), dtype=dtype)
+            if not process.logits(setup.held_out[0, :8]).isfinite().all():
+                failing[dtype] = "The logits are not finite."
+        except EngineFailure as failure:
+            failing[dtype] = failure.what
+    return failing

@@ -1,0 +1,119 @@
+"""A ledger of the memory, copies and time that the estimator has counted so far."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.preflight.estimator.machines import Machine
+
+
+@dataclass
+class Cost:
+    # Seconds by category: products, elementwise, launches, copies, links or disk.
+    parts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    operations: float = 0
+    # The bytes copied between the host and the GPU.
+    copied_bytes: float = 0
+    peak_bytes: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    def add(self, other: "Cost", times: float = 1) -> None:
+        for part, seconds in other.parts.items():
+            self.parts[part] += times * seconds
+        self.operations += times * other.operations
+        self.copied_bytes += times * other.copied_bytes
+        self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
+
+
+@dataclass
+class Storage:
+    nbytes: int
+    on_device: bool
+    is_hollow: bool
+    is_pinned: bool = False
+
+
+class Ledger:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.cost = machine, Cost()
+        # A GPU is simulated by the meta device, and a CPU by the real CPU.
+        self.device = torch.device("meta" if machine.is_gpu else "cpu")
+        self._storages: dict[int, Storage] = {}
+        # The live bytes on the device (True) and on the host (False).
+        self._live = {True: 0, False: 0}
+        self._times, self._allocated_in_loop = 1, list[tuple[int, Storage]]()
+
+    @property
+    def held(self) -> int:
+        return self._live[True]
+
+    def memory(self, device: torch.device) -> tuple[int, int]:
+        """Return the free and allocated bytes of the simulated machine. This is a `Meter`."""
+        if device != self.device:
+            return int(self.machine.host_memory) - self._live[False], 0
+        held = self._live[True]
+        return int(self.machine.memory) - held, held if self.machine.is_gpu else 0
+
+    def storage_of(self, tensor: Tensor) -> Storage | None:
+        return self._storages.get(tensor.untyped_storage()._cdata)
+
+    def allocated(self, tensor: Tensor, is_hollow: bool, is_pinned: bool = False) -> None:
+        raw = tensor.untyped_storage()
+        if (key := raw._cdata) in self._storages:
+            return
+        storage = Storage(raw.nbytes(), tensor.device == self.device, is_hollow, is_pinned)
+        self._storages[key] = storage
+        self._allocated_in_loop += [(key, storage)] * (self._times > 1)
+        self._live[storage.on_device] += storage.nbytes
+        self.cost.peak_bytes = max(self.cost.peak_bytes, self._live[True])
+        weakref.finalize(raw, self._freed, key).atexit = False
+
+    def spend(self, part: str, seconds: float, operations: float = 0, copied: int = 0) -> None:
+        self.cost.parts[part] += self._times * seconds
+        self.cost.operations += self._times * operations
+        self.cost.copied_bytes += self._times * copied
+
+    def incur(self, cost: Cost) -> None:
+        """Add a cost whose peak memory comes on top of what is currently allocated."""
+        self.cost.add(replace(cost, peak_bytes=self.held + cost.peak_bytes), self._times)
+
+    def use_disk(self, size: float) -> None:
+        self.spend("disk", size / self.machine.disk)
+
+    @contextmanager
+    def apart(self) -> Iterator[Cost]:
+        """Count the block's work once, into a separate cost that is yielded."""
+        outer, self.cost = self.cost, Cost(peak_bytes=self._live[True])
+        times, self._times = self._times, 1
+        try:
+            yield self.cost
+        finally:
+            self.cost, self._times = outer, times
+
+    @contextmanager
+    def repeated(self, times: int) -> Iterator[None]:
+        """Count the block, and any memory that it allocates and doesn't free, `times` times."""
+        peak, self.cost.peak_bytes = self.cost.peak_bytes, self._live[True]
+        self._times = times
+        try:
+            yield
+        finally:
+            before = self._live[True]
+            for key, storage in self._allocated_in_loop:
+                if self._storages.get(key) is storage:
+                    self._live[storage.on_device] += (times - 1) * storage.nbytes
+                    storage.nbytes *= times
+            self.cost.peak_bytes = max(peak, self.cost.peak_bytes + self._live[True] - before)
+            self._times, self._allocated_in_loop = 1, []
+
+    def _freed(self, key: int) -> None:
+        storage = self._storages.pop(key)
+        self._live[storage.on_device] -= storage.nbytes

@@ -1,0 +1,153 @@
+"""Stand-ins for a model's weights, its batches and the other ranks, built from the config."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.calibration.folding.folds import Link
+from quant_pipeline.calibration.folding.tracing import (
+    Recorder,
+    Wiring,
+    after_experts,
+    expert_roles,
+    shared_inputs,
+)
+from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
+from quant_pipeline.devices.copies import to_device
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.preflight.estimator.ledger import Ledger
+from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer
+from quant_pipeline.runtime.ranks import Packer, Ranks
+from quant_pipeline.runtime.streaming import StreamedModel
+
+T = TypeVar("T")
+
+
+class UnreadModel(StreamedModel):
+    """A model that needs only its config. Subclasses supply a substitute for each stored tensor."""
+
+    def prefetch(self, prefix: str) -> None:
+        pass
+
+    def _read_headers(self) -> dict[str, TensorInfo]:
+        inventory, state = take_inventory(self.folder, self.skeleton), self.skeleton.state_dict()
+        parts = {
+            linear.weight for linear in inventory.linears.values() if linear.source != linear.weight
+        }
+        templates = {
+            n: view.view(state[view.parameter])
+            for n, view in inventory.views.items()
+            if n not in parts
+        }
+        # Assume that tensors which transformers would rearrange are stored in their final form.
+        templates |= {
+            name: state[name]
+            for conversion in inventory.conversions
+            for name in conversion.parameters
+        }
+        names = {getattr(torch, name): code for code, (_, name) in DTYPES.items()}
+        return {
+            name: TensorInfo(
+                Path(name), names[template.dtype], tuple(template.shape), 0, template.nbytes
+            )
+            for name, template in templates.items()
+        }
+
+
+class HollowModel(UnreadModel):
+    def __init__(self, folder: Path, ledger: Ledger) -> None:
+        self.ledger = ledger
+        super().__init__(folder, str(ledger.device))
+
+    def embed(self, tokens: Tensor) -> HiddenStates:
+        size = self.batch_size(tokens.shape[1])
+        count = -(-len(tokens) // size)
+        # Read these now, so that they are counted once and not for each batch.
+        _ = self.outer_parameters
+        with self.ledger.repeated(count):
+            batches = super().embed(tokens[:size]).batches
+        return _SameBatches(batches * count, ledger=self.ledger)
+
+    def _read(self, info: TensorInfo) -> Tensor:
+        self.ledger.use_disk(info.end - info.start)
+        stored = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]))
+        return to_device(stored, self.device)
+
+
+@dataclass(frozen=True)
+class _SameBatches(HiddenStates):
+    """Identical batches, of which only the first is run. Its cost is counted for all."""
+
+    ledger: Ledger = field(kw_only=True)
+
+    def __iter__(self) -> Iterator[Batch]:
+        with self.ledger.repeated(len(self.batches)):
+            yield self.batches[0]
+
+    def map(self, change: Callable[[Batch], Batch]) -> HiddenStates:
+        changed = super().map(change)
+        changed.batches[1:] = changed.batches[:1] * (len(self.batches) - 1)
+        return changed
+
+
+@dataclass(frozen=True)
+class FirstOfMany(Ranks):
+    """Simulates rank 0, and assumes that the other ranks do the same work."""
+
+    ledger: Ledger = field(kw_only=True)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        self._send(2 * tensor.nbytes / self.count)  # A ring all-reduce sends each part twice.
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        (packer := Packer(io.BytesIO())).dump(value)
+        self._send(packer.size)
+        return [value] * self.count
+
+    def join(self, own: list[Tensor], axis: int, size: int) -> Tensor:
+        self.gather(own)
+        return own[0].new_empty(*own[0].shape[:axis], size, *own[0].shape[axis + 1 :])
+
+    def _send(self, size: float) -> None:
+        self.ledger.spend("links", (self.count - 1) * size / self.ledger.machine.links)
+
+
+def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
+    """Guess a layer's wiring from its shapes alone, because tracing needs real values."""
+    layer.call(probe, recorder := Recorder())
+    inputs, linears = (
+        shared_inputs(layer, recorder),
+        {linear.name: linear for linear in layer.linears},
+    )
+    alone = {group[0] for group in inputs if len(group) == 1}
+    outputs = {fused[0].name: y.shape for fused, y in recorder.outputs.items()}
+    writers = [name for name in outputs if name in alone and outputs[name] == probe.hidden.shape]
+    # The modules that might absorb a smoothing scale, by expert and width.
+    producers: dict[tuple[int | None, int], str] = {
+        (None, len(layer.tensor(name))): name.removesuffix(".weight")
+        for name in layer.views
+        if name.endswith(".weight") and layer.tensor(name).ndim == 1
+    }
+    producers = {
+        (linear.expert, linear.rows): name for name, linear in linears.items() if name not in alone
+    } | producers
+    links = [
+        Link(producer, group, leader.columns, leader.columns, None if producer in linears else 0.0)
+        for group in inputs
+        for leader in [linears[group[0]]]
+        if (
+            producer := producers.get((leader.expert, leader.columns))
+            or producers.get((None, leader.columns))
+        )
+    ]
+    reached = {name for group in inputs for name in group}
+    repeated = sorted(linear.name for fused in recorder.repeated for linear in fused)
+    unreached = [name for name in linears if name not in reached]
+    experts = (expert_roles(recorder), 1.0, after_experts(recorder))
+    return Wiring(inputs, writers, links, unreached, repeated, 1.0, *experts)

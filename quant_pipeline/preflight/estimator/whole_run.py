@@ -1,0 +1,157 @@
+"""Add up each stage's cost from its passes, assuming that nothing overlaps or is cached."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from quant_pipeline.calibration.methods import METHODS
+from quant_pipeline.preflight.estimator.counting import counting
+from quant_pipeline.preflight.estimator.ledger import Cost, Ledger
+from quant_pipeline.preflight.estimator.machines import Machine
+from quant_pipeline.preflight.estimator.passes import Passes
+from quant_pipeline.preflight.estimator.stand_ins import FirstOfMany, HollowModel
+from quant_pipeline.runtime.memory import metered_by
+from quant_pipeline.runtime.ranks import Ranks, acting_as
+from quant_pipeline.schema.spec import QuantSpec
+
+# A process's memory before any tensor: its libraries on the host, or CUDA's context on a GPU.
+HOST_BYTES, GPU_BYTES = 0.75e9, 1e9
+# The fixed time for imports, the rehearsal, tokenizing and the report.
+START_SECONDS = 45
+# Codes are written, checked and hashed. An export is written, hashed and checked.
+TIMES_ON_DISK = 3
+# The embedded engine loads the export in three dtypes, and generates answers with both the original
+# model and the export.
+ENGINE_LOADS, ANSWER_STEPS = 3, 2 * 64
+
+
+@dataclass(frozen=True)
+class Writing:
+    """The size of the job in which the model generates its own calibration data."""
+
+    rows: int
+    steps: int
+    # The size of the KV cache at the end of a passage.
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Run:
+    spec: QuantSpec
+    samples: int
+    length: int
+    # The number of sequences in the held-out data, and also in the search's data.
+    scored: int
+    export_bytes: int = 0
+    layouts: int = 1
+    # How many plans a search measures.
+    trials: int = 0
+    has_embedded_engine: bool = False
+    writing: Writing | None = None
+
+
+@dataclass(frozen=True)
+class Projection:
+    # The cost of each stage.
+    costs: dict[str, Cost]
+    # The cost of calibrating the slowest layer.
+    layer: Cost
+    peak_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.costs.values())
+
+
+@contextmanager
+def passes_on(machine: Machine, folder: Path, spec: QuantSpec, length: int) -> Iterator[Passes]:
+    """Yield `Passes` that count costs as rank 0 of the simulated machine."""
+    ledger = Ledger(replace(machine, memory=machine.memory - resident_bytes(machine)))
+    model = HollowModel(folder, ledger)
+    experts = 1 + max(linear.expert or 0 for linear in model.inventory.linears.values())
+    rank = FirstOfMany(0, machine.count, ledger=ledger) if machine.count > 1 else Ranks()
+    with torch.no_grad(), metered_by(ledger.memory), acting_as(rank), counting(ledger, experts):
+        yield Passes(model, spec, length)
+
+
+def resident_bytes(machine: Machine) -> int:
+    return int(GPU_BYTES if machine.is_gpu else HOST_BYTES)
+
+
+def project(machine: Machine, folder: Path, run: Run) -> Projection:
+    costs = {
+        stage: Cost() for stage in ("start", "text", "calibration", "search", "export", "load test")
+    }
+    with passes_on(machine, folder, run.spec, run.length) as passes:
+        calibration, decoding = passes.calibration(run.samples), passes.decoding().whole
+        costs["start"].parts["launches"] += START_SECONDS
+        if run.writing:
+            costs["text"].add(_writing(passes, run.writing))
+
+        candidates = 1 + (run.spec.wider is not None)
+        costs["calibration"].add(calibration.whole)
+        # Dequantizing includes one read of the codes, and approximates checking their scales.
+        costs["calibration"].add(decoding, candidates)
+        costs["calibration"].parts["disk"] += (
+            (TIMES_ON_DISK - 1) * candidates * decoding.parts["disk"]
+        )
+        if run.trials:
+            costs["search"] = _search(passes, run, decoding)
+
+        # Packing, reading back and comparing each cost about as much as dequantizing.
+        costs["export"].add(decoding, 2 * run.layouts + 1)
+        costs["export"].add(_on_disk(machine, TIMES_ON_DISK * run.layouts * run.export_bytes))
+        costs["load test"].add(passes.held_out(run.scored).whole)
+        costs["load test"].add(passes.logits(3 + run.has_embedded_engine), run.scored)
+        if run.has_embedded_engine:
+            costs["load test"].add(_embedded_engine(passes, run))
+    peak = max(cost.peak_bytes for cost in costs.values()) + resident_bytes(machine)
+    return Projection(costs, calibration.layer, peak)
+
+
+def _writing(passes: Passes, writing: Writing) -> Cost:
+    machine, size = passes.ledger.machine, passes.model.source_bytes
+    cost = _on_disk(machine, size)
+    cost.add(passes.generating(writing.rows).whole, writing.steps)
+    # Each step copies and reads the KV cache, which is half full on average.
+    cost.parts["elementwise"] += writing.steps * 1.5 * writing.cache_bytes / machine.elementwise
+    cost.parts["copies"] += machine.is_gpu * size / machine.pageable
+    # Growing the KV cache copies only one layer's part at a time.
+    cost.peak_bytes = size + writing.cache_bytes
+    return cost
+
+
+def _search(passes: Passes, run: Run, decoding: Cost) -> Cost:
+    cost = passes.sensitivity(run.scored).whole
+    refits = run.trials * METHODS[run.spec.method].sequential
+    # The search measures the original, both ends of the curve, and each plan before and after
+    # refitting.
+    measurements = 3 + run.trials + refits
+    cost.add(passes.scoring(run.scored).whole, measurements)
+    cost.add(passes.logits(2), measurements * run.scored / passes.ledger.machine.count)
+    if refits:
+        cost.add(passes.calibration(run.samples, refit=True).whole, refits)
+        cost.add(decoding, 2 * refits)
+    return cost
+
+
+def _embedded_engine(passes: Passes, run: Run) -> Cost:
+    """Count the embedded engine's time. Its memory is ignored, as it starts only if it fits."""
+    machine, model = passes.ledger.machine, passes.model
+    loaded = model.source_bytes + ENGINE_LOADS * run.export_bytes
+    logits = 2 * run.scored * run.length * model.inventory.head.rows
+    cost = _on_disk(machine, loaded)
+    cost.parts["copies"] += (machine.is_gpu * loaded + 2 * logits) / machine.pageable
+    with acting_as(Ranks()):
+        cost.add(passes.scoring(run.scored).whole)
+        cost.add(passes.generating(3).whole, ANSWER_STEPS)
+    return cost
+
+
+def _on_disk(machine: Machine, size: float) -> Cost:
+    cost = Cost()
+    cost.parts["disk"] = size / machine.disk
+    return cost

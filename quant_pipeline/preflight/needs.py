@@ -1,0 +1,111 @@
+"""What a request would take of a machine, by the estimator."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quant_pipeline.data.dataset import generates_own_data
+from quant_pipeline.data.parts import part_sizes
+from quant_pipeline.devices.faults import describe
+from quant_pipeline.devices.gpus import device_kind, device_names
+from quant_pipeline.devices.memory import device_memory
+from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.errors import Unavailable
+from quant_pipeline.preflight.estimates import estimate, memory_bound, shortages
+from quant_pipeline.preflight.estimator.machines import GPUS, Machine
+from quant_pipeline.schema.facts import RecipeFacts
+from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.spec import QuantSpec
+from quant_pipeline.serving.embedded.capacity import holds
+
+if TYPE_CHECKING:
+    from quant_pipeline.preflight.estimator.whole_run import Projection, Run
+
+# What --max-kl usually takes.
+KL_TRIALS = 3
+
+logger = logging.getLogger(__name__)
+
+
+def this_machine(device: str) -> Machine:
+    """With its own memory. The rates are an H100's until they are measured."""
+    kind, count = device_kind(device), len(device_names(device))
+    # Ranks on a CPU share its memory.
+    memory = device_memory(device).total / (count if kind == "cpu" else 1)
+    host = device_memory("cpu").total / count
+    machine = replace(GPUS["h100"], name=kind, memory=memory, host_memory=host, count=count)
+    return machine if kind == "cuda" else replace(machine, is_gpu=False, links=machine.pageable)
+
+
+def _project(machine: Machine, config: Path, run: "Run", _: str) -> "Projection":
+    from quant_pipeline.preflight.estimator.whole_run import project
+
+    return project(machine, config, run)
+
+
+@dataclass
+class Needs:
+    facts: RecipeFacts
+    config: Path
+    machine: Machine
+    _projections: dict[str, "Projection | None"] = field(default_factory=dict)
+
+    def projection(self, request: Request) -> "Projection | None":
+        """None for a model whose code needs values that the estimator can't make up."""
+        from quant_pipeline.models.skeleton import trusting_remote_code
+        from quant_pipeline.runtime.rank_processes import run_on_ranks
+
+        if (key := request.model_dump_json()) not in self._projections:
+            with trusting_remote_code(trust := request.trust_remote_code):
+                work = partial(_project, self.machine, self.config, self._run(request))
+            try:
+                # In a process of its own, so that no library's cache keeps a tensor without values.
+                self._projections[key] = run_on_ranks(work, ["cpu"], trust)
+            except (RuntimeError, Unavailable) as error:
+                logger.warning("The run could not be estimated (%s).", describe(error)[:300])
+                self._projections[key] = None
+        return self._projections[key]
+
+    def peak(self, request: Request) -> int | None:
+        """On each GPU, or on the host. It is only a bound where even that fits easily."""
+        sharing = 1 if self.machine.is_gpu else self.machine.count
+        if (bound := memory_bound(request, self.facts)) < self.machine.memory / 2:
+            return sharing * bound
+        projection = self.projection(request)
+        return sharing * projection.peak_bytes if projection else None
+
+    def refuse_if_too_large(self, request: Request, folder: Path) -> None:
+        if request.ignore_estimates:
+            return
+        if lacking := shortages(request, self.facts, folder, self.peak):
+            raise lacking[0]
+
+    def _run(self, request: Request) -> "Run":
+        from quant_pipeline.data.generation import generation_workload
+        from quant_pipeline.preflight.estimator.whole_run import Run, Writing
+
+        spec = QuantSpec.from_json(self.facts["recipe"])
+        if request.method != spec.method:  # As advice.
+            spec = replace(spec, method=request.method, data_free=False)
+        sizes, length = estimate(request, self.facts), request.length or 0
+        parts, machine = part_sizes(request.samples or 0), self.machine
+        kind, writing = "cuda" if machine.is_gpu else "cpu", None
+        if generates_own_data(request, spec.data_free) and sizes.loaded_bytes < machine.memory:
+            count = parts["held_out"] if spec.data_free else sum(parts.values())
+            writing = Writing(
+                *generation_workload(self.config, count, length, kind, int(machine.memory))
+            )
+        engines = {parse_engine(engine).name for engine in request.engine}
+        return Run(
+            spec,
+            parts["calibration"],
+            length,
+            parts["held_out"],
+            sizes.bytes,
+            len({*self.facts["layouts"].values()}),
+            1 if request.bits else KL_TRIALS if request.max_kl else 0,
+            "transformers" in engines and holds(sizes.loaded_bytes, kind, machine.memory),
+            writing,
+        )

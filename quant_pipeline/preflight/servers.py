@@ -1,0 +1,71 @@
+"""Refuses now what the load test's servers would fail on after all the work."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.devices.gpus import allowed_gpus
+from quant_pipeline.engines.advice import Conflict
+from quant_pipeline.engines.serving import refuse_unservable
+from quant_pipeline.errors import Refusal
+from quant_pipeline.preflight.estimates import estimate
+from quant_pipeline.schema.facts import RecipeFacts
+from quant_pipeline.schema.request import Request
+from quant_pipeline.serving.launch import installations
+from quant_pipeline.serving.launcher import Launchers
+
+
+def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:
+    """An engine that is configured must also serve the request on this machine's GPU."""
+    config, gpus = read_config(folder), allowed_gpus(request.device)
+    gpu = gpus and (gpus[0].capability or gpus[0].name)
+    servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
+    # Where a mix puts each format depends on the model's layers, and advice must suit their
+    # dimensions. Otherwise the config is enough, which saves importing torch.
+    if not request.layer and not (request.has_budget and servers):
+        with suppress(Conflict):
+            refuse_unservable(request, config, servers)
+            return
+    from quant_pipeline.models.inventory import take_inventory
+    from quant_pipeline.models.skeleton import trusting_remote_code
+    from quant_pipeline.planning.feasibility import select
+
+    with trusting_remote_code(request.trust_remote_code):
+        select(request, config, take_inventory(folder), servers)
+
+
+def server_shortages(
+    request: Request, facts: RecipeFacts, launchers: Launchers
+) -> Iterator[Refusal]:
+    """Too few GPUs for a server, or too little of their memory for the weights alone."""
+    gpus = allowed_gpus(request.device)
+    if not gpus or not (servers := " and ".join(_on_gpus(request, launchers))):
+        return
+    elsewhere = f"a machine on which {servers} is not configured, for the verdict `contract`"
+    if len(gpus) < request.tp:
+        yield Refusal(
+            f"--tp {request.tp} needs as many GPUs to load-test {servers}, and this run may use "
+            f"{len(gpus)}.",
+            f"Use a smaller --tp, more GPUs, or {elsewhere}.",
+        )
+        return
+    needs, each = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
+    compared = request.compare_original or request.has_tasks_or_answers
+    size = needs.source_bytes if compared else needs.bytes
+    if size > each * request.tp and not request.ignore_estimates:
+        what = "original, to compare with," if compared else "export"
+        larger = (2**power for power in range(len(gpus).bit_length()))
+        choices = [f"--tp {tp}" for tp in larger if size <= each * tp][:1]
+        yield Refusal(
+            f"The {what} takes about {decimal(size)}, and {servers} would have "
+            f"{decimal(each * request.tp)} on {request.tp} GPU(s) to load it.",
+            f"Use {', or '.join([*choices, 'larger GPUs', elsewhere])}. "
+            "--ignore-estimates tries anyway.",
+        )
+
+
+def _on_gpus(request: Request, launchers: Launchers) -> list[str]:
+    return [name for name, one in installations(request, launchers).items() if not one.emulated]

@@ -1,0 +1,1 @@
+"""Turn a proven checkpoint into a release: gate it, assemble it, report on it and deliver it."""

@@ -1,0 +1,84 @@
+"""A model's releases side by side: the published one of each format, or every stored recipe."""
+
+from typing import Any
+
+from quant_pipeline.release.report.figures import engines_of, headline_numbers
+from quant_pipeline.release.summary import headline_facts
+from quant_pipeline.schema.facts import Facts, facts_of
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.store.artifacts import Store
+from quant_pipeline.store.releases import Release, all_current
+from quant_pipeline.watch.recipes import RECIPE
+
+Entry = dict[str, Any]
+
+
+def published_entries(store: Store, model: str) -> list[Entry]:
+    return _smallest_first([_describe(store, one) for one in all_current(store, model)])
+
+
+def stored_entries(store: Store, model: str) -> list[Entry]:
+    """Each has the `options` in which they differ, and whether it is `published`."""
+    current = all_current(store, model)
+    releases = {_recipe_of(one): one for one in (*_stored_releases(store, model), *current)}
+    requests = [Request.from_stored(one.request) for one in releases.values()]
+    differing = [n for n in RECIPE if len({repr(getattr(one, n)) for one in requests}) > 1]
+    return _smallest_first(
+        [
+            _describe(store, release)
+            | {"published": release in current, "options": request.model_dump(include={*differing})}
+            for release, request in zip(releases.values(), requests, strict=True)
+        ]
+    )
+
+
+def _stored_releases(store: Store, model: str) -> list[Release]:
+    found = []
+    for key in store.keys("release"):
+        manifest = store.manifest("release", key)
+        if manifest and (request := manifest.identity["request"])["model"].lower() == model.lower():
+            inputs, url = manifest.identity["inputs"], store.url_of("release", key)
+            facts = headline_facts(_facts(store, inputs))
+            checkpoints = {layout: f"{url}/{layout}" for layout in facts["layouts"].values()}
+            names = (request["model"], request["format"], request["revision"], "", "release", key)
+            found.append(Release(*names, checkpoints, inputs, request, dict(facts)))
+    return found
+
+
+def _recipe_of(release: Release) -> str:
+    options = Request.from_stored(release.request).model_dump(include={*RECIPE})
+    return repr([release.format, release.artifacts.get("export"), options])
+
+
+def _smallest_first(entries: list[Entry]) -> list[Entry]:
+    return sorted(
+        entries, key=lambda entry: (entry.get("bits", 0), entry["format"], entry.get("kl", 0))
+    )
+
+
+def _facts(store: Store, keys: dict[str, str]) -> Facts:
+    stages = keys.keys() & {"dataset", "export", "load_test", "tasks"}
+    return facts_of({stage: store.outcome(stage, keys[stage]) or Outcome() for stage in stages})
+
+
+def _describe(store: Store, release: Release) -> Entry:
+    facts = _facts(store, release.artifacts)
+    # The pointer's own figures outlive the artifacts that `gc` removes.
+    kept = headline_numbers(facts_of({"load_test": Outcome(release.facts)}))
+    levels = [level for own in engines_of(facts).values() for level in own.get("load") or []]
+    return {
+        "model": release.model,
+        "format": release.format,
+        "revision": release.revision,
+        "method": release.request["method"],
+        "layer": release.request.get("layer", []),
+        **kept | headline_numbers(facts),
+        "tokens_per_second": max((level["tokens_per_second"] for level in levels), default=None),
+        "engines": release.facts.get("engines", {}),
+        "evidence": release.facts.get("evidence", {}),
+        "text": facts.get("dataset", {}).get("held_out_digest") or release.artifacts.get("dataset"),
+        "tasks": release.facts.get("tasks", {}),
+        "answers": release.facts.get("answers"),
+        "checkpoints": release.checkpoints,
+    }

@@ -1,0 +1,75 @@
+"""The gate that runs a team's own command on a checkpoint."""
+
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from quant_pipeline.devices.gpus import lease_devices
+from quant_pipeline.fs.digests import file_digest, value_digest
+from quant_pipeline.process import watchdog
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.watch.entries import Entry
+
+
+class _Failed(Exception):
+    """Raised, so that the store keeps only passes: a mended script then gets another try."""
+
+
+def run_command_gate(
+    store: Store, request: Request, checkpoint: Artifact, layout: str, entry: Entry
+) -> list[Finding]:
+    def make(_: Path) -> Outcome:
+        with lease_devices(request.device, request.tp) as devices:
+            values = request.model_dump(include={"model", "revision", "format"})
+            values |= {"checkpoint": str(checkpoint.folder / layout), "device": devices[0]}
+            _run([_fill(word, values) for word in entry.rules.command], entry)
+        store.open(checkpoint.stage, checkpoint.key)  # Refuses files that the command has changed.
+        return Outcome()
+
+    try:
+        # A digest, because the command may hold a token.
+        identity = {"checkpoint": checkpoint.key, "command": value_digest(entry.rules.command)}
+        identity["files"] = _named_files_digest(entry)
+        store.build("command", identity, make, resume=False)
+    except _Failed as failure:
+        program = Path(entry.rules.command[0]).name
+        fix = "Its output is in the step's log. Run again once the cause is mended."
+        return [rules.GATE_COMMAND.error(program, f"{program} {failure}.", fix)]
+    return []
+
+
+def _named_files_digest(entry: Entry) -> str:
+    """A pass doesn't outlive an edit to the script, or to any file that an argument names."""
+    digests = []
+    for word in entry.rules.command:
+        file = Path(entry.folder or "", word.rpartition("=")[2])
+        with suppress(OSError, ValueError):  # Most words are not paths.
+            digests += [file_digest(file)] if file.is_file() else []
+    return value_digest(digests)
+
+
+def _fill(word: str, values: dict[str, str]) -> str:
+    """Each word stays one argument whatever a name holds, and other braces stay as they are."""
+    return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), word)
+
+
+def _run(command: list[str], entry: Entry) -> None:
+    # The watchdog ends the command when its stdin closes, even if this process is killed.
+    with subprocess.Popen(
+        [sys.executable, "-P", watchdog.__file__, *command],
+        stdin=subprocess.PIPE,
+        stdout=2,
+        cwd=entry.folder,
+        start_new_session=True,
+    ) as process:
+        try:
+            status = process.wait(entry.rules.command_hours * 3600)
+        except subprocess.TimeoutExpired:
+            raise _Failed(f"ran past command_hours ({entry.rules.command_hours:g})") from None
+    if status != 0:
+        raise _Failed(f"exited with status {status}")

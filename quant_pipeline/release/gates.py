@@ -1,0 +1,87 @@
+"""What a checkpoint must pass, beyond the checks of its stages, to be released."""
+
+from collections.abc import Iterator, Sequence
+
+from quant_pipeline.release.gate_command import run_command_gate
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import ReleaseFacts
+from quant_pipeline.schema.findings import Finding, passed
+from quant_pipeline.schema.request import Request
+from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.releases import Release, history
+from quant_pipeline.watch.entries import Rules
+from quant_pipeline.watch.watchlist import load_watchlist
+
+
+def undecided_limits(request: Request, findings: Sequence[Finding]) -> list[Finding]:
+    """A limit that was asked for has to be shown to hold, whether or not the model is watched."""
+    override = "Or, in place of --trial, use" if request.trial else "Or use"
+    return [
+        rules.GATE_UNDECIDED.error(
+            one.subject, one.message, f"{one.fix} {override} --promote to publish it as it is."
+        )
+        for one in findings
+        if one.rule == rules.TOO_FEW_ITEMS.id and not request.promote
+    ]
+
+
+def check_gates(
+    store: Store,
+    request: Request,
+    content: str,
+    checkpoint: Artifact,
+    facts: ReleaseFacts,
+) -> list[Finding]:
+    """The watch list's own gates, which only a watched model has. Takes what `publish` takes."""
+    entry = load_watchlist().entry_for(request.model, request.format)
+    releases = history(store, request.model, request.format) if entry else []
+    if entry is None or (releases and releases[-1].key == checkpoint.key):
+        return []
+    findings = list(_engines_that_did_not_run(entry.rules, facts))
+    # When a publisher withdraws a revision, the one before it returns, worse or not.
+    returns = content in {release.content for release in releases}
+    if releases and (releases[-1].content == content or not returns):
+        findings += _regressions(entry.rules, request, facts, releases[-1])
+    if entry.rules.command and passed(findings):
+        layout = facts["layouts"][request.engine[0]]
+        findings += run_command_gate(store, request, checkpoint, layout, entry)
+    return findings
+
+
+def _engines_that_did_not_run(settings: Rules, facts: ReleaseFacts) -> Iterator[Finding]:
+    for engine, verdict in facts["engines"].items():
+        if verdict != "ran" and not settings.accept_contract:
+            how = "was only emulated" if verdict == "emulated" else "didn't run them"
+            yield rules.GATE_ENGINE_RAN.error(
+                engine,
+                f"The files meet {engine}'s contract, but it {how}.",
+                "Configure the engine, or give the watch list's entry `accept_contract: true`.",
+            )
+
+
+def _regressions(
+    settings: Rules, request: Request, facts: ReleaseFacts, published: Release
+) -> Iterator[Finding]:
+    limits = {"kl": settings.max_kl_increase, "perplexity": settings.max_perplexity_increase}
+    # By the tokens and not the file's name, or editing the file would open the gate.
+    same_text = published.facts.get("scored_on") == facts["scored_on"]
+    for measure, limit in limits.items():
+        if limit is None:
+            continue
+        if not same_text:
+            message = (
+                f"Release {published.number} was scored on other tokens, so can't be compared."
+            )
+            if request.promote:
+                yield rules.GATE_REGRESSION.unchecked(measure, message)
+            else:
+                fix = "Restore the text, or judge this one yourself and run it with --promote."
+                yield rules.GATE_REGRESSION.error(measure, message, fix)
+            continue
+        new, old = facts["quality"][measure], published.facts["quality"][measure]
+        if not new <= old * (1 + limit):
+            yield rules.GATE_REGRESSION.error(
+                measure,
+                f"Its {measure} is {new:.4g}, over {limit:.0%} above the published {old:.4g}.",
+                f"Give it more bits, or raise max_{measure}_increase in the watch list.",
+            )

@@ -1,0 +1,174 @@
+"""A run's figures, worded once for the card, the report and `compare`."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rich.filesize import decimal
+
+from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats.scheme import INT4_AWQ
+from quant_pipeline.hub.names import ALIAS, short_name
+from quant_pipeline.schema.facts import AnswerFacts, EngineFacts, Facts, TaskScore, cap_hides_growth
+from quant_pipeline.schema.request import Request
+
+VERDICTS = {
+    "ran": "The engine generated text, and agreed with the reference on the same tokens.",
+    "emulated": "The engine's own server, loader and model code ran on a CPU, and agreed with the "
+    "reference. Its GPU kernels did not run, and its speed was not measured.",
+    "contract": "The files meet the engine's known rules, but the engine itself did not run.",
+    "failed": "The engine was started, and failed a check.",
+}
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    show: Callable[[Any], str]
+
+
+MEASURES = {
+    "bytes": Measure("Size", lambda size: decimal(int(size))),
+    "source_bytes": Measure("Original's size", lambda size: decimal(int(size))),
+    "bits": Measure("Bits a weight", "{:.2f}".format),
+    "kl": Measure("KL, mean", "{:.4f}".format),
+    "kl_p99": Measure("KL, p99", "{:.3f}".format),
+    "nearest_kl": Measure("KL of nearest rounding", "{:.4f}".format),
+    "perplexity": Measure("Perplexity", "{:,.2f}".format),
+    "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
+    "top1_agreement": Measure("Top-1 agreement", "{:.1%}".format),
+    "routing_changed": Measure("Router's choices changed", "{:.1%}".format),
+}
+
+
+def headline_numbers(facts: Facts) -> dict[str, float]:
+    """Those of MEASURES that the run got far enough to take."""
+    test = facts.get("load_test", {})
+    known: dict[str, Any] = {**facts.get("export", {}), **test, **(test.get("quality") or {})}
+    return {name: known[name] for name in MEASURES if known.get(name) is not None}
+
+
+def headline_texts(facts: Facts) -> dict[str, str]:
+    return {
+        name: MEASURES[name].show(value) if math.isfinite(value) else str(value)
+        for name, value in headline_numbers(facts).items()
+    }
+
+
+def task_rows(tasks: Mapping[str, TaskScore]) -> list[dict[str, str]]:
+    return [
+        {
+            "Task": name,
+            "Metric": one["metric"],
+            "Items": f"{one['items']:,}",
+            "Original": f"{one['original']:.4f}",
+            "Quantized": f"{one['quantized']:.4f}",
+            "Recovery": recovery_text(one),
+            "Answers changed": f"{one['flipped']:.1%}",
+        }
+        for name, one in tasks.items()
+    ]
+
+
+def recovery_text(task: TaskScore) -> str:
+    if task["recovery"] is None or task["interval"] is None:
+        return "none"
+    return "{:.1%} ({:.1%} to {:.1%})".format(task["recovery"], *task["interval"])
+
+
+def answers_text(answers: AnswerFacts | None) -> str:
+    if not answers:
+        return ""
+    original, ours = answers["original"], answers["quantized"]
+    change = "{:+.1%} ({:+.1%} to {:+.1%})".format(answers["increase"], *answers["interval"])
+    return (
+        f"On {answers['prompts']} prompts, answers take {ours['tokens']:.0f} tokens against the "
+        f"original's {original['tokens']:.0f}: {change}. {ours['capped']:.0%} reach the cap of "
+        f"{answers['most_tokens']}, against {original['capped']:.0%}, and {ours['looping']:.0%} "
+        f"loop, against {original['looping']:.0%}."
+        + " That cap hides any growth."
+        * cap_hides_growth(answers)
+    )
+
+
+def task_texts(facts: Facts) -> dict[str, Any]:
+    """For the card and the report."""
+    own = facts.get("tasks", {})
+    return {
+        "task_rows": task_rows(own.get("tasks", {})),
+        "answers": answers_text(own.get("answers")),
+        "task_engine": own.get("engine"),
+    }
+
+
+def engines_of(facts: Facts) -> dict[str, EngineFacts]:
+    return facts.get("load_test", {}).get("engines", {})
+
+
+def evidence_text(engine: Mapping[str, Any]) -> str:
+    """Empty for a verdict that was stored without any."""
+    if not (evidence := engine.get("evidence")):
+        return ""
+    if not evidence["device"]:
+        return f"Evidence: the rules of release {evidence['release']}. No device or kernel ran."
+    return "Evidence: release {release}. Device: {device}. Kernels: {kernels}.".format(**evidence)
+
+
+def how_measured(request: Request, facts: Facts) -> str:
+    dataset, test = facts.get("dataset", {}), facts.get("load_test", {})
+    count = dataset.get("sequences", {}).get("held_out")
+    text = "the evaluation text" if request.evaluation else "text held out from calibration"
+    amount = f"{count} sequences of {request.length} tokens of " if count else ""
+    if test.get("quality_from") == "transformers":
+        by = "on the compressed-tensors export, loaded by transformers"
+    else:
+        by = "by simulating the exported codes a layer at a time"
+    original, notes = "the original", ""
+    if method := facts["recipe"].get("released_as") if "recipe" in facts else None:
+        original = f"the source as released (its {method} weights, with inputs unrounded)"
+    if images := dataset.get("images", {}).get("held_out"):
+        notes = f" The text has {images} images, whose own tokens are not scored."
+    if shared := dataset.get("prefix_tokens", {}).get("held_out"):
+        notes += f" {shared:,} tokens are a prefix that documents share, and are not scored."
+    if kept := facts.get("calibration", {}).get("kept_as_released"):
+        notes += f" {kept:,} linear layers keep the source's own codes."
+    return f"Measured against {original} on {amount}{text}, {by}. KL is in nats a token.{notes}"
+
+
+def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
+    """What was asked for. Sources go by their own names, without the folders above them."""
+    spec = facts["recipe"]["recipe"] if "recipe" in facts else {}
+    shares = facts.get("search", {}).get("formats", {})
+    reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
+    sources = ", ".join(dict.fromkeys(map(_source_name, request.calibration)))
+    calibration = f"{request.samples} x {request.length} tokens of {sources}"
+    formats = {request.format, *spec.get("pinned", {}).values()}
+    texts = {
+        "Format": request.format,
+        "Method": request.method,
+        "Smoothing": "folded, so the original's adapters don't apply" if request.fold else "none",
+        "Group size": any(FORMATS[name].weights == INT4_AWQ for name in formats)
+        and spec.get("int4_group"),
+        "Budget": request.bits and f"{request.bits:g} bits a weight",
+        "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
+        "Share of weights": len(shares) > 1
+        and ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
+        "Linear layers quantized": len(spec.get("linears", ())),
+        "Left alone": ", ".join(glob for glob in request.exclude if f"--exclude {glob}" in reasons),
+        "Pinned layers": ", ".join(request.layer),
+        "Rotation": request.rotate and f"Hadamard blocks of {request.rotate}",
+        "Key-value cache": request.kv_cache,
+        "Tensor-parallel size": request.tp > 1 and request.tp,
+        "Target GPU": request.gpu,
+        "Calibration": "no text" if spec.get("data_free") else calibration,
+        "Evaluation text": request.evaluation and _source_name(request.evaluation),
+        "Digest of the tokens": facts.get("dataset", {}).get("digest", "")[:16],
+    }
+    return {label: str(text) for label, text in texts.items() if text}
+
+
+def _source_name(text: str) -> str:
+    if ALIAS.fullmatch(text):
+        return "private data"
+    return "the model's own text" if text == "self" else short_name(text)

@@ -1,0 +1,1 @@
+"""Run a model one decoder layer at a time, on one rank or several."""

@@ -1,0 +1,62 @@
+"""Compute gradients whose covariance is the whole model's Fisher matrix, one layer at a time.
+
+To second order, an error `e` anywhere in the model adds `e' F e / 2` to the KL, where `F` is the
+Fisher matrix there. A random vector whose covariance is the Fisher matrix of the logits, sent back
+through the model, arrives as a gradient with covariance `F`. No label is needed.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quant_pipeline.devices.copies import to_device
+from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, LayerHook
+from quant_pipeline.runtime.memory import keep
+from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.streaming import StreamedModel
+
+
+def last_gradients(model: StreamedModel, states: HiddenStates) -> tuple[list[float], list[Tensor]]:
+    """Return each sequence's loss, and each batch's gradient at the last layer's output."""
+    generator = torch.Generator(model.device).manual_seed(ranks().index)
+    losses, gradients = [], []
+    for batch in states:
+        rows: list[Tensor] = []
+        for ids, hidden in zip(batch.tokens, batch.hidden, strict=True):
+            hidden = to_device(hidden, model.device).detach().requires_grad_()
+            with torch.enable_grad():
+                logits = model.logits(ids[None], hidden[None])
+            values = logits.detach()[0].float()
+            targets = model.labels(ids)[1:].to(model.device)
+            losses.append(F.cross_entropy(values[:-1], targets, ignore_index=-1).item())
+            direction = fisher_direction(values.softmax(-1), generator)
+            direction[:-1][targets < 0] = 0
+            rows += torch.autograd.grad(logits, hidden, direction[None].to(logits.dtype))
+        gradients.append(keep(torch.stack(rows)))
+    return losses, gradients
+
+
+def fisher_direction(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw rows with covariance diag(p) - p p', like a sampled label's gradient but less noisy."""
+    signs = torch.empty_like(probabilities).bernoulli_(generator=generator).mul_(2).sub_(1)
+    spread = signs.mul_(probabilities.sqrt())
+    return spread.sub_(probabilities * spread.sum(-1, keepdim=True))
+
+
+def earlier_gradients(
+    layer: Layer, inputs: HiddenStates, gradients: list[Tensor], hook: LayerHook
+) -> list[Tensor]:
+    """Backpropagate each batch's gradient from the layer's output to its input."""
+    earlier = list(gradients)
+    for index, batch in enumerate(inputs):
+        earlier[index] = keep(backward(layer, batch, gradients[index], hook))
+    return earlier
+
+
+@torch.enable_grad()
+def backward(layer: Layer, batch: Batch, gradient: Tensor, hook: LayerHook) -> Tensor:
+    hidden = to_device(batch.hidden, layer.device).detach().requires_grad_()
+    output = layer.call(replace(batch, hidden=hidden), hook)
+    return torch.autograd.grad(output, hidden, to_device(gradient, layer.device))[0]

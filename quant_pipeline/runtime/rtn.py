@@ -1,0 +1,71 @@
+"""Quantize a layer with plain RTN, the baseline that every checkpoint is compared with."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from quant_pipeline.formats.rounding import fake_quantize, global_scale, input_transform
+from quant_pipeline.formats.scheme import Quantizer, Scheme
+from quant_pipeline.models.inventory import Linear
+from quant_pipeline.runtime.layer import Head, Layer, Overlay
+from quant_pipeline.runtime.lazy import LazyTensors
+
+
+def rtn_overlay(
+    layer: Layer, schemes: Mapping[str, Scheme], input_scales: Mapping[str, Tensor | None]
+) -> Overlay:
+    """Build an RTN overlay, with no folds, rotation or error compensation.
+
+    Linear layers that have no entry in `schemes` stay unquantized.
+    """
+    rounded, inputs = {}, {}
+
+    def round_linear(linear: Linear, scale: Tensor | None) -> Tensor:
+        weight = layer.tensor(linear.weight).float()
+        return round_matrix(weight, schemes[linear.name].weights, scale)
+
+    chosen = sorted(
+        (linear for linear in layer.linears if linear.name in schemes), key=lambda x: x.fused
+    )
+    for (_, scheme), group in groupby(chosen, lambda linear: (linear.fused, schemes[linear.name])):
+        linears = list(group)
+        weights = [layer.tensor(linear.weight) for linear in linears]
+        scale = next(iter(global_scales(linears, weights, scheme.weights)), None)
+        for linear in linears:
+            rounded[linear.weight] = partial(round_linear, linear, scale)
+            inputs[linear.name] = input_transform(scheme.inputs, input_scales.get(linear.name))
+    return Overlay(LazyTensors(rounded), inputs)
+
+
+def rtn_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) -> Head:
+    whole, quantizer = weight.float(), scheme.weights
+    scale = global_scale(whole.abs().amax(), quantizer) if quantizer.global_scale else None
+    rounded = round_matrix(whole, quantizer, scale).to(weight.dtype)
+    return Head(rounded, input_transform(scheme.inputs, input_scale))
+
+
+def round_matrix(weight: Tensor, quantizer: Quantizer, scale: Tensor | None) -> Tensor:
+    # Another tool's matrix may end in a partial block.
+    down, across = map(math.gcd, (size or 0 for size in quantizer.block), weight.shape)
+    return fake_quantize(weight, replace(quantizer, block=(down, across)), scale)
+
+
+def global_scales(
+    linears: Sequence[Linear], weights: Sequence[Tensor], quantizer: Quantizer
+) -> list[Tensor]:
+    """Return a [..., 1, 1] global scale for each weight, if the quantizer uses one.
+
+    Projections that are fused share a scale.
+    """
+    if not quantizer.global_scale:
+        return []
+    amax: dict[str, Tensor] = {}
+    for linear, weight in zip(linears, weights, strict=True):
+        weight_amax = weight.abs().amax((-2, -1), keepdim=True)
+        amax[linear.fused] = torch.maximum(amax.get(linear.fused, weight_amax), weight_amax)
+    return [global_scale(amax[linear.fused], quantizer) for linear in linears]

@@ -1,0 +1,1 @@
+"""The types that the packages exchange: requests, results, findings, rules and facts."""

@@ -1,0 +1,135 @@
+"""Where an engine is installed, and what is found there."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_pipeline.devices.gpus import gpu_name
+from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.errors import Refusal
+from quant_pipeline.fs.digests import value_digest
+from quant_pipeline.schema.facts import Evidence
+from quant_pipeline.serving.vllm_cpu import DISTRIBUTION
+
+PRINT_VERSION = (
+    "import glob, importlib.metadata as m, sys; "
+    "print('packages:', *sorted(name.rpartition('/')[2] for folder in sys.path if folder "
+    "for name in glob.glob(glob.escape(folder) + '/*.dist-info'))); "
+    "print('version:', m.version(sys.argv[1]), any(m.distributions(name=sys.argv[2])))"
+)
+# A server inherits these, and they choose its kernels and attention backend.
+ENGINE_VARIABLES = ("VLLM_", "SGLANG_", "SGL_", "TRTLLM_", "TLLM_", "FLASHINFER_")
+# Long enough for a container runtime to pull an engine's image.
+VERSION_TIMEOUT_SECONDS = 1800
+OWN_KERNELS, EMULATED_KERNELS = "its own", "torch in place of its GPU kernels"
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """How to reach an engine's programs: a Python environment, or words to put before them."""
+
+    environment: Path | None = None
+    prefix: tuple[str, ...] = ()
+
+    def command(self, words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+        """Variables go through `env`, so that they also reach into a container."""
+        if self.environment is not None:
+            # Engines compile kernels with programs of their own environment, such as ninja.
+            path = f"{self.environment / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+            variables = {**variables, "PATH": path}
+        return [*self.prefix, "env", *(f"{k}={v}" for k, v in variables.items()), *words]
+
+
+Launchers = Mapping[str, Launcher]
+
+
+def launcher_variable(engine: str) -> str:
+    return f"QUANT_PIPELINE_ENGINE_{engine.upper()}"
+
+
+def parse_launcher(engine: str, text: str) -> Launcher:
+    """Read an environment's folder (or its interpreter), or else a command prefix."""
+    fix = (
+        f"Set {launcher_variable(engine)} to the folder of a Python environment that has "
+        f"{engine}, or to a command prefix such as `docker run ... IMAGE`."
+    )
+    path = Path(text.strip()).expanduser().absolute()
+    if path.parent.name == "bin" and path.name.startswith("python"):
+        path = path.parent.parent
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a prefix too long for a name)
+        if not (path / "bin" / "python3").exists():
+            raise Refusal(f"{path} is not a Python environment: it has no bin/python3.", fix)
+        return Launcher(environment=path)
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise Refusal(f"The command prefix for {engine} can't be read: {error}.", fix) from None
+    if not words or shutil.which(words[0]) is None:
+        raise Refusal(f"The launcher for {engine} names neither a folder nor a program.", fix)
+    return Launcher(prefix=tuple(words))
+
+
+def configured_launchers(settings: Mapping[str, str]) -> dict[str, Launcher]:
+    """Those that the variables name, unless `settings` has the engine."""
+    named = {name: os.environ.get(launcher_variable(name), "") for name in SERVERS} | {**settings}
+    return {name: parse_launcher(name, text) for name, text in named.items() if text.strip()}
+
+
+@dataclass(frozen=True)
+class Installation:
+    engine: str
+    launcher: Launcher
+    version: str
+    # It has the plugin that makes vLLM serve on a CPU.
+    emulated: bool = False
+    # A digest of its other packages, its launcher's prefix and its variables, which may be secret.
+    setup: str = ""
+
+    @property
+    def identity(self) -> list[str]:
+        """Its part in the key of a stage that starts it."""
+        return [self.version, self.setup]
+
+    def evidence(self, device: str) -> Evidence:
+        if self.emulated:
+            return {"release": self.version, "device": "cpu", "kernels": EMULATED_KERNELS}
+        # Only `transformers serve` can be kept off a GPU that the machine has.
+        wanted = "auto" if device == "cpu" and self.engine != "transformers" else device
+        return own_evidence(self.version, wanted)
+
+
+def own_evidence(release: str, device: str) -> Evidence:
+    return {"release": release, "device": gpu_name(device) or "cpu", "kernels": OWN_KERNELS}
+
+
+def find_installation(engine: str, launcher: Launcher) -> Installation:
+    package = SERVERS[engine].package
+    fix = f"Install it there, or change {launcher_variable(engine)}."
+    try:
+        done = subprocess.run(
+            launcher.command(["python3", "-c", PRINT_VERSION, package, DISTRIBUTION], {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=VERSION_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Refusal(f"The launcher for {engine} did not answer.", fix) from None
+    lines = done.stdout.splitlines()
+    packages = [line for line in lines if line.startswith("packages:")]
+    variables = {
+        name: text for name, text in os.environ.items() if name.startswith(ENGINE_VARIABLES)
+    }
+    setup = value_digest([packages, launcher.prefix, variables])
+    for line in lines:  # Containers print banners first.
+        if line.startswith("version: "):
+            _, version, *has_plugin = line.split()
+            emulated = package == "vllm" and has_plugin == ["True"]
+            return Installation(engine, launcher, version, emulated, setup)
+    said = done.stderr.strip().rpartition("\n")[2]
+    raise Refusal(f"The launcher for {engine} finds no {package}: {said}", fix)

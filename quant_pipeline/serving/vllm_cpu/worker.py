@@ -1,0 +1,24 @@
+"""vLLM's CPU worker, extended for engine tests."""
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from quant_pipeline.serving.vllm_cpu import arithmetic
+
+torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+
+
+class EmulatingWorker(CPUWorker):
+    def load_model(self, **options: Any) -> None:
+        """Load with new memory set to NaN, so that a weight that no file fills is noticed."""
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            super().load_model(**options)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    def stop_rounding(self) -> None:
+        """Turn off activation quantization in linear layers. Call this through /collective_rpc."""
+        arithmetic.rounds_inputs = False

@@ -1,0 +1,69 @@
+"""What one stage hands to the next."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from quant_pipeline.hub.fetch import ModelRef
+from quant_pipeline.schema.facts import Facts, facts_of
+from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
+from quant_pipeline.store.artifacts import Artifact, FailedArtifact, MissingArtifact, Store
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A frozen request, and the keys of the artifacts made for it so far."""
+
+    request: Request
+    # The digest of the model's files. Keys hold this and not the revision, so that a commit
+    # to the model card redoes nothing.
+    content: str
+    keys: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def model(self) -> ModelRef:
+        return ModelRef(self.request.model, self.request.revision)
+
+    def extended(self, artifacts: Iterable[Artifact]) -> Self:
+        return replace(self, keys=self.keys | {each.stage: each.key for each in artifacts})
+
+    def options(self, *names: str) -> dict[str, Any]:
+        """Some of the request, for a stage's key."""
+        return {name: getattr(self.request, name) for name in names}
+
+    def inputs(self, *stages: str) -> dict[str, str]:
+        """Some of the upstream keys, for a stage's key."""
+        return {stage: self.keys[stage] for stage in stages}
+
+    def folder(self, store: Store, stage: str) -> Path:
+        return store.open(stage, self.keys[stage]).folder
+
+    def outcome(self, store: Store, stage: str) -> Outcome:
+        outcome = store.outcome(stage, self.keys[stage])
+        if outcome is None:
+            raise MissingArtifact(stage, self.keys[stage])
+        return outcome
+
+    def outcomes(self, store: Store) -> dict[str, Outcome]:
+        return {stage: self.outcome(store, stage) for stage in self.keys}
+
+    def facts(self, store: Store) -> Facts:
+        return facts_of(self.outcomes(store))
+
+    def is_published(self, store: Store) -> bool:
+        return "gates" in self.keys and self.outcome(store, "gates").passed
+
+    def refuse_if_failed(self, store: Store) -> None:
+        """Dagster's blocking checks don't reach into a later run, so the verdicts are read."""
+        for stage, outcome in self.outcomes(store).items():
+            if not outcome.passed:
+                raise FailedArtifact(stage, outcome)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"request": self.request.model_dump(), "content": self.content, "keys": self.keys}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(Request.from_stored(fields["request"]), fields["content"], fields["keys"])

@@ -1,0 +1,115 @@
+"""Several ranks, as real processes that talk over gloo."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.devices.attempts import retry_smaller
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.process import fork_server
+from quant_pipeline.runtime.rank_processes import run_on_ranks
+from quant_pipeline.runtime.ranks import Ranks
+from quant_pipeline.runtime.streaming import StreamedModel
+from tests.assets.helpers import invoke
+from tests.calibration.test_calibrate import TOKENS, contents, kl, recipe_for
+from tests.preflight.rehearsal.helpers import text_file
+from tests.runtime import rank_work
+from tests.tiny_models import build_tiny_model
+
+
+@pytest.fixture(scope="module")
+def spawner():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        patch.setattr(fork_server, "_server", own := fork_server.ForkServer())
+        yield psutil.Process(own.process.pid)
+        own.stop()
+
+
+def on_ranks(work, count=2):
+    return run_on_ranks(work, ["cpu"] * count, trust_remote_code=False)
+
+
+@pytest.mark.parametrize(("size", "unit"), [(0, 1), (1, 1), (10, 1), (576, 128), (1280, 128)])
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_shares_cover_everything_once_and_the_first_is_never_empty(size, unit, count):
+    shares = [range(size)[Ranks(index, count).share(size, unit)] for index in range(count)]
+    assert [one for share in shares for one in share] == [*range(size)]
+    assert all(share.start % unit == 0 for share in shares if share) and bool(shares[0]) == bool(
+        size
+    )
+
+
+def test_ranks_exchange_tensors_of_any_shape_and_dtype(spawner):
+    everyones, total = on_ranks(rank_work.exchange, 3)
+    assert [one["codes"].float().tolist() for one in everyones] == [[], [[1] * 3], [[2] * 3] * 2]
+    assert {one["one"].item() for one in everyones} == {1.5} and total.item() == 6
+
+
+def test_one_ranks_refusal_ends_them_all(spawner):
+    with pytest.raises(Refusal, match="It can't"):
+        on_ranks(rank_work.refuse_on_the_last)
+    assert spawner.children() == []
+
+
+def test_all_ranks_take_smaller_batches_when_one_runs_out_of_memory(spawner):
+    assert retry_smaller(lambda: on_ranks(rank_work.run_out_of_memory)) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "count", "samples", "options"),
+    [
+        ("llama", 2, 24, {"format": "mxfp8", "head": "fp8", "kv_cache": True}),
+        ("qwen3_moe", 3, 24, {"format": "int4_awq"}),
+        ("llama", 3, 2, {"format": "fp8_block", "method": "gptq"}),
+        ("mixtral", 2, 2, {"format": "fp8_dynamic", "method": "rtn", "data_free": True}),
+    ],
+    ids=["head and cache", "experts", "an idle rank", "no text"],
+)
+def test_ranks_calibrate_as_well_as_one(spawner, tmp_path, architecture, count, samples, options):
+    model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
+    work = partial(calibrate, model.folder, TOKENS[:samples], recipe_for(model, **options))
+    alone, shared = (
+        work(tmp_path / "alone", "cpu"),
+        on_ranks(partial(work, tmp_path / "shared"), count),
+    )
+    assert shared.passed
+    assert sum(shared.facts["tokens"].values()) == sum(alone.facts["tokens"].values())
+    kls = [kl(model, Codes(tmp_path / name).overlay) for name in ("alone", "shared")]
+    assert kls[1] == pytest.approx(kls[0], rel=0.15)
+
+
+def test_a_dead_rank_ends_the_run_and_the_next_one_resumes(spawner, tmp_path):
+    model = StreamedModel(build_tiny_model("llama", tmp_path / "model"), "cpu")
+    inputs = (model.folder, TOKENS, recipe_for(model))
+    with pytest.raises(Unavailable, match="rank 1, on cpu, has died"):
+        on_ranks(partial(rank_work.die_in_the_second_layer, *inputs, tmp_path / "resumed"))
+    assert spawner.children() == []
+    (first,) = tmp_path.glob("resumed/layer-*")
+    written = first.stat().st_mtime_ns
+    for name in ("resumed", "undisturbed"):
+        on_ranks(partial(calibrate, *inputs, tmp_path / name))
+    assert first.stat().st_mtime_ns == written
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "undisturbed")
+
+
+@pytest.mark.slow
+def test_a_whole_run_with_a_budget_on_two_ranks(spawner, tmp_path):
+    folder = build_tiny_model("llama", tmp_path / "model")
+    options = ["--calibration", text_file(tmp_path), "--samples", 12, "--length", 48, "--bits", 6]
+    alone, shared = (
+        json.loads(
+            invoke(
+                "run", folder, *options, "--device", one, "--store", tmp_path / one, "--json"
+            ).stdout
+        )
+        for one in ("cpu", "cpu,cpu")
+    )
+    assert shared["status"] == "published" and 5.5 < shared["bits"] <= 6
+    assert shared["cpu_seconds"]["calibrated_model"] > alone["cpu_seconds"]["calibrated_model"] / 2
+    assert shared["kl"] == pytest.approx(alone["kl"], rel=0.25)

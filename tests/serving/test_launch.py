@@ -1,0 +1,146 @@
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.engines.server import Launch
+from quant_pipeline.errors import Refusal
+from quant_pipeline.resources.engines import EnginesResource
+from quant_pipeline.schema.request import Options
+from quant_pipeline.serving.launch import engine_identity, how_to_run, launcher_for, serve_command
+from quant_pipeline.serving.launcher import Launcher, parse_launcher
+
+
+def with_package(folder, name, version):
+    """A command prefix under which a package of that version appears to be installed."""
+    metadata = folder / version / f"{name}-{version}.dist-info" / "METADATA"
+    metadata.parent.mkdir(parents=True)
+    metadata.write_text(f"Name: {name}\nVersion: {version}\n")
+    prefix = ["env", f"PYTHONPATH={folder / version}", f"PATH={sys.prefix}/bin:/usr/bin:/bin"]
+    return parse_launcher(name, shlex.join([*prefix, "TOKEN=secret"]))
+
+
+@pytest.mark.parametrize("text", [sys.prefix, f"{sys.prefix}/bin/python", f" {sys.prefix}/ "])
+def test_an_environment_runs_its_own_programs(text):
+    script = "import os, sys; print(sys.prefix, os.environ['WORDS'])"
+    command = parse_launcher("vllm", text).command(["python3", "-c", script], {"WORDS": "a; b"})
+    assert subprocess.check_output(command, text=True) == f"{sys.prefix} a; b\n"
+
+
+@pytest.mark.parametrize(
+    "text", ["/no/such/environment", "/dev", "docker run 'unclosed", "x" * 5000]
+)
+def test_a_bad_launcher_is_refused(text):
+    with pytest.raises(Refusal, match="QUANT_PIPELINE_ENGINE_VLLM"):
+        parse_launcher("vllm", text)
+
+
+def test_the_resource_reads_variables_and_its_config_wins(monkeypatch):
+    for engine in SERVERS:
+        monkeypatch.setenv(f"QUANT_PIPELINE_ENGINE_{engine.upper()}", "")
+    monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", "env A=1")
+    monkeypatch.setenv("QUANT_PIPELINE_ENGINE_SGLANG", "env A=1")
+    assert EnginesResource(environments={"sglang": "env B=2"}).launchers() == {
+        "vllm": Launcher(prefix=("env", "A=1")),
+        "sglang": Launcher(prefix=("env", "B=2")),
+    }
+
+
+def test_the_identity_has_the_whole_installation_but_no_secret(tmp_path, monkeypatch):
+    old, new = ({"vllm": with_package(tmp_path, "vllm", v)} for v in ("0.34.0", "0.35.0+cu130"))
+    options = Options(engine=["vllm"])
+    identities = [
+        engine_identity(options, {}),
+        engine_identity(options, old),
+        engine_identity(options, new),
+        engine_identity(options, {"vllm": Launcher(prefix=(*new["vllm"].prefix, "FLAG=1"))}),
+    ]
+    assert engine_identity(options, new) == identities[2]
+    (tmp_path / "0.35.0+cu130/flashinfer-1.0.dist-info").mkdir()
+    identities.append(engine_identity(options, new))
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    identities.append(engine_identity(options, new))
+    assert len({str(identity) for identity in identities}) == 6
+    assert "secret" not in str(identities)
+
+
+def test_a_release_with_other_rules_is_refused(tmp_path):
+    launchers = {"trtllm": with_package(tmp_path, "tensorrt_llm", "1.3.0rc15")}
+    assert engine_identity(Options(engine=["trtllm@1.3.0rc15"]), launchers)["servers"]
+    for engine in ("trtllm", "trtllm@1.3.0rc16"):
+        with pytest.raises(Refusal, match=r"--engine trtllm@1\.3\.0rc15"):
+            engine_identity(Options(engine=[engine]), launchers)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(engine=["vllm"], require_ran=True),
+        Options(engine=["vllm"], min_tokens_per_second=10),
+        Options(engine=["transformers", "vllm"], max_token_ms=10),
+        Options(engine=["transformers", "vllm"], compare_original=True),
+        Options(rotate=32, max_token_ms=10),
+    ],
+)
+def test_what_no_engine_would_measure_is_refused(options):
+    with pytest.raises(Refusal, match="QUANT_PIPELINE_ENGINE_VLLM"):
+        engine_identity(options, {})
+
+
+def test_an_environment_without_the_engine_is_refused():
+    with pytest.raises(Refusal, match="finds no sglang"):
+        engine_identity(Options(engine=["sglang"]), {"sglang": parse_launcher("", sys.prefix)})
+
+
+def test_transformers_serves_only_when_figures_are_wanted():
+    assert launcher_for("transformers", Options(), {}) is None
+    assert launcher_for("transformers", Options(compare_original=True), {}) is not None
+
+
+def test_limits_meant_for_another_engine_do_not_start_transformers(tmp_path):
+    options = Options(engine=["transformers", "vllm"], min_tokens_per_second=300)
+    launchers = {"vllm": with_package(tmp_path, "vllm", "0.35.0")}
+    assert list(engine_identity(options, launchers)["servers"]) == ["vllm"]
+
+
+def test_the_advice_for_a_named_release_names_that_release():
+    assert "make engine-trtllm" in how_to_run("trtllm")
+    advice = how_to_run("trtllm@1.3.0rc15")
+    assert "==1.3.0rc15" in advice and "make" not in advice
+
+
+def test_a_mistyped_start_timeout_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setenv("QUANT_PIPELINE_START_TIMEOUT", "1h")
+    with pytest.raises(Refusal, match="whole seconds"):
+        engine_identity(Options(compare_original=True), {})
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"),
+    [("vllm", "--tensor-parallel-size"), ("sglang", "--tp-size"), ("trtllm", "--tp_size")],
+)
+def test_the_serve_command_has_the_parallel_size_and_a_quoted_path(engine, flag):
+    words = shlex.split(serve_command(engine, "/my models/$(x)", Options(tp=4)))
+    assert "/my models/$(x)" in words
+    assert words[words.index(flag) + 1] == "4"
+
+
+def test_no_command_is_offered_that_would_drop_a_rotation():
+    assert serve_command("transformers", "model", Options(rotate=32)) == ""
+    assert serve_command("vllm", "model", Options(rotate=32)) == "vllm serve model"
+
+
+def test_the_trtllm_probe_travels_whole_on_the_command_line():
+    launch = Launch("model", Options(tp=2), "cuda:0", 1024)
+    _, _, script, job = SERVERS["trtllm"].probe(launch, [[255_999] * 256] * 8)
+    assert "quant_pipeline" not in script
+    assert '"tensor_parallel_size": 2' in job
+    assert len(job) < 128 * 1024  # Linux's limit on one argument.
+
+
+def test_a_checkpoint_on_s3_is_fetched_before_it_is_served():
+    fetch, serve = map(shlex.split, serve_command("vllm", "s3://b/a b", Options()).split(" && "))
+    assert fetch[:-1] == ["aws", "s3", "sync", "s3://b/a b"]
+    assert serve == ["vllm", "serve", fetch[-1]]
