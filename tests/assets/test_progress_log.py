@@ -1,9 +1,8 @@
 import re
 from queue import Queue
 
-from quant_pipeline.progress import track
-
 from quant_pipeline.assets import progress_log
+from quant_pipeline.process.progress import track
 
 
 def test_the_log_has_the_layers_done_and_the_time_left(monkeypatch):

@@ -11,10 +11,10 @@ from pathlib import Path
 import dagster as dg
 import pytest
 from playwright.sync_api import expect
-from quant_pipeline.steps import STEPS
 
 from quant_pipeline.assets.partitions import DEMO_MODEL
 from quant_pipeline.fs.home import home
+from quant_pipeline.schema.steps import STEPS
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import all_current
 from tests.assets.browser import finished_runs, latest_verdict, metadata, ui_page
