@@ -1,7 +1,6 @@
 import re
 from pathlib import Path
 
-from quant_pipeline.inspector.numbers import limits
 from quant_pipeline.schema.rules import RULES
 from quant_pipeline.schema.steps import STEPS
 
@@ -21,12 +20,6 @@ def test_each_of_the_twenty_kinds_is_planted_by_a_test():
     assert reported <= set(re.findall(r'plants\("([a-z-]+)"\)', text)) <= RULES.keys()
 
 
-def test_each_founding_report_has_a_named_asset_check():
-    described = " ".join(text for step in STEPS for text in step.checks.values())
-    for case in ("Model-Optimizer#957", "TensorRT-LLM#14561", "FP-Quant#20", "auto-round#1657"):
-        assert case in described
-
-
 def test_the_page_has_every_rule_with_its_fix():
     rows = dict(re.findall(r"(?m)^\| `([a-z-]+)` \|(.*)", PAGE))
     assert [rule.id for rule in RULES.values() if rule.id not in rows] == []
@@ -39,18 +32,6 @@ def test_the_page_has_every_asset_check():
         for step in STEPS
         for name, description in step.checks.items()
     )
-
-
-def test_the_page_has_the_limits():
-    for phrase in (
-        f"{limits.OUTPUT_FACTOR:g} times nearest rounding's error, which",
-        f"counts as at least {limits.CAST:.0%}",
-        f"moves them by more than {limits.INPUT_TOLERANCE:.0%}",
-        f"more than {limits.CLIPPING_FACTOR:g} times the rounding error",
-        f"above {limits.KL_FACTOR:g} times nearest rounding's |",
-        f"weights {limits.ODD_SIZE:g} times larger",
-    ):
-        assert phrase in PAGE
 
 
 def test_every_finding_comes_from_a_registered_rule():

@@ -1,14 +1,14 @@
-"""What --device may say."""
+"""Parse the value of `--device`."""
 
 import re
 
 from quant_pipeline.errors import Refusal
 
-MOST_RANKS = 64
+MAX_RANKS = 64
 
 
 def parse_devices(text: str) -> list[str]:
-    """`auto` or `all` alone, or a device for each rank."""
+    """Return `["auto"]`, `["all"]`, or one device name for each rank."""
     names = [name.strip() for name in text.lower().split(",")]
     names = ["cuda:0" if name == "cuda" else re.sub(r":0+(?=\d)", ":", name) for name in names]
     are_gpus = all(re.fullmatch(r"cuda:[0-9]{1,4}", name) for name in names)
@@ -21,6 +21,6 @@ def parse_devices(text: str) -> list[str]:
         )
     if are_gpus and len({*names}) < len(names):
         raise Refusal(f"--device {text} names a GPU twice.", "Name each one once.")
-    if len(names) > MOST_RANKS:
-        raise Refusal(f"--device names {len(names)} devices.", f"Name at most {MOST_RANKS}.")
+    if len(names) > MAX_RANKS:
+        raise Refusal(f"--device names {len(names)} devices.", f"Name at most {MAX_RANKS}.")
     return names

@@ -10,25 +10,25 @@ class Dimensions:
     layers: int
     hidden: int
     vocabulary: int
-    # Bytes of one weight in the source.
+    # The size in bytes of one weight in the source.
     weight_bytes: int
-    # Counts of weights: all, the decoder's layers, its largest layer, the linears that count
-    # towards `bits`, and those to be quantized.
+    # Numbers of weights: in the whole model, in all decoder layers, in the largest decoder layer,
+    # in the linear layers that count towards `bits`, and in those that will be quantized.
     weights: int
     decoder_weights: int
     largest_layer: int
     counted: int
     quantized: int
-    # Entries of the largest layer's Hessians.
+    # The number of entries in all of the largest decoder layer's Hessians.
     largest_hessians: int
-    # Entries of the largest matrix and its Hessian.
+    # The number of entries in the largest weight matrix and its Hessian.
     largest_solve: int
-    # What those to be quantized take before any search, and what quantizing the head adds.
+    # The bits of the quantized weights before any search, and the bytes a quantized head adds.
     quantized_bits: int = 0
     head_bytes: int = 0
 
     @classmethod
     def of(cls, facts: RecipeFacts) -> "Dimensions":
-        """Older stores hold more."""
-        known = {one.name for one in fields(cls)}
+        """Read the dimensions from stored facts, ignoring the extra fields of older manifests."""
+        known = {field.name for field in fields(cls)}
         return cls(**{name: value for name, value in facts["dimensions"].items() if name in known})

@@ -1,6 +1,7 @@
-"""What each stage measured. Manifests hold these as JSON, so a key can be added but not changed.
+"""The types of the facts, which are what each stage measured.
 
-A stage that stops early, or doesn't apply, leaves keys out.
+Manifests store them as JSON, so a key can be added but not changed. A stage that stops early, or
+doesn't apply, omits keys.
 """
 
 from collections.abc import Mapping
@@ -8,22 +9,22 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from quant_pipeline.schema.findings import Outcome
 
-# A dataclass, as `asdict` gives it.
+# A dataclass that `asdict` has converted.
 Record = dict[str, Any]
 Verdict = Literal["ran", "emulated", "contract", "failed"]
 
 
 class RecipeFacts(TypedDict):
     recipe: Record
-    # By engine, as the request names it.
+    # Each engine's layout, keyed by the engine as the request names it.
     layouts: dict[str, str]
     layers: list[Record]
     dimensions: Record
-    # A digest of the names that transformers never loads, if there are any.
+    # A digest of the names of the tensors that transformers never loads, if there are any.
     unloaded: NotRequired[str]
-    # The first of those that a server may fail on.
+    # The first few unloaded tensors that a server may fail on.
     strays: NotRequired[list[str]]
-    # The method by which the source is quantized already.
+    # The `quant_method` of a pre-quantized source.
     released_as: NotRequired[str]
 
 
@@ -35,21 +36,24 @@ class DatasetFacts(TypedDict, total=False):
     rows_read: int
     rows_skipped: int
     sources: list[Record]
-    # Only for `quant-pipeline data`, and in older manifests. It must never reach a release.
+    # Sample documents, only for `quant-pipeline data` and in older manifests. They are the user's
+    # data, so they must never reach a release.
     examples: list[str]
     digest: str
     held_out_digest: str
-    # By part, if there are any.
+    # The number of images in each part of the data (calibration, held-out), if there are any.
     images: dict[str, int]
-    # By part, the tokens that repeat an earlier document's prefix. They are not scored.
+    # For each part, the number of tokens that repeat an earlier document's prefix. Those tokens are
+    # not scored.
     prefix_tokens: dict[str, int]
 
 
 class CalibrationFacts(TypedDict, total=False):
-    # By layer, and by linear.
+    # How much folding changed each decoder layer's output, and how many calibration tokens reached
+    # each linear layer.
     fold_error: dict[str, float]
     tokens: dict[str, int]
-    # How many linears have the source's own codes.
+    # The number of linear layers that keep a pre-quantized source's own codes.
     kept_as_released: int
 
 
@@ -70,7 +74,7 @@ class SearchFacts(TypedDict, total=False):
     margin: float
     kl: float
     refitted: bool
-    # The "predicted" and the "measured" points.
+    # The curve of KL against bits, as "predicted" and "measured" points.
     curve: dict[str, list[Record]]
 
 
@@ -82,7 +86,10 @@ class ExportFacts(TypedDict, total=False):
 
 
 class Evidence(TypedDict):
-    """How a verdict was reached. Where nothing ran, the release is that of the rules."""
+    """How a verdict was reached.
+
+    `release` is the engine's version or, if no engine ran, the version that its rules describe.
+    """
 
     release: str
     device: str | None
@@ -96,13 +103,14 @@ class EngineFacts(TypedDict, total=False):
     layout: str
     serve_command: str
     how_to_run: str
-    # Its server died on the unquantized model too.
+    # Whether the server crashed on the unquantized model too.
     crashed: bool
     unverified: str
-    # Where the layout rounds inputs otherwise than the plan: how, and the simulated result.
+    # Set if the layout quantizes activations differently from the plan: a description of how, and
+    # the quality that a simulation of it gives.
     activations: str
     quality: Record
-    # From the embedded engine.
+    # These are measured on the embedded engine (transformers).
     dtype: str
     tried_dtypes: list[str]
     failing_dtypes: dict[str, str]
@@ -110,10 +118,10 @@ class EngineFacts(TypedDict, total=False):
     weights_distance: float
     original_distance: float
     samples: list[dict[str, str]]
-    # From a server.
+    # The rest are measured on a server.
     server_agreement: Record
-    # An emulation's distance from the plan with inputs unrounded, and any server's from our
-    # original when it serves the source.
+    # The first is an emulation's distance from the calibrated model with activation quantization
+    # off. The second is the distance between a server and our reference on the unquantized source.
     unrounded_agreement: Record
     original_agreement: Record
     weight_only: bool
@@ -129,7 +137,7 @@ class LoadTestFacts(TypedDict, total=False):
     simulated_kl: float
     nearest_kl: float | None
     layer_error: list[float]
-    # Of a mixture of experts: the share of the routers' choices that are not the original's.
+    # For a mixture of experts, the share of routing choices that differ from the original's.
     routing_changed: float | None
     engines: dict[str, EngineFacts]
 
@@ -139,10 +147,10 @@ class TaskScore(TypedDict):
     items: int
     original: float
     quantized: float
-    # Their ratio, and its 95% interval. None if the original scores 0.
+    # The quantized score over the original's, and its 95% interval. None if the original scores 0.
     recovery: float | None
     interval: list[float] | None
-    # The share of items with another answer.
+    # The share of items on which the two models' answers differ.
     flipped: float
 
 
@@ -152,7 +160,7 @@ class AnswerFacts(TypedDict):
     # For "original" and "quantized": the mean `tokens`, and the shares `capped` and `looping`.
     original: dict[str, float]
     quantized: dict[str, float]
-    # In mean length, as a share of the original's, and its 95% interval.
+    # The relative increase in the mean answer length, and its 95% interval.
     increase: float
     interval: list[float]
 
@@ -169,19 +177,19 @@ class GateFacts(TypedDict, total=False):
 
 
 class DeliveryFacts(TypedDict, total=False):
-    # Where `output` put the release, and each layout in it.
+    # Where `--output` put the release, and where each layout is within it.
     url: str
     checkpoints: dict[str, str]
 
 
 class RehearsalFacts(TypedDict, total=False):
     recipe: Record
-    # What each made of the twin.
+    # Each engine's results on the twin.
     engines: dict[str, EngineFacts]
 
 
 class Facts(TypedDict, total=False):
-    """By stage."""
+    """The facts of a whole run, keyed by stage."""
 
     recipe: RecipeFacts
     rehearsal: RehearsalFacts
@@ -196,7 +204,7 @@ class Facts(TypedDict, total=False):
 
 
 class ReleaseFacts(TypedDict):
-    """What a pointer keeps, after `gc` has removed the stages' artifacts."""
+    """The facts that a pointer keeps, so that they survive `gc` removing the stages' artifacts."""
 
     bits: float | None
     bytes: int | None
@@ -217,5 +225,8 @@ def facts_of(outcomes: Mapping[str, Outcome]) -> Facts:
 
 
 def cap_hides_growth(answers: AnswerFacts) -> bool:
-    """An answer that is cut off at the cap can't get any longer."""
+    """Return whether most of the original's answers already reach the token limit.
+
+    Such answers can't get any longer, so an increase in length would not show.
+    """
     return answers["original"]["capped"] > 0.5

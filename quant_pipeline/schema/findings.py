@@ -1,4 +1,4 @@
-"""What checks report, and what a stage hands back."""
+"""Findings, which checks report, and outcomes, which stages return."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ Severity = Literal["error", "warning", "unchecked", "info"]
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that a rule saw. Only an `error` blocks publishing."""
+    """One observation under a rule, such as a fault. Only an `error` blocks publishing."""
 
     rule: str
     severity: Severity
@@ -20,7 +20,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Served(Finding):
-    """`check` had the engine that is its subject serve the files, and it read them as we do."""
+    """The finding that an engine served the files under `check` and agreed with our reader.
+
+    The subject is the engine.
+    """
 
     verdict: str = ""
     evidence: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -1,4 +1,4 @@
-"""The options of a run: one definition for the command line, run config and the watch list."""
+"""The options of a run, defined once for the command line, run config and the watch list."""
 
 import difflib
 import re
@@ -28,16 +28,20 @@ from quant_pipeline.schema.output_names import parse_output
 
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
-# Options that mean nothing without a task.
+# These options have no effect without `--task`.
 FOR_TASKS = ("min_recovery", "task_limit", "task_path")
-# These decide whether a run starts and where its result goes, and never what a stage makes.
+# These options decide whether a run starts and where its result goes. They never change a stage's
+# output, so they are in no cache key.
 UNREAD = {"ignore_estimates", "promote", "trial", "output", "public"}
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def _share(text: Any) -> float:
-    """A bare 1 or 5 could be a percentage or a factor, so only a fraction goes without the sign."""
+    """Parse a share written as `99%` or `0.99`.
+
+    A bare 1 or 5 is rejected, because it could be either a percentage or a factor.
+    """
     if isinstance(text, float) and 0 <= text <= 1:
         return text
     match = re.fullmatch(r"(\d*\.?\d+) ?%|(0|0?\.\d+|1\.0+)", str(text).strip())
@@ -53,141 +57,178 @@ Share = Annotated[float, BeforeValidator(_share), Field(le=1)]
 
 
 class Options(BaseModel):
-    """How to quantize, whatever the model and format."""
+    """The options that say how to quantize, apart from the model and the format."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     engine: list[str] = Field(
         default=["transformers"],
         min_length=1,
-        description="Engines to serve on, as NAME[@VERSION]: transformers, trtllm, vllm, sglang. "
-        "If none is named, the first of transformers, vllm, sglang and trtllm that can serve it.",
+        description="The engines that must serve the checkpoint, as NAME[@VERSION]: "
+        "transformers, trtllm, vllm, sglang. The default is the first of "
+        "transformers, vllm, sglang and trtllm that supports it.",
     )
     calibration: list[str] = Field(
         default=["self"],
         min_length=1,
-        description="Calibration text: self (the model writes it), a file, a folder, an s3:// URL "
-        "or a hub data set. Several sources are mixed.",
+        description="The calibration data: self (text that the model generates), a file, a "
+        "folder, an s3:// URL or a Hugging Face data set. Several sources are mixed.",
     )
-    column: str | None = Field(default=None, description="The column that holds the text.")
+    column: str | None = Field(default=None, description="The data's column that holds the text.")
     samples: int | None = Field(
         default=None,
         ge=1,
         le=MAX_SAMPLES,
-        description="Calibration sequences: by default 256 on a GPU, 16 on a CPU.",
+        description="The number of calibration sequences. The default is 256 on a GPU and 16 on "
+        "a CPU.",
     )
     length: int | None = Field(
         default=None,
         ge=8,
         le=MAX_LENGTH,
-        description="Tokens in each sequence: by default 2048 on a GPU, 512 on a CPU.",
+        description="The number of tokens in each sequence. The default is 2048 on a GPU and 512 "
+        "on a CPU.",
     )
     evaluation: str | None = Field(
-        default=None, description="Fixed text to score on, in place of held-out calibration text."
+        default=None,
+        description="Evaluation data on which to measure KL divergence. By default, part of the "
+        "calibration data is held out for that.",
     )
     method: Literal["rtn", "gptq", "best", "max"] = Field(
         default="best",
-        description="Ranges only, fast error compensation, a sequential fit, or that fit guided by "
-        "the whole model's loss, which is the most accurate and the slowest.",
+        description="The algorithm. rtn rounds to nearest. gptq is fast GPTQ. best also corrects "
+        "each linear layer for the error of the layers before it. max adds gradients "
+        "of the whole model's loss to that, and is the most accurate and the slowest.",
     )
     fold: bool | None = Field(
         default=None,
-        description="Fold smoothing scales into the norms and weights. That lowers the error at 4 "
-        "bits, but the original's LoRA adapters no longer work. Only int4_awq folds by default.",
+        description="Fold smoothing scales (as in AWQ and SmoothQuant) into the norms and "
+        "weights. That lowers the error at 4 bits, but the original's LoRA adapters "
+        "no longer work. Only int4_awq folds by default.",
     )
     bits: Positive | None = Field(
-        default=None, description="A mixed-precision budget, in mean bits a weight."
+        default=None,
+        description="Search for the best mixed-precision plan within this many bits per weight, "
+        "on average.",
     )
     max_kl: Positive | None = Field(
-        default=None, description="Find the smallest plan whose KL divergence is within this."
+        default=None,
+        description="Search for the smallest mixed-precision plan whose KL divergence is at most "
+        "this.",
     )
     scorer: Literal["streamed", "auto_quantize"] = Field(
-        default="streamed", description="How the search scores each layer's sensitivity."
+        default="streamed",
+        description="How the mixed-precision search scores each layer's sensitivity.",
     )
     kv_cache: Literal["fp8"] | None = Field(
-        default=None, description="Calibrate scales for a quantized key-value cache."
+        default=None, description="Calibrate scales for a quantized KV cache."
     )
-    rotate: int | None = Field(default=None, description="Size of an online Hadamard rotation.")
-    tp: PositiveInt = Field(default=1, description="Tensor-parallel size to be valid for.")
+    rotate: int | None = Field(
+        default=None, description="The block size of an online Hadamard rotation."
+    )
+    tp: PositiveInt = Field(
+        default=1, description="The tensor-parallel size that the checkpoint must support."
+    )
     gpu: str | None = Field(
-        default=None, description="The GPU that will serve it: a name or a compute capability."
+        default=None,
+        description="The GPU that will serve the checkpoint, as a name or a compute capability.",
     )
-    exclude: list[str] = Field(default=[], description="Globs of layers to leave alone.")
+    exclude: list[str] = Field(default=[], description="Globs of layers to keep unquantized.")
     layer: list[str] = Field(
         default=[],
-        description="Another format, or none, for some layers, as WHICH=FORMAT. WHICH is a glob, "
+        description="Give some layers another format, or none, as WHICH=FORMAT. WHICH is a glob, "
         f"{', '.join(ROLES)}, first:N or last:N. The last match wins.",
     )
     device: str = Field(
         default="auto",
-        description="Where to compute: auto (one free GPU), cpu or cuda:N. Several GPUs share the "
-        "work with a list, such as cuda:0,cuda:1, or with all. cpu,cpu does so on the CPU.",
+        description="Where to compute: auto (one free GPU), cpu or cuda:N. To spread the work "
+        "over several GPUs, give all or a list such as cuda:0,cuda:1. cpu,cpu "
+        "spreads it over CPU processes.",
     )
-    require_ran: bool = Field(default=False, description="Fail unless every engine really ran.")
+    require_ran: bool = Field(
+        default=False,
+        description="Fail unless every engine served the checkpoint with its own kernels "
+        "(verdict ran).",
+    )
     concurrency: list[PositiveInt] = Field(
-        default=[1, 4, 16], min_length=1, description="Concurrent requests in a load test."
+        default=[1, 4, 16],
+        min_length=1,
+        description="The numbers of concurrent requests to load-test with.",
     )
     max_first_token_ms: Positive | None = Field(
-        default=None, description="Limit on the p99 time to first token."
+        default=None, description="Fail if the p99 time to first token is above this."
     )
     max_token_ms: Positive | None = Field(
-        default=None, description="Limit on the p99 time per token."
+        default=None, description="Fail if the p99 time per output token is above this."
     )
     min_tokens_per_second: Positive | None = Field(
-        default=None, description="Lower limit on peak throughput."
+        default=None, description="Fail if the peak throughput is below this."
     )
     compare_original: bool = Field(default=False, description="Load-test the original model too.")
     task: list[str] = Field(
         default=[], description="lm-eval tasks on which to score the original and the checkpoint."
     )
-    task_path: str | None = Field(default=None, description="A folder of your own lm-eval tasks.")
+    task_path: str | None = Field(
+        default=None, description="A folder of your own lm-eval task definitions."
+    )
     task_limit: PositiveInt | None = Field(
-        default=None, description="Score only so many items of each task."
+        default=None, description="Score at most this many items of each task."
     )
     min_recovery: Share | None = Field(
-        default=None, description="The least share of the original's score on each task, as 99%."
+        default=None,
+        description="The share of the original's score that each task must reach, such as 99%.",
     )
     answers: PositiveInt | None = Field(
         default=None,
         le=MAX_SAMPLES,
-        description="Compare the length of the answers to so many prompts with the original's.",
+        description="Generate answers to this many prompts, and compare their length with the "
+        "original's.",
     )
     answer_tokens: PositiveInt | None = Field(
         default=None,
         le=MAX_LENGTH,
-        description="The cap on those answers: by default 4096 tokens on a GPU, 256 on a CPU.",
+        description="The most tokens to generate for each answer. The default is 4096 on a GPU "
+        "and 256 on a CPU.",
     )
     max_length_increase: Share | None = Field(
-        default=None, description="How much longer than the original's answers may be, as 10%."
+        default=None,
+        description="Fail if answers are longer than the original's by more than this share, "
+        "such as 10%.",
     )
     ignore_estimates: bool = Field(
         default=False, description="Start even if memory or disk is estimated to be too small."
     )
-    trust_remote_code: bool = Field(default=False, description="Let the model's own code run.")
+    trust_remote_code: bool = Field(
+        default=False, description="Allow the Python code in the model's repository to run."
+    )
     promote: bool = Field(
         default=False,
-        description="Publish the result even if a limit is undecided, or if the model is watched "
-        "with other options. A check that failed still stops it.",
+        description="Publish the result even if there were too few items to decide a limit, or "
+        "if the watch list has the model with other options. A failed check still "
+        "blocks publishing.",
     )
-    trial: bool = Field(default=False, description="Make and check it, but move no pointer.")
+    trial: bool = Field(
+        default=False,
+        description="Build and check the checkpoint, but leave the published release as it is.",
+    )
     output: str | None = Field(
         default=None,
-        description="Also release it to a folder, hf://org/name or s3://bucket/prefix. "
+        description="Also copy the release to a folder, hf://org/name or s3://bucket/prefix. "
         "{model} and {format} are filled in.",
     )
-    public: bool = Field(default=False, description="Make the repository on the hub public.")
+    public: bool = Field(default=False, description="Make the hf:// repository of --output public.")
 
     @field_validator("calibration", "exclude", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        # A path or a glob may hold a comma, so these are never split.
+        # A path or a glob may contain a comma, so these options are never split on commas.
         items = [value] if isinstance(value, str | Path) else value
         return list(map(cls._path_as_text, items)) if isinstance(items, list | tuple) else items
 
     @field_validator("layer", mode="before")
     @classmethod
     def _pins_as_texts(cls, value: Any) -> Any:
-        """YAML and Python would write `{experts: nvfp4}`, alone or in a list."""
+        """Turn mappings such as `{experts: nvfp4}`, alone or in a list, into `WHICH=FORMAT`."""
         texts = []
         for item in value if isinstance(value, list | tuple) else [value]:
             is_mapping = isinstance(item, Mapping)
@@ -196,36 +237,36 @@ class Options(BaseModel):
 
     @field_validator("layer")
     @classmethod
-    def _one_spelling(cls, texts: list[str]) -> list[str]:
-        with _as_invalid():
+    def _normalize_pins(cls, texts: list[str]) -> list[str]:
+        with _as_validation_error():
             return [str(parse_pin(text)) for text in texts]
 
     @field_validator("task", mode="before")
     @classmethod
     def _task_names(cls, value: Any) -> list[str]:
-        """lm-eval's names have capitals of their own."""
+        """Split task names on commas, keeping their case, which matters to lm-eval."""
         texts = value if isinstance(value, list | tuple) else [value]
         names = (name.strip() for text in texts for name in str(text).split(","))
         return [*dict.fromkeys(filter(None, names))]
 
     @field_validator("min_recovery")
     @classmethod
-    def _not_a_slip(cls, least: float | None) -> float | None:
-        """0.99% is one sign away from 0.99, and would pass any checkpoint."""
-        if least and least <= 0.01:
-            raise ValueError(f"should be over 1%, such as {10_000 * least:g}%")
-        return least
+    def _reject_likely_typo(cls, minimum: float | None) -> float | None:
+        """Reject a limit such as 0.99%, a likely typo for 0.99 that any checkpoint would pass."""
+        if minimum and minimum <= 0.01:
+            raise ValueError(f"should be over 1%, such as {10_000 * minimum:g}%")
+        return minimum
 
     @field_validator("output")
     @classmethod
     def _known_output(cls, text: str | None) -> str | None:
-        with _as_invalid():
+        with _as_validation_error():
             return text if text is None else parse_output(text)
 
     @field_validator("evaluation", "task_path", "output", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
-        # Absolute, or a file named `self` would stand for the model's own text.
+        # Make the path absolute, so that a file named `self` isn't taken for that keyword.
         return str(value.expanduser().absolute()) if isinstance(value, Path) else value
 
     @field_validator("engine", "concurrency", mode="before")
@@ -256,7 +297,7 @@ class Options(BaseModel):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        with _as_invalid():
+        with _as_validation_error():
             return ",".join(parse_devices(device))
 
     @field_validator("rotate")
@@ -267,7 +308,7 @@ class Options(BaseModel):
         return size
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _reject_conflicts(self) -> Self:
         if self.bits is not None and self.max_kl is not None:
             raise ValueError("--bits and --max-kl each choose the plan, so only one can be given")
         if self.trial and self.promote:
@@ -293,13 +334,14 @@ class Options(BaseModel):
         return [parse_pin(text) for text in self.layer]
 
     def calibrated_formats(self, format: str) -> set[str]:
-        """The decoder's formats, or none if a request without `fold` rounded them without text.
+        """Return the decoder's formats if a request stored without `fold` used calibration data.
 
-        Among the formats that `rtn` smoothed, only `w4a8` could do without text. It needed some
-        for a search, a cache, or an input scale, which TensorRT-LLM's layout always stores.
+        The result is empty for a data-free request. Among the formats that `rtn` smoothed, only
+        `w4a8` could be data-free. It needed data for a search, a quantized KV cache, or an input
+        scale, which TensorRT-LLM's layout always stores.
         """
         formats = {format, *(pin.format for pin in self.pins)} - {SOURCE}
-        read_text = (
+        used_data = (
             self.method != "rtn"
             or self.has_budget
             or self.kv_cache
@@ -307,16 +349,16 @@ class Options(BaseModel):
             or any(engine.startswith("trtllm") for engine in self.engine)
         )
         in_decoder = {format, *(pin.format for pin in self.pins if pin.which != HEAD)} - {SOURCE}
-        return in_decoder if read_text else set()
+        return in_decoder if used_data else set()
 
 
 class Request(Options):
-    """One partition's frozen request. `samples`, `length` and `fold` are filled in by then."""
+    """The frozen request for one model and format, with `samples`, `length` and `fold` resolved."""
 
     model: str
     revision: str
     format: str
-    # If no engine was named and the usual one can't serve the result: why not.
+    # Why the default engine can't serve the checkpoint, if another was chosen automatically.
     engine_reason: str | None = None
     fold: bool = False
 
@@ -331,16 +373,16 @@ class Request(Options):
 
 
 def with_stored_fold(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A request that was stored without `fold` left that to its method, not to the default."""
+    """Fill in `fold` for an older stored request, in which the method decided whether to fold."""
     options = Options.model_construct(**fields)
     fold = formerly_folded(options.method, options.calibrated_formats(fields["format"]))
     return {"fold": fold, **fields}
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:
-    """Options from what a user gave, or a refusal that names the first mistake."""
+    """Validate a user's options, raising a refusal that names the first mistake."""
     for name, value in values.items():
-        # An unset shell variable gives this, and `--min-recovery ""` must not drop the gate.
+        # An unset shell variable gives an empty value, which must not silently remove a limit.
         if name in Options.model_fields and value in ("", ("",)):
             raise Refusal(f"{flag(name)} is empty.", "Give it a value, or leave it out.")
     try:
@@ -363,28 +405,28 @@ def parse_options(values: Mapping[str, Any]) -> Options:
 
 
 def parse_formats(values: Sequence[str]) -> list[str]:
-    """Format names from `["NVFP4,int4-awq"]` or `["all"]`."""
+    """Return the distinct format names in values such as `["NVFP4,int4-awq"]` or `["all"]`."""
     names = split_commas(values)
     if not names:
         raise Refusal("No format was given.", f"Choose from {', '.join(FORMATS)}, or all.")
-    each = (ALL if name == "all" else [parse_format(name)] for name in names)
-    return list(dict.fromkeys(name for some in each for name in some))
+    groups = (ALL if name == "all" else [parse_format(name)] for name in names)
+    return list(dict.fromkeys(name for group in groups for name in group))
 
 
 def flag(option: str) -> str:
-    """An option's name as it is typed."""
+    """Return an option's command-line flag, such as `--max-kl` for `max_kl`."""
     return "--" + option.replace("_", "-")
 
 
 def split_commas(values: Sequence[Any]) -> list[str]:
-    """The distinct lower-case items of `["a,B", "c"]`, in order."""
+    """Return the distinct lower-case items of values such as `["a,B", "c"]`, in order."""
     items = (item.strip().lower() for value in values for item in str(value).split(","))
     return list(dict.fromkeys(item for item in items if item))
 
 
 @contextmanager
-def _as_invalid() -> Iterator[None]:
-    """Lets pydantic collect a refusal with the other options' mistakes."""
+def _as_validation_error() -> Iterator[None]:
+    """Turn a refusal into a validation error, which pydantic collects with the others."""
     try:
         yield
     except Refusal as refusal:
@@ -396,7 +438,8 @@ def _clean_source(source: str) -> str:
     if not source:
         raise ValueError("should name a source")
     if re.match(r"\w+://[^/]*:.*@", source):
-        # Not a ValueError, whose message would quote it. Options are kept in the run history.
+        # Raise a refusal, because pydantic would quote the password in a ValueError's message. The
+        # URL is rejected because options are stored in the run history.
         raise Refusal("A source's URL holds a password.", "Put credentials in the environment.")
     if source.lower() == "self":
         return "self"

@@ -1,4 +1,4 @@
-"""How one model and format came out."""
+"""The result of a run for one model and format."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,7 @@ Status = Literal["published", "failed", "refused"]
 
 @dataclass(frozen=True)
 class Result:
-    """One line of `quant-pipeline run --json`. What a run didn't reach is None or empty."""
+    """One line of `quant-pipeline run --json`. Fields the run didn't reach are None or empty."""
 
     model: str
     format: str
@@ -21,7 +21,7 @@ class Result:
     checkpoints: dict[str, str] = field(default_factory=dict)
     # Each engine's verdict: "ran", "emulated", "contract" or "failed".
     engines: dict[str, str] = field(default_factory=dict)
-    # What each asset took in this run: next to nothing, if its work was reused.
+    # Each asset's wall time in this run, which is close to zero if cached work was reused.
     seconds: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     revision: str | None = None
@@ -29,27 +29,28 @@ class Result:
     source_bytes: int | None = None
     # For each engine, a command that serves the checkpoint.
     serve: dict[str, str] = field(default_factory=dict)
-    # For each engine that served it, the figures at each level of concurrency.
+    # For each engine that served the checkpoint, latency and throughput at each concurrency.
     load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     original_load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    # For each engine, its peak throughput over the original's.
+    # For each engine, the checkpoint's peak throughput divided by the original's.
     speed_up: dict[str, float] = field(default_factory=dict)
     # The folder of the engines' logs.
     logs: str | None = None
-    # It passed every check, but no pointer moved: it is a --trial, or not the watched recipe.
+    # Whether the run passed every check but moved no pointer, because of --trial or because its
+    # options differ from the watch list's.
     trial: bool = False
     report: str | None = None
     cpu_seconds: dict[str, float] = field(default_factory=dict)
-    # The assets that found their work already done.
+    # The assets whose results were found in the store.
     reused: list[str] = field(default_factory=list)
     run_id: str | None = None
-    # For each engine's verdict: the `release`, the `device` and the `kernels`.
+    # The evidence for each engine's verdict: `release` (its version), `device` and `kernels`.
     evidence: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # By name: `original`, `quantized`, `recovery`, `interval`, `flipped`, `metric` and `items`.
+    # For each task: `original`, `quantized`, `recovery`, `interval`, `flipped`, `metric`, `items`.
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
     # How the answers' length compares with the original's.
     answers: dict[str, Any] | None = None
-    # The share of the routers' choices that are not the original's.
+    # The share of expert routing choices that differ from the original's.
     routing_changed: float | None = None
     # Where --output put the release.
     output: str | None = None

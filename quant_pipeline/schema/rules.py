@@ -1,4 +1,4 @@
-"""The rules. Their ids are stable, every finding has one, and docs/checks.md explains each."""
+"""The rules that findings belong to. Their ids are stable, and docs/checks.md explains each."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ RULES: dict[str, "Rule"] = {}
 @dataclass(frozen=True)
 class Rule:
     id: str
-    # For findings that bring no fix of their own.
+    # The default advice, for findings that give no fix of their own.
     fix: str = ""
 
     def __post_init__(self) -> None:
@@ -36,20 +36,23 @@ class Rule:
 
 
 def summarized(findings: Iterable[Finding], shown: int = 3) -> list[Finding]:
-    """Keep the first few of each sort: one fault in 10,000 experts is still one fault."""
-    sorts: dict[tuple[str, str, str], list[Finding]] = {}
+    """Keep the first `shown` findings of each kind, and count the rest in the last message.
+
+    One fault that repeats in 10,000 experts should read as one fault.
+    """
+    kinds: dict[tuple[str, str, str], list[Finding]] = {}
     for finding in dict.fromkeys(findings):
-        sorts.setdefault((finding.rule, finding.severity, finding.fix), []).append(finding)
+        kinds.setdefault((finding.rule, finding.severity, finding.fix), []).append(finding)
     kept: list[Finding] = []
-    for alike in sorts.values():
-        kept += alike[:shown]
-        if len(alike) > shown:
-            more = f"{kept[-1].message} ({len(alike) - shown} more like this.)"
+    for similar in kinds.values():
+        kept += similar[:shown]
+        if len(similar) > shown:
+            more = f"{kept[-1].message} ({len(similar) - shown} more like this.)"
             kept[-1] = replace(kept[-1], message=more)
     return kept
 
 
-# One for each known kind of fault in a checkpoint.
+# Rules about a checkpoint: one for each known kind of fault.
 ENGINE_FORMAT = Rule(
     "engine-format", "Export a format that this engine reads, or serve it on another engine."
 )
@@ -59,23 +62,27 @@ ENGINE_ARCHITECTURE = Rule(
 )
 SHARD_GROUPS = Rule(
     "shard-groups",
-    "Use a smaller parallel size, or quantize again with --tp so that the group fits.",
+    "Use a smaller tensor-parallel size, or quantize again with --tp so that each shard holds "
+    "whole groups.",
 )
-CALIBRATION_PATH = Rule("calibration-path", "Report the architecture.")
-RESOURCES = Rule("resources", "Free memory or disk, or mend the machine, and run again.")
+CALIBRATION_PATH = Rule(
+    "calibration-path", "Report this architecture to quant-pipeline's maintainers."
+)
+RESOURCES = Rule("resources", "Free memory or disk, or repair the machine, and run again.")
 LAYERS_QUANTIZED = Rule(
-    "layers-quantized", "Quantize these weights, or list them as excluded if that is meant."
+    "layers-quantized", "Quantize these weights, or list them as excluded if that is intended."
 )
-EXPERT_COVERAGE = Rule("expert-coverage", "Calibrate on more, and more varied, text.")
+EXPERT_COVERAGE = Rule("expert-coverage", "Use more, and more varied, calibration data.")
 SCALES_FINITE = Rule(
     "scales-finite", "Quantize again, and look for overflow or an unused layer during calibration."
 )
 FUSED_AGREE = Rule(
-    "fused-agree", "Quantize the members together, with one scheme and one global scale."
+    "fused-agree", "Quantize the fused projections together, with one scheme and one global scale."
 )
 FUNCTION_KEPT = Rule(
     "function-kept",
-    "Quantize again with a fold that honours the norm's gain and every layer that reads it.",
+    "Quantize again, folding each smoothing scale into the norm's gain and into every layer that "
+    "reads the norm's output.",
 )
 PACKED_VALUES = Rule(
     "packed-values",
@@ -83,11 +90,12 @@ PACKED_VALUES = Rule(
 )
 EXCLUSIONS_MATCH = Rule(
     "exclusions-match",
-    "List each unquantized linear by its full name, and nothing that also matches another.",
+    "List each unquantized linear layer by its full name, with no pattern that also matches a "
+    "quantized one.",
 )
 TENSOR_NAMES = Rule(
     "tensor-names",
-    "Save the tensors under the source's names, less any that the model never loads.",
+    "Save the tensors under the source's names, and drop any that the model never loads.",
 )
 WEIGHTS_KEPT = Rule("weights-kept", "Copy the missing tensors from the source's files.")
 TENSORS_MATCH_SCHEME = Rule(
@@ -111,7 +119,7 @@ ANSWERS_AGREE = Rule(
 )
 
 
-# The rules of a run, as against those of a checkpoint.
+# Rules about a run, rather than about a checkpoint.
 REQUEST = Rule("request")
 UNEXPECTED_ERROR = Rule("unexpected-error")
 FAST_KERNELS = Rule("fast-kernels")
@@ -126,7 +134,9 @@ LOAD_LIMIT = Rule("load-limit")
 LOAD_NOT_TESTED = Rule("load-not-tested")
 ENGINE_RAN = Rule("engine-ran")
 ENGINE_DEVIATES = Rule(
-    "engine-deviates", "Serve this model on another engine or release, and report it to this one."
+    "engine-deviates",
+    "Serve this model on another engine or version, and report the difference to this "
+    "engine's maintainers.",
 )
 ENGINE_NOT_RUN = Rule("engine-not-run")
 PLAN_CORRECTED = Rule("plan-corrected")

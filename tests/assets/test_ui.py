@@ -124,7 +124,7 @@ def refused(page, model):
     page.get_by_placeholder("Partition").fill(f"mxfp8|{model}")
     page.get_by_role("menuitem", name=f"mxfp8|{model}", exact=True).click()
     page.get_by_text("method", exact=True).first.click()
-    page.get_by_text("Engines to serve on").first.wait_for()
+    page.get_by_text("The engines that must serve the checkpoint").first.wait_for()
     editor = page.locator("body").inner_text()
 
     config = {"resources": {"options": {"config": {"engine": "vllm", "bits": 5, "max_kl": 1}}}}
@@ -157,7 +157,7 @@ def run(model, quick):
 
 def test_the_editor_describes_its_fields_and_takes_one_value_for_a_list(refused):
     run, editor, _ = refused
-    assert "engine: ''" in editor and "mean bits a weight" in editor
+    assert "engine: ''" in editor and "mixed-precision" in editor
     assert run.run_config["resources"]["options"]["config"]["engine"] == "vllm"
 
 
