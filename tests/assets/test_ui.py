@@ -20,16 +20,10 @@ from quant_pipeline.store.releases import all_current
 from tests.assets.browser import finished_runs, latest_verdict, metadata, ui_page
 from tests.assets.helpers import ASSETS, as_flags, invoke, json_lines
 from tests.servers import wait_for
-from tests.tiny_models import build_tiny_model
+
 
 pytestmark = pytest.mark.slow
 LOCATION = "/locations/quant-pipeline"
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Its short context keeps the default calibration data small."""
-    return build_tiny_model("llama", tmp_path_factory.mktemp("model"), max_position_embeddings=128)
 
 
 @pytest.fixture(scope="module")
