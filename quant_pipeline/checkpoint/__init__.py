@@ -1,1 +1,1 @@
-"""A model's folder as it lies on disk: its config, headers and tensor names."""
+"""Read a model's folder as it is stored: its config, safetensors headers and tensor names."""

@@ -1,4 +1,4 @@
-"""What config.json says of a model, wherever its family puts it."""
+"""Read facts from config.json, whose keys and nesting differ between model families."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_n
 
 
 def text_config(config: Config) -> Config:
+    """Return the language model's part of a multimodal config, or else the whole config."""
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
 

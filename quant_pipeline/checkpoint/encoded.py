@@ -1,7 +1,8 @@
-"""A source that is quantized already, described as the unquantized model that it decodes to.
+"""Describe a pre-quantized source as the unquantized model that it dequantizes to.
 
-Makers name the same few parts in many ways, so tensors go by their suffixes, dtypes and shapes.
-Whatever is not understood is refused, since a misread weight would pass for the original.
+Publishers name the same few parts (codes, scales, zero points) in many ways, so tensors are
+identified by suffix, dtype and shape. Anything unrecognized is refused, because a misread weight
+would be mistaken for the original.
 """
 
 import math
@@ -25,9 +26,11 @@ from quant_pipeline.errors import Refusal
 METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt")
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 MODELOPT_CONFIG = "hf_quant_config.json"
-GIVE_ORIGINAL = "Give the model that it was made from, or inspect it with `quant-pipeline check`."
+GIVE_ORIGINAL = (
+    "Use the original unquantized model, or inspect this one with `quant-pipeline check`."
+)
 
-# What follows a weight's name, for each of its parts.
+# For each part of a quantized weight, the suffixes that may follow the weight's name.
 SUFFIXES = {
     "codes": ("_packed", "_blocks", ""),
     "scales": ("_scale_inv", "_scale", "_scales", "_weight_scale"),
@@ -36,9 +39,10 @@ SUFFIXES = {
     "zeros": ("_zero_point",),
     "groups": ("_g_idx",),
 }
-# Parts that hang on a linear layer instead. DeepSeek-V4 has the first.
-BESIDE = {"scales": "scale", "smoothing": "pre_quant_scale"}
-# These describe the source's inputs, cache or packing, and an export has its own.
+# Parts that are named after the linear layer instead of its weight. DeepSeek-V4 uses `scale`.
+LAYER_SUFFIXES = {"scales": "scale", "smoothing": "pre_quant_scale"}
+# These tensors describe the source's activation quantization, KV cache or packing. They are
+# dropped, because an export writes its own.
 DROPPED = (
     *("input_scale", "input_global_scale", "input_zero_point", "activation_scale"),
     *(".weight_shape", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
@@ -49,13 +53,13 @@ Packing = Literal["none", "fp4", "int4", "int8", "int4 by rows"]
 
 @dataclass(frozen=True)
 class EncodedInfo(TensorInfo):
-    """Its dtype, shape and length are those of the decoded tensor."""
+    """A pre-quantized weight. Its dtype, shape and byte length are those after dequantization."""
 
     parts: dict[str, TensorInfo]
     packing: Packing
-    # The block sizes that the config names. A last block may be partial, so shapes don't tell.
+    # The block sizes in the config. Shapes alone don't give them, as the last block may be partial.
     block_sizes: frozenset[int]
-    # gpt-oss packs its experts as [outputs, inputs], and decodes them to the reverse.
+    # gpt-oss packs its experts as [outputs, inputs], but dequantizes them to [inputs, outputs].
     transposed: bool = False
 
 
@@ -67,7 +71,7 @@ def without_quantization(config: Config) -> dict[str, Any]:
 
 
 def quantization_method(config: Config, files: Collection[str]) -> str | None:
-    """None for a model that is not quantized."""
+    """Return the model's normalized `quant_method`, or None if it is not quantized."""
     declared = _declared(config)
     method = str(declared.get("quant_method") or "") if isinstance(declared, dict) else ""
     if method.startswith("modelopt") or (not method and MODELOPT_CONFIG in files):
@@ -76,64 +80,71 @@ def quantization_method(config: Config, files: Collection[str]) -> str | None:
 
 
 def refuse_undecodable(model: str, config: Config, files: Collection[str]) -> None:
+    """Refuse a pre-quantized source whose method, transforms or sparsity we can't undo."""
     method = quantization_method(config, files)
     if method and method not in METHODS:
-        cause = f"{model} is already quantized by {method}. Only {', '.join(METHODS)} are decoded."
+        cause = (
+            f"{model} is already quantized by {method}. Only {', '.join(METHODS)} can be "
+            "dequantized."
+        )
         raise Refusal(cause, GIVE_ORIGINAL)
     declared = _declared(config) if method else None
     declared = declared if isinstance(declared, dict) else {}
-    unread = {
+    unsupported = {
         "transform_config": any((declared.get("transform_config") or {}).values()),
         "sparsity_config": (declared.get("sparsity_config") or {}).get("format", "dense")
         != "dense",
     }
-    for key in filter(unread.get, unread):
-        cause = f"{model} is already quantized, with a {key}, which is not decoded."
+    for key in filter(unsupported.get, unsupported):
+        cause = f"{model} is already quantized, with a {key}, which is not supported in a source."
         raise Refusal(cause, GIVE_ORIGINAL)
 
 
 def released_as(folder: Path) -> str | None:
-    """The method by which the source is quantized already, if it is."""
+    """Return the quantization method of a pre-quantized source, or None for any other."""
     files = [MODELOPT_CONFIG] if (folder / MODELOPT_CONFIG).is_file() else []
     return quantization_method(read_config(folder), files)
 
 
 def _declared_values(config: Any, *keys: str) -> Iterator[int]:
-    """The positive numbers that a quantization config has under these keys, at any depth."""
+    """Yield the positive integers under `keys`, at any depth, skipping activation settings."""
     for key, value in config.items() if isinstance(config, dict) else ():
         numbers = value if isinstance(value, list) else [value]
         if key in keys:
-            yield from (one for one in numbers if type(one) is int and one > 0)
+            yield from (number for number in numbers if type(number) is int and number > 0)
         if key != "input_activations":
             yield from _declared_values(value, *keys)
 
 
 def released_groups(config: Config) -> set[int]:
+    """Return the weight group sizes that a pre-quantized source declares."""
     return {*_declared_values(_declared(config), "group_size")}
 
 
 def plain_names(folder: Path) -> list[str] | None:
-    """Like `tensor_names`, once decoded."""
+    """Return `tensor_names` as they would be after dequantization."""
     names = tensor_names(folder)
     return [*_parts(names)] if names and released_as(folder) else names
 
 
 def plain_shapes(folder: Path) -> dict[str, tuple[int, ...] | None] | None:
-    """Like `tensor_shapes`, once decoded. Packed codes give no shape."""
+    """Return `tensor_shapes` as after dequantization, with None for each quantized weight."""
     shapes = tensor_shapes(folder)
     if not (shapes and released_as(folder)):
         return shapes
-    return {name: None if "scales" in own else shapes[name] for name, own in _parts(shapes).items()}
+    return {
+        name: None if "scales" in parts else shapes[name] for name, parts in _parts(shapes).items()
+    }
 
 
 def encoded_names(folder: Path) -> set[str] | None:
-    """Those of `plain_names` that are stored quantized. None where only a config is there."""
+    """Return the `plain_names` that are stored quantized, or None if there is only a config."""
     names = tensor_names(folder)
-    return {name for name, own in _parts(names).items() if "scales" in own} if names else None
+    return {name for name, parts in _parts(names).items() if "scales" in parts} if names else None
 
 
 def plain_headers(folder: Path) -> dict[str, TensorInfo]:
-    """Like `read_headers`, once decoded."""
+    """Return `read_headers` as they would be after dequantization."""
     headers, config = read_headers(folder), read_config(folder)
     if not (method := released_as(folder)):
         return headers
@@ -144,8 +155,8 @@ def plain_headers(folder: Path) -> dict[str, TensorInfo]:
     floats = {DTYPES[dtype][1]: dtype for dtype in ("BF16", "F16", "F32")}
     dtype = floats.get(str(declared_dtype(config)), "BF16")
     plain: dict[str, TensorInfo] = {}
-    for name, own in _parts(headers).items():
-        parts = {part: headers[stored] for part, stored in own.items()}
+    for name, part_names in _parts(headers).items():
+        parts = {part: headers[stored] for part, stored in part_names.items()}
         codes = parts["codes"]
         is_matrix = len(codes.shape) > 1 and name.endswith(("weight", "_proj"))
         if "scales" in parts:
@@ -164,15 +175,20 @@ def plain_headers(folder: Path) -> dict[str, TensorInfo]:
 
 
 def one_expert(info: TensorInfo, expert: int, count: int) -> TensorInfo:
-    """Of a tensor that stacks `count` of them. A scale that they share stays whole."""
+    """Return one expert's slice of a tensor that stacks `count` experts.
+
+    A tensor that isn't stacked, such as a scale that all the experts share, is returned unchanged.
+    """
     if info.shape[:1] != (count,):
         return info
     size = (info.end - info.start) // count
     start = info.start + size * expert
-    own = replace(info, shape=info.shape[1:], start=start, end=start + size)
-    if isinstance(own, EncodedInfo):
-        return replace(own, parts={k: one_expert(v, expert, count) for k, v in own.parts.items()})
-    return own
+    sliced = replace(info, shape=info.shape[1:], start=start, end=start + size)
+    if isinstance(sliced, EncodedInfo):
+        return replace(
+            sliced, parts={k: one_expert(v, expert, count) for k, v in sliced.parts.items()}
+        )
+    return sliced
 
 
 def _declared(config: Config) -> Any:
@@ -183,18 +199,20 @@ def _declared(config: Config) -> Any:
 def _integer_bits(declared: Config) -> set[int]:
     groups = (declared.get("config_groups") or {}).values()
     weights = (group.get("weights") or {} for group in groups if isinstance(group, dict))
-    return {one.get("num_bits", 8) for one in weights if one.get("type", "int") == "int"}
+    return {weight.get("num_bits", 8) for weight in weights if weight.get("type", "int") == "int"}
 
 
 def _parts(names: Collection[str]) -> dict[str, dict[str, str]]:
-    """For each decoded tensor, the stored ones that it is made of."""
+    """Map each dequantized tensor's name to the names of its stored parts, by role."""
     stored = dict.fromkeys(name for name in names if not name.endswith(DROPPED))
     found = {}
     for name in stored:
         weight = next(name.removesuffix(end) for end in SUFFIXES["codes"] if name.endswith(end))
         options = [(part, weight + end) for part, ends in SUFFIXES.items() for end in ends]
         if weight.endswith(".weight"):
-            options += [(part, weight[: -len("weight")] + leaf) for part, leaf in BESIDE.items()]
+            options += [
+                (part, weight[: -len("weight")] + leaf) for part, leaf in LAYER_SUFFIXES.items()
+            ]
         parts = {part: option for part, option in reversed(options) if option in stored}
         if "scales" in parts and weight.endswith((".weight", "_proj")):
             found[weight] = parts
@@ -203,9 +221,10 @@ def _parts(names: Collection[str]) -> dict[str, dict[str, str]]:
 
 
 def _packing(name: str, parts: dict[str, TensorInfo], bits: set[int]) -> Packing:
+    """Work out from the dtypes how a weight's codes are packed, or refuse an unknown packing."""
     codes, has_float_scales = parts["codes"].dtype, DTYPES[parts["scales"].dtype][0] > 8
     if "groups" in parts:
-        fault = "has its columns in shuffled groups"
+        fault = "uses act order with reordered groups (g_idx)"
     elif parts["scales"].dtype == "F8_E4M3" and not {"multiplier", "divisor"} & parts.keys():
         fault = "has no global scale"
     elif codes in ("F8_E4M3", "F8_E5M2") or (codes == "I8" and has_float_scales):
@@ -218,7 +237,7 @@ def _packing(name: str, parts: dict[str, TensorInfo], bits: set[int]) -> Packing
         fault = f"is packed in one of {sorted(bits)} bits"
     else:
         fault = f"has a scale, but is stored as {codes}"
-    raise Refusal(f"{name} {fault}, which is not decoded.", GIVE_ORIGINAL)
+    raise Refusal(f"{name} {fault}, which is not supported in a source.", GIVE_ORIGINAL)
 
 
 def _decoded(
@@ -228,6 +247,7 @@ def _decoded(
     packing: Packing,
     block_sizes: frozenset[int],
 ) -> EncodedInfo:
+    """Describe the tensor that `codes` dequantize to."""
     transposed = len(codes.shape) == 4  # [expert, output, block, byte]
     *stack, rows, columns = codes.shape if len(codes.shape) > 1 else (1, *codes.shape)
     if transposed:

@@ -1,7 +1,7 @@
-"""The file names that loaders open without being told to, and the names that licences have.
+"""The names of the files that loaders open by default, and of licence files.
 
-They were read in transformers 5.23, vLLM 0.35.0 and the sentence-transformers layout that vLLM
-reads. A test holds the list to the tokenizer classes of the installed transformers.
+The names come from transformers 5.23, vLLM 0.35.0 and the sentence-transformers layout that vLLM
+reads. A test checks them against the tokenizer classes of the installed transformers.
 """
 
 import re
@@ -10,17 +10,18 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 CARD = "readme.md"
-# sentence-transformers' list of the steps after the decoder, which vLLM reads too.
+# sentence-transformers lists the modules that follow the decoder here, and vLLM reads it too.
 MODULES = "modules.json"
-# Mistral's own config, which some vLLM releases prefer to config.json.
+# Mistral's own config, which some vLLM versions prefer to config.json.
 PARAMS = "params.json"
-# These describe the source's weights, or an earlier quantization of them, and not an export's.
+# These files describe the source's weights or an earlier quantization, so they would be wrong in an
+# export.
 OTHER_CONFIGS = (
     *(PARAMS, "quantize_config.json", "quant_config.json", "quantization_config.json"),
     "hf_quant_config.json",
 )
 PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-# Settings may name code and further files, and may record where the model was saved.
+# These settings files may refer to code and other files, and may record local paths.
 SETTINGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json"),
     *(*PROCESSORS, "audio_tokenizer_config.json"),
@@ -41,7 +42,8 @@ TOKENIZER = (
     *("source.spm", "target.spm", "target_vocab.json", "vocab-src.json", "vocab-tgt.json"),
     *("byte_maps.json", "entity_vocab.json", "word_pronunciation.json", "word_shape.json"),
 )
-# A few tokenizers without a tokenizer.json read these. Elsewhere they are likely to be the user's.
+# A few tokenizers that have no tokenizer.json read these files. Beside a tokenizer.json, a file
+# with such a name probably belongs to the user and not to the model.
 RARE_VOCABULARIES = ("dict.txt", "emoji.json", "normalizer.json")
 
 _SUBJECT = (
@@ -56,17 +58,17 @@ _LICENCE = re.compile(
 
 
 def is_licence(name: str) -> bool:
-    """`LICENSE-MODEL` and `NOTICE.txt` are, and `license_keys.txt` is not."""
+    """Recognize licences such as `LICENSE-MODEL` and `NOTICE.txt`, but not `license_keys.txt`."""
     return bool(_LICENCE.fullmatch(name))
 
 
 def is_paperwork(name: str) -> bool:
-    """The model card and licence travel with a model, and change nothing that it computes."""
+    """Recognize the model card and licences, which don't affect what the model computes."""
     return name.lower() == CARD or is_licence(name)
 
 
 def is_read_by_name(name: str, beside: Collection[str]) -> bool:
-    """`beside` has the names of the files in the same folder."""
+    """Return whether loaders open this file by default. `beside` lists the files in its folder."""
     rare = () if "tokenizer.json" in beside else RARE_VOCABULARIES
     return any(fnmatchcase(name, pattern) for pattern in (*SETTINGS, *TOKENIZER, *rare))
 

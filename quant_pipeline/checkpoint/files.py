@@ -1,4 +1,4 @@
-"""A model folder's config and safetensors headers, read without torch, locally or remotely."""
+"""Read a local or remote model's config and safetensors headers, without importing torch."""
 
 import json
 import math
@@ -29,11 +29,11 @@ from quant_pipeline.schema.rules import RULES, summarized
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-MAX_DIMENSIONS = 64  # Of a tensor in torch or numpy.
+MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
+MAX_DIMENSIONS = 64  # The most dimensions that torch or numpy allows.
 CHUNK_BYTES = 1 << 20
 
-# What safetensors says, and what that means.
+# Maps patterns in safetensors' error messages to explanations for the user.
 FAULTS = {
     "header too large": "is not a safetensors file",
     "header too small|invalid header length": "is truncated: it ends inside its header",
@@ -42,7 +42,7 @@ FAULTS = {
     "": "is inconsistent: a tensor doesn't fit its bytes",
 }
 
-# A safetensors dtype: its bits, and torch's name for it.
+# Maps each safetensors dtype to its width in bits and its name in torch.
 DTYPES = {
     "BOOL": (8, "bool"),
     "U8": (8, "uint8"),
@@ -65,7 +65,7 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """Where a tensor lies. `start` and `end` count bytes from the start of the file."""
+    """A stored tensor's location. `start` and `end` are byte offsets from the start of the file."""
 
     file: Path
     dtype: str
@@ -74,9 +74,11 @@ class TensorInfo:
     end: int
 
 
-def no_model_at_top(place: str, folders_with_one: list[str]) -> Refusal:
-    which = f": {', '.join(sorted(folders_with_one)[:4])}" if folders_with_one else ""
-    return Refusal(f"{place} has no config.json.", f"Name the folder that holds the model{which}.")
+def no_model_at_top(place: str, model_folders: list[str]) -> Refusal:
+    listing = f": {', '.join(sorted(model_folders)[:4])}" if model_folders else ""
+    return Refusal(
+        f"{place} has no config.json.", f"Name the folder that holds the model{listing}."
+    )
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_headers(folder: Path) -> dict[str, TensorInfo]:
-    """Every tensor of the model, by name."""
+    """Return the location of every tensor by name, and refuse a model with missing weights."""
     found = folder_weights(folder)
     shards = read_shards(folder, found)
     refuse_errors(reconcile_shards({}, found, shards))
@@ -94,24 +96,28 @@ def read_headers(folder: Path) -> dict[str, TensorInfo]:
 
 
 def read_shards(folder: Path, found: WeightFiles) -> dict[str, dict[str, TensorInfo]]:
-    """The header of each weight file that exists."""
+    """Return the header of each weight file that exists."""
     files = found.files or sorted(file.name for file in folder.glob("*.safetensors"))
     if not files:
         raise Refusal(
             f"{folder} has no safetensors weights.",
             "Other weight files can run code and are never read: convert them to safetensors.",
         )
-    # With no shard at all there is nothing to report on, so the first is named as missing.
+    # If no shard exists, read the first one anyway, so that the refusal names it as missing.
     present = [file for file in files if (folder / file).is_file()] or files
     return {file: read_header(folder / file) for file in present}
 
 
 def merged(found: WeightFiles, shards: dict[str, dict[str, TensorInfo]]) -> dict[str, TensorInfo]:
+    """Merge the shards' headers. Of a tensor that is stored twice, the last copy wins."""
     return {name: shards[files[-1]][name] for name, files in holders(found, shards).items()}
 
 
 def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...] | None] | None:
-    """By name. A bare index gives no shapes, and a folder that holds only a config gives None."""
+    """Return each tensor's shape by name, or None if the folder has neither weights nor an index.
+
+    With only an index, a shape is None unless `stand_in_index` recorded it.
+    """
     if _has_weights(folder):
         return {name: info.shape for name, info in read_headers(folder).items()}
     if not (listed := _present_weights(folder).weight_map):
@@ -121,15 +127,15 @@ def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...] | None] | None:
 
 
 def tensor_names(folder: Path) -> list[str] | None:
-    """The names in the files or, without those, in the index."""
+    """Return the tensor names from the weight files or, if those are absent, from the index."""
     return None if (shapes := tensor_shapes(folder)) is None else list(shapes)
 
 
 def shard_findings(folder: Path) -> list[Finding]:
-    """Where a source's index and files disagree, whether or not its weights have been fetched."""
+    """Report where a source's index and shards disagree, even before its weights are fetched."""
     if not _has_weights(folder):
         noted = _noted_in_index(folder).get("findings", ())
-        return [RULES[rule].warning(*words) for rule, *words in noted]
+        return [RULES[rule].warning(*fields) for rule, *fields in noted]
     found = folder_weights(folder)
     return list(reconcile_shards(read_config(folder), found, read_shards(folder, found)))
 
@@ -137,9 +143,10 @@ def shard_findings(folder: Path) -> list[Finding]:
 def stand_in_index(
     config: Config, found: WeightFiles, shards: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """An index that says what the headers of a remote source's weights do.
+    """Build an index that stands in for a remote source's weights until they are fetched.
 
-    `shards` has a dtype and a shape for each tensor of each file.
+    Its metadata records what the headers showed. `shards` gives the dtype and shape of each tensor
+    in each file.
     """
     findings = list(reconcile_shards(config, found, shards))
     refuse_errors(findings)
@@ -149,7 +156,7 @@ def stand_in_index(
         "dtype": None if declared_dtype(config) else found.dtype or first_float_dtype(dtypes),
         "files": found.files,
         "shapes": {name: shards[file][name][1] for name, file in places.items()},
-        "findings": [(one.rule, one.subject, one.message, one.fix) for one in summarized(findings)],
+        "findings": [(f.rule, f.subject, f.message, f.fix) for f in summarized(findings)],
     }
     return {"metadata": metadata, "weight_map": places}
 
@@ -164,7 +171,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def weights_dtype(folder: Path) -> str | None:
-    """torch's name for the dtype that `from_pretrained` takes if the config names none."""
+    """Return the torch dtype name that `from_pretrained` infers when the config has none."""
     found = _present_weights(folder)
     if found.dtype or not found.files or not (folder / found.first).is_file():
         return found.dtype
@@ -173,13 +180,13 @@ def weights_dtype(folder: Path) -> str | None:
 
 
 def implied_dtype(folder: Path) -> dict[str, str]:
-    """For a stage's key. Empty where the config or the default, bfloat16, gives the dtype."""
+    """Return the dtype as a cache key entry, if only the weights give it and it isn't bfloat16."""
     dtype = None if declared_dtype(read_config(folder)) else weights_dtype(folder)
     return {"dtype": dtype} if dtype and dtype != "bfloat16" else {}
 
 
 def first_float_dtype(dtypes: dict[str, str]) -> str | None:
-    """Of one file's tensors, in the order of their names."""
+    """Return torch's name for the dtype of a file's first floating-point tensor, in name order."""
     floats = (dtypes[name] for name in sorted(dtypes) if dtypes[name] in ("F16", "BF16", "F32"))
     return next((DTYPES[dtype][1] for dtype in floats), None)
 
@@ -190,7 +197,7 @@ def read_header(file: Path) -> dict[str, TensorInfo]:
     size = file.stat().st_size
     if isinstance(file, Path):
         return _parse_header(file, file, size)
-    # safetensors opens only local files, so it gets the header, with a hole for the weights.
+    # safetensors opens only local files, so give it a sparse file that holds just the header.
     with file.open("rb") as remote, NamedTemporaryFile() as sparse:
         start = remote.read(8)
         length = int.from_bytes(start, "little")
@@ -200,9 +207,10 @@ def read_header(file: Path) -> dict[str, TensorInfo]:
 
 
 def read_tensor(info: TensorInfo) -> "Tensor":
-    """Read rather than mapped, so that a finished layer leaves nothing resident.
+    """Read one tensor into memory.
 
-    Not by `safe_open`, which would parse the shard's whole header again for each tensor.
+    The file is not memory-mapped, so that nothing stays resident once a layer is finished.
+    `safe_open` is avoided because it would parse the shard's whole header again for each tensor.
     """
     import torch
 
@@ -221,9 +229,10 @@ def _parse_header(file: Path, local: Path, end: int) -> dict[str, TensorInfo]:
     except SafetensorError as error:
         with local.open("rb") as stream:
             refuse_lfs_pointer(file, stream.read(64))
-        fault = next(fault for said, fault in FAULTS.items() if re.search(said, str(error)))
+        fault = next(fault for pattern, fault in FAULTS.items() if re.search(pattern, str(error)))
         raise Refusal(f"{file} {fault}.", REFETCH) from error
-    # It keeps the offsets to itself, but has checked that the tensors fill the file to its end.
+    # safetensors doesn't expose offsets. It has verified that the tensors fill the file to its end
+    # with no gaps, so they can be computed backwards from the file's size.
     tensors = {}
     for name, part in reversed(parts.items()):
         dtype, shape = part.get_dtype(), tuple(part.get_shape())
@@ -236,20 +245,24 @@ def _parse_header(file: Path, local: Path, end: int) -> dict[str, TensorInfo]:
 
 
 def same_values(first: TensorInfo, second: TensorInfo) -> bool:
-    """Whether two stored tensors have the same bytes. Of remote ones, only the start is read."""
+    """Return whether two tensors have the same bytes.
+
+    Remote ones are compared only by their start.
+    """
     is_stored_plainly = type(first) is type(second) is TensorInfo
     if not is_stored_plainly or (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     length = first.end - first.start
     length = length if isinstance(first.file, Path) else min(length, CHUNK_BYTES)
-    with first.file.open("rb") as one, second.file.open("rb") as other:
-        one.seek(first.start)
-        other.seek(second.start)
+    with first.file.open("rb") as file_a, second.file.open("rb") as file_b:
+        file_a.seek(first.start)
+        file_b.seek(second.start)
         sizes = (min(CHUNK_BYTES, length - done) for done in range(0, length, CHUNK_BYTES))
-        return all(one.read(size) == other.read(size) for size in sizes)
+        return all(file_a.read(size) == file_b.read(size) for size in sizes)
 
 
 def folder_weights(folder: Path) -> WeightFiles:
+    """Find the weight files of the model in a folder."""
     listed = _listed_weights(folder)
     names = {"config.json", INDEX, *filter(None, [listed.index]), *listed.files}
     names |= {file.name for file in folder.glob("*.safetensors")}
@@ -267,7 +280,7 @@ def _listed_weights(folder: Path) -> WeightFiles:
 
 
 def _present_weights(folder: Path) -> WeightFiles:
-    """Where the weights have not been fetched, an index stands for them."""
+    """Return the weight files, going by the index alone if they have not been fetched."""
     found = _listed_weights(folder)
     if any((folder / name).is_file() for name in found.files):
         return found

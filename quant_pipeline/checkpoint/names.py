@@ -1,4 +1,7 @@
-"""What a tensor's name says of its place. Engines go by these names, so they can't be traced."""
+"""Infer a tensor's role from its name: its decoder layer, its expert and its fused group.
+
+Engines decide these things by name, so they must be listed here and can't be found by tracing.
+"""
 
 import re
 from collections.abc import Iterable
@@ -7,20 +10,22 @@ from typing import NamedTuple
 
 
 class Fusion(NamedTuple):
-    """A matrix that servers build, and the sibling linears of the checkpoint that go into it."""
+    """A fused layer that servers build, and the checkpoint's linear layers that it is made of."""
 
     name: str
-    # The others are fused only beside the first.
+    # The other members are fused only in a module that also has the first member.
     members: tuple[str, ...]
-    # A glob of model types.
+    # A glob of the model types to which this fusion applies.
     models: str = "*"
-    # Whether a member's own name is enough to tell. Stored scores hold these groups' names.
+    # Whether a member's name alone identifies the group. Stored search scores are keyed by the
+    # names of these groups, so they must not change.
     by_name: bool = False
 
 
-# Calibration serves every engine, so these hold for any. A test keeps them in step with the groups
-# in engines/vllm_classes.json. A sparse attention's `wk` and `weights_proj` are no group, as they
-# are joined after loading. A row that starts with `v_proj` adds to the first row.
+# One calibration is exported for every engine, so this table covers all of them. A test checks it
+# against the groups in engines/vllm_classes.json. A sparse attention indexer's `wk` and
+# `weights_proj` are not listed, because they are joined only after loading. A row that starts with
+# `v_proj` adds members to the group in the first row.
 FUSIONS = (
     Fusion("qkv_proj", ("q_proj", "k_proj", "v_proj"), by_name=True),
     Fusion("gate_up_proj", ("gate_proj", "up_proj"), by_name=True),
@@ -58,8 +63,8 @@ FUSIONS = (
 )
 _FUSION_OF = {member: row for row in FUSIONS if row.by_name for member in row.members}
 
-# Tensor parallelism divides the inputs of the first of these, and the outputs of the second.
-# Latent attention's down projections are copied to every rank.
+# Tensor parallelism shards the inputs of row-parallel layers and the outputs of column-parallel
+# ones. The down projections of latent attention (MLA) are replicated on every rank.
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj", "w2")
 COLUMN_PARALLEL = tuple(leaf for leaf, row in _FUSION_OF.items() if row.name != "fused_qkv_a_proj")
 
@@ -69,7 +74,7 @@ _OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|\bvit\b|audio|^(model\.)?mtp")
 
 
 def decoder_layer(name: str) -> tuple[str, int] | None:
-    """The name and index of the decoder layer that holds a module or tensor."""
+    """Return the name and index of the decoder layer that holds a module or tensor, or None."""
     match = _LAYER.match(name)
     return (match[0], int(match[1])) if match and not _OUTSIDE_DECODER.search(match[0]) else None
 
@@ -79,15 +84,16 @@ def is_router(linear: str) -> bool:
 
 
 def fused_name(linear: str) -> str | None:
-    """`...self_attn.k_proj` -> `...self_attn.qkv_proj`; None for a linear that stands alone."""
+    """Map `...self_attn.k_proj` to `...self_attn.qkv_proj`, and an unfused layer to None."""
     parent, _, leaf = linear.rpartition(".")
     return f"{parent}.{_FUSION_OF[leaf].name}" if leaf in _FUSION_OF else None
 
 
 def fused_groups(linears: Iterable[str], model_type: str) -> dict[str, str]:
-    """The name of each linear's group, as stored scores know it: `...mlp.gate_proj+up_proj`.
+    """Map each linear layer to the name of its fused group, such as `...mlp.gate_proj+up_proj`.
 
-    A linear that stands alone has its own name, and a rarer group that of its first member.
+    An unfused layer maps to its own name. A group that is not `by_name` takes its name from its
+    first member. Stored search scores use these names.
     """
     groups = {linear: _named_group(linear) for linear in linears}
     rows = [row for row in FUSIONS if not row.by_name and fnmatchcase(model_type, row.models)]
@@ -104,7 +110,7 @@ def _named_group(linear: str) -> str:
 
 
 def experts_name(linear: str) -> str | None:
-    """`...mlp.experts.3.up_proj` -> `...mlp.experts`; None outside the routed experts."""
+    """Map `...mlp.experts.3.up_proj` to `...mlp.experts`, and any other kind of layer to None."""
     match = _EXPERT.match(linear)
     return match[1] if match else None
 

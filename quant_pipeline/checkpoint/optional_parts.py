@@ -1,7 +1,7 @@
-"""The parts that a config can promise although the model generates text without them.
+"""Recognize the MTP layers and the vision encoder, which a model can generate text without.
 
-These are MTP layers and a vision encoder. Some releases keep one in a file that the index omits,
-and nothing fails when it is lost, so it has to be looked for.
+Some publishers keep these in a file that the index omits. Nothing fails when they are lost, so we
+have to look for them whenever the config declares them.
 """
 
 import re
@@ -32,16 +32,17 @@ class OptionalParts:
     def mtp_layers(self) -> int:
         text = text_config(self.config)
         parts = (self.config, text, self.config.get("mtp_config"), text.get("mtp_config"))
-        counts = (one.get(key) for one in parts if isinstance(one, dict) for key in _MTP_COUNTS)
+        counts = (part.get(key) for part in parts if isinstance(part, dict) for key in _MTP_COUNTS)
         return next((count for count in counts if count and isinstance(count, int)), 0)
 
     @property
     def promised(self) -> set[str]:
+        """The optional parts that the config declares."""
         promises = {MTP: self.mtp_layers, VISION: sees_images(self.config)}
         return {part for part, is_promised in promises.items() if is_promised}
 
     def part_of(self, tensor: str) -> str | None:
-        """The promised part that a tensor belongs to, if there is one."""
+        """Return the declared optional part that a tensor belongs to, or None."""
         if _VISION_MODULE.match(tensor):
             return VISION if sees_images(self.config) else None
         if _MTP_MODULE.match(tensor):
@@ -51,16 +52,18 @@ class OptionalParts:
         return MTP if place is not None and 0 <= place < self.mtp_layers else None
 
     def lacking(self, tensors: Collection[str]) -> set[str]:
-        held = {name: part for name in tensors if (part := self.part_of(name))}
-        numbered = {self._layers_past_the_last(name) for name in held} - {None}
+        """Return the declared parts that `tensors` lack, wholly or (for MTP layers) in part."""
+        present = {name: part for name in tensors if (part := self.part_of(name))}
+        numbered = {self._layers_past_the_last(name) for name in present} - {None}
         incomplete = {MTP} if 0 < len(numbered) < self.mtp_layers else set()
-        return self.promised - {*held.values()} | incomplete
+        return self.promised - {*present.values()} | incomplete
 
     def is_in_decoder(self, tensor: str) -> bool:
         place = self._layers_past_the_last(tensor)
         return place is not None and place < 0 and not self.part_of(tensor)
 
     def _layers_past_the_last(self, tensor: str) -> int | None:
+        """Return a tensor's layer index minus the decoder's depth, so the first MTP layer is 0."""
         layer, depth = decoder_layer(tensor), text_config(self.config).get("num_hidden_layers")
         is_numbered = layer and isinstance(depth, int) and not _MTP_MODULE.match(tensor)
         return layer[1] - depth if layer and depth and is_numbered else None

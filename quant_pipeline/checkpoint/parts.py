@@ -1,7 +1,7 @@
-"""The files that a model needs beside its weights. A file is left out unless something reads it.
+"""Find the files that a model needs besides its weights. Files that nothing reads are omitted.
 
-The search starts from the names that loaders open by themselves, and follows what those files
-name: code, its relative imports, the files that the code opens, and sub-folders.
+The search starts from the files that loaders open by default, and follows their references to code,
+its relative imports, the files that the code opens, and subfolders.
 """
 
 import posixpath
@@ -27,7 +27,7 @@ from quant_pipeline.errors import Refusal
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 TENSORS = (".safetensors", ".safetensors.index.json", ".npz", ".npy", ".onnx", *PICKLES)
 NAMES_A_PATH = re.compile(r"(?!.*name_or_path).*(path|file|folder|dir)(name)?s?")
-# The settings with which transformers itself finds a file.
+# The keys of the settings through which transformers itself finds a file.
 _FILE_KEYS = (
     *("vocab_file", "merges_file", "tokenizer_file", "spm_file"),
     *("fast_tokenizer_files", "configuration_files"),
@@ -35,28 +35,32 @@ _FILE_KEYS = (
 _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _TEMPLATES = "additional_chat_templates"
 _CUSTOM_GENERATE = "custom_generate/generate.py"
-# A card may tell people to hand one of the model's files to the engine.
+# A model card may tell users to pass one of the model's files to the engine with these options.
 _ENGINE_OPTION = re.compile(
     r"(--(?:(?:tool|reasoning)[-_]parser[-_]plugin|chat[-_]template))[\s=\\]+[\"']?"
     r"([^\s\"'`]+\.(?:py|jinja))"
 )
 _LICENCE_LINK = re.compile(r"^license_link:\s*[\"']?(.+?)[\"']?\s*$", re.MULTILINE)
 
-# The names directly inside a folder of the model, which is "" at the top. Folders end in a slash.
+# A function that lists one folder of the model, where "" is the top. Subfolders end in a slash.
 ListFolder = Callable[[str], Collection[str]]
 
 
 @dataclass
 class Needed:
     files: set[str] = field(default_factory=set)
-    # Those that lie in a sub-folder or that a setting names. They may include pickles.
+    # The files that are in a subfolder or are named by a setting. They may include pickles.
     parts: set[str] = field(default_factory=set)
-    # The Python that transformers imports.
+    # The Python files that transformers imports.
     code: set[str] = field(default_factory=set)
 
 
 def needed_files(list_folder: ListFolder, path_of: Callable[[str], Path]) -> Needed:
-    """`path_of` is asked only for settings, the code that they name, and the card."""
+    """Find the files that the model needs.
+
+    `path_of` may download a file, so it is called only for settings, the code that they name, and
+    the model card.
+    """
     search, top = _Search(list_folder, path_of), list_folder("")
     search.add_folder("")
     for name in OTHER_CONFIGS:
@@ -65,7 +69,7 @@ def needed_files(list_folder: ListFolder, path_of: Callable[[str], Path]) -> Nee
         if name.endswith(".jinja"):
             search.add(f"{_TEMPLATES}/{name}")
     if any(name in top for name in PROCESSORS):
-        # A processor loads each further tokenizer from a folder that has the attribute's name.
+        # A processor loads each additional tokenizer from a folder named after its attribute.
         for name in top:
             if re.fullmatch(r"\w+_tokenizer/", name):
                 search.add_folder(name.rstrip("/"))
@@ -79,10 +83,10 @@ def needed_files(list_folder: ListFolder, path_of: Callable[[str], Path]) -> Nee
 
 
 def engine_plugins(card: str, has: Callable[[str], bool]) -> dict[str, str]:
-    """The model's files that its card hands to an engine, each with the option that takes it."""
+    """Map each file that the model card passes to an engine to the option that takes it."""
     plugins = {}
     for option, path in _ENGINE_OPTION.findall(card):
-        # The command may give the file under the folder that the model was downloaded to.
+        # The card's command may prefix the file with the folder that the model was downloaded to.
         steps = path.split("/")
         tails = ("/".join(steps[start:]) for start in range(len(steps)))
         if file := next(filter(has, tails), None):
@@ -91,7 +95,7 @@ def engine_plugins(card: str, has: Callable[[str], bool]) -> dict[str, str]:
 
 
 def is_hidden(name: str) -> bool:
-    """Also true of any path that leaves the model's folder."""
+    """Recognize hidden files, `__pycache__`, and any path that leads outside the model's folder."""
     steps = name.split("/")
     return "\\" in name or any(step[:1] in ("", ".") or step == "__pycache__" for step in steps)
 
@@ -102,7 +106,7 @@ class _Search:
         # The strings and attribute names in the model's code.
         self.strings: set[str] = set()
         self.attributes: set[str] = set()
-        # The paths in its settings, each with its key. They count once the code uses that key.
+        # The (key, path) pairs in the settings. A path is needed only if the code uses its key.
         self.named: set[tuple[str, str]] = set()
 
     def has(self, path: str, ending: str = "") -> bool:
@@ -112,7 +116,7 @@ class _Search:
         return name + ending in self.list_folder(folder)
 
     def add(self, path: str, is_part: bool = False) -> bool:
-        """Returns whether the file exists and is new to the list."""
+        """Record a needed file, and return whether it exists and was not recorded before."""
         if not self.has(path):
             return False
         if is_part or "/" in path:
@@ -144,7 +148,7 @@ class _Search:
         return True
 
     def add_what_the_code_reads(self) -> None:
-        """A folder that is added may bring more settings and code, so this runs until none does."""
+        """Add the files that the model's code opens, repeating until no new file turns up."""
         count = -1
         while count != (count := len(self.needed.files)):
             for key, path in sorted(self.named):
@@ -170,7 +174,7 @@ class _Search:
         try:
             settings = read_json(self.path_of(path))
         except Refusal:
-            # A damaged file names nothing. Whatever loads it reports the damage.
+            # Skip a damaged settings file here. Whatever loads it later will report the damage.
             return
         for keys, text in json_strings(settings):
             inside = posixpath.normpath(posixpath.join(folder, text))
@@ -189,12 +193,12 @@ class _Search:
 
 
 def json_strings(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each string in a JSON value, with the keys that lead to it."""
+    """Yield each string in a JSON value, with the keys that lead to it."""
     if isinstance(value, dict):
-        for key, each in value.items():
-            yield from json_strings(each, (*keys, key))
+        for key, child in value.items():
+            yield from json_strings(child, (*keys, key))
     elif isinstance(value, list):
-        for each in value:
-            yield from json_strings(each, keys)
+        for child in value:
+            yield from json_strings(child, keys)
     elif isinstance(value, str) and keys:
         yield keys, value

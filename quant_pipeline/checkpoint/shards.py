@@ -1,6 +1,6 @@
-"""Whether a model's index, its shards and its config's optional parts agree.
+"""Check that a model's index, its shards and the optional parts in its config agree.
 
-A source and a checkpoint under `check` get the same findings. Only headers are needed.
+The same rules apply to a source and to a checkpoint under `check`. They need only the headers.
 """
 
 from collections import defaultdict
@@ -20,52 +20,60 @@ Shards = Mapping[str, Collection[str]]
 
 
 def holders(found: WeightFiles, shards: Shards) -> dict[str, list[str]]:
-    """The files that hold each tensor of the model. Loaders end up with the last one's values."""
-    held = defaultdict(list)
+    """Map each tensor to the files that hold it. Loaders keep the values from the last file."""
+    files_by_tensor = defaultdict(list)
     for file, tensors in shards.items():
         for name in filter(lambda name: found.takes(file, name), tensors):
-            held[name].append(file)
-    return dict(held)
+            files_by_tensor[name].append(file)
+    return dict(files_by_tensor)
 
 
 def unnamed_class(config: Config) -> Iterator[Finding]:
+    """Warn about a config that has no `architectures` list."""
     classes = config.get("architectures")
     if not (classes and isinstance(classes, list)):
         yield rules.CONFIG_KEPT.warning(
             "config.json: architectures",
-            "config.json has no list of `architectures`, by which servers choose the model's "
-            "class. transformers goes by `model_type`.",
+            "config.json has no `architectures` list, which servers use to choose the model "
+            "class. Only transformers can rely on `model_type` instead.",
             'Name the class, as in ["LlamaForCausalLM"]. Exports of `quant-pipeline run` do so.',
         )
 
 
 def reconcile_shards(config: Config, found: WeightFiles, shards: Shards) -> Iterator[Finding]:
-    """An error means that weights are lost. A warning says how loaders resolve a disagreement."""
-    rule, held, listed = rules.WEIGHTS_KEPT, holders(found, shards), found.weight_map or {}
+    """Report disagreements between the index, the shards and the config.
+
+    An error means that weights are missing. A warning explains how loaders resolve the
+    disagreement.
+    """
+    rule, stored, listed = rules.WEIGHTS_KEPT, holders(found, shards), found.weight_map or {}
     for file in (file for file in found.files if file not in shards):
         yield rule.error(file, f"The shard {file} is missing.", REFETCH)
     for name, file in listed.items():
-        if name not in held and file in shards:
+        if name not in stored and file in shards:
             yield rule.error(name, f"{found.index} lists {name}, which no shard holds.", REFETCH)
-        elif name in held and file not in held[name]:
-            message = f"{found.index} places it in {file}, but it is read from {held[name][-1]}."
+        elif name in stored and file not in stored[name]:
+            message = (
+                f"{found.index} places this tensor in {file}, but it is read from "
+                f"{stored[name][-1]}."
+            )
             yield rule.warning(name, message, REWRITE_INDEX)
-    for name, files in held.items():
+    for name, files in stored.items():
         if len(files) > 1:
-            message = f"It is stored in {' and '.join(files)}. It is read from the last of these."
-            yield rule.warning(name, message, "Keep only the copy that is meant.")
+            message = f"This tensor is stored in {' and '.join(files)}. Loaders use the last copy."
+            yield rule.warning(name, message, "Delete all but the correct copy.")
         if listed and name not in listed and name not in found.unlisted:
-            message = f"{found.index} omits it. Loaders still read it from {files[-1]}."
+            message = f"{found.index} omits this tensor. Loaders still read it from {files[-1]}."
             yield rule.warning(name, message, REWRITE_INDEX)
     for file in sorted({*found.unlisted.values()}):
         first = min(name for name in found.unlisted if found.unlisted[name] == file)
         yield rule.warning(
             file,
-            f"It holds tensors that config.json describes, such as {first}, but no index lists "
-            "it, so some loaders skip it. They are taken as part of the model.",
+            f"This file holds tensors that config.json describes, such as {first}, but no index "
+            "lists it, so some loaders skip it. Its tensors are treated as part of the model.",
             "List its tensors in the index, as the exports of `quant-pipeline run` do.",
         )
-    if MTP in OptionalParts(config).lacking(held):
+    if MTP in OptionalParts(config).lacking(stored):
         yield rule.warning(
             MTP,
             "The config describes MTP layers that the files lack, so speculative decoding with "
@@ -75,7 +83,7 @@ def reconcile_shards(config: Config, found: WeightFiles, shards: Shards) -> Iter
 
 
 def refuse_errors(findings: Iterable[Finding]) -> None:
-    """What is an error in a checkpoint is a reason not to start on a source."""
+    """Turn the first error among a source's findings into a refusal."""
     errors = (finding for finding in findings if finding.severity == "error")
     for first in rules.summarized(errors, shown=1):
         raise Refusal(first.message, first.fix)

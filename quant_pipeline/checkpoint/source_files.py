@@ -1,4 +1,4 @@
-"""Which of a repository's files are the model, and whether they can be quantized at all."""
+"""Select the files of a repository that make up the model, and refuse unusable sources."""
 
 import posixpath
 from collections import defaultdict
@@ -28,18 +28,22 @@ from quant_pipeline.checkpoint.weight_files import (
 from quant_pipeline.errors import Refusal
 
 ADAPTER = "adapter_config.json"
-MERGE_IT = "Merge it with peft's `merge_and_unload`, save that in a new folder, and give it."
+MERGE_IT = (
+    "Merge it with peft's `merge_and_unload`, save that in a new folder, and use that folder."
+)
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    # Everything that was listed, the model's or not. A local folder's name ends in a slash.
+    # Every name that was listed, including files that are not the model's. In a local listing,
+    # folders end in a slash.
     names: list[str]
     found: WeightFiles
-    # The small files beside the weights, and the parts that they name.
+    # `others` holds the needed files other than the weights. `parts` holds the needed files that
+    # are in a subfolder or are named by a setting.
     others: list[str]
     parts: list[str]
-    # Among the others, the Python that transformers imports.
+    # The Python files among `others` that transformers imports.
     code: list[str]
 
     @property
@@ -53,23 +57,23 @@ class ModelFiles:
 
     @property
     def left_behind(self) -> list[str]:
-        """What was listed and is not the model's. A folder that holds none of it is named once."""
+        """The listed files that are not the model's. A wholly unused folder is named just once."""
         kept = {*self.all}
         used = {f"{parent}/" for name in kept for parent in Path(name).parents}
-        left = set()
+        unused = set()
         for name in {*self.names} - kept:
             folders = (f"{parent}/" for parent in reversed(Path(name).parents[:-1]))
-            left.add(next((folder for folder in folders if folder not in used), name))
-        return sorted(name for name in left - used if not is_hidden(name.rstrip("/")))
+            unused.add(next((folder for folder in folders if folder not in used), name))
+        return sorted(name for name in unused - used if not is_hidden(name.rstrip("/")))
 
 
 def model_files(
     names: Collection[str], path_of: Callable[[str], Path], tensors_in: TensorsIn | None = None
 ) -> ModelFiles:
-    """The weights and what loaders read with them, out of a whole listing.
+    """Select the weights, and the files that loaders read with them, from a full listing.
 
-    `path_of` is asked only for the few small files that say which the others are. Where it would
-    download a file, `tensors_in` must read a safetensors header without doing so.
+    `path_of` is called only for the few small files that refer to other files. If it would download
+    them, pass a `tensors_in` that reads a safetensors header without downloading the weights.
     """
     folders = defaultdict(set)
     for name in names:
@@ -80,7 +84,11 @@ def model_files(
 
 
 def local_files(folder: Path) -> ModelFiles:
-    """Only the sub-folders that something names are listed, since a run's folder holds many."""
+    """Select a local model's files.
+
+    A subfolder is listed only if something refers to it, because a training run's folder can hold
+    many.
+    """
     names: set[str] = set()
 
     @cache
@@ -115,7 +123,7 @@ def _select(
 
 
 def refuse_unusable_files(model: str, names: Collection[str]) -> None:
-    """What the names alone show."""
+    """Refuse a model whose file names alone show that it can't be used."""
     if "config.json" in names:
         if not any(name.endswith(".safetensors") for name in names):
             raise _no_weights(model, names)
@@ -129,7 +137,7 @@ def refuse_unusable_files(model: str, names: Collection[str]) -> None:
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:
-    """`from_pretrained` applies one if peft is installed, and otherwise gives the bare base."""
+    """Refuse a PEFT adapter, which `from_pretrained` applies only if peft is installed."""
     if ADAPTER in names:
         raise Refusal(
             f"{model} is an adapter, or holds one beside its base model.",
@@ -147,7 +155,7 @@ def refuse_unmerged_adapter(unloaded: Iterable[str]) -> None:
 
 
 def refuse_unusable_source(model: str, files: ModelFiles) -> None:
-    """A source must be all that `from_pretrained` would load, and none of it a pickle."""
+    """Refuse a source that lacks a file that `from_pretrained` loads, or that needs a pickle."""
     refuse_adapter(model, files.names)
     if missing := sorted({*files.weights} - {*files.names}):
         raise Refusal(f"The shard {missing[0]} of {model} is missing.", REFETCH)
@@ -175,7 +183,9 @@ def _no_weights(model: str, names: Iterable[str]) -> Refusal:
             "If you trust it, convert it to safetensors with transformers' save_pretrained.",
         )
     if any(name.endswith(".gguf") for name in names):
-        return Refusal(f"{model} holds only GGUF files.", "Give the model that they came from.")
+        return Refusal(
+            f"{model} holds only GGUF files.", "Use the model that they were converted from."
+        )
     return Refusal(
         f"{model} holds no safetensors weights.",
         "Give the folder or repository that has config.json and the weights at its top.",

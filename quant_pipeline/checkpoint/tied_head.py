@@ -1,4 +1,4 @@
-"""Whether a stored output head is a copy of the embeddings, whatever the config says of them."""
+"""Detect whether a stored output head is a copy of the embeddings, whatever the config says."""
 
 from collections.abc import Mapping
 
@@ -13,13 +13,13 @@ _EMBEDDINGS = tuple(
 
 
 def own_head(headers: Mapping[str, TensorInfo]) -> str | None:
-    """The name of the stored head, unless it is absent or repeats the embeddings."""
+    """Return the name of the stored head, or None if it is absent or a copy of the embeddings."""
     head, embeddings = _outermost(headers, _HEAD), _outermost(headers, _EMBEDDINGS)
     is_copy = head and embeddings and same_values(headers[head], headers[embeddings])
     return None if is_copy else head
 
 
 def _outermost(headers: Mapping[str, TensorInfo], endings: tuple[str, ...]) -> str | None:
-    """MTP layers may have a head and embeddings of their own."""
+    """Return the main model's tensor with one of these endings, ignoring those of MTP layers."""
     names = (name for name in headers if name.endswith(endings))
     return min((n for n in names if not decoder_layer(n) and "mtp" not in n), key=len, default=None)

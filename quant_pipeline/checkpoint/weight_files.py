@@ -1,8 +1,8 @@
-"""Which files hold the weights that `from_pretrained` would load.
+"""Find the files that hold the weights which `from_pretrained` would load.
 
-It takes the first of these that there is (transformers 5.23, `_get_resolved_checkpoint_files`):
-the file or index that config.json names, the single file, the index, and pickles. To those
-we add the files that hold a part of the model which the config promises and the index omits.
+transformers 5.23 (`_get_resolved_checkpoint_files`) uses the first of these that exists: the file
+or index that config.json names, model.safetensors, the default index, and pickles. We add any file
+that holds an optional part which the config declares but the index omits.
 """
 
 import re
@@ -23,26 +23,26 @@ MTP_FILE = "mtp.safetensors"
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 REFETCH = "Download or copy the model again."
 
-# Both take a file's name within the model's folder, wherever that is.
+# Both functions take a file name relative to the model's folder, which may be remote.
 Has = Callable[[str], bool]
 Read = Callable[[str], Any]
-# The names of the tensors in a safetensors file, from its header.
+# A function that returns the tensor names in a safetensors file, from its header.
 TensorsIn = Callable[[str], Collection[str]]
 
-# An optimizer's state and an adapter's matrices are named after the weights that they belong to.
+# Matches optimizer state and adapter matrices, whose names extend those of real weights.
 _NOT_A_WEIGHT = re.compile(r"\.(weight|bias)\.|lora_|exp_avg|momentum|optimizer")
 
 
 @dataclass(frozen=True)
 class WeightFiles:
-    # Where two hold the same tensor, the later counts. Empty if `from_pretrained` finds none.
+    # If two files hold the same tensor, the later wins. Empty if `from_pretrained` finds none.
     files: list[str]
     index: str | None = None
-    # The index's content, unless loaders go by the files alone.
+    # The index's weight map, or None if loaders ignore the index.
     weight_map: dict[str, str] | None = None
-    # What the index says of the weights. Few do.
+    # The dtype in the index's metadata, which few indexes have.
     dtype: str | None = None
-    # The tensors that are taken from files which `from_pretrained` never opens, with their files.
+    # Maps each tensor that we take from a file that `from_pretrained` never opens to that file.
     unlisted: dict[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -50,7 +50,7 @@ class WeightFiles:
         return {*self.unlisted.values()}
 
     def takes(self, file: str, tensor: str) -> bool:
-        """An unlisted file may also hold tensors that are none of the model's."""
+        """Return whether this copy of a tensor is the model's. Unlisted files may hold others."""
         return file not in self._unlisted_files or self.unlisted.get(tensor) == file
 
     @property
@@ -60,7 +60,11 @@ class WeightFiles:
 
 
 def find_weights(names: Collection[str], read: Read, tensors_in: TensorsIn) -> WeightFiles:
-    """`names` are the files that exist. Those that a config or an index names may be missing."""
+    """Find the weight files, including unlisted ones that hold MTP layers or a vision encoder.
+
+    `names` lists the files that exist. The result may also name missing files, if the config or the
+    index refers to them.
+    """
     found = listed_weights(names.__contains__, read)
     others = [name for name in _safetensors_at_top(names) if name not in found.files]
     if not others or "config.json" not in names or not found.files or {*found.files} - {*names}:
@@ -68,24 +72,24 @@ def find_weights(names: Collection[str], read: Read, tensors_in: TensorsIn) -> W
     parts = OptionalParts(read("config.json"))
     if not parts.promised or (found.weight_map and not parts.lacking(found.weight_map)):
         return found
-    held = {name for file in found.files for name in tensors_in(file)}
-    unlisted = _find_unlisted(parts, held, others, tensors_in)
+    listed_tensors = {name for file in found.files for name in tensors_in(file)}
+    unlisted = _find_unlisted(parts, listed_tensors, others, tensors_in)
     return replace(found, files=[*found.files, *sorted({*unlisted.values()})], unlisted=unlisted)
 
 
 def _find_unlisted(
-    parts: OptionalParts, held: set[str], files: list[str], tensors_in: TensorsIn
+    parts: OptionalParts, listed_tensors: set[str], files: list[str], tensors_in: TensorsIn
 ) -> dict[str, str]:
-    """The tensors of promised parts that the listed files lack, each with the file that has it."""
-    lacking = parts.lacking(held)
+    """Map each tensor of a declared part that the listed files lack to the file that holds it."""
+    lacking = parts.lacking(listed_tensors)
     contents = {file: tensors_in(file) for file in files} if lacking else {}
-    # A save that has decoder layers is another copy of the model, and so are all of its shards.
+    # A file with decoder layers belongs to another copy of the model, as do its sibling shards.
     copies = {_save_of(file) for file in contents if any(map(parts.is_in_decoder, contents[file]))}
     unlisted: dict[str, str] = {}
     for file in sorted(contents, key=lambda file: file != MTP_FILE):
         if _save_of(file) in copies or any(map(_NOT_A_WEIGHT.search, contents[file])):
             continue
-        for name in sorted(name for name in contents[file] if name not in held):
+        for name in sorted(name for name in contents[file] if name not in listed_tensors):
             is_wanted = parts.part_of(name) in lacking
             if is_wanted and unlisted.setdefault(name, file) not in (file, MTP_FILE):
                 raise Refusal(
@@ -97,11 +101,12 @@ def _find_unlisted(
 
 
 def _save_of(file: str) -> str:
+    """Return a name that all the shards of one saved model share."""
     return re.sub(r"\d+-of-", "", file)
 
 
 def listed_weights(has: Has, read: Read) -> WeightFiles:
-    """The files that `from_pretrained` opens."""
+    """Return the files that `from_pretrained` opens."""
     named = read("config.json").get(WEIGHTS_KEY) if has("config.json") else None
     if named is not None:
         _refuse_stray_name("config.json", named, (".safetensors", ".safetensors.index.json"))
@@ -109,8 +114,8 @@ def listed_weights(has: Has, read: Read) -> WeightFiles:
         return indexed(named, read(named)) if is_index else WeightFiles([named])
     if not has(SINGLE):
         return indexed(INDEX, read(INDEX)) if has(INDEX) else WeightFiles([])
-    # An index that lists the single file adds what only servers load, such as a prediction head.
-    # Any other is left over from an earlier save.
+    # An index that lists model.safetensors adds files that only servers load, such as MTP layers.
+    # Any other index beside model.safetensors is left over from an earlier save.
     with suppress(Refusal):
         shards = indexed(INDEX, read(INDEX)).files if has(INDEX) else []
         if SINGLE in shards and all(map(has, shards)):
@@ -119,7 +124,7 @@ def listed_weights(has: Has, read: Read) -> WeightFiles:
 
 
 def unindexed_weights(names: Collection[str]) -> list[str]:
-    """What a server would load from a folder in which `find_weights` finds nothing."""
+    """Return the files that a server would load when `find_weights` finds nothing."""
     if any(name in PICKLED for name in names):
         return []
     return _safetensors_at_top(names)

@@ -1,1 +1,1 @@
-"""What each engine expects of a checkpoint, and how it is served: tables only, and no torch."""
+"""What each engine expects of a checkpoint, and how to serve with it. Nothing here needs torch."""

@@ -1,4 +1,7 @@
-"""The shape of an engine's contract. Every entry names the source that it was read in."""
+"""The types that describe an engine's contract: which checkpoints it loads correctly.
+
+Every entry has a `source`, which cites the file of the engine in which we read that behaviour.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -13,29 +16,33 @@ from quant_pipeline.formats.scheme import WEIGHTS, Quantizer, Scheme
 
 COMPRESSED_TENSORS = "compressed-tensors"
 MODELOPT = "modelopt"
-# `quant_method: fp8`, which `check` reads and nothing here writes.
+# The layout with `quant_method: fp8`. `check` reads it, but the pipeline never exports it.
 PLAIN_FP8 = "fp8"
 BUILT_UNQUANTIZED = "builds this layer unquantized, whatever the config says"
 
-# Whether a list of patterns from a quantization config covers a module's name.
+# A function that says whether an exclusion list in a quantization config matches a module name.
 Matcher = Callable[[str, Sequence[str]], bool]
 
 
 @dataclass(frozen=True)
 class Serves:
-    """The engine reads a format. GPUs are compute capabilities; None sets no limit."""
+    """The engine supports a scheme.
+
+    GPU limits are compute capabilities, and None means no limit.
+    """
 
     source: str
     lowest_gpu: float | None = None
     highest_gpu: float | None = None
-    # Below this capability the weights are served, but activations are left unquantized.
+    # Below this compute capability the engine falls back to weight-only quantization.
     activations_from: float | None = None
-    # What the source left open, if anything. It follows the engine's name.
+    # Anything that the engine's source left uncertain, as a phrase to follow the engine's name.
     doubt: str = ""
-    # What a matrix's rows and columns must be multiples of on each rank, and an expert's.
+    # On each tensor-parallel rank, the rows and columns of a weight must be multiples of this
+    # number. Routed experts use `expert_multiple` instead.
     multiple: int = 1
     expert_multiple: int = 1
-    # The only group size that its kernel takes.
+    # The group size that the kernel requires, if it supports only one.
     group: int | None = None
     needs_bfloat16: bool = False
 
@@ -45,7 +52,7 @@ class Serves:
 
 @dataclass(frozen=True)
 class Rejects:
-    """The engine refuses something, or misreads it. `reason` follows the engine's name."""
+    """The engine refuses or misreads a feature. `reason` is a phrase to follow its name."""
 
     reason: str
     source: str
@@ -53,7 +60,7 @@ class Rejects:
 
 @dataclass(frozen=True)
 class MixLimit:
-    """Schemes that the engine reads in general, but not in these places."""
+    """A scheme that the engine supports in general, but not in some layers or combinations."""
 
     applies: Callable[[Mix], bool]
     reason: str
@@ -64,9 +71,9 @@ class MixLimit:
 
 @dataclass(frozen=True)
 class ConfigLimit:
-    """Quantization configs that the engine rejects or misreads, whatever their tensors."""
+    """A quantization config that the engine rejects or misreads, whatever the tensors hold."""
 
-    # Takes the config, with its layout as `quant_method`.
+    # This receives the quantization config, with `quant_method` set to the name of its layout.
     applies: Callable[[Config], bool]
     reason: str
     source: str
@@ -74,7 +81,7 @@ class ConfigLimit:
 
 @dataclass(frozen=True)
 class Exclusion:
-    """Linears that the engine's weight mapper can take only in the source dtype."""
+    """Linear layers that must not be quantized to any of `weights`, or the engine fails."""
 
     model: Models
     weights: tuple[Quantizer, ...]
@@ -82,15 +89,16 @@ class Exclusion:
     reason: str
     source: str
     inferred: bool = False
-    # The engine builds them unquantized even if the config doesn't exclude them.
+    # True if the engine builds these layers unquantized even when the config doesn't exclude them.
     always: bool = False
-    # Those of `weights` that it loads all the same. We don't write them, and `check` passes them.
+    # The members of `weights` that the engine does load. We never export these layers in them, but
+    # `check` accepts them in other tools' checkpoints.
     loads: tuple[Quantizer, ...] = ()
 
 
 @dataclass(frozen=True)
 class Placeholder:
-    """A float32 scalar that the loader ignores, but whose presence steers the weight mapper."""
+    """A float32 scalar whose value is ignored, but whose presence steers the weight mapper."""
 
     model: Models
     tensor: str
@@ -100,7 +108,7 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class Alias:
-    """Modules that the engine renames, without translating the config's names for them."""
+    """A renaming that the engine applies to modules, but not to the names in the config."""
 
     model: Models
     old: str
@@ -113,42 +121,44 @@ Supported = Mapping[Scheme | Quantizer, Serves | Rejects]
 
 @dataclass(frozen=True)
 class Contract:
+    """What one version of an engine can load, as read from its source."""
+
     name: str
-    # The version whose source was read.
+    # The version of the engine whose source we read.
     version: str
-    # The architectures whose classes were read whole, loaders included.
+    # The architectures whose model classes we read in full, including their weight loaders.
     studied: Models
-    # Layouts in order of preference, each with what is known of each scheme in it. A quantizer
-    # stands for those weights with any inputs. A scheme that is absent is unknown: it is never
-    # chosen, and `check` reports it as unchecked.
+    # The support for each scheme in each layout, with the preferred layout first. A Quantizer as a
+    # key covers those weights with any activation quantization. A scheme that is not listed is
+    # unknown: it is never exported, and `check` reports it as unchecked.
     schemes: Mapping[str, Supported]
-    # For each layout, whether two or more kinds of weights can share a checkpoint.
+    # For each layout, whether a given set of weight quantizers can share one checkpoint.
     mixes: Mapping[str, Callable[[Set[Quantizer]], bool]]
     mixes_source: str
     excludes: Mapping[str, Matcher]
     excludes_source: str
     rotation: Serves | Rejects
     cache: Serves | Rejects
-    # What is generated from the engine's class for a model.
+    # Looks up the layers that the engine's class builds for a model, in a generated table.
     model_class: Callable[[Config], ModelClass] = no_class
-    # In place of `cache`, for some models.
+    # KV cache support that overrides `cache` for particular models.
     model_caches: tuple[tuple[Models, Serves], ...] = ()
-    # Like `schemes`, for the layouts that are never written.
+    # The same as `schemes`, for the layouts that `check` reads but the pipeline never exports.
     foreign_schemes: Mapping[str, Supported] = field(default_factory=dict)
     config_limits: tuple[ConfigLimit, ...] = ()
-    # Whether it loads a stored head although the config ties the head to the embeddings.
+    # Whether the engine loads a stored lm_head even if the config ties it to the embeddings.
     unties_a_stored_head: bool = False
     # Whether projections that share an input are loaded as one matrix.
     fuses: bool = True
     asserts_one_input_scale: bool = False
     shards: bool = True
-    # By layout: "head" and "router", if they are built unquantized even when not excluded.
+    # For each layout, which of "head" and "router" are built unquantized even when not excluded.
     never_quantizes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # By layout and weights: the config's dtypes that it fails in.
+    # For each layout and weight quantizer, the config dtypes in which the forward pass fails.
     failing_dtypes: Mapping[tuple[str, Quantizer], tuple[str, ...]] = field(default_factory=dict)
-    # The weights with which a rotated linear may have a bias; None is all.
+    # The weight quantizers with which a rotated layer may have a bias. None allows all of them.
     rotates_with_bias: tuple[Quantizer, ...] | None = None
-    # The last parts of the names of linears whose inputs it fails to rotate.
+    # The name suffixes of the linear layers whose activations the engine fails to rotate.
     cannot_rotate: tuple[str, ...] = ()
     # Whether ModelOpt's `pre_quant_scale` is applied. On fused projections it never is.
     reads_pre_quant_scale: bool = False
@@ -157,20 +167,21 @@ class Contract:
     exclusions: tuple[Exclusion, ...] = ()
     placeholders: tuple[Placeholder, ...] = ()
     aliases: tuple[Alias, ...] = ()
-    # Contracts for the releases before a version, oldest first.
+    # Contracts for older versions, oldest first. Each applies to the versions below its key.
     before: Mapping[str, "Contract"] = field(default_factory=dict)
 
     def support(self, layout: str, scheme: Scheme) -> Serves | Rejects | None:
+        """Look up a scheme in a layout, by exact match and then by its weights. None is unknown."""
         table = self.schemes.get(layout) or self.foreign_schemes.get(layout, {})
         exact = (table[key] for key in table if isinstance(key, Scheme) and key.is_like(scheme))
         return next(exact, table.get(scheme.weights.kind))
 
 
 def only_methods(methods: str, source: str) -> ConfigLimit:
-    """`methods` are the values of `quant_method` that the engine has a loader for."""
+    """Reject any `quant_method` that is not in the whitespace-separated list `methods`."""
     return ConfigLimit(
         lambda config: config["quant_method"] not in methods.split(),
-        "has no loader of its own for this quant_method",
+        "has no built-in loader for this quant_method",
         source,
     )
 
@@ -182,7 +193,7 @@ def only_dynamic_blocks(source: str) -> ConfigLimit:
             and bool(config.get("weight_block_size"))
             and config.get("activation_scheme") == "static"
         ),
-        "takes FP8 blocks only with dynamic input scales",
+        "supports block FP8 only with dynamic input scales",
         source,
     )
 
@@ -197,14 +208,14 @@ def has_zero_points(scheme: Scheme | None) -> bool:
 
 def no_zero_points_in_w4a8(source: str) -> MixLimit:
     return MixLimit(
-        lambda mix: any(has_zero_points(one) and one.inputs for one in mix.schemes),
-        "takes int4 weights with FP8 inputs only without zero points",
+        lambda mix: any(has_zero_points(s) and s.inputs for s in mix.schemes),
+        "does not support zero points in int4 weights with FP8 activations",
         source,
     )
 
 
 def no_group_act_order(source: str) -> ConfigLimit:
-    """compressed-tensors' own parser raises on these values, in each engine that uses it."""
+    """Reject act order with `g_idx`, on which compressed-tensors' config parser raises."""
 
     def applies(config: Config) -> bool:
         groups = config.get("config_groups")
@@ -216,10 +227,11 @@ def no_group_act_order(source: str) -> ConfigLimit:
         removed = any(str(order).lower() in ("group", "dynamic", "true") for order in orders)
         return config["quant_method"] == COMPRESSED_TENSORS and removed
 
-    return ConfigLimit(applies, "no longer reads groups that follow an activation order", source)
+    return ConfigLimit(applies, "no longer supports act order with reordered groups", source)
 
 
 def heads_other_than(*weights: Quantizer) -> Callable[[Mix], bool]:
+    """Return a predicate for mixes whose lm_head is quantized to anything but these weights."""
     return lambda mix: mix.head is not None and mix.head.weights.kind not in weights
 
 
@@ -228,12 +240,14 @@ def built_unquantized(glob: str, source: str, model: Models = any_model) -> Excl
 
 
 def scheme_in(layout: str, format: Scheme) -> Scheme:
-    """What a format is in a layout."""
+    """Return the scheme that a format is stored as in a layout, which may differ in ModelOpt's."""
     in_modelopt = isinstance(format, Format) and layout == MODELOPT and format.in_modelopt
     return in_modelopt or format
 
 
 def with_other_inputs(layout: str, formats: Iterable[str]) -> Format | None:
-    """One of these formats whose inputs the layout rounds otherwise than it says, if any."""
+    """Return the first of `formats` whose activation quantization this layout changes."""
     known = (FORMATS[name] for name in sorted({*formats} - {SOURCE}))
-    return next((one for one in known if scheme_in(layout, one).inputs != one.inputs), None)
+    return next(
+        (format for format in known if scheme_in(layout, format).inputs != format.inputs), None
+    )

@@ -1,4 +1,4 @@
-"""An engine as users name it, and the table of engines."""
+"""The table of supported engines, and the parsing of their names and versions."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from quant_pipeline.engines.server import Server
 from quant_pipeline.errors import Refusal
 from quant_pipeline.schema.request import Options
 
-# A new engine is a file with a CONTRACT and a SERVER, and its name here.
+# To add an engine, write a module that defines CONTRACT and SERVER, and list it here.
 _ENGINES = (transformers, trtllm, vllm, sglang)
 CONTRACTS: dict[str, Contract] = {engine.CONTRACT.name: engine.CONTRACT for engine in _ENGINES}
 SERVERS: dict[str, Server] = {engine.CONTRACT.name: engine.SERVER for engine in _ENGINES}
@@ -20,7 +20,7 @@ _ALIASES = {"tensorrtllm": "trtllm", "tensorrt": "trtllm", "hf": "transformers"}
 @dataclass(frozen=True)
 class Engine:
     name: str
-    # None stands for the version whose source was read.
+    # None means the version that the engine's contract was read from.
     version: str | None = None
 
     def __str__(self) -> str:
@@ -36,18 +36,18 @@ class Engine:
 
     @property
     def was_read(self) -> bool:
-        """Whether its contract is of this very release. A build's suffix (+cu130) is no other."""
+        """Whether the contract was read from this very version, ignoring a suffix like +cu130."""
         named = self.version or self.contract.version
         return Version(Version(named).public) == Version(self.contract.version)
 
 
 def ignores_rotation(engine: Engine | str, options: Options) -> bool:
-    """Whether the checkpoint is rotated, and the engine doesn't apply that when users load it."""
+    """Return whether the options ask for a rotation that the stock engine would not apply."""
     return bool(options.rotate) and not SERVERS[parse_engine(engine).name].applies_rotations
 
 
 def parse_engine(text: str | Engine) -> Engine:
-    """`vllm`, `TensorRT-LLM` or `trtllm@1.3.0rc15`."""
+    """Parse a name with an optional version, such as `TensorRT-LLM` or `trtllm@1.3.0rc15`."""
     if isinstance(text, Engine):
         return text
     typed, _, version = text.partition("@")

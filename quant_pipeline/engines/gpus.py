@@ -20,7 +20,7 @@ _CAPABILITY = {name: capability for capability, names in GPUS.items() for name i
 
 
 def parse_gpu(text: str) -> float:
-    """The compute capability of `h100`, `NVIDIA H100 80GB HBM3`, `9.0` or `sm_90`."""
+    """Return the compute capability of `h100`, `NVIDIA H100 80GB HBM3`, `9.0` or `sm_90`."""
     typed = text.strip().lower()
     if match := re.fullmatch(r"(?:sm_?)?(1\d|[5-9])\.?(\d)[af]?", typed):
         return float(f"{match[1]}.{match[2]}")

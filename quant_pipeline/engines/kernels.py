@@ -1,4 +1,4 @@
-"""Whether a GPU would run a format with the kernels that make it fast."""
+"""Warn when the target GPU has no fast kernels for a format."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,12 +10,12 @@ from quant_pipeline.formats.scheme import NVFP4, Quantizer
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
-# The compute capabilities whose tensor cores first multiply FP8, and FP4 or MX blocks.
+# FP8 tensor cores first appear in Ada, and FP4 and MX tensor cores in Blackwell.
 ADA, BLACKWELL = 8.9, 10.0
 
 
 def slow_kernels(format: Format, layouts: Mapping[str, str], gpu: str) -> Iterator[Finding]:
-    """`layouts` are by engine."""
+    """Warn if `gpu` would run `format` without a speedup. `layouts` maps engines to layouts."""
     capability = parse_gpu(gpu)
     engines = [
         engine
@@ -23,16 +23,16 @@ def slow_kernels(format: Format, layouts: Mapping[str, str], gpu: str) -> Iterat
         if is_weight_only(engine, layout, scheme_in(layout, format), gpu)
     ]
     if format.inputs and capability < _first_tensor_cores(format.inputs):
-        cause = "has no tensor cores for its inputs, so it saves memory but not arithmetic"
+        cause = "has no tensor cores for its activations, so it saves memory but not compute"
     elif engines:
-        cause = f"leaves its inputs in 16 bits under {engines[0]}, so it saves only memory"
+        cause = f"runs it with 16-bit activations in {engines[0]}, so it saves only memory"
     elif format.weights is NVFP4 and not format.inputs and capability >= BLACKWELL:
-        cause = "uses its FP4 tensor cores only with FP4 inputs, so it may be slower than bfloat16"
+        cause = "uses FP4 tensor cores only with FP4 activations, so it may be slower than bfloat16"
     else:
         return
     yield rules.FAST_KERNELS.warning(
         format.name,
-        f"It would run without fast kernels: --gpu {gpu} {cause}.",
+        f"This format would run without fast kernels: --gpu {gpu} {cause}.",
         f"For speed on this GPU, start from {_fast_formats(capability)}.",
     )
 
@@ -44,4 +44,6 @@ def _first_tensor_cores(inputs: Quantizer) -> float:
 def _fast_formats(capability: float) -> str:
     if capability >= BLACKWELL:
         return "nvfp4 or fp8_dynamic"
-    return "fp8_dynamic" if capability >= ADA else "int4_awq, which is made for 16-bit inputs"
+    return (
+        "fp8_dynamic" if capability >= ADA else "int4_awq, which is designed for 16-bit activations"
+    )

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 
 def exact_or_regex(name: str, patterns: Sequence[str]) -> bool:
-    """Equal, or a `re:` pattern anchored at the start only. A glob matches nothing."""
+    """Match an exact name, or a `re:` pattern anchored at the start. Globs are not supported."""
     return name in patterns or any(
         re.match(pattern[3:], name) for pattern in _regexes(tuple(patterns))
     )
@@ -21,7 +21,7 @@ def glob(name: str, patterns: Sequence[str]) -> bool:
 
 
 def glob_regex_or_parent(name: str, patterns: Sequence[str]) -> bool:
-    """A glob or a whole `re:` match, of the name or of any module that contains it."""
+    """Match a glob or a full `re:` pattern against the name or any of its parent modules."""
     parts = name.split(".")
     candidates = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
     return any(
@@ -32,12 +32,12 @@ def glob_regex_or_parent(name: str, patterns: Sequence[str]) -> bool:
 
 
 def substring_or_glob(name: str, patterns: Sequence[str]) -> bool:
-    """`mlp.gate` covers `mlp.gate_up_proj` too."""
+    """Match a substring or a glob, so that `mlp.gate` also excludes `mlp.gate_up_proj`."""
     return any(pattern in name for pattern in patterns) or glob(name, patterns)
 
 
 def wildcard_on_any_part(name: str, patterns: Sequence[str]) -> bool:
-    """A wildcard match of the whole name, or of one of its dotted parts."""
+    """Match a glob against the whole name, or against any one of its dotted parts."""
     return any(glob(candidate, patterns) for candidate in (name, *name.split(".")))
 
 
@@ -46,14 +46,17 @@ def exact(name: str, patterns: Sequence[str]) -> bool:
 
 
 def run_of_parts(name: str, patterns: Sequence[str]) -> bool:
-    """`mlp.gate` covers `layers.0.mlp.gate` and all within it, but not `mlp.gate_proj`."""
+    """Match any sequence of consecutive dotted parts of the name.
+
+    `mlp.gate` matches `layers.0.mlp.gate` and its submodules, but not `mlp.gate_proj`.
+    """
     parts = name.split(".")
     runs = {".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end)}
     return not runs.isdisjoint(patterns)
 
 
 def regex_prefix_or_suffix(name: str, patterns: Sequence[str]) -> bool:
-    """A regular expression that matches up to the end of a part, or else the name's ending."""
+    """Match a regular expression from the start of the name up to a dot, or a literal suffix."""
     return name.endswith(tuple(patterns)) or bool(_any_prefix(tuple(patterns)).match(name))
 
 
@@ -61,13 +64,13 @@ def regex_prefix_or_suffix(name: str, patterns: Sequence[str]) -> bool:
 def _any_prefix(patterns: tuple[str, ...]) -> re.Pattern[str]:
     valid = ["(?!)"]
     for pattern in patterns:
-        with suppress(re.error):  # A glob that was meant for another engine.
+        with suppress(re.error):  # Skip a glob that was meant for another engine.
             valid.append(re.compile(f"(?:{pattern})").pattern)
     return re.compile(rf"(?:{'|'.join(valid)})(?:(?<=\.)|(?=\.|$))")
 
 
-# A large mixture of experts has tens of thousands of names, and its list hundreds of exact
-# entries. Sorting the patterns out once keeps the matching of all against all quick.
+# A large mixture of experts has tens of thousands of modules, and hundreds of exact names in its
+# exclusion list. Caching which entries are patterns avoids scanning the list for each module.
 @lru_cache(maxsize=16)
 def _regexes(patterns: tuple[str, ...]) -> list[str]:
     return [pattern for pattern in patterns if pattern.startswith("re:")]

@@ -1,4 +1,7 @@
-"""Where a checkpoint holds which schemes. Engines have other code for each of these places."""
+"""Which schemes a checkpoint uses in its dense layers, its experts and its output head.
+
+Engines load each of the three with different code, so their support differs.
+"""
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, replace
@@ -9,12 +12,12 @@ from quant_pipeline.formats.scheme import Quantizer, Scheme
 
 @dataclass(frozen=True)
 class Mix:
-    # The decoder's linears, apart from its routed experts.
+    # The schemes of the decoder's linear layers, other than the routed experts.
     dense: Set[Scheme] = frozenset()
-    # None stands for experts that stay unquantized.
+    # The schemes of the routed experts. None means that some experts are unquantized.
     experts: Set[Scheme | None] = frozenset()
     head: Scheme | None = None
-    # Which of "dense" and "experts" have layers that a budget may widen.
+    # Which of "dense" and "experts" have layers that the search may move to higher precision.
     searched: Set[str] = frozenset()
 
     @property
@@ -26,7 +29,7 @@ class Mix:
         return Mix({*map(change, self.dense)}, experts, self.head and change(self.head))
 
     def widened(self, format: Format) -> "Mix":
-        """With a format that the search may give to any layer that isn't pinned."""
+        """Return the mix with `format` added wherever the mixed-precision search may assign it."""
         dense = self.dense | {format} if "dense" in self.searched else self.dense
         experts = self.experts | {format} if "experts" in self.searched else self.experts
         return replace(self, dense=dense, experts=experts)

@@ -1,6 +1,6 @@
-"""What vLLM's class for each architecture builds in a decoder layer.
+"""Which linear layers vLLM's class for each architecture builds in a decoder layer.
 
-`make vllm-table` writes vllm_classes.json from the classes themselves.
+`make vllm-table` generates vllm_classes.json from vLLM's own classes.
 """
 
 import json
@@ -21,28 +21,32 @@ NOT_REGISTERED = "it registers no such class"
 
 @dataclass(frozen=True)
 class ModelClass:
-    """Linears are named by their path within a layer, with `*` for a number."""
+    """The linear layers that an engine's model class builds.
 
-    # Those that get the quantization config, those that never do, and those for which it depends
-    # on the model's config or could not be followed. A layer's routed experts count as one.
+    Each is named by its path within a decoder layer, with `*` in place of an index.
+    """
+
+    # The layers that always receive the quantization config, those that never do, and those for
+    # which that depends on the model's config or is unknown. All the routed experts of a decoder
+    # layer count as one entry.
     quantizable: Sequence[str] = ()
     unquantized: Sequence[str] = ()
     undecided: Sequence[str] = ()
-    # The last part of a linear's name, and those of the checkpoint's linears that go into it.
+    # Maps the last part of a fused layer's name to the checkpoint's layers that it is made of.
     fused: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    # Regular expressions for tensors' names, in order. None drops the tensor.
+    # Regular-expression substitutions on tensor names, applied in order. None drops the tensor.
     renames: Sequence[tuple[str, str | None]] = ()
-    # Whether its output head never gets the quantization config.
+    # Whether the output head is always built unquantized.
     plain_head: bool = False
-    # The same for its embeddings, `embed_tokens`.
+    # Whether `embed_tokens` is always built unquantized.
     plain_embeddings: bool = False
-    # Whether its decoder is the class that `text_config` asks for.
+    # Whether the class is a wrapper that builds its decoder from `text_config`.
     wraps_text_model: bool = False
-    # Why nothing is known of it, if so.
+    # If the class could not be analysed, the reason.
     unread: str = ""
 
     def place(self, linear: str) -> str | None:
-        """Where a linear of the checkpoint's decoder is loaded, if that is known."""
+        """Return the engine's layer that loads this linear layer of the checkpoint, if known."""
         name = f"{linear}.weight"
         for old, new in self.renames:
             if new is not None:
@@ -52,19 +56,20 @@ class ModelClass:
         path = re.sub(r"\.\d+(?=\.)", ".*", name).partition(".*.")[2].removesuffix(".weight")
         path = re.sub(r"\bexperts\..*", "experts", path)
         parent, dot, leaf = path.rpartition(".")
-        wholes = (parent + dot + whole for whole, parts in self.fused.items() if leaf in parts)
+        fused_paths = (parent + dot + fused for fused, parts in self.fused.items() if leaf in parts)
         built = (*self.quantizable, *self.unquantized, *self.undecided)
-        return next((each for each in (path, *wholes) if each in built), None)
+        return next((option for option in (path, *fused_paths) if option in built), None)
 
     def leaves_unquantized(self, linear: str) -> bool:
         return bool(self.unquantized) and self.place(linear) in self.unquantized
 
 
 def no_class(config: Config) -> ModelClass:
-    return ModelClass(unread="its class was not read")
+    return ModelClass(unread="the source of its model class was not read")
 
 
 def vllm_class(config: Config) -> ModelClass:
+    """Look up vLLM's class for a model, following a multimodal wrapper to its decoder."""
     found = _classes().get(architecture(config), ModelClass(unread=NOT_REGISTERED))
     if not config.get("architectures"):
         found = _classes().get(family(architecture(config)), found)
@@ -78,7 +83,7 @@ def vllm_class(config: Config) -> ModelClass:
 
 @cache
 def _classes() -> dict[str, ModelClass]:
-    """By class name, and by family for a config that names no class."""
+    """Load the table, keyed by class name and, for configs that name no class, by family."""
     rows: list[dict[str, Any]] = json.loads(TABLE.read_text())["classes"]
     named: dict[str, ModelClass] = {}
     for row in rows:

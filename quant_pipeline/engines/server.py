@@ -1,4 +1,4 @@
-"""What the load test needs to know of an engine's server."""
+"""How the load test starts and queries an engine's server."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,20 +7,22 @@ from typing import Any
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.schema.request import Options
 
-# Posts JSON to a path of the running server, and returns the reply.
+# A function that posts JSON to a path on the running server, and returns the reply.
 Post = Callable[[str, dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One start of an engine for testing."""
+    """The settings with which the load test starts an engine."""
 
     checkpoint: str
     options: Options
     device: str
-    # Tokens in the longest request. A model's full context can need more cache than a GPU has.
+    # The number of tokens in the longest request. The KV cache for a model's full context length
+    # might not fit on the GPU.
     context: int
-    # Without a model's towers, whose processors a twin lacks and an emulation can't run.
+    # Skip the vision and audio encoders. A twin lacks their processors, and the CPU emulation can't
+    # run them.
     text_only: bool = False
     config: Config = field(default_factory=dict)
 
@@ -38,9 +40,11 @@ class Server:
     )
     applies_rotations: bool = False
     rounds_by_reciprocal: bool = False
-    # Whether the rehearsal's twin is served too. Others' kernels may not take its small shapes.
+    # Whether the rehearsal also serves its twin on this engine. Some engines' kernels may not
+    # support the twin's small shapes.
     serves_twins: bool = False
-    # Two ways to the log probability of each prompt token after the first: ask the server, or run
-    # a command that prints them. With neither, the engine is judged by its greedy choices.
+    # These are two ways to get the log probability of each prompt token after the first: query the
+    # server, or run a command that prints them. An engine that has neither is judged by the tokens
+    # that it generates greedily.
     score_prompt: Callable[[Post, str, list[int]], list[float]] | None = None
     probe: Callable[[Launch, list[list[int]]], list[str]] | None = None

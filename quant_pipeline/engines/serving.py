@@ -1,4 +1,4 @@
-"""What the contracts imply for a request: layouts, mixes, exclusions and refusals."""
+"""Apply the engines' contracts to a request: choose layouts and exclusions, or refuse it."""
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
@@ -21,7 +21,7 @@ from quant_pipeline.schema.request import Request
 
 
 def anywhere(formats: Iterable[str], config: Config) -> Mix:
-    """These formats, in every part of the model's decoder."""
+    """Return the mix in which each of `formats` may appear in any part of the decoder."""
     schemes = {FORMATS[name] for name in {*formats} - {SOURCE}}
     if not has_experts(config):
         return Mix(schemes, searched={"dense"})
@@ -29,23 +29,23 @@ def anywhere(formats: Iterable[str], config: Config) -> Mix:
 
 
 def layout_for(engine: Engine | str, mix: Mix, config: Config, gpu: str | None = None) -> str:
-    """The layout in which the engine gets a checkpoint that holds these formats."""
+    """Choose the layout in which to export this mix for the engine, or raise a Conflict."""
     engine = parse_engine(engine)
     obstacles = _obstacles(engine, mix, config, gpu)
     if served := [layout for layout, reason in obstacles.items() if reason is None]:
         return min(served, key=lambda layout: _is_doubted(engine, layout, mix))
-    # A layout that only lacks the GPU comes nearer than one that the engine never reads.
+    # Prefer the reason that a different GPU would fix, because that is the most useful to the user.
     reason = max(obstacles.values(), key=lambda reason: "compute capability" in str(reason))
     raise Conflict(f"{engine} {reason}.", "")
 
 
 def layouts_for(request: Request, mix: Mix, config: Config) -> dict[str, str]:
-    """Each engine's layout. The recipe's stage records this, and every later one follows it."""
+    """Choose each engine's layout. The first stage records these, and later stages reuse them."""
     return {engine: layout_for(engine, mix, config, request.gpu) for engine in request.engine}
 
 
 def _obstacles(engine: Engine, mix: Mix, config: Config, gpu: str | None) -> dict[str, str | None]:
-    """For each layout, why the engine cannot serve the mix in it, or None if it can."""
+    """Return, for each layout, why the engine cannot serve the mix in it, or None if it can."""
     obstacles = {}
     for layout in engine.contract.schemes:
         stored = mix.mapped(partial(scheme_in, layout))
@@ -62,7 +62,7 @@ def broken_limits(engine: Engine, layout: str, mix: Mix, config: Config) -> list
 
 
 def supports(layouts: Mapping[str, str], format: Scheme) -> list[Serves]:
-    """What each engine demands of a format, in its own layout."""
+    """Return each engine's requirements for `format`. `layouts` maps engines to layouts."""
     found = (
         parse_engine(engine).contract.support(layout, scheme_in(layout, format))
         for engine, layout in layouts.items()
@@ -71,13 +71,13 @@ def supports(layouts: Mapping[str, str], format: Scheme) -> list[Serves]:
 
 
 def _is_doubted(engine: Engine, layout: str, mix: Mix) -> bool:
-    return any(one.doubt for s in mix.schemes for one in supports({str(engine): layout}, s))
+    return any(entry.doubt for s in mix.schemes for entry in supports({str(engine): layout}, s))
 
 
 def scheme_obstacle(
     engine: Engine, layout: str, schemes: Collection[Scheme], gpu: str | None = None
 ) -> str | None:
-    """Why the engine cannot serve these schemes in this layout, whatever the model."""
+    """Return why the engine cannot serve these schemes in this layout for any model, or None."""
     contract = engine.contract
     for scheme in sorted(schemes, key=lambda scheme: scheme.weights.name):
         name, support = _name(scheme), contract.support(layout, scheme)
@@ -95,12 +95,13 @@ def scheme_obstacle(
 
 
 def _name(scheme: Scheme) -> str:
-    """As users know it: by our format that it is, or else by its weights."""
-    ours = (one for one in FORMATS.values() if scheme.is_like(one) or scheme == one.in_modelopt)
-    return next((format.name for format in ours), scheme.weights.name)
+    """Return the name of the format that has this scheme, or else the name of its weights."""
+    matches = (f for f in FORMATS.values() if scheme.is_like(f) or scheme == f.in_modelopt)
+    return next((format.name for format in matches), scheme.weights.name)
 
 
 def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
+    """Describe the GPUs that `support` needs, or return None if `gpu` is one of them."""
     if gpu is None:
         return None
     capability, lowest, highest = parse_gpu(gpu), support.lowest_gpu, support.highest_gpu
@@ -113,16 +114,19 @@ def _gpu_needed(support: Serves, gpu: str | None) -> str | None:
 
 
 def is_weight_only(engine: Engine | str, layout: str, scheme: Scheme, gpu: str) -> bool:
-    """Whether, on this GPU, the engine leaves the scheme's inputs unquantized."""
+    """Return whether the engine skips the scheme's activation quantization on this GPU."""
     support = parse_engine(engine).contract.support(layout, scheme)
-    first = isinstance(support, Serves) and support.activations_from
-    return scheme.inputs is not None and parse_gpu(gpu) < (first or 0)
+    needed_capability = isinstance(support, Serves) and support.activations_from
+    return scheme.inputs is not None and parse_gpu(gpu) < (needed_capability or 0)
 
 
 def wider_candidate(
     engines: Iterable[Engine | str], format: str, mix: Mix, config: Config, gpu: str | None = None
 ) -> str:
-    """The format's wider candidate if every engine serves it in this mix, else SOURCE."""
+    """Return the higher-precision format that the search may mix with `format`.
+
+    It is SOURCE (unquantized) unless every engine can serve the two together.
+    """
     wider = FORMATS[format].wider
     served = wider != SOURCE and all(
         None in _obstacles(parse_engine(engine), mix.widened(FORMATS[wider]), config, gpu).values()
@@ -132,7 +136,7 @@ def wider_candidate(
 
 
 def required_exclusions(engine: Engine | str, format: str, config: Config) -> dict[str, str]:
-    """Globs of the linears that must stay in the source dtype, each with the reason."""
+    """Return globs of the layers that the engine needs unquantized, each with its reason."""
     engine = parse_engine(engine)
     return {
         exclusion.glob: f"{engine} {exclusion.reason}"
@@ -142,7 +146,10 @@ def required_exclusions(engine: Engine | str, format: str, config: Config) -> di
 
 
 def required_placeholders(engine: Engine | str, config: Config) -> dict[str, str]:
-    """Tensors that every quantized linear must have, as a float32 1 if its format has none."""
+    """Return the tensors that the engine needs on every quantized layer, each with its reason.
+
+    Where the format has no such tensor, the export writes a float32 1.
+    """
     engine = parse_engine(engine)
     return {
         placeholder.tensor: f"{engine} {placeholder.reason}"
@@ -152,7 +159,7 @@ def required_placeholders(engine: Engine | str, config: Config) -> dict[str, str
 
 
 def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[str]:
-    """Other names that an exclusion, or a mix's entry, must also list for the engine to see it."""
+    """Return the engine's own names for a layer, which the quantization config must also list."""
     return [
         linear.replace(alias.old, alias.new, 1)
         for alias in parse_engine(engine).contract.aliases
@@ -163,11 +170,11 @@ def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[st
 def refuse_unservable(
     request: Request, config: Config, servers: Mapping[str, str] | None = None
 ) -> None:
-    """The refusals of `served_layouts` that need no more than the config, with advice."""
+    """Refuse, with advice, a request that the model's config alone shows to be unservable."""
     servers = servers or {}
 
-    def attempt(one: Request) -> None:
-        served_layouts(one, anywhere([one.format], config), config, servers)
+    def attempt(changed: Request) -> None:
+        served_layouts(changed, anywhere([changed.format], config), config, servers)
 
     advised(request, attempt, servers.values())
 
@@ -175,9 +182,9 @@ def refuse_unservable(
 def served_layouts(
     request: Request, mix: Mix, config: Config, servers: Mapping[str, str]
 ) -> dict[str, str]:
-    """Each engine's layout. Refuses a mix, GPU, rotation or cache that one cannot serve.
+    """Return each engine's layout, or refuse a mix, GPU, rotation or KV cache that it can't serve.
 
-    `servers` has the GPU of each engine that the load test would start here.
+    `servers` maps each engine that the load test would start on this machine to its GPU.
     """
     if request.gpu:
         parse_gpu(request.gpu)
@@ -187,7 +194,11 @@ def served_layouts(
         if request.rotate and (reason := rotation_obstacle(engine, layout, request.tp)):
             raise Conflict(f"{engine} {reason}.", "")
         if request.require_ran and ignores_rotation(engine, request):
-            raise Conflict(f"{engine} has to run, and ignores a rotation when users load it.", "")
+            raise Conflict(
+                f"{engine} is required to run, but ignores a rotation when users load the "
+                "checkpoint.",
+                "",
+            )
         if reason := _cache_obstacle(engine, request, request.gpu):
             raise Conflict(f"{engine} {reason}.", "")
         if gpu := servers.get(engine.name):
@@ -196,7 +207,8 @@ def served_layouts(
             if reason := reason or _cache_obstacle(engine, request, gpu):
                 raise Conflict(
                     f"{engine} {reason}, so its load test on this machine would fail.",
-                    f"A machine on which {engine.name} is not configured gives `contract`.",
+                    f"On a machine where {engine.name} is not configured, its verdict is "
+                    "`contract` instead.",
                 )
     return layouts
 
@@ -219,4 +231,4 @@ def _cache_obstacle(engine: Engine, request: Request, gpu: str | None) -> str | 
     if isinstance(support, Rejects):
         return support.reason
     needed = _gpu_needed(support, gpu)
-    return f"keeps an fp8 cache on {needed}" if needed else None
+    return f"supports an FP8 KV cache on {needed}" if needed else None

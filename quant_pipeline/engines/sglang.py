@@ -1,4 +1,4 @@
-"""SGLang: what it reads, and how it is served. Flags and fields are those of 1.0.1."""
+"""SGLang's contract and server command, as of version 1.0.1."""
 
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
@@ -47,7 +47,8 @@ _METHODS = """
     gptq gptq_marlin moe_wna16 auto-round auto-round-int8 w8a8_int8 blockwise_int8 bitsandbytes gguf
     quark quark_mxfp4 quark_int4fp8_moe modelslim humming inkling2 minimax_m3_nvfp4
 """
-# Their loaders rename `weight_packed` to the `weight` that the mxfp4 experts' kernel registers.
+# Only these models' loaders rename `weight_packed` to `weight`, the parameter that the kernel for
+# mxfp4 experts registers.
 _LOADS_MXFP4_EXPERTS = one_of(
     *("qwen3_5_moe", "kimi_k3", "minimax_m3_sparse", "granitemoe", "glm_moe_dsa"),
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4"),
@@ -55,11 +56,11 @@ _LOADS_MXFP4_EXPERTS = one_of(
 _PLAIN_ROUTERS = one_of(
     "qwen2_moe", "qwen3_5_moe", "mixtral", "minimax_m2", "deepseek_v3", "deepseek_v32"
 )
-# Their loaders never rename k_scale and v_scale to the attention's parameters.
+# These models' loaders never map k_scale and v_scale to the attention module's parameters.
 _SKIPS_CACHE_SCALES = one_of("qwen2", "qwen2_moe", "qwen3_moe", "mixtral", "glm4_moe")
 _W4A8 = Scheme("", INT4_AWQ, FP8_TOKENS)
 _NEVER = float("inf")
-_NO_METHOD = Rejects("has no method for this algorithm of ModelOpt's layout", CONFIG)
+_NO_METHOD = Rejects("does not implement this quant_algo of ModelOpt's layout", CONFIG)
 
 CONTRACT = Contract(
     name="sglang",
@@ -77,10 +78,13 @@ CONTRACT = Contract(
                 "SGLang 1.0.1, srt/layers/moe/cutlass_w4a8_moe.py",
                 lowest_gpu=9.0,
                 highest_gpu=9.0,
-                doubt="scales w4a8 experts' inputs by tensor, where the config says by token",
+                doubt=(
+                    "quantizes the activations of w4a8 experts per tensor, although the config "
+                    "says per token"
+                ),
                 group=128,
             ),
-            INT4_BYTES: Rejects("takes int4 only packed", LAYERS),
+            INT4_BYTES: Rejects("loads only packed int4 weights", LAYERS),
             MXFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=_NEVER),
             Scheme("", MXFP8, DYNAMIC_MXFP8): Rejects(
                 "runs this layout's mxfp8 on no NVIDIA GPU",
@@ -130,7 +134,7 @@ CONTRACT = Contract(
     model_caches=(
         (
             _SKIPS_CACHE_SCALES,
-            Serves(MODELS, doubt="ignores this model's cache scales, and uses 1"),
+            Serves(MODELS, doubt="ignores this model's KV cache scales, and uses 1 instead"),
         ),
     ),
     mix_limits=(
@@ -145,7 +149,7 @@ CONTRACT = Contract(
         ),
         MixLimit(
             heads_other_than(FP8, FP8_ROWS, NVFP4),
-            "reads a quantized lm_head only in FP8 by tensor or row, or in NVFP4",
+            "reads a quantized lm_head only in per-tensor or per-channel FP8, or in NVFP4",
             LAYERS,
         ),
         MixLimit(
@@ -167,7 +171,7 @@ CONTRACT = Contract(
             any_model,
             WEIGHTS,
             "*.indexer.wk",
-            "may join a sparse attention's wk to its weights_proj in bfloat16",
+            "may fuse the sparse attention indexer's wk with its weights_proj in bfloat16",
             INDEXER,
             inferred=True,
             loads=(FP8_BLOCKS,),
@@ -179,14 +183,14 @@ CONTRACT = Contract(
 
 
 def serve(checkpoint: str, options: Options) -> list[str]:
-    words = ["python3", "-m", "sglang.launch_server", "--model-path", checkpoint]
+    command = ["python3", "-m", "sglang.launch_server", "--model-path", checkpoint]
     if options.tp > 1:
-        words += ["--tp-size", str(options.tp)]
+        command += ["--tp-size", str(options.tp)]
     if options.kv_cache:
-        words += ["--kv-cache-dtype", "fp8_e4m3"]
+        command += ["--kv-cache-dtype", "fp8_e4m3"]
     if options.trust_remote_code:
-        words += ["--trust-remote-code"]
-    return words
+        command += ["--trust-remote-code"]
+    return command
 
 
 def test_flags(launch: Launch) -> list[str]:

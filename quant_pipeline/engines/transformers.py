@@ -1,4 +1,4 @@
-"""transformers with compressed-tensors: the embedded engine, and `transformers serve`."""
+"""The contract of transformers with compressed-tensors, and its `transformers serve` command."""
 
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import any_model
@@ -35,7 +35,8 @@ EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
 MATCH = "compressed-tensors 0.21.0, utils/match.py"
 PLAIN = "transformers 5.23.0, integrations/finegrained_fp8.py"
 
-# ModelOpt's layout is here because its schemes are rejected one by one, with the reason.
+# `modelopt` is listed although transformers can't load it, so that each of its schemes is rejected
+# below with a more specific reason.
 _METHODS = """
     compressed-tensors modelopt fp8 fbgemm_fp8 mxfp8 mxfp4 nvfp4 fp_quant fouroversix awq gptq
     auto-round bitsandbytes bitsandbytes_4bit bitsandbytes_8bit aqlm quanto quark eetq higgs hqq
@@ -51,7 +52,7 @@ _NO_LOADER = Rejects(
 CONTRACT = Contract(
     name="transformers",
     version="5.23.0",
-    # It replaces the linears of any model in one way.
+    # transformers replaces linear layers in the same way for every architecture.
     studied=any_model,
     schemes={
         COMPRESSED_TENSORS: dict.fromkeys(_WEIGHTS, Serves(QUANTIZER)),
@@ -68,7 +69,7 @@ CONTRACT = Contract(
         only_methods(_METHODS, "transformers 5.23.0, quantizers/auto.py"),
         no_group_act_order("compressed-tensors 0.21.0, quantization/quant_args.py"),
     ),
-    # In `PreTrainedModel.tie_weights`.
+    # See `PreTrainedModel.tie_weights`.
     unties_a_stored_head=True,
     mixes={COMPRESSED_TENSORS: lambda weights: True},
     mixes_source=QUANTIZER,
@@ -77,15 +78,15 @@ CONTRACT = Contract(
         PLAIN_FP8: matching.regex_prefix_or_suffix,
     },
     excludes_source=f"{MATCH}; transformers 5.23.0, quantizers/quantizers_utils.py",
-    # A bare `from_pretrained` ignores `transform_config`. The load test applies it afterwards,
-    # and so gives no more than `contract`.
+    # A plain `from_pretrained` ignores `transform_config`. The load test applies the rotation
+    # itself after loading, so the verdict for a rotated checkpoint is at best `contract`.
     rotation=Serves("compressed-tensors 0.21.0, transform/apply.py"),
     cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
     fuses=False,
     shards=False,
-    # Routers are modules of their own, and not nn.Linear.
+    # Routers are custom modules rather than nn.Linear, so they are never quantized.
     never_quantizes={COMPRESSED_TENSORS: ("router",), PLAIN_FP8: ("router",)},
-    # These are decompressed to bfloat16, whatever the rest of the model is in.
+    # These weights are dequantized to bfloat16, whatever the dtype of the rest of the model.
     failing_dtypes={
         (COMPRESSED_TENSORS, weights): ("float16", "float32") for weights in (NVFP4, MXFP4, MXFP8)
     },
@@ -98,12 +99,13 @@ CONTRACT = Contract(
         ),
         MixLimit(
             experts_in(MXFP8),
-            "takes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
+            "mistakes the block scales of mxfp8 experts for fp8 scales, and fails to load them",
             EXPERTS,
         ),
         MixLimit(
             experts_in(FP8_BLOCKS),
-            "multiplies fp8 experts by their block scales without spreading them, and fails",
+            "multiplies fp8 experts by their block scales without expanding the scales to the "
+            "weight's shape, and fails",
             EXPERTS,
             layouts=(COMPRESSED_TENSORS,),
         ),
@@ -112,10 +114,13 @@ CONTRACT = Contract(
             "never reads the zero points of experts, and fails to load asymmetric ones",
             EXPERTS,
         ),
-        MixLimit(experts_in(INT4_BYTES), "decodes int4 experts only if they are packed", EXPERTS),
+        MixLimit(
+            experts_in(INT4_BYTES), "dequantizes int4 experts only if they are packed", EXPERTS
+        ),
         MixLimit(
             lambda mix: len(weights_of(mix.experts)) > 1,
-            "decodes the experts of every layer with one scheme, so it cannot mix their formats",
+            "dequantizes the experts of every layer with one scheme, so it cannot mix their "
+            "formats",
             EXPERTS,
         ),
         MixLimit(
@@ -133,11 +138,11 @@ def serve(checkpoint: str, options: Options) -> list[str]:
 
 
 def test_flags(launch: Launch) -> list[str]:
-    # The runner leaves only the leased GPUs visible, so "auto" means those.
+    # Only the leased GPUs are visible to the server, so "auto" can't take any others.
     return ["--device", "cpu" if launch.device == "cpu" else "auto"]
 
 
-# It takes text only, and returns no log probabilities.
+# This server accepts only text, not token ids, and returns no log probabilities.
 SERVER = Server(
     package="transformers",
     serve=serve,

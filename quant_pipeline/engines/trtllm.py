@@ -1,7 +1,7 @@
-"""TensorRT-LLM's PyTorch backend: what it reads, and how it is served.
+"""The contract and server command of TensorRT-LLM's PyTorch backend.
 
-The revisions are commits, as no release's source was at hand. The flags are spelled as both 1.2
-and 1.3 accept them.
+The entries cite commits, because the source of a numbered version was not available. The command's
+flags are spelled so that both 1.2 and 1.3 accept them.
 """
 
 import json
@@ -72,7 +72,7 @@ _AWQ_ROWS = Exclusion(
 _CURRENT = Contract(
     name="trtllm",
     version="1.4.0rc1",
-    # In _torch/models/, at various commits.
+    # These classes were read in _torch/models/, at various commits.
     studied=one_of(*ORDINARY),
     schemes={
         MODELOPT: {
@@ -81,12 +81,12 @@ _CURRENT = Contract(
             FP8_BLOCKS: Serves(
                 CONFIG,
                 lowest_gpu=9.0,
-                doubt="knows FP8_PB_WO in older revisions only in lower case",
+                doubt="accepts FP8_PB_WO only in lower case in older versions",
                 needs_bfloat16=True,
             ),
             NVFP4: Serves(SUPPORT, lowest_gpu=10.0),
             Scheme("", NVFP4): Serves(
-                MODEL, lowest_gpu=8.0, doubt="has weight-only NVFP4 in recent revisions only"
+                MODEL, lowest_gpu=8.0, doubt="has weight-only NVFP4 only in recent versions"
             ),
             NVFP4_AWQ: Serves(LINEAR, lowest_gpu=10.0),
             INT4_AWQ: Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
@@ -95,11 +95,13 @@ _CURRENT = Contract(
             MXFP8: Serves(
                 CONFIG,
                 lowest_gpu=10.0,
-                doubt="parses mxfp8, but older revisions have no kernel for it",
+                doubt="parses mxfp8, but older versions have no kernel for it",
             ),
         },
         COMPRESSED_TENSORS: {
-            FP8: Rejects("reads this layout's fp8 only with row or block scales", CT_CONFIG),
+            FP8: Rejects(
+                "reads this layout's fp8 only with per-channel or block scales", CT_CONFIG
+            ),
             FP8_ROWS: Serves(CT_CONFIG, lowest_gpu=9.0),
             FP8_BLOCKS: Serves(CT_CONFIG, lowest_gpu=9.0, needs_bfloat16=True),
             Scheme("", NVFP4): _NOT_PARSED,
@@ -122,7 +124,7 @@ _CURRENT = Contract(
                 config["quant_method"] == PLAIN_FP8
                 and config.get("weight_block_size") not in (None, [128, 128])
             ),
-            "takes only FP8 blocks of 128 by 128",
+            "supports only FP8 blocks of 128 by 128",
             HF_CONFIG,
         ),
     ),
@@ -134,14 +136,16 @@ _CURRENT = Contract(
     excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
     rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
     cache=Serves(
-        LINEAR, lowest_gpu=8.9, doubt="appears to use 1 in place of an FP8 cache's scales"
+        LINEAR, lowest_gpu=8.9, doubt="appears to use 1 in place of an FP8 KV cache's scales"
     ),
     int4_groups=(64, 128),
     asserts_one_input_scale=True,
     never_quantizes=dict.fromkeys((MODELOPT, COMPRESSED_TENSORS, PLAIN_FP8), ("router",)),
     reads_pre_quant_scale=True,
     mix_limits=(
-        MixLimit(experts_in(FP8_ROWS), "has no kernel for experts with row scales", EXPERTS),
+        MixLimit(
+            experts_in(FP8_ROWS), "has no kernel for experts with per-channel scales", EXPERTS
+        ),
         MixLimit(
             experts_in(FP8_BLOCKS),
             "looks for experts' block scales only as weight_scale_inv, and runs without them",
@@ -160,8 +164,8 @@ _CURRENT = Contract(
             model=is_qwen3_5,
         ),
         MixLimit(
-            lambda mix: any(one and one.is_like(Scheme("", INT4_AWQ)) for one in mix.experts),
-            "has no weight-only int4 kernel for experts, and takes them for W4A8",
+            lambda mix: any(s and s.is_like(Scheme("", INT4_AWQ)) for s in mix.experts),
+            "has no weight-only int4 kernel for experts, and mistakes them for W4A8",
             "TensorRT-LLM (nine undated revisions), _torch/modules/fused_moe/fused_moe_cutlass.py",
         ),
     ),
@@ -169,7 +173,8 @@ _CURRENT = Contract(
     aliases=(Alias(is_dense_qwen3_5, ".mlp.", ".mlp.mlp.", MODEL),),
 )
 
-# 1.3.0rc15, and the candidates after it up to the first that should hold pull request #15067.
+# The contract for 1.3.0rc15, and for later release candidates up to the first one that should
+# include pull request #15067.
 _RC15 = replace(
     _CURRENT,
     version="1.3.0rc15",
@@ -204,23 +209,26 @@ CONTRACT = replace(_CURRENT, before={"1.3.0rc22": _RC15})
 
 
 def needs_pre_quant_scale(linear: str, scheme: Scheme) -> bool:
-    """It demands AWQ's scales of every unfused int4 linear, and of all W4A8 experts."""
+    """Return whether TensorRT-LLM requires AWQ's `pre_quant_scale` on this linear layer.
+
+    It does on every unfused int4 layer, and on all W4A8 experts.
+    """
     is_w4a8_expert = scheme.inputs is not None and experts_name(linear) is not None
     return scheme.weights.is_integer and (is_w4a8_expert or fused_name(linear) is None)
 
 
-# The share of free GPU memory that the cache takes. The default leaves none for prompts' logits.
+# The fraction of free GPU memory for the KV cache. The default leaves no room for prompt logits.
 CACHE_SHARE = 0.5
 
 
 def serve(checkpoint: str, options: Options) -> list[str]:
-    """An FP8 cache needs no flag: the engine reads it from hf_quant_config.json."""
-    words = ["trtllm-serve", "serve", checkpoint, "--backend", "pytorch"]
+    """Build the serve command. An FP8 KV cache needs no flag: hf_quant_config.json declares it."""
+    command = ["trtllm-serve", "serve", checkpoint, "--backend", "pytorch"]
     if options.tp > 1:
-        words += ["--tp_size", str(options.tp)]
+        command += ["--tp_size", str(options.tp)]
     if options.trust_remote_code:
-        words += ["--trust_remote_code"]
-    return words
+        command += ["--trust_remote_code"]
+    return command
 
 
 def test_flags(launch: Launch) -> list[str]:
@@ -232,9 +240,9 @@ def test_flags(launch: Launch) -> list[str]:
 
 
 def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
-    """The server has no prompt log probabilities, so a script asks the engine's `LLM` class.
+    """Build a command that prints prompt log probabilities, which the server can't return.
 
-    The script travels on the command line, so a container needs no further mount.
+    The script is passed on the command line, so that a container needs no extra mount for it.
     """
     settings = {
         "model": launch.checkpoint,

@@ -1,7 +1,7 @@
 """Print the log probability of each prompt token. Runs in TensorRT-LLM's own environment.
 
 It reads the context logits, because `prompt_logprobs` omits the prompt's own token in some
-releases and reports the one before it in others (TensorRT-LLM#11235, #12447).
+versions and reports the one before it in others (TensorRT-LLM#11235, #12447).
 """
 
 import json
@@ -14,7 +14,7 @@ def main() -> None:
     from tensorrt_llm.llmapi import KvCacheConfig
 
     job = json.loads(sys.argv[1])
-    # A reused prefix would come back without its logits.
+    # With KV cache block reuse, a cached prefix would come back without its logits.
     cache = KvCacheConfig(free_gpu_memory_fraction=job["cache_share"], enable_block_reuse=False)
     sampling = SamplingParams(max_tokens=1, return_context_logits=True)
     scores = []

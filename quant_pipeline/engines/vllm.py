@@ -1,4 +1,4 @@
-"""vLLM: what it reads, and how it is served. Flags and fields are those of 0.35.0."""
+"""vLLM's contract and server command, as of version 0.35.0."""
 
 import json
 
@@ -54,8 +54,10 @@ _METHODS = """
     humming experts_int8 inkling2
 """
 _ALGORITHMS = "FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO NVFP4 W4A16_NVFP4 MXFP8 INT8_PB_WO"
-_NEEDS_NVFP4_INPUTS = Rejects("takes nvfp4 weights only with nvfp4 or unquantized inputs", CT)
-_UNLISTED = Rejects("does not list this algorithm among those of ModelOpt's layout", MO)
+_NEEDS_NVFP4_INPUTS = Rejects(
+    "supports nvfp4 weights only with nvfp4 or unquantized activations", CT
+)
+_UNLISTED = Rejects("does not implement this quant_algo of ModelOpt's layout", MO)
 _UNLISTED_WEIGHTS = (INT4_AWQ, MXFP4, NVFP4_AWQ)
 _MODELOPT_WEIGHTS = {
     FP8: Serves(MO, lowest_gpu=8.0, activations_from=8.9),
@@ -88,7 +90,7 @@ CONTRACT = Contract(
                 group=128,
                 needs_bfloat16=True,
             ),
-            INT4_BYTES: Rejects("takes int4 only packed, as weight_packed", CT),
+            INT4_BYTES: Rejects("loads only packed int4 weights, stored as weight_packed", CT),
             MXFP4: Serves(CT, lowest_gpu=8.0, activations_from=10.0),
             MXFP8: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
         },
@@ -118,7 +120,7 @@ CONTRACT = Contract(
                 and bool(config.get("desc_act"))
                 and config.get("group_size") != -1
             ),
-            "no longer reads groups that follow an activation order (desc_act)",
+            "no longer supports act order with reordered groups (desc_act)",
             "vLLM 0.35.0, model_executor/layers/quantization/utils/gptq_utils.py",
         ),
         ConfigLimit(
@@ -143,13 +145,13 @@ CONTRACT = Contract(
                 and isinstance(cache := config.get("kv_cache_scheme"), dict)
                 and (cache.get("type"), cache.get("num_bits")) != ("float", 8)
             ),
-            "reads this layout's cache only in FP8",
+            "reads this layout's KV cache only in FP8",
             CT,
         ),
     ),
     mixes={
         COMPRESSED_TENSORS: lambda weights: True,
-        # An unlisted algorithm in a mix is accepted, and its layer is built unquantized.
+        # In a mix, vLLM accepts an unknown algorithm and silently builds its layer unquantized.
         MODELOPT: lambda weights: weights <= _MODELOPT_WEIGHTS.keys(),
     },
     mixes_source=f"{MO} and compressed_tensors/",
@@ -162,7 +164,7 @@ CONTRACT = Contract(
     rotation=Serves(f"{CT}transform/"),
     cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
-    # In `ModelConfig.maybe_untie_word_embeddings`.
+    # See `ModelConfig.maybe_untie_word_embeddings`.
     unties_a_stored_head=True,
     mix_limits=(
         no_zero_points_in_w4a8(f"{CT}compressed_tensors.py"),
@@ -171,13 +173,13 @@ CONTRACT = Contract(
                 FP8_ROWS in (experts := weights_of(mix.experts))
                 or (FP8_BLOCKS in experts and len(mix.schemes) == 1)
             ),
-            "takes this layout's FP8 experts for ones with a single scale",
+            "treats this layout's FP8 experts as if they had per-tensor scales",
             MO,
             layouts=(MODELOPT,),
         ),
         MixLimit(
-            lambda mix: any(one and one.inputs == NVFP4 for one in mix.experts),
-            "finds no place for the input_global_scale of this model's experts",
+            lambda mix: any(scheme and scheme.inputs == NVFP4 for scheme in mix.experts),
+            "has no parameter for the input_global_scale of this model's experts",
             "vLLM 0.35.0, model_executor/models/granitemoehybrid.py",
             model=one_of("granitemoehybrid"),
             layouts=(COMPRESSED_TENSORS,),
@@ -195,17 +197,19 @@ CONTRACT = Contract(
         ),
     ),
     rotates_with_bias=(NVFP4,),
-    # It looks for a rotation of each of this linear's three parts (transform/linear.py).
+    # vLLM expects a separate rotation for each of this layer's three parts (transform/linear.py).
     cannot_rotate=("in_proj_qkv",),
     failing_dtypes={(MODELOPT, MXFP8): ("float16",)},
-    # The indexer is shared by classes that the table could not read, and unpacks some formats.
+    # The sparse attention indexer is listed here because it is shared by classes that the generated
+    # table doesn't cover, and because it dequantizes some formats while loading.
     exclusions=(
         built_unquantized("*.indexer.weights_proj", INDEXER),
         Exclusion(
             any_model,
             WEIGHTS,
             "*.indexer.wk",
-            "runs a sparse attention's wk in bfloat16, and unpacks only FP8 for it",
+            "runs the sparse attention indexer's wk in bfloat16, and can dequantize it only from "
+            "FP8",
             INDEXER,
             loads=(FP8, FP8_ROWS, FP8_BLOCKS, MXFP8),
         ),
@@ -214,14 +218,14 @@ CONTRACT = Contract(
 
 
 def serve(checkpoint: str, options: Options) -> list[str]:
-    words = ["vllm", "serve", checkpoint]
+    command = ["vllm", "serve", checkpoint]
     if options.tp > 1:
-        words += ["--tensor-parallel-size", str(options.tp)]
+        command += ["--tensor-parallel-size", str(options.tp)]
     if options.kv_cache:
-        words += ["--kv-cache-dtype", "fp8"]
+        command += ["--kv-cache-dtype", "fp8"]
     if options.trust_remote_code:
-        words += ["--trust-remote-code"]
-    return words
+        command += ["--trust-remote-code"]
+    return command
 
 
 def test_flags(launch: Launch) -> list[str]:
@@ -231,7 +235,7 @@ def test_flags(launch: Launch) -> list[str]:
         *("--generation-config", "vllm"),
         "--no-enable-prefix-caching",
         *(["--language-model-only"] if launch.text_only else []),
-        # Without this, a quantized model that lacks a weight loads in silence.
+        # Without weight tracking, vLLM silently loads a quantized model that lacks a weight.
         *(
             "--model-loader-extra-config",
             json.dumps({"enable_weights_track": _can_track(launch.config)}),
@@ -240,20 +244,21 @@ def test_flags(launch: Launch) -> list[str]:
 
 
 def _can_track(config: Config) -> bool:
-    """In three cases, vLLM would call tensors missing that are not.
+    """Return whether vLLM's check for missing weights is reliable for this model.
 
-    Weight-only NVFP4 has input scales that no file fills, and that nothing uses, in experts and in
-    ModelOpt's layout. Around transformers' classes, shared experts are loaded under one name and
-    looked for under another. Granite's hybrid loads quantized experts without saying so.
+    It raises false alarms in three cases. Weight-only NVFP4, in experts or in ModelOpt's layout,
+    registers input scales that are neither stored nor used. vLLM's transformers backend loads
+    shared experts under one name and looks for them under another. Granite's hybrid class loads
+    quantized experts without recording that it did.
     """
     if has_experts(config) and one_of("granitemoehybrid")(config):
         return False
     is_modelopt = (config.get("quantization_config") or {}).get("quant_method") == MODELOPT
     if _has_weight_only_nvfp4(config) and (is_modelopt or has_experts(config)):
         return False
-    shares = any(size for key, size in text_config(config).items() if "shared" in key)
-    wraps = vllm_class(config).unread in (RUNS_TRANSFORMERS, NOT_REGISTERED)
-    return not (has_experts(config) and shares and wraps)
+    has_shared_experts = any(size for key, size in text_config(config).items() if "shared" in key)
+    uses_transformers = vllm_class(config).unread in (RUNS_TRANSFORMERS, NOT_REGISTERED)
+    return not (has_experts(config) and has_shared_experts and uses_transformers)
 
 
 def _has_weight_only_nvfp4(config: Config) -> bool:

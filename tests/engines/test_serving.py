@@ -48,7 +48,7 @@ def test_modelopts_layout_where_only_that_works():
         (
             {"engine": ["trtllm"], "gpu": "a100", "format": "int4_awq", "kv_cache": "fp8"},
             {},
-            "fp8 cache",
+            "FP8 KV cache",
             "--kv-cache",
         ),
         ({"gpu": "voodoo"}, {}, "Unknown GPU", "h100"),

@@ -160,7 +160,7 @@ def test_groups_in_activation_order(checkpoint, engine, order, fails):
     with made.json() as config:
         for group in config["quantization_config"]["config_groups"].values():
             group["weights"]["actorder"] = order
-    assert any("activation order" in one.message for one in errors(made.check(engine))) == fails
+    assert any("act order" in one.message for one in errors(made.check(engine))) == fails
 
 
 @pytest.mark.parametrize(("group", "fails"), [(128, True), (-1, False)])
