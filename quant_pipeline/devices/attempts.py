@@ -1,4 +1,4 @@
-"""Trying a step again with less at a time, when it runs out of memory."""
+"""Retry a step with smaller batches when it runs out of memory."""
 
 import gc
 import logging
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Attempt:
+    """One try at a step: how often its batches are halved, and the largest batch it has used."""
+
     halvings: int = 0
     largest_batch: int = 1
 
@@ -35,7 +37,7 @@ def attempting(attempt: Attempt) -> AbstractContextManager[None]:
 
 
 def batch_size(preferred: int) -> int:
-    """`preferred`, halved once for each time that this step has run out of memory."""
+    """Return `preferred`, halved once for each time that this step has run out of memory."""
     attempt = current_attempt()
     size = max(1, preferred >> attempt.halvings)
     attempt.largest_batch = max(attempt.largest_batch, size)
@@ -43,7 +45,7 @@ def batch_size(preferred: int) -> int:
 
 
 def retry_smaller(work: Callable[[], T]) -> T:
-    """Run `work`, again with smaller batches for as long as it runs out of memory."""
+    """Run `work`, halving its batches and running it again whenever it runs out of memory."""
     attempt = Attempt()
     while True:
         try:
@@ -58,7 +60,8 @@ def retry_smaller(work: Callable[[], T]) -> T:
                     "Free the device or use a larger one. A shorter --length or a simpler --method "
                     "needs less, and fewer --samples do not.",
                 ) from error
-        # Only here, past the handler, has the traceback let go of its tensors.
+        # This must be outside the handler, where the traceback still holds the failed attempt's
+        # tensors.
         release_cached_memory()
         logger.warning("Out of memory; trying again with half the batch.")
         attempt = Attempt(attempt.halvings + 1)

@@ -1,4 +1,4 @@
-"""Telling a machine's faults, which pass, from a request's, by the words of the error."""
+"""Tell a machine's transient faults from a bad request, by the text of the error."""
 
 import re
 from collections.abc import Iterator
@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 from quant_pipeline.errors import Refusal, Unavailable
 
-# Under a limit on address space, it is threads and shared libraries that fail first.
+# Under a limit on address space, starting threads and mapping shared libraries fail first.
 OUT_OF_MEMORY = (
     r"out of memory|MemoryError|allocate memory|STATUS_ALLOC_FAILED|bad_alloc"
     r"|can't start new thread|failed to map segment|Free memory on device"
 )
-# A sick GPU, or a missing compiler. CUDA's "device-side assert" is left out: an input causes it.
+# A faulty GPU, a missing compiler or a full disk. CUDA's "device-side assert" is excluded, because
+# bad input causes it.
 BROKEN = (
     r"CUDA error(?!: device-side assert)|CUDA driver|CU(BLAS|DNN|SOLVER)_STATUS|NCCL error"
     r"|Triton Error|triton\.\w+\.errors|PTXASError|Failed to find C compiler|CalledProcessError"
@@ -25,20 +26,21 @@ def describe(error: BaseException) -> str:
     return f"{kind}: {' '.join(str(error).split())}"
 
 
-def is_out_of_memory(said: str) -> bool:
-    return re.search(OUT_OF_MEMORY, said) is not None
+def is_out_of_memory(message: str) -> bool:
+    return re.search(OUT_OF_MEMORY, message) is not None
 
 
-def machine_fault(said: str) -> Unavailable | None:
-    if is_out_of_memory(said):
+def machine_fault(message: str) -> Unavailable | None:
+    """Return an `Unavailable` error if the message shows a fault of the machine, or else None."""
+    if is_out_of_memory(message):
         return Unavailable(
-            f"The machine ran out of memory ({said[:200]}).",
+            f"The machine ran out of memory ({message[:200]}).",
             "Free some, or raise the limit of `ulimit -v` or the container, and run again.",
         )
-    if re.search(BROKEN, said):
+    if re.search(BROKEN, message):
         return Unavailable(
-            f"This machine failed, through no fault of the request ({said[:500]}).",
-            "Mend it or use another, and run again. Finished work is kept.",
+            f"This machine failed, through no fault of the request ({message[:500]}).",
+            "Repair the machine or use another, and run again. Finished work is kept.",
         )
     return None
 

@@ -1,4 +1,4 @@
-"""Which GPUs there are, and who may use them."""
+"""List the machine's GPUs, and lease them to one step at a time."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ from quant_pipeline.schema.device_names import parse_devices
 
 logger = logging.getLogger(__name__)
 
-# What NVML says on a machine without an NVIDIA GPU.
+# The errors that NVML gives on a machine without an NVIDIA GPU.
 NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
@@ -32,17 +32,17 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
-    # Such as "9.0", if the driver tells.
+    # The compute capability, such as "9.0", if the driver reports it.
     capability: str | None = None
 
 
 def visible_gpus() -> list[Gpu]:
-    """The GPUs that torch will see, read from the driver without starting CUDA."""
-    return [] if _torch_lacks_cuda() else _drivers_gpus()
+    """Return the GPUs that torch will see, reading them from the driver without starting CUDA."""
+    return [] if _torch_lacks_cuda() else _nvml_gpus()
 
 
 def refuse_unusable_gpus(device: str) -> None:
-    """`auto` means the CPU on a machine without a GPU, and not on one whose GPU can't be used."""
+    """Refuse `--device auto` if the machine has an unusable GPU, rather than use the CPU."""
     if device != "auto" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     on_cpu = "or use --device cpu, which by default calibrates on far less data."
@@ -55,7 +55,7 @@ def refuse_unusable_gpus(device: str) -> None:
             f"NVIDIA's driver is installed, but doesn't work ({error}).",
             f"Repair it until `nvidia-smi` lists the GPUs, {on_cpu}",
         ) from None
-    if _torch_lacks_cuda() and (gpus := _drivers_gpus()):
+    if _torch_lacks_cuda() and (gpus := _nvml_gpus()):
         raise Unavailable(
             f"This machine has a GPU ({gpus[0].name}), but torch is built without CUDA.",
             f"Install a CUDA build of torch, {on_cpu}",
@@ -66,12 +66,12 @@ def _torch_lacks_cuda() -> bool:
     return version("torch").endswith("+cpu")
 
 
-def _drivers_gpus() -> list[Gpu]:
+def _nvml_gpus() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return []
-    # By default CUDA numbers the fastest GPU first, and the driver goes by the bus.
+    # By default CUDA numbers the fastest GPU first, whereas NVML numbers them in bus order.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return [_describe(index, handle) for index, handle in enumerate(_visible_handles())]
 
@@ -106,9 +106,9 @@ def _describe(index: int, handle: Any) -> Gpu:
 
 
 def allowed_gpus(device: str) -> list[Gpu]:
-    """The GPUs that `device` allows, the named ones first. None of them means the CPU.
+    """Return the GPUs that `device` allows, named ones first. An empty list means the CPU.
 
-    After a single name come the GPUs that follow it, which a server may need for --tp.
+    A single `cuda:N` also allows the GPUs numbered after it, which a server may need for --tp.
     """
     names = parse_devices(device)
     gpus = [] if names[0] == "cpu" else visible_gpus()
@@ -123,7 +123,7 @@ def allowed_gpus(device: str) -> list[Gpu]:
 
 
 def device_names(device: str) -> list[str]:
-    """One for each rank that shares the work."""
+    """Return one device name for each rank that shares the work."""
     if device == "all":
         return [gpu.device for gpu in allowed_gpus(device)]
     return parse_devices(device)
@@ -138,7 +138,7 @@ def gpu_name(device: str) -> str | None:
 
 
 def device_models(device: str) -> list[str]:
-    """The models of GPU that a lease on `device` may give, whichever their numbers, or the CPU."""
+    """Return the GPU models that a lease on `device` could get, or `["cpu"]`."""
     gpus = allowed_gpus(device)
     is_single = ":" in device and "," not in device
     return sorted({gpu.name for gpu in (gpus[:1] if is_single else gpus)}) or ["cpu"]
@@ -157,14 +157,14 @@ def lease_devices(
     while gpus := allowed_gpus(device):
         if ":" in device and "," not in device:
             gpus = gpus[:count]
-        wanted = f"{count} GPU(s) with {memory / 2**30:.1f} GiB free"
+        requirement = f"{count} GPU(s) with {memory / 2**30:.1f} GiB free"
         if sum(gpu.total_bytes >= memory for gpu in gpus) < count:
             sizes = ", ".join(f"{gpu.total_bytes / 2**30:.0f} GiB" for gpu in gpus)
             raise Refusal(
-                f"This step needs {wanted}, and may use GPUs of {sizes}.",
+                f"This step needs {requirement}, and may use GPUs of {sizes}.",
                 "Check --tp, --device and CUDA_VISIBLE_DEVICES, or use a larger machine.",
             )
-        # All or none: two steps that each kept a part would wait on each other for ever.
+        # Lease all or none, because two steps that each held some of the GPUs would deadlock.
         with ExitStack() as locks:
             leased = _lock_some([gpu for gpu in gpus if gpu.free_bytes >= memory], count, locks)
             if len(leased) == count:
@@ -172,9 +172,11 @@ def lease_devices(
                 yield leased
                 return
         if time.monotonic() >= deadline:
-            raise Unavailable(f"Gave up waiting for {wanted}.", "See `nvidia-smi`, and run again.")
+            raise Unavailable(
+                f"Gave up waiting for {requirement}.", "See `nvidia-smi`, and run again."
+            )
         if not announced:
-            logger.warning("Waiting for %s.", wanted)
+            logger.warning("Waiting for %s.", requirement)
             announced = True
         time.sleep(1)
     yield ["cpu"] * min(count, len(device_names(device)))
@@ -183,7 +185,8 @@ def lease_devices(
 def _lock_some(gpus: list[Gpu], count: int, locks: ExitStack) -> list[str]:
     leased: list[str] = []
     for gpu in gpus:
-        # Outside the home folder: every instance on the machine shares its GPUs.
+        # The lock is outside the home folder, because every instance on the machine shares its
+        # GPUs.
         path = Path(tempfile.gettempdir(), f"quant-pipeline-{gpu.uuid.replace('/', '-')}.lock")
         if len(leased) < count:
             with suppress(Timeout):

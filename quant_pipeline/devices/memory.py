@@ -8,7 +8,7 @@ import psutil
 
 from quant_pipeline.devices.gpus import allowed_gpus, device_names
 
-# A container's limit and its statistics, in version 2 of control groups and in version 1.
+# The file with a container's memory limit, and its counter of used memory, in cgroup v2 and v1.
 CGROUPS = (
     ("/sys/fs/cgroup/memory.max", "anon"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "total_rss"),
@@ -21,9 +21,10 @@ class Memory(NamedTuple):
 
 
 def device_memory(device: str) -> Memory:
-    """Of the smallest GPU that is named, the largest that is allowed, or else of the host.
+    """Return the total and free memory of a device.
 
-    The host's is within any container's limit.
+    For `auto` that is the largest GPU's, and for named GPUs the smallest one's. Without a GPU it is
+    the host's, capped by any container's limit.
     """
     if gpus := allowed_gpus(device):
         sizes = [Memory(gpu.total_bytes, gpu.free_bytes) for gpu in gpus]
@@ -32,7 +33,7 @@ def device_memory(device: str) -> Memory:
     for file, counter in CGROUPS:
         with suppress(OSError, ValueError):
             if (limit := int(Path(file).read_text())) < host.total:
-                # Not the group's whole usage, whose cached files give way on demand.
+                # Count only anonymous memory as used, because the page cache is freed on demand.
                 words = Path(file).with_name("memory.stat").read_text().split()
                 used = int(words[words.index(counter) + 1])
                 return Memory(limit, min(host.available, limit - used))

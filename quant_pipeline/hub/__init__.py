@@ -1,1 +1,1 @@
-"""Naming, pinning and fetching a source model: on the hub, in a folder or on S3."""
+"""Name, pin and fetch a source model, from the Hugging Face hub, a folder or S3."""

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class ModelRef:
     name: str
-    # On the hub, a commit. Elsewhere, the digest of the model's content.
+    # A commit for a model on the hub, and otherwise a digest of the model's files.
     revision: str
 
 
@@ -47,11 +47,12 @@ class Listing:
 
 
 def model_name(text: str) -> str:
-    """The name that partitions and pointers know a typed model by. Needs no network."""
+    """Return the name that partitions and pointers use for a model, without using the network."""
     return parse_model(text)[0]
 
 
 def resolve_model(text: str) -> ModelRef:
+    """Pin a model to its current revision, or to the last one seen if the hub is unreachable."""
     name, revision = parse_model(text)
     if not is_on_hub(name):
         return ModelRef(name, _digest(name, _list_folder(name)))
@@ -68,26 +69,26 @@ def resolve_model(text: str) -> ModelRef:
 
 
 def content_digest(ref: ModelRef) -> str:
-    """Names what the model computes with: a commit to its card leaves this as it is."""
+    """Return a digest of the model's files, apart from its model card and licence."""
     if not is_on_hub(ref.name):
         return ref.revision
     return _digest(ref.name, list_source(ref))
 
 
 def former_revision(name: str) -> str:
-    """The revision that older recipes record for a folder or an S3 prefix with these files."""
+    """Return the revision that older recipes record for a folder or S3 prefix with these files."""
     folder = files.locate(name)
     with explain_storage_faults(name):
         states = files.list_files(folder)
         if isinstance(folder, Path):
-            # A walk doesn't enter a sub-folder that is a link.
+            # `list_files` doesn't follow links to folders, so list those separately.
             for link in (path for path in folder.iterdir() if path.is_symlink() and path.is_dir()):
-                states |= {f"{link.name}/{n}": one for n, one in files.list_files(link).items()}
+                states |= {f"{link.name}/{n}": state for n, state in files.list_files(link).items()}
         return _digest_of(name, formerly_hashed(states, cast(Path, folder).joinpath), states)
 
 
 def left_behind(ref: ModelRef) -> list[str]:
-    """The files and folders beside the model that no loader reads, and so no release holds."""
+    """List the files and folders beside the model that no loader reads and no release includes."""
     return list_source(ref).files.left_behind
 
 
@@ -97,7 +98,7 @@ def weights_bytes(ref: ModelRef) -> int:
 
 
 def fetch_config(ref: ModelRef) -> Path:
-    """A folder with the model's small files and tensor names. No weights are downloaded."""
+    """Fetch the model's small files and tensor names, but no weights, and return the folder."""
     source = list_source(ref)
     if ref.name.startswith("/"):
         folder = Path(ref.name)
@@ -113,7 +114,7 @@ def fetch_config(ref: ModelRef) -> Path:
 
 
 def fetch_model(ref: ModelRef) -> Path:
-    """A folder with the model's small files and safetensors."""
+    """Fetch the model's small files and safetensors, and return the folder."""
     folder, source = fetch_config(ref), list_source(ref)
     if folder != Path(ref.name):
         folder = _cached(ref) / "model"
@@ -132,7 +133,7 @@ def _cached(ref: ModelRef) -> Path:
 
 
 def _list_commit(ref: ModelRef) -> Listing:
-    """A commit never changes, so the hub is asked once."""
+    """List a commit's files. The listing is cached, because a commit never changes."""
     path = _cached(ref) / "listing.json"
     listing = files.read_json(path)
     if listing is None:
@@ -183,13 +184,14 @@ def _refuse_if_changed(ref: ModelRef, source: Listing) -> None:
 
 def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> None:
     """Put exactly these files in `folder`, whatever else the hub's cache holds."""
-    # A model's digest leaves out its card and licence, so on S3 they change within a revision.
-    paperwork = {name: source.states[name].stamp for name in names if is_paperwork(name)}
+    # The digest omits the model card and licence, so on S3 they can change within one revision.
+    # Fetch them again if they have.
+    card_stamps = {name: source.states[name].stamp for name in names if is_paperwork(name)}
     fetched = files.read_json(note := folder.with_suffix(".paperwork.json")) or {}
-    if fetched != paperwork and not is_on_hub(ref.name):
+    if fetched != card_stamps and not is_on_hub(ref.name):
         for name in filter(is_paperwork, files.list_files(folder)):
             files.remove(folder / name)
-        files.write_note(note, paperwork)
+        files.write_note(note, card_stamps)
     missing = [name for name in names if not (folder / name).exists()]
     if missing:
         _refuse_if_changed(ref, source)
@@ -201,16 +203,20 @@ def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> N
                     continue
                 remote = files.locate(ref.name)
                 files.download(remote / name, draft)
-                # Its time shows a file that was overwritten meanwhile, and then restored.
+                # The modification time reveals a file that was overwritten during the download and
+                # restored.
                 if files.list_files(remote).get(name) != source.states[name]:
                     raise SourceChanged(ref.name)
 
 
 def _write_index(ref: ModelRef, source: Listing, folder: Path) -> None:
-    """Say what the headers of the absent weights would, so that they are reconciled early."""
+    """Write an index with the shapes of weights that aren't fetched yet.
+
+    That lets the config be checked against the tensors before any weights are downloaded.
+    """
     found, written = source.files.found, files.read_json(folder / INDEX) or {}
-    noted = written.get("metadata", {})
-    if "shapes" in noted and noted.get("files") == found.files:
+    metadata = written.get("metadata", {})
+    if "shapes" in metadata and metadata.get("files") == found.files:
         return
     _refuse_if_changed(ref, source)
     with ThreadPoolExecutor(HEADER_THREADS) as pool:
@@ -219,7 +225,10 @@ def _write_index(ref: ModelRef, source: Listing, folder: Path) -> None:
 
 
 def _header(ref: ModelRef, file: str) -> dict[str, Any]:
-    """Each tensor's dtype and shape. A commit never changes, so the hub is asked once."""
+    """Return each tensor's dtype and shape.
+
+    A hub commit never changes, so its headers are cached.
+    """
     if not is_on_hub(ref.name):
         with explain_storage_faults(ref.name):
             header = read_header(cast(Path, files.locate(ref.name) / file))

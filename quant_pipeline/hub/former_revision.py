@@ -1,4 +1,4 @@
-"""The files whose digest was a folder's revision in older recipes.
+"""List the files whose digest was a folder's revision in older `recipe.yaml` files.
 
 That revision covered every small file beside the weights, whether or not a loader reads it.
 """
@@ -16,11 +16,11 @@ from quant_pipeline.checkpoint.weight_files import INDEX, SINGLE, listed_weights
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _VOCABULARIES = ("*.spm", "*.bpe", "*.codes", "*.vocab", "*.tokenizer", "tokenizer.model.*")
 _SETTINGS = ("config.json", MODULES, "processor_config.json", "preprocessor_config.json")
-_PAPERWORK = ("readme", "license", "licence", "notice")
+_CARD_AND_LICENCE = ("readme", "license", "licence", "notice")
 
 
 def formerly_hashed(names: Collection[str], path_of: Callable[[str], Path]) -> list[str]:
-    """`names` are all the files below the model's folder."""
+    """Select the files that were hashed, from `names`, which are all the files under the folder."""
     weights = listed_weights(names.__contains__, lambda name: read_json(path_of(name)))
     named = tuple(
         f"{posixpath.normpath(text)}/"
@@ -42,4 +42,4 @@ def formerly_hashed(names: Collection[str], path_of: Callable[[str], Path]) -> l
         return is_small and "/" not in name and not name.endswith(".index.json")
 
     files = {*weights.files, *filter(None, [weights.index]), *filter(was_carried, names)}
-    return sorted(name for name in files if not name.lower().startswith(_PAPERWORK))
+    return sorted(name for name in files if not name.lower().startswith(_CARD_AND_LICENCE))

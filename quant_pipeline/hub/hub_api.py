@@ -1,4 +1,4 @@
-"""What the Hugging Face hub is asked, and what its errors mean to a user."""
+"""Call the Hugging Face hub, and turn its errors into refusals that a user can act on."""
 
 import json
 import re
@@ -36,7 +36,7 @@ def explain_hub_errors(model: str) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         raise _explain(model, error) from None
     except errors.LocalEntryNotFoundError as error:
-        # A download hides the hub's answer behind "not in the cache".
+        # A download wraps the hub's real response in a "not in the cache" error.
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             raise _explain(model, error.__cause__) from None
         raise _unreachable(model, error) from None
@@ -45,8 +45,8 @@ def explain_hub_errors(model: str) -> Iterator[None]:
 
 
 def quoted_reason(error: errors.HfHubHTTPError) -> str:
-    said = " ".join(str(error.server_message or "").split())[:300].rstrip(".")
-    return f' The hub says: "{said}".' if said else ""
+    message = " ".join(str(error.server_message or "").split())[:300].rstrip(".")
+    return f' The hub says: "{message}".' if message else ""
 
 
 def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
@@ -71,7 +71,7 @@ def _explain(model: str, error: errors.HfHubHTTPError) -> Refusal:
             f"You may not read {model}.{reason}",
             "Set HF_TOKEN to a token whose scope covers this repository.",
         )
-    # A repository that doesn't exist gets a 401 too, which speaks of a username and password.
+    # A missing repository also gets a 401, but its message mentions a username and password.
     if response.status_code == 401 and re.search("credentials|token", reason, re.IGNORECASE):
         return Refusal(
             f"The credentials for {model} were rejected.{reason}", "Set a valid HF_TOKEN."
@@ -93,25 +93,26 @@ def _unreachable(model: str, error: Exception) -> Unavailable:
 
 
 def describe(model: str, revision: str | None) -> ModelInfo:
-    """Has the hub's own spelling of `model`, and the commit that `revision` names now."""
+    """Return the hub's spelling of `model`, and the commit that `revision` points to now."""
     with explain_hub_errors(model):
         return HfApi().model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
 
 
 def refuse_without_access(model: str) -> None:
-    """`HfApi.auth_check` takes no timeout."""
+    """Refuse a model that the user may not read. `HfApi.auth_check` would have no timeout."""
     _get(model, f"models/{model}/auth-check")
 
 
 def list_models(organisation: str, page: str | None) -> tuple[list[ModelInfo], str | None]:
-    """One page of an organisation's models, newest first, and the query for the next page.
+    """Return one page of an organisation's models, newest first, and the next page's query.
 
-    `HfApi.list_models` can't stop between pages, and sleeps through a rate limit.
+    `HfApi.list_models` is not used, because it can't stop between pages and sleeps through a rate
+    limit.
     """
     first = {"author": organisation, "sort": "createdAt", "expand": LISTED_FIELDS}
     response = _get(organisation, f"models?{page or urlencode(first, doseq=True)}")
-    following = response.links.get("next", {}).get("url")
-    return [ModelInfo(**item) for item in response.json()], following and urlsplit(following).query
+    next_url = response.links.get("next", {}).get("url")
+    return [ModelInfo(**item) for item in response.json()], next_url and urlsplit(next_url).query
 
 
 def _get(subject: str, path: str) -> httpx2.Response:
@@ -123,7 +124,7 @@ def _get(subject: str, path: str) -> httpx2.Response:
 
 
 def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
-    """Each file's hash and size."""
+    """Return the hash and size of each file in a commit."""
     api = HfApi()
     with explain_hub_errors(model):
         try:
@@ -132,19 +133,19 @@ def list_commit(model: str, commit: str) -> dict[str, tuple[str, int]]:
                 model, revision=commit, files_metadata=True, timeout=TIMEOUT_SECONDS
             )
         except errors.HfHubHTTPError as error:
-            # Some mirrors list only the default branch, and not the commit that they say it is at.
+            # Some mirrors can list the default branch, but give a 404 for that branch's own commit.
             if error.response.status_code != 404 or describe(model, None).sha != commit:
                 raise
             found = None
         if found and all(file.blob_id for file in found.siblings or []):
             return {f.rfilename: (str(f.blob_id), f.size or 0) for f in found.siblings or []}
-        # Others leave the hashes out there.
+        # Other mirrors omit the hashes from `model_info`, so fall back to the tree listing.
         tree = api.list_repo_tree(model, revision=commit if found else None, recursive=True)
         return {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
 
 
 def describe_tensors(model: str, commit: str, file: str) -> dict[str, tuple[str, list[int]]]:
-    """Each tensor's dtype and shape. Only the header is read."""
+    """Return each tensor's dtype and shape, downloading only the file's header."""
     try:
         with explain_hub_errors(model):
             header = HfApi().parse_safetensors_file_metadata(
@@ -158,7 +159,7 @@ def describe_tensors(model: str, commit: str, file: str) -> dict[str, tuple[str,
 
 
 def download(model: str, commit: str, name: str) -> Path:
-    """A file in the hub's usual cache, which other tools share."""
+    """Download a file into the standard Hugging Face cache, and return its path."""
     try:
         with explain_storage_faults(constants.HF_HUB_CACHE), explain_hub_errors(model):
             return Path(HfApi().hf_hub_download(model, name, revision=commit))

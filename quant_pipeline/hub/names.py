@@ -1,4 +1,4 @@
-"""One name for a model, however it was typed."""
+"""Normalize a model's name, however it was typed."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ ALIAS = re.compile(r"private-[0-9a-f]{12}")
 
 
 def parse_model(text: str) -> tuple[str, str | None]:
-    """A hub id, an absolute folder or an s3:// URL, and the revision if one was typed."""
+    """Return a hub id, an absolute folder or an s3:// URL, and the revision if one was given."""
     text = text.strip()
     if match := HUB_URL.match(text):
         parts = [unquote(part) for part in urlsplit(text[match.end() :]).path.split("/") if part]
@@ -46,11 +46,11 @@ def is_on_hub(name: str) -> bool:
 
 
 def short_name(text: str) -> str:
-    """A hub id as it is, and a path or URL by its last step, since cards get shared."""
+    """Shorten a path or URL to its last component, so that shared model cards don't reveal it."""
     private = text.startswith(("/", ".", "~")) or text.lower().startswith(("s3:", "file:"))
     return text.rstrip("/").rpartition("/")[2] if private else text
 
 
 def alias(name: str) -> str:
-    """Stands for a private name in a release. Whoever has the name can recognise it by this."""
+    """Return a hash that replaces a private name in a release. Its owner can still recognise it."""
     return f"private-{value_digest(name)[:12]}"

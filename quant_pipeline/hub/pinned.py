@@ -1,6 +1,7 @@
-"""Hold a source that is read in place to the revision that a run pinned.
+"""Check that a local source, which is read in place, stays at the revision that a run pinned.
 
-Sources on the hub and on S3 are read from a copy of our own, which was checked as it arrived.
+Sources on the hub and on S3 need no such check: they are read from our own copy, which was verified
+as it arrived.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,9 +16,10 @@ from quant_pipeline.hub.fetch import ModelRef
 
 @contextmanager
 def unchanged(ref: ModelRef, resolve: Callable[[str], ModelRef]) -> Iterator[None]:
-    """Raises unless the folder holds that revision for the whole of the block.
+    """Raise `SourceChanged` unless the folder holds the pinned revision throughout the block.
 
-    A digest can't tell of a file that was overwritten and then restored. Its stamp can.
+    File stamps are compared too, because a digest would miss a file that was overwritten and then
+    restored.
     """
     if not ref.name.startswith("/"):
         yield
@@ -28,7 +30,7 @@ def unchanged(ref: ModelRef, resolve: Callable[[str], ModelRef]) -> Iterator[Non
     try:
         yield
     finally:
-        # Also after a failure, for which a half-written file is the likelier cause.
+        # Check after a failure too, because a half-written source file is then the likely cause.
         if _stamps(Path(ref.name)) != before:
             raise SourceChanged(ref.name)
 

@@ -1,9 +1,9 @@
-"""How near an engine must be to the plan.
+"""The limits on how far an engine may be from the calibrated model.
 
-Rounding activations is chaotic: a last-bit difference flips a code, and later layers then round
+Activation quantization is chaotic: a last-bit difference flips a code, and later layers then round
 differently throughout. Two correct implementations therefore differ by about as much as each
-differs from the original, and no fixed tolerance suits both fp8 and mxfp4. Tolerances are
-multiples of the plan's own error and noise instead. docs/engines.md has the measurements.
+differs from the original, and no fixed tolerance suits both fp8 and mxfp4. Tolerances are instead
+multiples of the calibrated model's own error and noise. docs/engines.md has the measurements.
 """
 
 import math
@@ -12,30 +12,33 @@ from typing import Literal
 
 from torch import Tensor
 
-# kl: whole distributions. log_probability: the absolute difference at each prompt token.
-# regret: how much less likely a greedy choice is than the best one.
+# kl compares whole distributions. log_probability is the absolute difference at each prompt token.
+# regret is how much less likely a greedy choice is than the best token.
 Measure = Literal["kl", "log_probability", "regret"]
 
-# Independent rounding noise in the engine and in the plan adds up to twice the plan's error.
+# The engine and the calibrated model have independent rounding noise, so the distance between them
+# can reach twice the calibrated model's error.
 DISTANCE_RATIO = 2.0
-# A correct engine is, on average, no further from the original than the plan is.
+# On average, a correct engine is no further from the original than the calibrated model is.
 ERROR_RATIO = 1.25
-# What bfloat16 arithmetic alone does, in nats.
+# The differences that bfloat16 arithmetic causes by itself, in nats.
 FLOORS = {"kl": 0.002, "log_probability": 0.03, "regret": 0.03}
 STANDARD_ERRORS = 3
-# For the median KL with activations left unrounded on both sides.
+# The limit on the median KL when neither side quantizes activations.
 WEIGHTS_DISTANCE_LIMIT = 0.01
-# Times the simulated noise. The first is measured; no GPU's kernels have been, so theirs is wider.
+# Limits as multiples of the simulated noise. The emulation's is measured. No GPU's kernels have
+# been measured, so their limit is looser.
 NOISE_RATIOS = {"emulated": 2.0, "ran": 4.0}
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Means over tokens, in nats."""
+    """An engine compared with the calibrated model and the original, as mean nats per token."""
 
     measure: Measure
     tokens: int
-    # From the original to the plan, from the original to the engine, from the plan to the engine.
+    # The three distances: original to calibrated model, original to engine, and calibrated model to
+    # engine.
     plan_error: float
     engine_error: float
     distance: float
@@ -52,7 +55,7 @@ class Agreement:
         *,
         noise_limit: float = math.inf,
     ) -> "Agreement":
-        # Only the plan's spread widens the limits: a broken engine must not widen its own.
+        # Only the calibrated model's variance loosens the limits, so a broken engine can't.
         expected = mean_at_most(plan_error)
         return cls(
             measure,
@@ -83,5 +86,5 @@ class Distance:
 
 
 def mean_at_most(sample: Tensor) -> float:
-    """The mean that other tokens might have given."""
+    """Return an upper confidence bound on the mean, allowing for the choice of tokens."""
     return sample.mean().item() + STANDARD_ERRORS * sample.std().item() / math.sqrt(len(sample))

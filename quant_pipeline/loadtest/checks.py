@@ -1,4 +1,4 @@
-"""Judge what the load test measured."""
+"""Turn the load test's measurements into findings."""
 
 import re
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from quant_pipeline.schema.request import Request
 from quant_pipeline.serving.load_client import LoadFigures
 from quant_pipeline.serving.logs import READ_THE_LOG
 
-# By the bits of an element. These catch only wrecks; nearest rounding sets the real bar.
+# KL limits by the weights' bit width. They catch only gross failures; the comparison with RTN is
+# the stricter check.
 KL_LIMITS = {8: 0.15, 4: 1.5}
 KL_WARNING = 0.2
-NEAREST_RATIO = 1.2
-# A plan that leaves nearly everything unquantized has no error to take a ratio of.
+RTN_RATIO = 1.2
+# Absolute slack for a plan that quantizes almost nothing, where a ratio of KLs is only noise.
 NEGLIGIBLE_KL = 1e-4
-# Nothing is rounded in either original, so only the order of their sums may differ.
+# Neither original is quantized, so they should differ only in the order of summation.
 ORIGINAL_DISTANCE_LIMIT = WEIGHTS_DISTANCE_LIMIT
 EXPERT_INPUT_SCALE = r"\.experts\..*input_scale$"
 NO_SERVER = rules.LOAD_NOT_TESTED.unchecked(
@@ -49,7 +50,7 @@ def check_loading(
             rules.SCALES_CONSUMED.warning(
                 weight_only[0],
                 "transformers runs routed experts weight-only, so their input scales are unused.",
-                "For an engine that rounds their inputs, go by the simulated KL.",
+                "For an engine that quantizes the experts' activations, rely on the simulated KL.",
             )
         )
     findings += [
@@ -81,9 +82,9 @@ def check_agreement(engine: str, agreement: Agreement) -> list[Finding]:
         return []
     message = (
         f"{engine} does not compute what was measured. Over {agreement.tokens} tokens "
-        f"({agreement.measure}, in nats) it is {agreement.distance:.3g} from the plan, with a "
-        f"limit of {agreement.distance_limit:.3g}, and {agreement.engine_error:.3g} from the "
-        f"original, with a limit of {agreement.engine_error_limit:.3g}."
+        f"({agreement.measure}, in nats) it is {agreement.distance:.3g} from the calibrated "
+        f"model, with a limit of {agreement.distance_limit:.3g}, and {agreement.engine_error:.3g} "
+        f"from the original, with a limit of {agreement.engine_error_limit:.3g}."
     )
     return [rules.ANSWERS_AGREE.error(engine, message)]
 
@@ -116,8 +117,9 @@ def check_weights(engine: str, distance: float) -> list[Finding]:
     if distance <= WEIGHTS_DISTANCE_LIMIT:
         return []
     message = (
-        f"{engine} reads other weights than were measured: with activations unrounded, its median "
-        f"KL from the plan is {distance:.3g}, and the limit is {WEIGHTS_DISTANCE_LIMIT}."
+        f"{engine} reads other weights than were measured: with activation quantization off, its "
+        f"median KL from the calibrated model is {distance:.3g}, and the limit is "
+        f"{WEIGHTS_DISTANCE_LIMIT}."
     )
     return [rules.ANSWERS_AGREE.error(engine, message)]
 
@@ -134,25 +136,29 @@ def check_original(engine: str, distance: float) -> list[Finding]:
 
 
 def check_quality(request: Request, format: Format, kl: float, nearest_kl: float) -> list[Finding]:
-    """`format` is the mix's narrowest. Limits are written as `not kl <= limit`, so NaN fails."""
+    """Check KL against its limit and against RTN.
+
+    `format` is the plan's lowest-precision format. Comparisons are written as `not kl <= limit`, so
+    that NaN fails.
+    """
     limit = KL_LIMITS[format.weights.element.bits] if request.max_kl is None else request.max_kl
-    widen = "Spend more bits with --bits or --max-kl, or choose a wider format."
+    more_bits = "Spend more bits with --bits or --max-kl, or choose a higher-precision format."
     if request.max_kl is not None:
-        widen = "Raise --max-kl, or start from a wider format."
+        more_bits = "Raise --max-kl, or start from a higher-precision format."
     findings = []
     if not kl <= limit:
-        whose = f"the limit for {format.name}" if request.max_kl is None else "--max-kl"
-        message = f"KL on held-out text is {kl:.4g}, and {whose} is {limit:g}."
-        findings.append(rules.QUALITY_LIMIT.error(format.name, message, widen))
+        limit_name = f"the limit for {format.name}" if request.max_kl is None else "--max-kl"
+        message = f"KL on held-out data is {kl:.4g}, and {limit_name} is {limit:g}."
+        findings.append(rules.QUALITY_LIMIT.error(format.name, message, more_bits))
     elif request.max_kl is None and kl > KL_WARNING:
-        message = f"KL on held-out text is {kl:.3g}. Above {KL_WARNING}, answers differ visibly."
-        findings.append(rules.QUALITY_LIMIT.warning(format.name, message, widen))
-    if not kl <= NEAREST_RATIO * nearest_kl + NEGLIGIBLE_KL:
+        message = f"KL on held-out data is {kl:.3g}. Above {KL_WARNING}, answers differ visibly."
+        findings.append(rules.QUALITY_LIMIT.warning(format.name, message, more_bits))
+    if not kl <= RTN_RATIO * nearest_kl + NEGLIGIBLE_KL:
         message = (
-            f"KL on held-out text is {kl:.4g}, more than {NEAREST_RATIO} times the "
-            f"{nearest_kl:.4g} of plain nearest rounding."
+            f"KL on held-out data is {kl:.4g}, more than {RTN_RATIO} times the {nearest_kl:.4g} "
+            "of plain RTN (round-to-nearest)."
         )
-        fix = "Calibrate on more text, or on text more like the evaluation's."
+        fix = "Use more calibration data, or data that is more like the evaluation data."
         findings.append(rules.BEATS_NEAREST.error(format.name, message, fix))
     return findings
 
@@ -160,8 +166,11 @@ def check_quality(request: Request, format: Format, kl: float, nearest_kl: float
 def check_load(engine: str, request: Request, levels: Sequence[LoadFigures]) -> list[Finding]:
     findings = []
 
-    def broken(message: str) -> None:
-        fix = "Lower --concurrency, choose a narrower format or a faster GPU, or raise the limit."
+    def report_missed_limit(message: str) -> None:
+        fix = (
+            "Lower --concurrency, choose a lower-precision format or a faster GPU, or raise the "
+            "limit."
+        )
         findings.append(rules.LOAD_LIMIT.error(engine, message, fix))
 
     for level in levels:
@@ -175,10 +184,14 @@ def check_load(engine: str, request: Request, levels: Sequence[LoadFigures]) -> 
             ("time per token", level.token_p99_ms, request.max_token_ms),
         ):
             if limit is not None and measured is None:
-                broken(f"Answers {at} were too short to measure the {name}.")
+                report_missed_limit(f"Answers {at} were too short to measure the {name}.")
             elif limit is not None and measured is not None and measured > limit:
-                broken(f"The p99 {name} is {measured:g} ms {at}, and the limit is {limit:g}.")
-    peak, least = max(level.tokens_per_second for level in levels), request.min_tokens_per_second
-    if least is not None and peak < least:
-        broken(f"Throughput peaks at {peak:g} tokens a second, and at least {least:g} is required.")
+                report_missed_limit(
+                    f"The p99 {name} is {measured:g} ms {at}, and the limit is {limit:g}."
+                )
+    peak, minimum = max(level.tokens_per_second for level in levels), request.min_tokens_per_second
+    if minimum is not None and peak < minimum:
+        report_missed_limit(
+            f"Throughput peaks at {peak:g} tokens a second, and at least {minimum:g} is required."
+        )
     return findings

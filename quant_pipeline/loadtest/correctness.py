@@ -1,4 +1,4 @@
-"""Compare a server with the reference, by whichever signal the server gives."""
+"""Compare a server with the reference, by log probabilities or else by greedy choices."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -25,15 +25,15 @@ SCORED_PROMPTS = 8
 SCORED_LENGTH = 256
 EMULATED_TOKENS = 1024
 MEASURE: Measure = "log_probability"
-# An answer of one token can be identified from its text. A longer one may tokenize differently.
+# Each greedy answer is one token, which its text identifies. Longer text may tokenize differently.
 GREEDY_PROMPTS = 96
 GREEDY_LENGTH = 24
-# A choice outside the reference's likeliest few counts as the last of them.
+# A choice outside the reference's top CANDIDATES tokens is scored as the least likely of them.
 CANDIDATES = 100
 
 
 def prompt_texts(setup: TrialSetup, count: int, length: int) -> Iterator[str]:
-    """Windows of held-out text. Each starts elsewhere, so that no cached prefix serves it."""
+    """Yield windows of held-out text. Each has a different start, to defeat prefix caching."""
     tokens = setup.held_out.flatten()
     for start in torch.linspace(0, len(tokens), count + 1).long()[:-1].tolist():
         window = tokens.roll(-start)[:length]
@@ -48,7 +48,11 @@ def scored_prompts(held_out: Tensor, emulated: bool) -> Tensor:
 def distance_from(
     simulated: Simulated, served: Tensor, emulated: bool, unrounded: Simulated | None = None
 ) -> Distance:
-    """A GPU's kernels may round inputs in their own way, or not at all. `unrounded` allows it."""
+    """Measure a server's distance from the simulation, with a limit from the simulated noise.
+
+    A GPU's kernels may quantize activations in their own way, or not at all. Passing `unrounded`,
+    the simulation without activation quantization, loosens the limit to allow for that.
+    """
     limit = NOISE_RATIOS["emulated" if emulated else "ran"] * mean_at_most(simulated.noise)
     if unrounded and not emulated:
         rounding = (simulated.log_probabilities - unrounded.log_probabilities).abs()
@@ -58,9 +62,9 @@ def distance_from(
 
 
 def compare_log_probabilities(
-    original: Simulated, planned: Simulated, served: Tensor, noise_limit: float
+    original: Simulated, calibrated: Simulated, served: Tensor, noise_limit: float
 ) -> Agreement:
-    before, after = original.log_probabilities, planned.log_probabilities
+    before, after = original.log_probabilities, calibrated.log_probabilities
     gaps = (gap.abs() for gap in (before - after, before - served, after - served))
     return Agreement.from_tokens(MEASURE, *gaps, noise_limit=noise_limit)
 
@@ -70,25 +74,34 @@ def greedy_prompts(setup: TrialSetup) -> list[str]:
 
 
 @torch.no_grad()
-def compare_greedy_choices(setup: TrialSetup, plan: Overlays, answers: Sequence[str]) -> Agreement:
-    """`answers` holds the text of the engine's next token after each of `greedy_prompts`."""
+def compare_greedy_choices(
+    setup: TrialSetup, overlays: Overlays, answers: Sequence[str]
+) -> Agreement:
+    """Compare an engine's greedy choices with the calibrated model's, by their regret.
+
+    `answers` holds the text of the engine's next token after each of `greedy_prompts`.
+    """
     prompts = [torch.tensor(setup.tokenizer.encode(text)) for text in greedy_prompts(setup)]
     # The model is causal, so padding on the right changes nothing before it.
     reference = Reference.run(setup.model, pad_sequence(prompts, batch_first=True))
 
-    def spell(token: int) -> str:
+    def decode(token: int) -> str:
         return str(setup.tokenizer.decode([token], skip_special_tokens=True))
 
-    regrets, sequences = [], reference.beside(run_model(setup.model, reference.tokens, plan))
+    regrets, sequences = [], reference.beside(run_model(setup.model, reference.tokens, overlays))
     for prompt, answer, (_, *both) in zip(prompts, answers, sequences, strict=True):
-        original, planned = (rows[len(prompt) - 1] for rows in both)
-        choices = ((original, spell(int(planned.argmax()))), (original, answer), (planned, answer))
-        regrets.append([_regret(judge, text, spell) for judge, text in choices])
+        original, calibrated = (rows[len(prompt) - 1] for rows in both)
+        choices = (
+            (original, decode(int(calibrated.argmax()))),
+            (original, answer),
+            (calibrated, answer),
+        )
+        regrets.append([_regret(judge, text, decode) for judge, text in choices])
     return Agreement.from_tokens("regret", *torch.tensor(regrets).T)
 
 
-def _regret(log_probabilities: Tensor, text: str, spell: Callable[[int], str]) -> float:
-    """How much less likely than the best token is the likeliest one that reads as `text`."""
+def _regret(log_probabilities: Tensor, text: str, decode: Callable[[int], str]) -> float:
+    """Return the gap in log probability from the best token to the best that decodes to `text`."""
     values, tokens = (part.tolist() for part in log_probabilities.topk(CANDIDATES))
-    matches = (value for value, token in zip(values, tokens, strict=True) if spell(token) == text)
+    matches = (value for value, token in zip(values, tokens, strict=True) if decode(token) == text)
     return values[0] - next(matches, values[-1])

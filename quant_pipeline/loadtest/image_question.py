@@ -1,4 +1,4 @@
-"""Asking a server about one of the held-out images, as a chat client would."""
+"""Ask a server about one of the held-out images, as a chat client would."""
 
 import base64
 import io
@@ -22,7 +22,7 @@ def ask_about_image(
     if setup.model.images is None or setup.illustrated is None:
         return Outcome()
     if server.emulated:
-        message = "The emulation runs no vision tower, so it was asked only about text."
+        message = "The emulation runs no vision encoder, so it was asked only about text."
         return Outcome({}, {CHECK: [rules.FIRST_FORWARD.info(server.name, message)]})
     png = io.BytesIO()
     open_image(setup.model.images.chats(setup.illustrated).files[0], LONGEST_SIDE).save(png, "png")
@@ -36,7 +36,7 @@ def ask_about_image(
     }
     with running.expecting_usual_answers():
         reply = running.post("/v1/chat/completions", body)["choices"][0]["message"]
-    # A reasoning model may not get past its thoughts.
+    # A reasoning model may spend all of its tokens on reasoning, so that counts as an answer too.
     answer = "".join(reply.get(key) or "" for key in ("reasoning", "reasoning_content", "content"))
     silent = rules.FIRST_FORWARD.error(server.name, "Asked about an image, it answers nothing.")
     return Outcome({"image_answer": answer}, {CHECK: [] if answer.strip() else [silent]})

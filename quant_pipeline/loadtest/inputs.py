@@ -1,4 +1,4 @@
-"""What every engine's trial is given."""
+"""The inputs that every engine test shares."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +15,11 @@ from quant_pipeline.schema.request import Request
 @dataclass(frozen=True)
 class TrialSetup:
     request: Request
-    # The original.
+    # The original, unquantized model.
     model: StreamedModel
     codes: Codes
     tokenizer: Any
-    # Without images, which only the embedded engine is scored on.
+    # The held-out tokens without images, because only the embedded engine is scored on images.
     held_out: Tensor
     # The leased devices. A server gets all of them, and everything else runs on the first.
     devices: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""`check --deep`: serve anyone's checkpoint, and compare the engine with our reading of it."""
+"""For `check --deep`, serve any checkpoint and compare the engine with our own reader."""
 
 import math
 import shutil
@@ -42,23 +42,24 @@ from quant_pipeline.serving.logs import (
 )
 from quant_pipeline.serving.server import ServerUnderTest
 
-# By the type of a stored element.
-WEIGHTS_IN_ONE = {"U8": 2, "I32": 8}
+# The number of 4-bit weights packed into one element of each storage dtype.
+WEIGHTS_PER_ELEMENT = {"U8": 2, "I32": 8}
 
 
 def serve_and_compare(
     checkpoint: StoredCheckpoint, engine: Engine, source: Path | None, decoded: bool
 ) -> list[Finding]:
+    """Return the findings from serving a checkpoint. `decoded` says if our reader can run it."""
     try:
         if not (launcher := configured_launchers({}).get(engine.name)):
             how = how_to_run(engine, or_emulate=True)
             return [rules.ENGINE_NOT_RUN.info(engine.name, "Only its rules were applied.", how)]
         installed = find_installation(engine.name, launcher)
         refuse_other_version(engine, installed.version)
-    except Refusal as refusal:  # What the files' checks have found by now still holds.
+    except Refusal as refusal:  # Keep the findings that the file checks have already made.
         return [rules.ENGINE_NOT_RUN.unchecked(engine.name, refusal.cause, refusal.fix)]
     sizes = (
-        math.prod(info.shape) * WEIGHTS_IN_ONE.get(info.dtype, 1)
+        math.prod(info.shape) * WEIGHTS_PER_ELEMENT.get(info.dtype, 1)
         for info in checkpoint.headers.values()
     )
     if obstacle := emulation_obstacle(installed, torch.bfloat16.itemsize * sum(sizes)):
@@ -95,19 +96,23 @@ def _compare(
         scores = server.score(running, folder, tokens)
         unrounded_scores = server.score_unrounded(running, folder, tokens)
     assert scores is not None
-    plans = (partial(_overlay, server, checkpoint, rounds) for rounds in (True, False))
-    planned, unrounded = simulate(model, tokens, *plans)
-    distance = distance_from(planned, scores, server.emulated, unrounded)
+    variants = (
+        partial(_overlay, server, checkpoint, quantize_activations)
+        for quantize_activations in (True, False)
+    )
+    quantized, unrounded = simulate(model, tokens, *variants)
+    distance = distance_from(quantized, scores, server.emulated, unrounded)
     findings = check_distance(server.name, distance, "As served")
     if not findings and unrounded_scores is not None:
         exact = distance_from(unrounded, unrounded_scores, emulated=True)
-        findings = check_distance(server.name, exact, "With inputs unrounded")
+        findings = check_distance(server.name, exact, "With activation quantization off")
     if findings and source:
         findings = _own_deviation(server, source, tokens) or findings
     elif findings:
         fix = "Add --source, which shows whether the files or the engine itself are at fault."
         findings = [replace(finding, fix=fix) for finding in findings]
-    # Only the files' checks can tell a cache scale that is 1 from one that is lost.
+    # Only the file checks can tell a KV cache scale of 1 from a missing one, so don't judge it
+    # here.
     findings += find_misreadings(server.name, read_log(server.log()), has_unit_cache_scale=True)
     yield from findings
     if passed(findings):
@@ -122,27 +127,31 @@ def _compare(
 
 
 def _overlay(
-    server: ServerUnderTest, checkpoint: StoredCheckpoint, rounds: bool, index: int
+    server: ServerUnderTest, checkpoint: StoredCheckpoint, quantize_activations: bool, index: int
 ) -> Overlay:
     linears = read_layer(checkpoint, index, "cpu")
-    for name, one in linears.items():
-        inputs = server.rounds(one.scheme.inputs) if rounds else None
-        linears[name] = replace(one, scheme=replace(one.scheme, inputs=inputs))
+    for name, linear in linears.items():
+        inputs = server.rounds(linear.scheme.inputs) if quantize_activations else None
+        linears[name] = replace(linear, scheme=replace(linear.scheme, inputs=inputs))
     overlay = layer_overlay(checkpoint, index, linears)
-    return overlay if rounds or server.emulated else replace(overlay, cache_scales={})
+    return overlay if quantize_activations or server.emulated else replace(overlay, cache_scales={})
 
 
 def _own_deviation(server: ServerUnderTest, source: Path, tokens: Tensor) -> list[Finding]:
+    """Check whether the engine differs from our reference on the unquantized source too."""
     try:
-        theirs = server.score_original(source, tokens)
+        served = server.score_original(source, tokens)
     except EngineFailure:
         return []
-    (ours,) = simulate(StreamedModel(source, "cpu"), tokens, None)
-    return check_own_deviation(server.name, distance_from(ours, theirs, server.emulated))
+    (simulated,) = simulate(StreamedModel(source, "cpu"), tokens, None)
+    return check_own_deviation(server.name, distance_from(simulated, served, server.emulated))
 
 
 def _explain(server: ServerUnderTest, failure: EngineFailure) -> Finding:
-    """A crash is the checkpoint's only if it breaks a known rule, or comes from the loader."""
+    """Explain a crash, blaming an emulated checkpoint only for a known rule or a loader error.
+
+    Running out of resources is never blamed on the checkpoint.
+    """
     if server.emulated and (gap := emulation_gap(server.name, failure)):
         return gap
     crash = explain_failure(server.name, failure)

@@ -1,4 +1,4 @@
-"""Serve an export with a real engine, or with vLLM emulated: is it right, and how fast is it?"""
+"""Test an export's correctness and speed on an engine's server, or on the emulated vLLM."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -39,7 +39,7 @@ from quant_pipeline.serving.server import ServerUnderTest
 def try_server(
     installed: Installation, setup: TrialSetup, layout: str, checkpoint: Path
 ) -> Outcome:
-    """Its verdict is the one that it earns if no check fails."""
+    """Run the engine test. The verdict in its facts holds only if none of its checks fails."""
     if obstacle := emulation_obstacle(installed, setup.model.source_bytes):
         return _not_run(rules.ENGINE_NOT_RUN.unchecked(installed.engine, *obstacle))
     server = ServerUnderTest(
@@ -60,33 +60,41 @@ def try_server(
         with server.serving(checkpoint) as running:
             scores = server.score(running, checkpoint, tokens)
             choices = _greedy_choices(server, running, setup, checkpoint)
-            described = ask_about_image(server, running, setup, checkpoint)
+            image_outcome = ask_about_image(server, running, setup, checkpoint)
             levels = speed.measure(server, running, setup, checkpoint)
             unrounded = server.score_unrounded(running, checkpoint, tokens)
-        # The server has gone by now, and left its GPUs to the probe and the simulation.
+        # The server has stopped by now, so its GPUs are free for the probe and the simulation.
         scores = server.probe(checkpoint, tokens) if scores is None else scores
     except EngineFailure as failure:
         return join([Outcome(facts), _crashed(server, setup, tokens, failure)])
 
-    def plan(index: int) -> Overlay:
-        return setup.codes.overlay(index, lambda one: server.rounds(scheme_in(layout, one).inputs))
+    def overlays(index: int) -> Overlay:
+        return setup.codes.overlay(
+            index, lambda format: server.rounds(scheme_in(layout, format).inputs)
+        )
 
     if scores is None:
-        agreement = correctness.compare_greedy_choices(setup, plan, choices)
+        agreement = correctness.compare_greedy_choices(setup, overlays, choices)
         agrees = {"agrees_with_reference": check_agreement(server.name, agreement)}
         judged = Outcome({"server_agreement": asdict(agreement)}, agrees)
     else:
-        judged = _judge_scores(server, setup, plan, tokens, scores, unrounded)
-    logged = _judge_log(server, setup, layout)
+        judged = _judge_scores(server, setup, overlays, tokens, scores, unrounded)
+    log_outcome = _judge_log(server, setup, layout)
     return join(
-        [Outcome(facts), judged, logged, described, speed.judge_speed(server, setup, levels)]
+        [
+            Outcome(facts),
+            judged,
+            log_outcome,
+            image_outcome,
+            speed.judge_speed(server, setup, levels),
+        ]
     )
 
 
 def _greedy_choices(
     server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
 ) -> list[str]:
-    """All that a server without log probabilities can tell."""
+    """Return a server's next token after each prompt, if it gives no log probabilities."""
     if server.gives_log_probabilities:
         return []
     body = {"model": str(folder.absolute()), "max_tokens": 1, "temperature": 0}
@@ -100,44 +108,53 @@ def _greedy_choices(
 def _judge_scores(
     server: ServerUnderTest,
     setup: TrialSetup,
-    plan: Overlays,
+    overlays: Overlays,
     tokens: Tensor,
     scores: Tensor,
     unrounded_scores: Tensor | None,
 ) -> Outcome:
-    exact_inputs = partial(_unrounded, setup.codes, keep_cache=server.emulated)
-    original, planned, unrounded = simulate(setup.model, tokens, None, plan, exact_inputs)
-    limit = correctness.distance_from(planned, scores, server.emulated, unrounded).distance_limit
-    agreement = correctness.compare_log_probabilities(original, planned, scores, limit)
+    """Compare a server's log probabilities with simulated ones.
+
+    If they disagree, the unquantized source is served too, to tell whether the engine or the export
+    is at fault.
+    """
+    exact_inputs = partial(
+        _without_activation_quantization, setup.codes, keep_cache=server.emulated
+    )
+    original, calibrated, unrounded = simulate(setup.model, tokens, None, overlays, exact_inputs)
+    limit = correctness.distance_from(calibrated, scores, server.emulated, unrounded).distance_limit
+    agreement = correctness.compare_log_probabilities(original, calibrated, scores, limit)
     facts: EngineFacts = {"server_agreement": asdict(agreement)}
     findings = check_agreement(server.name, agreement)
     if unrounded_scores is not None:
         distance = correctness.distance_from(unrounded, unrounded_scores, emulated=True)
         facts["unrounded_agreement"] = asdict(distance)
-        findings += check_distance(server.name, distance, "With inputs unrounded")
+        findings += check_distance(server.name, distance, "With activation quantization off")
     judged = Outcome(facts, {"agrees_with_reference": findings})
-    # Unrounded agreement vouches for the engine's model code. On a GPU, only the twin's source can.
+    # On an emulation, agreement without activation quantization already vouches for the engine's
+    # model code. A GPU can't turn that off, so the rehearsal also serves the unquantized twin.
     if not findings and (server.emulated or not setup.rehearsal):
         return judged
-    if released_as(setup.source):  # The server would round its inputs, and ours doesn't.
+    # A server would quantize a pre-quantized source's activations, and our reference doesn't.
+    if released_as(setup.source):
         return judged
     try:
-        own = _compare_originals(server, setup, tokens, original)
-    except EngineFailure:  # It may well not fit where the export does.
+        originals = _compare_originals(server, setup, tokens, original)
+    except EngineFailure:  # The original may not fit in memory although the export does.
         return judged
-    return join([Outcome(facts), own]) if own.findings else join([judged, own])
+    return join([Outcome(facts), originals]) if originals.findings else join([judged, originals])
 
 
-def _unrounded(codes: Codes, index: int, keep_cache: bool) -> Overlay:
+def _without_activation_quantization(codes: Codes, index: int, keep_cache: bool) -> Overlay:
     overlay = codes.overlay(index, lambda _: None)
     return overlay if keep_cache else replace(overlay, cache_scales={})
 
 
 def _compare_originals(
-    server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, ours: Simulated
+    server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, simulated: Simulated
 ) -> Outcome:
-    theirs = server.score_original(setup.source, tokens)
-    distance = correctness.distance_from(ours, theirs, server.emulated)
+    served = server.score_original(setup.source, tokens)
+    distance = correctness.distance_from(simulated, served, server.emulated)
     findings = check_own_deviation(server.name, distance)
     return Outcome({"original_agreement": asdict(distance)}, {"agrees_with_reference": findings})
 
@@ -145,7 +162,7 @@ def _compare_originals(
 def _crashed(
     server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, failure: EngineFailure
 ) -> Outcome:
-    """An emulation or a twin may be at fault itself, and then the export is not to blame."""
+    """Explain a crash. It isn't blamed on the export if the emulation or the twin caused it."""
     if server.emulated and (gap := emulation_gap(server.name, failure)):
         return _not_run(gap)
     crash = explain_failure(server.name, failure)
@@ -167,12 +184,13 @@ def _not_run(reason: Finding) -> Outcome:
 
 
 def _judge_log(server: ServerUnderTest, setup: TrialSetup, layout: str) -> Outcome:
-    said = read_log(server.log())
-    misread = find_misreadings(server.name, said, _has_unit_cache_scale(setup.codes))
+    """Check the server's log for misread tensors, and for a fallback to weight-only kernels."""
+    log = read_log(server.log())
+    misread = find_misreadings(server.name, log, _has_unit_cache_scale(setup.codes))
     checks = {"loads_every_tensor": misread}
-    if server.emulated or not (how := _weight_only_sign(server.name, setup, layout, said)):
+    if server.emulated or not (evidence := _weight_only_sign(server.name, setup, layout, log)):
         return Outcome({}, checks)
-    message = f"This GPU ran a weight-only kernel, so activations are untested: {how}"
+    message = f"This GPU ran a weight-only kernel, so activations are untested: {evidence}"
     checks["agrees_with_reference"] = [rules.ENGINE_FORMAT.info(server.name, message)]
     return Outcome({"weight_only": True}, checks)
 
@@ -183,11 +201,16 @@ def _has_unit_cache_scale(codes: Codes) -> bool:
 
 
 def _weight_only_sign(engine: str, setup: TrialSetup, layout: str, log: str) -> str | None:
-    """Some fallbacks are silent, such as vLLM's for mxfp4, so the contract is asked too."""
+    """Return evidence that the GPU ran a weight-only kernel, from the log or the contract.
+
+    The contract is needed because some fallbacks are silent, such as vLLM's for mxfp4.
+    """
     if notice := weight_only_notice(log):
         return f'"{notice}"'
     if gpu := setup.compute_capability:
         for name in sorted(set(setup.codes.plan.values()) - {SOURCE}):
             if is_weight_only(engine, layout, scheme_in(layout, FORMATS[name]), gpu):
-                return f"{engine} has no other for {name} on compute capability {gpu}."
+                return (
+                    f"{engine} has only weight-only kernels for {name} on compute capability {gpu}."
+                )
     return None

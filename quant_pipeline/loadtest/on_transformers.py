@@ -1,4 +1,4 @@
-"""Open an export as a user would, and see whether it loads, generates and agrees with the plan."""
+"""Test that an export loads, generates and agrees with the calibrated model in transformers."""
 
 import re
 from collections.abc import Callable
@@ -39,16 +39,16 @@ PROMPTS = (
     "What is 17 plus 26?",
 )
 IMAGE_PROMPT = f"{QUESTION} (with the first held-out image)"
-# On a CPU, compressed-tensors takes a large part of a second over each step.
+# Answers are short on a CPU, where compressed-tensors takes most of a second for each token.
 ANSWER_TOKENS = {"cpu": 24, "cuda": 64}
 REHEARSAL_ANSWER_TOKENS = 4
-# Progress bars, and the table that repeats the missing and unexpected weights.
+# Output to ignore: progress bars, and the table that repeats the missing and unexpected weights.
 NOT_WARNINGS = r"(?m)^.*(it/s|s/it)\]\s*$|^.*LOAD REPORT(?s:.*)"
 
 
 @dataclass(frozen=True)
 class Loading:
-    """What the loader said of one folder."""
+    """What transformers reported while loading one folder."""
 
     model_class: str
     dtype: str
@@ -64,7 +64,11 @@ def try_embedded(
     unrounded: HiddenStates,
     score: Callable[[Callable[[Tensor], Tensor]], Scores],
 ) -> tuple[Outcome, Scores | None]:
-    """`score` takes the engine's logits. The scores are None if it failed before giving them."""
+    """Run the engine test on the embedded engine, and return its outcome and scores.
+
+    `score` is called with the engine's logits function. The scores are None if the engine failed
+    before that.
+    """
     facts: EngineFacts = {
         "version": transformers.__version__,
         "evidence": own_evidence(transformers.__version__, setup.device),
@@ -72,21 +76,24 @@ def try_embedded(
     checks = {}
     scores = None
     try:
-        # What the loader says of the original too, such as unused vision weights, is no fault.
+        # Load the original first. Warnings that it gets too, such as about unused vision weights,
+        # are not the export's fault.
         with fresh_process(setup.out / "transformers-original.log") as process:
-            # transformers can't read every quantized source, and rounds the inputs of some.
+            # Dequantize a pre-quantized source ourselves: transformers can't read some, and
+            # quantizes the activations of others.
             loader = None if released_as(setup.source) else _loader(setup)
-            usual = _load(process, setup, setup.source, loader)
+            baseline = _load(process, setup, setup.source, loader)
             originals = _answers(process, setup)
-            # Every other figure compares with our own reading of the source.
+            # Every other figure is relative to our own reading of the source, so verify that
+            # reading.
             facts["original_distance"] = original_distance(reference, process.logits)
             checks["agrees_with_reference"] = check_original(ENGINE, facts["original_distance"])
         with fresh_process(setup.out / "transformers.log") as process:
             loading = _load(process, setup, checkpoint, _loader(setup))
             checks["loads_every_tensor"] = check_loading(
                 loading.missing,
-                [name for name in loading.unexpected if name not in usual.unexpected],
-                [line for line in loading.warnings if line not in usual.warnings],
+                [name for name in loading.unexpected if name not in baseline.unexpected],
+                [line for line in loading.warnings if line not in baseline.warnings],
             )
             answers = _answers(process, setup)
             scores = score(process.logits)
@@ -137,7 +144,7 @@ def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
 
 
 def encode_prompt(tokenizer: Any, prompt: str, thinking: bool = False) -> list[int]:
-    """With `thinking`, the model reasons first if its template usually has it do so."""
+    """Tokenize a prompt as a user's turn. With `thinking`, the template may enable reasoning."""
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt)
     turn = as_template_reads(tokenizer, [{"role": "user", "content": prompt}])
@@ -153,7 +160,7 @@ def _loader(setup: TrialSetup) -> str:
 
 
 def usual_loader(skeleton: Any, with_images: bool) -> str:
-    """The class that users would reach for."""
+    """Return the name of the transformers class that a user would load this model with."""
     config, declared = skeleton.config, type(skeleton).__name__
     has_auto_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_remote = not hasattr(transformers, declared)
@@ -171,9 +178,10 @@ def _load(
     report = process.call(
         "load", loader=loader, folder=str(folder.absolute()), device=setup.device, **options
     )
-    said = re.sub(NOT_WARNINGS, "", read_log(process.log)[before:])
-    lines = said.replace(str(folder.absolute()), "CHECKPOINT").splitlines()
-    # The engine computes a rotation's matrix itself, and agreement shows that it is the same.
+    output = re.sub(NOT_WARNINGS, "", read_log(process.log)[before:])
+    lines = output.replace(str(folder.absolute()), "CHECKPOINT").splitlines()
+    # The engine computes a rotation's matrix itself and ignores the stored one. The agreement check
+    # shows that they are the same.
     if setup.request.rotate:
         report["unexpected"] = [n for n in report["unexpected"] if not n.endswith("_input.weight")]
     return Loading(**report, warnings=[line.strip()[:500] for line in lines if line.strip()])
@@ -182,7 +190,10 @@ def _load(
 def _try_declared_class(
     process: FreshProcess, setup: TrialSetup, checkpoint: Path, loading: Loading
 ) -> list[Finding]:
-    """AutoModelForCausalLM takes only a multimodal model's decoder. Servers load all of it."""
+    """Also load the config's own class, if the usual loader chose another one.
+
+    AutoModelForCausalLM loads only a multimodal model's decoder, whereas servers load all of it.
+    """
     declared = type(setup.model.skeleton).__name__
     if declared == loading.model_class:
         return []
@@ -193,7 +204,10 @@ def _try_declared_class(
 
 
 def _other_dtypes(setup: TrialSetup, default: str) -> list[str]:
-    """Those worth a try: running out of memory in float32 would say nothing of the loader."""
+    """Return the other dtypes in which the model fits.
+
+    Running out of memory would prove nothing.
+    """
     parameters = setup.model.source_bytes // setup.model.inventory.dtype.itemsize
     return [
         dtype

@@ -1,4 +1,4 @@
-"""Measuring the plan, nearest rounding and the embedded engine against the original."""
+"""Score the calibrated model, RTN and the embedded engine against the original."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from quant_pipeline.runtime.streaming import StreamedModel
 
 @dataclass(frozen=True)
 class Scores:
-    """Qualities against the original. Each is None if that model was not scored."""
+    """Each model's quality against the original, or None if that model was not scored."""
 
     planned: Quality
     nearest: Quality | None
@@ -27,17 +27,19 @@ class Scores:
 @torch.no_grad()
 def score(
     reference: Reference,
-    plan: HiddenStates,
+    calibrated_states: HiddenStates,
     nearest: HiddenStates | None = None,
     engine_logits: Callable[[Tensor], Tensor] | None = None,
 ) -> Scores:
-    """Make every comparison in one pass, since the output head is the costly part."""
+    """Make every comparison in one pass, because the output head is the expensive part."""
     columns: dict[str, list[Tensor]] = defaultdict(list)
-    for tokens, original, planned, *rounded in reference.beside(*filter(None, (plan, nearest))):
+    for tokens, original, planned, *rtn in reference.beside(
+        *filter(None, (calibrated_states, nearest))
+    ):
         labels = reference.model.labels(tokens)
         columns["planned"].append(measure_tokens(original, planned, labels))
-        if rounded:
-            columns["nearest"].append(measure_tokens(original, rounded[0], labels))
+        if rtn:
+            columns["nearest"].append(measure_tokens(original, rtn[0], labels))
         if engine_logits:
             served = engine_logits(tokens).to(original.device).float().log_softmax(-1)
             columns["engine"].append(measure_tokens(original, served, labels))
@@ -56,9 +58,9 @@ def score(
 def weights_distance(
     model: StreamedModel, states: HiddenStates, engine_logits: Callable[[Tensor], Tensor]
 ) -> float:
-    """Median KL from the plan to an engine's logits, neither rounding its activations.
+    """Return the median KL from the calibrated model to an engine, with activations unquantized.
 
-    Without that rounding nothing is chaotic, so a single misread layer shows. The median
+    Without activation quantization nothing is chaotic, so a single misread layer shows. The median
     ignores the few tokens at which a last-bit difference picks another expert.
     """
     (tokens,) = states.batches[0].tokens
@@ -67,9 +69,9 @@ def weights_distance(
 
 @torch.no_grad()
 def original_distance(reference: Reference, engine_logits: Callable[[Tensor], Tensor]) -> float:
-    """Median KL from our original to the engine's, on the first sequence."""
-    tokens, ours = next(reference.beside())
-    return _median_kl(ours, engine_logits(tokens), reference.model.labels(tokens))
+    """Return the median KL from our original model to the engine's, on the first sequence."""
+    tokens, expected = next(reference.beside())
+    return _median_kl(expected, engine_logits(tokens), reference.model.labels(tokens))
 
 
 def _median_kl(expected: Tensor, logits: Tensor, tokens: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""What a correct engine would answer, and how far from that its arithmetic alone may put it."""
+"""Simulate a correct engine's log probabilities, and how much arithmetic noise may move them."""
 
 from dataclasses import dataclass
 
@@ -9,21 +9,21 @@ from quant_pipeline.runtime.driver import each_layer
 from quant_pipeline.runtime.layer import FusedLinears, HiddenStates, LayerHook, Overlays, Transform
 from quant_pipeline.runtime.streaming import StreamedModel
 
-# bfloat16's last bit, at most. Engines serve float32 models in 16 bits too.
+# The largest relative size of bfloat16's last bit. Engines serve float32 models in 16 bits too.
 LAST_BIT = 2.0**-7
 
 
 @dataclass(frozen=True)
 class Simulated:
-    """For each token after a sequence's first."""
+    """Simulated values for each token after a sequence's first."""
 
     log_probabilities: Tensor
-    # How far each one moves when the last bits of every product are different.
+    # How far each log probability moves when the last bits of every matmul are perturbed.
     noise: Tensor
 
 
 class OtherArithmetic(LayerHook):
-    """Stands for another implementation, which fuses, orders and rounds its steps differently."""
+    """Perturbs each matmul, to mimic an engine that fuses, orders and rounds differently."""
 
     def __init__(self, device: torch.device) -> None:
         self.generator = torch.Generator(device).manual_seed(0)
@@ -37,20 +37,21 @@ class OtherArithmetic(LayerHook):
 
 
 @torch.no_grad()
-def simulate(model: StreamedModel, tokens: Tensor, *plans: Overlays | None) -> list[Simulated]:
-    """All in one pass over the files. None is the model as it is."""
+def simulate(model: StreamedModel, tokens: Tensor, *variants: Overlays | None) -> list[Simulated]:
+    """Simulate several variants of a model in one pass over its files. None means no overlays."""
     start, hook = model.embed(tokens), OtherArithmetic(model.device)
-    runs = [(start, start) for _ in plans]
+    runs = [(start, start) for _ in variants]
     for layer in each_layer(model, "Simulating the engine"):
-        for number, (plan, (exact, other)) in enumerate(zip(plans, runs, strict=True)):
-            planned = layer.with_overlay(plan(layer.index)) if plan else layer
-            runs[number] = planned.run(exact), planned.run(other, hook)
-            del planned  # Before the next copy is made.
+        for number, (overlays, (exact, jittered)) in enumerate(zip(variants, runs, strict=True)):
+            variant = layer.with_overlay(overlays(layer.index)) if overlays else layer
+            runs[number] = variant.run(exact), variant.run(jittered, hook)
+            del variant  # Free this copy of the layer before the next is made.
     scored = ([_chosen(model, tokens, states) for states in run] for run in runs)
-    return [Simulated(exact, (exact - other).abs()) for exact, other in scored]
+    return [Simulated(exact, (exact - jittered).abs()) for exact, jittered in scored]
 
 
 def _chosen(model: StreamedModel, tokens: Tensor, states: HiddenStates) -> Tensor:
+    """Return the log probability that the model gives to each actual next token."""
     pairs = zip(tokens, model.log_probabilities(states), strict=True)
     chosen = [rows[:-1].gather(1, ids[1:, None].to(rows.device)) for ids, rows in pairs]
     return torch.cat(chosen).flatten().cpu()

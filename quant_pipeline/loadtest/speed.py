@@ -1,4 +1,4 @@
-"""How a server holds up under concurrent requests, and how the original does."""
+"""Measure a server's latency and throughput under concurrent requests."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,24 +21,27 @@ from quant_pipeline.serving.server import ServerUnderTest
 class Workload:
     prompt_tokens: int
     answer_tokens: int
-    # Each level sends this many requests for each concurrent one, and never fewer than `least`.
+    # Each level sends `rounds` times its concurrency in requests, and at least `min_requests`.
     rounds: int
-    least: int
+    min_requests: int
 
 
-WORKLOADS = {"cpu": Workload(32, 8, rounds=1, least=4), "cuda": Workload(256, 128, 4, 16)}
-# Where nothing is timed, this still shows that the server batches requests and generates.
-UNTIMED, UNTIMED_LEVELS = Workload(16, 4, rounds=1, least=1), [2]
+WORKLOADS = {"cpu": Workload(32, 8, rounds=1, min_requests=4), "cuda": Workload(256, 128, 4, 16)}
+# For twins and emulations, which are not timed. It shows that the server batches and generates.
+UNTIMED, UNTIMED_LEVELS = Workload(16, 4, rounds=1, min_requests=1), [2]
 
 
 def measure(
     server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
 ) -> list[LoadFigures]:
+    """Return the figures at each concurrency, stopping at the first level that has errors."""
     workload, concurrencies = WORKLOADS[setup.device_kind], setup.request.concurrency
     if server.emulated or setup.rehearsal:
         workload, concurrencies = UNTIMED, UNTIMED_LEVELS
     # The first round only warms the engine up, since first requests often compile kernels.
-    rounds = [(1, 1)] + [(n, max(workload.least, workload.rounds * n)) for n in concurrencies]
+    rounds = [(1, 1)] + [
+        (n, max(workload.min_requests, workload.rounds * n)) for n in concurrencies
+    ]
     texts = prompt_texts(setup, sum(n for _, n in rounds), workload.prompt_tokens)
     body = {"model": str(folder.absolute()), "max_tokens": workload.answer_tokens, "temperature": 0}
     body |= SERVERS[server.name].stream_fields
@@ -60,19 +63,21 @@ def judge_speed(server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFig
         return Outcome()
     if server.emulated:
         return Outcome({}, {"serves_under_load": [NOT_TIMED]})
-    findings, said = check_load(server.name, setup.request, levels), read_log(server.log())
-    if levels[-1].errors and logged_errors(said):
+    findings, log = check_load(server.name, setup.request, levels), read_log(server.log())
+    if levels[-1].errors and logged_errors(log):
         what = f"it broke at {levels[-1].concurrency} concurrent requests"
-        findings.append(explain_failure(server.name, EngineFailure(what, said)))
-    own = Outcome({"load": [asdict(level) for level in levels]}, {"serves_under_load": findings})
+        findings.append(explain_failure(server.name, EngineFailure(what, log)))
+    outcome = Outcome(
+        {"load": [asdict(level) for level in levels]}, {"serves_under_load": findings}
+    )
     compared = setup.request.compare_original
-    return join([own, _compare_original(server, setup, levels)]) if compared else own
+    return join([outcome, _compare_original(server, setup, levels)]) if compared else outcome
 
 
 def _compare_original(
     server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFigures]
 ) -> Outcome:
-    """The original may well not fit where the export does, which is no fault of the export."""
+    """Time the original too. A failure is only a warning, as the original may not fit in memory."""
     try:
         with server.serving(setup.source, "-original") as running:
             original = measure(server, running, setup, setup.source)
@@ -81,6 +86,8 @@ def _compare_original(
     except EngineFailure as failure:
         message = f"The original was not measured. {explain_failure(server.name, failure).message}"
         return Outcome({}, {"serves_under_load": [rules.LOAD_ERRORS.warning(server.name, message)]})
-    ours, theirs = (max(level.tokens_per_second for level in run) for run in (levels, original))
-    speed_up = round(ours / theirs, 2) if theirs else None
+    quantized_peak, original_peak = (
+        max(level.tokens_per_second for level in run) for run in (levels, original)
+    )
+    speed_up = round(quantized_peak / original_peak, 2) if original_peak else None
     return Outcome({"original_load": [asdict(level) for level in original], "speed_up": speed_up})

@@ -1,4 +1,4 @@
-"""Settings that hold for one block of code."""
+"""Set a context variable for the duration of a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 PIPELINE = "quant-pipeline"
-# These build a model and run its layers. transformers uses the optional ones if they are installed.
+# These build a model and run its layers. transformers uses the optional ones if it finds them.
 RUNTIME = (
     *("torch", "transformers", "safetensors", "numpy"),
     *("kernels", "flash-attn", "flash-linear-attention", "fla-core", "causal-conv1d", "mamba-ssm"),
 )
-# These compile the solver's inner loop, by the kind of device.
+# These compile the GPTQ solver's inner loop, on each kind of device.
 COMPILERS = {"cpu": ("numba", "llvmlite"), "cuda": ("triton",)}
 TOKENIZING = ("transformers", "tokenizers", "jinja2", "sentencepiece", "tiktoken", "mistral-common")
 READING = ("datasets", "pyarrow", "numpy")

@@ -1,4 +1,4 @@
-"""Progress bars with the time left, on standard error."""
+"""Show progress bars with the remaining time on standard error."""
 
 import json
 import logging
@@ -17,14 +17,15 @@ T = TypeVar("T")
 BAR = "{desc}: {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt}, {remaining} left"
 
 
-# Where the innermost loop says how far it is. A file, since a rank is another process.
+# The file in which the innermost loop records its progress. It is a file so that a rank, which is
+# another process, can write it too.
 note_file: ContextVar[Path | None] = ContextVar("note_file", default=None)
 
 
 def track(
     steps: Iterable[T], description: str, total: int | None = None, unit: str = "steps"
 ) -> Iterator[T]:
-    """Draws only on a terminal, and leaves nothing behind."""
+    """Iterate with a progress bar, which is drawn only on a terminal and erased at the end."""
     total, started = len(steps) if isinstance(steps, Sized) else total, time.time()
     bar = tqdm(steps, description, total, leave=False, disable=None, bar_format=BAR)
     try:
@@ -42,17 +43,20 @@ def _note(state: object) -> None:
 
 
 def noted_progress(file: Path) -> tuple[str, str] | None:
-    """What is under way, and how far it is. None between loops, or in the middle of a note."""
+    """Return the running loop's description and a sentence on its progress.
+
+    Returns None between loops, or if the file is only half written.
+    """
     try:
         description, done, total, unit, started, noted = json.loads(file.read_text())
     except (OSError, ValueError, TypeError):
         return None
     if not (done and total):
         return f"{description} starts", f"{description}: {done} of {total or 'some'} {unit} done."
-    left = (noted - started) / done * (total - done) - (time.time() - noted)
+    remaining = (noted - started) / done * (total - done) - (time.time() - noted)
     return (
         description,
-        f"{description}: {done} of {total} {unit} done, about {duration(left)} left.",
+        f"{description}: {done} of {total} {unit} done, about {duration(remaining)} left.",
     )
 
 
@@ -63,17 +67,17 @@ def duration(seconds: float) -> str:
 
 
 def announce(format: str, step: str, state: str) -> None:
-    """One line of a run's progress."""
+    """Log one line of a run's progress."""
     logging.getLogger(__name__).info("%-9s %-23s %s", format, step, state)
 
 
 @contextmanager
 def transient_library_bars() -> Iterator[None]:
-    """Make transformers' bars behave as ours do. Imports transformers."""
+    """Make transformers' progress bars vanish when done, like ours. Imports transformers."""
     from transformers.utils.logging import set_tqdm_hook
 
-    ours = {"leave": False, "disable": None, "delay": 1}
-    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | ours))
+    overrides = {"leave": False, "disable": None, "delay": 1}
+    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | overrides))
     try:
         yield
     finally:
@@ -87,7 +91,7 @@ class _AboveBars(logging.Handler):
 
 @contextmanager
 def show_progress() -> Iterator[None]:
-    """Print what the package logs, without tearing the bars."""
+    """Print the package's log messages above any progress bars."""
     logger, handler = logging.getLogger("quant_pipeline"), _AboveBars()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)

@@ -1,4 +1,4 @@
-"""What will run each engine's checkpoint, and what a load test's result depends on."""
+"""Select what runs each engine's checkpoint here, and tell users how to run or serve it."""
 
 import importlib.metadata
 import shlex
@@ -28,12 +28,13 @@ from quant_pipeline.serving.launcher import (
 )
 from quant_pipeline.serving.runner import start_timeout
 
-# The emulation holds each weight packed and decoded, beside vLLM's two processes and ours.
+# The emulation holds each weight both packed and dequantized, and runs three processes: vLLM's two
+# and ours.
 EMULATION_RATIO, EMULATION_BYTES = 1.75, 4 * 2**30
 
 
 class Runners(NamedTuple):
-    """What will run an engine's checkpoint here. With neither, its verdict is `contract`."""
+    """What will run an engine's checkpoint here. With neither, the verdict is `contract`."""
 
     embedded: bool
     server: Launcher | None
@@ -42,7 +43,7 @@ class Runners(NamedTuple):
 def runners_for(
     engine: Engine | str, options: Options, launchers: Launchers, source_bytes: int | None = None
 ) -> Runners:
-    """A model whose size isn't known yet is taken to fit the embedded engine."""
+    """Return the engine's runners. A model of unknown size is assumed to fit in memory."""
     name = parse_engine(engine).name
     embedded = name == "transformers" and (
         source_bytes is None or embedded_engine_holds(source_bytes, options.device)
@@ -51,9 +52,11 @@ def runners_for(
 
 
 def launcher_for(engine: str, options: Options, launchers: Launchers) -> Launcher | None:
-    """`transformers serve` needs no set-up, so it gives load figures where it is the only engine.
+    """Return the launcher of the engine's server, or None if no server should be started.
 
-    Beside another, its one request at a time would be held to limits that are meant for that one.
+    `transformers serve` needs no set-up, so it is timed if transformers is the only engine. With
+    another engine it is not, because it serves one request at a time and would fail the latency
+    limits that are meant for that engine.
     """
     if ignores_rotation(engine, options):
         return None
@@ -64,21 +67,26 @@ def launcher_for(engine: str, options: Options, launchers: Launchers) -> Launche
 
 
 def installations(options: Options, launchers: Launchers) -> dict[str, Installation]:
-    """The servers that a load test would start, by engine."""
+    """Return the installation of each server that a load test would start, by engine."""
     names = (parse_engine(engine).name for engine in options.engine)
-    found = {name: launcher_for(name, options, launchers) for name in names}
-    return {name: find_installation(name, one) for name, one in found.items() if one}
+    selected = {name: launcher_for(name, options, launchers) for name in names}
+    return {
+        name: find_installation(name, launcher) for name, launcher in selected.items() if launcher
+    }
 
 
 def emulation_obstacle(installed: Installation, source_bytes: int) -> tuple[str, str] | None:
-    """A cause and a fix. It goes by total memory, so that other programs don't decide a verdict."""
+    """Return a cause and a fix if the model is too large to emulate on this machine.
+
+    Total memory decides, not free memory, so that other programs can't change a verdict.
+    """
     needed, total = EMULATION_RATIO * source_bytes + EMULATION_BYTES, device_memory("cpu").total
     if not installed.emulated or needed <= total:
         return None
     return (
         f"Emulating this model takes about {decimal(int(needed))} of memory, and this machine "
         f"has {decimal(total)}.",
-        "Use a machine with more, or vLLM on a GPU.",
+        "Use a machine with more memory, or vLLM on a GPU.",
     )
 
 
@@ -92,6 +100,7 @@ def _has_load_limits(options: Options) -> bool:
 
 
 def how_to_run(engine: Engine | str, or_emulate: bool = False) -> str:
+    """Return advice on setting up an engine that didn't run."""
     engine = parse_engine(engine)
     name, version = engine.name, engine.version
     if name == "transformers":
@@ -110,13 +119,17 @@ def how_to_run(engine: Engine | str, or_emulate: bool = False) -> str:
 
 
 def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
-    """The installed engines' part in the key of a stage that runs them.
+    """Return what the installed engines contribute to the cache key of a stage that runs them.
 
-    Refuses a launcher that doesn't work and limits that nothing would measure, so call it
-    before any work too. The launchers' own text stays out: a prefix may hold a token.
+    This also refuses a broken launcher, and limits that no server would measure, so it should be
+    called before any work starts. A launcher's text is only hashed, as it may contain a token.
     """
     installed = installations(options, launchers)
-    servers = {name: one.identity for name, one in installed.items() if not one.emulated}
+    servers = {
+        name: installation.identity
+        for name, installation in installed.items()
+        if not installation.emulated
+    }
     for engine in map(parse_engine, options.engine):
         if engine.name in installed:
             refuse_other_version(engine, installed[engine.name].version)
@@ -126,8 +139,8 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
         if options.require_ran:
             raise Refusal(
                 f"{engine.name} has to run, and {state}.",
-                f"{how_to_run(engine)} Or settle for less: drop --require-ran, or give "
-                "a watched model `accept_contract: true`.",
+                f"{how_to_run(engine)} Or accept a weaker verdict: drop --require-ran, or give a "
+                "watched model `accept_contract: true`.",
             )
         if _has_load_limits(options):
             raise Refusal(
@@ -135,25 +148,29 @@ def engine_identity(options: Options, launchers: Launchers) -> dict[str, Any]:
                 f"{how_to_run(engine)} Or drop the limits, or the engine.",
             )
     if wants_load_figures(options) and not servers:
-        # With no other engine, it was a rotation that ruled `transformers serve` out.
-        others = (one for one in map(parse_engine, options.engine) if one.name != "transformers")
+        # If transformers is the only engine, a rotation ruled out `transformers serve`.
+        others = (e for e in map(parse_engine, options.engine) if e.name != "transformers")
         cause = "Load figures or limits are asked for, and no server is configured to give them."
         cause += " An emulation is never timed." if installed else ""
         raise Refusal(cause, how_to_run(next(others, "vllm")))
     if installed and (not options.concurrency or min(options.concurrency) < 1):
         raise Refusal("--concurrency needs levels of 1 or more.", "Give them as in 1,4,16.")
     if installed:
-        start_timeout()  # Refuses a mistyped one.
+        start_timeout()  # Refuses an invalid QUANT_PIPELINE_START_TIMEOUT early.
     return {
         "servers": servers,
-        "emulated": {name: one.identity for name, one in installed.items() if one.emulated},
-        # Decides whether the embedded engine or an emulation holds the model.
+        "emulated": {
+            name: installation.identity
+            for name, installation in installed.items()
+            if installation.emulated
+        },
+        # Total memory decides whether the embedded engine or an emulation can hold the model.
         "memory_gib": round(device_memory("cpu").total / 2**30),
     }
 
 
 def refuse_other_version(engine: Engine, installed: str) -> None:
-    """A pass on one release must not vouch for a checkpoint that was written for another."""
+    """Refuse an installed engine whose version is not the one that the checkpoint targets."""
     found = parse_engine(f"{engine.name}@{Version(installed).public}")
     if engine.version not in (None, found.version) or found.contract is not engine.contract:
         raise Refusal(
@@ -164,7 +181,10 @@ def refuse_other_version(engine: Engine, installed: str) -> None:
 
 
 def other_release_ran(engine: Engine) -> Iterator[Finding]:
-    """A server of another release is refused, but the embedded engine is the one installed."""
+    """Report that the embedded engine is not the version of transformers that was requested.
+
+    For a server, such a mismatch is refused instead.
+    """
     if engine.name == "transformers" and engine.version:
         installed = importlib.metadata.version("transformers")
         if Version(engine.version) != Version(installed):
@@ -173,7 +193,10 @@ def other_release_ran(engine: Engine) -> Iterator[Finding]:
 
 
 def serve_command(engine: str, checkpoint: str, options: Options) -> str:
-    """What a user types to serve the checkpoint. Empty where no server would run it rightly."""
+    """Return the shell command that serves the checkpoint.
+
+    It is empty if the engine's server would ignore the checkpoint's rotation.
+    """
     server = SERVERS[engine]
     if ignores_rotation(engine, options):
         return ""

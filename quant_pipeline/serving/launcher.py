@@ -1,4 +1,4 @@
-"""Where an engine is installed, and what is found there."""
+"""Read where each engine is installed, and find out which version is there."""
 
 import os
 import shlex
@@ -21,7 +21,8 @@ PRINT_VERSION = (
     "for name in glob.glob(glob.escape(folder) + '/*.dist-info'))); "
     "print('version:', m.version(sys.argv[1]), any(m.distributions(name=sys.argv[2])))"
 )
-# A server inherits these, and they choose its kernels and attention backend.
+# A server inherits the variables with these prefixes, which select its kernels and attention
+# backend. So they are part of the cache key.
 ENGINE_VARIABLES = ("VLLM_", "SGLANG_", "SGL_", "TRTLLM_", "TLLM_", "FLASHINFER_")
 # Long enough for a container runtime to pull an engine's image.
 VERSION_TIMEOUT_SECONDS = 1800
@@ -30,13 +31,13 @@ OWN_KERNELS, EMULATED_KERNELS = "its own", "torch in place of its GPU kernels"
 
 @dataclass(frozen=True)
 class Launcher:
-    """How to reach an engine's programs: a Python environment, or words to put before them."""
+    """How to run an engine's programs: in a Python environment, or after a command prefix."""
 
     environment: Path | None = None
     prefix: tuple[str, ...] = ()
 
     def command(self, words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-        """Variables go through `env`, so that they also reach into a container."""
+        """Build the full command. Variables are set by `env`, so they reach into a container."""
         if self.environment is not None:
             # Engines compile kernels with programs of their own environment, such as ninja.
             path = f"{self.environment / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
@@ -52,7 +53,7 @@ def launcher_variable(engine: str) -> str:
 
 
 def parse_launcher(engine: str, text: str) -> Launcher:
-    """Read an environment's folder (or its interpreter), or else a command prefix."""
+    """Parse a launcher: a Python environment's folder or interpreter, or a command prefix."""
     fix = (
         f"Set {launcher_variable(engine)} to the folder of a Python environment that has "
         f"{engine}, or to a command prefix such as `docker run ... IMAGE`."
@@ -74,43 +75,48 @@ def parse_launcher(engine: str, text: str) -> Launcher:
 
 
 def configured_launchers(settings: Mapping[str, str]) -> dict[str, Launcher]:
-    """Those that the variables name, unless `settings` has the engine."""
+    """Return each engine's launcher, from `settings` or else from its environment variable."""
     named = {name: os.environ.get(launcher_variable(name), "") for name in SERVERS} | {**settings}
     return {name: parse_launcher(name, text) for name, text in named.items() if text.strip()}
 
 
 @dataclass(frozen=True)
 class Installation:
+    """An engine as it was found behind a launcher."""
+
     engine: str
     launcher: Launcher
     version: str
-    # It has the plugin that makes vLLM serve on a CPU.
+    # Whether it has the plugin that lets vLLM serve on a CPU.
     emulated: bool = False
-    # A digest of its other packages, its launcher's prefix and its variables, which may be secret.
+    # A digest of the installed packages, the launcher's prefix and the engine's environment
+    # variables. Only the digest is kept, because the last two may contain secrets.
     setup: str = ""
 
     @property
     def identity(self) -> list[str]:
-        """Its part in the key of a stage that starts it."""
+        """What this installation contributes to the cache key of a stage that starts it."""
         return [self.version, self.setup]
 
     def evidence(self, device: str) -> Evidence:
         if self.emulated:
             return {"release": self.version, "device": "cpu", "kernels": EMULATED_KERNELS}
-        # Only `transformers serve` can be kept off a GPU that the machine has.
-        wanted = "auto" if device == "cpu" and self.engine != "transformers" else device
-        return own_evidence(self.version, wanted)
+        # Servers use the machine's GPU even with `--device cpu`, except `transformers serve`.
+        used_device = "auto" if device == "cpu" and self.engine != "transformers" else device
+        return own_evidence(self.version, used_device)
 
 
 def own_evidence(release: str, device: str) -> Evidence:
+    """Return the evidence for an engine that ran with its own kernels."""
     return {"release": release, "device": gpu_name(device) or "cpu", "kernels": OWN_KERNELS}
 
 
 def find_installation(engine: str, launcher: Launcher) -> Installation:
+    """Run Python behind the launcher to read the engine's version, refusing if that fails."""
     package = SERVERS[engine].package
     fix = f"Install it there, or change {launcher_variable(engine)}."
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             launcher.command(["python3", "-c", PRINT_VERSION, package, DISTRIBUTION], {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -120,7 +126,7 @@ def find_installation(engine: str, launcher: Launcher) -> Installation:
         )
     except subprocess.TimeoutExpired:
         raise Refusal(f"The launcher for {engine} did not answer.", fix) from None
-    lines = done.stdout.splitlines()
+    lines = result.stdout.splitlines()
     packages = [line for line in lines if line.startswith("packages:")]
     variables = {
         name: text for name, text in os.environ.items() if name.startswith(ENGINE_VARIABLES)
@@ -131,5 +137,5 @@ def find_installation(engine: str, launcher: Launcher) -> Installation:
             _, version, *has_plugin = line.split()
             emulated = package == "vllm" and has_plugin == ["True"]
             return Installation(engine, launcher, version, emulated, setup)
-    said = done.stderr.strip().rpartition("\n")[2]
-    raise Refusal(f"The launcher for {engine} finds no {package}: {said}", fix)
+    last_error = result.stderr.strip().rpartition("\n")[2]
+    raise Refusal(f"The launcher for {engine} finds no {package}: {last_error}", fix)

@@ -15,7 +15,7 @@ from quant_pipeline.serving.runner import HOST, REQUEST_TIMEOUT_SECONDS
 
 @dataclass(frozen=True)
 class LoadFigures:
-    """Times are medians and 99th percentiles over requests, and None if none gave a reading."""
+    """The results at one concurrency. Times are medians and p99s, or None if unmeasured."""
 
     concurrency: int
     requests: int
@@ -31,7 +31,7 @@ class LoadFigures:
 @dataclass(frozen=True)
 class Timing:
     tokens: int
-    # Seconds from sending the request to each piece of text.
+    # Seconds from sending the request to the arrival of each chunk of text.
     arrivals: list[float]
 
 
@@ -45,8 +45,8 @@ def measure_load(
     start = time.perf_counter()
     timings, errors = asyncio.run(_send_all(port, iter(bodies), concurrency, timeout))
     seconds = time.perf_counter() - start
-    first = [timing.arrivals[0] for timing in timings if timing.arrivals]
-    between = [
+    first_token_seconds = [timing.arrivals[0] for timing in timings if timing.arrivals]
+    per_token_seconds = [
         (timing.arrivals[-1] - timing.arrivals[0]) / (timing.tokens - 1)
         for timing in timings
         if len(timing.arrivals) > 1 and timing.tokens > 1
@@ -56,10 +56,10 @@ def measure_load(
         requests=len(timings) + len(errors),
         errors=len(errors),
         first_error=errors[0] if errors else None,
-        first_token_ms=_percentile_ms(first, 50),
-        first_token_p99_ms=_percentile_ms(first, 99),
-        token_ms=_percentile_ms(between, 50),
-        token_p99_ms=_percentile_ms(between, 99),
+        first_token_ms=_percentile_ms(first_token_seconds, 50),
+        first_token_p99_ms=_percentile_ms(first_token_seconds, 99),
+        token_ms=_percentile_ms(per_token_seconds, 50),
+        token_p99_ms=_percentile_ms(per_token_seconds, 99),
         tokens_per_second=round(sum(timing.tokens for timing in timings) / seconds, 2),
     )
 
@@ -71,7 +71,7 @@ async def _send_all(
     errors: list[str] = []
 
     async def user(session: aiohttp.ClientSession) -> None:
-        """Stops at its first error, so that a hung server costs one timeout and not many."""
+        """Send requests until the first error, so that a hung server costs only one timeout."""
         try:
             for body in bodies:
                 timings.append(await _stream(session, body))
@@ -92,7 +92,7 @@ async def _send_all(
 async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> Timing:
     start = time.perf_counter()
     arrivals: list[float] = []
-    counted, finished = None, False
+    reported_tokens, finished = None, False
     async with session.post("/v1/completions", json=body | {"stream": True}) as response:
         if response.status != 200:
             raise ValueError(f"status {response.status}: {await response.text(errors='replace')}")
@@ -108,10 +108,10 @@ async def _stream(session: aiohttp.ClientSession, body: dict[str, Any]) -> Timin
                     arrivals.append(time.perf_counter() - start)
                 finished |= choice.get("finish_reason") is not None
             if event.get("usage"):
-                counted = int(event["usage"]["completion_tokens"])
+                reported_tokens = int(event["usage"]["completion_tokens"])
     if not finished:
         raise ValueError("the stream ended without a finish reason")
-    return Timing(len(arrivals) if counted is None else counted, arrivals)
+    return Timing(len(arrivals) if reported_tokens is None else reported_tokens, arrivals)
 
 
 def _percentile_ms(seconds: list[float], percent: int) -> float | None:

@@ -1,4 +1,4 @@
-"""Read an engine's output: why it died, and what it quietly did instead of what was asked."""
+"""Read an engine's log for the cause of a crash, and for silent fallbacks."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from quant_pipeline.devices.faults import BROKEN, OUT_OF_MEMORY
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
-# The first pattern that an error matches names its rule.
+# Error patterns and their rules. The first pattern that matches wins.
 CRASHES = {
     f"{OUT_OF_MEMORY}|{BROKEN}": rules.RESOURCES,
     r"not divisible by|must be divisible|evenly divisible": rules.SHARD_GROUPS,
@@ -23,28 +23,29 @@ CRASHES = {
         rules.TENSORS_MATCH_SCHEME
     ),
 }
-# Warnings after which an engine serves something other than the checkpoint.
+# Warnings that mean that the engine is serving something other than the checkpoint.
 MISREADINGS = {
     r"is not loaded\.|not found in params_dict|Ignoring compressed-tensors kv_cache_scheme"
     r"|Unknown quantization type": rules.SCALES_CONSUMED,
     r"w1_\w+ must match w3_|scale(_2)? (differs across|is different for)": rules.FUSED_AGREE,
     r"encountered negative scales": rules.SCALES_FINITE,
 }
-# Engines say this whether they lost the cache's scales, or read scales that really are 1.
+# Engines log this both when the KV cache scales are missing and when they really are 1.
 UNIT_CACHE_SCALE = r"KV cache scaling factors? (= )?1\.0"
 WEIGHT_ONLY = (
     r"(?i)weight-only (FP[48] compression|via)|served weight-only|MoE weight-only"
     r"|runs .* activations as unquantized"
 )
-# The engine went on after such a line, whatever error it quotes.
+# The engine continued after a line at these log levels, even if the line quotes an error.
 HARMLESS = r"\b(DEBUG|INFO|WARNING|\w+Warning)\b|\[[IW]\]"
-# By the kernel for want of memory, or by a person. A crash of its own leaves a trace instead.
+# The process was killed, by the OOM killer or by a person. A real crash leaves a traceback.
 KILLED = r"its process died|exited with status 1(37|43)"
 # Python's last line of a traceback, or the reason inside a pydantic error.
 EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), .*"
-# A server that only reports its worker's death has the real cause further up.
+# These lines only relay a worker's death. The real cause is further up in the log.
 RELAYED = r"See root cause|[Ss]ee stack trace|[Ee]xecutor worker|Engine core initialization failed"
-# The emulation lacks a kernel: by its own word or vLLM's, or as a compiled or a Triton one.
+# The emulation lacks a kernel: the plugin or vLLM says so, or a compiled op, a Triton kernel or a
+# module is missing.
 NOT_EMULATED = (
     r"NotEmulatedError|not supported .*on CPU|'_OpNamespace'|'function' object is not subscriptable"
     r"|ModuleNotFoundError: No module named '(?!torchcodec|triton_kernels)"
@@ -55,7 +56,7 @@ READ_THE_LOG = (
 
 
 class EngineFailure(Exception):
-    """An engine crashed, hung or answered nonsense. `log` is its output until then."""
+    """An engine crashed, hung or gave an invalid response. `log` is its output until then."""
 
     def __init__(self, what: str, log: str) -> None:
         super().__init__(what, log)
@@ -68,6 +69,7 @@ def read_log(path: Path) -> str:
 
 
 def logged_errors(log: str) -> list[str]:
+    """Return the exceptions in a log, apart from relayed and harmless ones."""
     return [
         match[0].strip()[:500]
         for line in log.splitlines()
@@ -78,7 +80,7 @@ def logged_errors(log: str) -> list[str]:
 
 
 def explain_failure(engine: str, failure: EngineFailure) -> Finding:
-    """Quote the cause, under the rule that it breaks."""
+    """Turn a failure into an error that quotes its cause, under the rule that the cause matches."""
     errors = logged_errors(f"{failure.log}\n{failure.what}")
     lines = (line.strip()[:500] for line in reversed(failure.log.splitlines()))
     last_line = next((line for line in lines if line and not re.search(HARMLESS, line)), "")
@@ -100,14 +102,18 @@ def explain_failure(engine: str, failure: EngineFailure) -> Finding:
 
 
 def emulation_gap(engine: str, failure: EngineFailure) -> Finding | None:
+    """Return an `unchecked` finding if the failure was a kernel that the emulation lacks."""
     errors = logged_errors(failure.log)
     if not (gap := next((error for error in errors if re.search(NOT_EMULATED, error)), None)):
         return None
-    message = f'The emulation lacks something that this needs, so {engine} did not run: "{gap}"'
+    message = (
+        f'The emulation lacks something that this model needs, so {engine} did not run: "{gap}"'
+    )
     return rules.ENGINE_NOT_RUN.unchecked(engine, message, f"Load-test it with {engine} on a GPU.")
 
 
 def find_misreadings(engine: str, log: str, has_unit_cache_scale: bool = False) -> list[Finding]:
+    """Return an error for each logged warning that shows the engine misread the checkpoint."""
     defaulted = {} if has_unit_cache_scale else {UNIT_CACHE_SCALE: rules.SCALES_CONSUMED}
     return [
         rule.error(engine, f'{engine} warned: "{line}"')

@@ -1,4 +1,4 @@
-"""The one way that an engine's server or probe is started, awaited and stopped."""
+"""Start an engine's server or probe under a watchdog, wait for it, and stop it."""
 
 import contextlib
 import json
@@ -50,6 +50,7 @@ class RunningServer:
 
     @contextlib.contextmanager
     def expecting_usual_answers(self) -> Iterator[None]:
+        """Turn errors from parsing a malformed response into an `EngineFailure`."""
         try:
             yield
         except (LookupError, TypeError, ValueError) as error:
@@ -71,7 +72,8 @@ def start_timeout() -> float:
     text = os.environ.get(START_TIMEOUT_VARIABLE, "").strip() or str(START_TIMEOUT_SECONDS)
     if not text.isdecimal() or not int(text):
         raise Refusal(
-            f"{START_TIMEOUT_VARIABLE} is {text!r}.", "Give it whole seconds, as in 3600."
+            f"{START_TIMEOUT_VARIABLE} is {text!r}.",
+            "Set it to a whole number of seconds, such as 3600.",
         )
     return int(text)
 
@@ -96,7 +98,7 @@ def run_server(
 
 
 def run_probe(command: Sequence[str], log: Path, timeout: float | None = None) -> Any:
-    """Run a command to its end, and return the JSON that it prints after PROBE_RESULT."""
+    """Run a command to completion, and return the JSON that it prints after PROBE_RESULT."""
     timeout = timeout or start_timeout()
     with _watched(command, log) as process:
         try:
@@ -112,9 +114,10 @@ def run_probe(command: Sequence[str], log: Path, timeout: float | None = None) -
 
 @contextlib.contextmanager
 def _watched(command: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a command under the watchdog, which stops it when this block or this process ends."""
     guard = [sys.executable, "-P", watchdog.__file__]
     with log.open("wb") as output:
-        # In a session of its own, the watchdog survives a signal to the pipeline's whole group.
+        # In its own session, the watchdog survives a signal to the pipeline's process group.
         process = subprocess.Popen(
             [*guard, *command],
             stdin=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""An installed engine's server: start it on a folder, and ask it about some tokens."""
+"""Start an installed engine's server on a checkpoint, and query it for log probabilities."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ CONTEXT = 1024
 # A processor may cut one image into thousands of tokens.
 CONTEXT_WITH_IMAGE = 8192
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
-# The first opens /collective_rpc. Another target device would switch the plugin off.
+# Dev mode enables /collective_rpc. Any target device but "cuda" would disable the CPU plugin.
 EMULATION = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -37,7 +37,7 @@ class ServerUnderTest:
     options: Options
     # The leased devices.
     devices: tuple[str, ...]
-    # The folder for its logs.
+    # The folder for the server's logs.
     out: Path
     text_only: bool = False
     with_image: bool = False
@@ -56,6 +56,7 @@ class ServerUnderTest:
         return bool(SERVERS[self.name].probe or SERVERS[self.name].score_prompt)
 
     def rounds(self, inputs: Quantizer | None) -> Quantizer | None:
+        """Return an activation quantizer with this engine's own rounding arithmetic."""
         return inputs and replace(inputs, by_reciprocal=SERVERS[self.name].rounds_by_reciprocal)
 
     def log(self, suffix: str = "") -> Path:
@@ -74,7 +75,7 @@ class ServerUnderTest:
             yield running
 
     def score(self, running: RunningServer, folder: Path, tokens: Tensor) -> Tensor | None:
-        """The log probability of each token after a prompt's first, if the server gives it."""
+        """Return each prompt token's log probability after the first, or None if unsupported."""
         if not (ask := SERVERS[self.name].score_prompt):
             return None
         with running.expecting_usual_answers():
@@ -82,7 +83,10 @@ class ServerUnderTest:
             return _as_tensor([ask(running.post, model, row) for row in tokens.tolist()], tokens)
 
     def probe(self, folder: Path, tokens: Tensor) -> Tensor | None:
-        """The same from a program of its own, which needs the GPUs that a server would hold."""
+        """Get the log probabilities from the engine's probe program, or None if it has none.
+
+        The probe needs the GPUs, so the server must not be running.
+        """
         if not (probe := SERVERS[self.name].probe):
             return None
         command = self._command(probe(self._launch(folder), tokens.tolist()))
@@ -91,24 +95,26 @@ class ServerUnderTest:
     def score_unrounded(
         self, running: RunningServer, folder: Path, tokens: Tensor
     ) -> Tensor | None:
-        """Only an emulation can leave the inputs of its linear layers unrounded."""
+        """Turn activation quantization off and score again. Only an emulation can do that."""
         if not self.emulated:
             return None
         running.post("/collective_rpc", {"method": "stop_rounding"})
         return self.score(running, folder, tokens)
 
     def score_original(self, source: Path, tokens: Tensor) -> Tensor:
-        plain = self.with_options(kv_cache=None)
-        if (scores := plain.probe(source, tokens)) is None:
-            with plain.serving(source, "-unquantized") as running:
-                scores = plain.score(running, source, tokens)
+        """Return the engine's log probabilities on the unquantized source."""
+        unquantized = self.with_options(kv_cache=None)
+        if (scores := unquantized.probe(source, tokens)) is None:
+            with unquantized.serving(source, "-unquantized") as running:
+                scores = unquantized.score(running, source, tokens)
         if scores is None:
             raise EngineFailure("it gives no log probabilities", "")
         return scores
 
     def context_for(self, folder: Path) -> int:
-        wanted = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else self.context
-        return min(wanted, context_length(read_config(folder)) or wanted)
+        """Return the context length to start the server with, capped at the model's own."""
+        needed = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else self.context
+        return min(needed, context_length(read_config(folder)) or needed)
 
     def _launch(self, folder: Path) -> Launch:
         config, context = read_config(folder), self.context_for(folder)

@@ -1,1 +1,1 @@
-"""Task scores and answers' length, of the checkpoint against the original."""
+"""Compare the checkpoint with the original on lm-eval tasks and on the length of its answers."""

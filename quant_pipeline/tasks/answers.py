@@ -1,4 +1,4 @@
-"""The prompts whose answers are compared in length, and what is noted of each answer."""
+"""Write the prompts for comparing answer lengths, and describe each answer."""
 
 import random
 from itertools import cycle, islice
@@ -6,15 +6,15 @@ from itertools import cycle, islice
 from quant_pipeline.data.prompts import REQUESTS, write_prompt
 from quant_pipeline.tasks.job import Answer
 
-# Not the seed of the model's own calibration text.
+# This differs from the seed of `self` calibration data, so that the prompts differ too.
 SEED = 1
-# An answer loops if it ends in so many repeats of one passage, and they fill so many characters.
-REPEATS, LEAST_CHARACTERS = 3, 60
+# An answer loops if it ends with REPEATS copies of a passage that fill MIN_CHARACTERS or more.
+REPEATS, MIN_CHARACTERS = 3, 60
 
 
 def prompt_texts(count: int) -> list[str]:
-    chance = random.Random(SEED)
-    return [write_prompt(template, chance) for template in islice(cycle(REQUESTS), count)]
+    rng = random.Random(SEED)
+    return [write_prompt(template, rng) for template in islice(cycle(REQUESTS), count)]
 
 
 def describe_answer(text: str, tokens: int, cap: int) -> Answer:
@@ -23,7 +23,7 @@ def describe_answer(text: str, tokens: int, cap: int) -> Answer:
 
 def loops(text: str) -> bool:
     for period in range(1, len(text) // REPEATS + 1):
-        span = max(REPEATS * period, LEAST_CHARACTERS)
+        span = max(REPEATS * period, MIN_CHARACTERS)
         if span <= len(text) and text.endswith(text[-span:-period]):
             return True
     return False

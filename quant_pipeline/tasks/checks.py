@@ -1,4 +1,4 @@
-"""The checkpoint's scores and answers beside the original's, held to the request's limits."""
+"""Compare the checkpoint's scores and answers with the original's, against the request's limits."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -18,24 +18,24 @@ def judge(
     engine: str,
     listed: dict[str, Listed],
     original: Scored,
-    ours: Scored,
+    quantized: Scored,
     cap: int,
 ) -> Outcome:
     facts: TaskFacts = {"engine": engine, "tasks": {}}
     recovery: list[Finding] = []
     length: list[Finding] = []
     for name, task in listed.items():
-        pair = original["tasks"][name], ours["tasks"][name]
-        theirs, own = ([item["score"] for item in items] for items in pair)
-        ratio = Ratio.of(theirs, own, identical=pair[0] == pair[1])
+        pair = original["tasks"][name], quantized["tasks"][name]
+        x_ref, x_quant = ([item["score"] for item in items] for items in pair)
+        ratio = Ratio.of(x_ref, x_quant, identical=pair[0] == pair[1])
         facts["tasks"][name] = _task_score(task["metric"], *pair, ratio)
         if options.min_recovery is not None:
             recovery += _check_recovery(name, ratio, options.min_recovery, options.task_limit)
-    if ours["answers"]:
-        answers = original["answers"], ours["answers"]
-        # An answer of no tokens still has its end.
-        theirs, own = ([max(1.0, one["tokens"]) for one in some] for some in answers)
-        ratio = Ratio.of(theirs, own, identical=answers[0] == answers[1])
+    if quantized["answers"]:
+        answers = original["answers"], quantized["answers"]
+        # Count an empty answer as one token, its stop token.
+        x_ref, x_quant = ([max(1.0, answer["tokens"]) for answer in group] for group in answers)
+        ratio = Ratio.of(x_ref, x_quant, identical=answers[0] == answers[1])
         assert ratio
         facts["answers"] = _answer_facts(*answers, ratio, cap)
         if options.max_length_increase is not None:
@@ -44,73 +44,80 @@ def judge(
 
 
 def _task_score(
-    metric: str, original: list[Item], ours: list[Item], ratio: Ratio | None
+    metric: str, original: list[Item], quantized: list[Item], ratio: Ratio | None
 ) -> TaskScore:
     return {
         "metric": metric,
-        "items": len(ours),
+        "items": len(quantized),
         "original": fmean(item["score"] for item in original),
-        "quantized": fmean(item["score"] for item in ours),
+        "quantized": fmean(item["score"] for item in quantized),
         "recovery": ratio.value if ratio else None,
         "interval": ratio.interval if ratio else None,
-        "flipped": fmean(a["answer"] != b["answer"] for a, b in zip(original, ours, strict=True)),
+        "flipped": fmean(
+            a["answer"] != b["answer"] for a, b in zip(original, quantized, strict=True)
+        ),
     }
 
 
 def _answer_facts(
-    original: list[Answer], ours: list[Answer], ratio: Ratio, cap: int
+    original: list[Answer], quantized: list[Answer], ratio: Ratio, cap: int
 ) -> AnswerFacts:
     def means(answers: list[Answer]) -> dict[str, float]:
-        return {key: fmean(one[key] for one in answers) for key in Answer.__annotations__}  # type: ignore[literal-required]
+        return {key: fmean(answer[key] for answer in answers) for key in Answer.__annotations__}  # type: ignore[literal-required]
 
     return {
-        "prompts": len(ours),
+        "prompts": len(quantized),
         "most_tokens": cap,
         "original": means(original),
-        "quantized": means(ours),
+        "quantized": means(quantized),
         "increase": ratio.value - 1,
         "interval": [end - 1 for end in ratio.interval],
     }
 
 
 def _check_recovery(
-    name: str, ratio: Ratio | None, least: float, most_items: int | None
+    name: str, ratio: Ratio | None, minimum: float, task_limit: int | None
 ) -> Iterator[Finding]:
     if ratio is None:
         message = "The original scores 0 on these items, so there is nothing to recover."
         yield rules.TOO_FEW_ITEMS.unchecked(name, message, "Score more items, or an easier task.")
         return
     low, high = ratio.interval
-    found = (
+    summary = (
         f"It recovers {ratio.value:.1%} of the original's score ({low:.1%} to {high:.1%}), and the "
-        f"limit is {100 * least:g}%."
+        f"limit is {100 * minimum:g}%."
     )
-    if (decision := ratio.at_least(least)) == "missed":
-        yield rules.TASK_RECOVERY.error(name, found, MORE_ACCURATE)
+    if (decision := ratio.at_least(minimum)) == "missed":
+        yield rules.TASK_RECOVERY.error(name, summary, MORE_ACCURATE)
     elif decision == "undecided":
-        more = "Raise or drop --task-limit" if most_items else "Choose a larger task"
+        more = "Raise or drop --task-limit" if task_limit else "Choose a larger task"
         fix = f"{more}, or lower --min-recovery."
-        yield rules.TOO_FEW_ITEMS.unchecked(name, f"{found} {_too_few(ratio, least, 'items')}", fix)
+        yield rules.TOO_FEW_ITEMS.unchecked(
+            name, f"{summary} {_too_few(ratio, minimum, 'items')}", fix
+        )
 
 
-def _check_length(facts: AnswerFacts, ratio: Ratio, most: float) -> Iterator[Finding]:
+def _check_length(facts: AnswerFacts, ratio: Ratio, maximum: float) -> Iterator[Finding]:
     low, high = (end - 1 for end in ratio.interval)
-    found = (
+    summary = (
         f"Their length changes by {ratio.value - 1:+.1%} ({low:+.1%} to {high:+.1%}), and the "
-        f"limit is +{100 * most:g}%."
+        f"limit is +{100 * maximum:g}%."
     )
-    if (decision := ratio.at_most(1 + most)) == "missed":
-        yield rules.ANSWER_LENGTH.error("answers", found, MORE_ACCURATE)
+    if (decision := ratio.at_most(1 + maximum)) == "missed":
+        yield rules.ANSWER_LENGTH.error("answers", summary, MORE_ACCURATE)
     elif cap_hides_growth(facts):
         capped = facts["original"]["capped"]
-        message = f"{capped:.0%} of the original's reach the cap already, which hides any growth."
+        message = (
+            f"{capped:.0%} of the original's answers already reach the token limit, which hides "
+            "any growth."
+        )
         yield rules.TOO_FEW_ITEMS.unchecked("answers", message, "Raise --answer-tokens.")
     elif decision == "undecided":
-        message = f"{found} {_too_few(ratio, 1 + most, 'prompts')}"
+        message = f"{summary} {_too_few(ratio, 1 + maximum, 'prompts')}"
         yield rules.TOO_FEW_ITEMS.unchecked("answers", message, "Raise --answers.")
 
 
-def _too_few(ratio: Ratio, limit: float, things: str) -> str:
+def _too_few(ratio: Ratio, limit: float, unit: str) -> str:
     needed = ratio.items_to_decide(limit)
     how_many = f"it needs about {needed:,}" if needed else "at this ratio no number would do"
-    return f"{ratio.items:,} {things} are too few to tell: {how_many}."
+    return f"{ratio.items:,} {unit} are too few to tell: {how_many}."

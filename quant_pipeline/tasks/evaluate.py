@@ -1,4 +1,4 @@
-"""Scoring one model on a request's tasks and prompts, on the engine that will serve it."""
+"""Score one model on a request's tasks and prompts, on the engine that will serve it."""
 
 import json
 import sys
@@ -25,12 +25,13 @@ from quant_pipeline.tasks.answers import prompt_texts
 from quant_pipeline.tasks.job import Job, Listed, Scored
 
 SCORES = "scores.json"
-# Prompts, and the cap on their answers.
-USUAL_ANSWERS = {"cuda": (256, 4096), "cpu": (32, 256)}
-# Of a server, beside the answers' cap. lm-eval cuts a longer prompt from the left.
+# The default number of prompts and token limit for each answer, by kind of device.
+DEFAULT_ANSWERS = {"cuda": (256, 4096), "cpu": (32, 256)}
+# The server's context for prompts, on top of the answers' limit. lm-eval truncates longer prompts
+# from the left.
 CONTEXT = 4096
-MOST_SECONDS = 7 * 24 * 3600
-# lm-eval's client would send loopback traffic to a proxy, along with any key for OpenAI.
+TIMEOUT_SECONDS = 7 * 24 * 3600
+# Without these, lm-eval's client would send loopback traffic, and any OpenAI key, to a proxy.
 ENVIRONMENT = {
     "no_proxy": HOST,
     "NO_PROXY": HOST,
@@ -40,23 +41,23 @@ ENVIRONMENT = {
 
 
 def answer_size(request: Request) -> tuple[int, int]:
-    """How many prompts are answered, in at most how many tokens."""
-    count, cap = USUAL_ANSWERS[device_kind(request.device)]
-    wanted = request.answers or count, request.answer_tokens or cap
-    return wanted if request.measures_answers else (0, 0)
+    """Return the number of prompts to answer, and the token limit for each answer."""
+    count, cap = DEFAULT_ANSWERS[device_kind(request.device)]
+    size = request.answers or count, request.answer_tokens or cap
+    return size if request.measures_answers else (0, 0)
 
 
 def fitting_cap(request: Request, folder: Path) -> int:
-    """The answers' cap, within the model's context: a server rejects a request that could pass it.
+    """Return a token limit for answers that fits the model's context, as servers require.
 
-    The usual cap is lowered to fit, and one that was asked for is refused.
+    The default limit is lowered to fit. A limit that the user gave is refused if it doesn't fit.
     """
     count, cap = answer_size(request)
     context = context_length(read_config(folder))
     if not (count and context):
         return cap
     longest = max(map(len, _prompts(request, folder)))
-    room = context - longest - 1  # SGLang also rejects one that fills the context exactly.
+    room = context - longest - 1  # SGLang also rejects a request that fills the context exactly.
     if room < (request.answer_tokens or 1):
         cause = (
             f"Answers of {cap} tokens don't fit in the model's context of {context}, "
@@ -68,7 +69,7 @@ def fitting_cap(request: Request, folder: Path) -> int:
 
 
 def list_tasks(request: Request) -> dict[str, Listed]:
-    """Refuses a task that is unknown, can't be built or has no recovery."""
+    """Describe the request's tasks, refusing any that is unknown, broken or lacks a metric."""
     if not request.task:
         return {}
     if not find_spec("lm_eval"):
@@ -80,17 +81,17 @@ def list_tasks(request: Request) -> dict[str, Listed]:
         try:
             return _run(_job(request), Path(folder), {})
         except EngineFailure as failure:
-            said = explain_failure("lm-eval", failure).message.rpartition("Its log says: ")[2]
-            kind = Unavailable if "ConnectionError" in said else Refusal
+            cause = explain_failure("lm-eval", failure).message.rpartition("Its log says: ")[2]
+            kind = Unavailable if "ConnectionError" in cause else Refusal
             fix = "Check the task's YAML file, and that its data set can be read from here."
-            raise kind(f"lm-eval can't build {', '.join(request.task)}: {said}.", fix) from None
+            raise kind(f"lm-eval can't build {', '.join(request.task)}: {cause}.", fix) from None
 
 
 def scoring_engine(
     request: Request, launchers: Launchers, listed: dict[str, Listed], source_bytes: int
 ) -> str:
-    """The first engine whose server can do it, or else the embedded one."""
-    scores_prompts = any(one["needs_log_probabilities"] for one in listed.values())
+    """Return the first engine whose server can score the tasks, or else the embedded engine."""
+    scores_prompts = any(task["needs_log_probabilities"] for task in listed.values())
     embedded, obstacles = None, []
     for engine in request.engine:
         name, runners = (
@@ -127,6 +128,7 @@ def evaluate(
     out: Path,
     devices: list[str],
 ) -> Outcome:
+    """Score the model in `folder`, writing the scores and the logs to `out`."""
     import torch
 
     from quant_pipeline.loadtest.on_transformers import usual_loader
@@ -139,9 +141,10 @@ def evaluate(
     job = replace(job, prompts=prompts, answer_tokens=cap)
     try:
         if name == "transformers":
-            # transformers can't read every quantized source, and rounds the inputs of some.
-            decoded = is_original and released_as(folder)
-            loader = None if decoded else usual_loader(build_skeleton(folder), with_images=False)
+            # Dequantize a pre-quantized source ourselves: transformers can't read some, and
+            # quantizes the activations of others.
+            dequantize = is_original and released_as(folder)
+            loader = None if dequantize else usual_loader(build_skeleton(folder), with_images=False)
             job = replace(job, loader=loader, device=devices[0], threads=torch.get_num_threads())
             torch.cuda.empty_cache()
             _run(job, out, {})
@@ -150,11 +153,11 @@ def evaluate(
             server = ServerUnderTest(installed, request, tuple(devices), out, context=CONTEXT + cap)
             server = server.with_options(kv_cache=None) if is_original else server
             with server.serving(folder) as running:
-                reach = {
+                server_limits = {
                     "context": server.context_for(folder),
                     "concurrency": max(request.concurrency),
                 }
-                _run(replace(job, port=running.port, **reach), out, ENVIRONMENT)  # type: ignore[arg-type]
+                _run(replace(job, port=running.port, **server_limits), out, ENVIRONMENT)  # type: ignore[arg-type]
     except EngineFailure as failure:
         subject = "the original" if is_original else "the checkpoint"
         message = f"It could not be scored. {explain_failure(name, failure).message}"
@@ -183,9 +186,11 @@ def _job(request: Request) -> Job:
 
 
 def _run(job: Job, out: Path, variables: dict[str, str]) -> Any:
+    """Run a job in a worker process, and return its result."""
     out.mkdir(parents=True, exist_ok=True)
-    (asked := out / "job.json").write_text(json.dumps(asdict(job)))
-    # A task that takes its choices from a set must give them in the same order in each process.
+    (job_file := out / "job.json").write_text(json.dumps(asdict(job)))
+    # Fix the hash seed, so that a task that takes its choices from a set orders them the same way
+    # in every process.
     environment = [
         "env",
         "PYTHONHASHSEED=0",
@@ -196,9 +201,9 @@ def _run(job: Job, out: Path, variables: dict[str, str]) -> Any:
         "-P",
         "-m",
         "quant_pipeline.tasks.worker",
-        str(asked),
+        str(job_file),
         str(out / SCORES),
     ]
-    if refusal := run_probe([*environment, *worker], out / "lm-eval.log", MOST_SECONDS):
+    if refusal := run_probe([*environment, *worker], out / "lm-eval.log", TIMEOUT_SECONDS):
         raise Refusal(*refusal)
     return json.loads((out / SCORES).read_text())

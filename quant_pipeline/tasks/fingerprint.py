@@ -1,4 +1,4 @@
-"""Digests of all that decides a task's scores: its resolved definition, and the code it runs."""
+"""Hash everything that decides a task's scores: its resolved definition and the code it runs."""
 
 import ast
 import glob
@@ -31,7 +31,7 @@ INSTALLED = [
 ]
 BUILT_IN_TASKS = Path(lm_eval.tasks.__file__).parent.resolve()
 FILE_NAME = re.compile(r"[^\n\0]*\.[A-Za-z]\w{0,7}")
-LONGEST_NAME = 255
+MAX_NAME_BYTES = 255
 
 
 def digest_of(value: Any) -> str:
@@ -39,48 +39,55 @@ def digest_of(value: Any) -> str:
 
 
 def definition_of(task: Any) -> dict[str, Any]:
-    """Its config, after includes and a group's overrides, without the paths that led to it."""
+    """Return a task's config after includes and group overrides, without any file paths."""
     config = vars(task.config)
     metadata = {k: v for k, v in (config["metadata"] or {}).items() if k != "config_source"}
     return config | {"metadata": metadata, "dataset_kwargs": None}
 
 
 def code_digest(tasks: list[Any], modules: Iterable[ModuleType], started: float) -> str:
-    """Of the tasks' own Python, the files that it names, and the libraries that it imports.
+    """Hash the tasks' own Python, the files that it names, and the versions of its imports.
 
-    `modules` were loaded while the tasks were built. Their imports are followed in the source,
-    because one inside a function may not have run yet.
+    `modules` are those that were loaded while the tasks were built. Their imports are followed in
+    the source, because an import inside a function may not have run yet.
     """
     libraries = {name for task in tasks for name in _function_packages(vars(task.config))}
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-    waiting = [Path(file).resolve() for file in loaded if file and Path(file).is_absolute()]
+    pending = [Path(file).resolve() for file in loaded if file and Path(file).is_absolute()]
     code: set[Path] = set()
     named: set[Path] = set()
-    while waiting:
-        if (file := waiting.pop()) in code or not _is_own(file):
+    while pending:
+        if (file := pending.pop()) in code or not _is_task_code(file):
             continue
         code.add(file)
         for node in ast.walk(ast.parse(file.read_bytes() if file.suffix == ".py" else "")):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                waiting += _imported_files(node, file)
+                pending += _imported_files(node, file)
                 libraries |= {name.partition(".")[0] for name in _imported_names(node)}
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 named.update(_named_files(node.value, file.parent))
-    # A file that was written since the tasks `started` to load is their log, and not their input.
+    # A file that was written since the tasks started to load is their log, not their input.
     named = {file for file in named if not started < file.stat().st_mtime <= time.time()}
     libraries -= {*sys.stdlib_module_names, "lm_eval"}
-    installed = versions(owner for name in libraries for owner in _owners().get(name, ()))
-    return value_digest([sorted((one.name, file_digest(one)) for one in code | named), installed])
+    installed = versions(
+        distribution for name in libraries for distribution in _distributions().get(name, ())
+    )
+    return value_digest(
+        [sorted((path.name, file_digest(path)) for path in code | named), installed]
+    )
 
 
 @cache
-def _owners() -> Mapping[str, list[str]]:
-    """The distributions that provide each package."""
+def _distributions() -> Mapping[str, list[str]]:
+    """Map each importable package to the distributions that provide it."""
     return importlib.metadata.packages_distributions()
 
 
-def _is_own(file: Path) -> bool:
-    """Whether it is a task's code, as against a library's, for which the version stands."""
+def _is_task_code(file: Path) -> bool:
+    """Return whether a file is a task's own code.
+
+    A library is identified by its version instead.
+    """
     is_built_in = BUILT_IN_TASKS in file.parent.parents
     return (is_built_in or not any(map(file.is_relative_to, INSTALLED))) and file.is_file()
 
@@ -92,25 +99,27 @@ def _imported_names(node: ast.Import | ast.ImportFrom) -> list[str]:
 
 
 def _imported_files(node: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path]:
-    """Every file that the statement could load, whether or not it exists."""
+    """Yield every file that an import statement could load, whether or not it exists."""
     level = getattr(node, "level", 0)
     folders = file.parents[level - 1 : level] if level else [file.parent, *map(Path, sys.path)]
     for parts in (name.split(".") for name in _imported_names(node)):
-        for place in (one.joinpath(*parts[: n + 1]) for one in folders for n in range(len(parts))):
+        for place in (
+            folder.joinpath(*parts[: n + 1]) for folder in folders for n in range(len(parts))
+        ):
             yield from (place.with_suffix(".py").resolve(), (place / "__init__.py").resolve())
 
 
 def _named_files(text: str, folder: Path) -> list[Path]:
-    """The files that a string in the code may open: by its path, or by the end of their names."""
-    if len(text.encode(errors="replace")) > LONGEST_NAME or not FILE_NAME.fullmatch(text):
+    """Return the files that a string literal may refer to, by their path or their name's ending."""
+    if len(text.encode(errors="replace")) > MAX_NAME_BYTES or not FILE_NAME.fullmatch(text):
         return []
     ending = glob.escape(text.rpartition("/")[2].rpartition("*")[2])
     places = [Path(text).expanduser() if text.startswith("~/") else Path(text), folder / text]
-    return [one.resolve() for one in (*places, *folder.rglob(f"*{ending}")) if one.is_file()]
+    return [path.resolve() for path in (*places, *folder.rglob(f"*{ending}")) if path.is_file()]
 
 
 def _function_packages(value: Any) -> Iterator[str]:
-    """A `!function` may name a function of an installed library."""
+    """Yield the packages of a config's functions, as `!function` may name an installed library."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _function_packages(inner)
@@ -119,7 +128,10 @@ def _function_packages(value: Any) -> Iterator[str]:
 
 
 def _as_json(value: Any) -> Any:
-    """The same in every process and folder. `code_digest` covers what a function does."""
+    """Serialize a value identically in every process and folder.
+
+    A function is reduced to its name, because `code_digest` covers its body.
+    """
     if callable(value):
         return getattr(value, "__qualname__", type(value).__qualname__)
     if is_dataclass(value):

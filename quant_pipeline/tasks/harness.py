@@ -1,4 +1,4 @@
-"""lm-eval's side: finding tasks, choosing their metric, and reading each item's score."""
+"""Call lm-eval: find tasks, choose their metric, and read each item's score."""
 
 import difflib
 import random
@@ -33,7 +33,10 @@ class Suite:
 
 
 def describe(job: Job) -> dict[str, Listed]:
-    """Builds every prompt and scores a made-up answer, so that mistakes show before any work."""
+    """Describe and hash each task.
+
+    Building every prompt and scoring a dummy model here reveals mistakes before any work starts.
+    """
     started, loaded_before, manager = time.time(), dict(sys.modules), _manager(job)
     listed: dict[str, Listed] = {}
     for name, suite in _suites(manager, job.tasks):
@@ -41,12 +44,17 @@ def describe(job: Job) -> dict[str, Listed]:
         for task in suite.tasks:
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
             task.build_all_requests(limit=job.limit)
-            # The whole row, since `process_results` may read columns that no prompt shows.
-            rows = [(one.doc, one.args, task.doc_to_target(one.doc)) for one in task.instances]
+            # Hash the whole row, because `process_results` may read columns that no prompt shows.
+            rows = [
+                (request.doc, request.args, task.doc_to_target(request.doc))
+                for request in task.instances
+            ]
             contents.append(digest_of([definition_of(task), rows]))
-            items += len({one.doc_id for one in task.instances})
+            items += len({request.doc_id for request in task.instances})
         _score_suite(suite, DummyLM(), 1, manager)
-        modules = [one for key, one in [*sys.modules.items()] if loaded_before.get(key) is not one]
+        modules = [
+            module for key, module in [*sys.modules.items()] if loaded_before.get(key) is not module
+        ]
         kinds = {task.OUTPUT_TYPE for task in suite.tasks}
         listed[name] = {
             "metric": suite.metric if suite.filter == "none" else f"{suite.metric},{suite.filter}",
@@ -84,9 +92,9 @@ def _score_suite(suite: Suite, model: Any, limit: int | None, manager: Any) -> l
 
 
 def _manager(job: Job) -> Any:
-    # `datasets` would reuse the rows of an earlier `process_docs`, which it knows only by name.
+    # `datasets` identifies `process_docs` only by name, so its cache would survive an edit to it.
     datasets.disable_caching()
-    # Indexing lm-eval's own thousands of tasks takes a while.
+    # Try the user's tasks alone first, because indexing lm-eval's thousands of tasks is slow.
     manager = TaskManager(include_path=job.task_path, include_defaults=False)
     if not all(name in manager.all_subtasks for name in job.tasks):
         if job.task_path:
@@ -102,7 +110,9 @@ def _manager(job: Job) -> Any:
 
 
 def _refuse_unreadable(folder: Path) -> None:
-    """lm-eval skips such a file in silence, and would take a task of its own by the same name."""
+    """Refuse a task file that can't be parsed. lm-eval would skip it silently, and might use a
+    built-in task of the same name.
+    """
     for file in sorted(folder.rglob("*.yaml")):
         try:
             load_yaml(file, resolve_func=False)
@@ -112,15 +122,18 @@ def _refuse_unreadable(folder: Path) -> None:
 
 
 def _suites(manager: Any, names: list[str]) -> Iterator[tuple[str, Suite]]:
-    """A group is pooled where that gives lm-eval's own figure. Otherwise its tasks stand alone."""
+    """Yield each task's suite. A group is pooled if that reproduces lm-eval's own group score."""
     for name in names:
-        # As `lm_eval` does. Some tasks, such as GPQA, shuffle their choices while they load.
+        # Seed as `lm_eval` does, because some tasks, such as GPQA, shuffle their choices as they
+        # load.
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
         loaded = manager.load([name])
-        averages = [(one.aggregate_metric_list or [None])[0] for one in loaded["groups"].values()]
+        averages = [
+            (group.aggregate_metric_list or [None])[0] for group in loaded["groups"].values()
+        ]
         tasks = [*loaded["tasks"].values()]
-        if averages and all(one and one.weight_by_size for one in averages):
+        if averages and all(average and average.weight_by_size for average in averages):
             suites = [_suite(task, averages[0].metric) for task in tasks]
             if len({(suite.metric, suite.filter) for suite in suites}) == 1:
                 yield name, Suite(tasks, suites[0].metric, suites[0].filter)
@@ -128,8 +141,8 @@ def _suites(manager: Any, names: list[str]) -> Iterator[tuple[str, Suite]]:
         yield from ((task.task_name, _suite(task)) for task in tasks)
 
 
-def _suite(task: Any, wanted: str = "") -> Suite:
-    """Its first filter, and the first of its metrics that is a mean of items' scores."""
+def _suite(task: Any, preferred: str = "") -> Suite:
+    """Choose a task's first filter, and a metric that is a mean in which higher is better."""
     is_unsafe = getattr(task, "UNSAFE_CODE", False)
     if is_unsafe or getattr(task, "MULTIMODAL", False):
         what = "runs the code that a model writes" if is_unsafe else "needs images or sound"
@@ -145,7 +158,7 @@ def _suite(task: Any, wanted: str = "") -> Suite:
             "so it has no recovery.",
             "Choose a task that has acc or exact_match. Every run reports perplexity.",
         )
-    return Suite([task], wanted if wanted in metrics else metrics[0], task._filters[0].name)
+    return Suite([task], preferred if preferred in metrics else metrics[0], task._filters[0].name)
 
 
 def _item(sample: dict[str, Any], metric: str, kind: str) -> Item:
@@ -154,9 +167,9 @@ def _item(sample: dict[str, Any], metric: str, kind: str) -> Item:
         answer = max(range(len(answer)), key=lambda choice: sample["filtered_resps"][choice][0])
     elif kind != "generate_until":
         answer = None
-    own = float(sample[metric])
+    value = float(sample[metric])
     return {
-        "score": own,
-        "answer": digest_of([answer, own]),
+        "score": value,
+        "answer": digest_of([answer, value]),
         "response": digest_of(sample["resps"]),
     }

@@ -1,4 +1,4 @@
-"""What the evaluation's process is asked to do, and what it hands back, both as JSON."""
+"""The evaluation process's input and output, both of which travel as JSON."""
 
 from dataclasses import dataclass, field
 from typing import TypedDict
@@ -9,19 +9,21 @@ class Job:
     tasks: list[str]
     task_path: str | None
     limit: int | None
-    # The tasks as they were listed for the key under which the scores will be stored.
+    # The tasks as they were when the cache key was computed. The worker refuses if they have
+    # changed.
     listed: dict[str, "Listed"] = field(default_factory=dict)
-    # The model. With none, the tasks are only described.
+    # The model's folder. If it is None, the tasks are only described.
     folder: str | None = None
     trust_remote_code: bool = False
     context: int = 0
-    # A server on loopback has it, or else it is loaded with `loader`, as the embedded engine does.
+    # With a port, a server on loopback holds the model. Otherwise the worker loads it with the
+    # transformers class `loader`, as the embedded engine does.
     port: int | None = None
     concurrency: int = 1
     loader: str | None = None
     device: str = "cpu"
     threads: int = 1
-    # Token ids to answer, in at most so many tokens.
+    # The prompts to answer, as token ids, and the token limit for each answer.
     prompts: list[list[int]] = field(default_factory=list)
     answer_tokens: int = 0
 
@@ -31,14 +33,14 @@ class Listed(TypedDict):
 
     metric: str
     items: int
-    # Of its definition and code, and of every item's row, prompt and target.
+    # A hash of the task's definition and code, and of every item's row, prompt and target.
     digest: str
     needs_log_probabilities: bool
 
 
 class Item(TypedDict):
     score: float
-    # Digests: of the chosen or extracted answer, and of the model's raw response.
+    # Hashes of the chosen or extracted answer, and of the model's raw response.
     answer: str
     response: str
 

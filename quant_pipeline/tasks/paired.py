@@ -1,4 +1,4 @@
-"""The ratio of two models' means over the same items, and whether it is shown to meet a limit."""
+"""Estimate the ratio of two models' mean scores on the same items, and test it against a limit."""
 
 import math
 import statistics
@@ -16,32 +16,40 @@ Decision = Literal["met", "missed", "undecided"]
 class Ratio:
     value: float
     items: int
-    # Of one item's `quantized - value * original`, in the original's mean squared.
+    # The variance of one item's `quantized - value * original`, divided by the original's mean
+    # squared.
     variance: float
-    # The square of one item that differs wholly. Agresti and Min (2005) add it to a paired
-    # interval, so that a few items that happen to agree prove nothing.
+    # The squared gap of one imagined item on which the models disagree completely. Agresti and Min
+    # (2005) add this to a paired interval, so that a few items that happen to agree prove nothing.
     unseen: float
 
     @classmethod
     def of(
         cls, original: Sequence[float], quantized: Sequence[float], identical: bool
     ) -> Self | None:
-        """None if the original's mean is 0. `identical`: every raw response was the same."""
+        """Return the ratio of the means, or None if the original's mean is 0.
+
+        `identical` says that every raw response was the same, in which case no disagreement is
+        imagined.
+        """
         if not (mean := statistics.fmean(original)) > 0:
             return None
         value = statistics.fmean(quantized) / mean
         gaps = [
-            (ours - value * theirs) / mean for theirs, ours in zip(original, quantized, strict=True)
+            (x_quant - value * x_ref) / mean
+            for x_ref, x_quant in zip(original, quantized, strict=True)
         ]
-        usual = statistics.fmean(one for one in original if one) / mean
-        return cls(value, len(gaps), statistics.pvariance(gaps), 0.0 if identical else usual**2)
+        typical_score = statistics.fmean(score for score in original if score) / mean
+        return cls(
+            value, len(gaps), statistics.pvariance(gaps), 0.0 if identical else typical_score**2
+        )
 
     @property
     def interval(self) -> list[float]:
-        reach = STANDARD_ERRORS * math.sqrt(
+        half_width = STANDARD_ERRORS * math.sqrt(
             self.variance / self.items + self.unseen / self.items**2
         )
-        return [max(0.0, self.value - reach), self.value + reach]
+        return [max(0.0, self.value - half_width), self.value + half_width]
 
     def at_least(self, limit: float) -> Decision:
         low, high = self.interval
@@ -52,7 +60,10 @@ class Ratio:
         return "met" if high <= limit else "missed" if low > limit else "undecided"
 
     def items_to_decide(self, limit: float) -> int | None:
-        """If the ratio and the spread stay as they are. None if the ratio is the limit."""
+        """Estimate how many items would decide the limit, or return None if the ratio equals it.
+
+        The estimate assumes that the ratio and the variance stay as they are.
+        """
         if math.isclose(self.value, limit):
             return None
         precision = (STANDARD_ERRORS / (self.value - limit)) ** 2

@@ -1,6 +1,6 @@
-"""The evaluation's own process: lm-eval seeds every generator, and runs a task's own Python.
+"""Run an evaluation in its own process: `python -m quant_pipeline.tasks.worker JOB RESULT`.
 
-python -m quant_pipeline.tasks.worker JOB RESULT
+It is separate because lm-eval seeds every global random generator, and runs a task's own Python.
 """
 
 import json
@@ -15,17 +15,18 @@ from quant_pipeline.serving.runner import HOST, PROBE_RESULT, RunningServer
 from quant_pipeline.tasks.answers import describe_answer
 from quant_pipeline.tasks.job import Job, Listed, Scored
 
-ANSWERS_AT_ONCE = 32
-# For one request, which may be thousands of tokens from an emulation.
-PATIENCE_SECONDS = 3600
+ANSWER_BATCH_SIZE = 32
+# The timeout for one request, in which an emulation may generate thousands of tokens.
+REQUEST_TIMEOUT_SECONDS = 3600
 
 
-def served(job: Job) -> Scored:
+def score_on_server(job: Job) -> Scored:
+    """Score a model that a running server holds."""
     server = RunningServer(job.port or 0, Path("/dev/null"))
     body = {"model": job.folder, "max_tokens": job.answer_tokens, "temperature": 0}
 
     def ask(prompt: list[int]) -> Any:
-        reply = server.post("/v1/completions", body | {"prompt": prompt}, PATIENCE_SECONDS)
+        reply = server.post("/v1/completions", body | {"prompt": prompt}, REQUEST_TIMEOUT_SECONDS)
         text, tokens = reply["choices"][0]["text"], reply["usage"]["completion_tokens"]
         return describe_answer(text, tokens, job.answer_tokens)
 
@@ -43,13 +44,14 @@ def served(job: Job) -> Scored:
             trust_remote_code=job.trust_remote_code,
             max_length=job.context,
             num_concurrent=job.concurrency,
-            timeout=PATIENCE_SECONDS,
+            timeout=REQUEST_TIMEOUT_SECONDS,
         )
         scored["tasks"] = score(job, model)
     return scored
 
 
-def embedded(job: Job) -> Scored:
+def score_embedded(job: Job) -> Scored:
+    """Load a model with transformers in this process, and score it."""
     from transformers import AutoTokenizer
 
     from quant_pipeline.runtime.arithmetic import is_emulated
@@ -68,8 +70,8 @@ def embedded(job: Job) -> Scored:
             from quant_pipeline.tasks.harness import score
 
             scored["tasks"] = score(job, HFLM(worker.model, tokenizer=tokenizer, backend="causal"))
-        for first in range(0, len(job.prompts), ANSWERS_AT_ONCE):
-            for ids in worker.generate(job.prompts[first:][:ANSWERS_AT_ONCE], job.answer_tokens):
+        for first in range(0, len(job.prompts), ANSWER_BATCH_SIZE):
+            for ids in worker.generate(job.prompts[first:][:ANSWER_BATCH_SIZE], job.answer_tokens):
                 text = str(tokenizer.decode(ids))
                 scored["answers"].append(describe_answer(text, len(ids), job.answer_tokens))
     return scored
@@ -80,24 +82,27 @@ def _list_tasks(job: Job) -> dict[str, Listed]:
         return {}
     from quant_pipeline.tasks.harness import describe
 
-    # Python would take a task's cached bytecode for that of a same-sized edit in the same second.
+    # Python's bytecode cache would miss an edit to a task's code that keeps the file's size and is
+    # made within the same second.
     sys.dont_write_bytecode = True
     return describe(job)
 
 
-def main(asked: Path, answered: Path) -> None:
-    job, refusal = Job(**json.loads(asked.read_text())), None
+def main(job_file: Path, result_file: Path) -> None:
+    job, refusal = Job(**json.loads(job_file.read_text())), None
     try:
         listed = _list_tasks(job)
         if job.folder is None:
-            answered.write_text(json.dumps(listed))
+            result_file.write_text(json.dumps(listed))
         elif changed := [name for name in job.listed if job.listed[name] != listed.get(name)]:
             raise Refusal(
                 f"The definition, code or data of the task {changed[0]} changed during the run.",
                 "Run again. If nobody edited it, have it build the same items each time it loads.",
             )
         else:
-            answered.write_text(json.dumps(served(job) if job.port else embedded(job)))
+            result_file.write_text(
+                json.dumps(score_on_server(job) if job.port else score_embedded(job))
+            )
     except Refusal as error:
         refusal = [error.cause, error.fix]
     print(f"\n{PROBE_RESULT}{json.dumps(refusal)}", flush=True)

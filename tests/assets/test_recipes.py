@@ -62,5 +62,8 @@ def test_data_free_rounding_is_measured_on_text_that_no_model_wrote(model, text,
     options = {"method": "rtn", "samples": 1000, "length": 64}
     result = run(model, "fp8_dynamic", options | {"evaluation": text})
     assert 0 < result["kl"] < 0.05 and result["engines"] == {"transformers": "ran"}
-    assert "no text" in Path(result["checkpoints"]["compressed-tensors"], "README.md").read_text()
+    assert (
+        "| Calibration | none |"
+        in Path(result["checkpoints"]["compressed-tensors"], "README.md").read_text()
+    )
     assert run(model, "mxfp8", options | {"calibration": text, "engine": "vllm"})["kl"] > 0

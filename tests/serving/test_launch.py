@@ -113,7 +113,7 @@ def test_the_advice_for_a_named_release_names_that_release():
 
 def test_a_mistyped_start_timeout_is_refused_before_any_work(monkeypatch):
     monkeypatch.setenv("QUANT_PIPELINE_START_TIMEOUT", "1h")
-    with pytest.raises(Refusal, match="whole seconds"):
+    with pytest.raises(Refusal, match="whole number of seconds"):
         engine_identity(Options(compare_original=True), {})
 
 

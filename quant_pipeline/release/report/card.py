@@ -25,7 +25,7 @@ INHERITED = ("license", "license_name", "license_link", "language", "pipeline_ta
 def write_card(
     folder: Path, request: Request, facts: Facts, findings: Sequence[Finding] = ()
 ) -> None:
-    """`folder` is one layout's checkpoint. The source's card there gives the licence."""
+    """Write the card into one layout's folder, replacing the source's and keeping its licence."""
     originals = sorted(path for path in folder.iterdir() if path.name.lower() == CARD)
     original = originals[0].read_text(encoding="utf-8-sig", errors="replace") if originals else ""
     names = list_files(folder)
@@ -48,8 +48,12 @@ def write_card(
         recipe=figures.recipe_texts(request, facts),
         quality={figures.MEASURES[name].label: text for name, text in texts.items()},
         how_measured=figures.how_measured(request, facts),
-        engines={name: own for name, own in engines.items() if own["layout"] == folder.name},
-        other_engines={name: own for name, own in engines.items() if own["layout"] != folder.name},
+        engines={
+            name: engine for name, engine in engines.items() if engine["layout"] == folder.name
+        },
+        other_engines={
+            name: engine for name, engine in engines.items() if engine["layout"] != folder.name
+        },
         verdicts=figures.VERDICTS,
         evidence=figures.evidence_text,
         **figures.task_texts(facts),
@@ -59,7 +63,8 @@ def write_card(
             if finding.severity == "warning" or finding.rule == rules.TOO_FEW_ITEMS.id
         ],
     )
-    # The source's card may be a hard link into another artifact, so it is never overwritten.
+    # Unlink the source's card rather than overwrite it: it may be a hard link into another
+    # artifact.
     for path in originals:
         path.unlink()
     with replacing(folder / "README.md") as draft:
@@ -67,10 +72,11 @@ def write_card(
 
 
 def _inherited_metadata(card: str, files: Collection[str]) -> dict[str, Any]:
+    """Return the licence, language and pipeline tag from the source's model card."""
     if not card:
         return {}
     try:
-        # A ModelCard would also parse the evaluation results, and fail on a flaw in them.
+        # `ModelCard` would also parse the evaluation results, and fail if they are malformed.
         metadata = RepoCard(card).data
     except (yaml.YAMLError, ValueError, TypeError, RecursionError):
         return {}

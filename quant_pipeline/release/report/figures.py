@@ -1,4 +1,4 @@
-"""A run's figures, worded once for the card, the report and `compare`."""
+"""Format a run's figures as text, shared by the model card, the report and `compare`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,10 +31,10 @@ class Measure:
 MEASURES = {
     "bytes": Measure("Size", lambda size: decimal(int(size))),
     "source_bytes": Measure("Original's size", lambda size: decimal(int(size))),
-    "bits": Measure("Bits a weight", "{:.2f}".format),
+    "Bits per weight": Measure("Bits a weight", "{:.2f}".format),
     "kl": Measure("KL, mean", "{:.4f}".format),
     "kl_p99": Measure("KL, p99", "{:.3f}".format),
-    "nearest_kl": Measure("KL of nearest rounding", "{:.4f}".format),
+    "KL of RTN": Measure("KL of nearest rounding", "{:.4f}".format),
     "perplexity": Measure("Perplexity", "{:,.2f}".format),
     "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
     "top1_agreement": Measure("Top-1 agreement", "{:.1%}".format),
@@ -43,7 +43,7 @@ MEASURES = {
 
 
 def headline_numbers(facts: Facts) -> dict[str, float]:
-    """Those of MEASURES that the run got far enough to take."""
+    """Return the values of those MEASURES that the run got far enough to measure."""
     test = facts.get("load_test", {})
     known: dict[str, Any] = {**facts.get("export", {}), **test, **(test.get("quality") or {})}
     return {name: known[name] for name in MEASURES if known.get(name) is not None}
@@ -60,14 +60,14 @@ def task_rows(tasks: Mapping[str, TaskScore]) -> list[dict[str, str]]:
     return [
         {
             "Task": name,
-            "Metric": one["metric"],
-            "Items": f"{one['items']:,}",
-            "Original": f"{one['original']:.4f}",
-            "Quantized": f"{one['quantized']:.4f}",
-            "Recovery": recovery_text(one),
-            "Answers changed": f"{one['flipped']:.1%}",
+            "Metric": task["metric"],
+            "Items": f"{task['items']:,}",
+            "Original": f"{task['original']:.4f}",
+            "Quantized": f"{task['quantized']:.4f}",
+            "Recovery": recovery_text(task),
+            "Answers changed": f"{task['flipped']:.1%}",
         }
-        for name, one in tasks.items()
+        for name, task in tasks.items()
     ]
 
 
@@ -80,12 +80,12 @@ def recovery_text(task: TaskScore) -> str:
 def answers_text(answers: AnswerFacts | None) -> str:
     if not answers:
         return ""
-    original, ours = answers["original"], answers["quantized"]
+    original, quant = answers["original"], answers["quantized"]
     change = "{:+.1%} ({:+.1%} to {:+.1%})".format(answers["increase"], *answers["interval"])
     return (
-        f"On {answers['prompts']} prompts, answers take {ours['tokens']:.0f} tokens against the "
-        f"original's {original['tokens']:.0f}: {change}. {ours['capped']:.0%} reach the cap of "
-        f"{answers['most_tokens']}, against {original['capped']:.0%}, and {ours['looping']:.0%} "
+        f"On {answers['prompts']} prompts, answers take {quant['tokens']:.0f} tokens against the "
+        f"original's {original['tokens']:.0f}: {change}. {quant['capped']:.0%} reach the cap of "
+        f"{answers['most_tokens']}, against {original['capped']:.0%}, and {quant['looping']:.0%} "
         f"loop, against {original['looping']:.0%}."
         + " That cap hides any growth."
         * cap_hides_growth(answers)
@@ -93,12 +93,12 @@ def answers_text(answers: AnswerFacts | None) -> str:
 
 
 def task_texts(facts: Facts) -> dict[str, Any]:
-    """For the card and the report."""
-    own = facts.get("tasks", {})
+    """Return the template values for tasks and answers, for the model card and the report."""
+    tasks = facts.get("tasks", {})
     return {
-        "task_rows": task_rows(own.get("tasks", {})),
-        "answers": answers_text(own.get("answers")),
-        "task_engine": own.get("engine"),
+        "task_rows": task_rows(tasks.get("tasks", {})),
+        "answers": answers_text(tasks.get("answers")),
+        "task_engine": tasks.get("engine"),
     }
 
 
@@ -107,18 +107,19 @@ def engines_of(facts: Facts) -> dict[str, EngineFacts]:
 
 
 def evidence_text(engine: Mapping[str, Any]) -> str:
-    """Empty for a verdict that was stored without any."""
+    """Describe a verdict's evidence. The text is empty for older verdicts, which have none."""
     if not (evidence := engine.get("evidence")):
         return ""
     if not evidence["device"]:
-        return f"Evidence: the rules of release {evidence['release']}. No device or kernel ran."
-    return "Evidence: release {release}. Device: {device}. Kernels: {kernels}.".format(**evidence)
+        return f"Evidence: the rules of version {evidence['release']}. No device or kernel ran."
+    return "Evidence: version {release}. Device: {device}. Kernels: {kernels}.".format(**evidence)
 
 
 def how_measured(request: Request, facts: Facts) -> str:
+    """Describe the data and the method behind the quality figures."""
     dataset, test = facts.get("dataset", {}), facts.get("load_test", {})
     count = dataset.get("sequences", {}).get("held_out")
-    text = "the evaluation text" if request.evaluation else "text held out from calibration"
+    text = "the evaluation data" if request.evaluation else "data held out from calibration"
     amount = f"{count} sequences of {request.length} tokens of " if count else ""
     if test.get("quality_from") == "transformers":
         by = "on the compressed-tensors export, loaded by transformers"
@@ -126,18 +127,18 @@ def how_measured(request: Request, facts: Facts) -> str:
         by = "by simulating the exported codes a layer at a time"
     original, notes = "the original", ""
     if method := facts["recipe"].get("released_as") if "recipe" in facts else None:
-        original = f"the source as released (its {method} weights, with inputs unrounded)"
+        original = f"the source as released (its {method} weights, without activation quantization)"
     if images := dataset.get("images", {}).get("held_out"):
-        notes = f" The text has {images} images, whose own tokens are not scored."
+        notes = f" The data has {images} images, whose own tokens are not scored."
     if shared := dataset.get("prefix_tokens", {}).get("held_out"):
         notes += f" {shared:,} tokens are a prefix that documents share, and are not scored."
     if kept := facts.get("calibration", {}).get("kept_as_released"):
         notes += f" {kept:,} linear layers keep the source's own codes."
-    return f"Measured against {original} on {amount}{text}, {by}. KL is in nats a token.{notes}"
+    return f"Measured against {original} on {amount}{text}, {by}. KL is in nats per token.{notes}"
 
 
 def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
-    """What was asked for. Sources go by their own names, without the folders above them."""
+    """Return the rows of the recipe table. Data sources are named without their parent folders."""
     spec = facts["recipe"]["recipe"] if "recipe" in facts else {}
     shares = facts.get("search", {}).get("formats", {})
     reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
@@ -150,19 +151,19 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
         "Smoothing": "folded, so the original's adapters don't apply" if request.fold else "none",
         "Group size": any(FORMATS[name].weights == INT4_AWQ for name in formats)
         and spec.get("int4_group"),
-        "Budget": request.bits and f"{request.bits:g} bits a weight",
+        "Budget": request.bits and f"{request.bits:g} bits per weight",
         "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
         "Share of weights": len(shares) > 1
         and ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
         "Linear layers quantized": len(spec.get("linears", ())),
-        "Left alone": ", ".join(glob for glob in request.exclude if f"--exclude {glob}" in reasons),
+        "Excluded": ", ".join(glob for glob in request.exclude if f"--exclude {glob}" in reasons),
         "Pinned layers": ", ".join(request.layer),
         "Rotation": request.rotate and f"Hadamard blocks of {request.rotate}",
-        "Key-value cache": request.kv_cache,
+        "KV cache": request.kv_cache,
         "Tensor-parallel size": request.tp > 1 and request.tp,
         "Target GPU": request.gpu,
-        "Calibration": "no text" if spec.get("data_free") else calibration,
-        "Evaluation text": request.evaluation and _source_name(request.evaluation),
+        "Calibration": "none" if spec.get("data_free") else calibration,
+        "Evaluation data": request.evaluation and _source_name(request.evaluation),
         "Digest of the tokens": facts.get("dataset", {}).get("digest", "")[:16],
     }
     return {label: str(text) for label, text in texts.items() if text}

@@ -1,6 +1,6 @@
-"""The report: one HTML file that needs nothing else, for a run that passed or one that didn't.
+"""Write the report, a self-contained HTML file for a run that passed or failed.
 
-Reports get shared, so the calibration text is named in them but never quoted.
+Reports get shared, so they name the calibration data but never quote it.
 """
 
 from collections.abc import Mapping
@@ -19,10 +19,10 @@ from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.steps import PUBLISHING, STEPS
 
-# By stage. The others take no time to speak of.
+# The label of each stage whose time is shown. The other stages take a negligible time.
 TIMED = {
     "rehearsal": "Rehearsal",
-    "dataset": "Gathering text",
+    "dataset": "Calibration data",
     "calibration": "Calibration",
     "scores": "Scoring the layers",
     "search": "Search",
@@ -37,7 +37,7 @@ TIMED = {
 class Check:
     name: str
     description: str
-    verdict: str
+    status: str
     findings: list[Finding]
 
 
@@ -47,28 +47,30 @@ def write_report(
     outcomes: Mapping[str, Outcome],
     seconds: Mapping[str, float] | None = None,
 ) -> None:
-    """`seconds` is what each stage's artifact took to make, whenever that was."""
+    """Write the report. `seconds` is how long each stage took to build, even in an earlier run."""
     facts, seconds = facts_of(outcomes), seconds or {}
 
     def check(name: str, description: str) -> Check:
         findings = findings_of_check(name, outcomes) or []
         return Check(name, description, verdict_of(name, request, outcomes), findings)
 
-    # The gates come after the report of a release, so only a run that they stopped shows them.
+    # The gates run after a release's report is written, so only a run that they stopped shows them.
     steps = {
-        step.title: [check(*one) for one in step.checks.items()]
+        step.title: [check(name, description) for name, description in step.checks.items()]
         for step in STEPS
         if step is not PUBLISHING or "gates" in outcomes
     }
     doubted = [
-        one for own in steps.values() for one in own if one.verdict in ("warning", "unchecked")
+        row for rows in steps.values() for row in rows if row.status in ("warning", "unchecked")
     ]
     page = render(
         "report.html",
         request=request,
         model=short_name(request.model),
-        passed="load_test" in outcomes and all(each.passed for each in outcomes.values()),
-        errors=[f for each in outcomes.values() for f in each.findings if f.severity == "error"],
+        passed="load_test" in outcomes and all(outcome.passed for outcome in outcomes.values()),
+        errors=[
+            f for outcome in outcomes.values() for f in outcome.findings if f.severity == "error"
+        ],
         shown=figures.headline_texts(facts),
         how_measured=figures.how_measured(request, facts),
         plots=draw_plots(facts, "svg"),

@@ -1,4 +1,4 @@
-"""The plots of a run, drawn once for the report and for Dagster. They hold no user's text."""
+"""Draw a run's plots, for the report and for Dagster. They contain none of the user's text."""
 
 import base64
 import io
@@ -43,7 +43,7 @@ def plots_as_markdown(facts: Facts) -> dict[str, str]:
 
 
 def draw_plots(facts: Facts, kind: str) -> dict[str, str]:
-    """A data URI, "png" or "svg", for each plot that the facts allow."""
+    """Return a data URI for each plot that the facts allow. `kind` is "png" or "svg"."""
     uris = {name: _drawn(draw, facts, size, kind) for name, (draw, size) in PLOTS.items()}
     return {name: uri for name, uri in uris.items() if uri}
 
@@ -72,13 +72,13 @@ def _formats(figure: "Figure", points: list[Point]) -> bool:
     for (format, size, kl), colour, marker in zip(points, cycle(PALETTE), cycle("osD^v")):
         axes.plot(size / 1e6, kl, label=format, **_dots(marker, colour, 8))
     axes.margins(0.15)
-    axes.set(xlabel="Size (MB)", ylabel="KL (nats a token)", ylim=(0, None))
+    axes.set(xlabel="Size (MB)", ylabel="KL (nats per token)", ylim=(0, None))
     figure.legend(loc="outside right upper")
     return True
 
 
 def _layers(figure: "Figure", facts: Facts) -> bool:
-    """The error after each decoder layer, above the formats of its weights."""
+    """Plot the error after each decoder layer, above the formats of that layer's weights."""
     panels: list[tuple[Callable[[Any, Any], None], Any, int]] = [
         (_layer_errors, facts.get("load_test", {}).get("layer_error"), 3),
         (_layer_formats, facts.get("search", {}).get("groups"), 1),
@@ -120,7 +120,7 @@ def _layer_formats(axes: Any, groups: list[GroupFacts]) -> None:
 
 
 def _curve(figure: "Figure", facts: Facts) -> bool:
-    """KL against bits: what the search predicted and measured, and what was exported."""
+    """Plot KL against bits, as the search predicted and measured it, and as exported."""
     curve, numbers = facts.get("search", {}).get("curve") or {}, headline_numbers(facts)
     measured = curve.get("measured", [])
     final = {
@@ -132,8 +132,8 @@ def _curve(figure: "Figure", facts: Facts) -> bool:
         ("Predicted", curve.get("predicted"), {"color": BLUE}),
         ("Measured by the search", measured, _dots("o", BLUE, 5)),
         ("Chosen plan", [p for p in measured if p["label"] == "chosen"], _ring(ORANGE)),
-        ("Nearest rounding, held-out text", final.get("nearest_kl"), _dots("X", GREY, 8)),
-        ("This checkpoint, held-out text", final.get("kl"), _dots("*", RED, 12)),
+        ("RTN, held-out data", final.get("nearest_kl"), _dots("X", GREY, 8)),
+        ("This checkpoint, held-out data", final.get("kl"), _dots("*", RED, 12)),
     ]
     if not any(points for _, points, _ in series):
         return False
@@ -143,20 +143,22 @@ def _curve(figure: "Figure", facts: Facts) -> bool:
             axes.plot([p["bits"] for p in points], [p["kl"] for p in points], label=label, **style)
     if not curve:
         axes.set_xlim(numbers["bits"] - 1, numbers["bits"] + 2)
-    axes.set(xlabel="Bits a weight", ylabel="KL (nats a token)", ylim=(0, 1.1 * axes.get_ylim()[1]))
-    # Framed, so that its markers aren't taken for measurements.
+    axes.set(
+        xlabel="Bits per weight", ylabel="KL (nats per token)", ylim=(0, 1.1 * axes.get_ylim()[1])
+    )
+    # Frame the legend, so that its markers aren't mistaken for measurements.
     axes.legend(frameon=True, framealpha=1)
     return True
 
 
 def _latency(figure: "Figure", facts: Facts) -> bool:
-    """Median and p99 latency, and throughput, at each level of concurrency."""
+    """Plot median and p99 latency, and throughput, at each level of concurrency."""
     runs = [
         (label, levels)
-        for name, own in engines_of(facts).items()
+        for name, engine in engines_of(facts).items()
         for label, levels in (
-            (name, own.get("load")),
-            (f"{name}, original", own.get("original_load")),
+            (name, engine.get("load")),
+            (f"{name}, original", engine.get("original_load")),
         )
         if levels
     ]
@@ -165,16 +167,16 @@ def _latency(figure: "Figure", facts: Facts) -> bool:
     panels = {
         "First token (ms)": ("first_token_ms", "first_token_p99_ms"),
         "Each later token (ms)": ("token_ms", "token_p99_ms"),
-        "Tokens a second": ("tokens_per_second", None),
+        "Tokens per second": ("tokens_per_second", None),
     }
     row = figure.subplots(1, len(panels))
-    for axes, (title, (middle, tail)) in zip(row, panels.items(), strict=True):
-        for turn, (label, levels) in enumerate(runs):
-            colour = PALETTE[turn % len(PALETTE)]
+    for axes, (title, (median, p99)) in zip(row, panels.items(), strict=True):
+        for index, (label, levels) in enumerate(runs):
+            colour = PALETTE[index % len(PALETTE)]
             at = [level["concurrency"] for level in levels]
-            axes.plot(at, _values(levels, middle), "o-", color=colour, markersize=4, label=label)
-            if tail:
-                axes.plot(at, _values(levels, tail), ":", color=colour, label=f"{label}, p99")
+            axes.plot(at, _values(levels, median), "o-", color=colour, markersize=4, label=label)
+            if p99:
+                axes.plot(at, _values(levels, p99), ":", color=colour, label=f"{label}, p99")
         axes.set_xscale("log", base=2)
         axes.set_xticks(at, map(str, at))
         axes.set(xlabel="Concurrent requests", ylim=(0, None))

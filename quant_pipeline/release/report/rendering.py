@@ -1,4 +1,4 @@
-"""The templates, with every value escaped for the language that it lands in."""
+"""Render the templates, escaping values for HTML or Markdown."""
 
 import re
 from importlib.metadata import version
@@ -21,7 +21,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def markdown_text(value: Any) -> str:
-    """One line that Markdown shows as it is, even in a table."""
+    """Escape a value as one line that Markdown shows literally, even in a table."""
     line = " ".join(str(value).split())
     # An underscore inside a word, as in int4_awq, means nothing to Markdown.
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)

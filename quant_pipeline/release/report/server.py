@@ -1,4 +1,4 @@
-"""Serves stored reports, and nothing else, so that the UI can link to them."""
+"""Serve stored reports, and nothing else, so that the Dagster UI can link to them."""
 
 import html
 import os
@@ -17,12 +17,12 @@ VARIABLE = "QUANT_PIPELINE_REPORT_URL"
 LOOPBACK = ("127.0.0.1", "localhost")
 FILE = "report.html"
 ADDRESS = re.compile(r"/([0-9a-f]{24})/(release|report)/([0-9a-f]{24})\.html$")
-# Below the ports that Linux hands out by itself.
+# This range is below Linux's ephemeral ports.
 FIRST_PORT, PORTS = 20000, 10000
 
 
 def base_url() -> str:
-    """Each home folder has its own port, so that a link made today still works tomorrow."""
+    """Return the server's URL. The default port depends only on the home folder, so links last."""
     text = os.environ.get(VARIABLE, "").strip().rstrip("/")
     if text and not re.fullmatch(r"https?://[\w.-]+(:[1-9]\d{0,3}|:[1-5]\d{4})?(/[\w./-]*)?", text):
         raise Refusal(f"{VARIABLE} is no base URL.", "Write it like http://host:3001.")
@@ -30,13 +30,14 @@ def base_url() -> str:
 
 
 def report_link(store: Store, report: Artifact) -> str:
+    """Return a report's URL, and record its store so that the server can find it."""
     name = value_digest(store.url)
     files.write_note(home() / "stores" / name, store.url)  # A run may have had its own --store.
     return f"{base_url()}/{name}/{report.stage}/{report.key}.html"
 
 
 def listen() -> ThreadingHTTPServer:
-    """On loopback, unless the base URL names another host."""
+    """Bind the server to loopback, or to all interfaces if the base URL names another host."""
     base = urlsplit(base_url())
     host, port = LOOPBACK[0] if base.hostname in LOOPBACK else "", base.port or _own_port()
     try:
@@ -54,7 +55,7 @@ def _own_port() -> int:
 
 class _Reports(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
-        # Another name for this address would let a stranger's page read the reports.
+        # Reject other Host headers, or a DNS rebinding attack could read the reports.
         host = re.sub(r":\d+$", "", self.headers.get("Host", "")).lower()
         address = ADDRESS.search(urlsplit(self.path).path)
         is_ours = host in (*LOOPBACK, urlsplit(base_url()).hostname)
@@ -72,7 +73,10 @@ class _Reports(BaseHTTPRequestHandler):
 
 
 def _page(store_name: str, stage: str, key: str) -> bytes | None:
-    """The file can't say where it lies, since its folder is named by its content. This can."""
+    """Read a stored report, and insert the command that enters its folder.
+
+    The file can't contain its own path, because its folder is named after a hash of its content.
+    """
     try:
         store = Store(files.read_json(home() / "stores" / store_name))
         if not (folder := store.url_of(stage, key)):

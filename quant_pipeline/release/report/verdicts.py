@@ -1,4 +1,7 @@
-"""What each check may claim, for the report and the UI alike. Only what was done can pass."""
+"""Decide each check's status, for both the report and the UI.
+
+A check that didn't run can't pass.
+"""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -10,14 +13,16 @@ from quant_pipeline.schema.request import Options
 
 Verdict = Literal["passed", "warning", "unchecked", "failed", "not run", "not asked"]
 
-# Each speaks of what the engines did.
+# These checks are about running an engine, so a `contract` verdict leaves them unproven.
 OF_ENGINES = ("loads_every_tensor", "generates_with_default_options", "agrees_with_reference")
 
 
 def findings_of_check(name: str, outcomes: Mapping[str, Outcome]) -> list[Finding] | None:
-    """None if nothing reached it."""
+    """Return a check's findings from every stage, or None if no stage reached the check."""
     found = [outcome.checks[name] for outcome in outcomes.values() if name in outcome.checks]
-    return [*dict.fromkeys(finding for each in found for finding in each)] if found else None
+    return (
+        [*dict.fromkeys(finding for findings in found for finding in findings)] if found else None
+    )
 
 
 def verdict_of(name: str, options: Options, outcomes: Mapping[str, Outcome]) -> Verdict:
@@ -27,14 +32,14 @@ def verdict_of(name: str, options: Options, outcomes: Mapping[str, Outcome]) -> 
     if not _was_asked(name, options, facts):
         return "not asked"
     engines = engines_of(facts).values()
-    idle = [engine["verdict"] == "contract" for engine in engines] if name in OF_ENGINES else []
+    not_run = [engine["verdict"] == "contract" for engine in engines] if name in OF_ENGINES else []
     untimed = name == "serves_under_load" and not any(engine.get("load") for engine in engines)
-    if findings is None or untimed or (idle and all(idle)):
+    if findings is None or untimed or (not_run and all(not_run)):
         return "not run"
     severities = {finding.severity for finding in findings}
     if "warning" in severities:
         return "warning"
-    return "unchecked" if "unchecked" in severities or any(idle) else "passed"
+    return "unchecked" if "unchecked" in severities or any(not_run) else "passed"
 
 
 def _was_asked(name: str, options: Options, facts: Facts) -> bool:

@@ -1,4 +1,4 @@
-"""The decoder layers that cost the most, and the --layer that would widen each."""
+"""Find the decoder layers that lose the most quality, and the --layer option that helps each."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -14,14 +14,16 @@ SHOWN = 5
 @dataclass(frozen=True)
 class WorstLayer:
     index: int
-    # Of what all the layers that could be wider add.
+    # This layer's share of the total cost of the layers that could use a higher-precision format.
     share: float
     pin: str
 
 
 def worst_layers(facts: Facts) -> list[WorstLayer]:
-    """By the search's scores if there are any, or else by the squared error that each adds."""
-    groups = [one for one in facts.get("search", {}).get("groups", []) if one["format"] != SOURCE]
+    """Rank layers by the search's scores or, without a search, by the squared error each adds."""
+    groups = [
+        group for group in facts.get("search", {}).get("groups", []) if group["format"] != SOURCE
+    ]
     formats: dict[int, set[str]] = defaultdict(set)
     for group in groups:
         formats[group["layer"]].add(group["format"])
@@ -44,5 +46,5 @@ def worst_layers(facts: Facts) -> list[WorstLayer]:
 
 def has_scores(facts: Facts) -> bool:
     return "recipe" in facts and any(
-        "gain" in one for one in facts.get("search", {}).get("groups", [])
+        "gain" in group for group in facts.get("search", {}).get("groups", [])
     )

@@ -1,1 +1,1 @@
-"""The embedded engine: transformers, in a process that has seen nothing of the pipeline."""
+"""The embedded engine: transformers, in a fresh process that shares no state with the pipeline."""

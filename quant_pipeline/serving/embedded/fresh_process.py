@@ -1,4 +1,4 @@
-"""The pipeline's end of the embedded engine: start a fresh process, and call into it."""
+"""The client of the embedded engine: start a fresh process, and call its `Worker`."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import torch
 from quant_pipeline.process.fork_server import warm_up
 from quant_pipeline.serving.logs import EngineFailure, read_log
 
-# For one call. Loading a model that fills a GPU takes minutes, never this long.
+# The limit for one call. Even loading a model that fills a GPU takes only minutes.
 TIMEOUT_SECONDS = 3600
 ENGINE_ENTRY = "quant_pipeline.serving.embedded.worker:answer_calls"
 
@@ -34,7 +34,7 @@ class FreshProcess:
         return reply["result"]
 
     def logits(self, tokens: torch.Tensor) -> torch.Tensor:
-        """One sequence's logits, [length, vocabulary], in the engine's own dtype."""
+        """Return one sequence's logits, [length, vocabulary], in the engine's own dtype."""
         dtype, length, vocabulary = self.call("forward", tokens=tokens.tolist())
         logits = torch.empty(length, vocabulary, dtype=getattr(torch, dtype))
         for row in logits.view(torch.uint8).numpy():
@@ -60,10 +60,10 @@ def fresh_process(log: Path) -> Iterator[FreshProcess]:
         try:
             child = psutil.Process(process.call("start", threads=torch.get_num_threads()))
         except EngineFailure:
-            # No checkpoint has been opened yet, so the fault is the installation's.
+            # No checkpoint has been opened yet, so the installation must be at fault.
             fork_server.log.seek(0)
-            said = fork_server.log.read().decode(errors="replace")
-            raise RuntimeError(f"The embedded engine did not start:\n{said}") from None
+            output_text = fork_server.log.read().decode(errors="replace")
+            raise RuntimeError(f"The embedded engine did not start:\n{output_text}") from None
         try:
             yield process
         finally:

@@ -1,4 +1,4 @@
-"""The embedded engine's own side: a user's few lines of transformers, answering calls."""
+"""The embedded engine's worker, which loads and runs a model as a user of transformers would."""
 
 import gc
 import json
@@ -23,12 +23,12 @@ from quant_pipeline.runtime.arithmetic import NativeArithmetic, is_emulated
 from quant_pipeline.runtime.images import Images, on_device
 from quant_pipeline.serving.embedded.fp4_table import look_up_fp4_roundings
 
-# For so few, widening a matrix takes longer than multiplying by it in an emulated dtype.
+# For this few tokens, upcasting a weight to float32 takes longer than an emulated bfloat16 matmul.
 FEW_TOKENS = 4
 
 
 class StrictArithmetic(NativeArithmetic):
-    """Widening both sides would hide the very clash of dtypes that users would meet."""
+    """Upcast matmuls for speed, but not mismatched dtypes, which must fail as they do for users."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and len(args) > 1:
@@ -40,7 +40,7 @@ class StrictArithmetic(NativeArithmetic):
 
 
 class Worker:
-    """Tensors that a method returns are sent as raw rows, after their dtype and shape."""
+    """The methods that the pipeline calls. A returned tensor is sent as dtype, shape and rows."""
 
     model: Any = None
     images: Images | None = None
@@ -61,9 +61,10 @@ class Worker:
         dataset: str | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """With no options, this is a bare `from_pretrained`. No `loader` decodes the folder first.
+        """Load a model with a plain `from_pretrained`, and report missing and unexpected tensors.
 
-        The images in `dataset` go through the folder's own processor.
+        `loader` names the transformers class. If it is None, a pre-quantized source is dequantized
+        first. The images in `dataset` go through the folder's own processor.
         """
         self.model = None
         gc.collect()
@@ -89,7 +90,10 @@ class Worker:
         return self.model(ids[None].to(device), **images).logits[0]
 
     def describe(self, tokens: list[int], length: int) -> list[int]:
-        """The greedy answer about a sequence's first image. `generate` has set where it ends."""
+        """Greedily answer a question about a sequence's first image.
+
+        Call `generate` first, because it sets the stop tokens.
+        """
         assert self.images
         prompt = self.images.processor(self.images.question(torch.tensor(tokens)))
         inputs = {k: on_device(v, self.model.device, self.model.dtype) for k, v in prompt.items()}
@@ -97,31 +101,37 @@ class Worker:
         return output[0, prompt["input_ids"].shape[1] :].tolist()
 
     def stop_rounding(self) -> None:
-        """From now on, activations and the cache keep their precision."""
+        """Turn off activation and KV cache quantization for all later calls."""
         self.model.apply(disable_quantization)
 
     def generate(self, prompts: list[list[int]], length: int) -> list[list[int]]:
-        """Greedy answers, each cut at the end of its turn."""
-        ends = self.model.generation_config.eos_token_id
-        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
-        padding = ends[0] if ends else 0
+        """Return a greedy answer to each prompt, cut before its first stop token."""
+        stop_tokens = self.model.generation_config.eos_token_id
+        stop_tokens = (
+            stop_tokens
+            if isinstance(stop_tokens, list)
+            else []
+            if stop_tokens is None
+            else [stop_tokens]
+        )
+        padding = stop_tokens[0] if stop_tokens else 0
         width = max(map(len, prompts))
         tokens = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         self.model.generation_config = GenerationConfig(
-            max_new_tokens=length, eos_token_id=ends or None, pad_token_id=padding
+            max_new_tokens=length, eos_token_id=stop_tokens or None, pad_token_id=padding
         )
         output = self.model.generate(
             torch.tensor(tokens, device=self.model.device),
             attention_mask=torch.tensor(mask, device=self.model.device),
         )
         return [
-            answer[: next((i for i, token in enumerate(answer) if token in ends), length)]
+            answer[: next((i for i, token in enumerate(answer) if token in stop_tokens), length)]
             for answer in output[:, width:].tolist()
         ]
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
-        """Intercepting every torch call has a cost, so do it only where the dtype is emulated."""
+        """Call a method, intercepting torch calls (which is slow) only if the dtype is emulated."""
         running = method in ("forward", "generate", "describe")
         slow = running and is_emulated(self.model.get_input_embeddings().weight)
         with StrictArithmetic() if slow else nullcontext():
@@ -129,7 +139,10 @@ class Worker:
 
 
 def _apply_online_transforms(model: Any, folder: Path) -> None:
-    """`from_pretrained` ignores these. Transforms of weights are in the files already."""
+    """Apply the config's online rotations, which `from_pretrained` ignores.
+
+    Transforms of weights are skipped, because the stored weights already include them.
+    """
     config = json.loads((folder / "config.json").read_bytes())
     if declared := (config.get("quantization_config") or {}).get("transform_config"):
         transforms = TransformConfig.model_validate(declared)
@@ -139,6 +152,7 @@ def _apply_online_transforms(model: Any, folder: Path) -> None:
 
 
 def answer_calls(connection: Connection) -> None:
+    """Answer JSON calls until the connection closes. This is the fresh process's entry point."""
     worker = Worker()
     while True:
         method, arguments = json.loads(connection.recv_bytes())

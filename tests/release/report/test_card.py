@@ -55,7 +55,7 @@ def test_it_states_the_recipe_quality_and_verdicts(card):
     for expected in (
         "a" * 40,
         "| KL, mean | 0.1234 |",
-        "| Budget | 5.5 bits a weight |",
+        "| Budget | 5.5 bits per weight |",
         "16 x 512 tokens of texts.jsonl",
         "transformers 5.1.0: ran",
         "trtllm (modelopt): contract",
@@ -105,4 +105,4 @@ def test_names_stay_text(card, facts):
 def test_only_exclusions_that_matched_are_listed(card, facts):
     layers = [{"left": "--exclude down_proj"}, {"left": None}]
     facts["recipe"] = {"recipe": {"linears": ["up_proj"]}, "layers": layers}
-    assert "| Left alone | down_proj |" in card(exclude=["layers.-1", "down_proj"])
+    assert "| Excluded | down_proj |" in card(exclude=["layers.-1", "down_proj"])
