@@ -40,15 +40,15 @@ VARIANTS = {
     "best without scale search": ("best", {"search_scales": False}),
     "best without descent": ("best", {"descent_sweeps": 0}),
     "best with experts apart": ("best", {"sequential_experts": False}),
-    "best with scales on arrival, not sequential": (
+    "best with dynamic groups, not sequential": (
         "best",
-        {"sequential": False, "scales_on_arrival": True},
+        {"sequential": False, "dynamic_groups": True},
     ),
     "max": ("max", {}),
     "max without row weights": ("max", {"weigh_rows": False}),
     "max without saliency": ("max", {"saliency": False}),
     "max without two sides": ("max", {"two_sided": False}),
-    "max with scales first": ("max", {"scales_on_arrival": False}),
+    "max with static groups": ("max", {"dynamic_groups": False}),
     "max without octaves": ("max", {"align_octaves": False}),
 }
 

@@ -23,7 +23,7 @@ from benchmarks.gpu.models import (
     Calibration,
     RandomModel,
     random_tokens,
-    recipe_for,
+    spec_for,
     write_config,
 )
 from quant_pipeline.devices.attempts import release_cached_memory
@@ -84,7 +84,7 @@ def slowest_operators(calibration: Calibration, device: torch.device) -> Iterato
 
 
 def estimated(machine: Machine, model: RandomModel, method: str, tokens: torch.Tensor) -> Cost:
-    with passes_on(machine, model.folder, recipe_for(model, method), tokens.shape[1]) as passes:
+    with passes_on(machine, model.folder, spec_for(model, method), tokens.shape[1]) as passes:
         cost = passes.calibration(len(tokens)).layer
     cost.parts.pop("disk")  # These weights are in memory.
     return cost

@@ -79,7 +79,7 @@ def write_config(config: dict[str, Any], folder: Path) -> Path:
     return folder
 
 
-def recipe_for(model: UnreadModel, method: str) -> QuantSpec:
+def spec_for(model: UnreadModel, method: str) -> QuantSpec:
     linears = model.inventory.linears.items()
     return QuantSpec(FORMAT, method, tuple(name for name, one in linears if not one.kept))
 
@@ -93,7 +93,7 @@ class Calibration:
     """Ready to calibrate the layer. Tracing is done once for a whole model, so it is left out."""
 
     def __init__(self, model: RandomModel, method: str, tokens: Tensor) -> None:
-        self.job = Job.for_recipe(model, recipe_for(model, method), Path())
+        self.job = Job.for_spec(model, spec_for(model, method), Path())
         self.streams = Streams.start(self.job, tokens)
         with model.layer(0) as layer:
             self.wiring = Tracer(model).wiring(layer, self.streams.probe)

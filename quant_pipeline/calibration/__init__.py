@@ -1,1 +1,1 @@
-"""From weights and text to codes and scales."""
+"""Calibration computes quantized codes and scales from weights and calibration data."""

@@ -1,4 +1,4 @@
-"""Calibration from the first layer to the last, with one layer in memory."""
+"""Calibrate a model from its first layer to its last, with one decoder layer in memory."""
 
 from itertools import count
 from pathlib import Path
@@ -14,7 +14,7 @@ from quant_pipeline.calibration.codes import (
     write_head,
     write_layer,
 )
-from quant_pipeline.calibration.data_free import round_weights
+from quant_pipeline.calibration.data_free import quantize_data_free
 from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
@@ -41,9 +41,12 @@ def calibrate(
     method: Method | None = None,
     images: Images | None = None,
 ) -> Outcome:
-    """Codes for every linear in the recipe's format, and in the wider one if it has one."""
+    """Write codes for every linear layer to `out`, and check them.
+
+    If the spec has a higher-precision candidate for the search, codes are written in both formats.
+    """
     model = StreamedModel(source, device, images=images)
-    return _run(Job.for_recipe(model, spec, out, method), tokens)
+    return _run(Job.for_spec(model, spec, out, method), tokens)
 
 
 def refit(
@@ -55,7 +58,7 @@ def refit(
     device: str,
     images: Images | None = None,
 ) -> Outcome:
-    """Codes for one mixed plan, each linear fitted to the neighbours that it really has."""
+    """Calibrate again for one mixed plan, fitting each linear layer in its final context."""
     method = method_for(spec.method, spec.scheme(spec.format), spec.fold)
     model = StreamedModel(source, device, images=images)
     return _run(Job(model, spec, method, [plan], out), tokens)
@@ -67,15 +70,15 @@ def _run(job: Job, tokens: Tensor) -> Outcome:
     if ranks().is_first:
         write_description(job.out, job.spec, job.plans[0], job.model.inventory.layer_count)
     if job.spec.data_free:
-        round_weights(job)
+        quantize_data_free(job)
     else:
-        _fit_to_text(job, tokens)
+        _calibrate_on_data(job, tokens)
     ranks().wait()
-    outcome = _judge(Codes(job.out, device=job.model.device)) if ranks().is_first else Outcome()
+    outcome = _outcome(Codes(job.out, device=job.model.device)) if ranks().is_first else Outcome()
     return ranks().gather(outcome)[0]
 
 
-def _judge(codes: Codes) -> Outcome:
+def _outcome(codes: Codes) -> Outcome:
     layers = [codes.facts(index) for index in range(codes.layer_count)]
     facts: CalibrationFacts = {
         "fold_error": {name: e for layer in layers for name, e in layer["fold_error"].items()},
@@ -86,20 +89,20 @@ def _judge(codes: Codes) -> Outcome:
     return Outcome(facts, check_calibration(codes, facts))
 
 
-def _fit_to_text(job: Job, tokens: Tensor) -> None:
-    # Hessians need all of float32, and CUDA may have been told to use less.
+def _calibrate_on_data(job: Job, tokens: Tensor) -> None:
+    # Hessians need full float32 precision, and TF32 may have been enabled.
     torch.set_float32_matmul_precision("highest")
     model = job.model
     refuse_unusable_weights(model.outer_parameters)
     tracer, streams = Tracer(model), Streams.start(job, tokens)
-    # No hidden states are ever saved. They would be many times the size of the codes, and
-    # running the finished layers again takes a small part of the time that fitting them did.
+    # An interrupted run resumes by replaying its finished layers. Saved hidden states would be many
+    # times the size of the codes, and a replay is much quicker than fitting was.
     finished = ranks().gather(next(n for n in count() if not layer_file(job.out, n).exists()))[0]
     if job.method.needs_gradients and finished < model.inventory.layer_count:
         streams.gradients = output_gradients(model, tokens, finished)
     for layer in each_layer(model, "Resuming", part=slice(finished)):
         if finished < model.inventory.layer_count:
-            tracer.wiring(layer, streams.probe)  # While the first of each kind is at hand.
+            tracer.wiring(layer, streams.probe)  # Trace each kind while its first layer is loaded.
         streams.replay(layer, Codes(job.out, device=model.device))
     for layer in each_layer(model, "Calibrating", part=slice(finished, None)):
         refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})

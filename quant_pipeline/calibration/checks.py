@@ -1,4 +1,4 @@
-"""The blocking checks of `calibrated_model`."""
+"""The blocking checks of the `calibrated_model` asset."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,8 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.facts import CalibrationFacts
 from quant_pipeline.schema.findings import Finding
 
-# A fold is exact but for rounding the folded tensors back to 16 bits, which moves a layer's
-# output by a few parts in a thousand. A reader left uncompensated moves it by tenths.
+# A fold is exact except for casting the folded tensors back to 16 bits, which changes a layer's
+# output by a few parts in a thousand. Missing one of the fold's readers changes it by tenths.
 FOLD_TOLERANCE = 0.03
 FEW_TOKENS = 32
 
@@ -31,7 +31,8 @@ def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[F
                 coverage += _check_parts(name, weight)
             for name, pair in layer.cache_scales.items():
                 if not all(scale.isfinite() and scale > 0 for scale in pair):
-                    scales.append(rules.SCALES_FINITE.error(name, "A cache scale is not usable."))
+                    message = "A KV cache scale is zero, NaN or infinite."
+                    scales.append(rules.SCALES_FINITE.error(name, message))
         coverage += [
             rules.LAYERS_QUANTIZED.error(name, f"It is planned as {format}, but has no codes.")
             for name, format in plan.items()
@@ -54,13 +55,13 @@ def check_calibration(codes: Codes, facts: CalibrationFacts) -> dict[str, list[F
 
 
 def _candidate_plans(codes: Codes) -> list[dict[str, str]]:
-    """The plan, and the wider candidate if the search has yet to choose."""
+    """Return the plan, and also the higher-precision candidate if the search has not yet run."""
     spec = codes.spec
     plan = spec.plan() | codes.plan
     if spec.wider in (None, SOURCE) or plan != spec.plan():
         return [plan]
     candidate = dict.fromkeys(plan, SOURCE) | dict.fromkeys(spec.searched, str(spec.wider))
-    # A refit that kept every layer narrow holds no wider codes.
+    # A refit whose plan kept every layer in the base format has no higher-precision codes.
     layers = map(codes.with_plan(candidate).layer, range(codes.layer_count))
     return [plan, candidate] if any(layer.weights for layer in layers) else [plan]
 
@@ -76,7 +77,7 @@ def _check_tokens(codes: Codes, tokens: dict[str, int]) -> Iterator[Finding]:
             )
         elif count == 0 and codes.plan.get(name) != SOURCE:
             yield rules.LAYERS_QUANTIZED.error(
-                name, "No calibration token reached it.", "Leave it alone with --exclude."
+                name, "No calibration token reached it.", "Exclude it with --exclude."
             )
 
 

@@ -1,8 +1,8 @@
-"""The stored result of calibration: a folder with `codes.json` and a file for each layer.
+"""Read and write the result of calibration: a folder with `codes.json` and a file for each layer.
 
-A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate, `source/TENSOR` for a folded weight
-that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding changed, and
-`cache/ATTENTION` for the key and value scales. A quantized output head has a file of its own.
+A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate format, `source/TENSOR` for a folded
+weight that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding
+changed, and `cache/ATTENTION` for the KV cache scales. A quantized output head has its own file.
 """
 
 import json
@@ -30,29 +30,33 @@ from quant_pipeline.schema.spec import QuantSpec
 
 FORMAT_VERSION = 1
 DESCRIPTION, HEAD_FILE = "codes.json", "head.safetensors"
-FIELDS = [one.name for one in fields(QuantizedWeight) if one.name != "format"]
+FIELDS = [attribute.name for attribute in fields(QuantizedWeight) if attribute.name != "format"]
 
 
-# How a format's inputs are rounded. An engine may not do it as the format says.
+# Returns the activation quantizer to simulate for a format. An engine's may differ from the
+# format's.
 InputsOf = Callable[[Format], Quantizer | None]
-own_inputs: InputsOf = attrgetter("inputs")
+format_inputs: InputsOf = attrgetter("inputs")
 
 
 @dataclass(frozen=True)
 class LayerCodes:
-    """One layer under one plan."""
+    """The codes and changed tensors of one decoder layer under one plan."""
 
     weights: dict[str, QuantizedWeight]
-    # Unquantized tensors that differ from the source's. Experts go by their per-expert names.
+    # Unquantized tensors that differ from the source's. Experts use their per-expert names.
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # With the last layer, if it is quantized.
+    # The quantized output head, if any. Only the last layer carries it.
     head: QuantizedWeight | None = None
 
     def overlay(
-        self, rotation: int | None, device: torch.device, inputs_of: InputsOf = own_inputs
+        self, rotation: int | None, device: torch.device, inputs_of: InputsOf = format_inputs
     ) -> Overlay:
-        """Codes go to the device as they are, and are dequantized there, one matrix at a time."""
+        """Return an overlay that makes a layer simulate these codes.
+
+        Codes are copied to the device and dequantized there on demand, one matrix at a time.
+        """
         makers = {f"{n}.weight": partial(dequantized, w, device) for n, w in self.weights.items()}
         inputs = {
             name: input_transform(inputs_of(w.format), w.input_scale, rotation)
@@ -60,14 +64,14 @@ class LayerCodes:
         }
         head = None
         if self.head:
-            rounding = input_transform(inputs_of(self.head.format), self.head.input_scale)
-            head = Head(dequantized(self.head, device), rounding)
+            quantize_inputs = input_transform(inputs_of(self.head.format), self.head.input_scale)
+            head = Head(dequantized(self.head, device), quantize_inputs)
         return Overlay(merged(self.tensors, LazyTensors(makers)), inputs, self.cache_scales, head)
 
 
 @dataclass(frozen=True)
 class FittedLayer:
-    """What a layer's file holds."""
+    """The result of calibrating one decoder layer, as stored in its file."""
 
     candidates: list[dict[str, QuantizedWeight]]
     # Folded weights that a plan may leave unquantized, and the other tensors that folding changed.
@@ -86,6 +90,8 @@ def dequantized(weight: QuantizedWeight, device: torch.device) -> Tensor:
 
 
 class Codes:
+    """Reads a calibration folder. The plan selects one candidate format for each linear layer."""
+
     def __init__(
         self, folder: Path, plan: dict[str, str] | None = None, device: torch.device | str = "cpu"
     ) -> None:
@@ -96,7 +102,7 @@ class Codes:
         self.layer_count: int = stored["layer_count"]
 
     def with_plan(self, plan: dict[str, str]) -> "Codes":
-        """The same codes, with another choice among each linear's candidates."""
+        """Return a view of the same folder under a different plan."""
         return Codes(self.folder, plan, self.device)
 
     def layer(self, index: int, head: bool = True) -> LayerCodes:
@@ -126,7 +132,9 @@ class Codes:
     def _weight(self, format: str, parts: dict[str, Tensor]) -> QuantizedWeight:
         return QuantizedWeight(self.spec.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]
 
-    def overlay(self, index: int, inputs_of: InputsOf = own_inputs, head: bool = True) -> Overlay:
+    def overlay(
+        self, index: int, inputs_of: InputsOf = format_inputs, head: bool = True
+    ) -> Overlay:
         return self.layer(index, head).overlay(self.spec.rotate, self.device, inputs_of)
 
     def facts(self, index: int) -> dict[str, Any]:
@@ -134,7 +142,7 @@ class Codes:
             return json.loads(file.metadata()["facts"])
 
     def save(self, folder: Path) -> None:
-        # Here, so that the numerical core imports without the storage libraries.
+        # Imported here so that the numerical core can be imported without the storage libraries.
         from quant_pipeline.fs.digests import link_with_digest
 
         folder.mkdir(parents=True, exist_ok=True)
@@ -169,21 +177,21 @@ def write_layer(file: Path, layer: FittedLayer) -> None:
     tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in layer.unquantized.items()}
     tensors |= {f"changed/{name}": tensor for name, tensor in layer.changed.items()}
     tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in layer.cache_scales.items()}
-    # Fused linears share their scalars, and safetensors won't store a tensor twice.
-    apart = {key: one.cpu() if one.ndim else one.cpu().clone() for key, one in tensors.items()}
-    save_whole(file, apart, layer.facts)
+    # Fused linear layers share their scalar scales, and safetensors refuses shared memory.
+    unshared = {key: t.cpu() if t.ndim else t.cpu().clone() for key, t in tensors.items()}
+    _save_atomically(file, unshared, layer.facts)
 
 
 def write_head(folder: Path, head: QuantizedWeight) -> None:
-    save_whole(folder / HEAD_FILE, {part: one.cpu() for part, one in _parts(head).items()}, {})
+    tensors = {part: tensor.cpu() for part, tensor in _parts(head).items()}
+    _save_atomically(folder / HEAD_FILE, tensors, {})
 
 
 def _parts(weight: QuantizedWeight) -> dict[str, Tensor]:
     return {part: getattr(weight, part) for part in FIELDS if getattr(weight, part) is not None}
 
 
-def save_whole(file: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-    """The file appears complete or not at all."""
+def _save_atomically(file: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
     unfinished = file.with_suffix(".partial")
     dense = {key: tensor.contiguous() for key, tensor in tensors.items()}
     save_file(dense, unfinished, metadata={"facts": json.dumps(facts)})

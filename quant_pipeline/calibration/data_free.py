@@ -1,4 +1,4 @@
-"""Nearest rounding straight from the files, a matrix at a time. The model is never run."""
+"""Data-free RTN: quantize from the files, a matrix at a time, without running the model."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ import torch
 from quant_pipeline.calibration.codes import FittedLayer, layer_file, write_head, write_layer
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import RTN
-from quant_pipeline.calibration.passes.fitting import fit
+from quant_pipeline.calibration.solvers.fitting import fit
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -18,16 +18,16 @@ from quant_pipeline.runtime.finite import refuse_unusable_weights
 from quant_pipeline.runtime.ranks import Ranks, acting_as, ranks
 
 
-def round_weights(job: Job) -> None:
-    """The ranks take the layers in turn, and each writes its own."""
+def quantize_data_free(job: Job) -> None:
+    """Quantize every layer. The ranks take layers round-robin, and write their own files."""
     group = ranks()
     with acting_as(Ranks()):
-        _round_layers(
+        _quantize_layers(
             job, range(group.index, job.model.inventory.layer_count, group.count), group.is_first
         )
 
 
-def _round_layers(job: Job, layers: range, is_first: bool) -> None:
+def _quantize_layers(job: Job, layers: range, is_first: bool) -> None:
     model, spec = job.model, job.spec
     by_layer: dict[int, list[Linear]] = defaultdict(list)
     for linear in map(model.inventory.linears.__getitem__, spec.linears):
@@ -36,33 +36,37 @@ def _round_layers(job: Job, layers: range, is_first: bool) -> None:
     for name in sorted(model.inventory.views.keys() & model.headers.keys() - sources):
         refuse_unusable_weights({name: read_plain(model.headers[name])})
     for index in track(layers, "Rounding") if is_first else layers:
-        if (file := layer_file(job.out, index)).exists():  # From a run that was interrupted.
+        if (file := layer_file(job.out, index)).exists():  # An interrupted run already wrote it.
             continue
-        fitted = round_matrices(job, by_layer[index])
+        fitted = quantize_matrices(job, by_layer[index])
         model.refuse_if_changed()
         write_layer(file, fitted)
     if spec.head and is_first:
         head = model.inventory.head
-        write_head(job.out, _round(job, [head], spec.scheme(spec.head), None)[head.name])
+        write_head(job.out, _quantize_fused(job, [head], spec.scheme(spec.head), None)[head.name])
         model.refuse_if_changed()
 
 
-def round_matrices(job: Job, linears: list[Linear]) -> FittedLayer:
-    """Of one layer. The members of a fused matrix are read together if they share a scale."""
+def quantize_matrices(job: Job, linears: list[Linear]) -> FittedLayer:
+    """Quantize the linear layers of one decoder layer by RTN.
+
+    The members of a fused matrix are read together if they share a global scale.
+    """
     formats = job.formats(job.plans[0], {linear.name for linear in linears})
-    kept, matrices = job.released(linears, job.plans[0]), defaultdict(list)
-    for linear in (linear for linear in linears if linear.name not in kept):
+    prequantized, matrices = job.prequantized_codes(linears, job.plans[0]), defaultdict(list)
+    for linear in (linear for linear in linears if linear.name not in prequantized):
         is_shared = formats[linear.name].weights.global_scale
         matrices[linear.fused if is_shared else linear.name].append(linear)
     with acting_as(Ranks()):
-        rounded = [
-            _round(job, own, formats[own[0].name], job.spec.rotate) for own in matrices.values()
+        quantized = [
+            _quantize_fused(job, members, formats[members[0].name], job.spec.rotate)
+            for members in matrices.values()
         ]
-    facts = {"fold_error": {}, "tokens": {}, "kept_as_released": len(kept)}
-    return FittedLayer([*rounded, kept], {}, {}, {}, facts)
+    facts = {"fold_error": {}, "tokens": {}, "kept_as_released": len(prequantized)}
+    return FittedLayer([*quantized, prequantized], {}, {}, {}, facts)
 
 
-def _round(
+def _quantize_fused(
     job: Job, linears: list[Linear], format: Format, rotation: int | None
 ) -> dict[str, QuantizedWeight]:
     weights = {linear.weight: job.model.weight(linear) for linear in linears}

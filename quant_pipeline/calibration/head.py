@@ -1,11 +1,11 @@
-"""Calibrating the output head, once the hidden states have passed the last layer."""
+"""Calibrate the output head on the hidden states that leave the last decoder layer."""
 
 import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.job import Job
-from quant_pipeline.calibration.passes.fitting import fit
 from quant_pipeline.calibration.passes.observer import weighted
+from quant_pipeline.calibration.solvers.fitting import fit
 from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, damped, symmetric_
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -14,7 +14,7 @@ from quant_pipeline.runtime.ranks import ranks
 
 
 def calibrate_head(job: Job, format: Format, states: HiddenStates, tokens: int) -> QuantizedWeight:
-    """Nothing is folded into it, and no rotation reaches it."""
+    """Quantize the output head. It is never folded or rotated."""
     model, method, head = job.model, job.method_for(format), job.model.inventory.head
     upper = torch.zeros(head.columns, head.columns, device=model.device)
     amax = upper.new_zeros(())

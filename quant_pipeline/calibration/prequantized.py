@@ -1,4 +1,6 @@
-"""A source's own codes, where the format holds them exactly. Fitting could only add error."""
+"""Reuse a pre-quantized source's codes where the format holds them exactly. Fitting would add
+error.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,14 +17,16 @@ from quant_pipeline.models.decoding import PrequantizedWeight, element_of
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.streaming import StreamedModel
 
-# E4M3's largest power of two. Its smallest is 17 octaves below.
+# This is E4M3's largest power of two, and 2**17 times its smallest.
 TOP_OCTAVE = 2.0**8
 
 
-def released_codes(
+def prequantized_codes(
     model: StreamedModel, linears: Iterable[Linear], formats: Mapping[str, Format]
 ) -> dict[str, QuantizedWeight]:
-    """With no input scales yet. A fused matrix is kept whole or not at all."""
+    """Return the reusable codes, without input scales. A fused matrix is reused whole or not at
+    all.
+    """
     fused = defaultdict(list)
     for linear in linears:
         format, info = formats.get(linear.name), model.headers.get(linear.source)
@@ -30,54 +34,63 @@ def released_codes(
             fused[linear.fused, format].append(linear)
     kept: dict[str, QuantizedWeight] = {}
     for (_, format), group in fused.items():
-        released = [one for one in map(model.released, group) if one and one.element]
-        if len(released) == len(group) and (weights := recast(released, format)):
+        stored = [weight for weight in map(model.prequantized, group) if weight and weight.element]
+        if len(stored) == len(group) and (weights := recast(stored, format)):
             kept |= zip(
                 (linear.name for linear in group),
-                (one.moved(to_host) for one in weights),
+                (weight.moved(to_host) for weight in weights),
                 strict=True,
             )
     return kept
 
 
-def recast(released: list[PrequantizedWeight], format: Format) -> list[QuantizedWeight] | None:
-    """The same values in this format, as NVFP4 holds MXFP4's, or None if it can't hold them."""
+def recast(stored: list[PrequantizedWeight], format: Format) -> list[QuantizedWeight] | None:
+    """Express the same values exactly in `format`, or return None if that is impossible.
+
+    For example, NVFP4 can usually hold MXFP4's values.
+    """
     quantizer = format.weights
-    scales = [grid for one in released if (grid := _on_grid(one, quantizer)) is not None]
-    if len(scales) < len(released) or len({one.whole.item() for one in released}) > 1:
+    scales = [grid for part in stored if (grid := _on_grid(part, quantizer)) is not None]
+    if len(scales) < len(stored) or len({part.whole.item() for part in stored}) > 1:
         return None
-    whole = released[0].whole
+    global_scale = stored[0].whole
     if quantizer.scale_type is None:
-        if len({one.item() for one in scales}) > 1:
+        if len({part.item() for part in scales}) > 1:
             return None
-        whole = whole * scales[0].reshape(())
-        return [QuantizedWeight(format, e4m3.encode(r.codes), None, whole, None) for r in released]
-    if not all(_is_storable(one, quantizer) for one in scales):
-        # The scale of a block of zeros may be anything, and says nothing.
-        used = [_in_use(one.codes, grid) for one, grid in zip(released, scales, strict=True)]
+        global_scale = global_scale * scales[0].reshape(())
+        return [
+            QuantizedWeight(format, e4m3.encode(part.codes), None, global_scale, None)
+            for part in stored
+        ]
+    if not all(_is_storable(part, quantizer) for part in scales):
+        # An all-zero block may have any scale, so such blocks are ignored.
+        used = [_in_use(part.codes, grid) for part, grid in zip(stored, scales, strict=True)]
         pairs = list(zip(scales, used, strict=True))
         largest = torch.stack([(grid * mask).max() for grid, mask in pairs]).max()
         shift = ceil_power_of_two(largest / TOP_OCTAVE) if quantizer.global_scale else 1.0
-        scales, whole = [torch.where(mask, grid / shift, 1) for grid, mask in pairs], whole * shift
-    if not all(_is_storable(one, quantizer) for one in scales) or not whole > 0:
+        scales, global_scale = (
+            [torch.where(mask, grid / shift, 1) for grid, mask in pairs],
+            global_scale * shift,
+        )
+    if not all(_is_storable(part, quantizer) for part in scales) or not global_scale > 0:
         return None
-    if whole != 1 and not quantizer.global_scale:
+    if global_scale != 1 and not quantizer.global_scale:
         return None
-    tensor_scale = whole if quantizer.global_scale else None
+    tensor_scale = global_scale if quantizer.global_scale else None
     return [
-        QuantizedWeight(format, e4m3.encode(one.codes), grid, tensor_scale, None)
-        for one, grid in zip(released, scales, strict=True)
+        QuantizedWeight(format, e4m3.encode(part.codes), grid, tensor_scale, None)
+        for part, grid in zip(stored, scales, strict=True)
     ]
 
 
-def _on_grid(released: PrequantizedWeight, quantizer: Quantizer) -> Tensor | None:
-    """A scale for each of the quantizer's blocks, if none of those straddles two released ones."""
-    scales, grid = released.scales, quantizer.scale_grid(*released.codes.shape)
-    for axis, size in enumerate(released.codes.shape):
+def _on_grid(stored: PrequantizedWeight, quantizer: Quantizer) -> Tensor | None:
+    """Return a scale for each of the quantizer's blocks, or None if one spans two source blocks."""
+    scales, grid = stored.scales, quantizer.scale_grid(*stored.codes.shape)
+    for axis, size in enumerate(stored.codes.shape):
         block = quantizer.block[axis] or size
-        if released.block[axis] % block:
+        if stored.block[axis] % block:
             return None
-        scales = scales.repeat_interleave(released.block[axis] // block, axis)
+        scales = scales.repeat_interleave(stored.block[axis] // block, axis)
     return scales[: grid[0], : grid[1]].contiguous()
 
 
@@ -86,7 +99,7 @@ def _in_use(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def _is_storable(scales: Tensor, quantizer: Quantizer) -> bool:
-    # Both layouts take FP8's scales in float32 too.
+    # Both layouts also accept float32 scales for FP8 weights.
     if quantizer.scale_type == "half" and quantizer.element.bits == 8:
         return bool((scales > 0).all())
     return torch.equal(storable_scales(scales, quantizer), scales)

@@ -1,4 +1,4 @@
-"""One layer as each model that is measured has it, from a single reading of the source."""
+"""Build the original, RTN and calibrated variants of a layer from a single read of the source."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -22,26 +22,28 @@ def variants(
     names: Collection[str],
     plans: Mapping[str, InputsOf],
 ) -> Iterator[tuple[str, Layer]]:
-    """The original and nearest rounding, if in `names`, then the codes with each way of rounding
-    inputs in `plans`. Each variant is good until the next, and `layer` is used up."""
+    """Yield each variant of the layer with its name.
+
+    The original and the RTN baseline come first, if they are in `names`. The calibrated layer
+    follows once for each activation quantization in `plans`. A variant is valid only until the next
+    is yielded, and the weights of `layer` are overwritten.
+    """
     if ORIGINAL in names:
         yield ORIGINAL, layer
     if NEAREST in names:
-        with layer.with_overlay(rounded_to_nearest(layer, codes, input_peaks)) as nearest:
-            yield NEAREST, nearest
+        with layer.with_overlay(rtn_baseline(layer, codes, input_peaks)) as baseline:
+            yield NEAREST, baseline
     weights = Overlay(codes.overlay(rotation, layer.device).tensors)
     fitted = layer.with_overlay(weights, in_place=True)
     with fitted:
         for name, inputs_of in plans.items():
-            rounding = replace(codes.overlay(rotation, layer.device, inputs_of), tensors={})
-            with fitted.with_overlay(rounding) as planned:
+            activations = replace(codes.overlay(rotation, layer.device, inputs_of), tensors={})
+            with fitted.with_overlay(activations) as planned:
                 yield name, planned
 
 
-def rounded_to_nearest(
-    layer: Layer, codes: LayerCodes, input_peaks: Mapping[str, float]
-) -> Overlay:
-    """The codes' formats under plain nearest rounding: the floor that the codes are held to."""
+def rtn_baseline(layer: Layer, codes: LayerCodes, input_peaks: Mapping[str, float]) -> Overlay:
+    """Return the RTN baseline that calibration is compared with, in the formats of `codes`."""
     formats = {name: weight.format for name, weight in codes.weights.items()}
     linears = [linear for linear in layer.linears if linear.name in formats]
     # Engines keep one input scale for all of a layer's experts.
@@ -49,9 +51,9 @@ def rounded_to_nearest(
     for linear in linears:
         amax[linear.role] = max(amax[linear.role], input_peaks.get(linear.name, 0))
     scales = {
-        one.name: static_input_scale(
-            torch.tensor(amax[one.role]), formats[one.name].calibrated_inputs
+        linear.name: static_input_scale(
+            torch.tensor(amax[linear.role]), formats[linear.name].calibrated_inputs
         )
-        for one in linears
+        for linear in linears
     }
     return replace(rtn_overlay(layer, formats, scales), cache_scales=codes.cache_scales)

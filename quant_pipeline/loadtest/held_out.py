@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import Codes, InputsOf, LayerCodes, own_inputs
+from quant_pipeline.calibration.codes import Codes, InputsOf, LayerCodes, format_inputs
 from quant_pipeline.calibration.variants import NEAREST, ORIGINAL, variants
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.devices.copies import to_host
@@ -109,7 +109,7 @@ def run_held_out(
 
 
 def _inputs_of(name: str) -> InputsOf:
-    return {PLANNED: own_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
+    return {PLANNED: format_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
 
 
 def _inputs_in(layout: str, format: Format) -> Quantizer | None:

@@ -90,7 +90,7 @@ class Source:
         _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
         return matrix
 
-    def released(self, linear: Linear) -> PrequantizedWeight | None:
+    def prequantized(self, linear: Linear) -> PrequantizedWeight | None:
         """Its codes and scales, if the source has it quantized."""
         info, transposed, rows = self._locate(linear)
         if not isinstance(info, EncodedInfo):

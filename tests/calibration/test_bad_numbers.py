@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.methods import GPTQ
-from quant_pipeline.calibration.passes.fitting import fit
+from quant_pipeline.calibration.solvers.fitting import fit
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.inventory import Linear, take_inventory

@@ -7,7 +7,7 @@ from quant_pipeline.calibration import calibrate as driver
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.passes import chunks, observed
-from quant_pipeline.calibration.variants import rounded_to_nearest
+from quant_pipeline.calibration.variants import rtn_baseline
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.runtime import memory
@@ -54,7 +54,7 @@ def kl(model, overlays):
 
 
 def nearest_overlays(model, codes):
-    return lambda index: rounded_to_nearest(
+    return lambda index: rtn_baseline(
         model.layer(index), codes.layer(index), codes.facts(index)["input_peak"]
     )
 
@@ -187,7 +187,7 @@ def test_a_lack_of_memory_changes_no_byte(tmp_path, monkeypatch, architecture):
     """Streams go to disk, nothing is remembered, and experts are taken singly and never copied."""
     model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
     # A batch of experts sums in another order than one does.
-    monkeypatch.setattr("quant_pipeline.calibration.passes.independent.MOST_ON_CPU", 1)
+    monkeypatch.setattr("quant_pipeline.calibration.passes.independent.MAX_BATCH_ON_CPU", 1)
     calibrated(model, tmp_path / "roomy", kv_cache=True, fold=True)
     for module in (memory, chunks):
         monkeypatch.setattr(module, "room", lambda device: 0)

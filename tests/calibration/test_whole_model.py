@@ -23,7 +23,7 @@ def tiny(architecture, folder, **config):
 
 @pytest.mark.parametrize("architecture", ["llama", "granitemoe"])
 def test_max_beats_best(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(output_fisher, "MOST_ROWS", 256)
+    monkeypatch.setattr(output_fisher, "MAX_BLOCK_ROWS", 256)
     model = tiny(architecture, tmp_path)
     best, most = (calibrated(model, tmp_path / m, "int4_awq", m) for m in ("best", "max"))
     assert kl(model, most.overlay) < 0.95 * kl(model, best.overlay)

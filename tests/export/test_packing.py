@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quant_pipeline.calibration.methods import RTN
-from quant_pipeline.calibration.passes.fitting import fit
+from quant_pipeline.calibration.solvers.fitting import fit
 from quant_pipeline.export import compressed, modelopt
 from quant_pipeline.formats import FORMATS
 from tests.inspector import test_reader

@@ -1,4 +1,4 @@
-"""Rescaling the channels between two parts of a layer, without changing the layer."""
+"""Fold per-channel scales between two parts of a layer without changing the layer's function."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -13,14 +13,14 @@ from quant_pipeline.runtime.lazy import LazyTensors
 
 @dataclass(frozen=True)
 class Link:
-    """Channels that one module writes and only `readers` read. Tracing finds these."""
+    """Channels that `producer` writes and only `readers` read, where a scale can be folded."""
 
     producer: str
     readers: tuple[str, ...]
     width: int
-    # Readers may see each run of `head` channels several times, as in grouped-query attention.
+    # Readers may see each run of `head` channels repeated, as in grouped-query attention.
     head: int
-    # For a norm: its gain is `weight + gain_offset`.
+    # Set if the producer is a norm, whose gain is `weight + gain_offset` (1 in Gemma, for example).
     gain_offset: float | None = None
 
 
@@ -43,7 +43,7 @@ class Fold:
 
 
 def storable(fold: Fold, layer: Layer) -> Fold:
-    """Nudge the scale so that the norm's new gain is exact in the dtype that stores it."""
+    """Adjust the fold's scale so that the norm's new gain is exact in the dtype that stores it."""
     offset = fold.link.gain_offset
     if offset is None:
         return fold
@@ -55,7 +55,7 @@ def storable(fold: Fold, layer: Layer) -> Fold:
 
 
 def folded_tensors(layer: Layer, folds: list[Fold]) -> LazyTensors:
-    """The float32 tensors that these folds change, by checkpoint name."""
+    """Return the tensors that these folds change, in float32, by checkpoint name."""
     steps: dict[str, list[Transform]] = defaultdict(list)
     for fold in folds:
         link = fold.link

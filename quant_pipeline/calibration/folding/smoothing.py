@@ -1,4 +1,4 @@
-"""Choosing the fold for a link, from a sample of its activations and its readers' weights."""
+"""Choose a link's smoothing scales from a sample of its activations and its readers' weights."""
 
 from dataclasses import replace
 
@@ -10,8 +10,8 @@ from quant_pipeline.calibration.methods import Method
 from quant_pipeline.formats.rounding import fake_quantize
 from quant_pipeline.formats.scheme import Scheme
 
-# No channel is scaled by more than this either way, which keeps float16 sources in range.
-WIDEST_SCALE = 32.0
+# Scales are clamped to this factor in either direction, which keeps float16 sources in range.
+MAX_SCALE = 32.0
 AWQ_EXPONENTS = [step / 10 for step in range(10)]
 BALANCE_STEPS = 8
 OCTAVE_SHIFTS = [2 ** (step / 8) for step in range(-4, 4)]
@@ -29,7 +29,7 @@ def choose_fold(link: Link, x: Tensor, weight: Tensor, scheme: Scheme, method: M
 
 
 def _awq(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
-    """AWQ (Lin et al., 2023): scale by the power of activation size that rounds best."""
+    """AWQ (Lin et al., 2023): scale by the power of mean |x| that gives the least weight error."""
     size, energy = _per_channel(x.abs().mean(0), fold.link), x.square().mean(0)
     scales = torch.stack([_bounded(size**exponent) for exponent in AWQ_EXPONENTS])
     losses = []
@@ -41,12 +41,12 @@ def _awq(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
 
 
 def _balance(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
-    """Minimize the expected rounding noise of weights and activations, channel by channel.
+    """Minimize the expected quantization noise of weights and activations, channel by channel.
 
-    It starts from SmoothQuant's scales (Xiao et al., 2023), with energies in place of ranges.
-    A block's noise grows with its peak, and reaches the output through the other operand's energy.
-    Raising a channel's scale raises some of those terms and lowers the others, so each step moves
-    it toward where the two are equal.
+    The search starts from SmoothQuant's scales (Xiao et al., 2023), with mean squares in place of
+    ranges. A block's noise grows with its amax, and reaches the output in proportion to the other
+    operand's energy. Raising a channel's scale increases some of those terms and decreases the
+    others, so each step moves the scale toward the point where the two sums are equal.
     """
     link = fold.link
     start = _per_channel(x.square().mean(0), link) / _per_channel(weight.square().mean(0), link)
@@ -66,38 +66,44 @@ def _balance(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
 
 
 def _align_octaves(fold: Fold, x: Tensor, weight: Tensor, scheme: Scheme) -> Fold:
-    """Shift each block within an octave, to where scales that are powers of two waste least."""
+    """Rescale each block by under a factor of 2, so that MX's power-of-two scales lose least."""
     x, weight, block = fold.activations(x), fold.weights(weight), scheme.weights.block[1]
     if not block or fold.link.head % block or not scheme.inputs:
         return fold
-    of_inputs, of_weights, losses = x.square().sum(0), weight.square().sum(0), []
+    input_energy, weight_energy, losses = x.square().sum(0), weight.square().sum(0), []
     for shift in OCTAVE_SHIFTS:
-        inputs = (fake_quantize(x / shift, scheme.inputs) * shift - x).square().sum(0)
-        weights = (fake_quantize(weight * shift, scheme.weights) / shift - weight).square().sum(0)
-        # Compensation absorbs about half of the weights' error.
-        loss = _per_channel(inputs * of_weights + weights * of_inputs / 2, fold.link)
+        input_error = (fake_quantize(x / shift, scheme.inputs) * shift - x).square().sum(0)
+        weight_error = (
+            (fake_quantize(weight * shift, scheme.weights) / shift - weight).square().sum(0)
+        )
+        # GPTQ's error compensation absorbs about half of the weight error.
+        loss = _per_channel(
+            input_error * weight_energy + weight_error * input_energy / 2, fold.link
+        )
         losses.append(loss.view(-1, block).sum(1))
     shifts = x.new_tensor(OCTAVE_SHIFTS)[torch.stack(losses).argmin(0)]
     return replace(fold, scale=fold.scale * shifts.repeat_interleave(block))
 
 
-def _noise(rounded: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """Each channel's share of the noise from rounding: by setting peaks, and by carrying noise.
+def _noise(quantized: Tensor, other: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Attribute the output noise from quantizing one operand to each channel, in two ways.
 
-    Both operands come squared. A 4-norm stands in for the peak, to be smooth.
+    The first result is the noise that a channel causes by setting its block's amax. The second is
+    the noise that it carries to the output through `other`. Both operands arrive squared, and a
+    4-norm is used as a smooth substitute for the amax.
     """
-    fourth = rounded.square().unflatten(-1, (-1, block))
+    fourth = quantized.square().unflatten(-1, (-1, block))
     peaks = fourth.sum(-1, keepdim=True).sqrt().clamp(min=1e-30)
     energy = other.sum(0).view(-1, block)
-    setting = (fourth / peaks).sum(0) * energy.sum(-1, keepdim=True)
-    return setting.flatten(), (peaks.sum(0) * energy).flatten()
+    from_peaks = (fourth / peaks).sum(0) * energy.sum(-1, keepdim=True)
+    return from_peaks.flatten(), (peaks.sum(0) * energy).flatten()
 
 
 def _per_channel(values: Tensor, link: Link) -> Tensor:
-    """Average over the times that readers see each channel. The result is never zero."""
+    """Average over each channel's repeats in the readers, and add a floor to avoid zeros."""
     mean = values.view(link.width // link.head, -1, link.head).mean(1).flatten()
     return mean + 1e-4 * mean.median() + 1e-30
 
 
 def _bounded(scale: Tensor) -> Tensor:
-    return (scale / scale.median()).clamp(1 / WIDEST_SCALE, WIDEST_SCALE)
+    return (scale / scale.median()).clamp(1 / MAX_SCALE, MAX_SCALE)

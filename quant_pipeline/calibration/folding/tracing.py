@@ -1,4 +1,4 @@
-"""Learning how a layer is wired by running it, so that no architecture has to be listed."""
+"""Discover how a decoder layer is wired by running it, so that no architecture has to be listed."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,37 +25,45 @@ from quant_pipeline.runtime.layer import (
 from quant_pipeline.runtime.lazy import LazyTensors
 from quant_pipeline.runtime.streaming import StreamedModel
 
-# Far above float32's noise, and far below what a wrong fold does.
+# This relative error is far above float32 noise, and far below the effect of a wrong fold.
 TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
 class Wiring:
-    # Linears that read one tensor, in the order that the layer reaches them. Experts come last.
+    """The data flow between the linear layers of one decoder layer.
+
+    A group is the linear layers that read the same input tensor, and its leader is its first
+    member. Input statistics are stored under the leader's name.
+    """
+
+    # The groups, in the order that the forward pass reaches them. Routed experts come last.
     inputs: list[tuple[str, ...]]
-    # Linears whose output is added straight to the residual stream, times `writer_gain`.
+    # Linear layers whose output is added directly to the residual stream, times `writer_gain`.
     writers: list[str]
     links: list[Link]
-    # Linears outside the experts that the layer never multiplied by.
+    # Linear layers outside the experts that the forward pass never called.
     unreached: list[str]
-    # Those that it multiplies by more than once, and so has no one place in the order for.
+    # Linear layers that are called more than once, and so have no single place in the order.
     repeated: list[str]
     writer_gain: float = 1.0
-    # The roles of a routed expert's first and second product. Empty unless the experts get their
-    # rows as `Routing.places` says.
+    # The roles of a routed expert's first and second matmul. It is empty unless each expert
+    # receives exactly the token rows that `Routing.places` gives.
     expert_roles: list[str] = field(default_factory=list)
-    # What the experts' output is multiplied by on its way into the stream. 0 if it is not linear.
+    # The factor applied to the experts' output before the residual add, or 0 if that is not linear.
     experts_gain: float = 0.0
-    # The other linears that the layer reaches after its experts.
+    # The linear layers outside the experts that the forward pass reaches after the experts.
     after_experts: list[str] = field(default_factory=list)
 
     @property
     def attention_input(self) -> str:
-        """A layer mixes its tokens first, so its first input becomes keys and values."""
+        """The leader of the first group. Attention comes first, so that input yields keys and
+        values.
+        """
         return self.inputs[0][0]
 
     def leaders(self, linears: set[str]) -> set[str]:
-        """The first linear of each group that has one of these."""
+        """Return the leader of each group that contains any of these linear layers."""
         return {group[0] for group in self.inputs if linears.intersection(group)}
 
     def sharing_inputs_with(self, linears: list[str]) -> set[str]:
@@ -66,7 +74,7 @@ class Wiring:
         return replace(self, links=list(free))
 
     def renumbered(self, old: int, new: int) -> "Wiring":
-        """The same wiring, for another layer of the same kind."""
+        """Return this wiring with its names changed from layer `old` to layer `new`."""
 
         def rename(value: Any) -> Any:
             if isinstance(value, str):
@@ -74,15 +82,18 @@ class Wiring:
             if isinstance(value, list | tuple):
                 return type(value)(map(rename, value))
             if isinstance(value, Link | Wiring):
-                return type(value)(**{key: rename(one) for key, one in vars(value).items()})
+                return type(value)(**{key: rename(item) for key, item in vars(value).items()})
             return value
 
         return rename(self)
 
 
 class Recorder(LayerHook):
-    """Keeps each product's input and output. Given a baseline, it multiplies by the baseline's
-    inputs instead, so that a change shows only where it is first read."""
+    """Records the input and output of each linear layer.
+
+    Given a baseline, it feeds each linear layer the baseline's input instead, so that a
+    perturbation is seen only by its direct readers.
+    """
 
     def __init__(self, baseline: "Recorder | None" = None) -> None:
         self.baseline = baseline
@@ -123,7 +134,7 @@ class Tracer:
         first = self.first_of_its_kind(layer.index)
         if first not in self.traced:
             example = layer if first == layer.index else self.model.layer(first)
-            # Noise excites every path alike, which a real token with a few huge channels does not.
+            # Noise excites all channels equally, unlike a real token with a few outlier channels.
             noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
             probe = replace(probe, hidden=noise.to(layer.device))
             self.traced[first] = trace(example, probe, _head_size(example, self.config))
@@ -131,7 +142,7 @@ class Tracer:
 
 
 def _head_size(layer: Layer, config: Any) -> int:
-    """Gemma 4's differs from layer to layer."""
+    """Return the layer's attention head size, which varies between layers in Gemma 4."""
     sizes = (getattr(part, "head_dim", None) for part in (*layer.module.children(), config))
     return next(filter(None, sizes), None) or (
         config.hidden_size // getattr(config, "num_attention_heads", 1)
@@ -139,6 +150,7 @@ def _head_size(layer: Layer, config: Any) -> int:
 
 
 def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
+    """Run the layer on `probe` in float32, and derive its wiring from numerical tests."""
     layer = layer.in_float32()
     baseline, between = Recorder(), []
     hooks = [
@@ -154,9 +166,9 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
     def keeps_function(folds: list[Fold]) -> bool:
         folded = Recorder()
         changed = layer.with_overlay(Overlay(folded_tensors(layer, folds)))
-        result, handed_on = changed.outputs(probe, folded)
-        # Later layers may read this one's values, and know nothing of the fold.
-        pairs = zip(tree_leaves(handed_on), tree_leaves(carried), strict=True)
+        result, folded_carried = changed.outputs(probe, folded)
+        # Later layers may reuse this layer's keys and values, so the fold must not change them.
+        pairs = zip(tree_leaves(folded_carried), tree_leaves(carried), strict=True)
         if not all(new is old or _close(new.float(), old.float()) for new, old in pairs):
             return False
         readers = {reader for fold in folds for reader in fold.link.readers}
@@ -199,6 +211,7 @@ def after_experts(baseline: Recorder) -> list[str]:
 
 
 def _is_routed_as_usual(baseline: Recorder) -> bool:
+    """Return whether each expert's first input is exactly the tokens that were routed to it."""
     routing, first = baseline.routing, expert_roles(baseline)[:1]
     return routing is not None and all(
         torch.equal(x, routing.x[routing.places(fused[0].expert)[0]])
@@ -207,17 +220,20 @@ def _is_routed_as_usual(baseline: Recorder) -> bool:
     )
 
 
-class _LouderExperts(LayerHook):
+class _DoubledExpertInputs(LayerHook):
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         return multiply(x if fused[0].expert is None else 2 * x)
 
 
 def _experts_gain(layer: Layer, probe: Batch, baseline: Recorder, output: Tensor) -> float:
+    """Measure the factor between a change in the experts' output and in the layer's output."""
     assert baseline.routing
-    usual, louder = (
-        layer.run_experts(baseline.routing, h) for h in (LayerHook(), _LouderExperts())
+    usual, doubled = (
+        layer.run_experts(baseline.routing, hook) for hook in (LayerHook(), _DoubledExpertInputs())
     )
-    return _gain((layer.call(probe, _LouderExperts()) - output).flatten(0, 1), louder - usual)
+    return _gain(
+        (layer.call(probe, _DoubledExpertInputs()) - output).flatten(0, 1), doubled - usual
+    )
 
 
 def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
@@ -227,7 +243,8 @@ def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
             key = (address(x), x.numel())
             groups[key] = (*groups.get(key, ()), *(linear.name for linear in fused))
     experts = [fused for fused in layer.fused_by_address.values() if fused[0].expert is not None]
-    # A router never leads: some cast their weight first, and then only float32 runs show them.
+    # A router must not lead a group. Some routers cast their weight before the matmul, and are then
+    # visible to the hooks only in float32 runs.
     routers = {linear.name for linear in layer.linears if linear.kept}
     shared = [tuple(sorted(group, key=routers.__contains__)) for group in groups.values()]
     return [*shared, *(tuple(linear.name for linear in fused) for fused in experts)]
@@ -236,18 +253,21 @@ def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
 def _residual_writers(
     baseline: Recorder, residual: Tensor, later: list[Tensor]
 ) -> tuple[list[str], float]:
-    """And their gain, which is Granite's `residual_multiplier` and most models' 1."""
+    """Find the linear layers that add to the residual stream, and the gain that they share.
+
+    The gain is Granite's `residual_multiplier`, and 1 in most other models.
+    """
     writers, common = [], 0.0
     for fused, y in baseline.outputs.items():
         gains = (_gain(seen - residual, y) for seen in later if seen.shape == residual.shape)
-        if gain := next((one for one in gains if one and common in (0, one)), 0):
+        if gain := next((g for g in gains if g and common in (0, g)), 0):
             writers.append(fused[0].name)
             residual, common = residual + gain * y, gain
     return writers, common or 1.0
 
 
 def _gain(change: Tensor, y: Tensor) -> float:
-    """The number that `y` must be multiplied by to give `change`, or 0 if there is none."""
+    """Return the scalar g for which `change` equals g * `y`, or 0 if there is none."""
     if change.shape != y.shape:
         return 0.0
     gain = float(f"{((change * y).sum() / y.square().sum()).item():.4g}")
@@ -255,12 +275,14 @@ def _gain(change: Tensor, y: Tensor) -> float:
 
 
 def _producers(layer: Layer) -> Iterator[list[str]]:
-    """Each module that might absorb a scale. One matrix of all the experts is tried together."""
+    """Yield the modules that might absorb a scale. One role of all experts is tried together."""
     for name in layer.views:
         if name.endswith(".weight") and layer.parameters[layer.views[name].parameter].ndim == 1:
             yield [name.removesuffix(".weight")]
-    by_role = sorted((one for one in layer.linears if not one.kept), key=lambda one: one.role)
-    for _, linears in groupby(by_role, key=lambda one: one.role):
+    by_role = sorted(
+        (linear for linear in layer.linears if not linear.kept), key=lambda linear: linear.role
+    )
+    for _, linears in groupby(by_role, key=lambda linear: linear.role):
         yield [linear.name for linear in linears]
 
 
@@ -272,6 +294,7 @@ def _find_links(
     head_size: int,
     keeps_function: Callable[[list[Fold]], bool],
 ) -> list[Link]:
+    """Try head sizes and gain offsets until a random fold keeps the layer's function."""
     linears = {linear.name: linear for linear in layer.linears}
     width = len(layer.tensor(f"{producers[0]}.weight"))
     roles = _reader_roles(layer, probe, baseline, producers)
@@ -281,8 +304,8 @@ def _find_links(
 
     def link(producer: str, head: int, offset: float | None) -> Link:
         expert = linears[producer].expert if producer in linears else None
-        own = tuple(one.name for one in readers if expert in (None, one.expert))
-        return Link(producer, own, width, head, offset)
+        names = tuple(reader.name for reader in readers if expert in (None, reader.expert))
+        return Link(producer, names, width, head, offset)
 
     generator = torch.Generator().manual_seed(0)
     scale = (0.5 + torch.rand(width, generator=generator)).to(layer.device)
@@ -292,14 +315,18 @@ def _find_links(
         for offset in ((None,) if producers[0] in linears else (0.0, 1.0))
         if width % head == 0
     )
-    return next((g for g in guesses if keeps_function([Fold(one, scale) for one in g])), [])
+    return next((g for g in guesses if keeps_function([Fold(guess, scale) for guess in g])), [])
 
 
 def _reader_roles(layer: Layer, probe: Batch, baseline: Recorder, producers: list[str]) -> set[str]:
+    """Perturb the producers' weights, and return the roles of linear layers whose input changes."""
+
     def double(name: str) -> Tensor:
         return 2 * layer.tensor(name) + 0.01
 
-    doubled = LazyTensors({f"{one}.weight": partial(double, f"{one}.weight") for one in producers})
+    doubled = LazyTensors(
+        {f"{name}.weight": partial(double, f"{name}.weight") for name in producers}
+    )
     disturbed = Recorder(baseline)
     layer.with_overlay(Overlay(doubled)).call(probe, disturbed)
     return {

@@ -1,4 +1,4 @@
-"""One layer of the original beside the same one of the quantized model, as far as it is fitted."""
+"""A decoder layer of the original model, paired with its partly fitted quantized counterpart."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,8 +16,9 @@ from quant_pipeline.runtime.layer import HiddenStates, Layer
 @dataclass
 class BothModels:
     observed: ObservedLayer
-    # With all that has been fitted so far.
+    # The quantized layer, including every linear layer that has been fitted so far.
     layer: Layer
+    # The forward pass of each batch in the original model, and in the quantized model.
     originals: list[PartialForward]
     forwards: list[PartialForward]
     quantized: HiddenStates
@@ -27,19 +28,23 @@ class BothModels:
         return (index for index, _ in enumerate(self.quantized))
 
     def adopt(self, weights: dict[str, QuantizedWeight]) -> None:
+        """Put newly fitted weights into the quantized layer."""
         overlay = LayerCodes(weights).overlay(self.observed.rotation, self.layer.device)
         self.layer, self.fitted = self.layer.with_overlay(overlay), self.fitted | weights
 
-    def original(self, index: int, keys: list[Key], writers: list[str] | None) -> list[Tensor]:
+    def in_original(self, index: int, keys: list[Key], writers: list[str] | None) -> list[Tensor]:
         return self._values(self.originals[index], self.observed.original, keys, writers)
 
-    def ours(self, index: int, keys: list[Key], writers: list[str] | None) -> list[Tensor]:
+    def in_quantized(self, index: int, keys: list[Key], writers: list[str] | None) -> list[Tensor]:
         return self._values(self.forwards[index], self.layer, keys, writers)
 
     def _values(
         self, forward: PartialForward, layer: Layer, keys: list[Key], writers: list[str] | None
     ) -> list[Tensor]:
-        """Those values, and then the float32 residual stream at first and after each writer."""
+        """Return the activations for `keys`, followed by the residual stream if `writers` is given.
+
+        The stream is in float32, and is given at the layer's input and after each writer.
+        """
         found = forward.values(layer, keys + [("output", name) for name in writers or ()])
         if writers is None:
             return found

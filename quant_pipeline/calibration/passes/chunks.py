@@ -1,4 +1,4 @@
-"""Taking a layer's linears in chunks, since all of its experts' Hessians may not fit at once."""
+"""Split a layer's linear layers into chunks, because all experts' Hessians may not fit at once."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,28 +9,35 @@ from quant_pipeline.runtime.layer import Layer
 from quant_pipeline.runtime.memory import room
 from quant_pipeline.runtime.ranks import ranks
 
-# Of the largest matrix and its Hessian, in float32: what the solver holds before it splits rows.
+# The solver holds this many float32 copies of the largest matrix and its Hessian before it splits
+# the matrix by rows.
 WHOLE_COPIES = 4
-# Each chunk costs a pass over the text, so beyond this many it is better to run out of memory.
-MOST_CHUNKS = 16
+# Each chunk costs a pass over the calibration data. Beyond this many, running out of memory is
+# preferred to running so slowly.
+MAX_CHUNKS = 16
 
 
 @dataclass
 class Chunk:
     linears: set[str]
-    # The first linear of each input that needs a Hessian.
+    # The leader of each input group that needs a Hessian.
     leaders: list[str]
     nbytes: int = 0
 
 
 def solver_bytes(linears: Iterable[Linear]) -> int:
-    return 4 * WHOLE_COPIES * max((one.rows + one.columns) * one.columns for one in linears)
+    return (
+        4
+        * WHOLE_COPIES
+        * max((linear.rows + linear.columns) * linear.columns for linear in linears)
+    )
 
 
 def hessian_chunks(layer: Layer, wiring: Wiring, linears: set[str], copies: int = 0) -> list[Chunk]:
-    """At least one. Every rank has the same, as they sum each Hessian together.
+    """Split `linears` into one or more chunks whose Hessians fit in device memory.
 
-    So many float32 `copies` of each matrix are held beside its Hessian.
+    Every rank gets the same chunks, because the ranks sum each Hessian together. `copies` is the
+    number of float32 copies of each weight matrix that the caller holds beside its Hessian.
     """
     known = {linear.name: linear for linear in layer.linears}
     sizes = {
@@ -39,11 +46,11 @@ def hessian_chunks(layer: Layer, wiring: Wiring, linears: set[str], copies: int 
         for leader in [known[group[0]]]
         if linears & {*group}
     }
-    most = min(ranks().gather(room(layer.device))) - solver_bytes(layer.linears)
-    most = max(most, sum(sizes.values()) // MOST_CHUNKS)
+    budget = min(ranks().gather(room(layer.device))) - solver_bytes(layer.linears)
+    budget = max(budget, sum(sizes.values()) // MAX_CHUNKS)
     chunks = [Chunk(set(), [])]
     for group, size in sizes.items():
-        if chunks[-1].leaders and chunks[-1].nbytes + size > most:
+        if chunks[-1].leaders and chunks[-1].nbytes + size > budget:
             chunks.append(Chunk(set(), []))
         chunks[-1].linears |= linears & {*group}
         chunks[-1].leaders.append(group[0])

@@ -1,13 +1,14 @@
-"""Fitting routed experts to the inputs, and the routing, that the quantized model gives them.
+"""Fit routed experts to the inputs and the routing that they get in the quantized model.
 
-1. All experts read the same tokens' states, so one regression over every token finds the map that
-   best restores the original's. It goes into each expert's first matrix.
-2. That matrix's Hessian is of the expert's own tokens. If those are fewer than its columns, the
-   layer's other tokens make up the number.
-3. Each second matrix is regressed onto what the original's expert gives under the same routing,
-   and takes its share of the residual stream's drift.
+1. All experts read the same hidden states, so one regression over all tokens finds the linear map
+   that best restores the original's states. It is merged into each expert's first matrix (gate and
+   up).
+2. That matrix's Hessian comes from the tokens routed to the expert. If there are fewer tokens than
+   columns, the Hessian of all tokens makes up the difference.
+3. Each expert's second matrix (down) is regressed onto the original expert's output under the same
+   routing, and corrects its share of the residual stream's drift.
 
-A token counts for more in the experts that the router gives more weight.
+A token has more weight in an expert's fit if the router gives that expert more weight.
 """
 
 from collections.abc import Iterator
@@ -37,9 +38,9 @@ from quant_pipeline.runtime.arithmetic import linear
 from quant_pipeline.runtime.layer import FusedLinears, Layer, LayerHook, Routing, Transform
 from quant_pipeline.runtime.ranks import ranks
 
-# An expert's inner channels are sparser than a dense layer's, so a token says less of them.
+# An expert's inner activations are sparser than a dense MLP's, so their Hessian is noisier.
 MORE_DAMPING = 2.0
-# A regression holds the weights, two halves of its sums, and the weights in bfloat16.
+# A regression holds the weights, two half-sample sums, and a bfloat16 copy of the weights.
 REGRESSION_COPIES = 4
 
 Fitted = dict[str, QuantizedWeight]
@@ -67,18 +68,18 @@ def _fit_first(
     pooled /= max(1, pool.tokens)
     del pool
     scale = static_input_scale(peak, format.calibrated_inputs)
-    rounded = input_transform(format.inputs, scale, observed.rotation)
+    quantize_inputs = input_transform(format.inputs, scale, observed.rotation)
 
-    def add(own: dict[str, tuple[Tensor, Tensor]], chunk: list[Matrix], index: int) -> None:
-        routing = Routing(*both.ours(index, ROUTING, None))
-        x, shares = weighted(rounded(routing.x), token_weights(routing.x)), _shares(routing)
-        for one, _ in chunk:
-            places, (upper, tokens) = routing.places(one.expert or 0), own[one.name]
+    def add(sums: dict[str, tuple[Tensor, Tensor]], chunk: list[Matrix], index: int) -> None:
+        routing = Routing(*both.in_quantized(index, ROUTING, None))
+        x, shares = weighted(quantize_inputs(routing.x), token_weights(routing.x)), _shares(routing)
+        for first, _ in chunk:
+            places, (upper, tokens) = routing.places(first.expert or 0), sums[first.name]
             accumulate_hessian(upper, weighted(x[places[0]], shares[places][:, None]))
             tokens += len(places[0])
 
-    def prepare(own: dict[str, tuple[Tensor, Tensor]], matrix: Matrix) -> tuple[Tensor, Tensor]:
-        upper, tokens = own.pop(matrix[0].name)
+    def prepare(sums: dict[str, tuple[Tensor, Tensor]], matrix: Matrix) -> tuple[Tensor, Tensor]:
+        upper, tokens = sums.pop(matrix[0].name)
         borrowed = max(0, leader.columns - tokens.item())
         hessian = symmetric_(upper).add_(pooled, alpha=borrowed)
         damping = method.damping * leader.columns / (borrowed + tokens.item())
@@ -86,18 +87,19 @@ def _fit_first(
 
     fitted: Fitted = {}
     for chunk in _chunks(both, alike, 0):
-        own = {one.name: (torch.zeros_like(pooled), pooled.new_zeros(())) for one, _ in chunk}
+        sums = {first.name: (torch.zeros_like(pooled), pooled.new_zeros(())) for first, _ in chunk}
         for index in both.batches():
-            add(own, chunk, index)
-        for name in own:
-            own[name] = ranks().sum_(own[name][0]), ranks().sum_(own[name][1])
-        fitted |= fit_alike(chunk, partial(prepare, own), peak, format, method)
+            add(sums, chunk, index)
+        for name in sums:
+            sums[name] = ranks().sum_(sums[name][0]), ranks().sum_(sums[name][1])
+        fitted |= fit_alike(chunk, partial(prepare, sums), peak, format, method)
     return fitted
 
 
 def _add_every_token(both: BothModels, pool: Regression, index: int) -> None:
-    (wanted,), (got,) = (side(index, ROUTING[:1], None) for side in (both.original, both.ours))
-    pool.add(wanted, got, token_weights(wanted), None)
+    (x_ref,) = both.in_original(index, ROUTING[:1], None)
+    (x_quant,) = both.in_quantized(index, ROUTING[:1], None)
+    pool.add(x_ref, x_quant, token_weights(x_ref), None)
 
 
 def _fit_second(
@@ -108,29 +110,33 @@ def _fit_second(
     writers = [name for name in wiring.writers if name not in wiring.after_experts]
 
     def add(regressions: dict[str, Regression], index: int) -> None:
-        x, *_, residual = both.original(index, ROUTING[:1], writers)
-        ours = both.ours(index, ROUTING, writers)
-        routing, experts = Routing(*ours[:3]), {one.leader.expert for one in regressions.values()}
-        wanted = _second_inputs(
+        x, *_, residual = both.in_original(index, ROUTING[:1], writers)
+        values_quant = both.in_quantized(index, ROUTING, writers)
+        routing = Routing(*values_quant[:3])
+        experts = {regression.leader.expert for regression in regressions.values()}
+        x_ref = _second_inputs(
             observed.original, routing._replace(x=x), experts, wiring.expert_roles
         )
-        got, shares = (
+        x_quant, shares = (
             _second_inputs(both.layer, routing, experts, wiring.expert_roles),
             _shares(routing),
         )
-        quiet, weights = token_weights(residual), routing.weights.float()
-        # The least that the experts can each add so that, once weighted, they add all the drift.
+        residual_weights, weights = token_weights(residual), routing.weights.float()
+        # This is the minimum-norm split of the drift among a token's experts, given the router
+        # weights.
         portions = weights / weights.square().sum(1, keepdim=True).clamp(min=1e-12)
         gap = (
-            (residual - ours[-1]).flatten(0, 1) / wiring.experts_gain
+            (residual - values_quant[-1]).flatten(0, 1) / wiring.experts_gain
             if wiring.experts_gain
             else None
         )
-        for name in got.keys() & regressions.keys():
+        for name in x_quant.keys() & regressions.keys():
             places = routing.places(regressions[name].leader.expert or 0)
-            counts = torch.minimum(token_weights(wanted[name]), quiet[places[0]])
+            importance = torch.minimum(token_weights(x_ref[name]), residual_weights[places[0]])
             drift = None if gap is None else gap[places[0]] * portions[places][:, None]
-            regressions[name].add(wanted[name], got[name], counts * shares[places][:, None], drift)
+            regressions[name].add(
+                x_ref[name], x_quant[name], importance * shares[places][:, None], drift
+            )
 
     def solve(regressions: dict[str, Regression], matrix: Matrix) -> tuple[Tensor, Tensor]:
         return regressions.pop(matrix[0].name).solve()
@@ -138,8 +144,10 @@ def _fit_second(
     fitted: Fitted = {}
     for chunk in _chunks(both, alike, REGRESSION_COPIES):
         regressions = {
-            one.name: Regression(observed, one, observed.weight(own), True, format, method, peak)
-            for one, own in chunk
+            leader.name: Regression(
+                observed, leader, observed.weight(members), True, format, method, peak
+            )
+            for leader, members in chunk
         }
         for index in both.batches():
             add(regressions, index)
@@ -150,7 +158,11 @@ def _fit_second(
 
 
 def _shares(routing: Routing) -> Tensor:
-    """What to multiply each choice's token by. A few tokens would take over at the full weight."""
+    """Return the weight of each token in each chosen expert's fit.
+
+    It is the square root of the relative router weight, because a few tokens would dominate at the
+    full weight.
+    """
     weights = routing.weights.float().abs()
     return (weights / weights.mean().clamp(min=1e-12)).sqrt()
 
@@ -164,6 +176,7 @@ def _chunks(both: BothModels, alike: list[Matrix], copies: int) -> Iterator[list
 def _second_inputs(
     layer: Layer, routing: Routing, experts: set[int | None], roles: list[str]
 ) -> dict[str, Tensor]:
+    """Return the input of each given expert's second matrix, and skip all other expert matmuls."""
     found = {}
 
     class FirstProducts(LayerHook):
@@ -172,7 +185,7 @@ def _second_inputs(
                 if fused[0].role == roles[0]:
                     return multiply(x)
                 found[fused[0].name] = x
-            return x.new_zeros(len(x), sum(one.rows for one in fused))
+            return x.new_zeros(len(x), sum(member.rows for member in fused))
 
     layer.run_experts(routing, FirstProducts())
     return found

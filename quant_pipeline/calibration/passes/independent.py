@@ -1,4 +1,4 @@
-"""Fitting each linear by itself, to the inputs that it gets in the original model."""
+"""Fit each linear layer independently, to the inputs that it gets in the original model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.methods import Method, Methods
-from quant_pipeline.calibration.passes.fitting import SOLVER_COPIES, fit
 from quant_pipeline.calibration.passes.observed import ObservedLayer
+from quant_pipeline.calibration.solvers.fitting import SOLVER_COPIES, fit
 from quant_pipeline.calibration.solvers.gptq import damped
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -18,12 +18,12 @@ from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.memory import how_many
 from quant_pipeline.runtime.ranks import Ranks, acting_as, ranks
 
-# The most weights and Hessian entries in one batch of experts. Batches save a GPU's launches.
-MOST_ON_CPU, MOST_ON_GPU = 1 << 22, 1 << 30
+# The limit on weight and Hessian entries in one batch of experts. Batching saves kernel launches.
+MAX_BATCH_ON_CPU, MAX_BATCH_ON_GPU = 1 << 22, 1 << 30
 
-# Linears that are fitted as one matrix, after the first of all that share their input.
+# An input group's leader, and those members of the group that are fitted as one matrix.
 Matrix = tuple[Linear, list[Linear]]
-# A matrix's float32 weights, and its damped Hessian.
+# Returns a matrix's float32 weights and its damped Hessian.
 Prepare = Callable[[Matrix], tuple[Tensor, Tensor | None]]
 
 
@@ -34,7 +34,7 @@ def fit_independently(
     input_amax: dict[str, Tensor],
     methods: Methods,
 ) -> dict[str, QuantizedWeight]:
-    """`hessians` are by leader, and `input_amax` by its role."""
+    """Fit the linear layers in `formats`. `hessians` is by leader, and `input_amax` by role."""
     fitted: dict[str, QuantizedWeight] = {}
     for format, alike in alike_matrices(layer, formats):
         prepare = partial(_prepare, layer, hessians, methods(format))
@@ -45,26 +45,26 @@ def fit_independently(
 def fit_alike(
     alike: list[Matrix], prepare: Prepare, amax: Tensor, format: Format, method: Method
 ) -> dict[str, QuantizedWeight]:
-    """The ranks share out several matrices, or the rows of a single one."""
+    """Fit equal-shaped matrices. The ranks divide the matrices, or the rows of a single one."""
     if len(alike) == 1:
         return _fit_in_batches(alike, prepare, amax, format, method)
-    own = alike[ranks().share(len(alike))]
+    rank_matrices = alike[ranks().share(len(alike))]
     with acting_as(Ranks()):
-        weights = _fit_in_batches(own, prepare, amax, format, method)
-    # A format is compared by identity, which doesn't survive the trip.
+        weights = _fit_in_batches(rank_matrices, prepare, amax, format, method)
+    # Formats are compared by identity, which pickling between ranks does not preserve.
     return {
-        name: replace(one, format=format)
-        for some in ranks().gather(weights)
-        for name, one in some.items()
+        name: replace(weight, format=format)
+        for rank_weights in ranks().gather(weights)
+        for name, weight in rank_weights.items()
     }
 
 
 def shared_input_amax(layer: ObservedLayer) -> dict[str, Tensor]:
-    """By each leader's role: engines keep one input scale for all of a layer's experts."""
+    """Return the input amax by role, because engines keep one input scale for a layer's experts."""
     peaks = defaultdict(list)
     for leader, *_ in layer.groups:
         peaks[leader.role].append(layer.input_amax(leader))
-    return {role: torch.stack(own).max() for role, own in peaks.items()}
+    return {role: torch.stack(values).max() for role, values in peaks.items()}
 
 
 def split_by_format(group: list[Linear], formats: dict[str, Format]) -> dict[Format, list[Linear]]:
@@ -78,7 +78,7 @@ def split_by_format(group: list[Linear], formats: dict[str, Format]) -> dict[For
 def alike_matrices(
     layer: ObservedLayer, formats: dict[str, Format]
 ) -> Iterator[tuple[Format, list[Matrix]]]:
-    """Linears with one input and format, together with the same ones in the other experts."""
+    """Group the matrices that can be solved as one batch: the same matrix in every expert."""
     found: dict[tuple[Format, str], list[Matrix]] = defaultdict(list)
     for group in layer.groups:
         leader = group[0]
@@ -94,9 +94,9 @@ def _fit_in_batches(
     if not alike:
         return {}
     (leader, members), device = alike[0], amax.device
-    entries = leader.columns * (leader.columns + sum(one.rows for one in members))
-    most = max(1, (MOST_ON_CPU if device.type == "cpu" else MOST_ON_GPU) // entries)
-    size = how_many(4 * SOLVER_COPIES * entries, most, device)
+    entries = leader.columns * (leader.columns + sum(linear.rows for linear in members))
+    max_size = max(1, (MAX_BATCH_ON_CPU if device.type == "cpu" else MAX_BATCH_ON_GPU) // entries)
+    size = how_many(4 * SOLVER_COPIES * entries, max_size, device)
 
     def fit_batch(batch: list[Matrix]) -> dict[str, QuantizedWeight]:
         weights, hessians = zip(*map(prepare, batch), strict=True)

@@ -1,4 +1,4 @@
-"""What calibration needs to know of the inputs that a layer's linears get."""
+"""Collect the input statistics of a layer's linear layers: amax, sampled tokens and Hessians."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -13,16 +13,16 @@ from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.runtime.layer import FusedLinears, Layer, LayerHook, Transform
 from quant_pipeline.runtime.ranks import ranks
 
-# A token whose input is this many times the median's size counts as if it were no larger.
-# Attention sinks are thousands of times larger, and would otherwise be all that gets fitted.
-LOUDEST_TOKEN = 4.0
+# A token's norm is capped at this multiple of the median norm. Attention sinks are thousands of
+# times larger than the median, and would otherwise dominate the fit.
+MAX_TOKEN_NORM = 4.0
 FIRST_TOKEN_SHARE = 0.25
 SAMPLE_ROWS = 1024
 
 
 @dataclass
 class Inputs:
-    """The inputs of the linears that read one tensor."""
+    """Statistics of the input tensor that one group of linear layers shares."""
 
     # The largest magnitude of each channel.
     amax: Tensor
@@ -31,17 +31,17 @@ class Inputs:
     sample: list[Tensor] = field(default_factory=list)
 
     def amax_after(self, transform: Transform) -> Tensor:
-        """The largest magnitude after a linear change of basis."""
-        # Under mixed signs, a rotation of the peaks bounds those of the rotated tokens in practice.
+        """Estimate the amax after a linear change of basis, from the per-channel amax alone."""
+        # In practice, rotating the channel maxima with random signs bounds the rotated tokens.
         signs = torch.randint(2, self.amax.shape, generator=torch.Generator().manual_seed(0))
         return transform(self.amax * (2 * signs.to(self.amax.device) - 1)).abs().max()
 
 
 @shapes_decide_cost
 def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
-    """What to multiply each token by before fitting to it, as a column."""
+    """Return each token's weight in the fit, as a column vector that caps outlier tokens."""
     sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    weights = (LOUDEST_TOKEN * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
+    weights = (MAX_TOKEN_NORM * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1.0)
     if feeds_attention:
         # Every later token attends to the first, so an error in its key or value reaches them all.
         weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5
@@ -49,13 +49,16 @@ def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
 
 
 def weighted(x: Tensor, weights: Tensor | None) -> Tensor:
-    """[token, channel]. Half precision becomes bfloat16, whose products a GPU sums quickly."""
+    """Flatten `x` to [token, channel] and apply the token weights.
+
+    Half precision becomes bfloat16, which a GPU multiplies and accumulates quickly.
+    """
     x = x.flatten(0, -2).to(torch.float32 if x.dtype == torch.float32 else torch.bfloat16)
     return x if weights is None else x * weights.to(x.dtype)
 
 
 class Observer(LayerHook):
-    """Gathers it in one pass. Linears with one input go by the first of them, their leader."""
+    """Collects input statistics during one pass, under the name of each input group's leader."""
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Observer(LayerHook):
         tokens: int,
         weigh: bool,
     ) -> None:
-        """`hessians` names the `leaders` that need one, and `tokens` counts those of all ranks."""
+        """`hessians` names the leaders that need one. `tokens` is the total on all ranks."""
         self.attention_input, self.weigh = wiring.attention_input, weigh
         self.stride = max(1, tokens // SAMPLE_ROWS) | 1
         zeros = partial(torch.zeros, device=layer.device)
@@ -89,23 +92,23 @@ class Observer(LayerHook):
             accumulate_hessian(self.hessians[name], x)
 
     def finish(self) -> None:
-        """Join what the ranks saw."""
+        """Combine the statistics of all ranks."""
         for hessian in self.hessians.values():
             symmetric_(ranks().sum_(hessian))
         for seen in self.inputs.values():
             seen.sample = seen.sample and [torch.cat(seen.sample)]
-        everyones = ranks().gather(self.inputs)
-        self.inputs = {name: _joined([one[name] for one in everyones]) for name in self.inputs}
+        by_rank = ranks().gather(self.inputs)
+        self.inputs = {name: _joined([part[name] for part in by_rank]) for name in self.inputs}
 
 
 def _joined(parts: list[Inputs]) -> Inputs:
-    amax = torch.stack([one.amax for one in parts]).amax(0)
-    samples = [rows for one in parts for rows in one.sample]
-    return Inputs(amax, sum(one.tokens for one in parts), samples)
+    amax = torch.stack([part.amax for part in parts]).amax(0)
+    samples = [rows for part in parts for rows in part.sample]
+    return Inputs(amax, sum(part.tokens for part in parts), samples)
 
 
 class CacheRanges(LayerHook):
-    """The largest key and value that attention is given."""
+    """Records the amax of the keys and of the values that enter attention, for KV cache scales."""
 
     def __init__(self) -> None:
         self.amax: Tensor | None = None

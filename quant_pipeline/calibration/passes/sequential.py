@@ -1,15 +1,13 @@
-"""Fitting a layer's linears in order, each to the inputs that it will really be given."""
+"""Fit a layer's linear layers in forward order, each to its inputs in the quantized model."""
 
 import torch
 
 from quant_pipeline.calibration.methods import Methods
 from quant_pipeline.calibration.passes.both_models import BothModels
 from quant_pipeline.calibration.passes.experts import fit_experts
-from quant_pipeline.calibration.passes.fitting import fit
 from quant_pipeline.calibration.passes.independent import split_by_format
 from quant_pipeline.calibration.passes.observed import ObservedLayer
 from quant_pipeline.calibration.passes.observer import token_weights
-from quant_pipeline.calibration.passes.output_fisher import OutputFisher
 from quant_pipeline.calibration.passes.partial_forward import (
     ROUTING,
     Key,
@@ -18,6 +16,8 @@ from quant_pipeline.calibration.passes.partial_forward import (
     products,
 )
 from quant_pipeline.calibration.passes.regression import Regression
+from quant_pipeline.calibration.solvers.fitting import fit
+from quant_pipeline.calibration.solvers.two_sided import OutputFisher
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
@@ -36,22 +36,23 @@ def fit_sequentially(
     probe: Batch,
     reserve: int,
 ) -> dict[str, QuantizedWeight]:
-    """Fit the linears in `formats`, and advance `quantized`.
+    """Fit the linear layers in `formats`, and advance `quantized` past this decoder layer.
 
-    `layer` is folded, and its other linears are done. `reserve` is what the solver will need.
+    `layer` is folded, and its other linear layers are already quantized. `reserve` is the memory in
+    bytes that the solver will need.
     """
     groups = [group for group in observed.groups if split_by_format(group, formats)]
     dense = [group for group in groups if group[0].expert is None]
     experts = [group for group in groups if group[0].expert is not None]
-    trial = PartialForward(probe, products)
-    trial.values(
+    sample = PartialForward(probe, products)
+    sample.values(
         layer, [("input", group[0].name) for group in dense[-1:]] + ROUTING * bool(experts)
     )
-    size = trial.nbytes * quantized.token_count // probe.tokens.numel()
-    remembers = products if has_room(size + reserve, layer.device) else nothing
-    forwards = [PartialForward(batch, remembers) for batch in quantized.batches]
+    size = sample.nbytes * quantized.token_count // probe.tokens.numel()
+    should_cache = products if has_room(size + reserve, layer.device) else nothing
+    forwards = [PartialForward(batch, should_cache) for batch in quantized.batches]
     both = BothModels(observed, layer, originals, forwards, quantized)
-    del layer  # Its copy of the experts can go as soon as they are fitted.
+    del layer  # Let its copy of the experts be freed as soon as they are fitted.
 
     def fit_dense(groups: list[list[Linear]]) -> None:
         for group in groups:
@@ -90,20 +91,21 @@ def _fit_matrix(
     keys: list[Key] = [("input", leader.name)]
 
     def add(regression: Regression, index: int) -> None:
-        wanted, *residuals = both.original(index, keys, written)
-        got, *strayed = both.ours(index, keys, written and written[:-1])
-        weights, drift = token_weights(wanted, leader.name == wiring.attention_input), None
+        x_ref, *residuals_ref = both.in_original(index, keys, written)
+        x_quant, *residuals_quant = both.in_quantized(index, keys, written and written[:-1])
+        weights, drift = token_weights(x_ref, leader.name == wiring.attention_input), None
         if writes:
-            weights = torch.minimum(weights, token_weights(residuals[-1]))
-            drift = (residuals[-2] - strayed[-1]) / wiring.writer_gain
+            weights = torch.minimum(weights, token_weights(residuals_ref[-1]))
+            drift = (residuals_ref[-2] - residuals_quant[-1]) / wiring.writer_gain
         if index < len(saliency):
             weights = weights * saliency[index]
-        regression.add(wanted, got, weights, drift)
+        regression.add(x_ref, x_quant, weights, drift)
 
     for index in both.batches():
         add(regression, index)
     regression.join()
     (weight, hessian), amax = regression.solve(), regression.amax
     del regression
-    fisher = fisher.after(observed.folds.values()) if fisher and method.two_sided else None
+    output_scales = {fold.link.producer: fold.scale for fold in observed.folds.values()}
+    fisher = fisher.after_folding(output_scales) if fisher and method.two_sided else None
     return fit([linears], weight[None], hessian[None], amax, format, method, fisher)

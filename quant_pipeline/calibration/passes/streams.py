@@ -18,16 +18,16 @@ PROBE_TOKENS = 32
 
 @dataclass
 class Streams:
-    """Of this rank's sequences. Each is placed once, and then advanced where it is."""
+    """The hidden states of this rank's sequences. They are allocated once and updated in place."""
 
     original: HiddenStates
-    # Through the quantized layers, for a sequential method.
+    # The hidden states of the quantized model. Only a sequential method needs them.
     quantized: HiddenStates | None
-    # A few of the original's tokens, the same on every rank.
+    # The original's hidden states for a few tokens, which are the same on every rank.
     probe: Batch
-    # How many all the ranks have.
+    # The number of calibration tokens on all ranks together.
     tokens: int
-    # For `max`, by layer: the gradient at its output, for each of the first batches.
+    # For `max`: the gradient at each decoder layer's output, for each of the first batches.
     gradients: dict[int, list[Tensor]] = field(default_factory=dict)
 
     @classmethod
@@ -35,15 +35,15 @@ class Streams:
         model, count = job.model, 1 + job.method.sequential
         embedded = model.embed(tokens[ranks().share(len(tokens))])
         size = sum(batch.hidden.nbytes for batch in embedded.batches)
-        # The layer, its quantized copy and the solver come first. `embedded` is about to go.
+        # Reserve memory for the layer, its quantized copy and the solver. `embedded` is freed soon.
         reserve = count * _largest_layer(job) + solver_bytes(model.inventory.linears.values())
         reserve -= sum(
-            one.hidden.nbytes for one in embedded.batches if one.hidden.device == model.device
+            batch.hidden.nbytes for batch in embedded.batches if batch.hidden.device == model.device
         )
 
         def stream() -> HiddenStates:
             home = home_for(size, model.device, max(reserve, 0))
-            return embedded.map(lambda one: replace(one, hidden=home(one.hidden)))
+            return embedded.map(lambda batch: replace(batch, hidden=home(batch.hidden)))
 
         (probe,) = model.embed(tokens[:1, :PROBE_TOKENS]).batches
         probe = replace(probe, hidden=probe.hidden.to(model.device))
@@ -53,7 +53,9 @@ class Streams:
         self.probe = layer.advance(self.probe)
 
     def replay(self, layer: Layer, codes: Codes) -> None:
-        """Pass a layer that an interrupted run has finished. It is used up."""
+        """Advance past a layer that an interrupted run finished. This overwrites the layer's
+        weights.
+        """
         self.advance_probe(layer)
         for index, batch in enumerate(self.original):
             self.original.overwrite(index, layer.advance(batch))

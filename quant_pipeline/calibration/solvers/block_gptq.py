@@ -1,9 +1,10 @@
-"""GPTQ that chooses each block's scale on reaching the block, for `--method max`.
+"""GPTQ with dynamic groups: each block's scale is chosen on reaching it, for `--method max`.
 
-A scale suits a few weights partly by luck, as they happen to lie near its grid. `gptq` fixes the
-scales first, and compensation then moves the weights off that grid. Here whole blocks go in act
-order. Each is rounded under every trial scale, and each row keeps the one with the least loss.
-A second sweep does the same to each block, given all the others.
+A scale suits a small block partly by luck, because its weights happen to lie near the grid. `gptq`
+fixes the scales first, and error compensation then moves the weights off that grid. Here whole
+blocks are processed in act order. Each block is quantized under every candidate scale, and each row
+keeps the scale with the least loss. A second sweep repeats this for each block, with all the other
+blocks fixed.
 """
 
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from quant_pipeline.formats.rounding import range_scales, round_to_grid, storabl
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.runtime.arithmetic import linear
 
-# As in `scales.TRIALS`, but finer. Powers of two leave too little choice to pay for the order.
-TRIALS = {
+# Like `scales.SCALE_MULTIPLES`, but finer. Power-of-two scales are omitted, because they offer too
+# little choice to make up for the coarser act order.
+SCALE_MULTIPLES = {
     (4, "half"): tuple(0.74 + step / 50 for step in range(20)),
     (4, "e4m3"): tuple(0.84 * 2 ** (step / 11) for step in range(12)),
 }
@@ -28,44 +30,51 @@ TRIALS = {
 class Sweep(NamedTuple):
     # [batch, block, column in block, column]: how far each error moves a block's optimum.
     pull: Tensor
-    # [batch, block, column in block, the same]: U. A distance d from that optimum costs |U' d|^2.
+    # [batch, block, column in block, column in block]: U, such that a distance d from that optimum
+    # costs |U' d|^2.
     factor: Tensor
 
 
 @dataclass(frozen=True)
 class BlockFactors:
-    # [batch, block, column in block]: columns, in the order that they are rounded.
+    # [batch, block, column in block]: the column indices, in the order that they are quantized.
     order: Tensor
     sweeps: tuple[Sweep, Sweep]
-    # Nonzero for each H that has no factor.
+    # Nonzero for each H whose Cholesky factorization failed.
     failed: Tensor
 
 
 def suits_blocks(quantizer: Quantizer) -> bool:
-    # Scales in FP8 depend on the rest of their row.
-    return (quantizer.element.bits, quantizer.scale_type) in TRIALS and not quantizer.scales_in_fp8
+    # When scales are themselves stored in FP8, each depends on the rest of its row.
+    return (
+        quantizer.element.bits,
+        quantizer.scale_type,
+    ) in SCALE_MULTIPLES and not quantizer.scales_in_fp8
 
 
 def factorize_blocks(hessian: Tensor, quantizer: Quantizer) -> BlockFactors:
     blocks = quantizer.scale_grid(1, hessian.shape[1])[1], -1
-    busy = hessian.diagonal(dim1=1, dim2=2).unflatten(1, blocks)
-    ranked = busy.sum(2).argsort(descending=True, stable=True)
-    within = take_rows(busy.argsort(descending=True, stable=True), ranked)
-    order = ranked[..., None] * busy.shape[2] + within
+    diagonal = hessian.diagonal(dim1=1, dim2=2).unflatten(1, blocks)
+    ranked = diagonal.sum(2).argsort(descending=True, stable=True)
+    within = take_rows(diagonal.argsort(descending=True, stable=True), ranked)
+    order = ranked[..., None] * diagonal.shape[2] + within
     hessian = reordered(hessian, order.flatten(1))
 
     def diagonal_blocks(rows: Tensor) -> Tensor:
         return rows.unflatten(3, blocks).diagonal(dim1=1, dim2=3).movedim(3, 1)
 
-    # At first the later blocks are free to make up for a block's error. After that they aren't.
+    # In the first sweep, later blocks can compensate for a block's error. In the second they
+    # cannot.
     factor, failed = _upper_factor(hessian)
     rows = factor.mT.unflatten(1, blocks)
     lower = diagonal_blocks(rows).clone()
     first = Sweep(torch.linalg.solve_triangular(lower, rows, upper=False), lower.mT)
     del factor
     rows = hessian.unflatten(1, blocks)
-    own = diagonal_blocks(rows)
-    second = Sweep(torch.linalg.inv_ex(own).inverse @ rows, _upper_factor(own)[0])
+    block_hessians = diagonal_blocks(rows)
+    second = Sweep(
+        torch.linalg.inv_ex(block_hessians).inverse @ rows, _upper_factor(block_hessians)[0]
+    )
     return BlockFactors(order, (first, second), failed)
 
 
@@ -78,11 +87,11 @@ def _upper_factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
 def block_gptq(
     weight: Tensor, factors: BlockFactors, quantizer: Quantizer
 ) -> tuple[Tensor, Tensor]:
-    """Codes and block scales for weights [batch, row, column], once divided by a global scale."""
+    """Return codes and block scales for [batch, row, column] weights, already globally scaled."""
     order = factors.order
-    # [batch, block, column in block, row]. A block has no error until it is first rounded.
-    wanted = take_rows(weight.mT, order.flatten(1)).unflatten(1, order.shape[1:])
-    values, errors, scales = wanted.clone(), torch.zeros_like(wanted), wanted[:, :, :1].clone()
+    # Tensors are [batch, block, column in block, row]. A block has no error until it is quantized.
+    target = take_rows(weight.mT, order.flatten(1)).unflatten(1, order.shape[1:])
+    values, errors, scales = target.clone(), torch.zeros_like(target), target[:, :, :1].clone()
     for sweep in factors.sweeps:
         for block in range(order.shape[1]):
             factor, step = (
@@ -95,7 +104,7 @@ def block_gptq(
                 rounded = torch.where(stays, values[:, block], rounded)
                 scale = torch.where(stays, scales[:, block], scale)
             values[:, block], scales[:, block] = rounded, scale
-            errors[:, block] = wanted[:, block] - rounded
+            errors[:, block] = target[:, block] - rounded
     codes = round_to_grid(values.div_(scales), quantizer.element).flatten(1, 2)
     return (
         take_rows(codes, order.flatten(1).argsort()).mT,
@@ -107,15 +116,17 @@ def block_gptq(
 def _round_block(
     optimum: Tensor, factor: Tensor, quantizer: Quantizer
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For a [batch, column, row] block: its values, and each row's scale and loss."""
-    trials = TRIALS[quantizer.element.bits, quantizer.scale_type or ""]
+    """Quantize a [batch, column, row] block. Return its values, and each row's scale and loss."""
+    multiples = SCALE_MULTIPLES[quantizer.element.bits, quantizer.scale_type or ""]
     covering = range_scales(optimum.abs().amax(1, keepdim=True), quantizer)
-    # The trials lie side by side, as more rows.
-    scales = storable_scales(torch.cat([covering * one for one in trials], 2), quantizer)
-    wanted = optimum.repeat(1, 1, len(trials))
+    # All candidate scales are solved at once, as extra rows.
+    scales = storable_scales(
+        torch.cat([covering * multiple for multiple in multiples], 2), quantizer
+    )
+    target = optimum.repeat(1, 1, len(multiples))
     feedback = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT
-    values = quantize_columns(wanted, wanted, scales.expand_as(wanted), feedback, quantizer.element)
-    loss, best = _loss(wanted - values, factor).unflatten(2, (len(trials), -1)).min(2)
+    values = quantize_columns(target, target, scales.expand_as(target), feedback, quantizer.element)
+    loss, best = _loss(target - values, factor).unflatten(2, (len(multiples), -1)).min(2)
     chosen = best * optimum.shape[2] + torch.arange(optimum.shape[2], device=best.device)
     return values.gather(2, chosen.expand_as(optimum)), scales.gather(2, chosen), loss
 

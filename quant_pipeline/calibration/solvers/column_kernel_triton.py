@@ -1,4 +1,4 @@
-"""`gptq.quantize_block` as one GPU kernel. Each program takes a few rows."""
+"""`gptq.quantize_block` as one GPU kernel. Each Triton program handles a few rows."""
 
 import torch
 import triton

@@ -1,6 +1,6 @@
 """`gptq.quantize_block`, compiled: by Numba for a CPU, and by Triton for CUDA.
 
-It is a torch operator, so that the profiler and the estimator each see it as one step.
+It is registered as a torch operator, so that the profiler and the estimator see it as one step.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ torch.library.define(OPERATOR, SCHEMA)
 
 @torch.library.impl(OPERATOR, "default")
 def _launch(targets: Tensor, *others: object) -> None:
-    # Importing either compiler takes a second or so.
+    # The compilers are imported on first use, because each import takes about a second.
     if targets.is_cuda:
         from quant_pipeline.calibration.solvers.column_kernel_triton import (
             quantize_block_with_triton,

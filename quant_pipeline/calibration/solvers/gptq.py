@@ -34,16 +34,16 @@ BLOCK = 64
 
 @dataclass(frozen=True)
 class Factors:
-    """All that rounding needs of H. Matrices are in act order."""
+    """Everything that the solver needs from H. Matrices are in act order."""
 
     act_order: Tensor
     # How much of each earlier column's error a column makes up for.
     feedback: Tensor
     # What each column's rounding error costs, in the weights' own order.
     importance: Tensor
-    # H over its diagonal, for descent.
+    # H with each row divided by its diagonal entry, for coordinate descent.
     coupling: Tensor | None
-    # Nonzero for each H that has no factor. Raising here would make a GPU wait.
+    # Nonzero for each H whose Cholesky factorization failed. Raising here would force a GPU sync.
     failed: Tensor
 
 
@@ -63,19 +63,19 @@ def symmetric_(upper: Tensor) -> Tensor:
 
 @shapes_decide_cost
 def damped(hessian: Tensor, share: float) -> Tensor:
-    """Trust correlations a little less than the sample does, and make the matrix invertible."""
+    """Return H with a larger diagonal, which shrinks noisy correlations and makes it invertible."""
     hessian = hessian.clone()
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
     diagonal += max(share, 0.003) * (diagonal + diagonal.median(-1, keepdim=True).values) / 2
     diagonal += 1e-6 * diagonal.mean(-1, keepdim=True)
-    # An input that was always zero: any weight will do, so the nearest is kept.
+    # An input that was always zero gets a unit diagonal, so its weights are quantized by RTN.
     diagonal += diagonal == 0
     return hessian
 
 
 def factorize(hessian: Tensor, method: Method) -> Factors:
-    # The busiest inputs go first, while the most columns remain to absorb their errors. Blocks
-    # stay where they are (static groups), so the order is never exported.
+    # Act order: the columns with the largest inputs go first, while the most columns remain to
+    # absorb their errors. Blocks stay in place (static groups), so the order is never exported.
     act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
 
     # H = U U', with U upper triangular. Column j of U, over its pivot, is column j's feedback.
@@ -95,20 +95,20 @@ def factorize(hessian: Tensor, method: Method) -> Factors:
 def gptq(
     weight: Tensor, factors: Factors, quantizer: Quantizer, method: Method
 ) -> tuple[Tensor, Tensor | None]:
-    """Codes and block scales for weights [batch, row, column], once divided by a global scale."""
+    """Return codes and block scales for [batch, row, column] weights, already globally scaled."""
     act_order, coupling = factors.act_order, factors.coupling
     importance = factors.importance if method.search_scales else None
     scales = block_scales(weight, quantizer, importance) if quantizer.scale_type else None
 
     # From here on, tensors are [batch, column, row].
     steps = take_rows(scale_blocks_(torch.ones_like(weight), scales).mT, act_order)
-    wanted = take_rows(weight.mT, act_order)
-    values = quantize_columns(wanted, wanted, steps, factors.feedback, quantizer.element)
+    target = take_rows(weight.mT, act_order)
+    values = quantize_columns(target, target, steps, factors.feedback, quantizer.element)
 
     # Beyond the paper: coordinate descent on the same loss, by the same loop.
     for _ in range(method.descent_sweeps):
         assert coupling is not None
-        optimum = values + linear(coupling, (wanted - values).mT)
+        optimum = values + linear(coupling, (target - values).mT)
         values = quantize_columns(optimum, values, steps, coupling, quantizer.element)
 
     codes = round_to_grid(values / steps, quantizer.element)
@@ -143,7 +143,7 @@ def quantize_columns(
 def quantize_block(
     targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
 ) -> Tensor:
-    """The inner loop, which the compiled kernels repeat. It overwrites `targets`."""
+    """Run GPTQ's inner loop, overwriting `targets`. The compiled kernels do the same."""
     for j in range(targets.shape[1]):
         targets[:, j] = round_to_grid(targets[:, j] / scales[:, j], element) * scales[:, j]
         error = anchor[:, j] - targets[:, j]
@@ -156,6 +156,6 @@ def reordered(hessian: Tensor, order: Tensor) -> Tensor:
 
 
 def take_rows(matrices: Tensor, order: Tensor) -> Tensor:
-    """Each matrix's rows, in its own order."""
+    """Reorder the rows of each matrix in the batch by its own row of `order`."""
     batch = torch.arange(len(order), device=order.device)[:, None]
     return matrices.contiguous()[batch, order]

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import LayerCodes, dequantized, own_inputs
-from quant_pipeline.calibration.data_free import round_matrices
+from quant_pipeline.calibration.codes import LayerCodes, dequantized, format_inputs
+from quant_pipeline.calibration.data_free import quantize_matrices
 from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
@@ -58,14 +58,14 @@ class Passes:
         self.kinds = {indices[0]: len(indices) for indices in alike.values()}
 
     def calibration(self, samples: int, refit: bool = False) -> Pass:
-        job = Job.for_recipe(self.model, self.spec, Path())
+        job = Job.for_spec(self.model, self.spec, Path())
         if refit:
             spec = self.spec
             method = method_for(spec.method, spec.scheme(spec.format), spec.fold)
             job = replace(job, method=method, plans=job.plans[:1])
         if self.spec.data_free:
             return self._each_kind(
-                lambda index: round_matrices(job, self.linears[index]), 1 / ranks().count
+                lambda index: quantize_matrices(job, self.linears[index]), 1 / ranks().count
             )
         with self.ledger.apart() as start:
             streams = Streams.start(job, self._tokens(samples))
@@ -114,7 +114,7 @@ class Passes:
                 return
             with self.model.layer(index) as layer:
                 for name, variant in variants(
-                    layer, codes, {}, rotation, names, {"plan": own_inputs}
+                    layer, codes, {}, rotation, names, {"plan": format_inputs}
                 ):
                     states[name] = variant.run(states[name])
 

@@ -1,4 +1,4 @@
-"""Quantizing linears that share an input as one matrix, and equal-sized experts as one batch."""
+"""Run the method's solver on one fused matrix, or on a batch of equal-sized experts."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.methods import Method
-from quant_pipeline.calibration.passes.output_fisher import OutputFisher
 from quant_pipeline.calibration.solvers.block_gptq import (
     BlockFactors,
     block_gptq,
@@ -17,7 +16,7 @@ from quant_pipeline.calibration.solvers.block_gptq import (
     suits_blocks,
 )
 from quant_pipeline.calibration.solvers.gptq import Factors, damped, factorize, gptq
-from quant_pipeline.calibration.solvers.two_sided import round_in_turns
+from quant_pipeline.calibration.solvers.two_sided import OutputFisher, quantize_in_turns
 from quant_pipeline.devices.copies import to_host
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format, e4m3
@@ -29,12 +28,13 @@ from quant_pipeline.runtime.memory import how_many
 from quant_pipeline.runtime.ranks import ranks
 from quant_pipeline.runtime.rtn import global_scales
 
-# Shares of the diagonal to add to a Hessian that rounding has left without a Cholesky factor.
+# Extra damping to try, as a share of the diagonal, if a Hessian's Cholesky factorization fails.
 EXTRA_DAMPING = (0.0, 0.1, 1.0)
-# The float32 copies of its rows that the solver holds at its peak.
+# At its peak, the solver holds this many float32 copies of the rows that it is given.
 SOLVER_COPIES = 10
-# Each piece of a matrix takes a loop over its columns, so it is better to run out than to crawl.
-MOST_PIECES = 8
+# Each slice of rows costs a loop over all columns. Beyond this many slices, running out of memory
+# is preferred to running so slowly.
+MAX_ROW_SLICES = 8
 
 AnyFactors = Factors | BlockFactors
 
@@ -50,23 +50,28 @@ def fit(
     method: Method,
     fisher: OutputFisher | None = None,
 ) -> dict[str, QuantizedWeight]:
-    """`weight[i]` holds the rows of all of `groups[i]`, whose inputs have `hessian[i]`.
+    """Quantize a batch of matrices, and return the codes of each linear layer by name.
 
-    The ranks each round some rows, and all get every code, in host memory. `fisher` is for a
-    single matrix.
+    `weight[i]` stacks the rows of all of `groups[i]`, whose input Hessian is `hessian[i]`. Each
+    rank quantizes a share of the rows, and every rank gets all the codes, in host memory. `fisher`
+    may be given only for a batch of one.
     """
     quantizer, rows = format.weights, [linear.rows for linear in groups[0]]
-    whole = global_scales(groups[0], weight.split(rows, 1), quantizer)
-    if whole:
-        weight = torch.cat([p / s for p, s in zip(weight.split(rows, 1), whole, strict=True)], 1)
-        whole = [scales.cpu() for scales in whole]
+    tensor_scales = global_scales(groups[0], weight.split(rows, 1), quantizer)
+    if tensor_scales:
+        weight = torch.cat(
+            [p / s for p, s in zip(weight.split(rows, 1), tensor_scales, strict=True)], 1
+        )
+        tensor_scales = [scales.cpu() for scales in tensor_scales]
     factors = (
         _factors(groups, hessian, quantizer, method)
         if hessian is not None and method.compensate
         else None
     )
-    round_rows = partial(_round_on_ranks, factors=factors, quantizer=quantizer, method=method)
-    codes, scales = round_in_turns(weight, fisher, round_rows) if fisher else round_rows(weight)
+    quantize_rows = partial(_quantize_on_ranks, factors=factors, quantizer=quantizer, method=method)
+    codes, scales = (
+        quantize_in_turns(weight, fisher, quantize_rows) if fisher else quantize_rows(weight)
+    )
     codes, scales = to_host(codes), to_host(scales) if quantizer.scale_type else None
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
     input_scale = static_input_scale(
@@ -77,7 +82,7 @@ def fit(
             format,
             codes[i].split(rows)[j],
             None if scales is None else scales[i].split(scale_rows)[j],
-            whole[j][i, 0, 0] if whole else None,
+            tensor_scales[j][i, 0, 0] if tensor_scales else None,
             input_scale,
         )
         for i, group in enumerate(groups)
@@ -85,36 +90,36 @@ def fit(
     }
 
 
-def _round_on_ranks(
+def _quantize_on_ranks(
     weight: Tensor, factors: AnyFactors | None, quantizer: Quantizer, method: Method
 ) -> tuple[Tensor, Any]:
     rows = weight.shape[1]
-    own = weight[:, ranks().share(rows, quantizer.block[0] or 1)]
-    pieces = [*_round_rows(own, factors, quantizer, method)]
-    codes = ranks().join([one for one, _ in pieces], 1, rows)
+    rank_rows = weight[:, ranks().share(rows, quantizer.block[0] or 1)]
+    pieces = [*_quantize_slices(rank_rows, factors, quantizer, method)]
+    codes = ranks().join([part for part, _ in pieces], 1, rows)
     if not quantizer.scale_type:
         return codes, None
-    return codes, ranks().join([one for _, one in pieces], 1, quantizer.scale_grid(rows, 1)[0])
+    return codes, ranks().join([part for _, part in pieces], 1, quantizer.scale_grid(rows, 1)[0])
 
 
-def _round_rows(
+def _quantize_slices(
     weight: Tensor, factors: AnyFactors | None, quantizer: Quantizer, method: Method
 ) -> Iterator[tuple[Tensor, Any]]:
-    """E4M3 codes and any block scales, for as many rows at a time as there is memory for."""
+    """Yield E4M3 codes and any block scales, for as many rows at a time as fit in memory."""
     block = quantizer.block[0] or 1
-    in_a_block = block * weight.shape[0] * weight.shape[2]
-    most = max(1, weight.shape[1] // block)
-    if factors is None and weight.is_cpu:  # So few stay in the cache from first step to last.
-        most = max(1, e4m3.CPU_CHUNK // in_a_block)
-    fitting = how_many(4 * SOLVER_COPIES * in_a_block, most, weight.device)
-    rows = block * max(fitting, most // MOST_PIECES)
+    block_elements = block * weight.shape[0] * weight.shape[2]
+    max_blocks = max(1, weight.shape[1] // block)
+    if factors is None and weight.is_cpu:  # Small slices stay in the CPU cache throughout RTN.
+        max_blocks = max(1, e4m3.CPU_CHUNK // block_elements)
+    affordable = how_many(4 * SOLVER_COPIES * block_elements, max_blocks, weight.device)
+    rows = block * max(affordable, max_blocks // MAX_ROW_SLICES)
     for first in range(0, weight.shape[1], rows):
         piece = weight[:, first : first + rows].float()
-        values, scales = _round(piece, factors, quantizer, method)
+        values, scales = _solve(piece, factors, quantizer, method)
         yield e4m3.encode(values), scales
 
 
-def _round(
+def _solve(
     weight: Tensor, factors: AnyFactors | None, quantizer: Quantizer, method: Method
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(factors, BlockFactors):
@@ -127,10 +132,10 @@ def _round(
 def _factors(
     groups: list[list[Linear]], hessian: Tensor, quantizer: Quantizer, method: Method
 ) -> AnyFactors:
-    by_blocks = method.scales_on_arrival and suits_blocks(quantizer)
+    by_blocks = method.dynamic_groups and suits_blocks(quantizer)
     for share in EXTRA_DAMPING:
-        own = damped(hessian, share) if share else hessian
-        factors = factorize_blocks(own, quantizer) if by_blocks else factorize(own, method)
+        attempt = damped(hessian, share) if share else hessian
+        factors = factorize_blocks(attempt, quantizer) if by_blocks else factorize(attempt, method)
         if not factors.failed.any():
             return factors
         name = groups[int(factors.failed.argmax())][0].name
