@@ -1,4 +1,4 @@
-"""`quant-pipeline check`: the rules, applied to anyone's checkpoint."""
+"""`quant-pipeline check`: apply the rules to a checkpoint from any tool."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -32,8 +32,8 @@ from quant_pipeline.schema.findings import Finding, passed
 _ORDER = ("error", "warning", "unchecked", "info")
 # The subject of the finding which says that the model was not run.
 _NOT_RUN = "weights"
-# Has an engine serve the checkpoint. It is also given the source's folder, and whether our own
-# reader could run the files.
+# A function that serves the checkpoint on an engine. Its last two arguments are the source's
+# folder, and whether our own reader was able to run the checkpoint.
 Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool], list[Finding]]
 
 
@@ -47,10 +47,13 @@ def check_checkpoint(
     device: str = "cpu",
     serve: Serve | None = None,
 ) -> list[Finding]:
-    """The findings, worst first. Without `source` or `deep`, no weights are read."""
+    """Check a checkpoint, and return the findings with the most severe first.
+
+    Without `source` or `deep`, only headers, small files and scales are read.
+    """
     targets = [parse_engine(part) for text in engines for part in text.split(",") if part.strip()]
     if tp < 1:
-        raise Refusal(f"--tp {tp} is not a parallel size.", "Give 1 or more.")
+        raise Refusal(f"--tp {tp} is not a valid tensor-parallel size.", "Give 1 or more.")
     if gpu:
         parse_gpu(gpu)
         if not targets:
@@ -86,29 +89,29 @@ def check_checkpoint(
             computed = guarded(_compute, stored, understood, original, deep, device)
         findings += computed
         if deep and serve and stored.method:
-            crashed = any(one.rule == rules.UNEXPECTED_ERROR.id for one in computed)
+            crashed = any(f.rule == rules.UNEXPECTED_ERROR.id for f in computed)
             decoded = not crashed and not was_not_run(computed)
             folder = original.folder if original else None
-            for engine in (one for one in targets if SERVERS[one.name].serves_twins):
+            for engine in (target for target in targets if SERVERS[target.name].serves_twins):
                 findings += guarded(serve, stored, engine, folder, decoded)
     return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
 
 
 def status(findings: Sequence[Finding]) -> str:
-    """`passed` only if nothing failed and nothing was left unchecked."""
+    """Summarize findings as `failed`, `unchecked` or `passed`, in that order of precedence."""
     if not passed(findings):
         return "failed"
     return "unchecked" if any(f.severity == "unchecked" for f in findings) else "passed"
 
 
 def was_not_run(findings: Sequence[Finding]) -> bool:
-    """Whether `source` or `deep` asked for numbers, and they could not be computed."""
+    """Return whether --source or --deep was given, but the model could not be run."""
     marks = (rules.FUNCTION_KEPT.id, "unchecked", _NOT_RUN)
-    return any((one.rule, one.severity, one.subject) == marks for one in findings)
+    return any((f.rule, f.severity, f.subject) == marks for f in findings)
 
 
 def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
-    """Nothing, if the config declares a layout that the rules understand."""
+    """Report a missing, malformed or unknown quantization config. A usable one yields nothing."""
     rule = rules.TENSORS_MATCH_SCHEME
     packed = [
         name
@@ -118,21 +121,25 @@ def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
     if stored.method in LAYOUTS:
         try:
             if not stored.declared.schemes and packed:
-                yield rule.error(packed[0], "It is quantized, but the config gives it no scheme.")
+                yield rule.error(
+                    packed[0], "This tensor is quantized, but the config gives it no scheme."
+                )
             elif not stored.declared.schemes and not stored.declared.cache:
-                yield rule.unchecked("quantization_config", "It gives no weights a scheme.")
+                yield rule.unchecked("quantization_config", "The config quantizes no weights.")
         except UnreadableConfig as error:
             yield rule.error(
                 "quantization_config",
-                f"It does not follow the schema of the {stored.method} layout ({error}).",
+                f"The config does not follow the schema of the {stored.method} layout ({error}).",
             )
     elif stored.method:
         yield rule.unchecked(
             "quantization_config",
-            f"Its method is {stored.method!r}. The rules know {', '.join(LAYOUTS)}.",
+            f"The quant_method is {stored.method!r}. Only {', '.join(LAYOUTS)} can be checked.",
         )
     elif packed:
-        yield rule.error(packed[0], "It is quantized, but there is no quantization config.")
+        yield rule.error(
+            packed[0], "This tensor is quantized, but there is no quantization config."
+        )
     else:
         yield rule.unchecked("config.json", "This model is not quantized.")
 
@@ -143,7 +150,7 @@ def _check_model(stored: StoredCheckpoint, thorough: bool) -> Iterator[Finding]:
 
 
 def _engine_doubts(stored: StoredCheckpoint, engine: Engine, understood: bool) -> Iterator[Finding]:
-    # Without the model's class, only a layer past the last is known to have no place.
+    # Without building the model, the only tensors known to be unused are those past its last layer.
     beyond = (n for n in stored.headers if decoder_layer(n) and not stored.is_in_decoder(n))
     yield from stray_doubts(engine, stray_tensors(stored.config, beyond))
     linears = stored.decoder_linears if understood else {}
@@ -158,7 +165,8 @@ def _compute(
     deep: bool,
     device: str,
 ) -> Iterator[Finding]:
-    reason = "Some of its weights can't be decoded."
+    """Run the checks that dequantize and run the model, or report why that is impossible."""
+    reason = "Some of its weights can't be dequantized."
     if understood and is_decodable(stored):
         from quant_pipeline.inspector.numbers.deep import check_numbers
 

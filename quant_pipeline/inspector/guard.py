@@ -1,4 +1,4 @@
-"""A check that crashes has not passed, and must not take the other checks with it."""
+"""Turn a crash in one check into an error finding, so that the other checks still run."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -12,9 +12,10 @@ logger = logging.getLogger(__name__)
 
 
 def guarded(check: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Finding]:
-    """The check's findings. If it raises, they are those that it had made by then, and an error.
+    """Run a check and return its findings. If it crashes, add an error to those made so far.
 
-    Unreadable input and a failing machine say nothing of the checkpoint, so they are raised.
+    Refusals, I/O errors and lack of memory are re-raised, because they say nothing about the
+    checkpoint's quality.
     """
     findings: list[Finding] = []
     try:
@@ -29,7 +30,7 @@ def guarded(check: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Fi
                 name,
                 f"This check crashed, so it has not passed. {type(error).__name__}: "
                 f"{' '.join(str(error).split())[:300]}",
-                "Mend any other error first. If this one remains, report it with config.json.",
+                "Fix any other error first. If this one remains, report it with config.json.",
             )
         )
     return findings

@@ -1,4 +1,4 @@
-"""Opening a checkpoint that is in a folder, on the hub or on S3."""
+"""Open a checkpoint that is in a local folder, on the Hugging Face Hub or on S3."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,10 @@ from quant_pipeline.inspector.stored import StoredCheckpoint
 
 @contextmanager
 def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
-    """Remote small files are downloaded. Without `weights`, tensors are read in place."""
+    """Open a checkpoint, downloading a remote one's small files to a temporary folder.
+
+    Remote weights are downloaded only if `weights` is set. Otherwise they are read by byte range.
+    """
     name, revision = parse_model(text)
     if name.startswith("/"):
         if not Path(name).is_dir():
@@ -38,7 +41,7 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
 
         found = model_files(names, fetch, lambda file: read_header(remote / file))
         for file in found.all:
-            # A missing shard gets a finding.
+            # Skip a missing shard here, because `check_index` reports it.
             if file in names and (weights or not file.endswith(".safetensors")):
                 fetch(file)
         yield StoredCheckpoint(Path(scratch), None, found, None if weights else remote)

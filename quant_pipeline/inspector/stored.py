@@ -34,10 +34,10 @@ LAYOUTS: dict[str, ModuleType] = {
     PLAIN_FP8: fp8,
 }
 
-# Matrices that are no linear's weight: embeddings, and those that a transform stores.
+# Matches 2-D weights that are not linear layers: embeddings, and the matrices of transforms.
 _NOT_LINEAR = re.compile(r"embed(?!_out)[^.]*$|\b(wte|wpe)$|\.\w+_(in|out)put$")
-# A config names modules as the library that wrote it held them in memory, which can differ
-# from their names in the files. Loaders translate between these.
+# A quantization config uses the module names that its writer had in memory, which can differ from
+# the tensor names in the files. These substitutions mirror how loaders translate them.
 _RENAMINGS = (
     (r"^language_model\.model\.", "model.language_model."),
     (r"^(language_model\.model|model\.language_model)\.", "model."),
@@ -55,9 +55,9 @@ class UnreadableConfig(Exception):
 @dataclass(frozen=True)
 class StoredLinear:
     name: str
-    # By the last part of their names.
+    # The layer's tensors, keyed by the last part of their names, such as `weight_scale`.
     tensors: dict[str, TensorInfo]
-    # What the config gives it, exclusions aside.
+    # The scheme that the config assigns to this layer, ignoring the exclusion list.
     scheme: Scheme | None
 
     @property
@@ -71,7 +71,7 @@ class StoredLinear:
 
     @property
     def is_known(self) -> bool:
-        """Whether it is a quantized matrix in a scheme that the rules understand."""
+        """Whether this is a quantized matrix in a scheme that the checks understand."""
         is_matrix = self.codes is not None and len(self.codes.shape) == 2
         return self.is_quantized and is_matrix and bool(self.scheme and self.scheme.is_known)
 
@@ -84,7 +84,7 @@ class StoredCheckpoint:
         files: ModelFiles | None = None,
         remote: Path | None = None,
     ) -> None:
-        """`folder` holds the small files. `remote` holds the weights, if they lie elsewhere."""
+        """`folder` holds the small files, and the weights too unless `remote` is given."""
         self.folder = folder
         self.config = read_config(folder)
         self.files = files or local_files(folder)
@@ -108,7 +108,7 @@ class StoredCheckpoint:
 
     @property
     def method(self) -> str | None:
-        """The layout or, if it is none of LAYOUTS, what the config calls it."""
+        """The checkpoint's layout, another `quant_method`, or None if it is not quantized."""
         inline = self.inline_config
         named = str(inline.get("quant_method") or "") if isinstance(inline, dict) else ""
         if named.startswith(MODELOPT) or (not named and self.modelopt_config):
@@ -117,7 +117,7 @@ class StoredCheckpoint:
 
     @cached_property
     def declared(self) -> Declaration:
-        """Only for a checkpoint whose `method` is one of LAYOUTS."""
+        """The parsed quantization config. Use this only if `method` is one of LAYOUTS."""
         try:
             if self.method == MODELOPT:
                 return modelopt.declare(*filter(None, (self.modelopt_config, self.inline_config)))
@@ -142,7 +142,7 @@ class StoredCheckpoint:
 
     @cached_property
     def linears(self) -> dict[str, StoredLinear]:
-        """Every module that holds a matrix, or the scales of one."""
+        """Every module that holds a weight matrix or weight scales, by name."""
         linears = {}
         for name, tensors in self.modules.items():
             has_scales = {"weight_packed", *WEIGHT_SCALES} & tensors.keys()
@@ -156,12 +156,12 @@ class StoredCheckpoint:
 
     @cached_property
     def unreadable(self) -> dict[str, str]:
-        """What is quantized in a way that the rules don't know, each with a description."""
+        """The modules and tensors that are quantized in an unknown way, with descriptions."""
         found = {
             name: "codes of that shape" if linear.scheme.is_known else linear.scheme.name
             for name, linear in self.linears.items()
             if linear.is_quantized and linear.scheme and not linear.is_known
-            # In a known scheme, absent codes are a fault.
+            # Missing codes in a known scheme are reported as an error by `check_tensors`.
             if linear.codes or not linear.scheme.is_known
         }
         for name, info in self.headers.items():
@@ -171,7 +171,7 @@ class StoredCheckpoint:
 
     @cached_property
     def known(self) -> dict[str, tuple[StoredLinear, Scheme]]:
-        """The quantized linears whose schemes the rules understand."""
+        """The quantized linear layers whose schemes the checks understand."""
         return {
             name: (linear, linear.scheme)
             for name, linear in self.linears.items()
@@ -185,7 +185,7 @@ class StoredCheckpoint:
 
     @cached_property
     def names_by_layer(self) -> dict[int, list[str]]:
-        """The linears of each decoder layer."""
+        """The names of the linear layers in each decoder layer, by its index."""
         names = defaultdict(list)
         for name in self.linears:
             if layer := decoder_layer(name):
@@ -193,13 +193,13 @@ class StoredCheckpoint:
         return dict(names)
 
     def is_in_decoder(self, name: str) -> bool:
-        """A numbered layer past the last predicts ahead, for speculative decoding only."""
+        """Return whether a name is in a decoder layer. Layers past the last are MTP layers."""
         layer, depth = decoder_layer(name), text_config(self.config).get("num_hidden_layers")
         return layer is not None and not (isinstance(depth, int) and layer[1] >= depth)
 
     @cached_property
     def decoder_linears(self) -> dict[str, StoredLinear]:
-        """Without those of the layers that predict ahead, which follow the last."""
+        """The linear layers of the decoder, without those of any MTP layers numbered after it."""
         depth = text_config(self.config).get("num_hidden_layers")
         layers = (names for i, names in self.names_by_layer.items() if not depth or i < depth)
         return {name: self.linears[name] for names in layers for name in names}
@@ -213,12 +213,12 @@ class StoredCheckpoint:
 
 
 def other_names(linear: str) -> list[str]:
-    """A linear's own name, then every other that a config may know it by."""
+    """Return a linear layer's name, followed by every other name that a config may use for it."""
     names = [linear, *filter(None, (fused_name(linear), experts_name(linear)))]
     renamed = [re.sub(old, new, name) for old, new in _RENAMINGS for name in names]
     return list(dict.fromkeys(names + renamed))
 
 
 def natural_order(name: str) -> list[str]:
-    """Sorts layer 2 before layer 10."""
+    """Return a sort key that puts layer 2 before layer 10."""
     return [part.zfill(8) if part.isdigit() else part for part in name.split(".")]

@@ -1,1 +1,1 @@
-"""Rules that need only headers, small files and scales. Importing them imports no torch."""
+"""Checks that need only headers, small files and scales. Importing them doesn't import torch."""

@@ -1,4 +1,4 @@
-"""Whether the source's tensors and config came through."""
+"""Check that the checkpoint keeps the source's tensors and config."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from quant_pipeline.inspector.stored import LAYOUTS, StoredCheckpoint, natural_o
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding, Severity
 
-# Keys that a quantizer sets, or that describe the saving and not the model.
+# Config keys that quantization sets, or that describe how the model was saved.
 _MAY_CHANGE = {
     "quantization_config",
     "compression_config",
@@ -28,45 +28,50 @@ _MAY_CHANGE = {
     "_name_or_path",
     "use_cache",
 }
-# These steer generation, and tools align them with the tokenizer.
+# These affect only generation, and tools often change them to match the tokenizer.
 _TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 _ABSENT = "absent"
 
 
 def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> Iterator[Finding]:
+    """Report tensors that were lost, added, renamed, reshaped or cast since the source."""
     before = {name: info.shape for name, info in source.headers.items()}
     after = logical_shapes(checkpoint)
     for name, shape in before.items():
         if after.get(name) not in (None, shape):
             yield rules.TENSORS_MATCH_SCHEME.error(
-                name, f"It holds {after[name]} values, and the source's holds {shape}."
+                name, f"Its shape is {after[name]}, but the source's is {shape}."
             )
         elif name in after and _lost_its_type(checkpoint, source, name):
             yield rules.TENSORS_MATCH_SCHEME.error(
                 name,
-                f"It is {checkpoint.headers[name].dtype} with no scale, and the source's is "
-                f"{source.headers[name].dtype}.",
+                f"This tensor is {checkpoint.headers[name].dtype} with no scale, but the source's "
+                f"is {source.headers[name].dtype}.",
             )
     lost = {name: shape for name, shape in before.items() if name not in after}
     new = {name: shape for name, shape in after.items() if name not in before}
     unknown = {_experts(name) for name in checkpoint.unreadable} - {None}
-    settled = _restacked_experts(lost, new) | unknown
-    # A head that repeats the embeddings may be stored or left out. Rotary tables are recomputed.
+    explained_experts = _restacked_experts(lost, new) | unknown
+    # A head that duplicates the embeddings is optional, and loaders recompute rotary tables.
     optional = ("inv_freq",) if own_head(source.headers) else ("inv_freq", "lm_head.weight")
 
     def unexplained(names: Iterable[str]) -> list[str]:
-        left = (n for n in names if not n.endswith(optional) and _experts(n) not in settled)
-        return sorted(left, key=natural_order)
+        remaining = (
+            n for n in names if not n.endswith(optional) and _experts(n) not in explained_experts
+        )
+        return sorted(remaining, key=natural_order)
 
-    strangers = dict.fromkeys(unexplained(new))
-    by_ending = {_ending(name): name for name in strangers}
+    added = dict.fromkeys(unexplained(new))
+    by_ending = {_ending(name): name for name in added}
     for name in unexplained(lost):
         if renamed := by_ending.pop(_ending(name), None):
-            del strangers[renamed]
-            yield rules.TENSOR_NAMES.error(renamed, f"The source calls it {name}.")
+            del added[renamed]
+            yield rules.TENSOR_NAMES.error(renamed, f"The source names this tensor {name}.")
         else:
-            yield rules.WEIGHTS_KEPT.error(name, "The source has it, and the checkpoint does not.")
-    for name in strangers:
+            yield rules.WEIGHTS_KEPT.error(
+                name, "The source has this tensor, but the checkpoint does not."
+            )
+    for name in added:
         # A transform may store its matrix beside the layer that it rotates.
         rotates = checkpoint.declared.rotations and name.rsplit(".", 2)[0] in checkpoint.linears
         if not rotates and not name.endswith(("q_scale", "k_scale", "v_scale")):
@@ -76,7 +81,10 @@ def compare_tensors(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
 
 
 def _lost_its_type(checkpoint: StoredCheckpoint, source: StoredCheckpoint, name: str) -> bool:
-    """Linears have rules of their own. Any other tensor may change only among the wide floats."""
+    """Return whether a float tensor was cast to below 16 bits, or to integers, without a scale.
+
+    The weights of linear layers are exempt, because `check_tensors` covers them.
+    """
     if name.endswith(".weight") and name.removesuffix(".weight") in checkpoint.linears:
         return False
     before, after = source.headers[name].dtype, checkpoint.headers[name].dtype
@@ -84,7 +92,7 @@ def _lost_its_type(checkpoint: StoredCheckpoint, source: StoredCheckpoint, name:
 
 
 def logical_shapes(checkpoint: StoredCheckpoint) -> dict[str, tuple[int, ...] | None]:
-    """The tensors as a loader ends up with them; None where the scheme is unknown."""
+    """Return each tensor's shape after dequantization, or None where the scheme is unknown."""
     shapes: dict[str, tuple[int, ...] | None] = {}
     for name, info in checkpoint.headers.items():
         module, _, leaf = name.rpartition(".")
@@ -98,7 +106,10 @@ def logical_shapes(checkpoint: StoredCheckpoint) -> dict[str, tuple[int, ...] | 
 
 
 def _restacked_experts(lost: dict[str, Any], new: dict[str, Any]) -> set[str | None]:
-    """Experts may be split out of 3-D tensors, if all of their values are still there."""
+    """Return the modules whose experts were only stacked into, or split from, 3-D tensors.
+
+    Such a module has as many values in its lost tensors as in its new ones.
+    """
     balance: Counter[str | None] = Counter()
     for sign, shapes in ((1, lost), (-1, new)):
         for name, shape in shapes.items():
@@ -108,36 +119,44 @@ def _restacked_experts(lost: dict[str, Any], new: dict[str, Any]) -> set[str | N
 
 
 def _experts(name: str) -> str | None:
-    """The module above them. Granite stacks its experts under the names of two linears."""
+    """Return the parent module of an expert's tensor, or None for any other tensor.
+
+    Granite stacks its experts under the names `input_linear` and `output_linear`.
+    """
     match = re.match(r"(.*?)\.(experts\.|(in|out)put_linear\.weight$)", name)
     return match[1] if match else None
 
 
 def _ending(name: str) -> tuple[str, ...]:
-    """What survives a renamed prefix: the layer's numbers, and the last two parts."""
+    """Return what a change of prefix leaves of a name: its indices and its last two parts."""
     parts = name.split(".")
     return (*filter(str.isdigit, parts), *parts[-2:])
 
 
 def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> Iterator[Finding]:
+    """Report changes to config.json, as errors if they can change what the model computes."""
     differences = list(_differences(source.config, checkpoint.config))
     if differences and (parsed_source := _parsed(source.folder)) is not None:
-        # Saving spells out defaults and moves keys, so compare what transformers makes of them.
+        # Saving adds defaults and moves keys, so compare the configs as transformers parses them.
         if (parsed := _parsed(checkpoint.folder)) is None:
-            yield rules.CONFIG_KEPT.error("config.json", "transformers parses only the source's.")
+            yield rules.CONFIG_KEPT.error(
+                "config.json", "transformers can parse the source's config, but not this one."
+            )
         else:
             differences = list(_differences(parsed_source, parsed))
     has_head = any(name.endswith("lm_head") for name in checkpoint.modules)
     portable = without_local_paths(source.config, "config.json", source.files.all)
     paths = {key for key, _, _ in _differences(source.config, portable)}
     for key, old, new in differences:
-        # A path of the machine that saved the source means nothing elsewhere.
+        # Ignore local paths in the source's config, which exports rightly remove.
         if key in paths:
             continue
-        # An untied copy of the head computes the same, and an unread key changes nothing.
+        # Untying the embeddings is harmless as long as the checkpoint stores a head.
         untied = key.endswith("tie_word_embeddings") and not new and has_head
         if untied and checkpoint.method in LAYOUTS and checkpoint.quantized_head:
-            yield rules.CONFIG_KEPT.info(f"config.json: {key}", "The quantized head needs it off.")
+            yield rules.CONFIG_KEPT.info(
+                f"config.json: {key}", "It is off, as a quantized head requires."
+            )
             continue
         if untied and own_head(source.headers):
             message = "It is off, since the source's head differs from its embeddings."
@@ -145,14 +164,14 @@ def compare_configs(checkpoint: StoredCheckpoint, source: StoredCheckpoint) -> I
             continue
         if key == "architectures" and old in (_ABSENT, None, []):
             yield rules.CONFIG_KEPT.info(
-                f"config.json: {key}", f"It is {new}. The source has none."
+                f"config.json: {key}", f"The value is {new}. The source has none."
             )
             continue
         harmless = untied or key.endswith(_TOKEN_IDS) or new == _ABSENT
         yield rules.CONFIG_KEPT.finding(
             "warning" if harmless or (old == _ABSENT and "layer_types" not in key) else "error",
             f"config.json: {key}",
-            f"It is {str(new)[:80]}, and in the source {str(old)[:80]}.",
+            f"The value is {str(new)[:80]}, but in the source it is {str(old)[:80]}.",
         )
 
 

@@ -1,4 +1,4 @@
-"""The rules of this package, applied together."""
+"""Run all of the checks in this package."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ from quant_pipeline.inspector.guard import guarded
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.schema.findings import Finding
 
-# Rules that hold for any engine.
+# The checks that apply whatever the engine.
 FOR_ANY_ENGINE = (
     check_tensors,
     check_cache,
@@ -41,7 +41,10 @@ FOR_ANY_ENGINE = (
 def check_files(
     checkpoint: StoredCheckpoint, engines: Sequence[Engine], tp: int = 1, gpu: str | None = None
 ) -> Iterator[Finding]:
-    """With no engine, the layout's own library decides what the config means."""
+    """Run the file checks for each engine.
+
+    With no engine, the config is interpreted as the library that defines its layout would.
+    """
     for engine in engines:
         yield from guarded(check_formats, checkpoint, engine, gpu)
     readers = [engine for engine in engines if reads_layout(checkpoint, engine)]
@@ -66,6 +69,7 @@ def check_files(
 
 
 def _check_stock_dtype(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    """Warn, when no engine is named, if a plain `from_pretrained` would fail in this dtype."""
     stock = check_dtype(checkpoint, Engine("transformers"))
     return (replace(finding, severity="warning") for finding in stock)
 
@@ -82,7 +86,7 @@ def _check_scales(
 def compare_files(
     checkpoint: StoredCheckpoint, source: StoredCheckpoint, tensors: bool = True
 ) -> Iterator[Finding]:
-    """`tensors` is off for a layout whose tensors the rules don't understand."""
+    """Compare the files with the source's. Pass `tensors=False` if the layout is unknown."""
     if tensors:
         yield from guarded(compare_tensors, checkpoint, source)
     yield from guarded(compare_configs, checkpoint, source)
@@ -91,7 +95,7 @@ def compare_files(
 
 
 def is_decodable(checkpoint: StoredCheckpoint) -> bool:
-    """Whether the reader knows every quantized tensor, and every transform."""
+    """Return whether the reader can dequantize every weight and apply every transform."""
     quantized = (name for name, linear in checkpoint.linears.items() if linear.is_quantized)
     return (
         not checkpoint.unreadable

@@ -1,4 +1,4 @@
-"""Whether the scales of a quantized key-value cache are where loaders look for them."""
+"""Check that the scales of a quantized KV cache are where loaders look for them."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ _MAKES_KEYS = ("k_proj", "qkv_proj", "query_key_value", "kv_b_proj")
 
 
 def attention_modules(checkpoint: StoredCheckpoint, layer: int) -> list[str]:
-    """Those that a layer has, by the linear that makes their keys."""
+    """Return a decoder layer's attention modules, recognized by their key projections."""
     paths = (name.rpartition(".") for name in checkpoint.names_by_layer.get(layer, ()))
     return [parent for parent, _, leaf in paths if leaf in _MAKES_KEYS]
 
@@ -23,7 +23,7 @@ def check_cache(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     ]
     expected = {f"{module}.{leaf}": None for module in modules for leaf in leaves}
     inside = tuple(f"{module}." for module in modules)
-    # Anything in an attention module that looks like a scale, and belongs to no linear's scheme.
+    # Collect everything in an attention module that looks like a KV cache scale.
     found = [
         name
         for name in checkpoint.headers
@@ -32,24 +32,24 @@ def check_cache(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     ]
     if cache is None:
         for name in found:
-            yield RULE.warning(name, "The config declares no quantized cache, so it goes unused.")
+            yield RULE.warning(
+                name, "The config declares no quantized KV cache, so this scale is unused."
+            )
         return
     if cache != "fp8":
-        yield RULE.unchecked(
-            "kv_cache_scheme", f"A cache in {cache} is not one that the rules know."
-        )
+        yield RULE.unchecked("kv_cache_scheme", f"A KV cache in {cache} can't be checked.")
         return
     for name in found:
         if name not in expected:
             yield RULE.error(name, f"Loaders of this layout read only {' and '.join(leaves)}.")
     for name in expected:
         if name not in checkpoint.headers and checkpoint.is_in_decoder(name):
-            # Some recipes mean every scale to be 1, and store none.
+            # If no scale at all is stored, the publisher may have intended every scale to be 1.
             yield RULE.finding(
                 "error" if found else "warning",
                 name,
-                "It is missing, so engines cast the cache to FP8 with a scale of 1.",
-                "Calibrate the cache's scales, or declare no quantized cache.",
+                "This scale is missing, so engines cast the KV cache to FP8 with a scale of 1.",
+                "Calibrate the KV cache scales, or declare no quantized KV cache.",
             )
 
 

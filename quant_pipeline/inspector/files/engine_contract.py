@@ -1,4 +1,4 @@
-"""Whether one engine reads the checkpoint's formats, and reads all of them."""
+"""Check that an engine supports the checkpoint's formats, and applies all of its scales."""
 
 from collections.abc import Iterator
 
@@ -22,8 +22,8 @@ def reads_layout(checkpoint: StoredCheckpoint, engine: Engine) -> bool:
 
 
 def check_limits(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    """What an engine rejects in a config, also in a layout whose tensors the rules can't read."""
-    # Releases add and drop methods, so another's list would prove nothing.
+    """Report a quantization config that the engine rejects, even if its layout is unknown to us."""
+    # Supported methods change between versions, so another version's list would prove nothing.
     if not engine.was_read or checkpoint.method in (None, "unnamed"):
         return
     legacy = (checkpoint.modelopt_config or {}).get("quantization")
@@ -45,7 +45,7 @@ def check_formats(
         name, support = scheme.weights.name, contract.support(layout, scheme)
         if support is None and reads_layout(checkpoint, engine):
             yield RULE.unchecked(
-                scheme.name, f"Whether {engine} reads it in this layout is unknown."
+                scheme.name, f"It is unknown whether {engine} supports this scheme in this layout."
             )
         elif support is None:
             yield RULE.error(scheme.name, f"{engine} has no loader for the {layout} layout.")
@@ -57,22 +57,31 @@ def check_formats(
                 message = f"{engine} {support.doubt} ({support.source})."
                 yield RULE.warning(scheme.name, message, LOAD_TEST_IT)
             if gpu and is_weight_only(engine, layout, scheme, gpu):
-                yield RULE.info(name, f"With --gpu {gpu}, {engine} leaves its inputs unquantized.")
+                yield RULE.info(
+                    name, f"With --gpu {gpu}, {engine} does not quantize the activations."
+                )
     if obstacle := scheme_obstacle(engine, layout, served):
         yield RULE.error("config.json", f"{engine} {obstacle} ({contract.mixes_source}).")
     for scheme in checkpoint.declared.schemes:
         group, support = scheme.weights.block[1], contract.support(layout, scheme)
-        only = isinstance(support, Serves) and support.group
-        groups = (only,) if only else contract.int4_groups
-        if scheme.weights.is_integer and (group or only) and group not in (groups or (group,)):
-            yield RULE.error(scheme.name, f"{engine} takes int4 groups of {groups}, not {group}.")
+        required_group = isinstance(support, Serves) and support.group
+        groups = (required_group,) if required_group else contract.int4_groups
+        if (
+            scheme.weights.is_integer
+            and (group or required_group)
+            and group not in (groups or (group,))
+        ):
+            yield RULE.error(
+                scheme.name, f"{engine} supports int4 group sizes of {groups}, but not {group}."
+            )
     if checkpoint.declared.cache:
         yield from cache_doubts(engine, checkpoint.config)
     if not reads_layout(checkpoint, engine):
         for name, (linear, _) in checkpoint.known.items():
             if linear.codes and linear.codes.dtype == "F8_E4M3":
                 yield rules.SCALES_CONSUMED.error(
-                    f"{name}.weight_scale", f"{engine} discards it, and runs on the bare codes."
+                    f"{name}.weight_scale",
+                    f"{engine} discards this scale, and runs on the unscaled codes.",
                 )
     elif layout == MODELOPT:
         yield from _check_modelopt(checkpoint, engine, served)
@@ -84,7 +93,9 @@ def _check_modelopt(
     if checkpoint.modelopt_config is None or checkpoint.inline_config is None:
         absent = modelopt.CONFIG_FILE if checkpoint.inline_config else "quantization_config"
         yield rules.TENSORS_MATCH_SCHEME.warning(
-            absent, "It is missing, and some releases read only it.", "Write both configs."
+            absent,
+            "This config is missing, and some engine versions read no other.",
+            "Write both configs.",
         )
     applies = engine.contract.reads_pre_quant_scale
     for name, (linear, scheme) in checkpoint.known.items():
@@ -95,12 +106,17 @@ def _check_modelopt(
         if "pre_quant_scale" not in linear.tensors:
             is_w4a8_expert = experts_name(name) and scheme.inputs
             if applies and (stands_alone or is_w4a8_expert) and scheme.weights.is_integer:
-                yield RULE.error(subject, f"{engine} requires it.", "Store a vector of ones.")
+                yield RULE.error(
+                    subject,
+                    f"This tensor is missing, and {engine} requires it.",
+                    "Store a vector of ones.",
+                )
         elif not (applies and scheme.weights.awq and (stands_alone or experts_name(name))):
             yield rules.SCALES_CONSUMED.error(
                 subject,
-                f"{engine} never applies it to this layer, so the smoothing is not undone.",
-                "Fold it into the norm or the layer before.",
+                f"{engine} never applies pre_quant_scale to this layer, so the AWQ scaling of its "
+                "weights is not undone.",
+                "Fold the scale into the preceding norm or linear layer.",
             )
 
 
@@ -111,12 +127,13 @@ def check_rotations(
     for rotation in declared.rotations:
         if not rotation.known:
             yield rule.unchecked(
-                "transform_config", "Only plain Hadamard input rotations are read."
+                "transform_config",
+                "Only plain Hadamard rotations of a layer's input can be checked.",
             )
         if engine is None or not engine.contract.fuses:
             yield rule.warning(
                 "transform_config",
-                "A bare from_pretrained ignores it, and the model then talks nonsense.",
+                "A plain from_pretrained ignores the rotation, so the model generates nonsense.",
                 "Serve on vLLM, or apply the online transforms after loading.",
             )
         elif isinstance(support := engine.contract.rotation, Rejects):
@@ -133,20 +150,25 @@ def check_rotations(
                     allowed = " or ".join(weights.name for weights in with_bias)
                     yield rules.ENGINE_ARCHITECTURE.error(
                         name,
-                        f"{engine} rotates a biased layer only in {allowed}.",
-                        "Quantize it without a rotation, or in that format.",
+                        f"{engine} can rotate a layer that has a bias only in {allowed}.",
+                        "Quantize the model without a rotation, or in that format.",
                     )
 
 
 def check_dtype(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    """A loader's default dtype is the config's."""
+    """Report a config dtype, which loaders use by default, in which the engine would fail."""
     dtype, declared = declared_dtype(checkpoint.config), checkpoint.declared
     for scheme in declared.schemes:
         weights, support = scheme.weights.kind, engine.contract.support(declared.layout, scheme)
         # Servers run a float32 model in bfloat16.
-        other = isinstance(support, Serves) and support.needs_bfloat16 and dtype == "float16"
-        if other or dtype in engine.contract.failing_dtypes.get((declared.layout, weights), ()):
+        lacks_bfloat16 = (
+            isinstance(support, Serves) and support.needs_bfloat16 and dtype == "float16"
+        )
+        if lacks_bfloat16 or dtype in engine.contract.failing_dtypes.get(
+            (declared.layout, weights), ()
+        ):
             yield rules.FIRST_FORWARD.error(
                 "config.json: dtype",
-                f"It is {dtype}, in which {engine} fails on {weights.name} at the first forward.",
+                f"The dtype is {dtype}, in which {engine} fails on {weights.name} weights at the "
+                "first forward pass.",
             )

@@ -1,4 +1,4 @@
-"""Whether names and shapes survive an engine's own mapping for this architecture."""
+"""Check that the engine's class and weight mapper for this architecture can load every layer."""
 
 import math
 from collections.abc import Iterator
@@ -49,8 +49,8 @@ def _check_mix(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding
     if head and is_tied(config):
         yield rules.SCALES_CONSUMED.error(
             head,
-            f"It is stored quantized, but config.json ties it to the embeddings. {engine} ignores "
-            "it or fails.",
+            "The output head is stored quantized, but config.json ties it to the embeddings, so "
+            f"{engine} either ignores it or fails.",
             "Set tie_word_embeddings to false.",
         )
 
@@ -69,13 +69,14 @@ def _check_placeholders(checkpoint: StoredCheckpoint, engine: Engine) -> Iterato
                 continue
             blocks = math.ceil(checkpoint.dimensions(name)[0] / FP8_BLOCK)
             yield RULE.finding(
-                # The report is of int4. That other formats break too is read in the source.
+                # The failure was reported for int4. For other formats it is inferred from the
+                # source.
                 "error" if scheme.weights.is_integer else "warning",
                 f"{name}.weight_scale",
                 f"{engine} {placeholder.reason}. It then expects {blocks} rows, one for every "
                 f"{FP8_BLOCK} outputs, and finds the shape {scale.shape} ({placeholder.source}).",
-                f"Use a later release, or quantize with `quant-pipeline run --engine {engine}`, "
-                f"which adds a placeholder {placeholder.tensor} (unverified on that release).",
+                f"Use a later version, or quantize with `quant-pipeline run --engine {engine}`, "
+                f"which adds a placeholder {placeholder.tensor} (unverified on that version).",
             )
 
 
@@ -93,33 +94,35 @@ def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[
                     name,
                     f"{engine} {exclusion.reason}. This layer has {outputs} outputs, stored as "
                     f"{linear.codes and linear.codes.shape} ({exclusion.source}).",
-                    f"Leave {exclusion.glob} unquantized, as `quant-pipeline run` does.",
+                    f"Exclude {exclusion.glob} from quantization, as `quant-pipeline run` does.",
                 )
 
 
 def _check_model_class(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    built = engine.contract.model_class(checkpoint.config)
-    globs = [each.glob for each in engine.contract.exclusions if each.model(checkpoint.config)]
+    model_class = engine.contract.model_class(checkpoint.config)
+    globs = [entry.glob for entry in engine.contract.exclusions if entry.model(checkpoint.config)]
     for name, linear in checkpoint.decoder_linears.items():
         if not linear.is_quantized or any(fnmatchcase(name, glob) for glob in globs):
             continue
-        if built.leaves_unquantized(name):
+        if model_class.leaves_unquantized(name):
             yield RULE.finding(
-                # Some loaders unpack the FP8 that a model's maker released, which no table shows.
+                # Some loaders dequantize the FP8 of a model's publisher, and the table doesn't say
+                # which.
                 "warning" if checkpoint.declared.layout == PLAIN_FP8 else "error",
                 name,
-                f"{engine} {BUILT_UNQUANTIZED}, as {built.place(name)}.",
-                "Leave it unquantized, as `quant-pipeline run` does.",
+                f"{engine} {BUILT_UNQUANTIZED}, as {model_class.place(name)}.",
+                "Exclude this layer from quantization, as `quant-pipeline run` does.",
             )
-    for name, linear in checkpoint.linears.items() if built.plain_embeddings else ():
+    for name, linear in checkpoint.linears.items() if model_class.plain_embeddings else ():
         if name.endswith("embed_tokens") and linear.is_quantized and not decoder_layer(name):
             message = (
                 f"{engine} builds this model's embeddings unquantized, whatever the config says."
             )
-            yield RULE.error(name, message, "Leave the embeddings unquantized.")
+            yield RULE.error(name, message, "Exclude the embeddings from quantization.")
 
 
 def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    """Report layers that the config treats differently under the engine's own name for them."""
     declared = checkpoint.declared
     matches = engine.contract.excludes[declared.layout]
     for name, linear in checkpoint.linears.items():
@@ -128,7 +131,7 @@ def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
             if built != (linear.scheme if linear.is_quantized else None):
                 yield RULE.error(
                     name,
-                    f"{engine} knows it as {alias}, and so builds it "
+                    f"{engine} renames this layer to {alias}, and so builds it "
                     f"{f'as {built.name}' if built else 'unquantized'}.",
-                    "List it under that name too.",
+                    "List the layer under that name too in the quantization config.",
                 )

@@ -1,4 +1,4 @@
-"""Whether a loader takes a module for quantized exactly when it is stored so."""
+"""Check that the config marks a module as quantized if and only if it is stored quantized."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -15,8 +15,8 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding, Severity
 
 RULE = rules.EXCLUSIONS_MATCH
-# With no engine named, a list means what the library that defines the layout means by it.
-_OWN_MATCHING: dict[str, Matcher] = {
+# When no engine is named, match names as the library that defines the layout does.
+_DEFAULT_MATCHING: dict[str, Matcher] = {
     COMPRESSED_TENSORS: matching.exact_or_regex,
     MODELOPT: matching.glob,
     PLAIN_FP8: matching.regex_prefix_or_suffix,
@@ -25,7 +25,7 @@ _OWN_MATCHING: dict[str, Matcher] = {
 
 def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Iterator[Finding]:
     declared = checkpoint.declared
-    matchers = engine.contract.excludes if engine else _OWN_MATCHING
+    matchers = engine.contract.excludes if engine else _DEFAULT_MATCHING
     if (matches := matchers.get(declared.layout)) is None:
         return
     loader = str(engine or "a loader")
@@ -40,13 +40,18 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
         if is_excluded(names if engine and engine.contract.fuses else [name]):
             pattern = next(p for p in declared.excluded if any(matches(n, [p]) for n in names))
             yield RULE.error(
-                name, f"It is stored quantized, but {loader} takes {pattern!r} to exclude it."
+                name,
+                f"This layer is stored quantized, but {loader} matches it to the exclusion "
+                f"{pattern!r}.",
             )
         elif linear.scheme is None:
-            yield RULE.error(name, "It is stored quantized, but the config gives it no scheme.")
+            yield RULE.error(
+                name, "This layer is stored quantized, but the config gives it no scheme."
+            )
     if declared.schemes and not quantized and all(s.is_known for s in declared.schemes):
         yield rules.LAYERS_QUANTIZED.error(
-            "config.json", "It declares a quantized model, but no linear layer is stored so."
+            "config.json",
+            "The config declares a quantized model, but no linear layer is stored quantized.",
         )
     for name, scheme in _unquantized(checkpoint):
         if scheme is None or not scheme.is_known or is_excluded(other_names(name)):
@@ -54,7 +59,9 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
         if _needs_no_listing(checkpoint, name, engine):
             continue
         expected = scheme.weights.name
-        message = f"It is stored unquantized but not excluded, so {loader} expects {expected}."
+        message = (
+            f"This layer is stored unquantized but is not excluded, so {loader} expects {expected}."
+        )
         if ".experts." in name:
             yield rules.LAYERS_QUANTIZED.error(name, message)
         else:
@@ -62,7 +69,7 @@ def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Ite
 
 
 def _unquantized(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, Scheme | None]]:
-    """Each unquantized matrix, and the scheme that the config would give it."""
+    """Yield each unquantized matrix, with the scheme that the config would assign to it."""
     scheme_for = checkpoint.declared.scheme_for
     for name, linear in checkpoint.linears.items():
         if not linear.is_quantized:
@@ -70,7 +77,7 @@ def _unquantized(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, Scheme | N
     for name, info in checkpoint.headers.items():
         parent, _, leaf = name.rpartition(".")
         if parent.endswith(".experts") and len(info.shape) == 3 and info.dtype in FLOATS:
-            # A server asks for the scheme of stacked experts under the first one's name.
+            # Servers look up the scheme of stacked experts under the name of expert 0.
             first = f"{parent}.0.{leaf.replace('gate_up', 'gate')}"
             asked = other_names(first)
             if decoder_layer(name) and not _is_listed(checkpoint, asked):
@@ -83,16 +90,17 @@ def _unquantized(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, Scheme | N
 
 def _is_listed(checkpoint: StoredCheckpoint, names: list[str]) -> bool:
     declared = checkpoint.declared
-    return any(_OWN_MATCHING[declared.layout](name, declared.excluded) for name in names)
+    return any(_DEFAULT_MATCHING[declared.layout](name, declared.excluded) for name in names)
 
 
 def _needs_no_listing(checkpoint: StoredCheckpoint, name: str, engine: Engine | None) -> bool:
+    """Return whether an unquantized layer loads correctly without being in the exclusion list."""
     contracts = [engine.contract] if engine else []
     if checkpoint.declared.layout == PLAIN_FP8:
-        # Towers are listed as a whole, and how each engine builds them was not read.
+        # Vision encoders are excluded as a whole, and we have not read how each engine builds them.
         if not decoder_layer(name) and _is_listed(checkpoint, other_names(name)):
             return True
-        # No one library defines this layout, and its makers list only what servers need.
+        # No library defines this layout, and publishers exclude only what servers need excluded.
         contracts = contracts or list(CONTRACTS.values())
     classes = (contract.model_class(checkpoint.config) for contract in contracts)
     if name in checkpoint.decoder_linears and any(c.leaves_unquantized(name) for c in classes):
@@ -109,7 +117,10 @@ def _needs_no_listing(checkpoint: StoredCheckpoint, name: str, engine: Engine | 
 def _severity_if_unlisted(
     checkpoint: StoredCheckpoint, name: str, engine: Engine | None
 ) -> Severity:
-    """Not every loader builds every matrix as a layer that it could quantize."""
+    """Rate an unquantized layer that the exclusion list omits.
+
+    It is only a warning if the loader might never try to quantize that layer.
+    """
     exempt = engine.contract.never_quantizes.get(checkpoint.declared.layout, ()) if engine else ()
     if name.endswith("lm_head"):
         return "warning" if "head" in exempt else "error"
@@ -117,11 +128,11 @@ def _severity_if_unlisted(
         if engine is None:
             return "error"
         built = engine.contract.model_class(checkpoint.config)
-        read = engine.contract.studied(checkpoint.config)
-        is_linear = read if built.unread else built.place(name) in built.quantizable
+        is_studied = engine.contract.studied(checkpoint.config)
+        is_linear = is_studied if built.unread else built.place(name) in built.quantizable
         return "error" if is_linear and "router" not in exempt else "warning"
     layer = decoder_layer(name)
     depth = text_config(checkpoint.config).get("num_hidden_layers")
-    predicts_ahead = "mtp" in name or (layer and depth and layer[1] >= depth)
-    # Multi-token prediction is loaded only for speculative decoding.
-    return "warning" if predicts_ahead else "error"
+    is_mtp = "mtp" in name or (layer and depth and layer[1] >= depth)
+    # MTP layers are loaded only for speculative decoding.
+    return "warning" if is_mtp else "error"

@@ -1,4 +1,4 @@
-"""Whether the linears that an engine loads as one matrix can be one."""
+"""Check that linear layers which an engine fuses into one matrix share a scheme and scales."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ RULE = rules.FUSED_AGREE
 def check_fusion(
     checkpoint: StoredCheckpoint, scalars: dict[str, float], engine: Engine | None
 ) -> Iterator[Finding]:
-    # An engine that fuses nothing runs such a checkpoint, but no server will.
+    # An engine that fuses nothing can run such a checkpoint, but it would fail on other engines.
     severity: Severity = "error" if engine is None or engine.contract.fuses else "warning"
     fused = fused_groups(checkpoint.linears, str(checkpoint.config.get("model_type")))
     if engine:
@@ -25,9 +25,13 @@ def check_fusion(
         schemes = {_describe(member): member.name for member in members}
         if len(schemes) > 1:
             listing = ", ".join(f"{name} is {scheme}" for scheme, name in schemes.items())
-            yield RULE.finding(severity, group, f"Its members must share a scheme, but {listing}.")
+            yield RULE.finding(
+                severity,
+                group,
+                f"The layers of this fused group must share a scheme, but {listing}.",
+            )
 
-    # Most engines settle on one of the input scales, which costs only a little range.
+    # Most engines pick one of the differing input scales, which costs only a little range.
     strict = engine is not None and engine.contract.asserts_one_input_scale
     shared: dict[str, Severity] = {
         checkpoint.layout.GLOBAL_SCALE: severity,
@@ -36,7 +40,7 @@ def check_fusion(
     for group, members in _groups(checkpoint, fused.__getitem__):
         if not all(m.is_known and m.scheme and m.scheme.has_two_weight_scales for m in members):
             continue
-        for leaf, weight in shared.items():
+        for leaf, level in shared.items():
             values = {
                 name: scalars[name] for m in members if (name := f"{m.name}.{leaf}") in scalars
             }
@@ -44,13 +48,15 @@ def check_fusion(
                 min(values.values()), max(values.values()), rel_tol=1e-5
             ):
                 listing = ", ".join(f"{name} is {value:.4g}" for name, value in values.items())
-                yield RULE.finding(weight, group, f"It can have only one {leaf}, but {listing}.")
+                yield RULE.finding(
+                    level, group, f"A fused group can have only one {leaf}, but {listing}."
+                )
 
 
 def _add_groups_of_class(
     groups: dict[str, str], checkpoint: StoredCheckpoint, engine: Engine
 ) -> None:
-    """Linears that the engine's class loads into one place are a group, whatever their names."""
+    """Merge, in `groups`, the layers that the engine's model class loads into one matrix."""
     built, first = engine.contract.model_class(checkpoint.config), dict[tuple[str, str], str]()
     for name in checkpoint.decoder_linears:
         place = None if experts_name(name) else built.place(name)
@@ -61,7 +67,7 @@ def _add_groups_of_class(
 def _groups(
     checkpoint: StoredCheckpoint, group_of: Callable[[str], str]
 ) -> Iterator[tuple[str, list[StoredLinear]]]:
-    """Those of several members, each under the name that engines give it if that is known."""
+    """Yield each group with several members, under the engines' name for it if that is known."""
     groups = defaultdict(list)
     for name, linear in checkpoint.linears.items():
         groups[group_of(name)].append(linear)

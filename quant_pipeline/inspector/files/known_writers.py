@@ -1,4 +1,4 @@
-"""Faults of particular tools that can be recognized from the headers alone."""
+"""Detect known bugs of particular quantization tools from the headers alone."""
 
 from collections.abc import Iterator
 
@@ -10,12 +10,16 @@ from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
-# The newest release in which the fault has been reproduced.
+# The newest ModelOpt version in which the bug has been reproduced.
 MODELOPT_FOLD_SEEN_IN = Version("0.49.0")
 
 
 def check_awq_fold(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
-    """ModelOpt folds AWQ scales into Qwen3.5's `1 + w` norms as `w * s`, and forgets a reader."""
+    """Report a Qwen3.5 checkpoint that ModelOpt's AWQ folding has corrupted.
+
+    ModelOpt folds a scale `s` into the norm as `w * s`, although the norm multiplies by `1 + w`. It
+    also doesn't compensate the unquantized layers that read the norm's output.
+    """
     if checkpoint.declared.layout != MODELOPT or not is_qwen3_5(checkpoint.config):
         return
     version = _modelopt_version(checkpoint)
@@ -27,9 +31,10 @@ def check_awq_fold(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
             yield rules.FUNCTION_KEPT.finding(
                 "error" if version <= MODELOPT_FOLD_SEEN_IN else "warning",
                 f"{parent.rpartition('.')[0]}.input_layernorm",
-                f"ModelOpt {version} folded an AWQ scale into it. Releases up to "
+                f"ModelOpt {version} folded an AWQ scale into this norm. Versions up to "
                 f"{MODELOPT_FOLD_SEEN_IN} ignore that its gain is 1 + weight, and don't compensate "
-                "in_proj_a and in_proj_b, which read it: the model is wrong on every engine.",
+                "in_proj_a and in_proj_b, which read its output. The model is therefore wrong on "
+                "every engine.",
                 "Measure the damage with --source, and quantize again with `quant-pipeline run`.",
             )
 

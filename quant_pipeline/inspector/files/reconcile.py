@@ -1,4 +1,4 @@
-"""Whether a checkpoint's config, index and files agree, by the rules that a source is held to."""
+"""Check that a checkpoint's config, index and files agree, by the same rules as for a source."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +17,7 @@ from quant_pipeline.schema.findings import Finding
 
 
 def check_index(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
-    """These rules hold in any layout."""
+    """Check the index against the shards. This works in any layout, even an unknown one."""
     found, shards = checkpoint.files.found, checkpoint.shards
     yield from reconcile_shards(checkpoint.config, found, shards)
     for name, (*earlier, last) in holders(found, shards).items():
@@ -25,9 +25,9 @@ def check_index(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
             if not same_values(shards[file][name], shards[last][name]):
                 yield rules.WEIGHTS_KEPT.error(
                     name,
-                    f"Its copies in {file} and {last} differ, so the order of loading decides "
-                    "what the model computes.",
-                    "Keep only the copy that is meant.",
+                    f"The copies of this tensor in {file} and {last} differ, so the model's output "
+                    "depends on the order of loading.",
+                    "Delete all but the correct copy.",
                 )
     yield from unnamed_class(checkpoint.config)
 
@@ -37,16 +37,19 @@ def check_tied_head(checkpoint: StoredCheckpoint, engines: Sequence[Engine]) -> 
     if not is_tied(config) or checkpoint.quantized_head:
         return
     if head := own_head(checkpoint.headers):
-        believers = [str(engine) for engine in engines if not engine.contract.unties_a_stored_head]
+        tying_engines = [
+            str(engine) for engine in engines if not engine.contract.unties_a_stored_head
+        ]
         yield rule.finding(
-            "error" if believers else "warning",
+            "error" if tying_engines else "warning",
             head,
-            "It differs from the embeddings, to which config.json ties it. "
-            f"{' and '.join(believers) or 'Some engines'} would use the embeddings in its place.",
+            "The stored head differs from the embeddings, although config.json ties them. "
+            f"{' and '.join(tying_engines) or 'Some engines'} would use the embeddings in its "
+            "place.",
             "Set tie_word_embeddings to false.",
         )
-    is_denied = text_config(config).get("tie_word_embeddings") is False
-    if is_denied and not any(name.endswith("lm_head") for name in checkpoint.modules):
+    text_is_untied = text_config(config).get("tie_word_embeddings") is False
+    if text_is_untied and not any(name.endswith("lm_head") for name in checkpoint.modules):
         yield rule.warning(
             "lm_head",
             "The files hold no output head. config.json ties it to the embeddings, but its "
@@ -56,6 +59,7 @@ def check_tied_head(checkpoint: StoredCheckpoint, engines: Sequence[Engine]) -> 
 
 
 def check_against_class(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    """Compare the tensors' names and shapes with those of the model's transformers class."""
     from quant_pipeline.models.reconcile import reconcile_model
     from quant_pipeline.models.skeleton import build_skeleton
 
@@ -75,12 +79,12 @@ def check_against_class(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
 
 
 def needs_its_class(checkpoint: StoredCheckpoint) -> bool:
-    """Whether the headers leave a doubt that only the model's class can settle.
+    """Return whether the headers show something suspicious that only the model's class can settle.
 
-    Building the class imports transformers, which takes longer than all the other rules together.
+    Building the class imports transformers, which takes longer than all the other checks together.
     """
     config, text = checkpoint.config, text_config(checkpoint.config)
-    # Which linears have biases is decided in each class. Qwen2's has them whatever the config says.
+    # Each class decides which layers have biases. Qwen2 has them whatever the config says.
     expects_biases = any(key.endswith("bias") and text[key] is True for key in text)
     if expects_biases or str(text.get("model_type")).startswith("qwen2"):
         return True

@@ -1,4 +1,4 @@
-"""Whether the stored scales are usable, and the same across a fused projection."""
+"""Check that the stored scales are finite and positive, and collect the per-tensor ones."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
 RULE = rules.SCALES_FINITE
-# A remote checkpoint costs a request for each scale.
+# Reading a remote checkpoint takes one request for each scale, so they are made in parallel.
 PARALLEL_READS = 32
 
 _NUMPY_TYPES = {
@@ -35,7 +35,7 @@ _NUMPY_TYPES = {
 def read_bytes(info: TensorInfo) -> bytes:
     file: Any = info.file
     if not isinstance(file, Path):
-        # A plain `open` would fetch megabytes ahead of a four-byte scale.
+        # A plain `open` would read megabytes ahead to get a four-byte scale.
         return file.fs.cat_file(file.path, start=info.start, end=info.end)
     with file.open("rb") as stream:
         stream.seek(info.start)
@@ -43,12 +43,12 @@ def read_bytes(info: TensorInfo) -> bytes:
 
 
 def read_scale(info: TensorInfo) -> np.ndarray:
-    """A scale's values. Bytes are E8M0, whose 255 is NaN."""
+    """Read a scale as float32. A uint8 scale is interpreted as E8M0, in which 255 is NaN."""
     return np.frombuffer(read_bytes(info), _NUMPY_TYPES[info.dtype]).astype(np.float32)
 
 
 class Scales:
-    """Reads every scale once. It keeps the findings, and the values of the scalars."""
+    """Reads every scale once, keeping the findings and the values of the per-tensor scales."""
 
     def __init__(self, checkpoint: StoredCheckpoint) -> None:
         self.scalars: dict[str, float] = {}
@@ -65,7 +65,7 @@ class Scales:
         if values.size == 1:
             self.scalars[name] = float(values[0])
         is_weight_scale = leaf in WEIGHT_SCALES
-        # An integer grid is lopsided, and AutoRound flips it with a negative scale.
+        # The int4 range is asymmetric (-8 to 7), and AutoRound mirrors it with a negative scale.
         signed = is_weight_scale and checkpoint.known[module][1].weights.is_integer
         count: int | np.intp
         if count := np.count_nonzero(~np.isfinite(values)):
@@ -75,15 +75,18 @@ class Scales:
         elif count := np.count_nonzero(values == 0):
             fault = "zero"
             if is_weight_scale:
-                count, fault = _lost_blocks(checkpoint, module), "zero over weights that are not"
+                count, fault = (
+                    _lost_blocks(checkpoint, module),
+                    "zero in blocks whose codes are nonzero",
+                )
         if not count:
             return []
         rule = rules.EXPERT_COVERAGE if experts_name(name) and "input" in leaf else RULE
-        amount = "It is" if values.size == 1 else f"{count} of its {values.size} values are"
+        amount = "This scale is" if values.size == 1 else f"{count} of {values.size} scales are"
         return [rule.error(name, f"{amount} {fault}.")]
 
     def _fallbacks(self) -> Iterator[Finding]:
-        """An input scale of exactly 1, unlike the other experts', was never calibrated."""
+        """Warn of an expert's input scale of exactly 1, if the other experts' are far from 1."""
         siblings: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
         for name, value in self.scalars.items():
             if (experts := experts_name(name)) and ".input_" in name:
@@ -94,7 +97,8 @@ class Scales:
                 for name in (name for name, value in scales.items() if value == 1):
                     yield rules.EXPERT_COVERAGE.warning(
                         name,
-                        "It is exactly 1, far from the other experts': it looks like a default.",
+                        "This input scale is exactly 1, far from the other experts' scales, so it "
+                        "was probably never calibrated.",
                     )
 
 
@@ -106,7 +110,10 @@ def _is_scale(checkpoint: StoredCheckpoint, name: str) -> bool:
 
 
 def _lost_blocks(checkpoint: StoredCheckpoint, module: str) -> int:
-    """Zero scales are rare, so only they pay for torch and for reading the codes."""
+    """Count the blocks that have a zero scale but nonzero codes.
+
+    This imports torch and reads the codes, so it is called only after a zero scale is found.
+    """
     from quant_pipeline.inspector.numbers.reader import count_lost_blocks
 
     return count_lost_blocks(checkpoint, module) if is_well_formed(checkpoint, module) else 0

@@ -1,4 +1,4 @@
-"""Whether the checkpoint divides among tensor-parallel ranks."""
+"""Check that the checkpoint can be sharded across tensor-parallel ranks."""
 
 from collections.abc import Iterator
 
@@ -22,22 +22,27 @@ RULE = rules.SHARD_GROUPS
 def check_shards(checkpoint: StoredCheckpoint, tp: int) -> Iterator[Finding]:
     for key, reason in head_obstacles(checkpoint.config, tp).items():
         yield RULE.error(
-            f"config.json: {key}", f"{reason}.", "Use a parallel size that divides it."
+            f"config.json: {key}",
+            f"{reason}.",
+            "Use a tensor-parallel size that divides the number of heads.",
         )
     for name, (_, scheme) in checkpoint.known.items():
         if not decoder_layer(name):
             continue
         (rows, columns), (down, across) = checkpoint.dimensions(name), scheme.weights.block
-        # Block FP8 may end in a partial block, unless its inputs are cut between ranks.
-        is_cut = (tp > 1 and name.endswith(ROW_PARALLEL)) or scheme.weights.kind is not FP8_BLOCKS
-        obstacle = shard_obstacle(name, rows, columns, across if is_cut else None, tp)
+        # Block FP8 may end in a partial block, unless the layer's inputs are sharded across ranks.
+        in_groups = (
+            tp > 1 and name.endswith(ROW_PARALLEL)
+        ) or scheme.weights.kind is not FP8_BLOCKS
+        obstacle = shard_obstacle(name, rows, columns, across if in_groups else None, tp)
         if obstacle := obstacle or block_obstacle(checkpoint.config, name, rows, down, tp):
             yield RULE.error(name, f"{obstacle.capitalize()}.")
 
 
 def check_widths(checkpoint: StoredCheckpoint, engine: Engine, tp: int) -> Iterator[Finding]:
+    """Report layers whose shards are not multiples of the tile size of the engine's kernel."""
     layout = checkpoint.declared.layout
-    supports = {one: engine.contract.support(layout, one) for one in checkpoint.declared.schemes}
+    supports = {s: engine.contract.support(layout, s) for s in checkpoint.declared.schemes}
     for name, (_, scheme) in checkpoint.known.items():
         if not (isinstance(support := supports.get(scheme), Serves) and decoder_layer(name)):
             continue

@@ -1,4 +1,4 @@
-"""What can be said of names, lost weights and small files without the source."""
+"""Find wrong names, missing weights and config errors without comparing to the source."""
 
 import re
 from collections import defaultdict
@@ -11,21 +11,21 @@ from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
-# A level repeated by saving a wrapped model, or left in by the wrapper.
+# Matches a name in which saving a wrapped model repeated a level, or left the wrapper's in.
 _DRIFT = re.compile(
     r"(^|\.)(\w*[a-z]\w*)\.\2\.|language_model\.(model\.)?language_model\."
     r"|(^|\.)(_orig_mod|_fsdp_wrapped_module|orig_layer|base_layer)\.|^module\."
 )
-# Mixtral's experts under their names in memory, inside a module that has its name on disk.
+# Matches Mixtral experts with in-memory projection names under the on-disk module name.
 _HALF_RENAMED = re.compile(r"\.block_sparse_moe\.experts\.\d+\.(gate|up|down)_proj$")
-# A module that has one of these linears has all of the others too.
+# A module that has the key's linear layer must also have the listed ones.
 _COMPANIONS = {
     "gate_proj": ("up_proj", "down_proj"),
     "w3": ("w1", "w2"),
     "k_proj": ("q_proj",),
     "v_proj": ("q_proj", "k_proj"),
 }
-# Where a model has these norms, each layer that has the reader has its norm.
+# If any decoder layer has one of these norms, so must every layer with the module that it feeds.
 _NORMS = {".input_layernorm": ".self_attn.q_proj", ".post_attention_layernorm": ".mlp."}
 _PROJECTIONS = {*ROW_PARALLEL, *COLUMN_PARALLEL}
 
@@ -44,22 +44,24 @@ def check_names(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     )
     for name in checkpoint.modules:
         layer, drift = decoder_layer(name), _DRIFT.search(f"{name}.")
-        # A few architectures do nest a module in a namesake, but never above the layers.
+        # A few architectures do repeat a module name, but only inside a decoder layer.
         if drift and not (drift[2] and re.search(r"\.\d+\.", name[: drift.start() + 1])):
             fault = f"No architecture has {drift[0].strip('.')!r} in its names."
         elif _HALF_RENAMED.search(name) and _beside_a_gate(name, checkpoint):
-            fault = "Loaders know these experts as w1, w2 and w3."
+            fault = "Loaders expect these experts' projections to be named w1, w2 and w3."
         elif "language_model." in name and not has_parts:
             fault = "The config describes a plain decoder, which has no language_model level."
         elif layer and len(embedded_under) == 1 and not name.startswith(embedded_under[0]):
-            fault = f"The embeddings lie under {embedded_under[0]!r}, and this layer does not."
+            fault = (
+                f"The embeddings have the prefix {embedded_under[0]!r}, but this layer does not."
+            )
         else:
             continue
         yield rules.TENSOR_NAMES.error(name, fault)
 
 
 def _beside_a_gate(expert: str, checkpoint: StoredCheckpoint) -> bool:
-    """Granite has a `router` there instead, and its experts do go by these names."""
+    """Tell Mixtral's experts from Granite's, which have a `router` and do use these names."""
     return f"{expert.partition('.experts.')[0]}.gate" in checkpoint.modules
 
 
@@ -68,7 +70,7 @@ def check_config(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     kinds, depth = text.get("layer_types"), text.get("num_hidden_layers")
     if isinstance(kinds, list) and depth and len(kinds) < depth:
         yield rules.CONFIG_KEPT.error(
-            "config.json: layer_types", f"It has {len(kinds)} entries for {depth} layers."
+            "config.json: layer_types", f"The list has {len(kinds)} entries for {depth} layers."
         )
 
 
@@ -81,12 +83,12 @@ def check_completeness(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     if any(name.endswith(".input_layernorm") for name in names) and not any(
         re.search("norm|ln_", name) for name in outer
     ):
-        missing["norm"] = "The layers have norms, and the files hold no final one."
+        missing["norm"] = "The decoder layers have norms, but the files hold no final norm."
     untied = "tie_word_embeddings" in {*checkpoint.config, *text} and not is_tied(checkpoint.config)
     if untied and not any(re.search(r"(head|embed_out|output(_layer)?)$", name) for name in names):
         missing["lm_head"] = "The embeddings are not tied, and the files hold no output head."
     if checkpoint.config.get("vision_config") and not any(re.search("vi[st]", n) for n in names):
-        missing["vision_config"] = "The config describes a vision tower that the files lack."
+        missing["vision_config"] = "The config describes a vision encoder that the files lack."
     for subject, message in missing.items():
         yield rules.WEIGHTS_KEPT.error(subject, message)
 
@@ -103,7 +105,7 @@ def _missing_from_layers(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, st
     if not layers:
         return
     for index in sorted({*range(depth)} - layers.keys()):
-        yield f"{stack}.{index}", f"The config has {depth} layers, and the files lack this one."
+        yield f"{stack}.{index}", f"The config has {depth} layers, but the files lack this one."
     everything = set().union(*layers.values())
     # These models' later layers have no key or value projections of their own.
     shares_keys = text.get("num_kv_shared_layers") or text.get("attention_k_eq_v")
@@ -117,38 +119,40 @@ def _missing_from_layers(checkpoint: StoredCheckpoint) -> Iterator[tuple[str, st
         for module in sorted(absent):
             yield (
                 f"{stack}.{index}{module}",
-                "It is missing, though the modules beside it are there.",
+                "This module is missing, although the rest of its layer is present.",
             )
 
 
 def _absent_companions(modules: set[str], experts: int) -> set[str]:
-    wanted = set()
+    """Return the modules that a decoder layer lacks, judging by the modules that it has."""
+    required = set()
     for module in modules:
         parent, _, leaf = module.rpartition(".")
-        wanted |= {
+        required |= {
             f"{parent}.{other}" for other in _COMPANIONS.get(leaf, ()) if _pairs(parent, leaf)
         }
-    # Each projection that one expert has, all have.
+    # Every expert must have each projection that any expert has.
     for stem, leaf in {(experts_name(m), m.rpartition(".")[2]) for m in modules if experts_name(m)}:
-        wanted |= {f"{stem}.{expert}.{leaf}" for expert in range(experts)}
-    return wanted - modules
+        required |= {f"{stem}.{expert}.{leaf}" for expert in range(experts)}
+    return required - modules
 
 
 def _pairs(parent: str, leaf: str) -> bool:
-    """Some attention modules have a `gate_proj` of their own."""
+    """Return whether a layer implies its companions. An attention's `gate_proj` does not."""
     return leaf != "gate_proj" or not re.search("att|mixer", parent)
 
 
 def _absent_siblings(modules: set[str], layers: Iterable[set[str]]) -> set[str]:
-    """Projections that another layer has, in a module that has nothing here that it lacks there.
+    """Return the projections that a module lacks, compared with the same module in other layers.
 
-    Hybrids give different kinds of module one name, and those differ both ways.
+    Only a strict subset counts. Hybrid models use one name for different kinds of module, but then
+    each kind has layers that the other lacks.
     """
     parents = {m.rpartition(".")[0] for m in modules if m.rpartition(".")[2] in _PROJECTIONS}
     absent = set()
     for parent, other in product(parents, {frozenset(layer) for layer in layers}):
         here, there = (
-            {m for m in own if m.rpartition(".")[0] == parent} for own in (modules, other)
+            {m for m in names if m.rpartition(".")[0] == parent} for names in (modules, other)
         )
         if here < there and not parent.endswith("mixer"):
             absent |= {m for m in there - here if m.rpartition(".")[2] in _PROJECTIONS}

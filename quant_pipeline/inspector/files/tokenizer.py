@@ -1,4 +1,4 @@
-"""Whether the tokenizer, the chat template and the processor came through."""
+"""Check that the checkpoint keeps the source's tokenizer, chat template and processor."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,12 +40,16 @@ def check_tokenizer(folder: Path) -> Iterator[Finding]:
             "tokenizer.json", "There is no tokenizer, so a server needs to be given one."
         )
     if limit := _truncation(folder):
-        yield RULE.warning("tokenizer.json", f"It was saved with truncation on, at {limit} tokens.")
+        yield RULE.warning(
+            "tokenizer.json", f"The tokenizer was saved with truncation on, at {limit} tokens."
+        )
 
 
 def compare_tokenizers(folder: Path, source: Path) -> Iterator[Finding]:
     if (limit := _truncation(folder)) and limit != _truncation(source):
-        yield RULE.error("tokenizer.json", f"It truncates at {limit} tokens, unlike the source's.")
+        yield RULE.error(
+            "tokenizer.json", f"The tokenizer truncates at {limit} tokens, unlike the source's."
+        )
     for name in (*PROCESSOR_FILES, "processor_config.json", GENERATION):
         if (source / name).is_file():
             yield from _compare_settings(folder, source, name)
@@ -53,14 +57,18 @@ def compare_tokenizers(folder: Path, source: Path) -> Iterator[Finding]:
     changed = [name for name in TOKENIZER_FILES if _content(folder, name) != _content(source, name)]
     if not changed:
         return
-    # Saving again rewrites these files, which is harmless as long as they mean the same.
-    expected, got = _probe(source), _probe(folder)
+    # Saving a tokenizer rewrites these files, which is harmless if it still behaves the same.
+    expected, actual = _probe(source), _probe(folder)
     if expected is None:
-        yield RULE.unchecked(changed[0], "It differs from the source's, which can't be loaded.")
-    elif got is None:
-        yield RULE.error(changed[0], "It is lost or altered, and no tokenizer can be loaded.")
+        yield RULE.unchecked(
+            changed[0], "This file differs from the source's, whose tokenizer can't be loaded."
+        )
+    elif actual is None:
+        yield RULE.error(
+            changed[0], "This file is missing or altered, and no tokenizer can be loaded."
+        )
     else:
-        for aspect in (aspect for aspect in expected if expected[aspect] != got[aspect]):
+        for aspect in (aspect for aspect in expected if expected[aspect] != actual[aspect]):
             yield RULE.error(", ".join(changed), f"The {aspect} differs from the source's.")
 
 
@@ -70,24 +78,24 @@ def _compare_settings(folder: Path, source: Path, name: str) -> Iterator[Finding
         # transformers 5 saves the parts of a processor inside one file.
         merged = name in PROCESSOR_FILES and (folder / "processor_config.json").is_file()
         severity: Severity = "error" if is_processor and not merged else "warning"
-        yield RULE.finding(severity, name, "The source has it, and the checkpoint does not.")
+        yield RULE.finding(severity, name, "The source has this file, but the checkpoint does not.")
         return
     before, after = _settings(source, name), _settings(folder, name)
     for key in sorted(before.keys() & after.keys() - {"transformers_version"}):
         if before[key] != after[key]:
-            # The names of classes change between releases, and numbers must not.
+            # Class names change between transformers versions, but a processor's numbers must not.
             severity = "error" if is_processor and not isinstance(before[key], str) else "warning"
-            message = f"It is {after[key]}, and in the source {before[key]}."
+            message = f"The value is {after[key]}, but in the source it is {before[key]}."
             yield RULE.finding(severity, f"{name}: {key}", message)
 
 
 def _compare_stops(folder: Path, source: Path) -> Iterator[Finding]:
-    """A model that has lost one writes on past the end of its turn."""
-    # Loaders go by config.json only where there is no other file.
+    """Report lost stop tokens and stop strings, without which a model runs on past its turn."""
+    # Loaders fall back to config.json only if there is no generation_config.json.
     before = GENERATION if (source / GENERATION).is_file() else "config.json"
     after = GENERATION if (folder / GENERATION).is_file() else before
     if lost := sorted(_stops(source / before) - _stops(folder / after)):
-        message = f"The source stops generating at {', '.join(lost)}, and that is lost here."
+        message = f"The source stops generating at {', '.join(lost)}, but the checkpoint does not."
         yield RULE.error(
             after, message, f"Restore eos_token_id and stop_strings from the source's {before}."
         )
@@ -105,14 +113,14 @@ def _stops(file: Path) -> set[str]:
 
 
 def _truncation(folder: Path) -> int | None:
-    """A tokenizer that is saved after calibration remembers how it was last called."""
+    """Return the truncation length that calibration may have left in tokenizer.json, or None."""
     file = folder / "tokenizer.json"
     truncation = read_object(file).get("truncation") if file.is_file() else None
     return truncation.get("max_length") if isinstance(truncation, dict) else None
 
 
 def _settings(folder: Path, name: str) -> dict[str, Any]:
-    """The paths of the machine that saved them need not come through."""
+    """Read a settings file without its local paths, which a checkpoint need not keep."""
     return without_local_paths(read_object(folder / name), name, ())
 
 
@@ -126,6 +134,7 @@ def _content(folder: Path, name: str) -> Any:
 
 
 def _probe(folder: Path) -> dict[str, Any] | None:
+    """Load the tokenizer and record how it behaves, or return None if it can't be loaded."""
     from transformers import AutoTokenizer
 
     if not any((folder / name).is_file() for name in VOCABULARIES):

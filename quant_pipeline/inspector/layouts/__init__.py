@@ -1,1 +1,1 @@
-"""What a quantization config declares, read without the libraries that write it."""
+"""Parse each layout's quantization config, without using the libraries that write it."""

@@ -37,13 +37,12 @@ from quant_pipeline.inspector.layouts.declaration import (
     expected_weight_scale,
     patterns,
 )
-from quant_pipeline.inspector.layouts.packings import impossibility
 
-# Relative to an attention module.
+# The names of the KV cache scales, relative to an attention module.
 CACHE_SCALES = ("k_scale", "v_scale")
 GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_global_scale", "input_global_scale"
 
-# The values of `format` that can describe some weights, and the `scale_dtype` that they need.
+# For each weight quantizer, the valid values of `format` and the required `scale_dtype`.
 _PACKINGS = {
     **dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), (("float-quantized", "naive-quantized"), None)),
     NVFP4: (("nvfp4-pack-quantized",), "float8_e4m3fn"),
@@ -53,12 +52,23 @@ _PACKINGS = {
     MXFP8: (("mxfp8-quantized",), "uint8"),
 }
 _KNOWN_PACKINGS = {packing for packings, _ in _PACKINGS.values() for packing in packings}
-# The quantizers of weights and of inputs, by the config's type, bits and group size.
+# Maps the config's (type, num_bits, group_size) to quantizers for weights and activations.
 _BY_GROUP: dict[tuple[Any, ...], tuple[Quantizer, Quantizer]] = {
     ("float", 4, 16): (NVFP4, NVFP4),
     ("float", 4, 32): (MXFP4, DYNAMIC_MXFP4),
     ("float", 8, 32): (MXFP8, DYNAMIC_MXFP8),
 }
+# The weights that each `format` can hold, from `can_compress` in compressed-tensors' compressors.
+# NVFP4 and the MX formats have no zero point.
+_HOLDS: dict[str | None, Config] = {
+    "float-quantized": {"type": "float", "num_bits": 8},
+    "pack-quantized": {"type": "int"},
+    "nvfp4-pack-quantized": {"type": "float", "num_bits": 4, "group_size": 16, "symmetric": True},
+    "mxfp4-pack-quantized": {"type": "float", "num_bits": 4, "group_size": 32, "symmetric": True},
+    "mxfp8-quantized": {"type": "float", "num_bits": 8, "group_size": 32, "symmetric": True},
+}
+_DEFAULTS = {"type": "int", "num_bits": 8, "symmetric": True}
+_FLOAT_BITS = (4, 6, 8, 16)
 
 
 def declare(config: Config) -> Declaration:
@@ -72,7 +82,7 @@ def declare(config: Config) -> Declaration:
             scheme = _scheme(group, packing)
             targets |= dict.fromkeys(patterns(group["targets"]), scheme)
             contradiction = _contradiction(scheme, group["weights"], packing)
-            if contradiction := contradiction or impossibility(group, packing):
+            if contradiction := contradiction or _impossibility(group, packing):
                 contradictions[f"config_groups.{name}"] = contradiction
     excluded = patterns(config.get("ignore"))
     cache = config.get("kv_cache_scheme")
@@ -88,14 +98,14 @@ def declare(config: Config) -> Declaration:
 
 
 def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
-    """The rows and columns of a linear whose codes have this shape."""
+    """Return the rows and columns of a linear layer whose packed codes have this shape."""
     if scheme.weights.kind is INT4_BYTES:
         return stored
     return stored[0], stored[1] * {INT4: 8, E2M1: 2}.get(scheme.weights.element, 1)
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
-    """Every tensor that a linear may have. The first holds its codes."""
+    """Return every tensor that a linear layer may have, with its codes first."""
     weights = scheme.weights
     if weights.kind is INT4_BYTES:
         expected = {"weight": Expected(("I8",), ((rows, columns),))}
@@ -124,20 +134,21 @@ def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
 def _scheme_for(
     targets: dict[str, Scheme], regexes: list[str], names: Sequence[str]
 ) -> Scheme | None:
-    """An exact name wins over a regular expression, and that over the class."""
+    """Find a layer's scheme: by exact name, then by regular expression, then by class."""
     matches = [name for name in names if name in targets]
     matches += [regex for name in names for regex in regexes if re.match(regex[3:], name)]
     return targets.get(matches[0] if matches else "Linear")
 
 
 def _scheme(group: Config, packing: str | None) -> Scheme:
+    """Translate a config group into a scheme. An unknown one gets a label but no quantizers."""
     weights, inputs = group["weights"], group.get("input_activations")
     label = _label(weights) + (f" with {_label(inputs)} inputs" if inputs else "")
     element, size = _element(weights), weights.get("group_size")
     size = None if size == -1 else size
     strategy = weights.get("strategy") or ("group" if size else "tensor")
     activations = _activations(inputs) if inputs else None
-    # Reordered groups carry an index, and other packings (dense, sparse) other tensors.
+    # Act order adds a g_idx tensor, and other packings (dense, sparse) store other tensors.
     exotic = weights.get("actorder") in ("group", "dynamic", True) or weights.get("dynamic")
     if exotic or packing not in _KNOWN_PACKINGS or (inputs and not activations):
         return Scheme(f"{label}, packed as {packing}")
@@ -181,9 +192,30 @@ def _contradiction(scheme: Scheme, weights: Config, packing: str | None) -> str 
     packings, needed = _PACKINGS[scheme.weights.kind]
     declared = str(weights.get("scale_dtype") or needed).removeprefix("torch.")
     if packing not in packings:
-        return f"It describes {scheme.weights.name} weights, but gives their format as {packing}."
+        return (
+            f"This group describes {scheme.weights.name} weights, but gives their format as "
+            f"{packing}."
+        )
     if needed and declared != needed:
-        return f"It declares {declared} scales, but {scheme.weights.name} stores them as {needed}."
+        return (
+            f"This group declares {declared} scales, but {scheme.weights.name} stores them as "
+            f"{needed}."
+        )
+    return None
+
+
+def _impossibility(group: Config, packing: str | None) -> str | None:
+    """Describe how a config group contradicts its `format`, even in a scheme that we don't know."""
+    weights, inputs = (_DEFAULTS | (group.get(k) or {}) for k in ("weights", "input_activations"))
+    for key, needed in _HOLDS.get(packing, {}).items():
+        if weights.get(key) != needed:
+            return f"The weights' {key} is {weights.get(key)}, but {packing} needs {needed}."
+    if packing in _HOLDS and weights.get("dynamic"):
+        return f"The weights are declared dynamic, but {packing} needs stored scales."
+    if inputs["type"] == "float" and inputs["num_bits"] not in _FLOAT_BITS:
+        return (
+            f"The activations are floats of {inputs['num_bits']} bits, and there is no such type."
+        )
     return None
 
 
@@ -197,7 +229,7 @@ def _rotations(config: Config) -> tuple[Rotation, ...]:
         )
         for scheme in (config.get("config_groups") or {}).values()
         for step in scheme["apply"]
-        # Transforms of the weights are already in the files.
+        # Transforms of the weights have already been applied to the stored values.
         if not step["location"].startswith("weight_")
     )
 

@@ -8,9 +8,9 @@ from typing import Any
 from quant_pipeline.formats.scheme import Quantizer, Scheme
 
 FLOATS = ("BF16", "F16", "F32")
-# A scale for a whole tensor comes in any of these shapes.
+# A per-tensor scale may be stored in any of these shapes.
 SCALAR = ((), (1,), (1, 1))
-# What the layouts call the scales that multiply a linear's codes.
+# The names that layouts give to the scales that multiply a layer's codes.
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 
 Shape = tuple[int, ...]
@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Expected:
-    """One tensor of a quantized linear."""
+    """The dtypes and shapes that one tensor of a quantized linear layer may have."""
 
     dtypes: tuple[str, ...]
     shapes: tuple[Shape, ...]
@@ -32,28 +32,28 @@ class Rotation:
     applies_to: Callable[[str], bool]
     # Inputs are rotated by Hadamard blocks of this size; None is the whole width.
     size: int | None
-    # False for any other transform: random, learned, or not on a linear's input.
+    # False for a transform that we can't apply: random, learned, or not on a layer's input.
     known: bool
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a quantization config says."""
+    """A parsed quantization config."""
 
     layout: str
-    # The scheme of the linear that has one of these names, exclusions aside.
+    # Given all the names of a linear layer, returns its scheme, ignoring the exclusion list.
     scheme_for: Callable[[Sequence[str]], Scheme | None]
     schemes: tuple[Scheme, ...]
     excluded: tuple[str, ...]
-    # "fp8", another label, or None.
+    # The KV cache's format: "fp8", the label of an unknown format, or None if it is unquantized.
     cache: str | None
     rotations: tuple[Rotation, ...] = ()
-    # Where the config contradicts itself, by subject.
+    # Messages about where the config contradicts itself, keyed by the finding's subject.
     contradictions: dict[str, str] = field(default_factory=dict)
 
 
 def patterns(listed: Any) -> tuple[str, ...]:
-    """A config's list of module names and patterns, or an error that says what else it is."""
+    """Validate a config's list of module names and patterns, and return it as a tuple."""
     if not isinstance(listed or [], list) or not all(isinstance(p, str) for p in listed or []):
         raise TypeError(f"{str(listed)[:80]} is not a list of names")
     for pattern in listed or []:
@@ -68,6 +68,6 @@ def expected_weight_scale(weights: Quantizer, rows: int, columns: int) -> Expect
     down, across = grid = weights.scale_grid(rows, columns)
     if weights.scale_type in ("e4m3", "e8m0"):
         return Expected(("F8_E4M3" if weights.scale_type == "e4m3" else "U8",), (grid,))
-    # ModelOpt leaves out the second axis of row scales, and spreads block scales over four.
+    # ModelOpt stores per-channel scales with one axis, and block scales with four.
     other = (down,) if weights.block[1] is None else (down, 1, across, 1)
     return Expected(FLOATS, (grid, other))

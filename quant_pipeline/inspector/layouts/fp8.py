@@ -1,4 +1,4 @@
-"""`quant_method: fp8`, in which DeepSeek, Qwen and Mistral release FP8 weights."""
+"""The `quant_method: fp8` layout, in which DeepSeek, Qwen and Mistral publish FP8 weights."""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -15,13 +15,13 @@ from quant_pipeline.inspector.layouts.declaration import (
     patterns,
 )
 
-# Relative to an attention module.
+# The names of the KV cache scales, relative to an attention module.
 CACHE_SCALES = ("k_scale", "v_scale")
 GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_scale", "input_scale"
 
 
 def declare(config: Config, leaves: Set[str]) -> Declaration:
-    """`leaves` are the last parts of the tensors' names, which the config leaves open."""
+    """Parse the config, using `leaves` (the last parts of tensor names) for what it leaves out."""
     scheme = _scheme(config, leaves)
     has_cache = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
     return Declaration(
@@ -39,7 +39,10 @@ def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
-    """Every tensor that a linear may have. Despite its name, `weight_scale_inv` multiplies."""
+    """Return every tensor that a layer may have.
+
+    Despite its name, `weight_scale_inv` multiplies.
+    """
     weights = scheme.weights
     grid = (weights.scale_grid(rows, columns),) if weights.scale_type else SCALAR
     scale = "weight_scale" if weights is FP8 else "weight_scale_inv"
@@ -62,8 +65,8 @@ def _scheme(config: Config, leaves: Set[str]) -> Scheme:
         if (config.get(key) or value) != value:
             return Scheme(f"fp8 with {key} {config[key]}")
     if {"scale", "qscale_weight"} & leaves and not {*WEIGHT_SCALES} & leaves:
-        return Scheme("fp8 with its maker's own names for scales")
-    if "down_proj_scale_inv" in leaves:  # As transformers saves a mixture of experts.
+        return Scheme("fp8 with nonstandard names for scales")
+    if "down_proj_scale_inv" in leaves:  # This is how transformers saves experts.
         return Scheme("fp8 with the experts' scales stacked")
     if config.get("weight_block_size") is None:
         weights = FP8_INV if "weight_scale_inv" in leaves else FP8

@@ -35,7 +35,7 @@ from quant_pipeline.inspector.layouts.declaration import (
 )
 
 CONFIG_FILE = "hf_quant_config.json"
-# Relative to an attention module.
+# The names of the KV cache scales, relative to an attention module.
 CACHE_SCALES = ("k_proj.k_scale", "v_proj.v_scale")
 GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_scale_2", "input_scale"
 
@@ -44,7 +44,7 @@ _ALGORITHMS = {
     for scheme in (
         Scheme("FP8", FP8, FP8),
         Scheme("FP8_PER_CHANNEL_PER_TOKEN", FP8_ROWS, FP8_TOKENS),
-        # "WO" is for weight-only, but every engine rounds its inputs.
+        # "WO" stands for weight-only, but every engine quantizes its activations too.
         Scheme("FP8_PB_WO", FP8_BLOCKS, FP8_GROUPS),
         Scheme("NVFP4", NVFP4, NVFP4),
         Scheme("NVFP4_AWQ", NVFP4_AWQ, NVFP4),
@@ -60,14 +60,17 @@ _ALGORITHMS = {
 
 
 def declare(config: Config, other: Config | None = None) -> Declaration:
-    """TensorRT-LLM prefers hf_quant_config.json and vLLM config.json, so the two must agree."""
+    """Parse ModelOpt's two configs, and record where they disagree.
+
+    They must agree, because TensorRT-LLM prefers hf_quant_config.json and vLLM prefers config.json.
+    """
     facts = _facts(config)
     if facts["quant_algo"] == "MIXED_PRECISION":
         layers, default = facts["quantized_layers"], None
     else:
         layers, default = {}, facts["quant_algo"] and _scheme(facts)
     others = _facts(other) if other else facts
-    # Older releases leave the group size, and a mix's layers, out of config.json.
+    # Older ModelOpt versions omit the group size and the per-layer formats from config.json.
     differing = [
         key
         for key, value in facts.items()
@@ -82,13 +85,14 @@ def declare(config: Config, other: Config | None = None) -> Declaration:
         facts["kv_cache_quant_algo"],
         contradictions=dict.fromkeys(
             differing,
-            f"config.json and {CONFIG_FILE} differ on it, and engines differ on which wins.",
+            f"config.json and {CONFIG_FILE} disagree on this key, and engines differ in which they "
+            "use.",
         ),
     )
 
 
 def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
-    """The rows and columns of a linear whose codes have this shape."""
+    """Return the rows and columns of a linear layer whose packed codes have this shape."""
     rows, columns = stored
     if scheme.weights.is_integer:
         return 2 * rows, columns
@@ -96,7 +100,7 @@ def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
-    """Every tensor that a linear may have. The first holds its codes."""
+    """Return every tensor that a linear layer may have, with its codes first."""
     if scheme.weights.is_integer:
         codes = Expected(("U8", "I8"), ((rows // 2, columns),))
     elif scheme.weights.element is E2M1:
@@ -106,7 +110,7 @@ def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
     return {
         "weight": codes,
         "weight_scale": expected_weight_scale(scheme.weights, rows, columns),
-        # Other formats may carry it as a placeholder, which only a weight mapper looks at.
+        # A format with one scale may store this as a placeholder for an engine's weight mapper.
         GLOBAL_SCALE: Expected(FLOATS, SCALAR, required=scheme.has_two_weight_scales),
         "input_scale": Expected(FLOATS, SCALAR, required=scheme.has_input_scale),
         "pre_quant_scale": Expected(FLOATS, ((columns,),), required=False),
@@ -114,7 +118,7 @@ def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
 
 
 def _facts(config: Config) -> dict[str, Any]:
-    """Either config's content, under the keys of hf_quant_config.json."""
+    """Normalize either of the two configs to the keys of hf_quant_config.json."""
     body = config.get("quantization") or config
     cache = body.get("kv_cache_quant_algo") or body.get("kv_cache_scheme")
     if isinstance(cache, dict):

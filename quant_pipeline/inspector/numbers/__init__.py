@@ -1,1 +1,1 @@
-"""The independent reader, and the rules that compute with the weights."""
+"""An independent reader of quantized weights, and the checks that compute with them."""

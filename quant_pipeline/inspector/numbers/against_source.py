@@ -1,8 +1,8 @@
-"""Whether each layer of anyone's checkpoint is still the source's.
+"""Check that each layer of a checkpoint still computes what the source's layer does.
 
-Good quantizers rescale, permute and rotate weights in ways that cancel out, so weights that
-differ prove nothing. What a layer computes is compared instead, on the source's own inputs, with
-nearest rounding as the yardstick.
+Good quantizers rescale, permute and rotate weights in ways that cancel out, so different weights
+prove nothing. Instead, both layers run on the source's activations, and the difference between
+their outputs is compared with the error of RTN (round-to-nearest) in the same format.
 """
 
 import math
@@ -27,7 +27,7 @@ from quant_pipeline.schema.findings import Finding
 
 
 class Comparison:
-    """`findings` are in the order of the layers, so the first names where things go wrong."""
+    """Compares the decoder layers in order, so the first of `findings` names the first bad one."""
 
     def __init__(
         self,
@@ -37,8 +37,8 @@ class Comparison:
         tokens: Tensor,
     ) -> None:
         self._checkpoint, self._model, self._original = checkpoint, model, original
-        # The largest error that nearest rounding has made in a layer's update.
-        self._coarsest = 0.0
+        # The largest RTN error so far in what a decoder layer adds to the residual stream.
+        self._worst_rtn_error = 0.0
         (self._embedded,) = original.embed(tokens.view(1, -1))
         self._batch = replace(self._embedded, hidden=self._embedded.hidden.float())
         self.findings: list[Finding] = []
@@ -47,11 +47,11 @@ class Comparison:
             self.findings += guarded(self._compare_layer, layer.in_float32(), after)
 
     def ends(self, changed: list[str]) -> Iterator[Finding]:
-        """The embeddings; then the final norm and the head, on the source's last states."""
-        tokens, usual = self._embedded.tokens, limits.INHERITED * self._coarsest
+        """Compare the embeddings, and then the logits from the source's last hidden states."""
+        tokens, rtn_error = self._embedded.tokens, limits.INHERITED * self._worst_rtn_error
         cause = f"The source has other values in {' and '.join(changed)}."
         (embedded,) = self._model.embed(tokens)
-        if fault := _fault(self._embedded.hidden.float(), embedded.hidden.float(), usual):
+        if fault := _fault(self._embedded.hidden.float(), embedded.hidden.float(), rtn_error):
             yield rules.PACKED_VALUES.error("embeddings", f"{fault} {cause}")
 
         def logits(model: StreamedModel, head: Head | None = None) -> Tensor:
@@ -60,8 +60,8 @@ class Comparison:
 
         expected = logits(self._original)
         if head := head_rounded_like(self._checkpoint, self._original):
-            usual = max(usual, token_error(expected, logits(self._original, head)))
-        if fault := _fault(expected, logits(self._model), usual):
+            rtn_error = max(rtn_error, token_error(expected, logits(self._original, head)))
+        if fault := _fault(expected, logits(self._model), rtn_error):
             yield rules.ANSWERS_AGREE.error("logits", f"{fault} {cause}", "Quantize again.")
 
     def _compare_layer(self, before: Layer, after: Layer) -> list[Finding]:
@@ -73,62 +73,78 @@ class Comparison:
         def outputs(layer: Layer) -> LayerOutputs:
             return LayerOutputs(layer, batch, untouched, expected)
 
-        nearest = outputs(before.with_overlay(rounded_like(checkpoint, before, activations=False)))
-        usual = {
-            part: token_error(want, nearest.outputs[part])
-            for part, want in expected.outputs.items()
+        rtn = outputs(before.with_overlay(rounded_like(checkpoint, before, activations=False)))
+        rtn_errors = {
+            part: token_error(reference, rtn.outputs[part])
+            for part, reference in expected.outputs.items()
         }
-        self._coarsest = max(self._coarsest, usual[before.name])
+        self._worst_rtn_error = max(self._worst_rtn_error, rtn_errors[before.name])
         if found := [*misplaced(before, after, changes)] or [*lone_changes(checkpoint, changes)]:
             return found
-        got, rescaled = outputs(after), outputs(without_scatter(checkpoint, before, after))
+        actual, rescaled = outputs(after), outputs(without_scatter(checkpoint, before, after))
         for part, output in expected.outputs.items():
-            # A wide layer in a mix may be fitted to cancel the error of the narrow ones before it.
-            inherited = 0 if f"{part}.weight" in untouched else limits.INHERITED * self._coarsest
-            allowed = max(usual[part], inherited)
-            if fault := _fault(output, got.outputs[part], allowed, rescaled.outputs[part]):
+            # In a mix, a higher-precision layer may be fitted to cancel the error of the
+            # lower-precision layers before it, so it can differ from the source by about as much as
+            # they do.
+            inherited = (
+                0 if f"{part}.weight" in untouched else limits.INHERITED * self._worst_rtn_error
+            )
+            allowed = max(rtn_errors[part], inherited)
+            if fault := _fault(output, actual.outputs[part], allowed, rescaled.outputs[part]):
                 return [_blame(checkpoint, changes, part, fault)]
-        return [*_rerouting(got, nearest, changes)]
+        return [*_rerouting(actual, rtn, changes)]
 
 
 def _rerouting(
-    got: LayerOutputs, nearest: LayerOutputs, changes: dict[str, Change]
+    actual: LayerOutputs, rtn: LayerOutputs, changes: dict[str, Change]
 ) -> Iterator[Finding]:
-    """Every run is given the source's router scores, so rounded weights don't show here."""
-    for experts in got.routes:
-        share, usual = got.rerouted(experts), nearest.rerouted(experts)
-        if share > limits.OUTPUT_FACTOR * max(usual, limits.CAST):
+    """Report tokens that go to other experts than in the source, given the same router scores.
+
+    Every run uses the source's router scores, so quantized weights can't cause this. A damaged
+    router bias can.
+    """
+    for experts in actual.routes:
+        share, rtn_share = actual.rerouted(experts), rtn.rerouted(experts)
+        if share > limits.OUTPUT_FACTOR * max(rtn_share, limits.CAST):
             moved = (name for name, change in changes.items() if change.distance > 0)
             causes = [name for name in moved if re.search(r"\.(gate|router)\.|e_score", name)]
             yield rules.FUNCTION_KEPT.error(
                 next((name for name in causes if "bias" in name), experts),
                 f"From the same router scores, {share:.0%} of tokens go to other experts than in "
-                f"the source; rounding explains {usual:.0%}.",
+                f"the source. RTN would reroute {rtn_share:.0%}.",
                 "Copy the router's biases from the source, in the source's dtype.",
             )
 
 
-def _fault(expected: Tensor, got: Tensor, usual: float, *rescaled: Tensor) -> str | None:
-    """What is wrong with an output that rounding should move by `usual`.
+def _fault(expected: Tensor, actual: Tensor, rtn_error: float, *rescaled: Tensor) -> str | None:
+    """Describe how `actual` is further from `expected` than RTN explains, or return None.
 
-    `rescaled` is what the checkpoint's scales alone make of `expected`.
+    `rescaled` holds the outputs that the checkpoint's scales would give without any rounding error.
     """
-    usual, error = max(usual, limits.CAST), token_error(expected, got)
-    # The weights' gains explain nothing after a rotation, but one gain for the output still can.
-    resized = expected * ((got * expected).sum(-1) / expected.square().sum(-1)).nanmedian()
-    scatter = min(token_error(expected, expected + got - one) for one in (resized, *rescaled))
+    rtn_error, error = max(rtn_error, limits.CAST), token_error(expected, actual)
+    # Per-weight gains can't be fitted after a rotation, so also try one gain for the whole output.
+    resized = expected * ((actual * expected).sum(-1) / expected.square().sum(-1)).nanmedian()
+    scatter = min(
+        token_error(expected, expected + actual - scaled) for scaled in (resized, *rescaled)
+    )
     # Independent errors add in squares.
     scaling = math.sqrt(max(error**2 - scatter**2, 0))
-    if scaling > usual and scaling**2 > limits.SCALING_SHARE * error**2:
-        return f"Wrong scales move the output by {scaling:.0%}; rounding explains {usual:.0%}."
-    if error > limits.OUTPUT_FACTOR * usual:
-        return f"The output is {error:.0%} off the source's; rounding explains {usual:.0%}."
+    if scaling > rtn_error and scaling**2 > limits.SCALING_SHARE * error**2:
+        return (
+            f"Wrong scales move the output by {scaling:.0%}, but RTN explains only {rtn_error:.0%}."
+        )
+    if error > limits.OUTPUT_FACTOR * rtn_error:
+        return (
+            f"The output differs from the source's by {error:.0%}, but RTN explains only "
+            f"{rtn_error:.0%}."
+        )
     return None
 
 
 def _blame(
     checkpoint: StoredCheckpoint, changes: dict[str, Change], part: str, fault: str
 ) -> Finding:
+    """Build the finding for a wrong output, naming the tensors that most likely caused it."""
     refolded = [
         name
         for name, change in changes.items()
@@ -138,7 +154,7 @@ def _blame(
     if refolded:
         # From the files alone, a wrong scale looks the same as a fold that is not undone.
         folds = " or ".join(refolded[:3])
-        cause = f"What was folded into {folds} is not undone, or {module} has wrong values."
+        cause = f"Either a scale folded into {folds} is not undone, or {module} has wrong values."
         return rules.FUNCTION_KEPT.error(part, f"{fault} {cause}")
     worst = max(changes, key=lambda name: (name.startswith(f"{module}."), changes[name].distance))
-    return rules.PACKED_VALUES.error(part, f"{fault} {worst} has moved the furthest.")
+    return rules.PACKED_VALUES.error(part, f"{fault} {worst} differs most from the source.")

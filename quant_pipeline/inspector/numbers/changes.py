@@ -1,4 +1,4 @@
-"""What the weights alone can settle: the changes that no fold or rounding explains."""
+"""Compare weights with the source's, to find changes that no fold or quantization explains."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding, Severity
 
-# Unrelated matrices agree on this many signs to within about 0.02.
+# With this many sampled signs, the agreement of unrelated matrices is within about 0.02 of zero.
 SAMPLED_SIGNS = 4096
 
 
 @dataclass(frozen=True)
 class Change:
+    """A tensor's relative distance from the source's, and their signs' agreement (-1 to 1)."""
+
     distance: float
     signs: float
 
@@ -48,9 +50,13 @@ def layer_changes(before: Layer, after: Layer) -> dict[str, Change]:
 def compare_outside_layers(
     checkpoint: StoredCheckpoint, original: StreamedModel
 ) -> tuple[list[Finding], list[str]]:
-    """Findings on what text never runs through, and the changed tensors that it does."""
+    """Compare the tensors outside the decoder layers with the source's.
+
+    Returns findings for those that a text prompt never uses, such as a vision encoder's, and the
+    names of the changed embeddings, final norm and head, which the caller judges by running them.
+    """
     tensors, findings, changed = as_unquantized(checkpoint), [], []
-    # A tower that is quantized may have been smoothed, and there is no input to run it on.
+    # A quantized vision encoder may have had scales folded in, and we have no image to run it on.
     has_folds = any(not decoder_layer(name) and "lm_head" not in name for name in checkpoint.known)
     for name, info in original.headers.items():
         if name not in tensors or (decoder_layer(name) and name in original.inventory.views):
@@ -64,22 +70,22 @@ def compare_outside_layers(
         if name.endswith(("embed_tokens.weight", "model.norm.weight", "lm_head.weight")):
             changed.append(name)
         elif distance > limits.FAR or name.removesuffix(".weight") not in checkpoint.known:
-            message = f"It is {distance:.0%} away from the source's."
+            message = f"This tensor differs from the source's by {distance:.0%}."
             severity: Severity = "warning" if has_folds else "error"
             findings.append(rules.PACKED_VALUES.finding(severity, name, message))
-    # A head that only one of the two stores takes the place of the other's embeddings.
+    # If only one model stores a head, the other uses its embeddings, so the head has changed.
     heads = {own_head(headers) for headers in (checkpoint.headers, original.headers)} - {None}
     changed += [n for n in heads if n and (n in tensors) != (n in original.headers)]
     return findings, changed
 
 
 def wrong_shapes(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
-    """Loaders unpack int4 codes to the shape that is stored beside them. Our reader needs none."""
+    """Check `weight_shape`, which loaders use to unpack int4 codes but our own reader ignores."""
     for name, (linear, _) in checkpoint.known.items():
         if info := linear.tensors.get("weight_shape"):
-            stated, held = tuple(read_tensor(info).tolist()), checkpoint.dimensions(name)
-            if stated != held:
-                message = f"It says {stated}, and the codes hold {held} values."
+            stated, actual = tuple(read_tensor(info).tolist()), checkpoint.dimensions(name)
+            if stated != actual:
+                message = f"The stored shape is {stated}, but the codes unpack to {actual}."
                 yield rules.TENSORS_MATCH_SCHEME.error(f"{name}.weight_shape", message)
 
 
@@ -88,25 +94,32 @@ def _differ(before: Tensor, after: Tensor) -> bool:
 
 
 def misplaced(before: Layer, after: Layer, changes: dict[str, Change]) -> Iterator[Finding]:
-    """Matrices that have lost their own signs, and have another's. Folds by scales keep signs."""
+    """Report matrices that were saved under another matrix's name.
+
+    Quantization and folded scales keep signs, so the signs identify which matrix is which.
+    """
     matrices = [name for name in changes if before.tensor(name).ndim == 2]
     lost = [name for name in matrices if changes[name].signs < limits.SIGNS_LOST]
     origins = {}
     for shape in dict.fromkeys(before.tensor(name).shape for name in lost):
-        held, sources = (
-            [n for n in of if before.tensor(n).shape == shape] for of in (lost, matrices)
+        suspects, sources = (
+            [n for n in names if before.tensor(n).shape == shape] for names in (lost, matrices)
         )
-        got, known = _sampled_signs(after, held), _sampled_signs(before, sources)
-        agreements, places = (got @ known.T / (got.abs() @ known.abs().T).clamp(min=1)).max(1)
-        for name, agreement, place in zip(held, agreements, places, strict=True):
+        signs, source_signs = _sampled_signs(after, suspects), _sampled_signs(before, sources)
+        agreements, places = (
+            signs @ source_signs.T / (signs.abs() @ source_signs.abs().T).clamp(min=1)
+        ).max(1)
+        for name, agreement, place in zip(suspects, agreements, places, strict=True):
             if agreement > limits.SIGNS_KEPT:
                 origins[name] = sources[place]
     for name, origin in origins.items():
         fix = "Export again, and save each weight under its own name."
         if origins.get(origin) != name:
-            yield rules.PACKED_VALUES.error(name, f"It holds the source's {origin}.", fix)
+            yield rules.PACKED_VALUES.error(
+                name, f"This tensor holds the values of the source's {origin}.", fix
+            )
         elif name < origin:
-            message = "They are exchanged: each holds the other's values."
+            message = "These tensors are swapped: each holds the other's values."
             yield rules.PACKED_VALUES.error(f"{name} and {origin}", message, fix)
 
 
@@ -117,12 +130,15 @@ def _sampled_signs(layer: Layer, names: list[str]) -> Tensor:
 
 
 def lone_changes(checkpoint: StoredCheckpoint, changes: dict[str, Change]) -> Iterator[Finding]:
-    """A change that keeps the function takes two tensors: one makes it, and another undoes it."""
+    """Report a large change to a quantized weight that no other tensor could compensate for.
+
+    A transform that preserves the layer's function changes at least two tensors.
+    """
     quantized = {name for name in changes if name.removesuffix(".weight") in checkpoint.known}
     moved = [
         n
-        for n, one in changes.items()
-        if one.distance > (limits.FAR / 2 if n in quantized else limits.CAST)
+        for n, change in changes.items()
+        if change.distance > (limits.FAR / 2 if n in quantized else limits.CAST)
     ]
     for name in (name for name in moved if name in quantized):
         change, parent = changes[name], name.rsplit(".", 2)[0]
@@ -130,8 +146,12 @@ def lone_changes(checkpoint: StoredCheckpoint, changes: dict[str, Change]) -> It
         if change.signs < limits.SIGNS_LOST and all(
             other.signs > limits.SIGNS_KEPT for other in siblings
         ):
-            yield rules.PACKED_VALUES.error(name, "It decodes to values unrelated to the source's.")
+            yield rules.PACKED_VALUES.error(
+                name, "This weight dequantizes to values unrelated to the source's."
+            )
         elif change.distance > limits.FAR and moved == [name]:
             yield rules.PACKED_VALUES.error(
-                name, f"It decodes to values {change.distance:.0%} away from the source's."
+                name,
+                "This weight dequantizes to values that differ from the source's by "
+                f"{change.distance:.0%}.",
             )

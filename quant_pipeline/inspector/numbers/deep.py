@@ -1,4 +1,4 @@
-"""Running anyone's checkpoint from its files, one layer at a time."""
+"""Run a checkpoint from its files, one layer at a time, for `check --deep` and `--source`."""
 
 import math
 import re
@@ -49,7 +49,7 @@ def check_numbers(
     tokens = probe_tokens(original, PROBE_LENGTH)
     findings = guarded(_compare_layers, checkpoint, model, original, tokens)
     yield from findings
-    # The only measurement that `_compare_layers` makes is that the embeddings were rotated.
+    # An info finding from `_compare_layers` means rotated embeddings, which only logits can judge.
     if deep or any(finding.severity == "info" for finding in findings):
         yield from guarded(_compare_logits, checkpoint, model, original, tokens)
 
@@ -60,11 +60,14 @@ def _compare_layers(
     findings, changed = compare_outside_layers(checkpoint, original)
     yield from findings
     layers = Comparison(checkpoint, model, original, tokens)
-    # Other embeddings need other layers, which can't then be given the source's inputs.
+    # If the embeddings were rotated, so were the layers, and the source's activations don't fit.
     if layers.findings and any("embed_tokens" in name for name in changed):
-        message = "They differ from the source's, as after a rotation, so only logits are compared."
+        message = (
+            "These tensors differ from the source's, as they would after a rotation, so only the "
+            "logits are compared."
+        )
         yield rules.FUNCTION_KEPT.info(", ".join(changed), message)
-        yield from (one for one in layers.findings if one.rule == rules.UNEXPECTED_ERROR.id)
+        yield from (f for f in layers.findings if f.rule == rules.UNEXPECTED_ERROR.id)
     else:
         yield from layers.findings
         yield from layers.ends(changed) if changed else ()
@@ -81,60 +84,63 @@ def _compare_logits(
     run = ForwardPass(checkpoint, model, tokens)
     if run.states is None:
         return run.findings
-    expected = [want for _, want in Reference.run(original, tokens).beside()]
-    rounded = run_model(
+    expected = [reference for _, reference in Reference.run(original, tokens).beside()]
+    rtn_states = run_model(
         original, tokens, lambda index: rounded_like(checkpoint, original.layer(index), True)
     )
     kl = compare(expected, model.log_probabilities(run.states), tokens).kl
-    rounded = replace(rounded, head=head_rounded_like(checkpoint, original))
-    nearest = compare(expected, original.log_probabilities(rounded), tokens).kl
+    rtn_states = replace(rtn_states, head=head_rounded_like(checkpoint, original))
+    rtn_kl = compare(expected, original.log_probabilities(rtn_states), tokens).kl
     message = (
-        f"On {tokens.numel()} probe tokens, their KL from the source's is {kl:.3g}. "
-        f"Nearest rounding in the same formats gives {nearest:.3g}."
+        f"On {tokens.numel()} probe tokens, the KL divergence from the source is {kl:.3g}. "
+        f"RTN in the same formats gives {rtn_kl:.3g}."
     )
-    # Where next to nothing is quantized, the yardstick is the KL of logits that a cast has moved.
+    # If almost nothing is quantized, RTN's KL is near zero, so also allow for a 16-bit cast's
+    # error.
     cast = compare(
-        expected, [(one * (1 + limits.CAST)).log_softmax(-1) for one in expected], tokens
+        expected, [(logits * (1 + limits.CAST)).log_softmax(-1) for logits in expected], tokens
     )
-    if kl <= limits.KL_FACTOR * max(nearest, cast.kl):
+    if kl <= limits.KL_FACTOR * max(rtn_kl, cast.kl):
         return [*run.findings, rules.ANSWERS_AGREE.info("logits", message)]
     return [*run.findings, rules.ANSWERS_AGREE.error("logits", message, "Quantize again.")]
 
 
 def _run_alone(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[Finding]:
-    """With nothing to compare to, only a wreck shows."""
+    """Run the checkpoint without its source, which can reveal only gross damage."""
     tokens = probe_tokens(model, PROBE_LENGTH)
     run = ForwardPass(checkpoint, model, tokens)
     yield from run.findings
     if run.states is None:
         return
-    got = list(model.log_probabilities(run.states))
-    perplexity = compare(got, got, tokens).perplexity
-    wrecked = not perplexity <= limits.WRECKED_PERPLEXITY
+    log_probs = list(model.log_probabilities(run.states))
+    perplexity = compare(log_probs, log_probs, tokens).perplexity
+    is_broken = not perplexity <= limits.WRECKED_PERPLEXITY
     for name, ratio in _odd_sizes(run.sizes):
         yield rules.PACKED_VALUES.finding(
-            "error" if wrecked else "warning",
+            "error" if is_broken else "warning",
             name,
-            f"Its weights are {ratio:.3g} times the size of the same linear's in other layers.",
+            f"This layer's weights are {ratio:.3g} times as large as its counterparts' in other "
+            "decoder layers.",
         )
-    message = f"Their perplexity on {tokens.numel()} probe tokens is {perplexity:.4g}."
+    message = f"The perplexity on {tokens.numel()} probe tokens is {perplexity:.4g}."
     if not math.isfinite(perplexity):
-        yield rules.ANSWERS_AGREE.error("logits", "They are not finite.")
-    elif wrecked:
+        yield rules.ANSWERS_AGREE.error("logits", "The logits are not finite.")
+    elif is_broken:
         yield rules.ANSWERS_AGREE.warning("logits", f"{message} A trained model's is far lower.")
     else:
         yield rules.ANSWERS_AGREE.info("logits", f"{message} Add --source to compare each layer.")
 
 
 def _odd_sizes(sizes: dict[str, float]) -> Iterator[tuple[str, float]]:
+    """Yield the layers whose weights are far larger or smaller than in other decoder layers."""
     peers = defaultdict(list)
     roles = {name: re.sub(r"\.\d+\.", ".", name) for name in sizes}
     for name, size in sizes.items():
         peers[roles[name]].append(size)
-    usual = {role: statistics.median(found) for role, found in peers.items() if len(found) > 2}
+    medians = {role: statistics.median(found) for role, found in peers.items() if len(found) > 2}
     for name, size in sizes.items():
         if (
-            usual.get(roles[name])
-            and not 1 / limits.ODD_SIZE < size / usual[roles[name]] < limits.ODD_SIZE
+            medians.get(roles[name])
+            and not 1 / limits.ODD_SIZE < size / medians[roles[name]] < limits.ODD_SIZE
         ):
-            yield name, size / usual[roles[name]]
+            yield name, size / medians[roles[name]]

@@ -1,4 +1,4 @@
-"""The files' own forward pass, with activations and the cache rounded as declared."""
+"""Run the checkpoint's forward pass, quantizing activations and the KV cache as it declares."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +23,7 @@ from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
-RECALIBRATE = "Calibrate again, and check whether the layout multiplies or divides by it."
+RECALIBRATE = "Calibrate again, and check whether the layout multiplies or divides by the scale."
 
 
 class ForwardPass(LayerHook):
@@ -31,14 +31,14 @@ class ForwardPass(LayerHook):
         self.findings: list[Finding] = []
         # The root mean square of each quantized weight.
         self.sizes: dict[str, float] = {}
-        # The last layer's output, or None if some layer's was not finite.
+        # The last layer's output, or None if any layer's output was not finite.
         self.states: HiddenStates | None = None
 
         def overlays(index: int) -> Overlay:
             linears = read_layer(checkpoint, index, str(model.device))
             for name, linear in linears.items():
                 self.sizes[name] = linear.weight.square().mean().sqrt().item()
-            inputs = {name: partial(self._input, name, one) for name, one in linears.items()}
+            inputs = {name: partial(self._input, name, linears[name]) for name in linears}
             return replace(layer_overlay(checkpoint, index, linears), inputs=dict(inputs))
 
         states = model.embed(tokens)
@@ -46,7 +46,7 @@ class ForwardPass(LayerHook):
             self._cache_scales = layer.overlay.cache_scales
             states = layer.run(states, self)
             if not hidden_states(states).isfinite().all():
-                message = "It is the first layer whose output is NaN or infinite."
+                message = "This is the first layer whose output is NaN or infinite."
                 self.findings.append(rules.FUNCTION_KEPT.error(layer.name, message))
                 return
         self.states = states
@@ -54,35 +54,40 @@ class ForwardPass(LayerHook):
     def attention(self, keys: Tensor, values: Tensor, attend: Callable[[], Tensor]) -> Tensor:
         for name, scales in self._cache_scales.items():
             for what, x, scale in zip(("keys", "values"), (keys, values), scales, strict=True):
-                self._judge(name, "cache scale", what, x.transpose(1, 2).flatten(2), FP8, scale)
+                self._judge(name, "KV cache scale", what, x.transpose(1, 2).flatten(2), FP8, scale)
         return attend()
 
     def _input(self, name: str, linear: DecodedLinear, x: Tensor) -> Tensor:
         x, inputs, scale = linear.prepare(x), linear.scheme.inputs, linear.input_scale
         if inputs and scale is not None and linear.scheme.has_input_scale:
-            self._judge(name, "input scale", "inputs", x, inputs, scale)
+            self._judge(name, "input scale", "activations", x, inputs, scale)
         return round_inputs(x, inputs, scale)
 
     def _judge(
         self, name: str, label: str, what: str, x: Tensor, quantizer: Quantizer, scale: Tensor
     ) -> None:
+        """Report a static scale that distorts or clips `x`: activations, keys or values."""
         x, scale = x.float().flatten(0, -2), scale.to(x.device)
         if not x.isfinite().all():
             return
         if (error := token_error(x, round_inputs(x, quantizer, scale))) > limits.INPUT_TOLERANCE:
-            fault = f"rounding moves by {error:.0%}"
-        elif (cut := _clipping(x, reach(quantizer) * scale)) and cut > limits.CLIPPING_FACTOR * (
-            usual := token_error(x, round_inputs(x, quantizer))
-        ):
-            fault = f"it clips by {cut:.0%}; rounding explains {usual:.0%}"
+            fault = f"quantization changes them by {error:.0%}"
+        elif clipped := _clipping(x, reach(quantizer) * scale):
+            unclipped = token_error(x, round_inputs(x, quantizer))
+            if not clipped > limits.CLIPPING_FACTOR * unclipped:
+                return
+            fault = f"it clips them by {clipped:.0%}, but rounding explains only {unclipped:.0%}"
         else:
             return
-        message = f"Its {label} doesn't fit its {what}, which {fault}."
+        message = f"This layer's {label} doesn't fit its {what}: {fault}."
         self.findings.append(rules.PACKED_VALUES.error(name, message, RECALIBRATE))
 
 
 def _clipping(x: Tensor, largest: Tensor) -> float:
-    """The share of a token that is cut off, on average. Any text may hold one token too loud."""
+    """Return the mean fraction of a token's norm that clipping at `largest` removes.
+
+    The worst token is ignored, because any text may contain one outlier.
+    """
     if len(x) < limits.ENOUGH_TOKENS:
         return 0.0
     shares = (x.abs() - largest).relu().norm(dim=-1) / x.norm(dim=-1).clamp(min=1e-20)

@@ -1,8 +1,8 @@
-"""A layer with the checkpoint's scales, and none of its rounding.
+"""Reconstruct a layer with the checkpoint's scales but without its rounding error.
 
-Rounding and its compensation scatter a matrix's values, by an amount that depends on the method.
-Folds and wrong scales multiply whole columns, rows or blocks. Once the scatter is gone, sound folds
-cancel almost exactly, so a far smaller fault shows.
+Rounding and GPTQ's compensation add noise to each weight, by an amount that depends on the method.
+Folds and wrong scales instead multiply whole columns, rows or blocks. With the noise removed,
+correct folds cancel almost exactly, so a much smaller scale error becomes visible.
 """
 
 import math
@@ -18,6 +18,7 @@ ROUNDS = 3
 
 
 def without_scatter(checkpoint: StoredCheckpoint, before: Layer, after: Layer) -> Layer:
+    """Return `after` with each quantized weight replaced by a rescaled copy of the source's."""
     tensors = {}
     for linear in after.linears:
         if linear.name in checkpoint.known:
@@ -28,7 +29,7 @@ def without_scatter(checkpoint: StoredCheckpoint, before: Layer, after: Layer) -
 
 
 def _rescaled(source: Tensor, stored: Tensor, width: int) -> Tensor:
-    """The source times the gain for each column, and each block of a row, that fits `stored`."""
+    """Scale each column of `source`, and each block of each row, to best fit `stored`."""
     # [row, block, column in block]
     fitted, stored = (x.unflatten(1, (-1, width)) for x in (source.clone(), stored))
     # Summing magnitudes, not squares, keeps one huge weight from deciding its column's gain.
@@ -40,5 +41,5 @@ def _rescaled(source: Tensor, stored: Tensor, width: int) -> Tensor:
 
 
 def _gain(fitted: Tensor, stored: Tensor, weights: Tensor, axis: int) -> Tensor:
-    wanted, now = (torch.linalg.vecdot(x, weights, dim=axis) for x in (stored, fitted))
-    return (wanted / now).nan_to_num(0, 0, 0).unsqueeze(axis)
+    target, current = (torch.linalg.vecdot(x, weights, dim=axis) for x in (stored, fitted))
+    return (target / current).nan_to_num(0, 0, 0).unsqueeze(axis)

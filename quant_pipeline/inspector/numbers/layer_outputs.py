@@ -1,4 +1,4 @@
-"""Running a layer while keeping the outputs that no fold may change."""
+"""Run a decoder layer, and record the intermediate outputs that no valid fold can change."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,28 +18,32 @@ Route = tuple[Tensor, Tensor]
 
 
 class LayerOutputs(LayerHook, TorchFunctionMode):
-    """`outputs` has, in the order of their making, those of a layer's attention and MLP, of its
-    routers and experts and of each linear in `untouched`; its attention scores; and its update.
+    """Runs a layer and fills `outputs`, in the order in which they are computed.
+
+    It records the outputs of the attention, the MLP, the routers, the experts and each linear layer
+    in `untouched`. It also records the attention scores, and what the layer adds to the residual
+    stream.
     """
 
     def __init__(
         self, layer: Layer, batch: Batch, untouched: set[str], like: "LayerOutputs | None" = None
     ) -> None:
-        """Tokens are routed as in `like`, so that the experts' outputs line up with its own."""
+        """Route tokens as in the run `like`, so that the experts' outputs are comparable."""
         super().__init__()
         self._untouched, self._like, self._running = untouched, like, layer.name
         self.outputs: dict[str, Tensor] = {}
-        # By the experts' module: those that this layer itself chose for each token, and weights.
+        # For each experts module, the experts that this layer chose for each token, and their
+        # weights.
         self.routes: dict[str, Route] = {}
         with ExitStack() as hooks, self:
             for name, child in layer.module.named_children():
-                if any(one.module.startswith(f"{layer.name}.{name}.") for one in layer.linears):
+                if any(lin.module.startswith(f"{layer.name}.{name}.") for lin in layer.linears):
                     record = partial(self._record, f"{layer.name}.{name}")
                     hooks.enter_context(child.register_forward_hook(record))
             counts = {
-                one.module.rsplit(".", 2)[0]: one.expert + 1
-                for one in layer.linears
-                if one.expert is not None
+                linear.module.rsplit(".", 2)[0]: linear.expert + 1
+                for linear in layer.linears
+                if linear.expert is not None
             }
             for name, count in counts.items():
                 experts = layer.module.get_submodule(name.removeprefix(f"{layer.name}."))
@@ -60,8 +64,9 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
         if linear.kept == "router" and self._like:
             return self._like.outputs[linear.name].clone()
         if linear.name.endswith(".v_proj"):
-            # Most attention rests on the first token, whose value is nearly zero only because
-            # large terms cancel. Sound rounding can upset that, and every token would show it.
+            # Most attention goes to the first token (the attention sink), whose value is near zero
+            # only because large terms cancel. Correct quantization can upset that balance, which
+            # would then show in every token, so the value is zeroed.
             output[:, 0] = 0
         return output
 
@@ -69,26 +74,29 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             queries, keys = args[:2]
             scores = queries @ keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1).mT
-            # Softmax ignores what all of a query's scores share.
+            # Softmax is unchanged by a constant added to a query's scores, so remove the mean.
             scores = (scores - scores.mean(-1, keepdim=True)).transpose(1, 2).flatten(2)
             self.outputs[f"{self._running} scores"] = scores
         return func(*args, **(kwargs or {}))
 
     def rerouted(self, experts: str) -> float:
-        """The share of tokens that this layer would send to other experts than `like` does."""
-        return self._strays(experts).float().mean().item()
+        """Return the fraction of tokens that this layer routes differently from `like`."""
+        return self._is_rerouted(experts).float().mean().item()
 
-    def _strays(self, experts: str) -> Tensor:
-        own, theirs = (one.routes[experts][0] for one in (self, self._like or self))
-        return (own != theirs).any(-1, keepdim=True)
+    def _is_rerouted(self, experts: str) -> Tensor:
+        chosen, reference = (run.routes[experts][0] for run in (self, self._like or self))
+        return (chosen != reference).any(-1, keepdim=True)
 
     def _route(self, experts: str, route: Route) -> Route:
-        """The router's scores are `like`'s already, but a bias on them can change the choice."""
-        # In any other order, an expert would get the same tokens in other rows.
+        """Record this layer's routing, and return that of `like` to be used instead.
+
+        The router's scores already come from `like`, but a bias on them can change the choice.
+        """
+        # Sort the choices, so that each expert receives its tokens in the same rows in every run.
         chosen, order = route[0].sort()
         self.routes[experts] = route = chosen, route[1].gather(-1, order)
-        strays, theirs = self._strays(experts), (self._like or self).routes[experts]
-        return theirs[0], torch.where(strays, theirs[1], route[1])
+        rerouted, reference = self._is_rerouted(experts), (self._like or self).routes[experts]
+        return reference[0], torch.where(rerouted, reference[1], route[1])
 
     def _record(self, name: str, _module: Any, _inputs: Any, output: Any) -> None:
         self.outputs[name] = (output if isinstance(output, Tensor) else output[0]).clone()
@@ -98,18 +106,18 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
 def _reaching_every_expert(
     experts: Any, count: int, route: Callable[[Route], Route]
 ) -> Iterator[None]:
-    """Among hundreds of experts, most would get too few of the probe's tokens, or none.
+    """Send the last few tokens to every expert too, and discard those extra outputs.
 
-    So each is also sent the last few, and what it makes of those is left out of the result.
+    Among hundreds of experts, most would otherwise receive too few probe tokens to be compared.
     """
     forward = experts.forward
 
     def with_more(x: Tensor, *routing: Tensor) -> Tensor:
-        if not routing:  # Llama 4's router has done the sending.
+        if not routing:  # Llama 4 routes tokens before it calls the experts.
             return forward(x)
         chosen, weights = route((routing[0], routing[1]))
-        each, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
-        groups = torch.arange(count + -count % each, device=x.device).view(-1, each) % count
+        top_k, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
+        groups = torch.arange(count + -count % top_k, device=x.device).view(-1, top_k) % count
         more = groups.repeat_interleave(len(last), 0)
         inputs = torch.cat([x, last.repeat(len(groups), 1)])
         weights = torch.cat([weights, weights.new_ones(more.shape)])

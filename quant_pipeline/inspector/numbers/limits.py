@@ -1,33 +1,34 @@
-"""How far another tool's checkpoint may stray before it counts as wrong.
+"""The tolerances beyond which a checkpoint counts as wrong.
 
-Limits on outputs are multiples of nearest rounding's error in the same model, so they mean the
-same at any size and in any format. docs/checks.md has the share of damage that they catch.
+Limits on outputs are multiples of the RTN (round-to-nearest) error in the same model, so they mean
+the same at any model size and in any format. docs/checks.md says how much damage they catch.
 """
 
-# An output may be this many times as far from the source's as nearest rounding's.
-# Sound checkpoints of a trained model have reached 2.2 times, in single layers.
+# An output's error may be this many times RTN's. Correct checkpoints of a trained model have
+# reached 2.2 times in single layers.
 OUTPUT_FACTOR = 3.0
-# Scales alone may move it no further than nearest rounding does, if they make this share of its
-# squared error. Rounding a trained model's few huge weights acts as a scale, and has made 0.47.
+# The error due to scales may not exceed RTN's, if it makes up this fraction of the squared error.
+# Rounding the few outlier weights of a trained model acts like a scale, and has made up 0.47.
 SCALING_SHARE = 2 / 3
-# Nearest rounding's error counts as at least this share of the coarsest layer's so far.
+# A layer's RTN error counts as at least this fraction of the largest RTN error so far.
 INHERITED = 0.7
-# A cast to another 16-bit type moves a tensor by less than this.
+# A cast to another 16-bit type changes a tensor by less than this relative distance.
 CAST = 0.01
-# No format's rounding, however compensated, moves a matrix this far.
+# No format changes a matrix by this relative distance, even with error compensation.
 FAR = 0.6
-# Rounding and rescaling keep nearly every sign. Unrelated values agree by chance alone, at 0.
+# Thresholds on sign agreement, which is near 1 after quantization and 0 for unrelated values.
 SIGNS_KEPT, SIGNS_LOST = 0.6, 0.2
-# Each expert is given at least this many of the probe's tokens. Fewer would leave it to chance.
+# Each expert is given at least this many probe tokens. With fewer, its error would be too noisy.
 ENOUGH_TOKENS = 16
 
-# Rounding to 4 bits moves an input by up to a quarter. A wrong scale clips or zeroes it.
+# The largest relative error allowed in quantized activations. Quantizing to 4 bits gives up to
+# 0.25, whereas a wrong scale clips them or rounds them to zero.
 INPUT_TOLERANCE = 0.5
-# Clipping may move inputs this many times as far as rounding alone does.
+# The error from clipping activations may be this many times that from rounding them.
 CLIPPING_FACTOR = 1.5
-# KL from the source may be this many times nearest rounding's.
+# The KL divergence from the source may be this many times RTN's.
 KL_FACTOR = 3.0
-# A weight this many times larger or smaller than its peers in other layers stands out.
+# A weight is reported if it is this many times larger or smaller than in other decoder layers.
 ODD_SIZE = 8.0
 # On the probe text, even a small trained model stays far below this.
 WRECKED_PERPLEXITY = 300.0

@@ -1,7 +1,7 @@
-"""Decodes the weights of any known layout from their bytes.
+"""Dequantize the weights of any known layout from their bytes.
 
-It is written from the layouts' descriptions, and shares no arithmetic with anything that writes
-them, so that a mistake in a packer can't cancel out here.
+This is written from the layouts' descriptions, and shares no arithmetic with the code that writes
+them, so that a bug in a packer can't be cancelled by the same bug here.
 """
 
 from dataclasses import dataclass
@@ -27,11 +27,11 @@ E8M0_BIAS = 127
 
 @dataclass(frozen=True)
 class DecodedLinear:
-    """It computes `quantize(prepare(x)) @ weight.T`."""
+    """A dequantized linear layer, which computes `quantize(prepare(x)) @ weight.T`."""
 
     scheme: Scheme
     weight: Tensor
-    # A multiplier, whichever way the layout stores it.
+    # The input scale as a multiplier, even if the layout stores its reciprocal.
     input_scale: Tensor | None
     pre_quant_scale: Tensor | None
     rotation: int | None
@@ -42,7 +42,7 @@ class DecodedLinear:
         return _rotate(x, self.rotation)
 
     def effective_weight(self) -> Tensor:
-        """The matrix that computes the same from inputs that nothing has prepared."""
+        """Return the weight with the rotation and `pre_quant_scale` folded into it."""
         weight = _rotate(self.weight, self.rotation)
         return weight if self.pre_quant_scale is None else weight * self.pre_quant_scale
 
@@ -70,14 +70,14 @@ def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") ->
 
 
 def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Tensor, Tensor]:
-    """The key's and the value's. An engine takes 1 for one that is absent."""
+    """Return the scales of the keys and the values. A missing one is 1, as in the engines."""
     found = (checkpoint.headers.get(f"{attention}.{n}") for n in checkpoint.layout.CACHE_SCALES)
     key, value = (read_tensor(i).float().reshape(()) if i else torch.ones(()) for i in found)
     return key, value
 
 
 def count_lost_blocks(checkpoint: StoredCheckpoint, name: str) -> int:
-    """The blocks whose scale is zero although their codes are not."""
+    """Count the blocks whose scale is zero although their codes are not."""
     scheme, tensors = _load(checkpoint, name, "cpu")
     codes, scales = _codes(checkpoint, scheme, tensors), _block_scales(scheme, tensors)
     numbers = _spread(torch.arange(scales.numel()), scheme, codes).expand_as(codes)
@@ -102,19 +102,22 @@ def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tens
         return _unpack(stored, E2M1)
     if checkpoint.declared.layout == COMPRESSED_TENSORS:
         return _unpack(stored, OFFSET_BY_EIGHT)
-    # ModelOpt pairs rows, where every other packing pairs columns.
+    # ModelOpt packs int4 from two adjacent rows into a byte. Other packings use adjacent columns.
     return _unpack(stored.T, TWOS_COMPLEMENT).T.contiguous()
 
 
 @cache
 def _fp8_pairs() -> Tensor:
-    """torch's own values for every two bytes. A CPU looks them up several times sooner."""
+    """Build a table of the float32 values of every pair of FP8 bytes.
+
+    On a CPU, looking them up is several times faster than torch's cast.
+    """
     every = torch.arange(1 << 16).to(torch.uint16).view(torch.float8_e4m3fn)
     return every.float().view(torch.int64)
 
 
 def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
-    """Two values from each byte of a row, the low nibble first. Words are little-endian."""
+    """Unpack two values from each byte of a row, low nibble first. Words are little-endian."""
     indices = packed.reshape(-1).contiguous().view(torch.uint8).int()
     return (
         _nibbles(values, packed.device)
@@ -136,7 +139,7 @@ def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _spread(per_block: Tensor, scheme: Scheme, matrix: Tensor) -> Tensor:
-    """One value for each block, repeated so that it broadcasts over the matrix."""
+    """Repeat each block's value so that the result broadcasts over the matrix."""
     rows, columns = matrix.shape
     spread = per_block.reshape(scheme.weights.scale_grid(rows, columns))
     for axis, size in enumerate(scheme.weights.block):

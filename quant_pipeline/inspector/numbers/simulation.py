@@ -1,4 +1,4 @@
-"""Running decoded weights as an engine would, on a short fixed text."""
+"""Helpers to run dequantized weights as an engine would, on a short fixed probe text."""
 
 import math
 from dataclasses import replace
@@ -42,7 +42,7 @@ be happy to show her the results in the morning, if she had the time to look at 
 
 
 def probe_tokens(model: StreamedModel, length: int) -> Tensor:
-    """Real text where the model has a fast tokenizer, and seeded random ids otherwise."""
+    """Tokenize the probe text, or return seeded random ids if there is no fast tokenizer."""
     vocabulary = model.skeleton.get_input_embeddings().num_embeddings
     count = PROBE_SEQUENCES * length
     if ids := [token for token in _encode(model.folder / "tokenizer.json") if token < vocabulary]:
@@ -59,7 +59,7 @@ def _encode(file: Path) -> list[int]:
 
 
 def as_unquantized(checkpoint: StoredCheckpoint) -> LazyTensors:
-    """The checkpoint as an unquantized model's tensors, each decoded when it is asked for."""
+    """Return the checkpoint as an unquantized model's tensors, each dequantized on demand."""
 
     def decode(name: str) -> Tensor:
         if (linear := name.removesuffix(".weight")) in checkpoint.known:
@@ -79,7 +79,7 @@ def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[st
 def layer_overlay(
     checkpoint: StoredCheckpoint, index: int, linears: dict[str, DecodedLinear]
 ) -> Overlay:
-    """A layer's quantized weights, what is done to their inputs, and its cache's scales."""
+    """Build the overlay of a layer's weights, activation quantization and KV cache scales."""
     cached = attention_modules(checkpoint, index) if checkpoint.declared.cache == "fp8" else []
     return Overlay(
         {f"{name}.weight": linear.weight for name, linear in linears.items()},
@@ -93,9 +93,9 @@ def linear_input(linear: DecodedLinear, x: Tensor) -> Tensor:
 
 
 def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) -> Overlay:
-    """The source's layer in the checkpoint's schemes, by plain nearest rounding."""
+    """Quantize a layer of the source with RTN, in the checkpoint's schemes."""
     known = checkpoint.known
-    schemes = {one.name: known[one.name][1] for one in layer.linears if one.name in known}
+    schemes = {lin.name: known[lin.name][1] for lin in layer.linears if lin.name in known}
     if not activations:
         schemes = {name: replace(scheme, inputs=None) for name, scheme in schemes.items()}
     overlay = rtn_overlay(layer, schemes, {})
@@ -108,19 +108,19 @@ def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) 
 
 
 def head_rounded_like(checkpoint: StoredCheckpoint, model: StreamedModel) -> Head | None:
-    """The source's head, rounded as the checkpoint's weights are if those are quantized."""
+    """Quantize the source's head with RTN, or return None if the checkpoint's is unquantized."""
     if (name := checkpoint.quantized_head) is None:
         return None
     scheme = replace(checkpoint.known[name][1], inputs=None)
     return rtn_head(model.weight(model.inventory.head), scheme)
 
 
-def token_error(expected: Tensor, got: Tensor) -> float:
-    """The median token's relative error. A few huge or rerouted tokens don't move it."""
-    expected, got = expected.float(), got.float()
-    if expected.shape != got.shape or not got.isfinite().all():
+def token_error(expected: Tensor, actual: Tensor) -> float:
+    """Return the median relative error over tokens, which a few outliers can't distort."""
+    expected, actual = expected.float(), actual.float()
+    if expected.shape != actual.shape or not actual.isfinite().all():
         return math.inf
-    errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
     return errors.median().item() if errors.numel() else 0.0
 
 
