@@ -1,4 +1,4 @@
-"""The five assets, in order, and what each shows in the UI."""
+"""The five assets, and what each shows in the UI. `stages/pipeline.py` has what they run."""
 
 from typing import Any
 
@@ -7,16 +7,11 @@ import dagster as dg
 from quant_pipeline.assets.metadata import figures, plots
 from quant_pipeline.assets.result_metadata import describe_result
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
-from quant_pipeline.stages.calibration import calibrate_model
-from quant_pipeline.stages.dataset import prepare_dataset
-from quant_pipeline.stages.export import export_checkpoint
-from quant_pipeline.stages.load_test import load_test_and_publish
-from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
 
 
-@stage_asset()
+@stage_asset
 def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
     """The tokenized calibration data and held-out data.
 
@@ -24,46 +19,46 @@ def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
     it rehearses the whole pipeline on a small random twin of the model. All formats share the
     same tokens.
     """
-    yield from run_stage(context, prepare_dataset, _describe_dataset)
+    yield from run_stage(context, _describe_dataset)
 
 
-@stage_asset(after=calibration_dataset)
+@stage_asset
 def calibrated_model(context: dg.AssetExecutionContext) -> Events:
     """Codes and scales for each linear layer, fitted one decoder layer at a time.
 
     With `bits` or `max_kl`, each layer is also quantized to the higher-precision format. An
     interrupted run resumes from its last finished layer.
     """
-    yield from run_stage(context, calibrate_model, _describe_calibration)
+    yield from run_stage(context, _describe_calibration)
 
 
-@stage_asset(after=calibrated_model)
+@stage_asset
 def mixed_precision_search(context: dg.AssetExecutionContext) -> Events:
     """The format chosen for each group of fused layers within the budget, and the final codes.
 
     Without `bits` or `max_kl` there is nothing to search. A run with a different budget reuses
     the layers' sensitivity scores.
     """
-    yield from run_stage(context, search_plan, _describe_search)
+    yield from run_stage(context, _describe_search)
 
 
-@stage_asset(after=mixed_precision_search)
+@stage_asset
 def exported_checkpoint(context: dg.AssetExecutionContext) -> Events:
     """The packed checkpoint in each layout that the chosen engines read, before it is published.
 
     Export only packs the final codes, so the files hold exactly the weights that were measured.
     """
-    yield from run_stage(context, export_checkpoint, _describe_export)
+    yield from run_stage(context, _describe_export)
 
 
-@stage_asset(after=exported_checkpoint)
+@stage_asset
 def engine_load_test(context: dg.AssetExecutionContext) -> Events:
     """Each engine's verdict on the export. If every check passes, the checkpoint is published.
 
     `ran` means that the engine generated text and agreed with the reference. `contract` means that
     the files meet the engine's known rules, but the engine isn't configured here and didn't run.
     """
-    yield from run_stage(context, load_test_and_publish, describe_result)
+    yield from run_stage(context, describe_result)
 
 
 def _describe_dataset(store: Store, chain: Chain) -> dict[str, Any]:

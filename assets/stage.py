@@ -25,64 +25,53 @@ from quant_pipeline.process.progress import announce
 from quant_pipeline.release.report.verdicts import findings_of_check, verdict_of
 from quant_pipeline.resources.dagster_private import allow_unreported_checks
 from quant_pipeline.resources.gpu import POOL
-from quant_pipeline.schema import rules
+from quant_pipeline.schema import rules, steps
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.schema.result import Status
-from quant_pipeline.schema.steps import STEPS
-from quant_pipeline.stages.dataset import FEASIBLE
+from quant_pipeline.schema.steps import FEASIBLE
+from quant_pipeline.stages.pipeline import run_asset
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.chain import Chain
 
 Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
-Stage = Callable[[Services, Chain], list[Artifact]]
 # Builds an asset's metadata from the chain, after the asset's stage has run.
 Describe = Callable[[Store, Chain], dict[str, Any]]
 # A training run's folder may hold thousands of files.
 MAX_FILES_LISTED = 200
 
 
-def stage_asset(
-    after: dg.AssetsDefinition | None = None,
-) -> Callable[[Callable[..., Events]], dg.AssetsDefinition]:
-    """Declare a partitioned asset with a blocking check for each of its steps' checks."""
-
-    def declare(body: Callable[..., Events]) -> dg.AssetsDefinition:
-        with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
-            # Checks are partitioned too, or one format's pass would hide another's failure.
-            specs = [
-                dg.AssetCheckSpec(
-                    name,
-                    asset=body.__name__,
-                    description=description,
-                    blocking=True,
-                    partitions_def=partitions,
-                )
-                for step in STEPS
-                if step.asset == body.__name__
-                for name, description in step.checks.items()
-            ]
-            asset = dg.AssetSpec(
-                body.__name__,
-                deps=[after] if after else None,
-                description=inspect.getdoc(body),
-                group_name=GROUP,
-                partitions_def=partitions,
+def stage_asset(body: Callable[..., Events]) -> dg.AssetsDefinition:
+    """Declare a partitioned asset, with the dependency and blocking checks that `STEPS` gives."""
+    name, upstream = body.__name__, steps.asset_before(body.__name__)
+    with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
+        # Checks are partitioned too, or one format's pass would hide another's failure.
+        specs = [
+            dg.AssetCheckSpec(
+                check, asset=name, description=description, blocking=True, partitions_def=partitions
             )
-            return dg.multi_asset(
-                specs=[asset],
-                check_specs=specs,
-                # Dagster lets a run skip a check only if the asset can be subset.
-                can_subset=True,
-                pool=POOL,
-                required_resource_keys={"options", "store", "hub", "gpu", "engines"},
-            )(body)
+            for step in steps.of_asset(name)
+            for check, description in step.checks.items()
+        ]
+        asset = dg.AssetSpec(
+            name,
+            deps=[upstream] if upstream else None,
+            description=inspect.getdoc(body),
+            group_name=GROUP,
+            partitions_def=partitions,
+        )
+        return dg.multi_asset(
+            specs=[asset],
+            check_specs=specs,
+            # Dagster lets a run skip a check only if the asset can be subset.
+            can_subset=True,
+            pool=POOL,
+            required_resource_keys={"options", "store", "hub", "gpu", "engines"},
+        )(body)
 
-    return declare
 
-
-def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describe) -> Events:
-    """Run a stage for this partition. Its artifacts' findings become the asset's check results."""
+def run_stage(context: dg.AssetExecutionContext, describe: Describe) -> Events:
+    """Run the asset's steps for this partition, and report their findings as check results."""
     forget_copied_outcome(context)
     allow_unreported_checks()
     if not context.selected_asset_keys:
@@ -93,9 +82,9 @@ def run_stage(context: dg.AssetExecutionContext, stage: Stage, describe: Describ
         with explain_machine_faults(), logging_progress(context.log.info):
             services = _services(context)
             chain = chain_so_far(context, services)
-            if context.asset_key.to_user_string() == STEPS[0].asset:
+            if context.asset_key.to_user_string() == steps.ASSETS[0]:
                 _log_omitted_files(context, chain)
-            artifacts = stage(services, chain)
+            artifacts = run_asset(services, chain, context.asset_key.to_user_string())
             seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
             chain = chain.extended(artifacts)
             metadata, outcomes = describe(services.store, chain), chain.outcomes(services.store)

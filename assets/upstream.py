@@ -9,7 +9,7 @@ from quant_pipeline.assets.outcomes import RECORDED_TAG, REVISION_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.dagster_private import materializations, tag_run
-from quant_pipeline.stages.freeze import pin_model, refuse_conflicts, start_chain
+from quant_pipeline.stages.resolve import pin_model, refuse_conflicts, start_chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.chain import Chain
 
@@ -20,10 +20,10 @@ def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain
     upstream = next(iter(context.assets_def.asset_deps[context.asset_key]), None)
     if upstream is None:
         model, format = parse_partition(context.partition_key)
-        pinned = pin_model(services.hub, model, options.revision, format)
+        pinned = pin_model(services, model, options.revision, format)
         tag_run(context, {REVISION_TAG: pinned.revision})
         recorded = context.run.tags.get(RECORDED_TAG, "").split()
-        return start_chain(services.hub, model, pinned.revision, format, options.given(), recorded)
+        return start_chain(services, pinned, format, options.given(), recorded)
 
     # Prefer this run's materialization, since another run may be using different options.
     from_this_run = materializations(context.instance, context.run.run_id).get(

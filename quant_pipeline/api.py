@@ -1,4 +1,4 @@
-"""The public Python API. Beside this, only `quant_pipeline.definitions` is public."""
+"""The public Python API. Apart from this module, only `quant_pipeline.definitions` is public."""
 
 import os
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from quant_pipeline.hub.fetch import resolve_model
 from quant_pipeline.schema.findings import Finding, passed
 from quant_pipeline.schema.request import Options
 from quant_pipeline.schema.result import Result
-from quant_pipeline.stages.freeze import with_watched_revision
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.watch.recipes import with_watched_revision
+from quant_pipeline.watch.watchlist import load_watchlist
 
 __all__ = ["Finding", "Options", "Refusal", "Result", "check", "passed", "quantize"]
 
@@ -25,20 +26,21 @@ def quantize(
     store: Location | None = None,
     output: Location | None = None,
 ) -> Result:
-    """Quantize a model, prove the checkpoint and publish it, as `quant-pipeline run` does.
+    """Quantize a model, test the checkpoint and publish it, as `quant-pipeline run` does.
 
-    `model` is a hub id[@revision], a folder or an s3:// URL, and `output` a folder, hf:// or s3://
-    URL. The result's status is "published" or "failed".
-    A request that can't work raises `Refusal`.
+    `model` is a hub id[@revision], a folder or an s3:// URL. `output` is a folder, or an hf:// or
+    s3:// URL. The result's status is "published" or "failed", and a request that can't work raises
+    `Refusal`.
     """
     from quant_pipeline.launch import run_partition
 
-    format = parse_format(format)
+    format, watchlist = parse_format(format), load_watchlist()
     result = run_partition(
-        model=resolve_model(with_watched_revision(os.fspath(model), format)),
+        model=resolve_model(with_watched_revision(os.fspath(model), format, watchlist)),
         format=format,
         options=options or Options(),
         store=Store(os.fspath(store) if store else None),
+        watchlist=watchlist,
         output=os.fspath(output) if output else None,
     )
     if result.status == "refused":
@@ -59,7 +61,7 @@ def check(
     """Find the faults in anyone's quantized checkpoint, as `quant-pipeline check` does.
 
     `source` adds comparisons with the original model, and `deep` computes logits from the files.
-    With `deep`, a configured vLLM among the engines serves them too.
+    With `deep`, vLLM also serves the checkpoint, if it is among `engines` and is configured.
     """
     from quant_pipeline.inspector.checkpoint import check_checkpoint
 

@@ -1,4 +1,4 @@
-"""Runs the job in this process, recorded in the same history as the UI's runs."""
+"""Run the Dagster job in this process, and record it in the same history as the UI's runs."""
 
 import os
 import signal
@@ -20,6 +20,7 @@ from quant_pipeline.devices.faults import machine_fault
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.hub.fetch import ModelRef, fetch_config
 from quant_pipeline.instance import open_instance
+from quant_pipeline.preflight.mistakes import refuse_mistakes
 from quant_pipeline.process.progress import announce
 from quant_pipeline.release.summary import summarize
 from quant_pipeline.resources.dagster_private import failure_details, materializations, slot_holders
@@ -29,10 +30,10 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 from quant_pipeline.schema.request import Options, parse_options
 from quant_pipeline.schema.result import Result, Status
-from quant_pipeline.stages.dataset import refuse_mistakes
-from quant_pipeline.stages.freeze import settle_request
+from quant_pipeline.stages.resolve import resolve_request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
+from quant_pipeline.watch.entries import Watchlist
 
 INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 
@@ -42,6 +43,7 @@ def run_partition(
     format: str,
     options: Options,
     store: Store,
+    watchlist: Watchlist,
     output: Path | str | None = None,
     recorded: Collection[str] = (),
 ) -> Result:
@@ -53,14 +55,15 @@ def run_partition(
         options = parse_options(options.model_dump(exclude_unset=True) | {"output": str(output)})
     key = partition_key(model.name, format)
     given = _portable(options)
-    # The terminal gets progress bars and the result.
+    # Dagster's log is silenced, so that the terminal shows only progress bars and the result.
     config = run_config(given, model.revision) | console_level("CRITICAL")
     config["resources"]["store"] = {"config": {"url": store.url}}
     with open_instance() as instance, _keeping_signal_handlers():
         free_dead_runs(instance)
         if slot_holders(instance):
             # The first step would refuse these mistakes too, but only after waiting for its slot.
-            request = settle_request(model, format, given, fetch_config, recorded)
+            entry = watchlist.entry_for(model.name, format)
+            request = resolve_request(model, format, given, entry, fetch_config, recorded)
             refuse_mistakes(request, fetch_config(model), EnginesResource().launchers())
             announce(format, "another run is going", "steps may wait for a slot in the gpu pool")
         add_model(instance, model.name)
@@ -78,8 +81,8 @@ def run_partition(
         chain = Chain.from_json([*steps.values()][-1][CHAIN])
         result = summarize(store, chain)
     stopped = _why_stopped(run, model.name)
-    passing_refusal = stopped is not None and stopped.rule == rules.REQUEST.id
-    status = run.dagster_run.tags.get(STATUS_TAG, "refused" if passing_refusal else "failed")
+    is_refused = stopped is not None and stopped.rule == rules.REQUEST.id
+    status = run.dagster_run.tags.get(STATUS_TAG, "refused" if is_refused else "failed")
     return replace(
         result,
         status="published" if status == TRIAL else cast(Status, status),
@@ -93,7 +96,10 @@ def run_partition(
 
 @contextmanager
 def _keeping_signal_handlers() -> Iterator[None]:
-    """Dagster leaves SIGTERM with SIGINT's handler, which in a background job is to ignore it."""
+    """Restore the signal handlers after a run.
+
+    Dagster leaves SIGTERM with SIGINT's handler, and in a background job that ignores the signal.
+    """
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -104,7 +110,7 @@ def _keeping_signal_handlers() -> Iterator[None]:
 
 
 def _portable(options: Options) -> dict[str, Any]:
-    """The options that were set, with paths that mean the same from any folder."""
+    """Return the options that were set, with absolute paths so the UI can re-execute the run."""
 
     def absolute(source: str) -> str:
         is_path = source != "self" and os.path.exists(source)  # noqa: PTH110 (never raises)
@@ -123,7 +129,7 @@ def _portable(options: Options) -> dict[str, Any]:
 
 
 def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
-    """The refusal or error that ended the run. Failed checks have findings of their own."""
+    """Return the refusal or error that ended the run. A failed check already has a finding."""
     if run.dagster_run.is_success:
         return None
     failures = [event for event in run.all_events if event.is_failure]
@@ -138,7 +144,7 @@ def _why_stopped(run: dg.ExecuteInProcessResult, model: str) -> Finding | None:
     if MESSAGE_TAG in run.dagster_run.tags:
         return None
     message = (error.cause or error).message.strip()
-    if fault := machine_fault(message):  # Outside any stage, as when a resource is set up.
+    if fault := machine_fault(message):  # It was raised outside a stage, such as in a resource.
         return rules.REQUEST.error(model, fault.cause, fault.fix)
     log = log_folder() / f"{run.run_id}.txt"
     log.write_text(error.to_string(), "utf-8", "replace")

@@ -64,11 +64,14 @@ def _build_dataset(model: str, options: dict[str, Any]) -> Outcome:
     from quant_pipeline.devices.gpus import lease_devices
     from quant_pipeline.formats import FORMATS
     from quant_pipeline.hub.fetch import fetch_config, fetch_model, resolve_model
-    from quant_pipeline.stages.freeze import freeze_request
+    from quant_pipeline.watch.recipes import freeze_request
+    from quant_pipeline.watch.watchlist import load_watchlist
 
     reference = resolve_model(model)
     # The tokens are the same in every format.
-    request = freeze_request(reference, next(iter(FORMATS)), options)
+    format = next(iter(FORMATS))
+    entry = load_watchlist().entry_for(reference.name, format)
+    request = freeze_request(reference, format, options, entry)
     config = fetch_config(reference)
     dataset.dataset_identity(request, config)  # Refuses a missing source before torch loads.
     with tempfile.TemporaryDirectory() as out:

@@ -4,13 +4,16 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import ALL, FORMATS
 from quant_pipeline.schema.request import Options, flag, parse_formats
+
+if TYPE_CHECKING:
+    from quant_pipeline.watch.entries import Watchlist
 
 DEFAULT_FORMAT = "nvfp4"
 METAVARS = {
@@ -30,7 +33,7 @@ METAVARS = {
     "min_recovery": "PERCENT",
     "max_length_increase": "PERCENT",
 }
-# As docs/command-line.md has them. Any other option comes last.
+# The sections of --help, as in docs/command-line.md. Any other option is listed last.
 GROUPS = {
     "What to make": "format layer engine method fold exclude kv_cache rotate tp gpu "
     "trust_remote_code recipe",
@@ -46,15 +49,15 @@ GROUPS = {
 
 class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = (one for one in self.get_params(ctx) if isinstance(one, click.Option))
-        records = {one.name: row for one in options if (row := one.get_help_record(ctx))}
+        options = (option for option in self.get_params(ctx) if isinstance(option, click.Option))
+        records = {option.name: row for option in options if (row := option.get_help_record(ctx))}
         sections = {title: [*map(records.pop, names.split())] for title, names in GROUPS.items()}
         for title, rows in (sections | {"Other": [*records.values()]}).items():
             with formatter.section(title):
                 formatter.write_dl(rows)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Unwrapped, so that the commands can be copied."""
+        """Print the examples without wrapping them, so that they can be copied."""
         formatter.write(f"\n{self.epilog}" if self.epilog else "")
 
 
@@ -62,29 +65,32 @@ class GroupedCommand(click.Command):
 class Invocation:
     """A command as it was typed. Nothing in it has been validated."""
 
-    # Empty if a recipe names it.
+    # This is empty if --recipe supplies the model.
     model: str
     format: tuple[str, ...]
-    # Only what was typed, so that the watch list can supply the rest.
+    # Only the options that were typed, so that the watch list can supply the rest.
     options: dict[str, Any]
     store: str | None
     recipe: Path | None
     as_json: bool
 
     @property
-    def formats(self) -> list[str]:
-        if self.format:
-            return parse_formats(self.format)
-        from quant_pipeline.hub.names import parse_model
-        from quant_pipeline.watch.recipes import watched_formats
+    def typed_formats(self) -> list[str]:
+        return parse_formats(self.format) if self.format else []
 
-        return watched_formats(parse_model(self.model)[0]) or [DEFAULT_FORMAT]
+    def default_formats(self, watchlist: "Watchlist") -> list[str]:
+        """Return the formats to make without --format: the watched ones, or else the default."""
+        from quant_pipeline.hub.fetch import model_name
+
+        entries = watchlist.entries_for(model_name(self.model))
+        watched = dict.fromkeys(format for entry in entries for format in entry.formats)
+        return list(watched) or [DEFAULT_FORMAT]
 
 
 def run_options(function: Callable[..., None]) -> Callable[..., None]:
     """Give a command the model argument and every option, gathered into one `Invocation`.
 
-    Any options of its own come after that, by name.
+    Options that only this command has are passed as keyword arguments after the `Invocation`.
     """
 
     @functools.wraps(function)
@@ -96,11 +102,11 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
         as_json: bool,
         **options: Any,
     ) -> None:
-        own = {name: options.pop(name) for name in options.keys() - Options.model_fields.keys()}
+        extra = {name: options.pop(name) for name in options.keys() - Options.model_fields.keys()}
         typed = {name: value for name, value in options.items() if _was_typed(name, value)}
         if model is None and recipe is None:
             raise click.UsageError("Missing argument 'MODEL'.")
-        function(Invocation(model or "", format, typed, store, recipe, as_json), **own)
+        function(Invocation(model or "", format, typed, store, recipe, as_json), **extra)
 
     parameters = [
         click.argument("model", required=False),
@@ -108,8 +114,8 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
             "--format",
             multiple=True,
             metavar="F[,F...]",
-            help=f"{', '.join(FORMATS)}, or all for the first five.  "
-            f"[default: the watched ones, or {DEFAULT_FORMAT}]",
+            help=f"The formats to make: {', '.join(FORMATS)}. `all` stands for {', '.join(ALL)}.  "
+            f"[default: the watch list's, or {DEFAULT_FORMAT}]",
         ),
         *(_option(name, field) for name, field in Options.model_fields.items()),
         click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),
@@ -117,9 +123,9 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
             "--recipe",
             type=click.Path(path_type=Path),
             metavar="FILE",
-            help="Make a release again, from its recipe.yaml. MODEL may then be left out.",
+            help="Reproduce a release from its recipe.yaml. MODEL is then optional.",
         ),
-        click.option("--json", "as_json", is_flag=True, help="Print one JSON object a format."),
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object per format."),
     ]
     command: Callable[..., None] = gather
     for parameter in reversed(parameters):
@@ -128,13 +134,13 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _was_typed(name: str, value: Any) -> bool:
-    """A plain flag is false when it is left out, but one with a `--no-` form is then None."""
+    """Tell a typed option from an omitted one. An omitted `--x/--no-x` is None, not false."""
     has_no_form = Options.model_fields[name].annotation == bool | None
     return value is not None if has_no_form else value not in (None, False, ())
 
 
 def _option(name: str, field: FieldInfo) -> Callable[..., Any]:
-    """Values stay text here: `Options` converts them, so every front end has the same rules."""
+    """Build a click option. Values stay strings, because `Options` does all the validation."""
     if field.annotation is bool:
         return click.option(flag(name), is_flag=True, help=field.description)
     if field.annotation == bool | None:

@@ -1,9 +1,10 @@
-"""`quant-pipeline plan`: rehearse a run and say what it would take, without fetching weights."""
+"""`quant-pipeline plan`, which rehearses a run and prints a forecast without fetching weights."""
 
 import sys
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich import box
@@ -13,19 +14,20 @@ from rich.table import Table
 from quant_pipeline.cli.options import GroupedCommand, Invocation, run_options
 from quant_pipeline.cli.output import console, json_lines, print_findings
 from quant_pipeline.errors import Refusal
-from quant_pipeline.preflight.estimator.machines import GPUS
+from quant_pipeline.preflight.estimator.machines import GPUS, Machine, parse_machine
 from quant_pipeline.release.report.figures import evidence_text
 from quant_pipeline.schema import rules
 
 if TYPE_CHECKING:
-    from quant_pipeline.cli.forecast import Forecast
+    from quant_pipeline.preflight.forecast import Forecast
+    from quant_pipeline.stages.services import Services
 
 
 @click.command("plan", cls=GroupedCommand)
 @click.option(
     "--calibrate-on",
     metavar="[Nx]GPU",
-    help=f"Estimate for another machine, such as h100 or 8xh100: {', '.join(GPUS)}.",
+    help=f"Estimate for another machine, such as h100 or 8xh100. The GPUs are {', '.join(GPUS)}.",
 )
 @run_options
 def command(invocation: Invocation, calibrate_on: str | None) -> None:
@@ -33,7 +35,6 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
 
     No weights are fetched. MODEL may also be a folder that holds only a config.json.
     """
-    from quant_pipeline.cli.forecast import forecast
     from quant_pipeline.resources.services import local_services
 
     if invocation.recipe:
@@ -41,18 +42,87 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
     forecasts = []
     with json_lines() as emit:
         services = local_services(invocation.store)
-        for format in invocation.formats:
+        for format in invocation.typed_formats or invocation.default_formats(services.watchlist):
             forecasts.append(
                 forecast(services, invocation.model, format, invocation.options, calibrate_on)
             )
             if invocation.as_json:
                 emit(asdict(forecasts[-1]))
-    for each in forecasts:
-        if each.status == "refused":
-            _print_refusal(each)
+    for result in forecasts:
+        if result.status == "refused":
+            _print_refusal(result)
         elif not invocation.as_json:
-            _print_forecast(each)
-    sys.exit(2 if any(each.status == "refused" for each in forecasts) else 0)
+            _print_forecast(result)
+    sys.exit(2 if any(result.status == "refused" for result in forecasts) else 0)
+
+
+def forecast(
+    services: "Services",
+    model: str,
+    format: str,
+    options: Mapping[str, Any],
+    calibrate_on: str | None = None,
+    with_costs: bool = True,
+) -> "Forecast":
+    """Rehearse here, and forecast the run on this machine or on the one `calibrate_on` names."""
+    from quant_pipeline.preflight.forecast import Forecast
+
+    try:
+        rented = None if calibrate_on is None else parse_machine(calibrate_on)
+        return _rehearse_and_forecast(services, model, format, options, rented, with_costs)
+    except Refusal as refusal:
+        reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
+        return Forecast(model, format, "refused", [reason])
+
+
+def _rehearse_and_forecast(
+    services: "Services",
+    model: str,
+    format: str,
+    options: Mapping[str, Any],
+    rented: Machine | None,
+    with_costs: bool,
+) -> "Forecast":
+    from quant_pipeline.devices.gpus import visible_gpus
+    from quant_pipeline.hub.fetch import model_name, weights_bytes
+    from quant_pipeline.preflight.forecast import ConfigOnlyHub, forecast_run, holds_only_a_config
+    from quant_pipeline.preflight.mistakes import refuse_mistakes
+    from quant_pipeline.release.publish import refuse_unusable_output
+    from quant_pipeline.schema.request import parse_options
+    from quant_pipeline.stages.rehearsal import rehearse_request
+    from quant_pipeline.stages.resolve import pin_model, start_chain
+    from quant_pipeline.tasks.evaluate import fitting_cap, list_tasks
+    from quant_pipeline.watch.recipes import DEFAULT_SIZE, with_watched_options
+
+    if config_only := holds_only_a_config(model_name(model)):
+        services = replace(services, hub=ConfigOnlyHub())
+    if rented and not visible_gpus():  # --device then describes the rented machine, not this one.
+        options = {**options, "device": "cpu"}
+    chain = start_chain(services, pin_model(services, model, None, format), format, options)
+    entry = services.watchlist.entry_for(chain.request.model, format)
+    if rented:  # The rented machine would use a GPU's default amount of calibration data.
+        given = parse_options(with_watched_options(format, options, entry))
+        samples, length = DEFAULT_SIZE["cuda"]
+        size = {"samples": given.samples or samples, "length": given.length or length}
+        chain = replace(chain, request=chain.request.model_copy(update=size))
+    request, config = chain.request, services.hub.fetch_config(chain.model)
+    refuse_mistakes(request, config, services.launchers)
+    tasks = list_tasks(request)
+    if not config_only:  # Checking that the prompts fit the context needs the tokenizer.
+        fitting_cap(request, config)
+    if "://" not in str(request.output):  # Checking a remote output would write to it.
+        refuse_unusable_output(services.store, request, entry)
+    outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
+    return forecast_run(
+        request,
+        config,
+        outcomes,
+        tasks,
+        services.launchers,
+        source_bytes=None if config_only else weights_bytes(chain.model),
+        rented=rented,
+        with_costs=with_costs,
+    )
 
 
 def _print_refusal(forecast: "Forecast") -> None:
@@ -64,9 +134,9 @@ def _print_refusal(forecast: "Forecast") -> None:
 
 def _print_forecast(forecast: "Forecast") -> None:
     title = f"{forecast.model} as {forecast.format}: the rehearsal passed"
-    for one in forecast.findings:
-        if one.rule == rules.RESOURCES.id and one.severity == "warning":
-            title += f", but `run` would be refused on {one.subject}"
+    for finding in forecast.findings:
+        if finding.rule == rules.RESOURCES.id and finding.severity == "warning":
+            title += f", but `run` would be refused on {finding.subject}"
             break
     console.print(title, style="bold")
     layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
@@ -108,7 +178,7 @@ def _print_forecast(forecast: "Forecast") -> None:
 
 
 def _ranges(numbers: list[int]) -> str:
-    """`0-2,5` for [0, 1, 2, 5]."""
+    """Format numbers as ranges, such as `0-2,5` for [0, 1, 2, 5]."""
     runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 

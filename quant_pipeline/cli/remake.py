@@ -1,4 +1,4 @@
-"""`run --recipe`: from a release's recipe back to the request that made it."""
+"""`run --recipe`, which rebuilds the request that made a release from its recipe.yaml."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice, repeat
@@ -28,43 +28,60 @@ from quant_pipeline.release.recipe_file import (
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 from quant_pipeline.schema.request import Options, flag, parse_options
-from quant_pipeline.stages.freeze import freeze_request
-from quant_pipeline.watch.recipes import RECIPE
+from quant_pipeline.watch.entries import Watchlist
+from quant_pipeline.watch.recipes import RECIPE, freeze_request
 
-# Each lets someone's code run, so only the person at the keyboard may set it.
+# These options run third-party code, so they must be typed. A recipe file can't turn them on.
 RUNS_CODE = ("trust_remote_code", "task_path")
 ROWS_SEARCHED = 100
 
 
 def recipe_request(
-    recipe: RecipeFile, path: Path, model: str | None, typed: Mapping[str, Any]
+    recipe: RecipeFile,
+    path: Path,
+    model: str | None,
+    typed: Mapping[str, Any],
+    watchlist: Watchlist,
 ) -> tuple[ModelRef, Options]:
-    """What was `typed` wins. A recipe gives the user's files only by aliases, so it may have to."""
+    """Return the model and options that reproduce `recipe`. The `typed` options take precedence.
+
+    A recipe names private files only by aliases, so they are looked for in the working folder and
+    beside the recipe. If they are elsewhere, the user has to type their paths.
+    """
     for name in RUNS_CODE:
         if recipe.options.get(name) and name not in typed:
             raise Refusal(
                 f"The recipe was made with {flag(name)}.", "Give it again if you trust it."
             )
     beside = path if path.is_dir() else path.parent
-    stated = parse_options(recipe.options)
+    recorded_options = parse_options(recipe.options)
     found: dict[str, Any] = {}
-    if stated.fold is None:
-        found["fold"] = bool(formerly_smoothed(stated.method, _calibrated_formats(recipe)))
+    if recorded_options.fold is None:
+        found["fold"] = bool(
+            formerly_smoothed(recorded_options.method, _calibrated_formats(recipe))
+        )
     if "calibration" not in typed:
-        pairs = zip(stated.calibration, chain(recipe.text.calibration, repeat(None)), strict=False)
+        pairs = zip(
+            recorded_options.calibration, chain(recipe.text.calibration, repeat(None)), strict=False
+        )
         found["calibration"] = [
-            _text(name, pin, stated, beside, "calibration") for name, pin in pairs
+            _find_data(name, pin, recorded_options, beside, "calibration") for name, pin in pairs
         ]
-    if stated.evaluation and "evaluation" not in typed:
-        found["evaluation"] = _text(
-            stated.evaluation, recipe.text.evaluation, stated, beside, "evaluation"
+    if recorded_options.evaluation and "evaluation" not in typed:
+        found["evaluation"] = _find_data(
+            recorded_options.evaluation,
+            recipe.text.evaluation,
+            recorded_options,
+            beside,
+            "evaluation",
         )
     budget = dict.fromkeys(["bits", "max_kl"]) if typed.keys() & {"bits", "max_kl"} else {}
     options = parse_options(recipe.options | found | budget | dict(typed))
     if ALIAS.fullmatch(options.column or ""):
         options = options.model_copy(update={"column": _column(options)})
-    source = _model(recipe, model, beside)
-    watched = freeze_request(source, recipe.format, options.model_dump(exclude_none=True))
+    source = _find_model(recipe, model, beside)
+    entry = watchlist.entry_for(source.name, recipe.format)
+    watched = freeze_request(source, recipe.format, options.model_dump(exclude_none=True), entry)
     for name in RECIPE:
         if getattr(options, name) is None and getattr(watched, name) is not None:
             cause = f"The watch list sets {name} for {source.name}, and the recipe doesn't."
@@ -73,22 +90,26 @@ def recipe_request(
 
 
 def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> Iterator[Finding]:
-    """Why the weights may not be the recipe's, byte for byte."""
+    """Warn of each reason why this run's weights may not be byte-identical to the recipe's."""
     pairs: dict[str, tuple[str | None, str | None]] = {}
     libraries = versions(recipe.libraries)
     if not _is_its_revision(recipe, model):
         pairs["the model's revision"] = recipe.revision, model.revision
     if checkpoint and Path(checkpoint, FILE).exists():
-        made = read_recipe(Path(checkpoint))
-        pairs["the tokens' digest"] = recipe.text.digest[:16], made.text.digest[:16]
+        remade = read_recipe(Path(checkpoint))
+        pairs["the tokens' digest"] = recipe.text.digest[:16], remade.text.digest[:16]
         if images := _images_digest(recipe):
-            pairs["the images' digest"] = images, _images_digest(made)
-        pairs["the device"] = recipe.made_on, made.made_on
-        libraries = made.libraries
-    pairs |= {name: (then, libraries.get(name, "none")) for name, then in recipe.libraries.items()}
-    for subject, (then, now) in pairs.items():
-        if then != now:
-            message = f"The recipe has {then}, and this run {now}, so the weights may differ."
+            pairs["the images' digest"] = images, _images_digest(remade)
+        pairs["the device"] = recipe.made_on, remade.made_on
+        libraries = remade.libraries
+    pairs |= {
+        name: (recorded, libraries.get(name, "none")) for name, recorded in recipe.libraries.items()
+    }
+    for subject, (recorded, current) in pairs.items():
+        if recorded != current:
+            message = (
+                f"The recipe has {recorded}, and this run {current}, so the weights may differ."
+            )
             yield rules.RECIPE_DIFFERS.warning(subject, message)
     if recipe.options.get("fold") is None:
         yield from _former_folds(recipe)
@@ -102,7 +123,7 @@ def _images_digest(recipe: RecipeFile) -> str:
 
 
 def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
-    """What the method of a recipe without `fold` did that neither value of `fold` repeats."""
+    """Warn if a recipe that predates `fold` was transformed in a way that can't be reproduced."""
     method, formats = parse_options(recipe.options).method, _calibrated_formats(recipe)
     if rotated := formerly_head_rotated(method, formats):
         message = (
@@ -123,14 +144,15 @@ def _calibrated_formats(recipe: RecipeFile) -> set[str]:
     return parse_options(recipe.options).calibrated_formats(parse_format(recipe.format))
 
 
-def _model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:
+def _find_model(recipe: RecipeFile, typed: str | None, beside: Path) -> ModelRef:
+    """Find the recipe's source model, and refuse one whose files differ from the recorded ones."""
     if recipe.kept_in == "hub" and typed in (None, recipe.model):
         return resolve_model(f"{recipe.model}@{recipe.revision}")
     if not (place := typed or _nearby(recipe.model, beside)):
         cause = f"The recipe was made from a folder named {recipe.model}, and none is here."
         raise Refusal(cause, "Give its path or URL as MODEL.")
     model = resolve_model(place)
-    # The hub, S3 and a folder each name the same files in their own way.
+    # The hub, S3 and a folder give the same files different revisions, so only compare like kinds.
     if kept_in(model.name) == recipe.kept_in and not _is_its_revision(recipe, model):
         cause = f"{model.name} holds other files than those that the recipe was made from."
         raise Refusal(cause, "Give that model, or leave out --recipe.")
@@ -152,7 +174,7 @@ def _column(options: Options) -> str:
 
 
 def _column_of(text: str, aliased: str | None) -> str | None:
-    """The column that has the recipe's alias, among those of a source's first rows."""
+    """Find the column that the recipe's alias stands for, among a data source's first rows."""
     rows = islice(open_source(text).rows(None), ROWS_SEARCHED)
     names = (str(name) for row in rows if isinstance(row.value, Mapping) for name in row.value)
     return next(
@@ -160,29 +182,30 @@ def _column_of(text: str, aliased: str | None) -> str | None:
     )
 
 
-def _text(name: str, pin: Any, stated: Options, beside: Path, option: str) -> str:
+def _find_data(name: str, pin: Any, recorded_options: Options, beside: Path, option: str) -> str:
+    """Find one of the recipe's data sources, and verify it against its recorded digests."""
     if name == SELF:
         return name
     if isinstance(pin, Mapping) and "hub" in pin:
         return HubDataset(pin["hub"], *map(pin.get, ("commit", "config", "split"))).address
     if not (place := _nearby(name, beside)):
-        cause = f"The recipe's text, {name}, is neither here nor beside the recipe."
+        cause = f"The recipe's data, {name}, is neither in this folder nor beside the recipe."
         raise Refusal(cause, f"Give its path or URL with {flag(option)}.")
     pin = pin if isinstance(pin, Mapping) else {}
-    # A pin covers the images that the rows name only if the model saw them.
-    if "images" in pin and ALIAS.fullmatch(stated.column or ""):
-        stated = stated.model_copy(update={"column": _column_of(place, stated.column)})
-    now = source_identity(place, stated, with_images="images" in pin)
-    if any(now.get(key) != pin.get(key) for key in ("files", "images")):
-        cause = (
-            f"{place} has changed since the recipe was made, or is a copy that it can't vouch for."
+    # The recorded digests cover the rows' images only if the model took images as input.
+    if "images" in pin and ALIAS.fullmatch(recorded_options.column or ""):
+        recorded_options = recorded_options.model_copy(
+            update={"column": _column_of(place, recorded_options.column)}
         )
-        raise Refusal(cause, f"Give the text with {flag(option)}, even if it is this file.")
+    current = source_identity(place, recorded_options, with_images="images" in pin)
+    if any(current.get(key) != pin.get(key) for key in ("files", "images")):
+        cause = f"{place} has changed since the recipe was made, or its digest can't be verified."
+        raise Refusal(cause, f"Give the data with {flag(option)}, even if it is this file.")
     return place
 
 
 def _nearby(name: str, beside: Path) -> str | None:
     folders = (Path.cwd(), beside)
     places = [folder / Path(name).name for folder in folders]
-    places += [one for folder in folders for one in folder.iterdir() if alias(one.name) == name]
+    places += [path for folder in folders for path in folder.iterdir() if alias(path.name) == name]
     return next((str(place.absolute()) for place in places if place.exists()), None)

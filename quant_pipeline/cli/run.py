@@ -1,4 +1,4 @@
-"""`quant-pipeline run`: the whole chain, for each format in turn."""
+"""`quant-pipeline run`, which runs the whole pipeline for each format in turn."""
 
 import logging
 import sys
@@ -35,9 +35,9 @@ Examples:
 @click.command("run", cls=GroupedCommand, epilog=EXAMPLES)
 @run_options
 def command(invocation: Invocation) -> None:
-    """Quantize MODEL, prove the checkpoint and publish it.
+    """Quantize MODEL, test the checkpoint and publish it.
 
-    MODEL is a hub id[@revision], a folder or an s3:// URL. Finished work is never redone.
+    MODEL is a hub id[@revision], a folder or an s3:// URL. Finished work is cached and reused.
     """
     results = []
     with json_lines() as emit, show_progress():
@@ -53,18 +53,21 @@ def command(invocation: Invocation) -> None:
 
 
 def _run(invocation: Invocation) -> Iterator[Result]:
-    """One result for each format. A format that is refused or fails doesn't stop the others."""
+    """Yield a result for each format. A format that is refused or fails doesn't stop the rest."""
     from quant_pipeline.hub.fetch import fetch_config, resolve_model
-    from quant_pipeline.stages.freeze import with_watched_revision
     from quant_pipeline.store.artifacts import Store
+    from quant_pipeline.watch.recipes import with_watched_revision
+    from quant_pipeline.watch.watchlist import load_watchlist
 
     formats = list(invocation.format) or [DEFAULT_FORMAT]
     try:
-        formats = invocation.formats
+        formats = invocation.typed_formats or formats
+        watchlist = load_watchlist()
+        formats = invocation.typed_formats or invocation.default_formats(watchlist)
         options, store = parse_options(invocation.options), Store(invocation.store)
         refuse_shared_repository(options.output or "", formats)
-        model = resolve_model(with_watched_revision(invocation.model, formats[0]))
-        # Refuses a gated or unusable model before it is added to the UI's partitions.
+        model = resolve_model(with_watched_revision(invocation.model, formats[0], watchlist))
+        # This refuses a gated or unusable model before it is added to the UI's partitions.
         fetch_config(model)
     except Refusal as refusal:
         yield from (_refused(invocation.model, format, refusal) for format in formats)
@@ -75,7 +78,7 @@ def _run(invocation: Invocation) -> Iterator[Result]:
     logger.info("%s at %s", model.name, model.revision[:12])
     for format in formats:
         try:
-            yield run_partition(model, format, options, store)
+            yield run_partition(model, format, options, store, watchlist)
         except Refusal as refusal:
             yield _refused(model.name, format, refusal)
 
@@ -85,20 +88,24 @@ def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
     from quant_pipeline.launch import run_partition
     from quant_pipeline.release.recipe_file import read_recipe
     from quant_pipeline.store.artifacts import Store
+    from quant_pipeline.watch.watchlist import load_watchlist
 
     recipe = read_recipe(path)
     try:
-        if invocation.format and invocation.formats != [recipe.format]:
+        if invocation.typed_formats not in ([], [recipe.format]):
             raise Refusal(f"The recipe is for {recipe.format}.", "Leave out --format.")
-        model, options = recipe_request(recipe, path, invocation.model or None, invocation.options)
+        watchlist = load_watchlist()
+        model, options = recipe_request(
+            recipe, path, invocation.model or None, invocation.options, watchlist
+        )
         format, store = parse_format(recipe.format), Store(invocation.store)
         recorded = recipe.options.keys() - invocation.options.keys()
-        result = run_partition(model, format, options, store, recorded=recorded)
+        result = run_partition(model, format, options, store, watchlist, recorded=recorded)
     except Refusal as refusal:
         yield _refused(recipe.model, recipe.format, refusal)
         return
-    doubts = differences(recipe, model, next(iter(result.checkpoints.values()), None))
-    yield replace(result, findings=[*result.findings, *doubts])
+    warnings = differences(recipe, model, next(iter(result.checkpoints.values()), None))
+    yield replace(result, findings=[*result.findings, *warnings])
 
 
 def _refused(model: str, format: str, refusal: Refusal) -> Result:

@@ -85,7 +85,9 @@ def load_test(
         if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
             installed = find_installation(engine.name, launcher)
             trials[name].append(try_server(installed, setup, layout, checkpoints[layout]))
-        verdicts[engine.name] = join([served, give_verdict(engine, setup, trials[name])])
+        verdicts[engine.name] = join(
+            [served, give_verdict(engine, setup, runners[name], trials[name])]
+        )
 
     quality = scores.engine or scores.planned
     facts: LoadTestFacts = {

@@ -1,15 +1,59 @@
 """An engine's verdict says how it was reached: `ran`, `emulated`, `contract` or `failed`."""
 
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.doubts import stray_doubts, stray_tensors, unread_rules
 from quant_pipeline.engines.engine import Engine, ignores_rotation
 from quant_pipeline.engines.serving import required_placeholders
-from quant_pipeline.loadtest.inputs import TrialSetup
 from quant_pipeline.schema import rules
-from quant_pipeline.schema.facts import EngineFacts, Evidence
+from quant_pipeline.schema.facts import EngineFacts, Evidence, Verdict
 from quant_pipeline.schema.findings import Finding, Outcome, passed
+from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.steps import LOAD_TEST
-from quant_pipeline.serving.launch import how_to_run, other_release_ran, serve_command
+from quant_pipeline.serving.launch import (
+    Runners,
+    emulation_obstacle,
+    how_to_run,
+    other_release_ran,
+    serve_command,
+)
+from quant_pipeline.serving.launcher import find_installation
+
+if TYPE_CHECKING:  # A forecast uses this module without importing torch.
+    from quant_pipeline.loadtest.inputs import TrialSetup
+
+
+def best_verdict(
+    engine: Engine, request: Request, runners: Runners, source_bytes: int
+) -> tuple[Verdict, str]:
+    """Return the verdict that an engine gets if all of its tests pass, and the reason for it."""
+    if runners.server:
+        installed = find_installation(engine.name, runners.server)
+        if not installed.emulated:
+            return "ran", "its server will be started and tested."
+        if obstacle := emulation_obstacle(installed, source_bytes):
+            return "contract", f"the model is too large. {' '.join(obstacle)}"
+        return "emulated", "its own code will run on the CPU, with torch for its kernels."
+    if runners.embedded and ignores_rotation(engine, request):
+        return (
+            "contract",
+            "it ignores a rotation, so the test will have to apply that after loading.",
+        )
+    if runners.embedded:
+        return "ran", "the model fits the device's total memory."
+    if engine.name == "transformers":
+        return "contract", "the embedded engine cannot hold the model."
+    return "contract", f"it is not configured. {how_to_run(engine, or_emulate=True)}"
+
+
+def contract_doubts(
+    engine: Engine, config: Config, linears: Iterable[str], strays: Sequence[str]
+) -> list[Finding]:
+    """List what an engine's contract doesn't cover, for an engine that doesn't run."""
+    return [*unread_rules(engine, config, linears), *stray_doubts(engine, strays)]
 
 
 def join(outcomes: list[Outcome]) -> Outcome:
@@ -23,13 +67,16 @@ def join(outcomes: list[Outcome]) -> Outcome:
     )
 
 
-def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Outcome:
+def give_verdict(
+    engine: Engine, setup: "TrialSetup", runners: Runners, trials: list[Outcome]
+) -> Outcome:
+    """Give an engine its best possible verdict, unless its tests didn't run or didn't pass."""
     command = serve_command(engine.name, "CHECKPOINT", setup.request)
     common = Outcome({"version": None, "serve_command": command})
     if not trials:
         return join([common, _by_contract(engine, setup)])
-    reached = join(trials).facts.get("verdict", "ran")
-    if reached == "contract":  # A server was meant to run, and its finding says why it didn't.
+    if join(trials).facts.get("verdict") == "contract":
+        # A server was meant to run, and its finding says why it didn't.
         judged = join([common, _by_contract(engine, setup), *trials, Outcome(_no_run(engine))])
         if not judged.facts.get("crashed"):
             return judged
@@ -40,11 +87,12 @@ def give_verdict(engine: Engine, setup: TrialSetup, trials: list[Outcome]) -> Ou
     ran = passed(
         finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
     )
-    if ran and ignores_rotation(engine, setup.request):
+    best, _ = best_verdict(engine, setup.request, runners, setup.model.source_bytes)
+    if ran and best == "contract":
         return join([common, *trials, _rotated_by_the_test(engine)])
-    verdict = Outcome({"verdict": reached if ran else "failed"})
+    verdict = Outcome({"verdict": best if ran else "failed"})
     doubts = list(other_release_ran(engine))
-    if reached == "emulated" and (tp := setup.request.tp) > 1:
+    if best == "emulated" and (tp := setup.request.tp) > 1:
         message = f"The emulation has one rank, so only the rules vouch for --tp {tp}."
         doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
     return join([common, *trials, verdict, _unverified(doubts)])
@@ -66,13 +114,13 @@ def _no_run(engine: Engine) -> EngineFacts:
     return {"verdict": "contract", "version": None, "evidence": evidence}
 
 
-def _by_contract(engine: Engine, setup: TrialSetup) -> Outcome:
+def _by_contract(engine: Engine, setup: "TrialSetup") -> Outcome:
     fix = how_to_run(engine, or_emulate=True)
     facts = _no_run(engine) | {"how_to_run": fix}
     checks = {}
     config = read_config(setup.source)
-    doubts = list(unread_rules(engine, config, setup.codes.spec.linears))
-    doubts += stray_doubts(engine, stray_tensors(config, setup.model.inventory.unloaded))
+    strays = stray_tensors(config, setup.model.inventory.unloaded)
+    doubts = contract_doubts(engine, config, setup.codes.spec.linears, strays)
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."
         checks["required_engines_ran"] = [rules.ENGINE_RAN.error(str(engine), message, fix)]

@@ -57,7 +57,7 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     heads = [inventory.head, replace(inventory.head, name=HEAD)] if head else []
     if any(matching(glob, heads) for glob in request.exclude):
         head = None
-    # Only a watch list's shared patterns and a recipe's get this far: see `stages/meaning.py`.
+    # Only a watch list's shared patterns and a recipe's get past `preflight/mistakes.py`.
     unused = "It matches no linear layer of the decoder, so it is unused."
     warnings += [
         RULE.warning(one.typed, unused, advice_for(one, named, inventory))

@@ -1,4 +1,4 @@
-"""What a checkpoint must pass, beyond the checks of its stages, to be released."""
+"""The gates that a checkpoint must pass to be released, in addition to its stages' checks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,19 +9,20 @@ from quant_pipeline.schema.findings import Finding, passed
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.releases import Release, history
-from quant_pipeline.watch.entries import Rules
-from quant_pipeline.watch.watchlist import load_watchlist
+from quant_pipeline.watch.entries import Entry, Rules
 
 
 def undecided_limits(request: Request, findings: Sequence[Finding]) -> list[Finding]:
-    """A limit that was asked for has to be shown to hold, whether or not the model is watched."""
+    """Return an error for each limit that had too few items to decide it, for any model."""
     override = "Or, in place of --trial, use" if request.trial else "Or use"
     return [
         rules.GATE_UNDECIDED.error(
-            one.subject, one.message, f"{one.fix} {override} --promote to publish it as it is."
+            finding.subject,
+            finding.message,
+            f"{finding.fix} {override} --promote to publish it as it is.",
         )
-        for one in findings
-        if one.rule == rules.TOO_FEW_ITEMS.id and not request.promote
+        for finding in findings
+        if finding.rule == rules.TOO_FEW_ITEMS.id and not request.promote
     ]
 
 
@@ -31,16 +32,16 @@ def check_gates(
     content: str,
     checkpoint: Artifact,
     facts: ReleaseFacts,
+    entry: Entry | None,
 ) -> list[Finding]:
-    """The watch list's own gates, which only a watched model has. Takes what `publish` takes."""
-    entry = load_watchlist().entry_for(request.model, request.format)
+    """Apply the gates of a watched model's entry. `content` is the digest of the source model."""
     releases = history(store, request.model, request.format) if entry else []
     if entry is None or (releases and releases[-1].key == checkpoint.key):
         return []
     findings = list(_engines_that_did_not_run(entry.rules, facts))
-    # When a publisher withdraws a revision, the one before it returns, worse or not.
-    returns = content in {release.content for release in releases}
-    if releases and (releases[-1].content == content or not returns):
+    # If a publisher reverts to a revision that we released before, it may return even if worse.
+    is_reverted = content in {release.content for release in releases}
+    if releases and (releases[-1].content == content or not is_reverted):
         findings += _regressions(entry.rules, request, facts, releases[-1])
     if entry.rules.command and passed(findings):
         layout = facts["layouts"][request.engine[0]]
@@ -63,19 +64,19 @@ def _regressions(
     settings: Rules, request: Request, facts: ReleaseFacts, published: Release
 ) -> Iterator[Finding]:
     limits = {"kl": settings.max_kl_increase, "perplexity": settings.max_perplexity_increase}
-    # By the tokens and not the file's name, or editing the file would open the gate.
-    same_text = published.facts.get("scored_on") == facts["scored_on"]
+    # Compare the tokens' digests and not file names, or editing the file would bypass the gate.
+    same_tokens = published.facts.get("scored_on") == facts["scored_on"]
     for measure, limit in limits.items():
         if limit is None:
             continue
-        if not same_text:
+        if not same_tokens:
             message = (
-                f"Release {published.number} was scored on other tokens, so can't be compared."
+                f"Release {published.number} was scored on other tokens, so it can't be compared."
             )
             if request.promote:
                 yield rules.GATE_REGRESSION.unchecked(measure, message)
             else:
-                fix = "Restore the text, or judge this one yourself and run it with --promote."
+                fix = "Restore the evaluation data, or review this release and use --promote."
                 yield rules.GATE_REGRESSION.error(measure, message, fix)
             continue
         new, old = facts["quality"][measure], published.facts["quality"][measure]

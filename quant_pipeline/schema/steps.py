@@ -1,15 +1,23 @@
-"""The steps of a run, in order, with the checks that block each."""
+"""The steps of a run, their order, and the checks that block each one.
+
+`STEPS` is the only place that sets the order. The Dagster graph, the rehearsal, the estimator and
+the report all follow it. `stages/pipeline.py` shows the function that runs each step.
+"""
 
 from dataclasses import dataclass
 
+# The check that a refused request fails.
+FEASIBLE = "request_is_feasible"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Step:
     title: str
+    # The Dagster asset that runs the step.
     asset: str
-    # Part of its artifacts' keys. Raise it by hand when the step's results change.
+    # This is part of its artifacts' cache keys. Raise it when the step's results change.
     version: int
-    # What must hold, by the check's name.
+    # A description of each check, by the check's name.
     checks: dict[str, str]
 
 
@@ -18,7 +26,7 @@ REHEARSAL = Step(
     "calibration_dataset",
     6,
     {
-        "request_is_feasible": "The model's real dimensions suit the format, the parallel size, "
+        FEASIBLE: "The model's real dimensions suit the format, the parallel size, "
         "the rotation, the budget and every chosen engine.",
         "layers_get_their_own_inputs": "Run one at a time, the layers of a small twin of the model "
         "compute what the whole twin does: each gets its own mask and positions (FP-Quant#20).",
@@ -31,8 +39,8 @@ DATA = Step(
     "calibration_dataset",
     2,
     {
-        "enough_real_tokens": "Every sequence asked for is there, and is text rather than padding.",
-        "no_overlap": "No document or sequence of the held-out part is also used for fitting.",
+        "enough_real_tokens": "Every sequence asked for is there, and is real data, not padding.",
+        "no_overlap": "No document or sequence of the held-out data is also used for calibration.",
     },
 )
 CALIBRATION = Step(
@@ -44,7 +52,7 @@ CALIBRATION = Step(
         "into it.",
         "scales_are_finite": "Every scale is finite and positive in the type that stores it.",
         "every_layer_covered": "Every planned layer and expert has codes, and saw "
-        "calibration text.",
+        "calibration data.",
     },
 )
 SEARCH = Step(
@@ -83,9 +91,9 @@ LOAD_TEST = Step(
             "A fresh process loads the files with default options and generates. "
             "The dtypes that it can't run are named for the model card (auto-round#1657)."
         ),
-        "agrees_with_reference": "Each engine computes what the plan computes, on the same tokens.",
+        "agrees_with_reference": "Each engine's output matches the calibrated model's.",
         "within_quality_limit": (
-            "KL on held-out text is within the limit, and within 1.2 times nearest rounding's."
+            "KL on held-out data is within the limit, and within 1.2 times that of RTN."
         ),
         "serves_under_load": "Concurrent requests succeed, within any limits on latency and speed.",
         "required_engines_ran": "With require_ran, every engine really ran.",
@@ -113,5 +121,16 @@ PUBLISHING = Step(
 )
 
 STEPS = (REHEARSAL, DATA, CALIBRATION, SEARCH, EXPORT, LOAD_TEST, TASKS, PUBLISHING)
-# Those that the twin passes through, on random tokens.
-REHEARSED = (REHEARSAL, CALIBRATION, SEARCH, EXPORT, LOAD_TEST)
+# The Dagster assets. Each one depends on the one before it.
+ASSETS = tuple(dict.fromkeys(step.asset for step in STEPS))
+# The steps that the rehearsal runs on the twin, which gets random tokens and is never published.
+REHEARSED = tuple(step for step in STEPS if step not in (DATA, TASKS, PUBLISHING))
+
+
+def of_asset(asset: str) -> list[Step]:
+    return [step for step in STEPS if step.asset == asset]
+
+
+def asset_before(asset: str) -> str | None:
+    position = ASSETS.index(asset)
+    return ASSETS[position - 1] if position else None

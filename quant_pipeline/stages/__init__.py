@@ -1,6 +1,6 @@
-"""The five stages, as plain functions over the store.
+"""Each step's cache key and cached artifacts. Start reading at `pipeline.py`.
 
-Each takes the services and the chain so far, says what its result depends on, and returns the
-artifacts that it built or found. The code that does the work is imported only when there is work
-to do, so a repeated run never imports torch.
+A stage takes the services and the chain so far, declares what its result depends on, and returns
+the artifacts that it built or found in the store. The code that does the work is imported only on
+a cache miss, so a repeated run never imports torch.
 """

@@ -1,4 +1,4 @@
-"""The second stage: from weights and tokens to codes and scales."""
+"""The calibration stage, which fits codes and scales to the weights and calibration data."""
 
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         needs = Needs(assessment, config, this_machine(request.device))
         if finished := len([*out.glob("layer-*.safetensors")]):
             announce(request.format, "resuming", f"after {finished} finished layers")
-        else:  # A resumed run already holds part of the disk that it needs.
+        else:  # The disk check would be wrong for a resumed run, which has written part already.
             needs.refuse_if_too_large(request, out)
         spec = QuantSpec.from_json(fields)
         source, dataset = services.inputs(chain, "dataset")

@@ -1,4 +1,4 @@
-"""The fourth stage: pack the final codes into the layouts that the engines read."""
+"""The export stage, which packs the final codes into the layouts that the engines read."""
 
 from pathlib import Path
 
@@ -21,11 +21,11 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
             chain, lambda device: export(chain.request, source, codes, layouts, out, device)
         )
 
-    # The model's digest leaves out its card and licence, which are copied here.
+    # The export copies the model card and licence, which the model's digest doesn't cover.
     config = services.hub.fetch_config(chain.model)
-    paperwork = filter(is_paperwork, local_files(config).others)
+    documents = filter(is_paperwork, local_files(config).others)
     identity = {
         "layouts": layouts,
-        "paperwork": {name: file_digest(config / name) for name in paperwork},
+        "paperwork": {name: file_digest(config / name) for name in documents},
     }
     return [services.build(chain, "export", identity, make)]

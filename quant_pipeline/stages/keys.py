@@ -1,7 +1,7 @@
-"""What each stage reads. Its key is made from this table, so that it holds every input.
+"""The table of what each stage reads, from which its cache key is built.
 
-A stage adds to its key only what has to be computed, such as the digest of a file of text.
-`tests/stages/test_keys.py` holds the table to what the stages really do.
+A stage adds to its key only the inputs that have to be computed, such as a data file's digest.
+`tests/stages/test_keys.py` checks the table against what the stages really read.
 """
 
 import os
@@ -18,22 +18,24 @@ from quant_pipeline.schema.request import UNREAD, Request
 from quant_pipeline.store.artifacts import MissingArtifact, Store
 from quant_pipeline.store.chain import Chain
 
-# These lower the precision of a GPU's float32 matrix products.
+# These variables lower the precision of a GPU's float32 matrix products.
 CUDA_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
 
 @dataclass(frozen=True)
 class Reads:
-    # The steps whose code it runs.
+    """The inputs of one stage."""
+
+    # The steps whose code the stage runs.
     code: tuple[steps.Step, ...]
     options: tuple[str, ...] = ()
-    # The stages whose files it opens.
+    # The earlier stages whose files it opens.
     upstream: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     # Whether it reads the source's weights, and whether it computes on the request's device.
     weights: bool = True
     device: bool = True
-    # Whether it shares its work among ranks. Their number changes the order of its sums.
+    # Whether it shares its work among ranks. The number of ranks changes the order of sums.
     ranks: bool = False
 
 
@@ -50,7 +52,7 @@ READS = {
         libraries=lib.RUNTIME,
         device=False,
     ),
-    # Neither the weights nor the size of the budget is in the key, so neither rehearses again.
+    # Neither the weights nor the size of the budget is in the key, so the rehearsal is reused.
     "rehearsal": Reads(
         steps.REHEARSED,
         (*_PLANNING, *_SERVING, "scorer", "concurrency"),
@@ -65,12 +67,12 @@ READS = {
         weights=False,
         device=False,
     ),
-    # The recipe holds the candidates and not the budget, so another budget reuses these two.
+    # The spec has the candidate formats but not the budget, so another budget reuses these two.
     "calibration": Reads((steps.CALIBRATION,), (), ("dataset",), lib.RUNTIME, ranks=True),
     "scores": Reads(
         (steps.SEARCH,), ("scorer",), ("dataset", "calibration"), lib.RUNTIME, ranks=True
     ),
-    # It calibrates again for the plans that it tries.
+    # The search also runs calibration's code, to refit the plans that it measures.
     "search": Reads(
         (steps.CALIBRATION, steps.SEARCH),
         _BUDGET,
@@ -81,7 +83,7 @@ READS = {
     "export": Reads(
         (steps.EXPORT,), _SERVING, ("search",), (*lib.RUNTIME, *lib.TOKENIZING, *lib.PACKING)
     ),
-    # What is measured of the original has neither the format nor the budget in its key.
+    # Measurements of the original model have neither the format nor the budget in their key.
     "original": Reads((steps.LOAD_TEST,), (), ("dataset",), lib.RUNTIME, ranks=True),
     "load_test": Reads(
         (steps.LOAD_TEST,),
@@ -108,7 +110,8 @@ READS = {
         device=False,
     ),
 }
-# Keys hold what these name or come to, so that a file can move, and a GPU be swapped for its like.
+# Keys hold what these options resolve to, such as a file's digest or a GPU's model, and not their
+# values. A file can therefore move, and a GPU can be swapped for another of the same model.
 RESOLVED = {
     *("model", "revision", "calibration", "evaluation", "device"),
     *("task", "task_path", "answers", "answer_tokens"),
@@ -116,13 +119,16 @@ RESOLVED = {
 
 
 def keyed_everywhere(request: Request) -> set[str]:
-    """`trust_remote_code`, and any option that the table omits, which is wasteful but safe."""
+    """Name the options that enter every key because `READS` doesn't classify them.
+
+    That is meant only for `trust_remote_code`. For a forgotten option, it is wasteful but safe.
+    """
     classified = {name for reads in READS.values() for name in reads.options} | RESOLVED | UNREAD
     return type(request).model_fields.keys() - classified
 
 
 def declared_inputs(store: Store, chain: Chain, reads: Reads, model: str) -> dict[str, Any]:
-    """`model` stands for the source's weights and the files beside them."""
+    """Return the values of the inputs in `reads`. `model` is the digest of the source's files."""
     request, libraries = chain.request, reads.libraries
     inputs: dict[str, Any] = {
         "versions": [step.version for step in reads.code],
@@ -149,10 +155,10 @@ def declared_inputs(store: Store, chain: Chain, reads: Reads, model: str) -> dic
 
 
 def files_digest(store: Store, stage: str, key: str) -> str:
-    """Stands for an artifact in the keys downstream.
+    """Return the digest of an artifact's files, which represents the artifact in downstream keys.
 
-    Its key would not do: made again under the same key, on other threads or with smaller batches,
-    it may get other bytes. The model card and licence are left out, as no stage computes with them.
+    The artifact's own key would not do, because rebuilding it on other threads or with smaller
+    batches may give other bytes. The model card and licence are omitted, since they affect nothing.
     """
     if (manifest := store.manifest(stage, key)) is None:
         raise MissingArtifact(stage, key)

@@ -1,4 +1,4 @@
-"""The third stage: choose each group's format."""
+"""The search stage, which chooses the format of each group of fused layers."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,10 @@ from quant_pipeline.store.chain import Chain
 
 
 def search_plan(services: Services, chain: Chain, aim: float | None = None) -> list[Artifact]:
-    """Without a budget there is nothing to score, and the plan is uniform."""
+    """Score the layers' sensitivity and choose a plan, which is uniform if there is no budget.
+
+    `aim` is a lower KL to aim for than `max_kl`, after an engine found the first plan too lossy.
+    """
     if not chain.request.has_budget:
         return [_choose(services, chain, None, None)]
     scores = _score(services, chain)
@@ -50,6 +53,6 @@ def _choose(
             chain, partial(search, chain.request, source, dataset, codes, folder, out, aim=aim)
         )
 
-    # A uniform plan only links the calibrated codes.
+    # A uniform plan only links to the calibrated codes, so the device is not in its key.
     reads = replace(READS["search"], device=scores is not None)
     return services.build(chain, "search", {"aim": aim}, make, resume=True, reads=reads)

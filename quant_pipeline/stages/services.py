@@ -1,8 +1,9 @@
-"""What the stages need from the world. The Dagster resources provide it."""
+"""The store, hub, devices and engines that the stages use. Dagster's resources provide them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -19,6 +20,8 @@ from quant_pipeline.serving.launcher import Launchers
 from quant_pipeline.stages.keys import READS, Reads, declared_inputs
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.chain import Chain
+from quant_pipeline.watch.entries import Watchlist
+from quant_pipeline.watch.watchlist import load_watchlist
 
 T = TypeVar("T")
 
@@ -43,6 +46,11 @@ class Services:
     gpus: Gpus
     launchers: Launchers
 
+    @cached_property
+    def watchlist(self) -> Watchlist:
+        """The watch list as it was at the start of the run. The gates read it again at the end."""
+        return load_watchlist()
+
     def build(
         self,
         chain: Chain,
@@ -53,10 +61,10 @@ class Services:
         redo: Callable[[Outcome], bool] | None = None,
         reads: Reads | None = None,
     ) -> Artifact:
-        """The stage's stored artifact. `make` runs only if there is none.
+        """Return the stage's stored artifact, calling `make` to build it only on a cache miss.
 
-        Its key holds `identity`, and all that the stage `reads`, which is by default its row in
-        `READS`. Unfinished work is kept under the same key, so resuming never mixes inputs.
+        The cache key covers `identity` and everything in `reads`, which defaults to the stage's row
+        in `READS`. Unfinished work is kept under the same key, so resuming never mixes inputs.
         """
         identity = self.identity(chain, reads or READS[stage]) | identity
 
@@ -73,11 +81,11 @@ class Services:
         return declared_inputs(self.store, chain, reads, self.model_key(chain))
 
     def on_device(self, chain: Chain, work: Callable[[str], T], memory: int = 0) -> T:
-        """Do `work` on a leased device. Fetch its inputs first: a download needs no GPU."""
+        """Do `work` on a leased device. Fetch its inputs first, so no GPU waits for them."""
         return self._on_devices(chain, work, 1, memory)
 
     def on_ranks(self, chain: Chain, work: Callable[[str], T], memory: int = 0) -> T:
-        """The same, with a rank on each of the request's devices, which are leased together."""
+        """Do `work` with one rank on each of the request's devices, which are leased together."""
         return self._on_devices(chain, work, len(device_names(chain.request.device)), memory)
 
     def _on_devices(self, chain: Chain, work: Callable[[str], T], count: int, memory: int) -> T:
@@ -86,7 +94,7 @@ class Services:
         def run(devices: list[str]) -> T:
             from quant_pipeline.models.skeleton import trusting_remote_code
 
-            # The wait for a device can be long.
+            # Check the source again, because it may have changed during a long wait for a device.
             with unchanged(chain.model, self.hub.resolve), trusting_remote_code(trust):
                 if count == 1:
                     return work(devices[0])
@@ -98,18 +106,18 @@ class Services:
         return self.gpus.run(run, chain.request.device, count, memory)
 
     def inputs(self, chain: Chain, *stages: str) -> list[Path]:
-        """The local folders of the source model, and then of these stages' artifacts."""
+        """Return the local folders of the source model and then of these stages' artifacts."""
         folders = [chain.folder(self.store, stage) for stage in stages]
         return [self.hub.fetch_model(chain.model), *folders]
 
     def model_key(self, chain: Chain) -> str:
-        """The source's part in a stage's key: its files, and the dtype that they are read in."""
+        """Return the source's part of a cache key: its files, and the dtype they are read in."""
         implied = implied_dtype(self.hub.fetch_config(chain.model))
         return value_digest([chain.content, implied]) if implied else chain.content
 
     @contextmanager
     def _from_pinned_source(self, chain: Chain, out: Path) -> Iterator[None]:
-        """Work that may have read a changed source is neither committed nor resumed."""
+        """Discard the work in `out` if the source changed meanwhile, so it is never resumed."""
         try:
             with unchanged(chain.model, self.hub.resolve):
                 yield

@@ -1,4 +1,7 @@
-"""Task scores and answers' length. The original's are stored, for every format and limit."""
+"""The task stage, which compares lm-eval scores and answer lengths with the original model's.
+
+The original's results are cached, and shared by every format and limit.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +27,8 @@ from quant_pipeline.tasks.evaluate import (
 from quant_pipeline.tasks.job import Listed
 
 
-def plan_tasks(services: Services, chain: Chain, listed: dict[str, Listed]) -> list[Artifact]:
-    """What will be scored, and on which engine. Refuses if none here can."""
+def prepare_tasks(services: Services, chain: Chain, listed: dict[str, Listed]) -> list[Artifact]:
+    """Record which tasks will be scored and on which engine, or refuse if no engine here can."""
     request = chain.request
     if not request.has_tasks_or_answers:
         return []
@@ -39,40 +42,41 @@ def plan_tasks(services: Services, chain: Chain, listed: dict[str, Listed]) -> l
 
 
 def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
+    """Score the original and the export, and compare them. Without tasks, this does nothing."""
     if "task_list" not in chain.keys:
         return []
     store = services.store
     # A task may have been edited since the first asset listed it, hours or days ago.
-    planned = dict(chain.outcome(store, "task_list").facts)
-    planned["tasks"] = list_tasks(chain.request)
-    task_list = store.build("task_list", planned, lambda _: Outcome(planned))
+    task_facts = dict(chain.outcome(store, "task_list").facts)
+    task_facts["tasks"] = list_tasks(chain.request)
+    task_list = store.build("task_list", task_facts, lambda _: Outcome(task_facts))
     chain, request = chain.extended([task_list]), chain.request
-    if cap := planned.get("cap"):
+    if cap := task_facts.get("cap"):
         request = request.model_copy(update={"answer_tokens": cap})
         chain = replace(chain, request=request)
-    layout = chain.facts(store)["export"]["layouts"][planned["engine"]]
-    made = [_score(services, chain, "original_tasks", None)]
-    if made[0].outcome.passed:
-        made.append(_score(services, chain, "checkpoint_tasks", layout))
-    if not made[-1].outcome.passed:
-        return [task_list, *made]
+    layout = chain.facts(store)["export"]["layouts"][task_facts["engine"]]
+    scores = [_score(services, chain, "original_tasks", None)]
+    if scores[0].outcome.passed:
+        scores.append(_score(services, chain, "checkpoint_tasks", layout))
+    if not scores[-1].outcome.passed:
+        return [task_list, *scores]
 
     def compare(_: Path) -> Outcome:
-        original, ours = (load_scored(one.folder) for one in made)
+        original, quantized = (load_scored(artifact.folder) for artifact in scores)
         cap = answer_size(request)[1]
-        return judge(request, planned["engine"], planned["tasks"], original, ours, cap)
+        return judge(request, task_facts["engine"], task_facts["tasks"], original, quantized, cap)
 
-    identity = services.identity(chain.extended(made), READS["tasks"])
+    identity = services.identity(chain.extended(scores), READS["tasks"])
     identity |= {**chain.inputs("task_list"), "answers": answer_size(request)}
-    return [task_list, *made, store.build("tasks", identity, compare)]
+    return [task_list, *scores, store.build("tasks", identity, compare)]
 
 
 def _score(services: Services, chain: Chain, stage: str, layout: str | None) -> Artifact:
-    """Of the export in this layout, or else of the original."""
+    """Score the export in this layout, or the original model if `layout` is None."""
     request, launchers = chain.request, services.launchers
-    planned = chain.outcome(services.store, "task_list").facts
-    engine = planned["engine"]
-    name, setup = parse_engine(engine).name, engine_identity(request, launchers)
+    task_facts = chain.outcome(services.store, "task_list").facts
+    engine = task_facts["engine"]
+    name, engines = parse_engine(engine).name, engine_identity(request, launchers)
 
     def make(out: Path) -> Outcome:
         announce(
@@ -81,17 +85,19 @@ def _score(services: Services, chain: Chain, stage: str, layout: str | None) -> 
         folder = (
             chain.folder(services.store, "export") / layout if layout else services.inputs(chain)[0]
         )
-        inputs = (request, engine, planned["tasks"], launchers, folder, not layout, out)
+        inputs = (request, engine, task_facts["tasks"], launchers, folder, not layout, out)
         return services.gpus.run(
             lambda devices: evaluate(*inputs, devices),
             request.device,
-            count=request.tp if name in setup["servers"] else 1,
+            count=request.tp if name in engines["servers"] else 1,
         )
 
     identity = {
         **chain.inputs("task_list"),
         "layout": layout,
         "answers": answer_size(request),
-        "server": None if name == "transformers" else (setup["servers"] | setup["emulated"])[name],
+        "server": None
+        if name == "transformers"
+        else (engines["servers"] | engines["emulated"])[name],
     }
     return services.build(chain, stage, identity, make, redo=lambda outcome: not outcome.passed)

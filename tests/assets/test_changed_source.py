@@ -13,7 +13,7 @@ from quant_pipeline.resources.gpu import GpuResource
 from quant_pipeline.resources.hub import HubResource
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema.findings import Outcome
-from quant_pipeline.stages.freeze import start_chain
+from quant_pipeline.stages.resolve import start_chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Store
 from tests.tiny_models import build_tiny_model
@@ -27,7 +27,7 @@ def source(model, tmp_path):
 @pytest.fixture
 def build(source, tmp_path):
     services = Services(Store(str(tmp_path / "store")), HubResource(), GpuResource(), {})
-    chain = start_chain(services.hub, str(source), None, "fp8", {"device": "cpu"})
+    chain = start_chain(services, services.hub.resolve(str(source)), "fp8", {"device": "cpu"})
     return lambda make: services.build(chain, "calibration", {}, make, resume=True)
 
 

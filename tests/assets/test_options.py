@@ -5,7 +5,9 @@ import pytest
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.schema.request import Options, parse_formats, parse_options
-from quant_pipeline.stages.freeze import freeze_request, refuse_conflicts, with_watched_revision
+from quant_pipeline.stages.resolve import refuse_conflicts
+from quant_pipeline.watch.recipes import freeze_request, with_watched_revision
+from quant_pipeline.watch.watchlist import load_watchlist
 
 MODEL = ModelRef("org/model", "0" * 40)
 
@@ -71,10 +73,11 @@ def test_a_watched_model_takes_its_options_and_revision_from_the_list(tmp_path, 
     entry = "{model: org/model@v2, format: fp8, method: rtn, tp: 2}"
     (tmp_path / "watch.yaml").write_text(f"models: [{entry}]")
     monkeypatch.setenv("QUANT_PIPELINE_WATCHLIST", str(tmp_path / "watch.yaml"))
-    request = freeze_request(MODEL, "fp8", {"tp": 4})
+    watchlist = load_watchlist()
+    request = freeze_request(MODEL, "fp8", {"tp": 4}, watchlist.entry_for(MODEL.name, "fp8"))
     assert (request.tp, request.method, request.scorer) == (4, "rtn", "streamed")
-    assert with_watched_revision("org/model", "fp8") == "org/model@v2"
-    assert with_watched_revision("org/model@v3", "fp8") == "org/model@v3"
+    assert with_watched_revision("org/model", "fp8", watchlist) == "org/model@v2"
+    assert with_watched_revision("org/model@v3", "fp8", watchlist) == "org/model@v3"
 
 
 def test_formats_in_any_spelling():
@@ -84,12 +87,12 @@ def test_formats_in_any_spelling():
 
 
 def test_freezing_fills_in_the_size_for_the_device():
-    request = freeze_request(MODEL, "fp8", {"device": "cpu", "samples": 3})
+    request = freeze_request(MODEL, "fp8", {"device": "cpu", "samples": 3}, None)
     assert (request.samples, request.length, request.revision) == (3, 512, MODEL.revision)
 
 
 def test_a_later_run_may_repeat_the_request_but_not_change_it():
-    request = freeze_request(MODEL, "nvfp4", {"bits": 5, "engine": "vllm"})
+    request = freeze_request(MODEL, "nvfp4", {"bits": 5, "engine": "vllm"}, None)
     refuse_conflicts(request, {"bits": 5.0, "engine": ["VLLM"]}, MODEL.revision)
     with pytest.raises(Refusal, match=r"--bits to 6\.0"):
         refuse_conflicts(request, {"bits": 6}, None)

@@ -14,11 +14,11 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.planning.feasibility import assess, select
+from quant_pipeline.preflight.mistakes import refuse_mistakes
 from quant_pipeline.preflight.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.schema.request import Request
 from quant_pipeline.serving import launch
 from quant_pipeline.serving.launcher import Installation, Launcher
-from quant_pipeline.stages.dataset import refuse_mistakes
 from tests.preflight.rehearsal.helpers import LLAMA_8B, LLAMA_70B, QWEN3_235B, config_only, request
 
 ENGINES = "transformers vllm trtllm sglang transformers,trtllm trtllm,sglang vllm,sglang"

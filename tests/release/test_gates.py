@@ -7,9 +7,15 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.release.gates import check_gates
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
+from quant_pipeline.watch.watchlist import load_watchlist
 from tests.store.helpers import facts, release, writes
+from tests.watch.conftest import watch as watch
 
 TEXT = "org/text"
+
+
+def watched_entry():
+    return load_watchlist().entry_for("org/model", "fp8")
 
 
 @pytest.fixture
@@ -24,7 +30,7 @@ def gates(watch, store):
         watch(json.dumps({"models": [entry]}))
         request = Request(model="org/model", revision="r", format="fp8", promote=promote)
         checkpoint = store.build("release", {}, writes())
-        found = check_gates(store, request, content, checkpoint, facts(**measured))
+        found = check_gates(store, request, content, checkpoint, facts(**measured), watched_entry())
         return [(finding.rule, finding.severity) for finding in found]
 
     return check
@@ -90,7 +96,7 @@ def test_the_command_runs_for_an_engine_with_a_version(watch, store):
     request = Request(model="org/model", revision="r", format="fp8", engine=[engine])
     measured = facts() | {"engines": {"trtllm": "ran"}, "layouts": {engine: "layout"}}
     checkpoint = store.build("release", {}, writes())
-    assert check_gates(store, request, "new", checkpoint, measured) == []
+    assert check_gates(store, request, "new", checkpoint, measured, watched_entry()) == []
 
 
 def test_a_pass_does_not_outlive_an_edit_to_the_commands_script(gates, tmp_path):

@@ -9,16 +9,12 @@ from pathlib import Path
 from quant_pipeline.fs.digests import folder_digests, value_digest
 from quant_pipeline.resources.gpu import GpuResource
 from quant_pipeline.resources.hub import HubResource
-from quant_pipeline.stages.calibration import calibrate_model
-from quant_pipeline.stages.dataset import prepare_dataset
-from quant_pipeline.stages.export import export_checkpoint
-from quant_pipeline.stages.freeze import start_chain
-from quant_pipeline.stages.load_test import load_test_and_publish
-from quant_pipeline.stages.search import search_plan
+from quant_pipeline.schema.steps import ASSETS
+from quant_pipeline.stages.pipeline import run_asset
+from quant_pipeline.stages.resolve import start_chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Store
 
-ASSETS = (prepare_dataset, calibrate_model, search_plan, export_checkpoint, load_test_and_publish)
 # Later stages read the facts of these two, so they are always made. They take milliseconds.
 ALWAYS_MADE = ("recipe", "task_list")
 
@@ -76,10 +72,12 @@ class Replay(Store):
 
     def run(self, model, format, launchers, **options):
         self.services = Services(self, HubResource(), GpuResource(), launchers)
-        self.chain = start_chain(self.services.hub, str(model), None, format, options)
+        self.chain = start_chain(
+            self.services, self.services.hub.resolve(str(model)), format, options
+        )
         with suppress(Reached):
             for asset in ASSETS:
-                self.chain = self.chain.extended(asset(self.services, self.chain))
+                self.chain = self.chain.extended(run_asset(self.services, self.chain, asset))
         return self
 
     def changed_from(self, other):

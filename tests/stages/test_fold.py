@@ -13,7 +13,8 @@ from quant_pipeline.release.recipe_file import RecipeFile
 from quant_pipeline.schema.request import Options, Request
 from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.store.chain import Chain
-from quant_pipeline.watch.reconcile import Target, _serves
+from quant_pipeline.watch.entries import Watchlist
+from quant_pipeline.watch.reconcile import Target, _satisfies
 
 MODEL = {"model": "org/model", "revision": "a" * 40}
 # A format, a method and another format for one layer; whether that changed any basis; and the
@@ -92,10 +93,10 @@ def test_a_recipe_file_without_fold_is_remade_or_warned_of(
         made_on="1 x cpu",
         libraries={},
     )
-    _, options = recipe_request(recipe, tmp_path, None, {"device": "cpu"})
+    _, options = recipe_request(recipe, tmp_path, None, {"device": "cpu"}, Watchlist())
     assert options.fold == (was_folded and format != "fp8_dynamic")
     assert bool([*differences(recipe, model, None)]) == (equivalent is None)
-    assert recipe_request(recipe, tmp_path, None, {"fold": False})[1].fold is False
+    assert recipe_request(recipe, tmp_path, None, {"fold": False}, Watchlist())[1].fold is False
 
 
 @pytest.mark.parametrize(
@@ -112,4 +113,4 @@ def test_a_recipe_file_without_fold_is_remade_or_warned_of(
 def test_a_watched_model_is_made_again_if_its_fold_differs(format, stored, listed, serves):
     release = SimpleNamespace(request=MODEL | {"format": format} | stored, content="files")
     target = Target(MODEL["model"], format, MODEL["revision"], "files", Options(fold=listed), "")
-    assert _serves(release, target) == serves
+    assert _satisfies(release, target) == serves

@@ -157,7 +157,7 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         # A replay stops before it delivers anything, so it needs no hub.
-        patch.setattr("quant_pipeline.stages.dataset.refuse_unusable_output", lambda *_: None)
+        patch.setattr("quant_pipeline.stages.rehearsal.refuse_unusable_output", lambda *_: None)
         patch.setattr(evaluate, "_run", without_lm_eval)
         patch.setattr("quant_pipeline.stages.tasks.scoring_engine", lambda *_: "transformers")
         patch.setattr(importlib.metadata, "version", cache(importlib.metadata.version))

@@ -5,9 +5,9 @@ import pytest
 
 from quant_pipeline.cli.options import Invocation
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.schema.request import Request
+from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.watch.readiness import missing_here
-from quant_pipeline.watch.recipes import may_publish, with_watched_options
+from quant_pipeline.watch.recipes import freeze_request, moves_pointer, with_watched_options
 from quant_pipeline.watch.watchlist import load_watchlist, read_watchlist
 
 CLEAN = """\
@@ -242,16 +242,20 @@ def test_the_example_in_deploy_is_valid():
 
 
 def test_a_run_takes_what_it_was_not_given_from_the_list(watch):
+    def options(model, format, given):
+        return with_watched_options(format, given, load_watchlist().entry_for(model, format))
+
     watch(CLEAN)
-    assert with_watched_options("org/other", "fp8", {"tp": 2}) == {"tp": 2}
-    assert with_watched_options("org/plain", "fp8", {})["require_ran"]
-    trial = with_watched_options("org/mixed", "nvfp4", {"max_kl": 0.1})
+    assert options("org/other", "fp8", {"tp": 2}) == {"tp": 2}
+    assert options("org/plain", "fp8", {})["require_ran"]
+    trial = options("org/mixed", "nvfp4", {"max_kl": 0.1})
     assert (trial["engine"], trial["bits"], trial["max_kl"]) == (["vllm"], None, 0.1)
 
 
 def test_the_command_line_takes_the_watched_formats(watch):
     def formats(model, *typed):
-        return Invocation(model, typed, {}, None, None, False).formats
+        invocation = Invocation(model, typed, {}, None, None, False)
+        return invocation.typed_formats or invocation.default_formats(load_watchlist())
 
     watch(CLEAN)
     assert formats("ORG/plain") == ["fp8", "int4_awq"]
@@ -280,8 +284,8 @@ def test_what_this_machine_lacks_is_named(watch, tmp_path, monkeypatch):
 
 def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
     def may(model, format="fp8", **options):
-        partition = {"model": model, "revision": "a", "format": format}
-        return may_publish(Request(**partition, **options), Request(**partition))
+        entry = load_watchlist().entry_for(model, format)
+        return moves_pointer(freeze_request(ModelRef(model, "a"), format, options, entry), entry)
 
     watch(CLEAN)
     assert may("org/plain", device="cpu")

@@ -15,6 +15,7 @@ from quant_pipeline.preflight.estimator.passes import Passes
 from quant_pipeline.preflight.estimator.stand_ins import FirstOfMany, HollowModel
 from quant_pipeline.runtime.memory import metered_by
 from quant_pipeline.runtime.ranks import Ranks, acting_as
+from quant_pipeline.schema import steps
 from quant_pipeline.schema.spec import QuantSpec
 
 # A process's memory before any tensor: its libraries on the host, or CUDA's context on a GPU.
@@ -82,34 +83,52 @@ def resident_bytes(machine: Machine) -> int:
 
 
 def project(machine: Machine, folder: Path, run: Run) -> Projection:
-    costs = {
-        stage: Cost() for stage in ("start", "text", "calibration", "search", "export", "load test")
-    }
+    """Estimate each step's cost on `machine`, for the model whose config is in `folder`."""
     with passes_on(machine, folder, run.spec, run.length) as passes:
         calibration, decoding = passes.calibration(run.samples), passes.decoding().whole
-        costs["start"].parts["launches"] += START_SECONDS
-        if run.writing:
-            costs["text"].add(_writing(passes, run.writing))
-
-        candidates = 1 + (run.spec.wider is not None)
-        costs["calibration"].add(calibration.whole)
-        # Dequantizing includes one read of the codes, and approximates checking their scales.
-        costs["calibration"].add(decoding, candidates)
-        costs["calibration"].parts["disk"] += (
-            (TIMES_ON_DISK - 1) * candidates * decoding.parts["disk"]
-        )
-        if run.trials:
-            costs["search"] = _search(passes, run, decoding)
-
-        # Packing, reading back and comparing each cost about as much as dequantizing.
-        costs["export"].add(decoding, 2 * run.layouts + 1)
-        costs["export"].add(_on_disk(machine, TIMES_ON_DISK * run.layouts * run.export_bytes))
-        costs["load test"].add(passes.held_out(run.scored).whole)
-        costs["load test"].add(passes.logits(3 + run.has_embedded_engine), run.scored)
-        if run.has_embedded_engine:
-            costs["load test"].add(_embedded_engine(passes, run))
+        # Each step's name in the forecast, and its cost. Tasks and publishing are not estimated.
+        by_step = {
+            steps.REHEARSAL: ("start", _start()),
+            steps.DATA: ("text", _writing(passes, run.writing) if run.writing else Cost()),
+            steps.CALIBRATION: ("calibration", _calibration(run, calibration.whole, decoding)),
+            steps.SEARCH: ("search", _search(passes, run, decoding) if run.trials else Cost()),
+            steps.EXPORT: ("export", _export(machine, run, decoding)),
+            steps.LOAD_TEST: ("load test", _load_test(passes, run)),
+        }
+    costs = dict(by_step[step] for step in steps.STEPS if step in by_step)
     peak = max(cost.peak_bytes for cost in costs.values()) + resident_bytes(machine)
     return Projection(costs, calibration.layer, peak)
+
+
+def _start() -> Cost:
+    cost = Cost()
+    cost.parts["launches"] += START_SECONDS
+    return cost
+
+
+def _calibration(run: Run, fitting: Cost, decoding: Cost) -> Cost:
+    cost, candidates = Cost(), 1 + (run.spec.wider is not None)
+    cost.add(fitting)
+    # Dequantizing includes one read of the codes, and approximates checking their scales.
+    cost.add(decoding, candidates)
+    cost.parts["disk"] += (TIMES_ON_DISK - 1) * candidates * decoding.parts["disk"]
+    return cost
+
+
+def _export(machine: Machine, run: Run, decoding: Cost) -> Cost:
+    cost = _on_disk(machine, TIMES_ON_DISK * run.layouts * run.export_bytes)
+    # Packing, reading back and comparing each cost about as much as dequantizing.
+    cost.add(decoding, 2 * run.layouts + 1)
+    return cost
+
+
+def _load_test(passes: Passes, run: Run) -> Cost:
+    cost = Cost()
+    cost.add(passes.held_out(run.scored).whole)
+    cost.add(passes.logits(3 + run.has_embedded_engine), run.scored)
+    if run.has_embedded_engine:
+        cost.add(_embedded_engine(passes, run))
+    return cost
 
 
 def _writing(passes: Passes, writing: Writing) -> Cost:

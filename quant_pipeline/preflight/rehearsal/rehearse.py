@@ -33,7 +33,7 @@ from quant_pipeline.preflight.rehearsal.twin_spec import (
     twin_width,
 )
 from quant_pipeline.process.fork_server import warm_up
-from quant_pipeline.schema import rules
+from quant_pipeline.schema import rules, steps
 from quant_pipeline.schema.facts import RehearsalFacts
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
@@ -87,7 +87,7 @@ def _stages(
     device: str,
     launchers: Launchers,
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    """Yield each stage's name and function. A stage is set up only if the last one passed."""
+    """Yield the name and function of each piece of work, starting with building the twin."""
 
     def build() -> Outcome:
         take_inventory(build_twin(config, twin, model, twin_width(selection.spec)))
@@ -109,17 +109,34 @@ def _stages(
     dataset, codes, final, files = map(folder, ("text", "codes", "final", "files"))
     save_tokens(dataset, tokens)
 
-    yield LAYER_BY_LAYER, partial(check_layer_inputs, twin, tokens["held_out"], device)
-    yield "calibration", partial(calibrate, twin, tokens["calibration"], spec, codes, device)
     scores = folder("scores") if request.has_budget else None
-    if scores:
-        yield "scoring", partial(score, request, twin, dataset, codes, scores, device)
-    yield "the search", partial(search, request, twin, dataset, codes, scores, final, device)
-    yield "the export", partial(export, request, twin, final, selection.layouts, files, device)
-    written = {layout.name: layout for layout in files.iterdir()}
-    inputs = (request, twin, dataset, final, selection.layouts, written)
     loaded = folder("loaded")
-    yield "the load test", partial(load_test, *inputs, launchers, loaded, device, rehearsal=True)
+
+    def test_export() -> Outcome:
+        checkpoints = {layout.name: layout for layout in files.iterdir()}
+        inputs = (request, twin, dataset, final, selection.layouts, checkpoints)
+        return load_test(*inputs, launchers, loaded, device, rehearsal=True)
+
+    searching: dict[str, Callable[[], Outcome]] = {}
+    if scores:
+        searching["scoring"] = partial(score, request, twin, dataset, codes, scores, device)
+    searching["the search"] = partial(search, request, twin, dataset, codes, scores, final, device)
+    # Each step's work on the twin, by the name that a failure's message gives it.
+    work: dict[steps.Step, dict[str, Callable[[], Outcome]]] = {
+        steps.REHEARSAL: {
+            LAYER_BY_LAYER: partial(check_layer_inputs, twin, tokens["held_out"], device)
+        },
+        steps.CALIBRATION: {
+            "calibration": partial(calibrate, twin, tokens["calibration"], spec, codes, device)
+        },
+        steps.SEARCH: searching,
+        steps.EXPORT: {
+            "the export": partial(export, request, twin, final, selection.layouts, files, device)
+        },
+        steps.LOAD_TEST: {"the load test": test_export},
+    }
+    for step in steps.REHEARSED:
+        yield from work[step].items()
 
 
 def _attempt(run: Callable[[], Outcome], scratch: Path) -> Outcome:

@@ -10,7 +10,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from quant_pipeline.cli.forecast import forecast
+from quant_pipeline.cli.plan import forecast
 from quant_pipeline.resources.services import local_services
 from tests.preflight.rehearsal.model_types import real_config, shared_types
 

@@ -12,6 +12,7 @@ from quant_pipeline.hub.fetch import resolve_model
 from quant_pipeline.hub.names import alias
 from quant_pipeline.release.recipe_file import RecipeFile, Text
 from quant_pipeline.schema.request import Options
+from quant_pipeline.watch.entries import Watchlist
 from tests.assets.conftest import model as model
 from tests.data.helpers import write_jsonl
 
@@ -34,7 +35,7 @@ def find(model, tmp_path, monkeypatch):
             made_on="1 x cpu",
             libraries={},
         )
-        _, options = recipe_request(recipe, tmp_path, str(model), {})
+        _, options = recipe_request(recipe, tmp_path, str(model), {}, Watchlist())
         assert options.calibration == [options.evaluation]
         return options.evaluation
 

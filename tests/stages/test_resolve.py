@@ -1,4 +1,4 @@
-"""A request that can't mean what it says is refused when it is settled, before any work."""
+"""A request that can't mean what it says is refused when it is resolved, before any work."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,8 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats.pins import globs_instead_of
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.planning.feasibility import assess
-from quant_pipeline.stages.freeze import settle_request
+from quant_pipeline.stages.resolve import resolve_request
+from quant_pipeline.watch.watchlist import load_watchlist
 from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
@@ -27,10 +28,12 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def settle(folder):
-    return lambda recorded=(), **given: settle_request(
-        MODEL, "fp8", {"device": "cpu"} | given, lambda _: folder, recorded
-    )
+def resolve(folder):
+    def resolve(recorded=(), **given):
+        entry, options = load_watchlist().entry_for(MODEL.name, "fp8"), {"device": "cpu"} | given
+        return resolve_request(MODEL, "fp8", options, entry, lambda _: folder, recorded)
+
+    return resolve
 
 
 MISTAKES = [
@@ -55,23 +58,23 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("options", "fix"), MISTAKES)
 def test_an_option_that_would_do_nothing_is_refused_unless_it_is_shared(
-    settle, watch, options, fix
+    resolve, watch, options, fix
 ):
     def refusal(**given):
         with pytest.raises(Refusal) as refused:
-            settle(**given)
+            resolve(**given)
         return refused.value.fix
 
     watch("models: []")
     assert fix in refusal(**options)
-    settle(recorded=options, **options)
+    resolve(recorded=options, **options)
 
     watch(json.dumps({"models": [{"model": MODEL.name, "formats": "fp8", **options}]}))
     assert fix in refusal()
     watch(json.dumps({"models": [{"model": "org/*", "formats": "fp8", **options}]}))
-    settle()
+    resolve()
     watch(json.dumps({"defaults": {"formats": "fp8", **options}, "models": [MODEL.name]}))
-    settle()
+    resolve()
     assert fix in refusal(**options)
 
 
@@ -86,17 +89,19 @@ def test_an_option_that_would_do_nothing_is_refused_unless_it_is_shared(
         {"column": "prompt", "evaluation": "org/text"},
     ],
 )
-def test_options_that_mean_what_they_say_are_accepted(settle, folder, options):
-    assert not assess(settle(**options), folder).findings
+def test_options_that_mean_what_they_say_are_accepted(resolve, folder, options):
+    assert not assess(resolve(**options), folder).findings
 
 
-def test_a_mixture_of_experts_need_not_have_shared_ones(settle, tmp_path):
+def test_a_mixture_of_experts_need_not_have_shared_ones(resolve, tmp_path):
     pins = {"layer": ["shared_experts=fp8_block"], "engine": "vllm", "device": "cpu"}
     sparse = config_only(tmp_path, QWEN3_235B, num_hidden_layers=1, num_experts=8)
-    (warning,) = assess(settle_request(MODEL, "fp8", pins, lambda _: sparse), sparse).findings
+    (warning,) = assess(
+        resolve_request(MODEL, "fp8", pins, None, lambda _: sparse), sparse
+    ).findings
     assert (warning.severity, warning.subject) == ("warning", "--layer shared_experts=fp8_block")
     with pytest.raises(Refusal, match="matches no linear layer"):
-        settle(**pins)
+        resolve(**pins)
 
 
 @pytest.mark.parametrize(
@@ -109,12 +114,12 @@ def test_a_mixture_of_experts_need_not_have_shared_ones(settle, tmp_path):
         (r"re:layers\.\d{2}", None),
     ],
 )
-def test_a_simple_regular_expression_is_translated(settle, regex, globs):
+def test_a_simple_regular_expression_is_translated(resolve, regex, globs):
     assert (
         f"mean {globs}" in globs_instead_of(regex) if globs else "?" not in globs_instead_of(regex)
     )
     with pytest.raises(Refusal, match="not regular expressions"):
-        settle(layer=[f"{regex}=none"])
+        resolve(layer=[f"{regex}=none"])
 
 
 @pytest.mark.parametrize("option", ["--min-recovery", "--task", "--output", "--bits", "--gpu"])
@@ -123,17 +128,17 @@ def test_an_empty_value_is_refused_and_not_dropped(option, tmp_path):
     assert done.exit_code == 2 and f"{option} is empty" in done.stderr
 
 
-def test_a_rotation_gets_an_engine_that_applies_it(settle, folder):
-    assert settle().engine == ["transformers"]
-    rotated = settle(rotate=32)
+def test_a_rotation_gets_an_engine_that_applies_it(resolve, folder):
+    assert resolve().engine == ["transformers"]
+    rotated = resolve(rotate=32)
     assert rotated.engine == ["vllm"] and "ignores a rotation" in rotated.engine_reason
-    assert settle(rotate=32, engine="transformers").engine == ["transformers"]
+    assert resolve(rotate=32, engine="transformers").engine == ["transformers"]
 
     with pytest.raises(Refusal, match="vllm refuses tensor parallelism") as refused:
-        assess(settle(rotate=32, tp=2), folder)
+        assess(resolve(rotate=32, tp=2), folder)
     assert "transformers" not in refused.value.fix
     with pytest.raises(Refusal, match=r"transformers has to run.*--engine vllm"):
-        assess(settle(rotate=32, engine="transformers", require_ran=True), folder)
+        assess(resolve(rotate=32, engine="transformers", require_ran=True), folder)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""What `plan` reports: the rehearsal's result, and what the real run would take."""
+"""The forecast that `quant-pipeline plan` prints: a run's size, cost and best possible verdicts."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,39 +12,33 @@ from quant_pipeline.checkpoint.encoded import refuse_undecodable
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import generates_own_data, refuse_oversized_generation
 from quant_pipeline.data.limits import too_large_to_generate
-from quant_pipeline.devices.gpus import allowed_gpus, device_kind, visible_gpus
-from quant_pipeline.engines.doubts import cache_doubts, stray_doubts, unread_rules
-from quant_pipeline.engines.engine import ignores_rotation, parse_engine
+from quant_pipeline.devices.gpus import allowed_gpus, device_kind
+from quant_pipeline.engines.doubts import cache_doubts
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import cache_folder
-from quant_pipeline.hub.fetch import ModelRef, model_name, weights_bytes
+from quant_pipeline.hub.fetch import ModelRef, model_name
+from quant_pipeline.loadtest.verdict import best_verdict, contract_doubts
 from quant_pipeline.preflight.estimates import Estimate, estimate, shortage, shortages
-from quant_pipeline.preflight.estimator.machines import Machine, parse_machine
+from quant_pipeline.preflight.estimator.machines import Machine
 from quant_pipeline.preflight.needs import Needs, this_machine
 from quant_pipeline.preflight.servers import server_shortages
 from quant_pipeline.process.progress import announce
-from quant_pipeline.release.publish import refuse_unusable_output
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.facts import EngineFacts, RecipeFacts, facts_of
-from quant_pipeline.schema.findings import Finding, passed
-from quant_pipeline.schema.request import Request, parse_options
+from quant_pipeline.schema.findings import Finding, Outcome, passed
+from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.serving.embedded.capacity import holds
 from quant_pipeline.serving.launch import (
-    emulation_obstacle,
-    how_to_run,
     other_release_ran,
     runners_for,
 )
-from quant_pipeline.serving.launcher import find_installation
-from quant_pipeline.stages.dataset import refuse_mistakes, rehearse_request
-from quant_pipeline.stages.freeze import DEFAULT_SIZE, start_chain
-from quant_pipeline.stages.services import Services
-from quant_pipeline.tasks.evaluate import fitting_cap, list_tasks, scoring_engine
+from quant_pipeline.serving.launcher import Launchers
+from quant_pipeline.tasks.evaluate import scoring_engine
 from quant_pipeline.tasks.job import Listed
-from quant_pipeline.watch.recipes import with_watched_options
 
 if TYPE_CHECKING:
     from quant_pipeline.preflight.estimator.whole_run import Projection
@@ -64,26 +58,27 @@ class Forecast:
     findings: list[Finding]
     scheme: str = ""
     layers: list[dict[str, Any]] = field(default_factory=list)
-    # For each engine: its layout, the best verdict that a run could reach here, and why;
-    # then the twin's verdict, and the evidence for that.
+    # For each engine: its layout, the best verdict that a run could reach here with the reason,
+    # and the twin's verdict with its evidence.
     engines: dict[str, dict[str, Any]] = field(default_factory=dict)
     device: str = ""
     bits: float = 0
-    # With --max-kl, only the search can tell how much wider the checkpoint will be.
+    # With --max-kl, only the search can tell how much larger the checkpoint will be.
     size_is_minimum: bool = False
     source_bytes: int = 0
     bytes: int = 0
     memory_bytes: int = 0
     disk_bytes: int = 0
     seconds: float = 0
-    # The peak on each GPU, and what calibrating one layer copies to and from it. 0 on a CPU.
+    # The peak memory on each GPU, and the bytes copied to and from it to calibrate one layer.
+    # Both are 0 on a CPU.
     device_bytes: int = 0
     copied_bytes: int = 0
     stage_seconds: dict[str, int] = field(default_factory=dict)
 
 
 class ConfigOnlyHub:
-    """Stands for the hub when the model is a folder with a config.json and no weights."""
+    """Replaces the hub when the model is a folder with a config.json and no weights."""
 
     def resolve(self, text: str) -> ModelRef:
         folder = Path(model_name(text))
@@ -100,61 +95,31 @@ class ConfigOnlyHub:
         raise Refusal(f"{ref.name} holds no weights.", "Only `plan` works from a config alone.")
 
 
-def forecast(
-    services: Services,
-    model: str,
-    format: str,
-    options: Mapping[str, Any],
-    calibrate_on: str | None = None,
-    with_costs: bool = True,
-) -> Forecast:
-    """For this machine, or for the one that `calibrate_on` names. The rehearsal runs here."""
-    try:
-        rented = None if calibrate_on is None else parse_machine(calibrate_on)
-        return _forecast(services, model, format, options, rented, with_costs)
-    except Refusal as refusal:
-        reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
-        return Forecast(model, format, "refused", [reason])
-
-
-def _forecast(
-    services: Services,
-    model: str,
-    format: str,
-    options: Mapping[str, Any],
+def forecast_run(
+    request: Request,
+    config: Path,
+    outcomes: Mapping[str, Outcome],
+    tasks: dict[str, Listed],
+    launchers: Launchers,
+    *,
+    source_bytes: int | None,
     rented: Machine | None,
     with_costs: bool,
 ) -> Forecast:
-    config_only = _holds_only_a_config(model_name(model))
-    if config_only:
-        services = replace(services, hub=ConfigOnlyHub())
-    if rented and not visible_gpus():  # Then --device speaks of the rented machine's GPUs.
-        options = {**options, "device": "cpu"}
-    chain = start_chain(services.hub, model, None, format, options)
-    if rented:
-        given = parse_options(with_watched_options(chain.request.model, format, options))
-        samples, length = DEFAULT_SIZE["cuda"]
-        size = {"samples": given.samples or samples, "length": given.length or length}
-        chain = replace(chain, request=chain.request.model_copy(update=size))
-    request = chain.request
-    config = services.hub.fetch_config(chain.model)
-    refuse_mistakes(request, config, services.launchers)
-    listed = list_tasks(request)
-    if not config_only:  # Which has no tokenizer to count the prompts' tokens.
-        fitting_cap(request, config)
-    # Trying a URL would write to it.
-    if "://" not in str(request.output):
-        refuse_unusable_output(services.store, chain)
-    outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
+    """Forecast a run on this machine, or on the `rented` one, from its rehearsal's `outcomes`.
+
+    `source_bytes` is None if only the model's config is available.
+    """
+    format = request.format
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     if not passed(findings):
         return Forecast(request.model, format, "refused", findings)
 
     facts = facts_of(outcomes)["recipe"]
-    needs = estimate(request, facts, None if config_only else weights_bytes(chain.model))
+    needs = estimate(request, facts, source_bytes)
     twins = facts_of(outcomes)["rehearsal"].get("engines", {})
     engines = {
-        engine: {"layout": layout, **_verdict(engine, request, services, needs, twin, rented)}
+        engine: {"layout": layout, **_outlook(engine, request, launchers, needs, twin, rented)}
         for engine, layout in facts["layouts"].items()
         for twin in [twins.get(parse_engine(engine).name, {})]
     }
@@ -166,10 +131,10 @@ def _forecast(
         lacking = (
             _lacking_there(request, counted)
             if rented
-            else _lacking_here(request, counted, services, listed)
+            else _lacking_here(request, counted, launchers, tasks)
         )
         where = rented.name if rented else "this machine"
-        findings += [rules.RESOURCES.warning(where, each.cause, each.fix) for each in lacking]
+        findings += [rules.RESOURCES.warning(where, lack.cause, lack.fix) for lack in lacking]
         findings += [] if (projection := counted.projection(request)) else [NOT_ESTIMATED]
         costs = _costs(projection, counted.machine) if projection else {}
     return Forecast(
@@ -191,6 +156,7 @@ def _forecast(
 
 
 def _measured(device: str) -> Machine:
+    """Describe this machine, with rates from a short benchmark."""
     from quant_pipeline.preflight.estimator.rates import with_measured_rates
 
     first = next((gpu.device for gpu in allowed_gpus(device)), "cpu")
@@ -207,7 +173,7 @@ def _costs(projection: "Projection", machine: Machine) -> dict[str, Any]:
     }
 
 
-def _holds_only_a_config(name: str) -> bool:
+def holds_only_a_config(name: str) -> bool:
     folder = Path(name)
     has_config = folder.is_absolute() and (folder / "config.json").is_file()
     return has_config and not any(any(folder.glob(f"*.{kind}")) for kind in ("safetensors", "bin"))
@@ -222,60 +188,53 @@ def _scheme(spec: QuantSpec) -> str:
     return scheme + ", folded" * spec.fold
 
 
-def _verdict(
+def _outlook(
     engine: str,
     request: Request,
-    services: Services,
-    needs: Estimate,
+    launchers: Launchers,
+    sizes: Estimate,
     twin: EngineFacts,
     rented: Machine | None,
 ) -> dict[str, Any]:
-    """The best that the model could get, and what its twin did get."""
-    name = parse_engine(engine).name
-    embedded, server = runners_for(engine, request, services.launchers, needs.loaded_bytes)
-    if rented:
-        embedded = name == "transformers" and holds(needs.loaded_bytes, "cuda", rented.memory)
-    installed = find_installation(name, server) if server else None
-    verdict, why = "contract", f"it is not configured. {how_to_run(engine, or_emulate=True)}"
-    if installed and installed.emulated:
-        verdict, why = "emulated", "its own code will run on the CPU, with torch for its kernels."
-        if obstacle := emulation_obstacle(installed, needs.loaded_bytes):
-            verdict, why = "contract", f"the model is too large. {' '.join(obstacle)}"
-        elif twin.get("verdict") == "contract":
-            verdict, why = "contract", f"its twin was not emulated. {twin['how_to_run']}"
-    elif installed:
-        verdict, why = "ran", "its server will be started and tested."
-    elif embedded and ignores_rotation(engine, request):
-        why = "it ignores a rotation, so the test will have to apply that after loading."
-    elif embedded:
-        verdict, why = "ran", "the model fits the device's total memory."
-    elif name == "transformers":
-        why = "the embedded engine cannot hold the model."
-    seen = {"twin": twin.get("verdict"), "evidence": twin.get("evidence")}
-    return {"verdict": verdict, "why": why, **seen}
+    """Return the best verdict that the model could get on an engine, and the twin's verdict."""
+    runners = runners_for(engine, request, launchers, sizes.loaded_bytes)
+    if rented and parse_engine(engine).name == "transformers":
+        runners = runners._replace(embedded=holds(sizes.loaded_bytes, "cuda", rented.memory))
+    verdict, why = best_verdict(parse_engine(engine), request, runners, sizes.loaded_bytes)
+    if verdict == "emulated" and twin.get("verdict") == "contract":
+        verdict, why = "contract", f"its twin was not emulated. {twin['how_to_run']}"
+    return {
+        "verdict": verdict,
+        "why": why,
+        "twin": twin.get("verdict"),
+        "evidence": twin.get("evidence"),
+    }
 
 
 def _doubts(
     request: Request, engines: dict[str, dict[str, Any]], config: Config, facts: RecipeFacts
 ) -> Iterator[Finding]:
-    """What the run would say beside its verdicts."""
+    """Yield the caveats that the run would report with its verdicts."""
     for text, expected in engines.items():
         engine, runs = parse_engine(text), expected["verdict"] != "contract"
         if runs:
             yield from other_release_ran(engine)
         else:
-            yield from unread_rules(engine, config, facts["recipe"]["linears"])
-            yield from stray_doubts(engine, facts.get("strays", []))
+            linears, strays = facts["recipe"]["linears"], facts.get("strays", [])
+            yield from contract_doubts(engine, config, linears, strays)
         if request.kv_cache:
             yield from cache_doubts(engine, config)
 
 
 def _lacking_here(
-    request: Request, needs: Needs, services: Services, listed: dict[str, Listed]
+    request: Request, needs: Needs, launchers: Launchers, listed: dict[str, Listed]
 ) -> list[Refusal]:
-    """`run` refuses these. `plan` only warns, as the run may be meant for another machine."""
+    """List what this machine lacks for the run.
+
+    `run` refuses on these. `quant-pipeline plan` only warns, as the run may be meant for elsewhere.
+    """
     lacking = shortages(request, needs.facts, cache_folder("models"), needs.peak)
-    lacking += server_shortages(request, needs.facts, services.launchers)
+    lacking += server_shortages(request, needs.facts, launchers)
     try:
         data_free = QuantSpec.from_json(needs.facts["recipe"]).data_free
         refuse_oversized_generation(request, needs.config, request.device, data_free)
@@ -284,13 +243,14 @@ def _lacking_here(
     if request.has_tasks_or_answers:
         size = estimate(request, needs.facts).source_bytes
         try:
-            scoring_engine(request, services.launchers, listed, size)
+            scoring_engine(request, launchers, listed, size)
         except Refusal as refusal:
             lacking.append(refusal)
     return lacking
 
 
 def _lacking_there(request: Request, needs: Needs) -> list[Refusal]:
+    """List what the machine that --calibrate-on names lacks for the run."""
     memory, whole = int(needs.machine.memory), estimate(request, needs.facts).loaded_bytes
     lacking = [*shortage(request, Refusal, "GPU memory", needs.peak, memory)]
     if (

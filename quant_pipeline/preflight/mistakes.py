@@ -1,47 +1,56 @@
-"""Refuses options that can't mean what they say, and that a run would otherwise pass over.
+"""Refuse mistakes in a request before any slow work, including options that would do nothing.
 
-Each function takes `own`, the names of the options that were chosen for this model. A watch list's
-defaults serve models of many kinds, so they may not apply to some, and a `recipe.yaml` records
-what such defaults gave.
+`explicit` names the options that were chosen for this very model. Only those are refused for having
+no effect: a watch list's defaults serve models of many kinds, and a `recipe.yaml` records what such
+defaults gave.
 """
 
 from collections.abc import Set
 from functools import partial
 from pathlib import Path
 
+from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.data.sources import SELF
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
+from quant_pipeline.preflight.servers import refuse_unservable_here
 from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.request import Request
+from quant_pipeline.serving.launch import engine_identity
+from quant_pipeline.serving.launcher import Launchers
 
 
-def refuse_idle_options(request: Request, own: Set[str]) -> None:
-    if "public" in own and request.public and not (request.output or "").startswith(HUB):
+def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:
+    """Refuse an engine that can't serve the request here, or a data source that is missing."""
+    refuse_unservable_here(request, config, launchers)
+    # Computing these two parts of the cache keys validates the engines and the data sources.
+    engine_identity(request, launchers)
+    dataset_identity(request, config)
+
+
+def refuse_ineffective_options(request: Request, explicit: Set[str]) -> None:
+    """Refuse an option that has no effect without another, so that it isn't silently ignored."""
+    if "public" in explicit and request.public and not (request.output or "").startswith(HUB):
         raise Refusal(
-            "--public makes a repository on the hub public, and this run releases to none.",
+            "--public makes a repository on the hub public, but this run's output is not one.",
             "Add --output hf://org/name, or leave out --public.",
         )
-    if "scorer" in own and request.scorer != "streamed" and not request.has_budget:
+    if "scorer" in explicit and request.scorer != "streamed" and not request.has_budget:
         raise Refusal(
             f"--scorer {request.scorer} is set, but without a budget there is no search to score.",
             "Add --bits or --max-kl, or leave out --scorer.",
         )
     sources = {*request.calibration, request.evaluation or SELF}
-    if "column" in own and request.column and sources == {SELF}:
+    if "column" in explicit and request.column and sources == {SELF}:
         raise Refusal(
             f"--column {request.column} is set, but no data set is: the model would be calibrated "
-            "on text that it writes itself.",
+            "on data that it generates itself.",
             "Name the data with --calibration, or leave out --column.",
         )
 
 
-def has_own_patterns(request: Request, own: Set[str]) -> bool:
-    return any(getattr(request, option) for option in own & {"exclude", "layer"})
-
-
-def refuse_mistaken_patterns(request: Request, own: Set[str], config_folder: Path) -> None:
-    """Refuses a pattern that matches no layer, and pins that leave no layer in `--format`."""
+def refuse_mistaken_patterns(request: Request, explicit: Set[str], config_folder: Path) -> None:
+    """Refuse a pattern that matches no layer, and `--layer` pins that leave none in `--format`."""
     from quant_pipeline.models.inventory import take_inventory
     from quant_pipeline.models.skeleton import trusting_remote_code
     from quant_pipeline.planning.assignment import assign, linears_named
@@ -51,9 +60,9 @@ def refuse_mistaken_patterns(request: Request, own: Set[str], config_folder: Pat
         inventory = take_inventory(config_folder)
         named = partial(linears_named, inventory)
         for unmatched in unmatched_patterns(request, named, inventory):
-            # One recipe suits every mixture of experts, whether or not some experts are shared.
+            # This lets one recipe suit mixtures of experts with and without shared experts.
             is_optional = unmatched.pattern == "shared_experts" and named("experts")
-            if unmatched.option in own and not (is_optional and unmatched.option == "layer"):
+            if unmatched.option in explicit and not (is_optional and unmatched.option == "layer"):
                 raise Refusal(
                     f"{unmatched.typed} matches no linear layer of this model.",
                     advice_for(unmatched, named, inventory),
@@ -61,7 +70,7 @@ def refuse_mistaken_patterns(request: Request, own: Set[str], config_folder: Pat
         pins = assign(request, named, inventory).pins
     linears = (name for name, linear in inventory.linears.items() if not linear.kept)
     formats = {pins[name].format if name in pins else request.format for name in linears} - {SOURCE}
-    if "layer" in own and formats and request.format not in formats:
+    if "layer" in explicit and formats and request.format not in formats:
         raise Refusal(
             f"--layer leaves no layer in {request.format}, which the release would be named after.",
             f"Give --format one that it holds: {', '.join(sorted(formats))}.",
