@@ -123,6 +123,9 @@ def build_skeleton(folder: Path) -> Any:
     for name, buffer in model.named_non_persistent_buffers():
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, torch.empty_like(buffer, device="cpu"))
+    # Mark the parameters as loaded, because initializing them is slow even on the meta device.
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
     model.initialize_weights()
     return model.eval().requires_grad_(False)
 
