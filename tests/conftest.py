@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from tests.quick_sqlite import reuse_engines
+
 # Set at import, because libraries read these when they are first imported.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -20,6 +22,18 @@ for name in [name for name in os.environ if name.startswith("QUANT_PIPELINE_")]:
         del os.environ[name]
 os.environ.pop("DAGSTER_HOME", None)
 gc.set_threshold(100_000)  # As the command line does, for quicker imports.
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from scanning every imported library again and again."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_sqlite():
+    with pytest.MonkeyPatch.context() as patch:
+        reuse_engines(patch)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ Each has two layers of width 128, outlier channels, a tokenizer of 320 ids and a
 """
 
 import json
+import tempfile
 from pathlib import Path
 
 import torch
@@ -27,6 +28,8 @@ EXAMPLES = {
 }
 ARCHITECTURES = tuple(EXAMPLES)
 MIXTURES_OF_EXPERTS = ("qwen3_moe", "mixtral")
+# Each model is built once in a session. Every caller gets its own copy, which it may change.
+_saved_files = {}
 
 
 def build_tiny_model(
@@ -45,7 +48,21 @@ def build_tiny_model(
     `stacked_experts` stores a layer's experts as 3-D tensors. `config` overrides keys of the text
     config, such as `tie_word_embeddings`, `num_hidden_layers` or `intermediate_size`.
     """
+    arguments = (architecture, dtype, sharded, stacked_experts, seed, config)
+    if (key := repr(arguments)) not in _saved_files:
+        with tempfile.TemporaryDirectory() as scratch:
+            _save(Path(scratch), *arguments)
+            _saved_files[key] = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
     folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, contents in _saved_files[key].items():
+        # The test may still have an earlier file of this name mapped into memory.
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_bytes(contents)
+    return folder
+
+
+def _save(folder, architecture, dtype, sharded, stacked_experts, seed, config):
     model = random_model(example_config(architecture, dtype=dtype, **config), seed)
     model.save_pretrained(
         folder,
@@ -56,7 +73,6 @@ def build_tiny_model(
     if architecture == "qwen3_5_multimodal":
         _add_prediction_head(folder, model)
         (folder / "preprocessor_config.json").write_text('{"patch_size": 16}\n')
-    return folder
 
 
 def example_config(architecture, dtype="bfloat16", **changes):
