@@ -20,6 +20,7 @@ from quant_pipeline.models.source import Source
 from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.schema.spec import QuantSpec
 from tests.loadtest.exports import make_export
+from tests.pairs import pairs
 from tests.preflight.rehearsal.helpers import request, text_file
 from tests.released_models import as_gpt_oss, release
 from tests.tiny_models import build_tiny_model
@@ -70,8 +71,7 @@ def test_pinned_layers_keep_their_bytes_through_a_whole_run(block_fp8, tmp_path)
     assert status(api.check(folder, ["vllm"], source=block_fp8[0], deep=True)) == "passed"
 
 
-@pytest.mark.parametrize("layout", [COMPRESSED_TENSORS, MODELOPT])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "layout"), pairs(FORMATS, [COMPRESSED_TENSORS, MODELOPT]))
 def test_an_export_as_the_source_keeps_its_weights(tmp_path, format, layout):
     source = build_tiny_model("llama", tmp_path / "source", **WHOLE_BLOCKS)
     first = make_export(source, tmp_path / "first", format, layout, method="gptq").checkpoint

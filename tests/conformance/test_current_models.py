@@ -1,12 +1,11 @@
 """The model types that people serve today, from a request to a checkpoint that vLLM served."""
 
-import os
-
 import pytest
 
 from quant_pipeline import api
 from quant_pipeline.store.artifacts import Store
-from tests.conformance.test_emulation import configured, launcher  # noqa: F401
+from tests.conformance.test_emulation import configured, launcher, serving_only_the_model  # noqa: F401
+from tests.pairs import in_full_matrix
 from tests.preflight.rehearsal.helpers import text_file
 from tests.preflight.rehearsal.model_types import small_model
 
@@ -16,8 +15,7 @@ EMULATED = "glm4_moe_lite kimi_k25 qwen3_vl_moe gpt_oss llama4 gemma4 mistral4 g
 EMULATED += " granitemoehybrid idefics3"
 # Their attention needs kernels that the plugin lacks, so vLLM isn't started for them.
 BY_CONTRACT = "deepseek_v4 glm_moe_dsa kimi_linear"
-# To save time, only the harder of the two unless this variable lists both.
-FORMATS = os.environ.get("CURRENT_MODEL_FORMATS", "nvfp4").split(",")
+FORMATS = ["nvfp4", *in_full_matrix("fp8")]
 OPTIONS = {"gpt_oss": {"layer": ["experts=none"]}}
 
 
@@ -34,7 +32,8 @@ def publish(model_type, format, folder):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("model_type", EMULATED.split())
-def test_vllm_agrees(configured, model_type, format, tmp_path):  # noqa: F811
+@pytest.mark.usefixtures("serving_only_the_model")
+def test_vllm_agrees(model_type, format, tmp_path):
     assert publish(model_type, format, tmp_path) == "emulated"
 
 

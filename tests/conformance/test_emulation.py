@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from quant_pipeline import api
 from quant_pipeline.engines.contract import MODELOPT
+from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.rounding import round_inputs
@@ -27,6 +29,7 @@ from tests.conformance.emulation import ENVIRONMENT, emulate, faults, quick_vllm
 from tests.conformance.matrix import EXTRAS, FAULTS
 from tests.inspector.test_other_tools import in_peers_environment
 from tests.loadtest.exports import make_export
+from tests.pairs import FULL_MATRIX, in_full_matrix
 from tests.tiny_models import build_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -46,6 +49,13 @@ def configured(launcher, monkeypatch):
     monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", shlex.join(launcher.prefix))
 
 
+@pytest.fixture
+def serving_only_the_model(configured, monkeypatch):
+    """A tiny model is much like its twin, and serving the twin would start vLLM twice more."""
+    if not FULL_MATRIX:
+        monkeypatch.setitem(SERVERS, "vllm", replace(SERVERS["vllm"], serves_twins=False))
+
+
 def vllm_of(outcome):
     return outcome.facts["engines"]["vllm"]
 
@@ -62,11 +72,10 @@ def errors(findings):
         ("qwen2", "fp8_dynamic", {"layout": MODELOPT}),
         ("llama", "fp8_block", {"layout": MODELOPT}),
         ("qwen3", "nvfp4a16", {"layout": MODELOPT, "layer": ["attention=fp8", "lm_head=fp8"]}),
-        ("qwen3_moe", "int4_awq", {}),
         ("qwen3_moe", "mxfp4", {}),
         ("qwen3_5_multimodal", "fp8", {}),
         ("gemma3_multimodal", "mxfp8", {}),
-        ("deepseek_v3", "mxfp8", {}),
+        *in_full_matrix(("qwen3_moe", "int4_awq", {}), ("deepseek_v3", "mxfp8", {})),
     ],
 )
 def test_a_healthy_export_is_emulated(launcher, architecture, format, options, tmp_path):
@@ -209,8 +218,8 @@ def test_an_engines_own_deviation_is_named_from_the_config_alone(configured, tmp
     ]
 
 
-PEERS = ["llama:fp8_dynamic", "llama:fp8_block", "llama:nvfp4a16", "llama:w4a16_asym"]
-PEERS += ["qwen3_moe:fp8_dynamic", "qwen3_moe:fp8_block", "qwen3_moe:nvfp4a16"]
+PEERS = ["llama:fp8_dynamic", "llama:w4a16_asym", "qwen3_moe:fp8_block", "qwen3_moe:nvfp4a16"]
+PEERS += in_full_matrix("llama:fp8_block", "llama:nvfp4a16", "qwen3_moe:fp8_dynamic")
 
 
 @pytest.fixture(scope="module")

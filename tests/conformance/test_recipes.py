@@ -10,11 +10,12 @@ from quant_pipeline.formats import ALL, FORMATS
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.schema.request import Options
 from tests.conformance.emulation import tiny_model
-from tests.conformance.test_emulation import configured, launcher  # noqa: F401
+from tests.conformance.test_emulation import configured, launcher, serving_only_the_model  # noqa: F401
 from tests.local_tasks import write_tasks
+from tests.pairs import pairs
 from tests.preflight.rehearsal.helpers import text_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("serving_only_the_model")]
 
 # Wide enough for every kernel's tiles. The dense one's head is tied.
 WIDE = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256}
@@ -23,6 +24,7 @@ MODELS = {
     "qwen2_moe": WIDE | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
 }
 # The options, and the format that the attention, the routed experts and other MLPs must then have.
+# The models take turns, so the order gives the experts' recipes to the model that has experts.
 RECIPES = {
     **{name: (name, {}, (name, name, name)) for name in FORMATS if name not in ALL},
     "data-free": ("fp8_dynamic", {"method": "rtn"}, ("fp8_dynamic",) * 3),
@@ -45,13 +47,9 @@ RECIPES = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def model(request, tmp_path_factory):
-    return tiny_model(request.param, tmp_path_factory.mktemp("model"), **MODELS[request.param])
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_it_publishes_and_vllm_agrees(configured, model, recipe, tmp_path):  # noqa: F811
+@pytest.mark.parametrize(("architecture", "recipe"), pairs(MODELS, RECIPES))
+def test_it_publishes_and_vllm_agrees(architecture, recipe, tmp_path):
+    model = tiny_model(architecture, tmp_path / "model", **MODELS[architecture])
     format, options, (attention, routed, shared) = RECIPES[recipe]
     text = {"calibration": [text_file(tmp_path)], "samples": 8, "length": 64}
     result = api.quantize(model, format, Options(engine=["vllm"], **text, **options))
@@ -68,7 +66,7 @@ def test_it_publishes_and_vllm_agrees(configured, model, recipe, tmp_path):  # n
     assert not (stored.quantized_head and stored.config["tie_word_embeddings"])
 
 
-def test_tasks_and_answers_go_through_the_server(configured, tmp_path):  # noqa: F811
+def test_tasks_and_answers_go_through_the_server(tmp_path):
     # The usual cap on answers doesn't fit in this context, and vLLM rejects such a request.
     source = tiny_model("llama", tmp_path / "source", max_position_embeddings=256)
     scored = {"task": "letters,next_letter", "task_path": write_tasks(tmp_path / "tasks", source)}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.inspector.checkpoint import check_checkpoint
 from quant_pipeline.serving.logs import EngineFailure, explain_failure, find_misreadings
 from tests.loadtest.conftest import exported  # noqa: F401
+from tests.pairs import pairs
 
 pytestmark = pytest.mark.slow
 LAYOUTS = (COMPRESSED_TENSORS, MODELOPT)
@@ -60,10 +62,13 @@ def fused(name):
     return layer, module
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5"])
-def test_every_format_and_layout(vllm, export_for_vllm, architecture, layout, format):
+@pytest.mark.parametrize(
+    ("stored_as", "architecture"),
+    pairs([*product(FORMATS, LAYOUTS)], ["llama", "qwen3_moe", "qwen3_5"]),
+    ids=str,
+)
+def test_every_format_and_layout(vllm, export_for_vllm, stored_as, architecture):
+    format, layout = stored_as
     export = export_for_vllm(format, architecture, layout=layout)
     if (architecture, layout) == ("qwen3_moe", MODELOPT) and format.startswith("fp8_"):
         assert vllm(export)["error"]
@@ -76,21 +81,24 @@ def test_every_format_and_layout(vllm, export_for_vllm, architecture, layout, fo
         assert "engine-format" in our_errors(export)
 
 
+MIXES = [
+    *((COMPRESSED_TENSORS, name, format.wider) for name, format in FORMATS.items()),
+    (MODELOPT, "nvfp4", "fp8"),
+    (MODELOPT, "fp8", "source"),
+]
+
+
 @pytest.mark.parametrize(
-    ("layout", "format", "wider"),
-    [
-        *((COMPRESSED_TENSORS, name, format.wider) for name, format in FORMATS.items()),
-        (MODELOPT, "nvfp4", "fp8"),
-        (MODELOPT, "fp8", "source"),
-    ],
+    ("mix", "architecture"), pairs(MIXES, ["qwen3_moe", "qwen3_5_multimodal", "llama"]), ids=str
 )
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5_multimodal"])
-def test_mixed_plans(vllm, export_for_vllm, architecture, layout, format, wider):
+def test_mixed_plans(vllm, export_for_vllm, mix, architecture):
+    layout, format, wider = mix
     assert_both_accept(vllm, export_for_vllm(format, architecture, layout=layout, wider=wider))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "mixtral", "gemma3"])
+@pytest.mark.parametrize(
+    ("architecture", "layout"), pairs(["qwen2", "qwen3", "mixtral", "gemma3"], LAYOUTS)
+)
 def test_other_architectures(vllm, export_for_vllm, architecture, layout):
     assert_both_accept(vllm, export_for_vllm("nvfp4", architecture, layout=layout))
 

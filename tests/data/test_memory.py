@@ -9,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.helpers import stories
+from tests.pairs import FULL_MATRIX
 
+MEGABYTES = 1000 if FULL_MATRIX else 400
 # Takes 128 samples from each file in turn, and prints the peak so far in megabytes.
 MEASURE = """
 import re, sys, tempfile
@@ -54,7 +56,7 @@ def write(path, size):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_128_samples_from_a_gigabyte(model, tmp_path):
+def test_128_samples_from_a_large_file(model, tmp_path):
     command = [sys.executable, "-c", MEASURE, model]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
 
@@ -66,6 +68,7 @@ def test_128_samples_from_a_gigabyte(model, tmp_path):
             return megabytes
 
         small = peak("rows.jsonl", 10**6)
-        extra = {name: peak(name, 10**9) - small for name in [*TEXT_FILES, "one-group.parquet"]}
+        names = [*TEXT_FILES, "one-group.parquet"]
+        extra = {name: peak(name, MEGABYTES * 10**6) - small for name in names}
     print(f"Megabytes above the {small} that 1 MB takes: {extra}")
-    assert max(extra.values()) < 500
+    assert max(extra.values()) < MEGABYTES / 2

@@ -20,12 +20,12 @@ from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.inspector.numbers.reader import read_linear
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.schema.steps import EXPORT
+from tests.pairs import pairs
 
 ATTENTION = "model.layers.1.self_attn"
 
 
-@pytest.mark.parametrize("widen", [None, ".self_attn."])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "widen"), pairs(FORMATS, [None, ".self_attn."]))
 def test_both_layouts_hold_exactly_the_calibrated_weights(calibrated, format, widen):
     run = calibrated("llama", format, widen=widen, method="gptq")
     checkpoints = [StoredCheckpoint(run.write(engine)) for engine in ("vllm", "trtllm")]

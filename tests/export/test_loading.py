@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from quant_pipeline.formats import FORMATS
+from tests.pairs import pairs
 
 # Loaded and calibrated models in one dtype differ only by the order of their sums.
 SAME = 0.005
@@ -20,8 +21,7 @@ def limit(format):
     return 3 * SAME if inputs and inputs.scale_type == "float32" else SAME
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "dtype"), pairs(FORMATS, ["bfloat16", "float16", "float32"]))
 def test_generates_with_default_options(calibrated, format, dtype):
     run = calibrated("qwen2", format, model={"dtype": dtype})
     model = run.load()
@@ -38,8 +38,9 @@ def test_mixed_multimodal_model_loads_as_a_causal_one(calibrated, format):
     assert run.kl(run.load()) < limit(format)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_multimodal", "gemma3_multimodal"])
-@pytest.mark.parametrize("widen", [None, ".mlp."])
+@pytest.mark.parametrize(
+    ("architecture", "widen"), pairs(["qwen3_5_multimodal", "gemma3_multimodal"], [".mlp.", None])
+)
 def test_vision_tower_stays_as_it_is(calibrated, architecture, widen):
     run = calibrated(architecture, "nvfp4", widen=widen)
     folder = run.write()

@@ -16,6 +16,7 @@ from quant_pipeline.serving.embedded import capacity
 from quant_pipeline.serving.embedded.fresh_process import fresh_process
 from quant_pipeline.serving.logs import EngineFailure
 from tests.loadtest.exports import make_export, scale_weights
+from tests.pairs import pairs
 from tests.tiny_models import build_tiny_model
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -46,8 +47,7 @@ def test_a_healthy_export_runs(exported, format, tmp_path):
     assert [*engine["failing_dtypes"]] == ([] if runs_in_any_dtype else ["float16", "float32"])
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("format", "dtype"), pairs(["mxfp4", "mxfp8"], ["float16", "float32"]))
 def test_mx_exports_generate_by_default_from_any_source_dtype(exported, format, dtype, tmp_path):
     outcome = exported(format, dtype=dtype).load_test(tmp_path, rehearsal=True)
     assert not errors(outcome)

@@ -1,4 +1,7 @@
-"""SmolLM2-135M through real servers. With `-s`, these print the figures in docs/engines.md."""
+"""SmolLM2-135M through real servers.
+
+With FULL_MATRIX=1 and `-s`, these print the figures in docs/engines.md.
+"""
 
 import os
 import sys
@@ -13,6 +16,7 @@ from transformers import AutoTokenizer
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.dataset import load_tokens
+from quant_pipeline.devices.memory import Memory
 from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
@@ -24,8 +28,10 @@ from quant_pipeline.loadtest.simulation import simulate
 from quant_pipeline.runtime.driver import run_model
 from quant_pipeline.runtime.reference import Reference
 from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.serving.embedded import capacity
 from quant_pipeline.serving.launcher import Launcher, launcher_variable, parse_launcher
 from tests.loadtest.exports import make_export, scale_weights
+from tests.pairs import in_full_matrix
 
 LAYER = "model.layers.15"
 
@@ -48,17 +54,22 @@ def tokens(source):
 
 
 @pytest.mark.slow
-def test_a_real_server_passes_the_export_and_fails_a_damaged_one(source, tokens, tmp_path):
+def test_a_real_server_passes_the_export_and_fails_a_damaged_one(
+    source, tokens, tmp_path, monkeypatch
+):
     launchers = {"transformers": Launcher(environment=Path(sys.prefix))}
     export = make_export(source, tmp_path, "int4_awq", tokens=tokens)
-    healthy = export.load_test(tmp_path / "healthy", launchers)
+    levels = [1, *in_full_matrix(4, 16)]
+    healthy = export.load_test(tmp_path / "healthy", launchers, concurrency=levels)
     engine = healthy.facts["engines"]["transformers"]
     print(*engine["load"], engine["server_agreement"], sep="\n")
     assert healthy.passed
     assert engine["verdict"] == "ran"
-    assert [level["concurrency"] for level in engine["load"]] == [1, 4, 16]
+    assert [level["concurrency"] for level in engine["load"]] == levels
     assert all(level["first_token_ms"] and level["token_ms"] for level in engine["load"])
 
+    # With no memory for the embedded engine, only the server can find the fault.
+    monkeypatch.setattr(capacity, "device_memory", lambda _: Memory(1, 0))
     damaged = export.damaged(tmp_path / "x", scale_weights(f"{LAYER}.mlp.down_proj", 16))
     outcome = damaged.load_test(tmp_path / "damaged", launchers, concurrency=[1])
     messages = [finding.message for finding in outcome.checks["agrees_with_reference"]]

@@ -9,6 +9,7 @@ from quant_pipeline.search.auto_quantize import (
 )
 from quant_pipeline.search.checks import check_loss
 from quant_pipeline.search.scores import load_scores
+from tests.pairs import in_full_matrix
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ from quant_pipeline.search.scores import load_scores
         {"architecture": "qwen2", "format": "int4_awq", "method": "best"},
         {"architecture": "qwen3_moe"},
         {"format": "w4a8"},
-        {"architecture": "qwen3_5"},
+        *in_full_matrix({"architecture": "qwen3_5"}),
         {"architecture": "qwen3_5_multimodal"},
     ],
     ids=lambda setting: " ".join(setting.values()) or "llama",

@@ -9,6 +9,7 @@ from quant_pipeline.export.checkpoint import export
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.bits import bit_range, counted_linears, counted_weights
 from quant_pipeline.planning.feasibility import make_spec
+from tests.pairs import in_full_matrix
 
 
 def bits_in_files(folder, inventory):
@@ -25,15 +26,17 @@ def bits_in_files(folder, inventory):
     ("architecture", "format", "engine"),
     [
         ("qwen3_moe", "nvfp4", "trtllm"),
-        ("qwen3_moe", "nvfp4", "vllm"),
         ("qwen3_moe", "fp8", "vllm"),
         ("qwen3_5", "nvfp4", "transformers"),
-        ("qwen3_5", "nvfp4", "trtllm"),
-        ("qwen3_5", "nvfp4", "vllm"),
-        ("llama", "int4_awq", "transformers"),
         ("llama", "int4_awq", "trtllm"),
         ("llama", "mxfp4", "transformers"),
-        ("llama", "mxfp4", "trtllm"),
+        *in_full_matrix(
+            ("qwen3_moe", "nvfp4", "vllm"),
+            ("qwen3_5", "nvfp4", "trtllm"),
+            ("qwen3_5", "nvfp4", "vllm"),
+            ("llama", "int4_awq", "transformers"),
+            ("llama", "mxfp4", "trtllm"),
+        ),
     ],
 )
 def test_the_files_pass_every_check_and_keep_the_budget(case, architecture, format, engine):

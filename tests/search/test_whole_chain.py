@@ -3,6 +3,7 @@
 import pytest
 
 from quant_pipeline.api import Options, Refusal, quantize
+from tests.pairs import in_full_matrix
 from tests.preflight.rehearsal.helpers import text_file
 from tests.tiny_models import build_tiny_model
 
@@ -22,7 +23,7 @@ def run(folder, architecture, format, bits, engines):
     ("architecture", "format", "least", "bits", "verdicts"),
     [
         ("qwen3_5", "nvfp4", 4.6, 6, EVERY_ENGINE),
-        ("qwen3_moe", "nvfp4", 4.6, 6, SERVERS),
+        *in_full_matrix(("qwen3_moe", "nvfp4", 4.6, 6, SERVERS)),
         ("qwen3_moe", "fp8", 8.1, 13, EVERY_ENGINE),
     ],
 )

@@ -27,7 +27,7 @@ def row(architecture, folder):
 
 def cell(model, format):
     """One run for all the engines that don't refuse the pairing outright."""
-    engines = [name for name in CONTRACTS if serves(name, format, model)]
+    engines = engines_for(model, format)
     options = Options(engine=engines, calibration=[text_file(model)], samples=8, length=64)
     try:
         result = quantize(model, format, options)
@@ -35,6 +35,14 @@ def cell(model, format):
         return f"refused: {refusal.cause}"
     if result.status != "published":
         return f"failed: {next(f for f in result.findings if f.severity == 'error').message}"
+    return listed(engines)
+
+
+def engines_for(model, format):
+    return [name for name in CONTRACTS if serves(name, format, model)]
+
+
+def listed(engines):
     return "all" if len(engines) == len(CONTRACTS) else ", ".join(engines)
 
 

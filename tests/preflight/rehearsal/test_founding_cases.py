@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from quant_pipeline.api import Options, Refusal, check, passed, quantize
 from quant_pipeline.checkpoint.files import read_config, read_headers
+from tests.pairs import in_full_matrix
 from tests.preflight.rehearsal.helpers import text_file
 from tests.tiny_models import build_tiny_model
 
@@ -20,9 +21,7 @@ def publish(model, format, **options):
     return result
 
 
-@pytest.mark.parametrize(
-    "architecture", [pytest.param("qwen3_5", marks=pytest.mark.slow), "qwen3_5_multimodal"]
-)
+@pytest.mark.parametrize("architecture", ["qwen3_5_multimodal", *in_full_matrix("qwen3_5")])
 def test_a_search_on_qwen3_5_publishes(tmp_path, architecture):
     """Model-Optimizer#957."""
     model = build_tiny_model(architecture, tmp_path)
@@ -51,7 +50,7 @@ def test_int4_qwen3_5_meets_the_old_trtllm_contract(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["fp8", "nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", *in_full_matrix("fp8", "mxfp4", "mxfp8")])
 def test_the_other_formats_meet_it_too(tmp_path, format):
     publish(build_tiny_model("qwen3_5", tmp_path), format, engine=["trtllm@1.3.0rc15"])
 
@@ -69,7 +68,7 @@ def test_rotated_gptq_on_sliding_window_qwen3_publishes(tmp_path):
 
 @pytest.mark.parametrize(
     ("format", "dtype"),
-    [("mxfp4", "float32"), pytest.param("mxfp8", "float16", marks=pytest.mark.slow)],
+    [("mxfp4", "float32"), *in_full_matrix(("mxfp8", "float16"))],
 )
 def test_mx_formats_generate_with_default_options(tmp_path, format, dtype):
     """auto-round#1657."""
