@@ -1,1 +1,1 @@
-"""Accuracy, time and memory, side by side with other quantizers. Run by `make bench`."""
+"""Measure accuracy, time and memory side by side with other quantizers. `make bench` runs it."""

@@ -20,10 +20,10 @@ TEXT = click.Path(exists=True, dir_okay=False, resolve_path=True)
 @click.command(context_settings={"show_default": True})
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub id or folder.")
 @click.option("--calibration", type=TEXT, required=True, help="JSON Lines with a `text` field.")
-@click.option("--evaluation", type=TEXT, required=True, help="The same, to score on.")
+@click.option("--evaluation", type=TEXT, required=True, help="Evaluation data, in the same form.")
 @click.option("--format", "formats", default="all", help="Formats, comma-separated.")
 @click.option("--samples", default=Protocol.samples, help="Documents to calibrate on.")
-@click.option("--windows", default=Protocol.windows, help="Documents to score on.")
+@click.option("--windows", default=Protocol.windows, help="Documents to evaluate on.")
 @click.option("--length", default=Protocol.length, help="Tokens of each document.")
 @click.option("--int4-group", default=Protocol.int4_group, help="The peers' int4 group size.")
 @click.option("--device", default=Protocol.device, help="cpu or cuda:N.")
@@ -44,7 +44,7 @@ def main(
     write_docs: bool,
     **protocol: Any,
 ) -> None:
-    """Quantize one model with us and with the peers, and score every export in the same way."""
+    """Quantize one model with quant-pipeline and its peers, and score every export the same way."""
     if Path(protocol["model"]).is_dir():
         protocol["model"] = str(Path(protocol["model"]).resolve())
     try:
@@ -66,10 +66,10 @@ def main(
 
     results = {row: result for row in distinct if (result := run.result(row))}
     for suite in suites:
-        own = {row: results[row] for row in rows[suite] if row in results}
-        if not own:
+        suite_results = {row: results[row] for row in rows[suite] if row in results}
+        if not suite_results:
             continue
-        tables = table.render(suite, run.protocol, own)
+        tables = table.render(suite, run.protocol, suite_results)
         click.echo(tables)
         if write_docs:
             table.write_into(ROOT / "docs/benchmarks.md", suite, tables)

@@ -1,10 +1,11 @@
-"""What each idea in calibration is worth, on development text. Prints rows for the docs' table.
+"""Measure the effect of each calibration step, and print rows for the docs' ablation table.
 
 python -m benchmarks.ablation TEXT.jsonl nvfp4:gptq nvfp4:best "nvfp4:best, folded"
 
 A variant is folded only if ", folded" follows its name.
 
-The first 16 documents calibrate and the next 8 score, so the benchmark's text is never seen.
+The first 16 documents are the calibration data and the next 8 are scored, so the benchmark's
+evaluation data is never used for tuning.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema.spec import QuantSpec
 
 FOLDED = ", folded"
-# A method, and what to change in it.
+# Each variant is a method, and the `Method` fields to override.
 VARIANTS = {
     "rtn": ("rtn", {}),
     "gptq": ("gptq", {}),
@@ -68,7 +69,7 @@ def main() -> None:
     development = torch.tensor(protocol.development_tokens())
     model = StreamedModel(source, args.device)
     expected = list(model.log_probabilities(run_model(model, development)))
-    linears = tuple(name for name, one in model.inventory.linears.items() if not one.kept)
+    linears = tuple(name for name, linear in model.inventory.linears.items() if not linear.kept)
     for row in args.rows:
         format, _, variant = row.partition(":")
         method, changes = VARIANTS[variant.removesuffix(FOLDED)]

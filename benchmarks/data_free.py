@@ -1,4 +1,6 @@
-"""Data-free `fp8_dynamic`, through export and its checks, beside llm-compressor's `model_free_ptq`.
+"""Compare data-free `fp8_dynamic`, export and checks included, with llm-compressor's.
+
+The peer is llm-compressor's `model_free_ptq`.
 
 python -m benchmarks.data_free HuggingFaceTB/SmolLM2-1.7B-Instruct
 """
@@ -42,9 +44,9 @@ def main() -> None:
     for model in parser.parse_args().models:
         protocol = Protocol(str(fetch_model(resolve_model(model))), "", "")
         with TemporaryDirectory() as first, TemporaryDirectory() as second:
-            theirs, own = peer(protocol, Path(first)), ours(protocol, Path(second))
+            peer_usage, our_usage = peer(protocol, Path(first)), ours(protocol, Path(second))
         cells = (
-            f"{own[key]:.1f} / {theirs[key]:.1f} = {own[key] / theirs[key]:.2f}"
+            f"{our_usage[key]:.1f} / {peer_usage[key]:.1f} = {our_usage[key] / peer_usage[key]:.2f}"
             for key in ("quantize_cpu_seconds", "cpu_seconds", "peak_gigabytes")
         )
         print(f"| {model} | {' | '.join(cells)} |")

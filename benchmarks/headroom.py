@@ -1,9 +1,9 @@
-"""How the headroom of NVFP4's input scales bears on KL, on two texts, and on answers' length.
+"""Measure how the headroom of NVFP4's input scales affects KL on two data sets, and answer length.
 
 python -m benchmarks.headroom MODEL CHECKPOINT USUAL.jsonl OTHER.jsonl
 
-The checkpoint's weights are decoded into the whole model, in float32, and its inputs are rounded
-under each multiple of its stored scales.
+The checkpoint's weights are dequantized into the whole model, in float32. Its activations are then
+quantized under each multiple of the stored input scales.
 """
 
 import argparse
@@ -39,8 +39,8 @@ def main() -> None:
     worker, tokenizer = Worker(), AutoTokenizer.from_pretrained(args.model)
     model = worker.model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     texts = [
-        torch.tensor(Protocol(args.model, "", one, windows=4).evaluation_tokens())
-        for one in args.texts
+        torch.tensor(Protocol(args.model, "", file, windows=4).evaluation_tokens())
+        for file in args.texts
     ]
     prompts = [encode_prompt(tokenizer, text) for text in prompt_texts(args.answers)]
 
@@ -49,21 +49,21 @@ def main() -> None:
 
     def answers() -> dict[str, list[float]]:
         cap = args.answer_tokens
-        own = [
+        described = [
             describe_answer(tokenizer.decode(ids), len(ids), cap)
             for ids in worker.generate(prompts, cap)
         ]
-        return {key: [one[key] for one in own] for key in own[0]}
+        return {key: [answer[key] for answer in described] for key in described[0]}
 
-    def row(label: str, kls: list[float], own: dict[str, list[float]]) -> None:
-        ratio = Ratio.of(original["tokens"], own["tokens"], identical=own is original)
+    def row(label: str, kls: list[float], measures: dict[str, list[float]]) -> None:
+        ratio = Ratio.of(original["tokens"], measures["tokens"], identical=measures is original)
         low, high = (end - 1 for end in ratio.interval)
         cells = [
             label,
             *(f"{kl:.3f}" for kl in kls),
             f"{ratio.value - 1:+.0%} ({low:+.0%} to {high:+.0%})",
         ]
-        cells += [f"{fmean(own[key]):.0%}" for key in ("capped", "looping")]
+        cells += [f"{fmean(measures[key]):.0%}" for key in ("capped", "looping")]
         print(f"| {' | '.join(cells)} |", flush=True)
 
     expected, original = [*map(predictions, texts)], answers()
@@ -77,13 +77,13 @@ def main() -> None:
                 x[0], inputs, scale * multiple
             )
         )
-    for one in args.multiples:
-        multiple.fill_(one)
+    for factor in args.multiples:
+        multiple.fill_(factor)
         kls = [
-            compare(want, predictions(ids), ids).kl
-            for want, ids in zip(expected, texts, strict=True)
+            compare(reference, predictions(ids), ids).kl
+            for reference, ids in zip(expected, texts, strict=True)
         ]
-        row(f"{one:g}", kls, answers())
+        row(f"{factor:g}", kls, answers())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Whether `--max-kl` publishes within its limit on other draws of the text, and what it wastes.
+"""Test whether `--max-kl` meets its limit on other draws of the data, and whether it wastes bits.
 
 python -m benchmarks.max_kl MODEL TEXT.jsonl --max-kl 0.1 [other options of `run`]
 
-Each draw is then run with a quarter of a bit less. If that meets the limit too, bits were wasted.
+Each draw is run again with 0.25 fewer bits per weight. If that also meets the limit, bits were
+wasted.
 """
 
 import argparse
@@ -40,9 +41,9 @@ def main() -> None:
             Path(folder, "text.jsonl").write_text("\n".join(lines), encoding="utf-8")
             found = run(folder, "--max-kl", args.max_kl)
             smaller = run(folder, "--bits", found["bits"] - WASTE) if found["bits"] else {}
-        corrected = any(one["rule"] == "plan-corrected" for one in found["findings"])
+        corrected = any(finding["rule"] == "plan-corrected" for finding in found["findings"])
         figures = (found["bits"], found["kl"], smaller.get("kl"))
-        bits, kl, less = ("" if one is None else f"{one:#.3g}" for one in figures)
+        bits, kl, less = ("" if figure is None else f"{figure:#.3g}" for figure in figures)
         print(
             f"| {draw} | {found['status']} | {bits} | {kl} | {'yes' * corrected} | {less} |",
             flush=True,

@@ -13,7 +13,10 @@ ROOT = Path(__file__).parent.parent
 def measure(
     command: list[str], protocol: Protocol, folder: Path, **variables: str
 ) -> dict[str, float]:
-    """Its output goes to `folder`. Peak memory is that of its largest process."""
+    """Run the command with its output in `folder`, and return its exit status and resource usage.
+
+    Peak memory is that of its largest process.
+    """
     threads = str(protocol.threads)
     variables |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], threads)
     variables |= {"TORCHINDUCTOR_COMPILE_THREADS": threads, "HF_HUB_DISABLE_TELEMETRY": "1"}

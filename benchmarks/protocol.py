@@ -1,6 +1,6 @@
-"""What every row of one benchmark run shares.
+"""The settings and data that every row of one benchmark run shares.
 
-python -m benchmarks.protocol JSON   prints that protocol's calibration tokens
+`python -m benchmarks.protocol JSON` prints that protocol's calibration tokens.
 """
 
 import json
@@ -26,7 +26,7 @@ class Protocol:
     fuse: bool = False
 
     def calibration_tokens(self) -> list[list[int]]:
-        """Those that `run` takes: each document's opening, and later windows if those run out."""
+        """Return the tokens that `run` would use: each document's start, then later windows."""
         from quant_pipeline.data.gathering import gather_parts
         from quant_pipeline.data.parts import part_sizes
         from quant_pipeline.data.tokenizer import Tokenizer
@@ -42,11 +42,13 @@ class Protocol:
         return self._openings(Path(self.evaluation), self.windows)
 
     def development_tokens(self) -> list[list[int]]:
-        """From the calibration file's later documents, so that tuning never sees the evaluation."""
+        """Return tuning data from the calibration file's later documents, never the evaluation
+        data.
+        """
         return self._openings(Path(self.calibration), self.samples + self.windows)[self.samples :]
 
     def _openings(self, file: Path, count: int) -> list[list[int]]:
-        """The first `length` tokens of the first `count` documents that have as many."""
+        """Return the first `length` tokens of the first `count` documents that are long enough."""
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self.model)

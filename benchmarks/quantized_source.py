@@ -1,9 +1,9 @@
-"""Time and peak memory from a block-FP8 source, beside those from its decoded copy.
+"""Compare time and peak memory for a block-FP8 source with those for its dequantized copy.
 
 python -m benchmarks.quantized_source
 
-The model is a random Qwen3-MoE of 160M parameters. `rtn` needs the least memory of its own, so
-decoding shows most.
+The model is a random Qwen3-MoE of 160M parameters. The method is `rtn`, which needs the least
+memory itself, so the cost of dequantizing is most visible.
 """
 
 import json
@@ -34,9 +34,11 @@ def main() -> None:
             )
             for name in ("released", "decoded")
         )
-        released, decoded = (json.loads(run.splitlines()[-1]) for run in runs)
-    for what, own, plain in zip(("CPU seconds", "Peak MB"), released, decoded, strict=True):
-        print(f"| {what} | {own:.0f} | {plain:.0f} | {own / plain:.2f} |")
+        prequantized, dequantized = (json.loads(run.splitlines()[-1]) for run in runs)
+    for what, value, plain in zip(
+        ("CPU seconds", "Peak MB"), prequantized, dequantized, strict=True
+    ):
+        print(f"| {what} | {value:.0f} | {plain:.0f} | {value / plain:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The rows that a benchmark run can hold."""
+"""Define the rows of each benchmark suite."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ class Row:
     rotate: int | None = None
     bits: float | None = None
     max_kl: float | None = None
-    # In place of the protocol's.
+    # Overrides the protocol's number of samples.
     samples: int | None = None
     # Shuffles the calibration file's documents. 0 leaves them in order.
     seed: int = 0
-    # Of our own rows: whether they run with --fold or with --no-fold.
+    # For quant-pipeline's rows: whether they run with --fold or with --no-fold.
     fold: bool = False
 
     @property
@@ -34,7 +34,7 @@ class Row:
 
     @property
     def spec(self) -> str:
-        """Rows of one recipe differ only in their budget."""
+        """The row's name without its budget. Rows that share it can share a calibration."""
         rotation = f"-rotate{self.rotate}" if self.rotate else ""
         text = f"-{self.samples}samples" * bool(self.samples) + f"-seed{self.seed}" * bool(
             self.seed
@@ -50,12 +50,12 @@ class Row:
 
 
 def by_default(method: str, format: str, **settings: Any) -> Row:
-    """Our row as it runs with neither --fold nor --no-fold."""
+    """Return quant-pipeline's row as it runs with neither --fold nor --no-fold."""
     return Row(OURS, method, format, fold=settled_fold(None, format), **settings)
 
 
 def tuned(method: str, format: str, **settings: Any) -> Row:
-    """The same, except that `best` and `max` fold at 4 bits, where that lowers the error."""
+    """Like `by_default`, but `best` and `max` fold at 4 bits, where folding lowers the error."""
     if method in ("best", "max") and FORMATS[format].weights.element.bits == 4:
         return Row(OURS, method, format, fold=True, **settings)
     return by_default(method, format, **settings)
@@ -75,7 +75,7 @@ def uniform_rows(format: str) -> Iterator[Row]:
 
 
 def mixed_rows(format: str) -> Iterator[Row]:
-    """In an order in which each row follows those that it needs."""
+    """Yield the mixed-precision rows, each after the rows whose results it needs."""
     if format not in BUDGETS:
         return
     for method in ("gptq", "best"):
@@ -90,7 +90,7 @@ def mixed_rows(format: str) -> Iterator[Row]:
 
 
 def rival_rows(format: str) -> Iterator[Row]:
-    """The peers at their strongest: with all of AutoRound's steps, and with more text."""
+    """Yield the peers at their strongest: with all of AutoRound's steps, and with more data."""
     if format not in RIVALRY_FORMATS:
         return
     yield from (Row("llm-compressor", "autoround_defaults", format), tuned("max", format))

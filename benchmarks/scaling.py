@@ -1,8 +1,8 @@
-"""How time and peak memory grow with layers and samples, from calibration through export.
+"""Measure how time and peak memory grow with layers and samples, from calibration to export.
 
 python -m benchmarks.scaling
 
-Each size is a random Llama with SmolLM2-135M's widths, quantized in a process of its own.
+Each size is a random Llama with SmolLM2-135M's widths, quantized in a separate process.
 """
 
 import argparse
@@ -56,7 +56,10 @@ def quantize(source: Path, samples: int, format: str, method: str, device: str) 
 
 
 def in_own_process(*arguments: object) -> str:
-    """A child's peak memory starts at its parent's, so the parent does no work of its own."""
+    """Run this script in a child process, and return its output.
+
+    A child's peak memory starts at its parent's, so the parent must do no heavy work itself.
+    """
     command = [sys.executable, "-m", "benchmarks.scaling", *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 

@@ -1,7 +1,8 @@
-"""Score a checkpoint as a user would meet it: through a bare `from_pretrained`.
+"""Score a checkpoint as a user would load it, through a plain `from_pretrained`.
 
-That loads no quantized experts of some models, and leaves the inputs of the others' unrounded. So
-any tool's mixture of experts is run from its files, as `check --deep` runs them.
+For some models that fails to load quantized experts, and for the others it skips the experts'
+activation quantization. So every tool's mixture of experts is instead run from its files, as `check
+--deep` does.
 
 python -m benchmarks.score WORK [CHECKPOINT]
 """
@@ -29,15 +30,15 @@ EXPECTED = "expected.safetensors"
 
 @torch.no_grad()
 def predict(model: Any, ids: torch.Tensor, device: str) -> torch.Tensor:
-    """Log probabilities of each next token."""
-    # Where the CPU has no bfloat16, this gives the same sums several times sooner.
+    """Return the log probabilities of each next token."""
+    # On a CPU without bfloat16 instructions, this gives the same sums several times faster.
     with NativeArithmetic():
         logits = model(ids[None].to(device)).logits
     return logits[0, :-1].float().log_softmax(-1).cpu()
 
 
 def prepare(work: Path, protocol: Protocol) -> None:
-    """Run the original, once for the whole benchmark."""
+    """Save the original model's predictions, once for the whole benchmark."""
     if (work / EXPECTED).exists():
         return
     windows = torch.tensor(protocol.evaluation_tokens())
@@ -61,21 +62,21 @@ def score_files(checkpoint: StoredCheckpoint, expected: Path, device: str) -> di
 
 
 def score_predictions(predictions: Iterable[torch.Tensor], expected: Path) -> dict[str, float]:
-    """Mean KL(original || model) in nats a token, with perplexity and top-1 agreement."""
+    """Return mean KL(original || model) in nats per token, perplexity and top-1 agreement."""
     stored, measures = load_file(expected), []
-    for ids, want, got in zip(
+    for ids, reference, predicted in zip(
         stored["tokens"], stored["log_probabilities"], predictions, strict=True
     ):
-        kl = (want - got).mul_(want.exp()).sum(-1).mean()
-        loss = torch.nn.functional.nll_loss(got, ids[1:])
-        agreement = (got.argmax(-1) == want.argmax(-1)).float().mean()
+        kl = (reference - predicted).mul_(reference.exp()).sum(-1).mean()
+        loss = torch.nn.functional.nll_loss(predicted, ids[1:])
+        agreement = (predicted.argmax(-1) == reference.argmax(-1)).float().mean()
         measures.append(torch.stack([kl, loss, agreement]))
     kl, loss, agreement = torch.stack(measures).mean(0)
     return {"kl": kl.item(), "perplexity": loss.exp().item(), "top1_agreement": agreement.item()}
 
 
 def load(checkpoint: Path) -> Any:
-    """vLLM applies a checkpoint's online rotations and `from_pretrained` doesn't, so add them."""
+    """Load the model and add its online rotations, which vLLM applies and transformers doesn't."""
     from compressed_tensors.transform import TransformConfig, apply_transform_config
 
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
@@ -89,7 +90,7 @@ def load(checkpoint: Path) -> Any:
 
 
 def bits_in_files(checkpoint: Path, original: str) -> float:
-    """All that the files hold for the decoder's linear layers, for each of their weights."""
+    """Return the bits per weight that the files store for the decoder's linear layers."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(original))
     weights = {

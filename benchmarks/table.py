@@ -1,4 +1,4 @@
-"""The tables that the docs show."""
+"""Render the benchmark tables that the docs show."""
 
 import platform
 import re
@@ -19,7 +19,7 @@ NAMES = {
     ("auto-round", "autoscheme"): "AutoRound AutoScheme",
     ("modelopt", "auto_quantize"): "ModelOpt `auto_quantize`",
 }
-# The peer that each of our methods is held against. GPTQ stands in where AutoRound has no row.
+# The peers that each of our methods is compared with. GPTQ is used where AutoRound has no row.
 STRONGEST_FIRST = ("autoround_defaults", "autoround", "gptq")
 RIVALS = {"gptq": ("gptq",), "best": STRONGEST_FIRST, "max": STRONGEST_FIRST}
 
@@ -52,7 +52,7 @@ def _uniform_table(results: Results) -> str:
         result, ratios = results[row], ["", "", ""]
         peer = replace(row, tool="llm-compressor", fold=False)
         rivals = [replace(peer, method=method) for method in RIVALS.get(row.method, ())]
-        rival = next((one for one in rivals if one in results), None)
+        rival = next((candidate for candidate in rivals if candidate in results), None)
         if row.tool == OURS and rival is not None:
             theirs = results[rival]
             ratios = [
@@ -98,10 +98,12 @@ def _noise_table(results: Results) -> str:
         [
             _format(row),
             _name(row),
-            ", ".join(f"{kl:#.3g}" for kl in own),
-            f"{statistics.stdev(own) / statistics.fmean(own):.1%}" if len(own) > 1 else "",
+            ", ".join(f"{kl:#.3g}" for kl in by_seed),
+            f"{statistics.stdev(by_seed) / statistics.fmean(by_seed):.1%}"
+            if len(by_seed) > 1
+            else "",
         ]
-        for row, own in kls.items()
+        for row, by_seed in kls.items()
     ]
     return _table(["Format", "Method", "KL, by seed", "Standard deviation"], rows)
 

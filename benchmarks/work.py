@@ -1,4 +1,4 @@
-"""One benchmark run: a folder that keeps its finished rows, so that it can be continued."""
+"""Run benchmark rows in a work folder that keeps finished rows, so that a run can be resumed."""
 
 import json
 import random
@@ -57,7 +57,7 @@ class Work:
         self._keep(row, result)
 
     def score(self, row: Row) -> None:
-        """In a process of its own: a child's peak memory is never less than its parent's."""
+        """Score a row in a separate process, as later children inherit this one's peak memory."""
         result = self.result(row)
         if result is None or "checkpoint" not in result or result.keys() & {"score", "error"}:
             return
@@ -70,7 +70,7 @@ class Work:
         self._keep(row, result)
 
     def _protocol(self, row: Row) -> Protocol:
-        """With the row's own text."""
+        """Return the protocol with the row's own sample count and shuffled calibration data."""
         text = Path(self.protocol.calibration)
         if row.seed:
             lines = text.read_text(encoding="utf-8").splitlines()
@@ -85,7 +85,7 @@ class Work:
 
     def _run_script(self, row: Row) -> dict[str, Any]:
         protocol, folder = self._protocol(row), self._folder(row)
-        script, apart = SCRIPTS[row.tool]
+        script, needs_peers = SCRIPTS[row.tool]
         # The scripts may score against the original's predictions.
         subprocess.run(self._scorer(), cwd=ROOT, check=True)
         tokens = [sys.executable, "-m", "benchmarks.protocol", json.dumps(asdict(protocol))]
@@ -103,7 +103,7 @@ class Work:
             protocol.fuse,
         )
         (folder / "job.json").write_text(json.dumps(asdict(job)))
-        python = peers_python() if apart else sys.executable
+        python = peers_python() if needs_peers else sys.executable
         command = [python, "-m", f"benchmarks.peers.{script}", str(folder / "job.json")]
         result: dict[str, Any] = measure(command, protocol, folder)
         if result["exit_status"] == 0:
@@ -132,11 +132,14 @@ class Work:
         if not (lines := (folder / "stdout").read_text().splitlines()):
             return result
         run = json.loads(lines[-1])
-        if errors := [one["message"] for one in run["findings"] if one["severity"] == "error"]:
+        if errors := [
+            finding["message"] for finding in run["findings"] if finding["severity"] == "error"
+        ]:
             return result | {"error": errors[0]}
         stages = ("calibrated_model", *["mixed_precision_search"] * row.mixed)
         return result | {
-            "checkpoint": min(run["checkpoints"].items())[1],  # compressed-tensors', if it has both
+            # The compressed-tensors layout, if there are two.
+            "checkpoint": min(run["checkpoints"].items())[1],
             "quantize_cpu_seconds": sum(run["cpu_seconds"][stage] for stage in stages),
             "stage_cpu_seconds": run["cpu_seconds"],
             "reused": run["reused"],
@@ -149,7 +152,9 @@ class Work:
         return self.folder / "rows" / row.name
 
     def _home(self, row: Row) -> Path:
-        """Each recipe starts with an empty store. Its budgets share one, as a user's would."""
+        """Return the row's home folder. Rows that differ only in budget share a store, as for a
+        user.
+        """
         return self.folder / "homes" / (row.spec + "-mixed" * row.mixed)
 
     def _keep(self, row: Row, result: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""How much random damage to a checkpoint `check --source --deep` reports."""
+"""Measure how much random damage to a checkpoint `check --source --deep` detects."""

@@ -28,10 +28,11 @@ def main() -> None:
     gc.set_threshold(100_000)
     with TemporaryDirectory() as folder:
         checkpoints, cases = Checkpoints(Path(folder), EXPORTS), []
-        passed = sum(
-            checkpoints.verdict(one, checkpoints.healthy(one)) == "passed" for one in EXPORTS
+        passing = sum(
+            checkpoints.status(export, checkpoints.healthy(export)) == "passed"
+            for export in EXPORTS
         )
-        print(f"{passed} of {len(EXPORTS)} healthy checkpoints pass.", flush=True)
+        print(f"{passing} of {len(EXPORTS)} healthy checkpoints pass.", flush=True)
         for seed in range(args.first_seed, args.first_seed + args.cases):
             cases.append(case := checkpoints.case(seed))
             if case.is_harmful and not case.is_reported:

@@ -1,4 +1,4 @@
-"""One seeded case: a healthy checkpoint is damaged, and then both measured and checked."""
+"""Run one seeded case: damage a healthy checkpoint, measure the harm, and run `check` on it."""
 
 import math
 import shutil
@@ -47,10 +47,12 @@ class Export:
 
 
 EXPORTS = [
-    Export(*one)
-    for one in product(("llama", "qwen3_moe"), ALL, ("rtn", "gptq", "best"), ("vllm", "trtllm"))
-    # TensorRT-LLM has no kernel for these, so they are never written.
-    if (one[0], one[1], one[3]) != ("qwen3_moe", "int4_awq", "trtllm")
+    Export(*combination)
+    for combination in product(
+        ("llama", "qwen3_moe"), ALL, ("rtn", "gptq", "best"), ("vllm", "trtllm")
+    )
+    # TensorRT-LLM has no kernel for int4 experts, so that export is never written.
+    if (combination[0], combination[1], combination[3]) != ("qwen3_moe", "int4_awq", "trtllm")
 ]
 
 
@@ -63,7 +65,7 @@ class Case:
     # KL as a multiple of the healthy checkpoint's. It is infinite if the files can't be run.
     harm: float
     # `check`'s status, or "refused".
-    verdict: str
+    status: str
 
     @property
     def is_harmful(self) -> bool:
@@ -71,11 +73,11 @@ class Case:
 
     @property
     def is_reported(self) -> bool:
-        return self.verdict in ("failed", "refused")
+        return self.status in ("failed", "refused")
 
 
 class Checkpoints:
-    """Makes each source and healthy export once, in `folder`."""
+    """Builds each source and each healthy export once, in `folder`."""
 
     def __init__(self, folder: Path, exports: list[Export]) -> None:
         self.folder, self.exports = folder, exports
@@ -95,9 +97,9 @@ class Checkpoints:
                 harm = self.kl(export, folder) / self._healthy_kl[export]
             except Exception:  # A loader can raise anything.
                 harm = math.inf
-            return Case(seed, export, kind, damage, harm, self.verdict(export, folder))
+            return Case(seed, export, kind, damage, harm, self.status(export, folder))
 
-    def verdict(self, export: Export, folder: Path) -> str:
+    def status(self, export: Export, folder: Path) -> str:
         try:
             return status(check_checkpoint(str(folder), source=str(self.source(export)), deep=True))
         except Refusal:
@@ -105,7 +107,7 @@ class Checkpoints:
 
     @torch.no_grad()
     def kl(self, export: Export, folder: Path) -> float:
-        """From the source to the files, with activations rounded as declared."""
+        """Return the KL from the source to the files, with activations quantized as declared."""
         if export.model not in self._expected:
             source = StreamedModel(self.source(export), "cpu")
             self._expected[export.model] = [*source.log_probabilities(run_model(source, HELD_OUT))]

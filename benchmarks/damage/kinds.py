@@ -1,4 +1,4 @@
-"""The ways in which a checkpoint is damaged. Each edits a folder, and says what it did."""
+"""The kinds of damage. Each function edits a checkpoint and returns a description of the edit."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ DTYPES += (torch.uint8, torch.int8, torch.int32)
 
 
 def swap(tensors: Tensors, random: Random) -> str:
-    """Two tensors of one shape and type; or, half of the time, two modules with their scales."""
+    """Swap two tensors of equal shape and dtype or, half of the time, two whole modules."""
     parts: dict[str, list[str]] = {}
     whole = random.random() < 0.5
     for name in tensors:
@@ -34,13 +34,13 @@ def swap(tensors: Tensors, random: Random) -> str:
 
 
 def scale(tensors: Tensors, random: Random) -> str:
-    """By 1.04 to 16 times, either way. Half of the factors are below 1.42."""
+    """Multiply or divide a tensor by 1.04 to 16. Half of the factors are below 1.42."""
     name = random.choice([n for n, t in tensors.items() if t.is_floating_point() or "scale" in n])
     tensor, octaves = tensors[name], random.choice((-1, 1)) * 2 ** random.uniform(-4, 2)
     if tensor.is_floating_point():
         largest = torch.finfo(tensor.dtype).max
         changed = (tensor.float() * 2**octaves).clamp(-largest, largest)
-    else:  # These scales are exponents.
+    else:  # Integer scales are E8M0 exponents.
         octaves = round(octaves) or (1 if octaves > 0 else -1)
         changed = tensor.int() + octaves
     tensors[name] = changed.to(tensor.dtype)
@@ -48,7 +48,7 @@ def scale(tensors: Tensors, random: Random) -> str:
 
 
 def transpose(tensors: Tensors, random: Random) -> str:
-    """Half of the time the header keeps the old shape, as if the order of storage were mistaken."""
+    """Transpose a matrix. Half of the time it keeps its shape, as with a wrong memory order."""
     name = random.choice([n for n, t in tensors.items() if t.ndim == 2 and min(t.shape) > 1])
     old, new = tensors[name], tensors[name].T.contiguous()
     tensors[name] = new.view(old.shape) if random.random() < 0.5 else new
@@ -61,7 +61,7 @@ def drop(tensors: Tensors, random: Random) -> str:
 
 
 def retype(tensors: Tensors, random: Random) -> str:
-    """The values are cast; or, half of the time, the bytes stay under a type of the same width."""
+    """Cast a tensor or, half of the time, reinterpret its bytes as another dtype of equal width."""
     old = tensors[name := random.choice(list(tensors))]
     others = [dtype for dtype in DTYPES if dtype != old.dtype]
     as_wide = [dtype for dtype in others if dtype.itemsize == old.itemsize]
@@ -73,7 +73,7 @@ def retype(tensors: Tensors, random: Random) -> str:
 
 
 def rename(tensors: Tensors, random: Random) -> str:
-    """One part of the name is lost, misspelt, or taken from another tensor's."""
+    """Drop or misspell one part of a tensor's name, or replace it with a part of another name."""
     name = new = random.choice(list(tensors))
     while new in tensors:
         parts = name.split(".")
@@ -86,7 +86,7 @@ def rename(tensors: Tensors, random: Random) -> str:
 
 
 def alter_config(folder: Path, random: Random) -> str:
-    """One value, of the model's or the quantization's, is changed or removed."""
+    """Change or remove one value in the model's config or the quantization config."""
     files = sorted({folder / "config.json", *folder.glob("hf_quant_config.json")})
     configs = {file: json.loads(file.read_text()) for file in files}
     leaves = [(file, *leaf) for file in files for leaf in _leaves(configs[file], file.name)]
@@ -110,7 +110,7 @@ def _leaves(parent: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
             yield f"{path}:{key}", parent, key
 
 
-# A wrong word is one that loaders know, where there is such a word. Others are misspelt.
+# A string is replaced by another valid one from its row here. Other strings are misspelt.
 _WORDS = (
     ("silu", "gelu", "relu"),
     ("bfloat16", "float16", "float32"),

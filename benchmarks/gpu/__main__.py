@@ -34,7 +34,7 @@ from quant_pipeline.preflight.estimator.whole_run import passes_on
 from quant_pipeline.runtime.memory import measure_memory, metered_by
 
 HOST_BYTES = 64 * 10**9
-# A row is started only if it would end in time at this many times its estimate.
+# A row is started only if it would meet the deadline even at this multiple of its estimate.
 SLOWER = 4
 PROFILED_SAMPLES, PROFILED_OPERATORS = 16, 8
 HEADER = """
@@ -43,22 +43,22 @@ HEADER = """
 
 
 def machine_for(device: torch.device) -> Machine:
-    """The stated rates of a GPU that has them, so that it is those that are put to the test."""
+    """Return the estimator's machine model. A known GPU uses its listed rates, to test them."""
     if device.type != "cuda":
         cpu = replace(GPUS["h100"], name="cpu", memory=HOST_BYTES, is_gpu=False)
         return with_measured_rates(cpu, "cpu")
-    own = torch.cuda.get_device_properties(device)
-    named = (one for name, one in GPUS.items() if name in own.name.lower().replace(" ", ""))
-    measured = with_measured_rates(replace(GPUS["h100"], name=own.name), str(device))
+    properties = torch.cuda.get_device_properties(device)
+    named = (gpu for name, gpu in GPUS.items() if name in properties.name.lower().replace(" ", ""))
+    measured = with_measured_rates(replace(GPUS["h100"], name=properties.name), str(device))
     machine = next(named, measured)
     for rate, unit in (("float32", "TFLOP/s"), ("bfloat16", "TFLOP/s"), ("elementwise", "TB/s")):
         found, assumed = (getattr(one, rate) / 1e12 for one in (measured, machine))
-        print(f"{own.name}, {rate}: {found:.3g} {unit}, and {assumed:.3g} is assumed")
-    return replace(machine, memory=own.total_memory, host_memory=HOST_BYTES)
+        print(f"{properties.name}, {rate}: {found:.3g} {unit}, and {assumed:.3g} is assumed")
+    return replace(machine, memory=properties.total_memory, host_memory=HOST_BYTES)
 
 
 def timed(work: Callable[[], object], device: torch.device) -> tuple[float, str]:
-    """Seconds, and the peak in GB where torch keeps count of it."""
+    """Run `work`, and return its seconds and, on a GPU, its peak memory in GB."""
     is_gpu = device.type == "cuda"
     if is_gpu:
         torch.cuda.synchronize()
@@ -76,9 +76,11 @@ def slowest_operators(calibration: Calibration, device: torch.device) -> Iterato
         calibration.run()
     clock = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
     # Kernels are listed too, and would count each operator's time twice.
-    own = (one for one in profiled.key_averages() if one.device_type.name == "CPU")
-    times = sorted(((getattr(one, clock), one.key, one.count) for one in own), reverse=True)
-    total = sum(one[0] for one in times) or 1
+    operators = (event for event in profiled.key_averages() if event.device_type.name == "CPU")
+    times = sorted(
+        ((getattr(event, clock), event.key, event.count) for event in operators), reverse=True
+    )
+    total = sum(event[0] for event in times) or 1
     for spent, name, count in times[:PROFILED_OPERATORS]:
         yield f"  {spent / total:4.0%}  {name}, {count} calls"
 

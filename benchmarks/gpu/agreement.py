@@ -1,4 +1,4 @@
-"""Whether a device computes what the CPU does. Each check gives a difference and its limit."""
+"""Check that a device computes what the CPU does. Each check yields a difference and its limit."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -29,7 +29,7 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
             e4m3.encode(round_to_nearest(x[:256].float().to(one), format.weights)[0]).cpu()
             for one in ("cpu", device)
         ]
-        # A GPU divides by a constant through its reciprocal, which moves a few ties.
+        # A GPU divides by a constant by multiplying by its reciprocal, which changes a few ties.
         yield f"{name} codes that differ", _share(*(one.view(torch.uint8) for one in codes)), 2e-3
 
     if find_spec("triton"):
@@ -37,17 +37,17 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
 
     for name, config in SMALL.items():
         for method in ("gptq", "best"):
-            cpu, ours = (
+            cpu, on_device = (
                 _layer_error(write_config(config, folder), method, d) for d in ("cpu", device)
             )
-            yield f"{name}, {method}: error of the layer", abs(ours / cpu - 1), 0.05
+            yield f"{name}, {method}: error of the layer", abs(on_device / cpu - 1), 0.05
 
 
 def _triton_difference(device: str) -> float:
     from quant_pipeline.calibration.solvers.column_kernel_triton import quantize_block_with_triton
 
     generator = torch.Generator().manual_seed(0)
-    # Quarters keep the arithmetic exact, and put many values on ties of either sign.
+    # Multiples of 1/4 keep the arithmetic exact, and create many positive and negative ties.
     weight = torch.randint(-30, 30, (2, 12, 40), generator=generator) / 4
     inputs = (
         weight,
@@ -56,14 +56,17 @@ def _triton_difference(device: str) -> float:
     )
     shares = []
     for element in (E2M1, E4M3, INT4):
-        got = weight.to(device, copy=True)
-        quantize_block_with_triton(got, *(one.to(device) for one in inputs), grid_of(element))
-        shares.append(_share(got.cpu(), quantize_block(weight.clone(), *inputs, element)))
+        actual = weight.to(device, copy=True)
+        quantize_block_with_triton(actual, *(one.to(device) for one in inputs), grid_of(element))
+        shares.append(_share(actual.cpu(), quantize_block(weight.clone(), *inputs, element)))
     return max(shares)
 
 
 def _layer_error(folder: Path, method: str, device: str) -> float:
-    """Codes are chaotic, so two devices' are compared by how well they do on other tokens."""
+    """Return the quantized layer's error on held-out tokens.
+
+    Devices are compared by this error, because tiny numerical differences change GPTQ's codes.
+    """
     model = RandomModel(folder, device)
     tokens, others = random_tokens(model, 24, 128).split(16)
     fitted = Calibration(model, method, tokens).run()

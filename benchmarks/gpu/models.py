@@ -1,4 +1,4 @@
-"""One random decoder layer in the shapes of well-known models."""
+"""Build one random decoder layer with the shapes of a well-known model."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from quant_pipeline.preflight.estimator.stand_ins import UnreadModel
 from quant_pipeline.schema.spec import QuantSpec
 
 FORMAT = "nvfp4"
-# Weights are cut from this many random numbers. It is prime, so that no two rows are alike.
+# Weights are slices of a pool of random numbers. Its size is prime, so that no two rows are equal.
 POOL = 16_777_259
 
 
@@ -54,7 +54,7 @@ SMALL = {
 
 
 class RandomModel(UnreadModel):
-    """The same weights on every device. They wait in host memory, as a file's do once read."""
+    """A model with the same random weights on every device, held in host memory like a file."""
 
     def __init__(self, folder: Path, device: str) -> None:
         super().__init__(folder, device)
@@ -70,7 +70,7 @@ def _cut(pool: Tensor, info: TensorInfo, generator: torch.Generator) -> Tensor:
     count, start = math.prod(info.shape), int(torch.randint(len(pool), (), generator=generator))
     values = pool.expand(-(-(start + count) // len(pool)), -1).flatten()[start : start + count]
     values = values.view(info.shape).to(getattr(torch, DTYPES[info.dtype][1]))
-    # Gains that differ give the folds something to do.
+    # Uneven norm gains give smoothing something to correct.
     return values.mul(0.5).exp() if values.ndim == 1 else values * info.shape[-1] ** -0.5
 
 
@@ -81,7 +81,7 @@ def write_config(config: dict[str, Any], folder: Path) -> Path:
 
 def spec_for(model: UnreadModel, method: str) -> QuantSpec:
     linears = model.inventory.linears.items()
-    return QuantSpec(FORMAT, method, tuple(name for name, one in linears if not one.kept))
+    return QuantSpec(FORMAT, method, tuple(name for name, linear in linears if not linear.kept))
 
 
 def random_tokens(model: UnreadModel, samples: int, length: int) -> Tensor:
@@ -90,7 +90,7 @@ def random_tokens(model: UnreadModel, samples: int, length: int) -> Tensor:
 
 
 class Calibration:
-    """Ready to calibrate the layer. Tracing is done once for a whole model, so it is left out."""
+    """Sets up one layer's calibration. Tracing happens once per model, so `run` excludes it."""
 
     def __init__(self, model: RandomModel, method: str, tokens: Tensor) -> None:
         self.job = Job.for_spec(model, spec_for(model, method), Path())

@@ -1,1 +1,1 @@
-"""Scripts that make one row each, in a process of their own."""
+"""Scripts that each produce one benchmark row, in a separate process."""

@@ -1,6 +1,6 @@
-"""ModelOpt's `auto_quantize` with its own calibration. It runs in our environment.
+"""Run ModelOpt's `auto_quantize` with its own calibration, in the project's environment.
 
-transformers can't load ModelOpt's layout, so the simulated model is scored in memory.
+transformers can't load ModelOpt's layout, so the simulated quantized model is scored in memory.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ def quantize(job: Job) -> dict[str, Any]:
     linears = tuple(linear.name for linear in counted_linears(inventory))
     spec = QuantSpec(job.format, "rtn", linears, FORMATS[job.format].wider, job.int4_group)
 
-    # ModelOpt's mean takes in the output head at 16 bits, and ours doesn't.
+    # ModelOpt's mean bits include the output head at 16 bits, and ours exclude it.
     weights, head = counted_weights(inventory), model.get_output_embeddings().weight.numel()
     effective_bits = (job.bits * weights + 16 * head) / (weights + head)
     tokens = torch.tensor(job.tokens)

@@ -1,4 +1,4 @@
-"""AutoRound's AutoScheme: it picks a mix of formats, then tunes the rounding."""
+"""Run AutoRound's AutoScheme, which picks a mix of formats and then tunes the rounding."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the benchmark hands to a peer's script, and what the script hands back."""
+"""The job that the benchmark gives to a peer's script, and the facts that the script returns."""
 
 import json
 import resource
@@ -35,13 +35,13 @@ class Job:
 
 
 def cpu_seconds() -> float:
-    """Of this process and its finished children, such as a compiler."""
+    """Return the CPU time of this process and its finished children, such as a compiler."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def serve(quantize: Callable[[Job], dict[str, Any]]) -> None:
-    """Run the job named on the command line. The time spent on imports is left out."""
+    """Run the job named on the command line, and write its facts. Imports are not timed."""
     from quant_pipeline.runtime.arithmetic import NativeArithmetic
 
     path = Path(sys.argv[1])

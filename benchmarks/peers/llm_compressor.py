@@ -1,4 +1,4 @@
-"""llm-compressor's GPTQ and data-free path, and AutoRound through llm-compressor's modifier."""
+"""Run llm-compressor's GPTQ, its data-free path, or AutoRound through its modifier."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def quantize(job: Job) -> dict[str, Any]:
         model_free_ptq(job.model, job.checkpoint, PRESETS[job.format], ignore=ignore, device="cpu")
         return {}
     if job.fuse:
-        # AutoRound leaves NVFP4 uncompiled, and on a CPU this function is most of its rounding.
+        # AutoRound does not compile its NVFP4 cast, which takes most of its rounding time on a CPU.
         nvfp.cast_to_fp4 = torch.compile(nvfp.cast_to_fp4, dynamic=True)
     model = AutoModelForCausalLM.from_pretrained(job.model)
     tokenizer = AutoTokenizer.from_pretrained(job.model)

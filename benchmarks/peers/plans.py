@@ -1,4 +1,4 @@
-"""Other ways to spend one budget, each on our calibrated codes, so that only the plan differs."""
+"""Compare other plans for the same bit budget, all on our codes, so that only the plan differs."""
 
 import json
 import random
@@ -21,7 +21,7 @@ RANDOM_PLANS = 5
 
 
 def fill(space: Space, order: list[Group], bits: float) -> Plan:
-    """Widen each group in turn, if it still fits."""
+    """Move each group in turn to the higher-precision format, if the budget still allows it."""
     room, widened = space.room(bits), set()
     for group in order:
         if group.cost <= room:

@@ -1,1 +1,1 @@
-"""Repack calibrated codes into the layouts that engines read. Nothing here rounds."""
+"""Pack calibrated codes into the layouts that engines read. The export never quantizes."""

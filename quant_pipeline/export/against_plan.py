@@ -1,4 +1,4 @@
-"""Whether exported files hold, and compute, exactly what calibration measured."""
+"""Check that the exported files hold and compute exactly what the calibrated model does."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,8 +32,8 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
 PROBE_LENGTH = 32
-# Export never rounds, so both runs do the same arithmetic. These allow only for kernels that
-# sum in no fixed order.
+# The export never quantizes, so the files and the calibrated model do the same arithmetic. These
+# tolerances allow only for kernels whose summation order is not fixed.
 LAYER_TOLERANCE = 1e-2
 KL_TOLERANCE = 1e-3
 LAST_BITS = 2.0**-21
@@ -44,26 +44,32 @@ EXPORT_AGAIN = "This is a fault in the export. Please report it, with the model'
 def compare_with_plan(
     model: StreamedModel, codes: Codes, checkpoints: list[StoredCheckpoint]
 ) -> list[Finding]:
+    """Compare each checkpoint with the calibrated model: tensors, layer outputs and logits."""
     tokens, device = probe_tokens(model, PROBE_LENGTH), str(model.device)
-    findings = [f for one in checkpoints for f in _compare_unquantized(model, one, None)]
+    findings = [
+        f for checkpoint in checkpoints for f in _compare_unquantized(model, checkpoint, None)
+    ]
     states = model.embed(tokens)
     outputs: list[HiddenStates] = []
     read_codes = lru_cache(1)(codes.layer)
-    # For each checkpoint: the current layer's linears. Only one that differs keeps its weight.
+    # The current layer's linear layers in each checkpoint. Only a mismatch keeps its weight.
     decoded: list[dict[str, DecodedLinear]] = [{} for _ in checkpoints]
 
-    def compared(name: str, own: QuantizedWeight) -> Tensor:
-        """Each matrix is dequantized once, on its way into the layer."""
-        wanted = dequantized(own, model.device)
+    def compared(name: str, calibrated: QuantizedWeight) -> Tensor:
+        """Dequantize a matrix as the layer loads it, and compare the files with it meanwhile."""
+        reference = dequantized(calibrated, model.device)
         for checkpoint, linears in zip(checkpoints, decoded, strict=True):
             linear = read_linear(checkpoint, name, device)
-            findings.extend(faults := [*_compare_linear(checkpoint, name, linear, wanted, own)])
-            # A layout may round inputs otherwise than the plan. That is measured apart: no fault.
-            linear = replace(linear, scheme=replace(linear.scheme, inputs=own.format.inputs))
+            findings.extend(
+                faults := [*_compare_linear(checkpoint, name, linear, reference, calibrated)]
+            )
+            # A layout may quantize activations differently. That is no fault, and is measured
+            # below.
+            linear = replace(linear, scheme=replace(linear.scheme, inputs=calibrated.format.inputs))
             linears[name] = (
                 replace(linear, weight=linear.weight.cpu()) if faults else _without_weight(linear)
             )
-        return wanted
+        return reference
 
     def overlays(index: int) -> Overlay:
         planned = read_codes(index)
@@ -73,7 +79,8 @@ def compare_with_plan(
 
     for fitted in each_layer(model, "Checking the files", overlays):
         planned = read_codes(fitted.index)
-        # Each layer is given the plan's input, so a fault shows only where it lies.
+        # Each layer gets the calibrated model's input, so a fault is reported only at its own
+        # layer.
         expected, outputs = fitted.run(states), []
         for checkpoint, linears in zip(checkpoints, decoded, strict=True):
             findings += _compare_unquantized(model, checkpoint, fitted)
@@ -81,23 +88,23 @@ def compare_with_plan(
             linears.clear()
             error = token_error(hidden_states(expected), hidden_states(outputs[-1]))
             if error > LAYER_TOLERANCE:
-                message = f"From the files, its output is {error:.1%} off the plan's."
+                message = f"From the files, its output is {error:.1%} off the calibrated model's."
                 findings.append(_error(rules.FUNCTION_KEPT, checkpoint, fitted.name, message))
         states = expected
     for checkpoint, output in zip(checkpoints, outputs, strict=True):
         if planned.head and states.head:
             name = model.inventory.head.name
             linear = read_linear(checkpoint, name, device)
-            wanted = states.head.weight, planned.head
-            findings += _compare_linear(checkpoint, name, linear, *wanted)
+            reference_head = states.head.weight, planned.head
+            findings += _compare_linear(checkpoint, name, linear, *reference_head)
             output = replace(output, head=states.head._replace(weight=linear.weight))
         kl = compare(model.log_probabilities(states), model.log_probabilities(output), tokens).kl
         if not kl <= KL_TOLERANCE:
-            message = f"From the files, they are at KL {kl:.3g} from the plan's."
+            message = f"From the files, they are at KL {kl:.3g} from the calibrated model's."
             findings.append(_error(rules.FUNCTION_KEPT, checkpoint, "logits", message))
         if format := with_other_inputs(checkpoint.declared.layout, codes.plan.values()):
             findings.append(
-                _measure_own_activations(model, codes, checkpoint, format, tokens, states)
+                _measure_layout_activations(model, codes, checkpoint, format, tokens, states)
             )
     return findings
 
@@ -108,8 +115,10 @@ def _run_files(
     linears: dict[str, DecodedLinear],
     states: HiddenStates,
 ) -> HiddenStates:
-    """Every tensor of the layer comes from the files, or has proved equal to theirs."""
-    others = {f"{name}.weight": one.weight for name, one in linears.items() if one.weight.numel()}
+    """Run the layer as the files define it. A weight that proved equal is not loaded again."""
+    others = {
+        f"{name}.weight": linear.weight for name, linear in linears.items() if linear.weight.numel()
+    }
     plain = {
         name: read_tensor(checkpoint.headers[name])
         for name in layer.views.keys() & checkpoint.headers.keys()
@@ -122,7 +131,7 @@ def _run_files(
 
 
 def _without_weight(linear: DecodedLinear) -> DecodedLinear:
-    """A whole layer's in float32 may not fit."""
+    """Drop the dequantized weight, because a whole layer's in float32 may not fit in memory."""
     return replace(linear, weight=torch.empty(0))
 
 
@@ -133,13 +142,14 @@ def _compare_linear(
     weight: Tensor,
     codes: QuantizedWeight,
 ) -> Iterator[Finding]:
-    weight, whole, input_scale = (
+    weight, global_scale, input_scale = (
         weight.to(linear.weight.device),
         codes.tensor_scale,
         codes.input_scale,
     )
-    # A source's own global scale is no power of two, so storing its reciprocal moves a last bit.
-    is_inexact = whole is not None and whole != floor_power_of_two(whole)
+    # compressed-tensors stores the global scale's reciprocal. That can change the last bit if the
+    # scale is not a power of two, as a pre-quantized source's may not be.
+    is_inexact = global_scale is not None and global_scale != floor_power_of_two(global_scale)
     if not (
         torch.equal(weight, linear.weight)
         or (is_inexact and weight.allclose(linear.weight, LAST_BITS, 0))
@@ -153,7 +163,7 @@ def _compare_linear(
 def _compare_unquantized(
     model: StreamedModel, checkpoint: StoredCheckpoint, layer: Layer | None
 ) -> Iterator[Finding]:
-    """The tensors of one fitted layer or, with None, all those that are outside the layers."""
+    """Compare one layer's unquantized tensors or, given None, those outside the decoder layers."""
     if layer is None:
         names = [n for n in model.headers if not decoder_layer(n) or n not in model.inventory.views]
     else:
@@ -162,10 +172,10 @@ def _compare_unquantized(
         if name not in checkpoint.headers or name.removesuffix(".weight") in checkpoint.known:
             continue
         stored = read_tensor(checkpoint.headers[name])
-        wanted = read_plain(model.headers[name]) if layer is None else layer.tensor(name).cpu()
+        expected = read_plain(model.headers[name]) if layer is None else layer.tensor(name).cpu()
         if layer:
-            stored = layer.views[name].oriented(stored, wanted.shape)
-        if not _same(stored.to(wanted.dtype), wanted):
+            stored = layer.views[name].oriented(stored, expected.shape)
+        if not _same(stored.to(expected.dtype), expected):
             yield _error(rules.PACKED_VALUES, checkpoint, name, "It holds other values.")
 
 
@@ -173,7 +183,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and (torch.equal(a, b) or bool(a.isclose(b, 0, 0, True).all()))
 
 
-def _measure_own_activations(
+def _measure_layout_activations(
     model: StreamedModel,
     codes: Codes,
     checkpoint: StoredCheckpoint,
@@ -181,8 +191,10 @@ def _measure_own_activations(
     tokens: Tensor,
     plan: HiddenStates,
 ) -> Finding:
+    """Report the KL of a layout that quantizes activations differently from the plan."""
+
     def overlays(index: int) -> Overlay:
-        """The files' own rounding of inputs. Their weights have proved to be the plan's."""
+        """Use the files' activation quantization, with the calibrated weights that they equal."""
         names = (
             name for name in checkpoint.names_by_layer.get(index, ()) if name in checkpoint.known
         )
@@ -193,14 +205,16 @@ def _measure_own_activations(
         overlay = layer_overlay(checkpoint, index, linears)
         return replace(overlay, tensors=codes.overlay(index, head=False).tensors, head=plan.head)
 
-    own, planned = Reference.run(model, tokens).qualities(run_model(model, tokens, overlays), plan)
+    from_files, planned = Reference.run(model, tokens).qualities(
+        run_model(model, tokens, overlays), plan
+    )
     layout = checkpoint.declared.layout
     inputs = scheme_in(layout, format).inputs
     return rules.FUNCTION_KEPT.info(
         layout,
         f"This layout runs {format.name} weights on {inputs.name.upper() if inputs else 'plain'} "
-        f"inputs. On {tokens.numel()} probe tokens, its KL from the original is {own.kl:.3g}, "
-        f"where the plan's inputs give {planned.kl:.3g}.",
+        f"inputs. On {tokens.numel()} probe tokens, its KL from the original is "
+        f"{from_files.kl:.3g}, where the plan's inputs give {planned.kl:.3g}.",
     )
 
 

@@ -1,6 +1,6 @@
-"""The export: the source's own files, with the tensors that calibration changed replaced.
+"""Export a checkpoint: the source's files, with the tensors that calibration changed replaced.
 
-No model is built, so names, unused weights and small files survive by construction.
+No model is loaded and saved again, so tensor names, unused weights and small files are kept.
 """
 
 import importlib
@@ -43,8 +43,9 @@ from quant_pipeline.schema.facts import ExportFacts
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.schema.request import Request
 
-# A layout's module is imported only when an engine needs it. Each has `default_dtype`,
-# `write_config`, and `linear_tensors` and `cache_tensors`, which name tensors within their module.
+# A layout's module is imported only when an engine needs it. Each defines `default_dtype`,
+# `write_config`, `linear_tensors` and `cache_tensors`. The last two return tensors whose names are
+# relative to their module.
 LAYOUTS = {
     COMPRESSED_TENSORS: "quant_pipeline.export.compressed",
     MODELOPT: "quant_pipeline.export.modelopt",
@@ -76,7 +77,7 @@ def write_checkpoint(
 ) -> None:
     layout = importlib.import_module(LAYOUTS[layout_name])
     config, remaining = without_quantization(read_config(source)), plain_headers(source)
-    config.pop(WEIGHTS_KEY, None)  # Ours have the usual names.
+    config.pop(WEIGHTS_KEY, None)  # The export uses the standard file names.
     formats = codes.spec.schemes(codes.plan)
     matrices = [
         name.removesuffix(".weight")
@@ -84,7 +85,7 @@ def write_checkpoint(
         if name.endswith(".weight") and len(info.shape) == 2
     ]
     inventory = take_inventory(source)
-    # A server asks about stacked experts under the first one's name.
+    # A server looks up stacked experts in the ignore list under the name of expert 0.
     matrices += [
         f"{parent}.0.{part}"
         for name in inventory.unloaded
@@ -95,7 +96,7 @@ def write_checkpoint(
     contents = Contents(config, inventory, codes.spec, formats, matrices, engines, layout_name)
     placeholders = [name for engine in engines for name in required_placeholders(engine, config)]
 
-    # An interrupted export's shards must not be taken for this one's.
+    # Remove any shards that an interrupted export left behind.
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     shards = ShardWriter(folder)
@@ -111,10 +112,10 @@ def write_checkpoint(
     if contents.head:
         remaining.pop(inventory.head.weight, None)
     if contents.head or (is_tied(config) and own_head(remaining)):
-        # Some loaders would put the embeddings in a tied head's place.
+        # If the config stayed tied, some loaders would replace the head with the embeddings.
         config = untied(config)
     if not config.get("architectures"):
-        # Servers choose their class by this name, and transformers by the model type.
+        # Servers choose the model class by `architectures`, whereas transformers uses `model_type`.
         config = config | {"architectures": [model_class(inventory.config).__name__]}
     for name in sorted(remaining):
         shards.add({name: read_plain(remaining[name])})
@@ -130,7 +131,10 @@ def write_checkpoint(
 def _as_in_source(
     changed: Mapping[str, Tensor], inventory: Inventory, headers: dict[str, TensorInfo]
 ) -> dict[str, Tensor]:
-    """Unquantized experts that a fold changed go back into their 3-D tensor, if they had one."""
+    """Return the changed tensors under the source's names.
+
+    Unquantized experts that a fold changed go back into their 3-D tensor, if the source has one.
+    """
     tensors = {}
     for name, tensor in changed.items():
         if name in headers:
@@ -162,15 +166,15 @@ def _quantized_tensors(
         weights[head], siblings[head] = layer.head, [layer.head]
 
     def packed(name: str) -> dict[str, Tensor]:
-        own = layout.linear_tensors(
+        tensors = layout.linear_tensors(
             contents, name, on_device(weights[name], device), siblings[name]
         )
-        return {key: to_host(tensor) for key, tensor in own.items()}
+        return {key: to_host(tensor) for key, tensor in tensors.items()}
 
     modules = {name: dict.fromkeys(placeholders, torch.ones(())) | packed(name) for name in weights}
     for name, (key, value) in layer.cache_scales.items():
         modules[name] = layout.cache_tensors(key, value)
-    return {f"{name}.{key}": own[key] for name, own in modules.items() for key in own}
+    return {f"{name}.{key}": tensors[key] for name, tensors in modules.items() for key in tensors}
 
 
 def _weight_bytes(folder: Path) -> int:

@@ -1,4 +1,4 @@
-"""The blocking checks of `exported_checkpoint`."""
+"""The blocking checks of the `exported_checkpoint` asset."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 from quant_pipeline.schema.request import Request
 
-# The check that each rule's findings count against. All others are of the contract.
+# The check that reports each rule's findings. All other rules belong to `_CONTRACT`.
 _CHECK_OF_RULE = {
     rules.ENGINE_ARCHITECTURE.id: "engine_maps_every_tensor",
     rules.TENSOR_NAMES.id: "nothing_is_lost",
@@ -33,7 +33,7 @@ _CONTRACT = "files_meet_contract"
 def check_export(
     request: Request, source: Path, codes: Codes, readers: Mapping[Path, list[Engine]], device: str
 ) -> dict[str, list[Finding]]:
-    """`readers` has each layout's folder, with the engines that it was written for."""
+    """Run every check. `readers` maps each layout's folder to the engines it was written for."""
     original, model = StoredCheckpoint(source, plain_headers(source)), StreamedModel(source, device)
     findings: list[Finding] = []
     decodable = []
@@ -61,10 +61,13 @@ def check_export(
 
 
 def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[Finding]:
-    own = str(model.inventory.dtype).removeprefix("torch.")
+    source_dtype = str(model.inventory.dtype).removeprefix("torch.")
     declared = declared_dtype(checkpoint.config)
-    if declared != own:
-        message = f"The source is {own}. Engines run this format as {declared}, so it says that."
+    if declared != source_dtype:
+        message = (
+            f"The source is {source_dtype}. Engines run this format as {declared}, so the config "
+            "declares that dtype."
+        )
         yield rules.FIRST_FORWARD.warning("config.json", message, "")
 
 
@@ -76,5 +79,7 @@ def _check_formats(checkpoint: StoredCheckpoint, codes: Codes, head: str) -> Ite
         if not (
             planned and found and scheme_in(checkpoint.declared.layout, planned).is_like(found)
         ):
-            ours, theirs = (scheme.name if scheme else SOURCE for scheme in (planned, found))
-            yield rules.LAYERS_QUANTIZED.error(name, f"The plan has {ours}, the files {theirs}.")
+            in_plan, in_files = (scheme.name if scheme else SOURCE for scheme in (planned, found))
+            yield rules.LAYERS_QUANTIZED.error(
+                name, f"The plan has {in_plan}, the files {in_files}."
+            )

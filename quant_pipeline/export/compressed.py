@@ -1,4 +1,4 @@
-"""compressed-tensors' layout, which transformers, vLLM and SGLang read."""
+"""Write the compressed-tensors layout, which transformers, vLLM and SGLang read."""
 
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,7 @@ from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_m
 from torch import Tensor
 
 from quant_pipeline.export.contents import Contents
-from quant_pipeline.export.patterns import head_pattern, layer_patterns, tower_pattern
+from quant_pipeline.export.patterns import head_pattern, layer_patterns, module_pattern
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4
@@ -36,8 +36,8 @@ PACKINGS = dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), "float-quantized") | {
 
 
 def default_dtype(contents: Contents) -> torch.dtype:
-    # The loader unpacks blocks with 8-bit scales to bfloat16 whatever the model's dtype, and any
-    # other then fails at the first forward pass (auto-round#1657).
+    # The loader dequantizes blocks with 8-bit scales to bfloat16, whatever the model's dtype. A
+    # model in any other dtype then fails at its first forward pass (auto-round#1657).
     scales = {format.weights.scale_type for format in contents.schemes}
     is_forced = scales & {"e4m3", "e8m0"} or contents.needs_bfloat16
     return torch.bfloat16 if is_forced else contents.inventory.dtype
@@ -60,7 +60,7 @@ def linear_tensors(
             tensors[f"{subject}_scale"] = scale.reshape(1)
         else:
             tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
-    # vLLM computes the rotation itself, yet with weight tracking on it demands the matrix.
+    # vLLM computes the rotation itself, but still demands the matrix when it tracks loaded weights.
     size = contents.spec.rotate if name in contents.formats else None
     if size and any(engine.name == "vllm" for engine in contents.engines):
         tensors[f"{ROTATION}_input.weight"] = deterministic_hadamard_matrix(size, torch.bfloat16)
@@ -83,7 +83,10 @@ def _packed(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 @cache
 def _packed_pairs(device: torch.device) -> Tensor:
-    """The library's byte for every two codes. Its packer takes 30 times as long as looking up."""
+    """Return a table of the library's packed byte for every pair of FP4 codes.
+
+    A lookup in this table is 30 times faster than the library's packer.
+    """
     every = torch.arange(1 << 16).to(torch.uint16).view(torch.float8_e4m3fn).view(-1, 2)
     return pack_fp4_to_uint8(every.to(torch.bfloat16).nan_to_num()).flatten().to(device)
 
@@ -100,7 +103,7 @@ def write_config(contents: Contents, folder: Path) -> None:
         config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes)},
         format=schemes[0].format if len(schemes) == 1 else CompressionFormat.mixed_precision.value,
         ignore=[
-            *map(tower_pattern, contents.towers),
+            *map(module_pattern, contents.outer_modules),
             *layer_patterns(contents, contents.unquantized),
         ],
         kv_cache_scheme=cache_scheme if contents.spec.kv_cache else None,
@@ -110,20 +113,21 @@ def write_config(contents: Contents, folder: Path) -> None:
 
 
 def _schemes(contents: Contents) -> list[QuantizationScheme]:
-    # transformers decodes experts with the first group whose targets hold the word "experts",
-    # and `shared_experts` holds it too. So the routed experts' format goes first.
+    # transformers dequantizes experts with the first config group whose targets contain "experts",
+    # which also matches `shared_experts`. So the routed experts' format goes first.
     linears = sorted(contents.linears(), key=lambda linear: linear.expert is None)
     formats = list(dict.fromkeys(contents.formats[linear.name] for linear in linears))
     targets = {
-        format: layer_patterns(contents, (one.name for one in contents.linears(format)))
+        format: layer_patterns(contents, (linear.name for linear in contents.linears(format)))
         for format in formats
     }
     if contents.head:
-        # It is a Linear to transformers and none to a server, so everything goes by name.
+        # The head is a Linear in transformers but not in a server, so all targets are given by
+        # name.
         targets.setdefault(contents.head, []).append(head_pattern(contents))
     elif len(formats) == 1:
         targets[formats[0]] = ["Linear"]
-    return [_scheme(format, own) for format, own in targets.items()]
+    return [_scheme(format, patterns) for format, patterns in targets.items()]
 
 
 def _scheme(format: Format, targets: list[str]) -> QuantizationScheme:

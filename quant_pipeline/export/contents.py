@@ -1,4 +1,4 @@
-"""What a checkpoint holds: all that a layout needs to know, besides the codes."""
+"""Describe what a checkpoint holds: everything that a layout's writer needs besides the codes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ class Contents:
     config: Config
     inventory: Inventory
     spec: QuantSpec
-    # The quantized linears.
+    # The format of each quantized linear layer.
     formats: dict[str, Format]
-    # Every other matrix in the source's files, without `.weight`.
+    # The name of every matrix in the source's files, without `.weight`.
     matrices: list[str]
-    # Those that read this layout.
+    # The engines that will read this layout.
     engines: list[Engine]
     layout: str
 
@@ -35,37 +35,39 @@ class Contents:
 
     @cached_property
     def needs_bfloat16(self) -> bool:
-        """Whether some engine's kernel for one of the formats takes no other dtype."""
+        """Whether any engine's kernel for any of the formats accepts only bfloat16."""
         layouts = {str(engine): self.layout for engine in self.engines}
-        return any(one.needs_bfloat16 for s in self.schemes for one in supports(layouts, s))
+        return any(kernel.needs_bfloat16 for s in self.schemes for kernel in supports(layouts, s))
 
     @property
     def stack(self) -> str:
         return self.inventory.stack
 
     def linears(self, format: Format | None = None) -> list[Linear]:
-        """The quantized linears, or only those in one format."""
+        """Return the quantized linear layers, or only those in one format."""
         known = self.inventory.linears
-        return [known[name] for name, own in self.formats.items() if format in (None, own)]
+        return [known[name] for name, planned in self.formats.items() if format in (None, planned)]
 
     @property
     def unquantized(self) -> list[str]:
-        """What an engine could take for a linear within the decoder's stack, but must not."""
+        """The unquantized matrices in the decoder layers, which the config must tell engines to
+        skip.
+        """
         inside = [name for name in self.matrices if name.startswith(f"{self.stack}.")]
         return _unique(
             name for name in [*self.inventory.linears, *inside] if name not in self.formats
         )
 
     @property
-    def towers(self) -> list[str]:
-        """The modules beside the decoder's stack: the head, a vision tower, `mtp` and the like."""
+    def outer_modules(self) -> list[str]:
+        """The unquantized modules outside the decoder layers: head, vision encoder, MTP layer."""
         trunk = set(self.stack.split("."))
         outside = (name for name in self.matrices if not name.startswith(f"{self.stack}."))
         roots = (n if n.startswith("lm_head.") else _first_branch(n, trunk) for n in outside)
-        # A tied head is in no file, but loaders build it.
-        towers = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
+        # A tied head has no tensor in the files, but loaders still build it.
+        modules = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
         quantized = ("lm_head", self.inventory.head.name) if self.head else ()
-        return [tower for tower in towers if tower not in quantized]
+        return [module for module in modules if module not in quantized]
 
 
 def _first_branch(name: str, trunk: set[str]) -> str:

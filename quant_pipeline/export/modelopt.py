@@ -1,4 +1,4 @@
-"""ModelOpt's layout, which TensorRT-LLM reads. Importing ModelOpt takes seconds."""
+"""Write ModelOpt's layout, which TensorRT-LLM reads. Importing ModelOpt takes several seconds."""
 
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,10 @@ from quant_pipeline.formats.weights import QuantizedWeight
 
 
 def default_dtype(contents: Contents) -> torch.dtype:
-    """The servers' kernels work in half precision, and those for mxfp8 in bfloat16 alone."""
-    is_forced = contents.needs_bfloat16 or any(one.weights is MXFP8 for one in contents.schemes)
+    """Return a 16-bit dtype, which the servers' kernels need. Those for mxfp8 need bfloat16."""
+    is_forced = contents.needs_bfloat16 or any(
+        format.weights is MXFP8 for format in contents.schemes
+    )
     keeps_float16 = contents.inventory.dtype == torch.float16 and not is_forced
     return torch.float16 if keeps_float16 else torch.bfloat16
 
@@ -38,12 +40,12 @@ def linear_tensors(
         key = "weight_scale" if weight.block_scales is None else "weight_scale_2"
         tensors[key] = weight.tensor_scale.reshape(())
     if weight.format.in_modelopt is W4A8_AWQ:
-        # The kernel divides the weights by it to hold them in FP8, and multiplies the result back.
-        scales = [one.block_scales.max() for one in fused if one.block_scales is not None]
+        # The kernel divides the weights by this scale to fit them in FP8, and rescales the output.
+        scales = [member.block_scales.max() for member in fused if member.block_scales is not None]
         tensors["weight_scale_2"] = global_scale(-INT4.lowest * torch.stack(scales).max(), FP8)
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.reshape(())
-    # The AWQ scales are folded away, which leaves ones.
+    # Any AWQ scales are already folded into the previous module, so this scale is all ones.
     if needs_pre_quant_scale(name, weight.format):
         columns = weight.codes.shape[1]
         tensors["pre_quant_scale"] = torch.ones(columns, dtype=default_dtype(contents))
@@ -58,13 +60,13 @@ def _weight_scale(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def _packed(weight: QuantizedWeight) -> Tensor:
-    """ModelOpt's packers divide by a scale and round. Given codes and ones, they only pack."""
+    """Pack the codes with ModelOpt's quantizing packers, which only pack when all scales are 1."""
     quantizer = weight.format.weights
     if quantizer.element.bits == 8:
         return weight.codes
     assert weight.block_scales is not None
     ones = torch.ones_like(weight.block_scales)
-    # Its MXFP4 packer would choose scales of its own, and the NVFP4 one gives the same nibbles.
+    # ModelOpt's MXFP4 packer would choose its own scales. Its NVFP4 packer gives the same nibbles.
     packer = "int4_awq" if quantizer.is_integer else "nvfp4"
     group = quantizer.block[1]
     return to_quantized_weight(weight.codes.float(), ones, packer, ones.new_ones(()), group)
@@ -94,14 +96,17 @@ def write_config(contents: Contents, folder: Path) -> None:
 
 
 def _exclusions(contents: Contents) -> list[str]:
-    """Whole names within the decoder: engines agree on what those match, and on little else."""
-    towers = [f"{tower}*" if tower != "lm_head" else tower for tower in contents.towers]
+    """List the excluded modules. Those in the decoder get full names, as engines' globs differ."""
+    outer = [f"{name}*" if name != "lm_head" else name for name in contents.outer_modules]
     names = [name for linear in contents.unquantized for name in _names(contents, linear)]
-    return list(dict.fromkeys([*towers, *names]))
+    return list(dict.fromkeys([*outer, *names]))
 
 
 def _names(contents: Contents, linear: str) -> list[str]:
-    """Engines ask about a fused matrix, or a layer's experts, as a whole. Some rename it too."""
+    """Return every name under which an engine may look up this linear layer.
+
+    Engines look up a fused matrix, or all of a layer's experts, as one module, and some rename it.
+    """
     names = [*filter(None, [experts_name(linear) or fused_name(linear)]), linear]
     renamed = (engine_aliases(e, contents.config, n) for e in contents.engines for n in names)
-    return [*names, *(alias for own in renamed for alias in own)]
+    return [*names, *(alias for aliases in renamed for alias in aliases)]

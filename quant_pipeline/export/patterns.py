@@ -1,8 +1,9 @@
-"""Regular expressions that find the same modules under every loader's names for them.
+"""Build regular expressions that match the same modules under every loader's names for them.
 
-One multimodal checkpoint's `model.language_model.layers.0` is `model.layers.0` to
-`AutoModelForCausalLM` and `language_model.model.layers.0` to vLLM. An exact name misses there,
-and the weights are dropped without an error. A bare suffix would match `mtp.layers.0` too.
+A multimodal checkpoint's `model.language_model.layers.0` is `model.layers.0` in
+`AutoModelForCausalLM` and `language_model.model.layers.0` in vLLM. An exact name would not match
+there, and the weights would be dropped without an error. A bare suffix would also match
+`mtp.layers.0`.
 """
 
 import re
@@ -14,11 +15,11 @@ from quant_pipeline.export.contents import Contents
 
 
 def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
-    """One pattern for each kind of linear among `names`, listing the layers that it covers."""
+    """Return one pattern for each kind of linear layer in `names`, listing its layer indices."""
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for name in names:
         linear = contents.inventory.linears.get(name)
-        # Some of SGLang's classes ask about a fused matrix only by its own name.
+        # Some of SGLang's model classes look up a fused matrix only under its fused name.
         known_as = (name, linear.module if linear else None, fused_name(name))
         aliases = [_split(alias) for alias in known_as if alias]
         paths = _either(path for _, path in aliases)
@@ -29,9 +30,9 @@ def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """A module's layer, and a pattern for its place within the layer."""
+    """Split a module's name into its layer index and a pattern for its path within the layer."""
     _, layer, path = re.split(r"\.(\d+)\.", name, maxsplit=1)
-    # Loaders hold a layer's experts as one module, and differ on its members' names.
+    # Loaders hold a layer's experts as one module, and disagree on the names inside it.
     experts = experts_name(f".{path}")
     return layer, rf"{re.escape(experts[1:])}(\..*)?" if experts else re.escape(path)
 
@@ -47,7 +48,7 @@ def head_pattern(contents: Contents) -> str:
     return rf"re:(.*\.)?{_either(map(re.escape, leaves))}$"
 
 
-def tower_pattern(tower: str) -> str:
-    """Everything within a module, wherever a loader hangs it."""
-    leaf = tower.rpartition(".")[2]
-    return tower if tower.startswith("lm_head") else rf"re:(.*\.)?{re.escape(leaf)}(\..*)?$"
+def module_pattern(module: str) -> str:
+    """Return a pattern for a module and all its children, under any parent."""
+    leaf = module.rpartition(".")[2]
+    return module if module.startswith("lm_head") else rf"re:(.*\.)?{re.escape(leaf)}(\..*)?$"

@@ -1,4 +1,4 @@
-"""Scales in the types that files hold. Calibration chose them so that no cast here rounds."""
+"""Cast block scales to their stored dtypes. Calibration chose them so that the cast is exact."""
 
 import torch
 from compressed_tensors.compressors.mx_utils import compress_mx_scale
@@ -9,7 +9,7 @@ from quant_pipeline.formats.weights import QuantizedWeight
 
 
 def stored_block_scales(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """Both layouts store a format's block scales alike. `dtype` is the checkpoint's."""
+    """Return the block scales as both layouts store them. `dtype` is the checkpoint's dtype."""
     scales = weight.block_scales
     assert scales is not None
     if weight.format.weights.scale_type == "e8m0":
@@ -22,7 +22,7 @@ def stored_block_scales(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         )
         restored = stored.float()
     if not torch.equal(restored, scales):
-        if weight.format.weights in (FP8_ROWS, FP8_BLOCKS):  # A source's own, kept as released.
+        if weight.format.weights in (FP8_ROWS, FP8_BLOCKS):  # Reused from a pre-quantized source.
             return scales
         raise ValueError(f"Storing these {weight.format.name} scales would round them.")
     return stored

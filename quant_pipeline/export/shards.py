@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-# Small models get one file. In large ones, every layer is over this size and gets its own.
+# Small models get one file. In large models every layer exceeds this size and gets its own file.
 SHARD_BYTES = 32 * 2**20
 
 
@@ -20,7 +20,7 @@ class ShardWriter:
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         """Tensors that are added together share a shard."""
-        # Fused linears share their scale tensors, and safetensors refuses shared memory.
+        # Fused linear layers share their scale tensors, and safetensors refuses shared memory.
         self._pending |= {
             name: tensor.cpu().contiguous() if tensor.ndim > 1 else tensor.cpu().clone()
             for name, tensor in tensors.items()
@@ -30,7 +30,7 @@ class ShardWriter:
             self._flush()
 
     def close(self) -> None:
-        """Give the shards their usual names, which hold the count, and index them."""
+        """Rename the shards to their standard names, which include the count, and index them."""
         self._flush()
         count = len(self._shards)
         if count == 1:

@@ -1,4 +1,4 @@
-"""Carry over everything but the weights: tokenizer, chat template, processor, licence, config."""
+"""Copy everything except the weights: tokenizer, chat template, processor, licence and config."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ def copy_small_files(source: Path, out: Path) -> None:
 
 
 def remove_local_paths(out: Path) -> None:
-    """Settings that hold no path stay the source's, byte for byte."""
+    """Remove local paths from settings files. Files without any stay byte-identical."""
     files = local_files(out).all
     for name in filter(is_settings, files):
         settings = read_json(out / name)
@@ -29,13 +29,13 @@ def remove_local_paths(out: Path) -> None:
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """The config with the dtype that loaders default to, under the keys that it already uses."""
+    """Return the config with its default dtype set, under the keys that it already uses."""
     changed = _replace_dtype(config, dtype)
     return changed if changed.keys() & DTYPE_KEYS else changed | {"dtype": dtype}
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
-    """Said at every level, since many classes tie by default."""
+    """Turn off weight tying at every level of the config, since many classes tie by default."""
     text = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
     return config | text | {"tie_word_embeddings": False}
 

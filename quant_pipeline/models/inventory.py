@@ -1,4 +1,4 @@
-"""The linear layers of a model's decoder, known from its config alone."""
+"""List the linear layers of a model's decoder from its config and tensor names, without weights."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,19 +22,22 @@ from quant_pipeline.models.token_mixers import find_token_mixers, without_number
 
 @dataclass(frozen=True)
 class Linear:
-    # Its name in the checkpoint, and in transformers' model.
+    """One linear layer of the decoder. Each matrix of each routed expert counts as one."""
+
+    # Its name in the checkpoint, and its name in transformers' model.
     name: str
     module: str
     layer: int
     rows: int
     columns: int
-    # Linears with one `fused` share a tensor scale; those with one `group` share a format.
+    # Linear layers with the same `fused` share a global scale. Those with the same `group` must
+    # share a format.
     fused: str
     group: str
     expert: int | None
-    # The tensor that holds it in the source's files.
+    # The name of the tensor that holds its weight in the source's files.
     source: str
-    # Why it is never quantized, if so.
+    # The reason why it is never quantized, such as "router", or None.
     kept: str | None
 
     @property
@@ -43,7 +46,7 @@ class Linear:
 
     @property
     def role(self) -> str:
-        """Its name with the layer's and the expert's numbers left out."""
+        """Its name without the layer and expert indices."""
         return without_numbers(self.name)
 
 
@@ -52,15 +55,16 @@ class Inventory:
     linears: dict[str, Linear]
     layer_count: int
     dtype: torch.dtype
-    # Checkpoint tensors by name, and the per-expert names of those that are 3-D.
+    # Where each checkpoint tensor lies in the model. The experts of a 3-D tensor are also listed
+    # under their per-expert names.
     views: dict[str, ParameterView]
-    # Those that transformers never loads, such as a layer for multi-token prediction.
+    # The checkpoint tensors that transformers never loads, such as an MTP layer's.
     unloaded: list[str]
-    # It is none of `linears`. If it is tied, its `source` is the embeddings.
+    # The output head, which is not in `linears`. If it is tied, its `source` is the embeddings.
     head: Linear
     config: Any = field(repr=False, compare=False)
     conversions: list[Conversion] = field(default_factory=list)
-    # Whether transformers can load the experts from a tensor each, which is how they are exported.
+    # Whether transformers can load experts from one tensor per expert, as the export writes them.
     restacks_experts: bool = True
 
     @cached_property
@@ -83,7 +87,7 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
     stack, layers = decoder_layers(model)
     names, placement = names or plain_names(folder), Placement(model)
     state = placement.state
-    # Without names, assume the ones that transformers would save.
+    # If the tensor names are unknown, assume the names that transformers would save.
     views, conversions = placement.place(names or saved_names(model, state))
     refuse_errors(surplus_experts(views, state))
     converted = (name for conversion in conversions for name in conversion.sources)
@@ -115,10 +119,12 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
             "Engines read quantized weights only into nn.Linear layers, which GPT-2's Conv1D "
             "is not. Choose another model.",
         )
-    ordered = sorted(linears.values(), key=lambda one: (one.layer, one.expert or 0, one.name))
+    ordered = sorted(
+        linears.values(), key=lambda linear: (linear.layer, linear.expert or 0, linear.name)
+    )
     head = _head(model, views, len(layers), has_files=bool(names))
-    by_name = {one.name: one for one in ordered}
-    restacks = all(placement.loads(one.weight) for one in ordered if one.expert == 0)
+    by_name = {linear.name: linear for linear in ordered}
+    restacks = all(placement.loads(linear.weight) for linear in ordered if linear.expert == 0)
     return Inventory(
         by_name,
         len(layers),
@@ -134,18 +140,18 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
 
 def _head(model: Any, views: dict[str, ParameterView], layer: int, has_files: bool) -> Linear:
     head = output_head(model)
-    module = next(name for name, one in model.named_modules() if one is head)
-    own = f"{module}.weight"
+    module = next(name for name, child in model.named_modules() if child is head)
+    parameter = f"{module}.weight"
     stored = {view.parameter: name for name, view in views.items()}
-    weight = stored.get(own) or saved_names(model, {own: head.weight})[0]
-    tied_to = model.get_expanded_tied_weights_keys(all_submodels=True).get(own)
-    source = weight if has_files and own in stored else stored.get(tied_to, weight)
+    weight = stored.get(parameter) or saved_names(model, {parameter: head.weight})[0]
+    tied_to = model.get_expanded_tied_weights_keys(all_submodels=True).get(parameter)
+    source = weight if has_files and parameter in stored else stored.get(tied_to, weight)
     name, (rows, columns) = weight.removesuffix(".weight"), head.weight.shape
     return Linear(name, module, layer, rows, columns, name, name, None, source, None)
 
 
 def _matrices(placement: Placement, source: str, view: ParameterView) -> dict[str, ParameterView]:
-    """The linear layers that one checkpoint tensor holds."""
+    """Return the linear layers that one checkpoint tensor holds."""
     model, parameter = placement.model, placement.state[view.parameter]
     path, _, leaf = view.parameter.rpartition(".")
     module = model.get_submodule(path)
@@ -165,6 +171,7 @@ def _holds_experts(module: nn.Module) -> bool:
 
 
 def _reason_to_keep(model: Any, path: str) -> str | None:
+    """Return why a module can never be quantized, or None if it is an ordinary linear layer."""
     if _is_router(model, path):
         return "router"
     module = model.get_submodule(path)
@@ -178,7 +185,7 @@ def _reason_to_keep(model: Any, path: str) -> str | None:
 
 
 def _is_router(model: Any, path: str) -> bool:
-    """A lone matrix beside the experts decides how much each of them counts."""
+    """Return whether this is a router, or another lone matrix that gates the experts beside it."""
     if ".router." in path:
         return True
     parent = model.get_submodule(path.rpartition(".")[0])

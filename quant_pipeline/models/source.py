@@ -1,4 +1,4 @@
-"""A source's files, read as the parameters of the unquantized model."""
+"""Read a source checkpoint's files as the parameters of the unquantized model."""
 
 import copy
 from collections import defaultdict
@@ -24,12 +24,14 @@ class Source:
     def __init__(
         self, folder: Path, tensors: Mapping[str, Tensor] | None = None, device: str = "cpu"
     ) -> None:
-        """`tensors`, by checkpoint name, stands in for the folder's own if given."""
+        """Open `folder`. If given, `tensors` replaces the folder's tensors, by checkpoint name."""
         self.folder, self.device, self._tensors = folder, torch.device(device), tensors
         self.skeleton = build_skeleton(folder)
         self.headers = self._read_headers()
-        self._stamps = {file: _stamp(file) for file in {one.file for one in self.headers.values()}}
-        # In memory, so once decoded.
+        self._stamps = {
+            file: _stamp(file) for file in {info.file for info in self.headers.values()}
+        }
+        # The size in memory, which for a pre-quantized source is the size after dequantization.
         self.source_bytes = sum(info.end - info.start for info in self.headers.values())
         self._names = set(self.headers if tensors is None else tensors)
         self.inventory = take_inventory(folder, self.skeleton, sorted(self._names))
@@ -42,7 +44,10 @@ class Source:
         return converted | {views[name].parameter for name in self._names & views.keys()}
 
     def read(self, prefix: str | tuple[str, ...], skip: Container[str] = ()) -> dict[str, Tensor]:
-        """The parameters whose names start so. The caller fills in the tensors to `skip`."""
+        """Read the parameters whose names start with `prefix`.
+
+        Tensors named in `skip` stay uninitialized, for the caller to fill in.
+        """
         parameters = {
             name: torch.empty(like.shape, dtype=like.dtype, device=self.device)
             for name, like in self._state.items()
@@ -72,7 +77,7 @@ class Source:
         return parameters
 
     def prefetch(self, prefix: str) -> None:
-        """Read what `read` soon will, and leave it in the page cache, which all ranks share."""
+        """Pull the tensors under `prefix` into the page cache, which all ranks share."""
         views, buffer = self.inventory.views, memoryview(bytearray(1 << 22))
         for name in (name for name in self.headers if name in views and self._tensors is None):
             if views[name].parameter.startswith(prefix):
@@ -83,7 +88,7 @@ class Source:
                             file.readinto(buffer[: part.end - start])
 
     def matrix(self, linear: Linear) -> Tensor:
-        """One linear's weight, read without the rest of its layer or of its 3-D tensor."""
+        """Read one linear layer's weight, without the rest of its layer or of its 3-D tensor."""
         info, transposed, rows = self._locate(linear)
         matrix = self._read(info)
         matrix = (matrix.T if transposed else matrix)[rows].contiguous()
@@ -91,7 +96,7 @@ class Source:
         return matrix
 
     def prequantized(self, linear: Linear) -> PrequantizedWeight | None:
-        """Its codes and scales, if the source has it quantized."""
+        """Return the linear layer's stored codes and scales, if it is quantized in the source."""
         info, transposed, rows = self._locate(linear)
         if not isinstance(info, EncodedInfo):
             return None
@@ -99,12 +104,15 @@ class Source:
         return (whole.flipped() if transposed != info.transposed else whole).part(rows)
 
     def refuse_if_changed(self) -> None:
-        """So that no layer is calibrated, and kept for a resumed run, from other weights."""
+        """Raise if the files changed since they were opened.
+
+        Otherwise a layer could be calibrated from other weights, and then reused by a resumed run.
+        """
         if self._tensors is None and any(_stamp(f) != old for f, old in self._stamps.items()):
             raise SourceChanged(self.folder)
 
     def _locate(self, linear: Linear) -> tuple[TensorInfo, bool, slice]:
-        """The stored matrix that holds it, whether that is [inputs, outputs], and its outputs."""
+        """Return the linear layer's stored matrix, whether it is transposed, and its own rows."""
         if (info := self.headers.get(linear.source)) is None:
             raise Refusal(f"The files in {self.folder} lack {linear.source}.", REFETCH)
         if len(info.shape) != 3 or linear.expert is None:
@@ -116,7 +124,7 @@ class Source:
 
     @cached_property
     def _parts(self) -> dict[str, list[str]]:
-        """The linears' weights that each stored tensor holds."""
+        """The names of the linear layers' weights that each stored tensor holds."""
         parts = defaultdict(list)
         for linear in self.inventory.linears.values():
             parts[linear.source].append(linear.weight)
@@ -137,12 +145,15 @@ class Source:
         rule = copy.deepcopy(conversion.rule)
         for name in sorted(conversion.sources, key=lambda name: (len(name), name)):
             rule.add_tensor(conversion.first, name, conversion.sources[name], self._tensor(name))
-        made = rule.convert(conversion.first, model=self.skeleton, config=self.skeleton.config)
-        return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+        converted = rule.convert(conversion.first, model=self.skeleton, config=self.skeleton.config)
+        return {
+            name: value[0] if isinstance(value, list) else value
+            for name, value in converted.items()
+        }
 
 
 def load_whole(folder: Path, **options: Any) -> Any:
-    """All of the model at once, by `from_pretrained`, and decoded if it was released quantized."""
+    """Load the whole model with `from_pretrained`, dequantizing a pre-quantized source first."""
     skeleton = build_skeleton(folder)
     options = {"config": skeleton.config, "dtype": skeleton.dtype} | options
     if not released_as(folder) and not folder_weights(folder).unlisted:

@@ -1,1 +1,1 @@
-"""What a request means for one model, known from its config: the recipe, bits and estimates."""
+"""Work out from a model's config what a request means: the quantization spec and its bits."""

@@ -1,4 +1,4 @@
-"""The format that a request asks of each linear, by `--format`, `--layer` and `--exclude`."""
+"""Resolve `--format`, `--layer` and `--exclude` into the format requested for each linear layer."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ RULE = rules.LAYERS_QUANTIZED
 
 @dataclass(frozen=True)
 class Assignment:
-    # The last pin that matches a linear, or any other of its fused group.
+    # For each linear layer: the last `--layer` pin that matches any member of its fused group.
     pins: dict[str, Pin]
     head: str | None
     warnings: list[Finding]
@@ -36,12 +36,12 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
             linears = named(pin.which)
             by_name |= {linear.name: pin for linear in linears}
             by_group |= {linear.group: pin for linear in linears}
-    grouped = (one for one in inventory.linears.values() if one.group in by_group)
-    pins = {one.name: by_group[one.group] for one in grouped}
-    # One warning for each pin that took others along.
-    taken = {
+    grouped = (linear for linear in inventory.linears.values() if linear.group in by_group)
+    pins = {linear.name: by_group[linear.group] for linear in grouped}
+    # Warn once for each pin that also changes other members of a fused group.
+    spread = {
         pin: name
-        # A linear whose own pin lost comes last, and so is the one that is named.
+        # A linear layer whose own pin was overridden sorts last, so the warning names that one.
         for name, pin in sorted(pins.items(), key=lambda item: item[0] in by_name)
         if (by_name[name].format if name in by_name else request.format) != pin.format
     }
@@ -52,21 +52,23 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
             "names.",
             "Fused projections always share a scheme, and so do a layer's routed experts.",
         )
-        for pin, name in taken.items()
+        for pin, name in spread.items()
     ]
     heads = [inventory.head, replace(inventory.head, name=HEAD)] if head else []
     if any(matching(glob, heads) for glob in request.exclude):
         head = None
-    # Only a watch list's shared patterns and a recipe's get past `preflight/mistakes.py`.
+    # Other unmatched patterns are refused earlier, in `preflight/mistakes.py`. Only those from a
+    # recipe, or shared by a watch list's entries, get this far.
     unused = "It matches no linear layer of the decoder, so it is unused."
     warnings += [
-        RULE.warning(one.typed, unused, advice_for(one, named, inventory))
-        for one in unmatched_patterns(request, named, inventory)
+        RULE.warning(pattern.typed, unused, advice_for(pattern, named, inventory))
+        for pattern in unmatched_patterns(request, named, inventory)
     ]
     return Assignment(pins, head, warnings)
 
 
 def linears_named(inventory: Inventory, which: str) -> list[Linear]:
+    """Return the linear layers that a `--layer` selector names: a role, a layer range or a glob."""
     linears = [linear for linear in inventory.linears.values() if not linear.kept]
     if end := ENDS.fullmatch(which):
         layers, count = range(inventory.layer_count), int(end[2])
@@ -77,11 +79,11 @@ def linears_named(inventory: Inventory, which: str) -> list[Linear]:
     if which == "experts":
         return [linear for linear in linears if is_routed(linear)]
     mixers = inventory.token_mixers
-    attention = {one.name for one in linears if without_numbers(one.module) in mixers}
+    attention = {linear.name for linear in linears if without_numbers(linear.module) in mixers}
     if which == "shared_experts":
         sparse = {linear.layer for linear in linears if is_routed(linear)}
-        linears = [one for one in linears if one.layer in sparse and not is_routed(one)]
-    return [one for one in linears if (one.name in attention) == (which == "attention")]
+        linears = [linear for linear in linears if linear.layer in sparse and not is_routed(linear)]
+    return [linear for linear in linears if (linear.name in attention) == (which == "attention")]
 
 
 def is_routed(linear: Linear) -> bool:
@@ -89,5 +91,8 @@ def is_routed(linear: Linear) -> bool:
 
 
 def matching(glob: str, linears: Iterable[Linear]) -> list[Linear]:
-    """A glob may name any run of whole parts: `down_proj`, `layers.0` or `*.mlp.*`."""
+    """Return the linear layers that a glob matches.
+
+    The glob may match any run of whole dotted parts, such as `down_proj`, `layers.0` or `*.mlp.*`.
+    """
     return [linear for linear in linears if fnmatchcase(f".{linear.name}.", f"*.{glob}.*")]

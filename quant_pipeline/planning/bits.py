@@ -1,4 +1,4 @@
-"""What a plan costs in bits, and which budgets are possible."""
+"""Count the bits that a plan stores, and refuse `--bits` budgets that are impossible."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SHAPE_BITS = 128
 
 
 def stored_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_name: str) -> int:
-    """One linear layer's codes and scales."""
+    """Return the bits of one linear layer's codes and all its scales."""
     bits = matrix_bits(inventory, spec, linear, format_name)
     if format_name == SOURCE:
         return bits
@@ -31,13 +31,14 @@ def stored_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_na
 
 
 def layout_extras(inventory: Inventory, spec: QuantSpec, integers_only: bool = False) -> int:
-    """The most that either layout adds to a plan's codes and scales. A budget reserves it."""
+    """Return the most bits that either layout adds to codes and scales. A budget reserves them."""
 
     def extra(linear: Linear, format: Format) -> int:
         if not format.weights.is_integer:
-            # ModelOpt's mxfp4 has an input scale.
+            # ModelOpt's layout stores an input scale for mxfp4.
             return SCALAR_BITS * (not format.has_input_scale and not integers_only)
-        # compressed-tensors records each int4 shape. ModelOpt scales some layers' inputs.
+        # compressed-tensors stores each int4 shape, and ModelOpt a `pre_quant_scale` for some
+        # layers.
         return _input_scale_bits(linear, format) or SHAPE_BITS
 
     plan = spec.plan()
@@ -45,7 +46,7 @@ def layout_extras(inventory: Inventory, spec: QuantSpec, integers_only: bool = F
 
 
 def modelopt_extra_bits(inventory: Inventory, plan: Mapping[str, str]) -> float:
-    """What ModelOpt's layout adds to the mean: a scale for each input of an unfused int4 layer."""
+    """Return the bits per weight that ModelOpt's `pre_quant_scale` adds for unfused int4 layers."""
     quantized = (name for name in plan if plan[name] != SOURCE)
     extra = sum(_input_scale_bits(inventory.linears[n], FORMATS[plan[n]]) for n in quantized)
     return extra / counted_weights(inventory)
@@ -56,7 +57,7 @@ def _input_scale_bits(linear: Linear, format: Format) -> int:
 
 
 def matrix_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_name: str) -> int:
-    """Codes and block scales."""
+    """Return the bits of one linear layer's codes and block scales, without per-tensor scalars."""
     weights = linear.rows * linear.columns
     if format_name == SOURCE:
         return weights * inventory.dtype.itemsize * 8
@@ -66,7 +67,7 @@ def matrix_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_na
 
 
 def counted_linears(inventory: Inventory) -> list[Linear]:
-    """Routers don't count towards the mean. Excluded layers do, in the source's dtype."""
+    """Return the linear layers that count toward mean bits. Excluded ones do, but routers don't."""
     return [linear for linear in inventory.linears.values() if linear.kept is None]
 
 
@@ -82,15 +83,15 @@ def total_bits(inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str]) -
 
 
 def plan_bits(inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str]) -> float:
-    """Mean bits a weight."""
+    """Return the plan's mean bits per weight."""
     return total_bits(inventory, spec, plan) / counted_weights(inventory)
 
 
 def bit_range(inventory: Inventory, spec: QuantSpec) -> tuple[float, float]:
-    """Mean bits with no group widened, and with all of them.
+    """Return the mean bits with no group in the higher-precision format, and with all of them.
 
-    A tensor's scalars are left out here, so that 4.5 bits can be asked of nvfp4. int4's extras
-    are whole vectors, and count.
+    Per-tensor scalars are ignored here, so that `--bits 4.5` is valid for nvfp4. The layouts'
+    extras for int4 are counted, because they are whole vectors.
     """
 
     def mean(format: str) -> float:
@@ -106,10 +107,10 @@ def bit_range(inventory: Inventory, spec: QuantSpec) -> tuple[float, float]:
 
 
 def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
-    """Refuse what no model could give, naming the usual range.
+    """Refuse a budget that no model could meet in this format, and name the usual range.
 
-    Exclusions, and engines that widen to the source's dtype, raise the maximum. So a budget above
-    the usual one is left to the model's own range.
+    Exclusions raise the maximum, and so do engines whose higher-precision format is the source's
+    dtype. A budget above the usual range is therefore checked later, against the model's own range.
     """
     format = FORMATS[format_name]
     if bits is not None and not format.weights.bits <= bits <= WIDEST_SOURCE_BITS:
@@ -118,7 +119,7 @@ def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
 
 
 def refuse_budget_out_of_range(inventory: Inventory, spec: QuantSpec, bits: float | None) -> None:
-    """The same for one model, whose exclusions, group size and engines move the range."""
+    """Refuse a budget outside this model's range, given its exclusions, group size and engines."""
     low, high = bit_range(inventory, spec)
     pins = ", with the layers that --layer pins" if spec.pinned else ""
     _refuse_outside(bits, low, high, f"{spec.format} on this model{pins}")
@@ -127,7 +128,7 @@ def refuse_budget_out_of_range(inventory: Inventory, spec: QuantSpec, bits: floa
 def _refuse_outside(bits: float | None, low: float, high: float, subject: str) -> None:
     if bits is None or low <= bits <= high:
         return
-    # Rounded inwards, so that both ends can be asked for as they are printed.
+    # Round the limits inward, so that both can be requested exactly as printed.
     low, high = math.ceil(low * 1000) / 1000, math.floor(high * 1000) / 1000
     raise Refusal(
         f"--bits {bits:.12g} is impossible for {subject}: with its scales it takes a minimum of "

@@ -1,4 +1,4 @@
-"""What a model's skeleton says of its size, and of the weights that quantization would miss."""
+"""Measure a model's size from its skeleton, and find weights that quantization would miss."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,36 +14,38 @@ from quant_pipeline.schema.dimensions import Dimensions
 from quant_pipeline.schema.findings import Finding
 from quant_pipeline.schema.spec import QuantSpec
 
-# Shares of the decoder's weights. Convolution kernels and the like are well below the first.
+# Shares of the decoder's weights outside linear layers that cause a warning, and a refusal.
+# Convolution kernels and the like stay well below the first.
 NOTABLE_SHARE = 0.02
-MOST_UNREACHABLE = 0.25
+MAX_UNREACHABLE_SHARE = 0.25
 
 
 def describe_layers(
-    inventory: Inventory, spec: QuantSpec, left: dict[str, str]
+    inventory: Inventory, spec: QuantSpec, unquantized: dict[str, str]
 ) -> list[dict[str, Any]]:
-    """One row for each kind of linear and its fate.
+    """Return a row for each kind of linear layer and its treatment.
 
-    `left` is None for those to be quantized, and `pinned` for those that take the recipe's format.
+    A row's `left` is the reason why it stays unquantized, or None. Its `pinned` is the format that
+    `--layer` gave it, or None for the spec's base format.
     """
     pinned, linears = dict(spec.pinned), [*inventory.linears.values()]
     if spec.head:
         pinned[inventory.head.name] = spec.head
         linears.append(inventory.head)
     layers = defaultdict(list)
-    for one in linears:
-        fate = left.get(one.name), pinned.get(one.name)
-        layers[one.role, one.rows, one.columns, *fate].append(one.layer)
+    for linear in linears:
+        fate = unquantized.get(linear.name), pinned.get(linear.name)
+        layers[linear.role, linear.rows, linear.columns, *fate].append(linear.layer)
     return [
         {
             "name": role,
             "shape": [rows, columns],
-            "count": len(own),
-            "layers": sorted({*own}),
+            "count": len(indices),
+            "layers": sorted({*indices}),
             "left": reason,
             "pinned": format,
         }
-        for (role, rows, columns, reason, format), own in layers.items()
+        for (role, rows, columns, reason, format), indices in layers.items()
     ]
 
 
@@ -57,7 +59,8 @@ def measure(skeleton: Any, inventory: Inventory, spec: QuantSpec) -> Dimensions:
         hessians[linear.layer] += linear.columns**2
     head, plan = inventory.head, spec.plan()
     head_bytes = matrix_bits(inventory, spec, head, spec.head) // 8 if spec.head else 0
-    if spec.head and head.source == head.weight:  # A tied head gains a copy, and loses nothing.
+    # A tied head's codes are extra, but an untied head's replace its weights.
+    if spec.head and head.source == head.weight:
         head_bytes -= head.rows * head.columns * inventory.dtype.itemsize
     solved = [*chosen, head] if spec.head else chosen
     return Dimensions(
@@ -68,17 +71,21 @@ def measure(skeleton: Any, inventory: Inventory, spec: QuantSpec) -> Dimensions:
         weights=_count(skeleton),
         decoder_weights=_count(layers),
         largest_layer=max(map(_count, layers)),
-        counted=sum(one.rows * one.columns for one in inventory.linears.values() if not one.kept),
-        quantized=sum(one.rows * one.columns for one in chosen),
+        counted=sum(
+            linear.rows * linear.columns for linear in inventory.linears.values() if not linear.kept
+        ),
+        quantized=sum(linear.rows * linear.columns for linear in chosen),
         largest_hessians=max(hessians.values()),
-        largest_solve=max((one.rows + one.columns) * one.columns for one in solved),
-        quantized_bits=sum(matrix_bits(inventory, spec, one, plan[one.name]) for one in chosen),
+        largest_solve=max((linear.rows + linear.columns) * linear.columns for linear in solved),
+        quantized_bits=sum(
+            matrix_bits(inventory, spec, linear, plan[linear.name]) for linear in chosen
+        ),
         head_bytes=head_bytes,
     )
 
 
 def unreachable_weights(skeleton: Any, inventory: Inventory) -> list[Finding]:
-    """Matrices in the decoder that are no linear layer's would stay as they are, unnoticed."""
+    """Warn or refuse if much of the decoder is outside linear layers, and so stays unquantized."""
     stack, layers = decoder_layers(skeleton)
     reached = {inventory.views[linear.weight].parameter for linear in inventory.linears.values()}
     missed: Counter[str] = Counter()
@@ -93,9 +100,9 @@ def unreachable_weights(skeleton: Any, inventory: Inventory) -> list[Finding]:
     converted = {name for conversion in inventory.conversions for name in conversion.parameters}
     if is_converted := largest in map(without_numbers, converted):
         cause = f"transformers rearranges {share:.0%} of the decoder's weights as it loads them."
-    if share > MOST_UNREACHABLE and is_converted:
+    if share > MAX_UNREACHABLE_SHARE and is_converted:
         raise Refusal(cause, f"Codes for {largest} would not be read back. Choose another model.")
-    if share > MOST_UNREACHABLE:
+    if share > MAX_UNREACHABLE_SHARE:
         raise Refusal(
             cause,
             "Engines read quantized weights into linear layers only. If it names one, "

@@ -1,4 +1,4 @@
-"""Turn a request into a recipe, by the model's real dimensions and the engines' contracts."""
+"""Turn a request into a quantization spec, given the model's shapes and the engines' contracts."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -43,10 +43,10 @@ from quant_pipeline.schema.spec import QuantSpec
 @dataclass(frozen=True)
 class Selection:
     spec: QuantSpec
-    # By engine.
+    # The layout that each engine will read.
     layouts: dict[str, str]
-    # Why each linear that is not in the recipe stays as it is.
-    left: dict[str, str]
+    # For each linear layer that is not in the spec: the reason why it stays unquantized.
+    unquantized: dict[str, str]
     warnings: list[Finding]
 
 
@@ -55,7 +55,7 @@ def make_spec(request: Request, config_folder: Path) -> QuantSpec:
 
 
 def assess(request: Request, config_folder: Path) -> Outcome:
-    """The recipe, with what `plan` and the estimates need to know of the model."""
+    """Return the spec, and the facts about the model that the forecast and the estimates need."""
     skeleton = build_skeleton(config_folder)
     skeleton.tie_weights()
     inventory = take_inventory(config_folder, skeleton)
@@ -66,7 +66,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     facts: RecipeFacts = {
         "recipe": selection.spec.as_json(),
         "layouts": selection.layouts,
-        "layers": describe_layers(inventory, selection.spec, selection.left),
+        "layers": describe_layers(inventory, selection.spec, selection.unquantized),
         "dimensions": asdict(measure(skeleton, inventory, selection.spec)),
     }
     if inventory.unloaded:
@@ -75,7 +75,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     findings = disagreements + selection.warnings + unreachable_weights(skeleton, inventory)
     if method := released_as(config_folder):
         facts["released_as"] = method
-        findings += _left_decoded(method, encoded_names(config_folder), inventory, selection)
+        findings += _warn_of_dequantized(method, encoded_names(config_folder), inventory, selection)
     if request.engine_reason:
         message = f"No engine was named, so the checkpoint is for {request.engine[0]}."
         fix = "Name others with --engine."
@@ -87,21 +87,24 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     return Outcome(facts, {"request_is_feasible": findings})
 
 
-def _left_decoded(
+def _warn_of_dequantized(
     method: str, encoded: set[str] | None, inventory: Inventory, selection: Selection
 ) -> list[Finding]:
-    linears = (inventory.linears[name] for name in selection.left)
-    left = [x.name for x in linears if not x.kept and (encoded is None or x.source in encoded)]
+    """Warn if layers that are quantized in the source will be written unquantized."""
+    linears = (inventory.linears[name] for name in selection.unquantized)
+    unquantized = [
+        x.name for x in linears if not x.kept and (encoded is None or x.source in encoded)
+    ]
     message = (
-        f"The recipe leaves {len(left):,} linear layers that the source holds in {method}. They "
-        "are written decoded, and so take more room than they do there."
+        f"The plan leaves {len(unquantized):,} linear layers that the source holds in {method} "
+        "unquantized. They are written dequantized, and so take more room than in the source."
     )
-    fix = "`quant-pipeline plan` shows why each is left, and the size of the result."
-    return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in left[:1]]
+    fix = "`quant-pipeline plan` shows why each is skipped, and the size of the result."
+    return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in unquantized[:1]]
 
 
 def obstacle(request: Request, config: Config, inventory: Inventory) -> str | None:
-    """Why `select` would refuse the request, without the search for advice."""
+    """Return why `select` would refuse the request, or None. This skips its search for advice."""
     try:
         _select(request, config, inventory, _names_in(inventory), {})
     except Refusal as refusal:
@@ -112,22 +115,29 @@ def obstacle(request: Request, config: Config, inventory: Inventory) -> str | No
 def select(
     request: Request, config: Config, inventory: Inventory, servers: Mapping[str, str] | None = None
 ) -> Selection:
-    """Decide which linears to quantize and how, or refuse the request.
+    """Decide which linear layers to quantize and how, or refuse the request.
 
-    `servers` has the GPU of each engine that the load test would start here.
+    `servers` maps each engine that the load test would start on this machine to its GPU.
     """
     servers = servers or {}
-    first_experts = {name: one for name, one in inventory.linears.items() if not one.expert}
+    first_experts = {
+        name: linear for name, linear in inventory.linears.items() if not linear.expert
+    }
     whole, sample = (
-        partial(_select, config=config, inventory=one, named=_names_in(one), servers=servers)
-        for one in (inventory, replace(inventory, linears=first_experts))
+        partial(_select, config=config, inventory=scope, named=_names_in(scope), servers=servers)
+        for scope in (inventory, replace(inventory, linears=first_experts))
     )
 
-    def attempt(one: Request) -> Selection:
-        # Advice tries hundreds of requests, and one expert a layer is enough to refuse most.
-        if one is not request and len(first_experts) < len(inventory.linears):
-            sample(one.model_copy(update={"bits": None, "max_kl": one.bits or one.max_kl}))
-        return whole(one)
+    def attempt(candidate: Request) -> Selection:
+        # The search for advice tries hundreds of requests. Most can be refused more cheaply on an
+        # inventory with one expert per layer.
+        if candidate is not request and len(first_experts) < len(inventory.linears):
+            sample(
+                candidate.model_copy(
+                    update={"bits": None, "max_kl": candidate.bits or candidate.max_kl}
+                )
+            )
+        return whole(candidate)
 
     refusals.refuse_uneven_ranks(request, config, inventory, attempt)
     return advised(request, attempt, servers.values())
@@ -140,39 +150,47 @@ def _names_in(inventory: Inventory) -> Named:
 def _select(
     request: Request, config: Config, inventory: Inventory, named: Named, servers: Mapping[str, str]
 ) -> Selection:
-    linears, asked = list(inventory.linears.values()), assign(request, named, inventory)
+    linears, assignment = list(inventory.linears.values()), assign(request, named, inventory)
     plan = dict.fromkeys(inventory.linears, request.format)
-    plan |= {name: pin.format for name, pin in asked.pins.items()}
-    left = {name: f"--layer {asked.pins[name]}" for name in plan if plan[name] == SOURCE}
-    left = _with_their_groups(left | _left_by_choice(request, config, linears, plan), linears)
-    wanted = [linear for linear in linears if linear.name not in left]
-    grouped = [one for one in wanted if FORMATS[plan[one.name]].weights == INT4_AWQ]
-    released = released_groups(config)
+    plan |= {name: pin.format for name, pin in assignment.pins.items()}
+    unquantized = {
+        name: f"--layer {assignment.pins[name]}" for name in plan if plan[name] == SOURCE
+    }
+    unquantized = _with_their_groups(
+        unquantized | _exclusions(request, config, linears, plan), linears
+    )
+    requested = [linear for linear in linears if linear.name not in unquantized]
+    grouped = [linear for linear in requested if FORMATS[plan[linear.name]].weights == INT4_AWQ]
+    source_groups = released_groups(config)
     spec = QuantSpec(
         format=request.format,
         method=request.method,
-        linears=tuple(linear.name for linear in wanted),
-        int4_group=int4_group(request, grouped, released) if grouped else INT4_GROUPS[0],
+        linears=tuple(linear.name for linear in requested),
+        int4_group=int4_group(request, grouped, source_groups) if grouped else INT4_GROUPS[0],
         rotate=request.rotate,
         kv_cache=request.kv_cache is not None,
-        pinned={one.name: plan[one.name] for one in wanted if one.name in asked.pins},
-        head=asked.head,
+        pinned={
+            linear.name: plan[linear.name] for linear in requested if linear.name in assignment.pins
+        },
+        head=assignment.head,
         fold=request.fold,
     )
 
-    refusals.refuse_unloadable(request, config, inventory, wanted)
-    layouts = served_layouts(request, _mix(spec, wanted), config, servers)
-    unfit = _with_their_groups(misfits(spec, wanted, layouts, config, tp=1), wanted)
-    left |= unfit
-    chosen = [linear for linear in wanted if linear.name not in unfit]
-    if not wanted and all(one.kept or plan[one.name] == SOURCE for one in linears):
-        unused = "".join(f" {one.subject}: {one.message}" for one in asked.warnings)
+    refusals.refuse_unloadable(request, config, inventory, requested)
+    layouts = served_layouts(request, _mix(spec, requested), config, servers)
+    unfit = _with_their_groups(misfits(spec, requested, layouts, config, tp=1), requested)
+    unquantized |= unfit
+    chosen = [linear for linear in requested if linear.name not in unfit]
+    if not requested and all(linear.kept or plan[linear.name] == SOURCE for linear in linears):
+        unused = "".join(
+            f" {warning.subject}: {warning.message}" for warning in assignment.warnings
+        )
         raise Refusal(
             f"--layer leaves none of the decoder's layers to quantize.{unused}",
             f"Give some a format, as with a last --layer mlp={request.format}.",
         )
     if not chosen:
-        reasons = "; ".join(list(dict.fromkeys(left.values()))[:3])
+        reasons = "; ".join(list(dict.fromkeys(unquantized.values()))[:3])
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")
     pinned = {name: format for name, format in spec.pinned.items() if name not in unfit}
     spec = replace(spec, linears=tuple(linear.name for linear in chosen), pinned=pinned)
@@ -188,55 +206,62 @@ def _select(
     refusals.refuse_split_blocks(request, spec, chosen, layouts, config)
     refusals.refuse_misfit_head(spec, inventory.head, layouts, config, request.tp)
     refusals.refuse_impossible_rotation(request, chosen)
-    refusals.refuse_unquantized_experts(request, spec, linears, left)
+    refusals.refuse_unquantized_experts(request, spec, linears, unquantized)
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, spec, request.bits)
-    spec = replace(spec, data_free=not _needs_text(spec, layouts.values()))
-    warnings = asked.warnings + _warnings(request, spec, layouts, unfit)
-    return Selection(spec, layouts, left, warnings)
+    spec = replace(spec, data_free=not _needs_data(spec, layouts.values()))
+    warnings = assignment.warnings + _warnings(request, spec, layouts, unfit)
+    return Selection(spec, layouts, unquantized, warnings)
 
 
-def _left_by_choice(
+def _exclusions(
     request: Request, config: Config, linears: list[Linear], plan: Mapping[str, str]
 ) -> dict[str, str]:
-    """Where there are several reasons, the one that the user can do least about."""
-    left: dict[str, str] = {}
+    """Return why each excluded linear layer is excluded.
+
+    If several reasons apply, the one that the user can do least about is given.
+    """
+    unquantized: dict[str, str] = {}
     for glob in reversed(request.exclude):
-        left |= {one.name: f"--exclude {glob}" for one in matching(glob, linears)}
+        unquantized |= {linear.name: f"--exclude {glob}" for linear in matching(glob, linears)}
     for engine in reversed(request.engine):
         for format in {*plan.values()} - {SOURCE}:
             for glob, reason in required_exclusions(engine, format, config).items():
-                own = (one for one in linears if plan[one.name] == format)
-                left = {one.name: reason for one in matching(glob, own)} | left
+                in_format = (linear for linear in linears if plan[linear.name] == format)
+                unquantized = {
+                    linear.name: reason for linear in matching(glob, in_format)
+                } | unquantized
         built = parse_engine(engine).contract.model_class(config)
-        plain = (one.name for one in linears if built.leaves_unquantized(one.name))
-        left |= dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}")
-    return left | {linear.name: linear.kept for linear in linears if linear.kept}
+        plain = (linear.name for linear in linears if built.leaves_unquantized(linear.name))
+        unquantized |= dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}")
+    return unquantized | {linear.name: linear.kept for linear in linears if linear.kept}
 
 
-def _with_their_groups(left: dict[str, str], linears: list[Linear]) -> dict[str, str]:
-    """Engines load a fused group as one matrix, so one member that is left leaves them all."""
-    reasons = {linear.group: left[linear.name] for linear in linears if linear.name in left}
+def _with_their_groups(unquantized: dict[str, str], linears: list[Linear]) -> dict[str, str]:
+    """Extend exclusions to whole fused groups, because engines load a group as one matrix."""
+    reasons = {
+        linear.group: unquantized[linear.name] for linear in linears if linear.name in unquantized
+    }
     return {
-        linear.name: left.get(linear.name) or f"fused with a layer that is left: {reason}"
+        linear.name: unquantized.get(linear.name) or f"fused with an unquantized layer: {reason}"
         for linear in linears
         if (reason := reasons.get(linear.group))
     }
 
 
 def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
-    places = {one.name: "experts" if is_routed(one) else "dense" for one in linears}
-    held = {(places[name], format) for name, format in spec.plan().items()}
+    places = {linear.name: "experts" if is_routed(linear) else "dense" for linear in linears}
+    used = {(places[name], format) for name, format in spec.plan().items()}
     return Mix(
-        {FORMATS[format] for place, format in held if place == "dense"},
-        {FORMATS[format] for place, format in held if place == "experts"},
+        {FORMATS[format] for place, format in used if place == "dense"},
+        {FORMATS[format] for place, format in used if place == "experts"},
         FORMATS[spec.head] if spec.head else None,
         {places[name] for name in spec.searched},
     )
 
 
-def _needs_text(spec: QuantSpec, layouts: Collection[str]) -> bool:
-    """For a fit, a search, smoothing, or a scale for the cache or for some layout's inputs."""
+def _needs_data(spec: QuantSpec, layouts: Collection[str]) -> bool:
+    """Return whether calibration data is needed: for fitting, a search, folds or static scales."""
     formats = [FORMATS[name] for name in spec.formats]
     stored = (scheme_in(layout, format) for layout in layouts for format in formats)
     return (

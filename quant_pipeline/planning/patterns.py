@@ -1,4 +1,4 @@
-"""Finds the `--exclude` and `--layer` patterns that match nothing, and what they may have meant."""
+"""Find `--exclude` and `--layer` patterns that match nothing, and suggest what was meant."""
 
 import difflib
 import re
@@ -13,8 +13,8 @@ from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.models.token_mixers import without_numbers
 from quant_pipeline.schema.request import Options
 
-MOST_SUGGESTIONS = 3
-# The linears that a pin's WHICH names.
+MAX_SUGGESTIONS = 3
+# Returns the linear layers that the WHICH of `--layer WHICH=FORMAT` names.
 Named = Callable[[str], list[Linear]]
 
 
@@ -28,7 +28,7 @@ class Unmatched(NamedTuple):
 
 
 def unmatched_patterns(options: Options, named: Named, inventory: Inventory) -> Iterator[Unmatched]:
-    """Asking to leave a module alone is no mistake just because it is never quantized anyway."""
+    """Yield the patterns that match nothing. Excluding a module that is never quantized is fine."""
     for glob in options.exclude:
         if not _names_a_module(glob, inventory):
             yield Unmatched("exclude", f"--exclude {glob}", glob)
@@ -41,14 +41,14 @@ def unmatched_patterns(options: Options, named: Named, inventory: Inventory) -> 
 
 
 def _names_a_module(glob: str, inventory: Inventory) -> bool:
-    """Any module counts here: the embeddings, the head, a router, a vision encoder or MTP."""
+    """Return whether the glob matches any module, even embeddings, a router or a vision encoder."""
     others = (name.rpartition(".")[0] for name in (*inventory.views, *inventory.unloaded))
     names = (HEAD, inventory.head.name, *inventory.linears, *others)
     return any(fnmatchcase(f".{name}.", f"*.{glob}.*") for name in names)
 
 
 def advice_for(unmatched: Unmatched, named: Named, inventory: Inventory) -> str:
-    """What to type instead."""
+    """Return advice on what to type instead of an unmatched pattern."""
     pattern, is_pin = unmatched.pattern, unmatched.option == "layer"
     example = f"Layers have names like {next(iter(inventory.linears))}."
     if pattern.startswith(REGEX):
@@ -64,12 +64,12 @@ def advice_for(unmatched: Unmatched, named: Named, inventory: Inventory) -> str:
     if numbered := re.search(r"(^|\.)\d+(\.|$)", pattern):
         example += f" They are numbered from 0 to {inventory.layer_count - 1}."
     known = _name_parts(inventory, pattern.strip("*.").count(".") + 1)
-    wanted = (without_numbers(pattern) if numbered else pattern).strip("*.").lower()
+    query = (without_numbers(pattern) if numbered else pattern).strip("*.").lower()
     candidates = {name.lower(): name for name in [*known, *(_roles(named) if is_pin else ())]}
-    candidates.pop(wanted if numbered else "", None)
-    containing = [name for name in candidates if wanted in name]
-    close = containing + difflib.get_close_matches(wanted, candidates, MOST_SUGGESTIONS, cutoff=0)
-    nearest = [shlex.quote(candidates[name]) for name in dict.fromkeys(close)][:MOST_SUGGESTIONS]
+    candidates.pop(query if numbered else "", None)
+    containing = [name for name in candidates if query in name]
+    close = containing + difflib.get_close_matches(query, candidates, MAX_SUGGESTIONS, cutoff=0)
+    nearest = [shlex.quote(candidates[name]) for name in dict.fromkeys(close)][:MAX_SUGGESTIONS]
     return f"The nearest names are {', '.join(nearest)}. {example}" if nearest else example
 
 
@@ -78,8 +78,8 @@ def _roles(named: Named) -> list[str]:
 
 
 def _name_parts(inventory: Inventory, length: int) -> list[str]:
-    """Every run of up to `length` parts in the linears' names, with `*` for each number."""
-    names = (role.split(".") for role in {one.role for one in inventory.linears.values()})
+    """Return every run of up to `length` parts of linear layers' names, with `*` for indices."""
+    names = (role.split(".") for role in {linear.role for linear in inventory.linears.values()})
     runs = {
         ".".join(parts[start : start + size])
         for parts in names

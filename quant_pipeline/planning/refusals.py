@@ -1,4 +1,4 @@
-"""What a recipe must not ask of a model's dimensions, or of its engines."""
+"""Refuse quantization specs that the model's shapes or the engines cannot support."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -24,12 +24,14 @@ from quant_pipeline.schema.spec import QuantSpec
 def refuse_uneven_ranks(
     request: Request, config: Config, inventory: Inventory, attempt: Callable[[Request], object]
 ) -> None:
+    """Refuse a `--tp` that does not divide the model, and list the sizes that do."""
+
     def obstacles(ranks: int) -> dict[str, str]:
         return head_obstacles(config, ranks) | uneven(inventory.linears.values(), None, ranks)
 
     for subject, reason in obstacles(request.tp).items():
         even = [ranks for ranks in range(1, 17) if not obstacles(ranks)]
-        # With none that works, another option is at fault too, and its own refusal comes next.
+        # If no size works, another option is also at fault, and is refused once --tp is fixed.
         sizes = [ranks for ranks in even if works(request, attempt, {"tp": ranks})] or even
         fix = f"Give --tp a size that divides the model: {', '.join(map(str, sizes))}."
         raise Refusal(f"--tp {request.tp} does not suit {subject}: {reason}.", fix)
@@ -42,10 +44,11 @@ def refuse_split_blocks(
     layouts: Mapping[str, str],
     config: Config,
 ) -> None:
+    """Refuse if tensor-parallel sharding would cut through a quantization block."""
     split = misfits(spec, linears, layouts, config, request.tp) if request.tp > 1 else {}
     for name, reason in split.items():
         leaves = sorted({name.rpartition(".")[2] for name in split})
-        is_all = all(one.name.endswith(tuple(leaves)) for one in linears)
+        is_all = all(linear.name.endswith(tuple(leaves)) for linear in linears)
         fewer = "" if is_all else f", or --exclude {' --exclude '.join(leaves)}"
         raise Conflict(
             f"With --tp {request.tp}, {spec.plan()[name]} does not fit {name}: {reason}.",
@@ -59,10 +62,10 @@ def refuse_misfit_head(
     if spec.head is None:
         return
     format = spec.scheme(spec.head)
-    # Servers pad the vocabulary before they divide it, which only a kernel's tiles don't survive.
+    # Servers pad the vocabulary before sharding it, so a shard matters only to tiled kernels.
     kernels = supports(layouts, format)
-    share = replace(head, rows=head.rows // tp) if any(k.multiple > 1 for k in kernels) else head
-    if reason := misfit(share, format.weights, kernels, config, tp=1):
+    shard = replace(head, rows=head.rows // tp) if any(k.multiple > 1 for k in kernels) else head
+    if reason := misfit(shard, format.weights, kernels, config, tp=1):
         raise Conflict(f"{format.name} does not fit {head.name}: {reason}.", "")
 
 
@@ -92,19 +95,19 @@ def refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None:
 def refuse_unloadable(
     request: Request, config: Config, inventory: Inventory, quantized: list[Linear]
 ) -> None:
-    """What an engine's loader has no way in for, in any format."""
-    experts = next((one for one in quantized if one.expert is not None), None)
-    leave_them = (
-        "Or quantize only the rest, with --layer experts=none. Experts that were released in 4 "
+    """Refuse what an engine's loader cannot read in any quantized format."""
+    experts = next((linear for linear in quantized if linear.expert is not None), None)
+    skip_experts = (
+        "Or quantize only the rest, with --layer experts=none. Experts that the source holds in 4 "
         "bits are then written in 16."
     )
     if experts and f"{inventory.views[experts.weight].parameter}_bias" in inventory.parameters:
-        # vLLM 0.35.0's methods in compressed_tensors_moe/ and modelopt.py drop them, but for
-        # int4, whose tensors gpt_oss.py takes only under vLLM's internal names.
+        # vLLM 0.35.0's methods in compressed_tensors_moe/ and modelopt.py drop expert biases. The
+        # exception is int4, but gpt_oss.py accepts its tensors only under vLLM's internal names.
         raise Conflict(
             "These experts have biases, and no engine is known to load such experts from either "
             "layout that is written.",
-            leave_them,
+            skip_experts,
         )
     if all(parse_engine(engine).name != "transformers" for engine in request.engine):
         return
@@ -121,17 +124,23 @@ def refuse_unloadable(
 
 
 def refuse_unquantized_experts(
-    request: Request, spec: QuantSpec, linears: list[Linear], left: dict[str, str]
+    request: Request, spec: QuantSpec, linears: list[Linear], unquantized: dict[str, str]
 ) -> None:
-    """transformers unpacks every expert that has a tensor of its own, quantized or not."""
+    """Refuse unquantized experts beside packed ones, because transformers would unpack them all."""
     packed = sorted(name for name in spec.formats if FORMATS[name].weights not in (FP8, FP8_ROWS))
     if not packed or all(parse_engine(e).name != "transformers" for e in request.engine):
         return
-    separate = [one for one in linears if one.expert is not None and one.source == one.weight]
-    stays = next((left[one.name] for one in separate if one.name in left), None)
-    if stays or (request.has_budget and any(one.name not in spec.pinned for one in separate)):
+    separate = [
+        linear for linear in linears if linear.expert is not None and linear.source == linear.weight
+    ]
+    reason = next(
+        (unquantized[linear.name] for linear in separate if linear.name in unquantized), None
+    )
+    if reason or (
+        request.has_budget and any(linear.name not in spec.pinned for linear in separate)
+    ):
         raise Conflict(
             f"transformers decodes the experts of every layer as {packed[0]}, and fails on "
-            f"any that stay unquantized ({stays or 'a budget may leave some so'}).",
+            f"any that stay unquantized ({reason or 'a budget may leave some so'}).",
             "",
         )

@@ -1,4 +1,4 @@
-"""Whether a linear's shape suits a format, on every engine and every rank."""
+"""Check whether a linear layer's shape suits a format, on every engine and tensor-parallel rank."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -16,28 +16,31 @@ from quant_pipeline.schema.spec import QuantSpec
 INT4_GROUPS = (128, 64, 32)
 
 
-def int4_group(request: Request, linears: list[Linear], released: Collection[int] = ()) -> int:
-    """Of the groups that fit the most weights, a source's own, or else the largest."""
+def int4_group(request: Request, linears: list[Linear], source_groups: Collection[int] = ()) -> int:
+    """Choose the group size that fits the most weights. Prefer the source's, then the largest."""
     accepted = [parse_engine(engine).contract.int4_groups for engine in request.engine]
-    groups = [size for size in INT4_GROUPS if all(size in own or not own for own in accepted)]
+    groups = [size for size in INT4_GROUPS if all(size in sizes or not sizes for sizes in accepted)]
 
     def weights_that_fit(size: int) -> int:
-        split = uneven(linears, size, request.tp)
-        return sum(linear.rows * linear.columns for linear in linears if linear.name not in split)
+        unfit = uneven(linears, size, request.tp)
+        return sum(linear.rows * linear.columns for linear in linears if linear.name not in unfit)
 
-    return max(groups, key=lambda size: (weights_that_fit(size), size in released))
+    return max(groups, key=lambda size: (weights_that_fit(size), size in source_groups))
 
 
 def uneven(linears: Iterable[Linear], block: int | None, tp: int) -> dict[str, str]:
-    """Those whose inputs make no whole blocks on each rank, with the reason."""
-    reasons = ((one, shard_obstacle(one.name, one.rows, one.columns, block, tp)) for one in linears)
+    """Return the linear layers whose inputs don't shard into whole blocks, each with the reason."""
+    reasons = (
+        (linear, shard_obstacle(linear.name, linear.rows, linear.columns, block, tp))
+        for linear in linears
+    )
     return {linear.name: reason for linear, reason in reasons if reason}
 
 
 def misfit(
     linear: Linear, quantizer: Quantizer, kernels: Sequence[Serves], config: Config, tp: int
 ) -> str | None:
-    """Why the linear can't have these weights, if so. `kernels` are the engines' for them."""
+    """Return why the linear layer's shape does not suit the quantizer or the `kernels`, or None."""
     name, rows, columns, (down, across) = linear.name, linear.rows, linear.columns, quantizer.block
     if reason := shard_obstacle(name, rows, columns, across, tp):
         return reason

@@ -1,4 +1,4 @@
-"""Running one piece of work in a process for each device, and ending them all if one fails."""
+"""Run a function in one process per device, and end all of the processes if one fails."""
 
 import contextlib
 import os
@@ -25,19 +25,20 @@ from quant_pipeline.runtime.ranks import joined
 T = TypeVar("T")
 
 STANDARD_ERROR = 2
-# A rank's peers fail as soon as it dies, and may be heard first.
-SECONDS_TO_HEAR_ALL = 1
+# When a rank dies its peers fail too, and may report first. Wait this long for the real cause.
+SECONDS_TO_COLLECT_FAILURES = 1
 
 
 def run_on_ranks(work: Callable[[str], T], devices: list[str], trust_remote_code: bool) -> T:
-    """Each rank calls `work` with its device. It must pickle, as must the first rank's result.
+    """Call `work(device)` on every rank, and return the first rank's result.
 
-    This process takes no part, so that it is never stuck in a collective with a dead rank.
+    Both `work` and that result must be picklable. The calling process is not a rank, so it can
+    never be stuck in a collective operation with a dead one.
     """
     fork_server, attempt = warm_up(), current_attempt()
     threads = max(1, torch.get_num_threads() // len(devices))
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        setting = (
+        arguments = (
             work,
             devices,
             Path(folder, "meeting"),
@@ -55,13 +56,14 @@ def run_on_ranks(work: Callable[[str], T], devices: list[str], trust_remote_code
         try:
             for connection, index in waiting.items():
                 running.callback(_end, psutil.Process(connection.recv()))
-                connection.send_bytes(pickle.dumps((index, *setting)))
+                connection.send_bytes(pickle.dumps((index, *arguments)))
         except (EOFError, OSError, psutil.NoSuchProcess):
             raise _died(devices, index) from None
         return cast(T, _first_result(waiting, devices, attempt))
 
 
 def be_a_rank(connection: Connection) -> None:
+    """Run in a forked process: receive the work, run it as one rank, and send back the outcome."""
     connection.send(os.getpid())
     index, work, devices, meeting, threads, trust, attempt, notes = pickle.loads(
         connection.recv_bytes()
@@ -75,26 +77,26 @@ def be_a_rank(connection: Connection) -> None:
         with joined(index, devices, meeting), trusting_remote_code(trust), attempting(attempt):
             result = work(devices[index])
     except (Refusal, OSError) as error:
-        # Not every kind of `Unavailable` can be built again from its arguments.
+        # Some subclasses of `Unavailable` cannot be unpickled, so send the base class.
         failure = Unavailable(error.cause, error.fix) if isinstance(error, Unavailable) else error
     except Exception as error:
         failure = RuntimeError(f"Rank {index}, on {devices[index]}: {describe(error)}")
         failure.add_note(traceback.format_exc())
     connection.send_bytes(pickle.dumps((None if index else result, failure, attempt)))
-    connection.poll(None)  # Leaving now would fail the others, and hide the cause.
+    connection.poll(None)  # Exiting now would make the other ranks fail, and hide the cause.
 
 
 def _first_result(waiting: dict[Connection, int], devices: list[str], attempt: Attempt) -> Any:
     results: dict[int, Any] = {}
     failures: list[Exception] = []
-    while waiting and (ready := wait(waiting, SECONDS_TO_HEAR_ALL if failures else None)):
+    while waiting and (ready := wait(waiting, SECONDS_TO_COLLECT_FAILURES if failures else None)):
         for connection in cast(list[Connection], ready):
             index = waiting.pop(connection)
             try:
-                results[index], failure, own = pickle.loads(connection.recv_bytes())
+                results[index], failure, rank_attempt = pickle.loads(connection.recv_bytes())
             except (EOFError, OSError):
                 raise _died(devices, index) from None
-            attempt.largest_batch = max(attempt.largest_batch, own.largest_batch)
+            attempt.largest_batch = max(attempt.largest_batch, rank_attempt.largest_batch)
             failures += [failure] if failure else []
     if failures:
         raise failures[0]
@@ -109,7 +111,7 @@ def _died(devices: list[str], index: int) -> Unavailable:
 
 
 def _end(process: psutil.Process) -> None:
-    """And wait, so that the next step finds the GPU's memory free."""
+    """Kill the process and wait for it, so that the next step finds the GPU's memory free."""
     with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
         process.kill()
         process.wait(timeout=60)

@@ -29,7 +29,7 @@ SAMPLE = [
 def test_random_damage_that_harms_is_reported(tmp_path):
     """`python -m benchmarks.damage` runs the same on more seeds and checkpoints."""
     checkpoints = Checkpoints(tmp_path, SAMPLE)
-    assert {checkpoints.verdict(one, checkpoints.healthy(one)) for one in SAMPLE} == {"passed"}
+    assert {checkpoints.status(one, checkpoints.healthy(one)) for one in SAMPLE} == {"passed"}
     harmful = [case for case in map(checkpoints.case, range(45)) if case.is_harmful]
     assert {case.kind for case in harmful} == KINDS.keys()
     assert {case.export for case in harmful} == set(SAMPLE)

@@ -38,7 +38,9 @@ def selected(tmp_path_factory):
 
 def formats_of(selection, part):
     plan = selection.spec.plan()
-    return {plan.get(name, "none") for name in [*plan, *selection.left] if re.search(part, name)}
+    return {
+        plan.get(name, "none") for name in [*plan, *selection.unquantized] if re.search(part, name)
+    }
 
 
 def messages(selection):
