@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
+from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.release.recipe_file import read_recipe, write_recipe
 from quant_pipeline.release.stored_reports import build_report
 from quant_pipeline.resources.services import local_services
+from quant_pipeline.stages.calibration import calibrate_model
 from quant_pipeline.stages.export import export_checkpoint
+from quant_pipeline.stages.resolve import start_chain
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
@@ -30,10 +33,6 @@ def release(printed, format, number=2):
 
 def published(format):
     return next(each for each in printed_by("list") if each["format"] == format)
-
-
-def manifest(release, stage):
-    return ARTIFACTS / stage / release["artifacts"][stage] / "manifest.json"
 
 
 def stored(*stages):
@@ -79,13 +78,6 @@ def folding(then):
     watch_list.write_text(watch_list.read_text() + "    fold: true\n")
 
 
-def test_a_folded_calibration_is_not_reused_by_default(then):
-    (result,) = printed_by(f"run {MODEL} --format nvfp4")
-    assert "calibrated_model" not in result["reused"]
-    card = Path(result["checkpoints"]["compressed-tensors"], "README.md")
-    assert "is a drop-in" in card.read_text()
-
-
 def chain_of(release):
     fields = {"request": release["request"], "content": release["content"]}
     return Chain.from_json(fields | {"keys": release["artifacts"]})
@@ -115,8 +107,8 @@ def test_a_run_continues_from_old_codes_and_does_not_say_what_made_them(then, tm
 
 @pytest.mark.usefixtures("folding")
 def test_a_new_calibration_is_stored_as_the_old_one_was(then):
-    def read_calibration(release):
-        path = manifest(release, "calibration")
+    def read_calibration(key):
+        path = ARTIFACTS / "calibration" / key / "manifest.json"
         (file,) = path.parent.glob("*/layer-00000.safetensors")
         with safe_open(file, "numpy") as layer:
             parts = {key: layer.get_slice(key) for key in layer.offset_keys()}
@@ -124,11 +116,17 @@ def test_a_new_calibration_is_stored_as_the_old_one_was(then):
         return json.loads(path.read_text())["identity"]["recipe"], tensors
 
     old = release(then["list --history"], "nvfp4", 1)
-    old_recipe, old_tensors = read_calibration(old)
-    shutil.rmtree(ARTIFACTS / "calibration")
-    printed_by(f"run {MODEL} --format nvfp4 --calibration text.jsonl --promote")
-    recipe, tensors = read_calibration(published("nvfp4"))
-    # Old codes and manifests hold asdict(Recipe), so its fields can't be renamed.
+    old_recipe, old_tensors = read_calibration(old["artifacts"]["calibration"])
+    # Only the two stages that decide what is stored are run, on the recorded tokens.
+    services, options = local_services(), {"calibration": "text.jsonl", "promote": True}
+    chain = start_chain(services, services.hub.resolve(MODEL), "nvfp4", options)
+    config = services.hub.fetch_config(chain.model)
+    assessment = services.build(chain, "recipe", {}, lambda _: assess(chain.request, config))
+    chain = replace(chain, keys={"recipe": assessment.key, "dataset": old["artifacts"]["dataset"]})
+    (calibration,) = calibrate_model(services, chain)
+    assert not calibration.reused
+    recipe, tensors = read_calibration(calibration.key)
+    # Old codes and manifests hold asdict(QuantSpec), so its fields can't be renamed.
     assert not changes(old_recipe, recipe)
     # The codes are stored under the names of QuantizedWeight's fields.
     assert tensors == old_tensors

@@ -1,13 +1,14 @@
 """What an earlier release promised to programs still holds. Additions are free."""
 
-import ast
 import json
 from pathlib import Path
 
-import quant_pipeline
+import pytest
+
 from quant_pipeline.api import Refusal
+from quant_pipeline.schema.rules import RULES
 from tests.compatibility.changes import changes, keys_of
-from tests.compatibility.home import printed_by
+from tests.compatibility.home import MODEL, RECORDS, printed_by, unpack, using
 from tests.compatibility.interface import describe_interface
 
 RULE_IDS = """
@@ -29,18 +30,34 @@ def test_a_refusal_has_a_cause_and_a_fix():
     assert (refusal.cause, refusal.fix) == ("Why.", "How.")
 
 
-def test_every_command_prints_the_keys_that_it_did(then):
+@pytest.fixture(scope="module", params=sorted(RECORDS.iterdir()), ids=lambda path: path.name)
+def repeated(request, tmp_path_factory):
+    """What each recorded command printed then, and what it prints now on the recorded home."""
+    folder = tmp_path_factory.mktemp("recorded")
+    then = unpack(request.param, folder)
     # The last run makes the copy that `check` reads. The earlier ones print the same keys.
-    runs = [command for command in then if command.startswith("run")]
-    commands = [command for command in then if command not in runs[:-1]]
-    for command in commands:
-        assert not changes(keys_of(then[command]), keys_of(printed_by(command)), command)
+    skipped = [command for command in then if command.startswith("run")][:-1]
+    with using(folder):
+        now = {command: printed_by(command) for command in then if command not in skipped}
+    return folder, then, now
+
+
+def test_every_command_prints_the_keys_that_it_did(repeated):
+    _, then, now = repeated
+    for command in now:
+        assert not changes(keys_of(then[command]), keys_of(now[command])), command
+
+
+def test_a_folded_calibration_is_not_reused_by_default(repeated):
+    folder, _, now = repeated
+    (result,) = now[f"run {MODEL} --format nvfp4 --output copy"]
+    assert "calibrated_model" not in result["reused"]
+    card = Path(folder, result["checkpoints"]["compressed-tensors"], "README.md")
+    assert "is a drop-in" in card.read_text()
 
 
 def test_no_rule_has_lost_its_id():
-    sources = Path(quant_pipeline.__file__).parent.rglob("*.py")
-    nodes = (node for source in sources for node in ast.walk(ast.parse(source.read_bytes())))
-    assert set(RULE_IDS.split()) <= {node.value for node in nodes if isinstance(node, ast.Constant)}
+    assert set(RULE_IDS.split()) <= RULES.keys()
 
 
 def test_only_removals_and_changes_count():
