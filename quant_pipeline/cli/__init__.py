@@ -1,1 +1,1 @@
-"""The commands."""
+"""The command line. Each subcommand is `command` in the module of its name."""

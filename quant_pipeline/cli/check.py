@@ -1,4 +1,4 @@
-"""`quant-pipeline check`."""
+"""`quant-pipeline check`, which inspects any quantized checkpoint."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -12,7 +12,7 @@ from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.inspector.checkpoint import status, was_not_run
 from quant_pipeline.schema.findings import Finding, Served, passed
 
-VERDICTS = {
+STATUS_LABELS = {
     "passed": ("Passed", "bold green"),
     "failed": ("Failed", "bold red"),
     "unchecked": ("Not fully checked", "bold cyan"),
@@ -28,11 +28,22 @@ VERDICTS = {
     metavar="NAME[@VERSION][,...]",
     help=f"Apply these engines' rules: {', '.join(SERVERS)}.",
 )
-@click.option("--source", metavar="MODEL", help="Compare files and layers with the original's.")
-@click.option("--tp", default=1, show_default=True, help="Tensor-parallel size to be valid for.")
-@click.option("--gpu", help="Target GPU: a name such as h100, or a compute capability.")
 @click.option(
-    "--deep", is_flag=True, help="Compute logits from the files. A configured vLLM serves them too."
+    "--source", metavar="MODEL", help="The original model, to compare files and layer outputs with."
+)
+@click.option(
+    "--tp",
+    default=1,
+    show_default=True,
+    help="The tensor-parallel size that the checkpoint must support.",
+)
+@click.option(
+    "--gpu", help="The GPU that will serve it: a name such as h100, or a compute capability."
+)
+@click.option(
+    "--deep",
+    is_flag=True,
+    help="Compute logits from the files, and also serve them on vLLM if it is configured.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 @click.pass_context
@@ -48,37 +59,37 @@ def command(context: click.Context, as_json: bool, **options: Any) -> None:
     else:
         findings = check(**options)
         print_findings(findings)
-        _print_verdict(findings, options)
+        _print_status(findings, options)
     context.exit(_exit_status(findings))
 
 
 def _exit_status(findings: list[Finding]) -> int:
-    """A request for numbers that could not be computed has not been met, so it is no success."""
+    """Return 1 if a check failed, 2 if a requested numerical check couldn't run, or else 0."""
     if not passed(findings):
         return 1
     return 2 if was_not_run(findings) else 0
 
 
 def _as_json(findings: list[Finding]) -> dict[str, Any]:
-    ok, served = passed(findings), [one for one in findings if isinstance(one, Served)]
+    ok, served = passed(findings), [finding for finding in findings if isinstance(finding, Served)]
     return {
         "ok": _exit_status(findings) == 0,
         "status": status(findings),
         "findings": [asdict(finding) for finding in findings],
-        "engines": {one.subject: one.verdict if ok else "failed" for one in served},
-        "evidence": {one.subject: one.evidence for one in served},
+        "engines": {finding.subject: finding.verdict if ok else "failed" for finding in served},
+        "evidence": {finding.subject: finding.evidence for finding in served},
     }
 
 
-def _print_verdict(findings: list[Finding], options: dict[str, Any]) -> None:
-    verdict, style = VERDICTS[status(findings)]
+def _print_status(findings: list[Finding], options: dict[str, Any]) -> None:
+    label, style = STATUS_LABELS[status(findings)]
     counts = Counter(finding.severity for finding in findings)
-    tally = [f"{counts[s]} {s}{'s' * (counts[s] != 1)}" for s in ("error", "warning")]
-    console.print(f"{verdict}: {', '.join(tally)}.", style=style)
-    further = {
+    tally = [f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning")]
+    console.print(f"{label}: {', '.join(tally)}.", style=style)
+    deeper_checks = {
         "engines": "--engine for an engine's own rules",
         "source": "--source to compare with the original",
         "deep": "--deep to compute logits",
     }
-    if hints := [hint for option, hint in further.items() if not options[option]]:
+    if hints := [hint for option, hint in deeper_checks.items() if not options[option]]:
         console.print(f"Add {'; '.join(hints)}.", style="dim", soft_wrap=True)

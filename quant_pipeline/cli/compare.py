@@ -1,4 +1,4 @@
-"""`quant-pipeline compare`: a model's published formats, side by side."""
+"""`quant-pipeline compare`, which shows a model's releases side by side."""
 
 import json
 from collections.abc import Iterator
@@ -21,17 +21,17 @@ from quant_pipeline.store.releases import published_name
 
 @click.command("compare")
 @click.argument("model")
-@click.option("--all", "every", is_flag=True, help="Every stored recipe, trials included.")
+@click.option("--all", "show_all", is_flag=True, help="Show every stored recipe, including trials.")
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a format.")
-def command(model: str, every: bool, store: str | None, as_json: bool) -> None:
-    """Set a model's published formats side by side, the smallest first."""
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object per format.")
+def command(model: str, show_all: bool, store: str | None, as_json: bool) -> None:
+    """Compare MODEL's published formats side by side, with the smallest first."""
     artifacts = Store(store)
     name = published_name(artifacts, model)
-    entries = (stored_entries if every else published_entries)(artifacts, name)
+    entries = (stored_entries if show_all else published_entries)(artifacts, name)
     if not entries:
         raise Refusal(
-            f"Nothing is {'stored' if every else 'published'} for {name} in {artifacts.url}.",
+            f"Nothing is {'stored' if show_all else 'published'} for {name} in {artifacts.url}.",
             "`quant-pipeline list` shows what is, and `quant-pipeline run` publishes.",
         )
     if as_json:
@@ -40,13 +40,14 @@ def command(model: str, every: bool, store: str | None, as_json: bool) -> None:
         return
     console.print(name, style="bold", soft_wrap=True)
     console.print(_table(entries))
-    for number, entry in enumerate(entries if every else (), 1):
+    for number, entry in enumerate(entries if show_all else (), 1):
         console.print(f"{number}: {', '.join(entry['checkpoints'].values())}", soft_wrap=True)
     for caveat in _caveats(entries):
         console.print(caveat, style="yellow")
 
 
 def _caveats(entries: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield a warning for each difference that makes the entries' figures incomparable."""
     for key, difference in (
         ("revision", "come from different revisions"),
         ("text", "were scored on different text"),
@@ -54,10 +55,10 @@ def _caveats(entries: list[dict[str, Any]]) -> Iterator[str]:
         if len({entry[key] for entry in entries}) > 1:
             yield f"These {difference}, so their quality doesn't compare."
     for task, scores in _scores_by_task(entries).items():
-        if len({(one["items"], one["metric"]) for one in scores if one}) > 1:
+        if len({(score["items"], score["metric"]) for score in scores if score}) > 1:
             yield f"These were scored on different items of {task}, so recoveries don't compare."
     answers = [entry["answers"] for entry in entries if entry["answers"]]
-    if len({(one["prompts"], one["most_tokens"]) for one in answers}) > 1:
+    if len({(facts["prompts"], facts["most_tokens"]) for facts in answers}) > 1:
         yield "These had different prompts or caps, so their answers' lengths don't compare."
 
 
@@ -83,10 +84,14 @@ def _table(entries: list[dict[str, Any]]) -> Table:
             cells = (measure.show(entry[key]) if key in entry else "" for entry in entries)
             table.add_row(measure.label, *cells)
     for task, scores in _scores_by_task(entries).items():
-        cells = (f"{recovery_text(one)}\n{one['items']:,} items" if one else "" for one in scores)
+        cells = (
+            f"{recovery_text(score)}\n{score['items']:,} items" if score else "" for score in scores
+        )
         table.add_row(f"Recovery on {task}", *cells)
     if any(answers := [entry["answers"] for entry in entries]):
-        table.add_row("Answers' length", *(_length_text(one) if one else "" for one in answers))
+        table.add_row(
+            "Answers' length", *(_length_text(facts) if facts else "" for facts in answers)
+        )
     if any(speeds := [entry["tokens_per_second"] for entry in entries]):
         table.add_row("Peak tokens a second", *(f"{s:,.0f}" if s else "" for s in speeds))
     for engine in dict.fromkeys(name for entry in entries for name in entry["engines"]):

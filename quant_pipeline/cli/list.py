@@ -1,4 +1,4 @@
-"""`quant-pipeline list`: what is published, and what is watched."""
+"""`quant-pipeline list`, which shows the published releases or the watch list."""
 
 import json
 from dataclasses import asdict
@@ -14,9 +14,9 @@ from quant_pipeline.store.releases import Release
 @click.command("list")
 @click.argument("model", required=False)
 @click.option("--history", is_flag=True, help="Show earlier releases too.")
-@click.option("--watched", is_flag=True, help="Check the watch list, and show what it says.")
+@click.option("--watched", is_flag=True, help="Validate the watch list and show its entries.")
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 def command(
     model: str | None, history: bool, watched: bool, store: str | None, as_json: bool
 ) -> None:
@@ -27,7 +27,11 @@ def command(
         return
     found = releases.all_current(artifacts, model and releases.published_name(artifacts, model))
     if history:
-        found = [old for new in found for old in releases.history(artifacts, new.model, new.format)]
+        found = [
+            release
+            for current in found
+            for release in releases.history(artifacts, current.model, current.format)
+        ]
     print_releases(artifacts, found, as_json)
     if not found and not as_json:
         console.print(f"Nothing is published in {artifacts.url}.", soft_wrap=True)

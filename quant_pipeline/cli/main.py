@@ -11,22 +11,22 @@ import click
 from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal
 
-# Name -> summary. The command itself is `command` in cli/NAME.py.
+# Each subcommand's summary for --help. The subcommand itself is `command` in cli/NAME.py.
 COMMANDS = {
-    "run": "Quantize a model, prove the checkpoint and publish it.",
+    "run": "Quantize a model, test the checkpoint and publish it.",
     "plan": "Rehearse a run and estimate its size, memory, disk and time.",
     "check": "Find the faults in anyone's quantized checkpoint.",
-    "data": "Show the calibration text that a run would use.",
-    "engine": "Install an engine that judges checkpoints on this machine.",
-    "compare": "Set a model's published formats side by side.",
-    "list": "List what is published.",
+    "data": "Show the calibration data that a run would use.",
+    "engine": "Install an inference engine for testing checkpoints.",
+    "compare": "Compare a model's published formats side by side.",
+    "list": "List the published checkpoints.",
     "rollback": "Publish an earlier checkpoint again.",
-    "gc": "Remove artifacts that nothing needs.",
-    "ui": "Open the Dagster UI and its daemon, on the same history.",
-    "reports": "Serve the reports that the UI links to, beside another Dagster.",
+    "gc": "Remove stored artifacts that are no longer needed.",
+    "ui": "Start the Dagster UI and its daemon.",
+    "reports": "Serve the reports for your own Dagster deployment.",
 }
 
-# Libraries read these when first imported. The user's own settings win.
+# Libraries read these when first imported. The user's own settings take precedence.
 LIBRARY_SETTINGS = {
     "DAGSTER_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -34,10 +34,11 @@ LIBRARY_SETTINGS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
     "TOKENIZERS_PARALLELISM": "false",
-    # Huge pages for torch's large tensors. Without them, page faults are a third of a CPU's time
-    # over the logits.
+    # Use huge pages for torch's large tensors. Without them, page faults take a third of the time
+    # that a CPU spends on the logits.
     "THP_MEM_ALLOC_ENABLE": "1",
-    # oneDNN keeps compiled code for each shape of product, and each expert's tokens make another.
+    # Limit oneDNN's cache of compiled kernels. It keeps one for each matmul shape, and each
+    # expert's token count is a new shape.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
     "LRU_CACHE_CAPACITY": "128",
 }
@@ -59,7 +60,7 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         for name, value in LIBRARY_SETTINGS.items():
             os.environ.setdefault(name, value)
-        # By default, collecting garbage is a fifth of the time that importing torch takes.
+        # At the default threshold, garbage collection takes a fifth of torch's import time.
         gc.set_threshold(100_000)
         try:
             with explain_machine_faults():

@@ -37,7 +37,7 @@ METAVARS = {
 GROUPS = {
     "What to make": "format layer engine method fold exclude kv_cache rotate tp gpu "
     "trust_remote_code recipe",
-    "Text": "calibration column samples length evaluation",
+    "Calibration data": "calibration column samples length evaluation",
     "Mixed precision": "bits max_kl scorer",
     "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "
     "compare_original",

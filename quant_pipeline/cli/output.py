@@ -1,4 +1,4 @@
-"""What the commands share for printing."""
+"""Printing helpers that the commands share."""
 
 import json
 import os

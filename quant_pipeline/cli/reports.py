@@ -1,4 +1,4 @@
-"""`quant-pipeline reports`: the server that the UI's links to reports lead to."""
+"""`quant-pipeline reports`, which serves the reports that the Dagster UI links to."""
 
 import click
 
@@ -7,7 +7,10 @@ from quant_pipeline.release.report.server import base_url, listen
 
 @click.command("reports")
 def command() -> None:
-    """Serve the stored reports. `ui` does so by itself, and other Dagster deployments need this."""
+    """Serve the stored reports that the Dagster UI links to.
+
+    `quant-pipeline ui` starts this server itself. Run it next to any other Dagster deployment.
+    """
     with listen() as server:
         click.echo(f"The UI's links to reports, which start with {base_url()}, now work.")
         server.serve_forever()

@@ -1,4 +1,4 @@
-"""The closing table of `run`."""
+"""Print the summary at the end of `quant-pipeline run`."""
 
 from collections import defaultdict
 from typing import Any, cast
@@ -50,15 +50,15 @@ def _table(results: list[Result]) -> Table:
 
 def _status(result: Result) -> Text:
     text = Text("trial" if result.trial else result.status, STATUS_STYLES[result.status])
-    errors = {one.rule for one in result.findings if one.severity == "error"}
-    undecided = any(one.rule == rules.TOO_FEW_ITEMS.id for one in result.findings)
+    errors = {finding.rule for finding in result.findings if finding.severity == "error"}
+    undecided = any(finding.rule == rules.TOO_FEW_ITEMS.id for finding in result.findings)
     if undecided and errors <= {rules.GATE_UNDECIDED.id}:
         text.append("\nundecided", "yellow")
     return text
 
 
 def _print_details(result: Result) -> None:
-    """Outside the table and unwrapped, so that paths and commands can be copied."""
+    """Print a result's paths, commands and measurements. Lines aren't wrapped, to ease copying."""
     lines = {
         **result.checkpoints,
         **({"released to": result.output} if result.output and "://" in result.output else {}),
@@ -104,7 +104,7 @@ def _load_table(engine: str, levels: list[dict[str, Any]]) -> Table:
 
 
 def _print_errors(results: list[Result]) -> None:
-    """On standard error. A mistake that stops several formats is said once."""
+    """Print the errors to standard error. One that stops several formats is printed once."""
     formats_by_error: dict[tuple[str, Finding], list[str]] = defaultdict(list)
     for result in results:
         errors = [finding for finding in result.findings if finding.severity == "error"]

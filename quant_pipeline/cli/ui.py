@@ -1,4 +1,4 @@
-"""`quant-pipeline ui`: the Dagster UI and daemon, on the command line's history."""
+"""`quant-pipeline ui`, which starts the Dagster UI and daemon on the command line's history."""
 
 import os
 import signal
@@ -14,19 +14,25 @@ HOST = "127.0.0.1"
 
 
 @click.command("ui")
-@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True)
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    default=3000,
+    show_default=True,
+    help="The port of the UI.",
+)
 def command(port: int) -> None:
-    """Open the Dagster UI and its daemon, on the same history as `run`."""
+    """Start the Dagster UI and its daemon, with the same run history as `run`."""
     from quant_pipeline.assets.partitions import DEMO_MODEL, add_model
     from quant_pipeline.instance import WORKSPACE, instance_folder, open_instance
 
     _refuse_taken_port(port)
-    reports = _serve_reports()  # noqa: F841 (collecting it would close the pipe)
+    reports = _serve_reports()  # noqa: F841 (garbage collection would close its pipe)
     with open_instance() as instance:
         add_model(instance, DEMO_MODEL)
     click.echo(f"Starting the UI at http://{HOST}:{port}/asset-groups. Ctrl-C stops it.")
 
-    # A shell's background jobs inherit an ignored SIGINT, which is how Dagster stops its children.
+    # Dagster stops its children with SIGINT, which a shell's background jobs ignore by default.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     arguments = ["dev", "--workspace", str(WORKSPACE), "--host", HOST, "--port", str(port)]
     environment = {
@@ -40,11 +46,14 @@ def command(port: int) -> None:
 
 
 def _serve_reports() -> "subprocess.Popen[bytes]":
-    """Until this process ends, even by `kill -9`: Dagster inherits the watchdog's pipe."""
+    """Start the report server under a watchdog that stops it when this process ends.
+
+    Dagster replaces this process and inherits the watchdog's pipe, so that holds even on `kill -9`.
+    """
     from quant_pipeline.process import watchdog
     from quant_pipeline.release.report.server import listen
 
-    listen().server_close()  # Refuses a port that is taken.
+    listen().server_close()  # This refuses a port that is already in use.
     python = [sys.executable, "-P"]
     command = [*python, watchdog.__file__, *python, "-m", "quant_pipeline", "reports"]
     quiet = subprocess.DEVNULL

@@ -1,4 +1,4 @@
-"""A run's size and disk, by the model's dimensions, and what a machine lacks. Has no torch."""
+"""Estimate a run's size and disk use from the model's dimensions, without importing torch."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,14 +16,14 @@ from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.request import Request, flag
 from quant_pipeline.schema.spec import QuantSpec
 
-# A run's peak on each device, or None if that can't be told.
+# Gives a run's peak memory on each device, or None if that can't be estimated.
 PeakOf = Callable[[Request], int | None]
 
 
 @dataclass(frozen=True)
 class Estimate:
     bits: float
-    # The source's files, and what they take in memory once decoded.
+    # The size of the source's files, and of its weights in memory once they are dequantized.
     source_bytes: int
     loaded_bytes: int
     bytes: int
@@ -31,16 +31,19 @@ class Estimate:
 
 
 def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None) -> Estimate:
-    """The files' size also counts weights that no config describes."""
+    """Estimate the checkpoint's size and the run's disk use.
+
+    `source_bytes` is the real size of the source, which includes weights that no config describes.
+    """
     model, spec = Dimensions.of(facts), QuantSpec.from_json(facts["recipe"])
     described = model.weights * model.weight_bytes
     source_bytes = source_bytes or described
     loaded_bytes = described if "released_as" in facts else source_bytes
-    # Older stores lack the first.
-    narrow = model.quantized_bits or model.quantized * spec.scheme(spec.format).weights.bits
-    left = (model.counted - model.quantized) * model.weight_bytes * 8
-    # With --max-kl the plan is not known beforehand, and this is the least that it can be.
-    bits = request.bits or (narrow + left) / model.counted
+    # Older manifests have no `quantized_bits`.
+    quantized_bits = model.quantized_bits or model.quantized * spec.scheme(spec.format).weights.bits
+    unquantized_bits = (model.counted - model.quantized) * model.weight_bytes * 8
+    # With --max-kl the plan is not known beforehand, so this is a lower bound.
+    bits = request.bits or (quantized_bits + unquantized_bits) / model.counted
     size = round(loaded_bytes + model.counted * (bits / 8 - model.weight_bytes))
     size += model.head_bytes
     return Estimate(
@@ -53,19 +56,26 @@ def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = No
 
 
 def memory_bound(request: Request, facts: RecipeFacts) -> int:
-    """Far more than a run can need of a device, with nothing taken in pieces.
+    """Return a generous upper bound on a run's device memory, assuming that nothing is chunked.
 
-    It only spares small models the estimator's second or two. Streams are not in it: they spill.
+    It only spares small models the second or two that the estimator takes. Hidden states are not
+    counted, because they spill to host memory or disk.
     """
     model, length = Dimensions.of(facts), request.length or 0
-    ends = model.weights - model.decoder_weights + model.vocabulary * model.hidden
-    floats = 8 * ends + 4 * model.largest_layer + model.largest_hessians + 16 * model.largest_solve
+    outside_decoder = model.weights - model.decoder_weights + model.vocabulary * model.hidden
+    floats = (
+        8 * outside_decoder
+        + 4 * model.largest_layer
+        + model.largest_hessians
+        + 16 * model.largest_solve
+    )
     return 2 * 10**9 + 4 * (floats + 8 * length * (model.vocabulary + 16 * model.hidden))
 
 
 def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: int) -> int:
-    """What the run writes: codes at a byte each, every layout, and activations if they spill."""
-    candidates = 3 if request.has_budget else 1  # Narrow, wide, and refitted to the plan.
+    """Add up what a run writes: codes at a byte each, every layout, and spilled activations."""
+    # A search stores the requested format, the higher-precision one, and the refitted plan.
+    candidates = 3 if request.has_budget else 1
     codes = candidates * model.quantized * 1.25
     tokens = (request.samples or 0) * (request.length or 0)
     activations = 3 * tokens * model.hidden * model.weight_bytes
@@ -74,41 +84,42 @@ def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: in
 
 
 def shortages(request: Request, facts: RecipeFacts, folder: Path, peak_of: PeakOf) -> list[Refusal]:
-    """What this machine lacks for the run. `folder` is on the disk that it would write to."""
+    """List what this machine lacks for the run. `folder` is on the disk that it writes to."""
     memory = "GPU memory" if device_kind(request.device) == "cuda" else "memory"
     total = device_memory(request.device).total
     limits = (
         (Refusal, memory, peak_of, total),
-        # A full disk passes, so the nightly run may try again.
+        # A full disk is a transient error, so the nightly run may try again.
         (
             Unavailable,
             "free disk",
-            lambda one: estimate(one, facts).disk_bytes,
+            lambda variant: estimate(variant, facts).disk_bytes,
             shutil.disk_usage(folder).free,
         ),
     )
-    return [one for limit in limits for one in shortage(request, *limit)]
+    return [refusal for limit in limits for refusal in shortage(request, *limit)]
 
 
 def shortage(
-    request: Request, refusal: type[Refusal], what: str, need: PeakOf, there: int
+    request: Request, refusal: type[Refusal], resource: str, need: PeakOf, available: int
 ) -> Iterator[Refusal]:
-    if (needed := need(request) or 0) <= there:
+    """Yield a refusal if the run needs more than is available, with an option that would fit."""
+    if (needed := need(request) or 0) <= available:
         return
     enough = (
         f"{flag(option)} {value}"
         for option, value in _savings(request, by_samples=refusal is Unavailable)
-        if (need(request.model_copy(update={option: value})) or 0) <= there
+        if (need(request.model_copy(update={option: value})) or 0) <= available
     )
-    choices = [*islice(enough, 1), f"a machine with more {what}"]
+    choices = [*islice(enough, 1), f"a machine with more {resource}"]
     yield refusal(
-        f"The run needs about {decimal(needed)} of {what}, and there is {decimal(there)}.",
+        f"The run needs about {decimal(needed)} of {resource}, and there is {decimal(available)}.",
         f"Use {', or '.join(choices)}. --ignore-estimates tries anyway.",
     )
 
 
 def _savings(request: Request, by_samples: bool) -> Iterator[tuple[str, int | str]]:
-    """Changes to one option that may make a run smaller, those that cost least accuracy first."""
+    """Yield changes to one option that may shrink a run, from the least loss of accuracy up."""
     for option in ("samples", "length") if by_samples else ("length",):
         yield from (
             (option, max(8, (getattr(request, option) or 0) >> halvings)) for halvings in (1, 2)

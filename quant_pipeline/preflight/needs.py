@@ -1,4 +1,4 @@
-"""What a request would take of a machine, by the estimator."""
+"""Run the estimator to find how much of a machine's memory and time a request would take."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -23,14 +23,14 @@ from quant_pipeline.serving.embedded.capacity import holds
 if TYPE_CHECKING:
     from quant_pipeline.preflight.estimator.whole_run import Projection, Run
 
-# What --max-kl usually takes.
-KL_TRIALS = 3
+# How many plans a search with --max-kl usually measures.
+KL_MEASUREMENTS = 3
 
 logger = logging.getLogger(__name__)
 
 
 def this_machine(device: str) -> Machine:
-    """With its own memory. The rates are an H100's until they are measured."""
+    """Describe this machine with its real memory. Its rates are an H100's until measured."""
     kind, count = device_kind(device), len(device_names(device))
     # Ranks on a CPU share its memory.
     memory = device_memory(device).total / (count if kind == "cpu" else 1)
@@ -47,13 +47,15 @@ def _project(machine: Machine, config: Path, run: "Run", _: str) -> "Projection"
 
 @dataclass
 class Needs:
+    """The memory and time that one model takes on one machine, cached for each request."""
+
     facts: RecipeFacts
     config: Path
     machine: Machine
     _projections: dict[str, "Projection | None"] = field(default_factory=dict)
 
     def projection(self, request: Request) -> "Projection | None":
-        """None for a model whose code needs values that the estimator can't make up."""
+        """Estimate the run's costs, or return None if the model's code needs real values."""
         from quant_pipeline.models.skeleton import trusting_remote_code
         from quant_pipeline.runtime.rank_processes import run_on_ranks
 
@@ -61,7 +63,7 @@ class Needs:
             with trusting_remote_code(trust := request.trust_remote_code):
                 work = partial(_project, self.machine, self.config, self._run(request))
             try:
-                # In a process of its own, so that no library's cache keeps a tensor without values.
+                # A separate process keeps the estimator's fake tensors out of libraries' caches.
                 self._projections[key] = run_on_ranks(work, ["cpu"], trust)
             except (RuntimeError, Unavailable) as error:
                 logger.warning("The run could not be estimated (%s).", describe(error)[:300])
@@ -69,7 +71,10 @@ class Needs:
         return self._projections[key]
 
     def peak(self, request: Request) -> int | None:
-        """On each GPU, or on the host. It is only a bound where even that fits easily."""
+        """Return the peak memory on each GPU, or on the host for a CPU run.
+
+        If a quick upper bound fits easily, that bound is returned and the estimator doesn't run.
+        """
         sharing = 1 if self.machine.is_gpu else self.machine.count
         if (bound := memory_bound(request, self.facts)) < self.machine.memory / 2:
             return sharing * bound
@@ -83,11 +88,12 @@ class Needs:
             raise lacking[0]
 
     def _run(self, request: Request) -> "Run":
+        """Describe the request's workload to the estimator."""
         from quant_pipeline.data.generation import generation_workload
         from quant_pipeline.preflight.estimator.whole_run import Run, Writing
 
         spec = QuantSpec.from_json(self.facts["recipe"])
-        if request.method != spec.method:  # As advice.
+        if request.method != spec.method:  # A refusal is looking for a cheaper method to suggest.
             spec = replace(spec, method=request.method, data_free=False)
         sizes, length = estimate(request, self.facts), request.length or 0
         parts, machine = part_sizes(request.samples or 0), self.machine
@@ -105,7 +111,7 @@ class Needs:
             parts["held_out"],
             sizes.bytes,
             len({*self.facts["layouts"].values()}),
-            1 if request.bits else KL_TRIALS if request.max_kl else 0,
+            1 if request.bits else KL_MEASUREMENTS if request.max_kl else 0,
             "transformers" in engines and holds(sizes.loaded_bytes, kind, machine.memory),
             writing,
         )

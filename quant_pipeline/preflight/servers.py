@@ -1,4 +1,4 @@
-"""Refuses now what the load test's servers would fail on after all the work."""
+"""Refuse up front what would otherwise fail on the load test's servers, after all the work."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,12 +19,12 @@ from quant_pipeline.serving.launcher import Launchers
 
 
 def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:
-    """An engine that is configured must also serve the request on this machine's GPU."""
+    """Refuse a request that a configured engine can't serve on this machine's GPU."""
     config, gpus = read_config(folder), allowed_gpus(request.device)
     gpu = gpus and (gpus[0].capability or gpus[0].name)
     servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
-    # Where a mix puts each format depends on the model's layers, and advice must suit their
-    # dimensions. Otherwise the config is enough, which saves importing torch.
+    # Checking mixed formats, or giving advice on a conflict, needs the model's layers and their
+    # dimensions. In other cases the config is enough, which saves importing torch.
     if not request.layer and not (request.has_budget and servers):
         with suppress(Conflict):
             refuse_unservable(request, config, servers)
@@ -40,7 +40,7 @@ def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers)
 def server_shortages(
     request: Request, facts: RecipeFacts, launchers: Launchers
 ) -> Iterator[Refusal]:
-    """Too few GPUs for a server, or too little of their memory for the weights alone."""
+    """Yield a refusal if a server has too few GPUs, or too little memory even for the weights."""
     gpus = allowed_gpus(request.device)
     if not gpus or not (servers := " and ".join(_on_gpus(request, launchers))):
         return
@@ -52,20 +52,24 @@ def server_shortages(
             f"Use a smaller --tp, more GPUs, or {elsewhere}.",
         )
         return
-    needs, each = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
+    needs, gpu_bytes = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
     compared = request.compare_original or request.has_tasks_or_answers
     size = needs.source_bytes if compared else needs.bytes
-    if size > each * request.tp and not request.ignore_estimates:
+    if size > gpu_bytes * request.tp and not request.ignore_estimates:
         what = "original, to compare with," if compared else "export"
         larger = (2**power for power in range(len(gpus).bit_length()))
-        choices = [f"--tp {tp}" for tp in larger if size <= each * tp][:1]
+        choices = [f"--tp {tp}" for tp in larger if size <= gpu_bytes * tp][:1]
         yield Refusal(
             f"The {what} takes about {decimal(size)}, and {servers} would have "
-            f"{decimal(each * request.tp)} on {request.tp} GPU(s) to load it.",
+            f"{decimal(gpu_bytes * request.tp)} on {request.tp} GPU(s) to load it.",
             f"Use {', or '.join([*choices, 'larger GPUs', elsewhere])}. "
             "--ignore-estimates tries anyway.",
         )
 
 
 def _on_gpus(request: Request, launchers: Launchers) -> list[str]:
-    return [name for name, one in installations(request, launchers).items() if not one.emulated]
+    return [
+        name
+        for name, installation in installations(request, launchers).items()
+        if not installation.emulated
+    ]

@@ -1,4 +1,4 @@
-"""A model's releases side by side: the published one of each format, or every stored recipe."""
+"""Collect the figures of a model's releases for `quant-pipeline compare`."""
 
 from typing import Any
 
@@ -15,15 +15,23 @@ Entry = dict[str, Any]
 
 
 def published_entries(store: Store, model: str) -> list[Entry]:
-    return _smallest_first([_describe(store, one) for one in all_current(store, model)])
+    """Describe the published release of each format, with the smallest first."""
+    return _smallest_first([_describe(store, release) for release in all_current(store, model)])
 
 
 def stored_entries(store: Store, model: str) -> list[Entry]:
-    """Each has the `options` in which they differ, and whether it is `published`."""
+    """Describe the release of every stored recipe, including trials.
+
+    Each entry also has the `options` in which the recipes differ, and whether it is `published`.
+    """
     current = all_current(store, model)
-    releases = {_recipe_of(one): one for one in (*_stored_releases(store, model), *current)}
-    requests = [Request.from_stored(one.request) for one in releases.values()]
-    differing = [n for n in RECIPE if len({repr(getattr(one, n)) for one in requests}) > 1]
+    releases = {
+        _recipe_of(release): release for release in (*_stored_releases(store, model), *current)
+    }
+    requests = [Request.from_stored(release.request) for release in releases.values()]
+    differing = [
+        name for name in RECIPE if len({repr(getattr(request, name)) for request in requests}) > 1
+    ]
     return _smallest_first(
         [
             _describe(store, release)
@@ -47,6 +55,7 @@ def _stored_releases(store: Store, model: str) -> list[Release]:
 
 
 def _recipe_of(release: Release) -> str:
+    """Return a value that is equal for releases with the same format, export and options."""
     options = Request.from_stored(release.request).model_dump(include={*RECIPE})
     return repr([release.format, release.artifacts.get("export"), options])
 
@@ -64,16 +73,16 @@ def _facts(store: Store, keys: dict[str, str]) -> Facts:
 
 def _describe(store: Store, release: Release) -> Entry:
     facts = _facts(store, release.artifacts)
-    # The pointer's own figures outlive the artifacts that `gc` removes.
-    kept = headline_numbers(facts_of({"load_test": Outcome(release.facts)}))
-    levels = [level for own in engines_of(facts).values() for level in own.get("load") or []]
+    # Fall back on the figures in the pointer, since `gc` may have removed the stages' artifacts.
+    from_pointer = headline_numbers(facts_of({"load_test": Outcome(release.facts)}))
+    levels = [level for engine in engines_of(facts).values() for level in engine.get("load") or []]
     return {
         "model": release.model,
         "format": release.format,
         "revision": release.revision,
         "method": release.request["method"],
         "layer": release.request.get("layer", []),
-        **kept | headline_numbers(facts),
+        **from_pointer | headline_numbers(facts),
         "tokens_per_second": max((level["tokens_per_second"] for level in levels), default=None),
         "engines": release.facts.get("engines", {}),
         "evidence": release.facts.get("evidence", {}),

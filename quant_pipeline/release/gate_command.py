@@ -17,34 +17,37 @@ from quant_pipeline.watch.entries import Entry
 
 
 class _Failed(Exception):
-    """Raised, so that the store keeps only passes: a mended script then gets another try."""
+    """The command failed. Raising keeps that out of the cache, so the next run tries it again."""
 
 
 def run_command_gate(
     store: Store, request: Request, checkpoint: Artifact, layout: str, entry: Entry
 ) -> list[Finding]:
+    """Run the entry's command on the checkpoint, unless the same command has already passed it."""
+
     def make(_: Path) -> Outcome:
         with lease_devices(request.device, request.tp) as devices:
             values = request.model_dump(include={"model", "revision", "format"})
             values |= {"checkpoint": str(checkpoint.folder / layout), "device": devices[0]}
             _run([_fill(word, values) for word in entry.rules.command], entry)
-        store.open(checkpoint.stage, checkpoint.key)  # Refuses files that the command has changed.
+        # Opening the checkpoint verifies its digests, in case the command has changed its files.
+        store.open(checkpoint.stage, checkpoint.key)
         return Outcome()
 
     try:
-        # A digest, because the command may hold a token.
+        # Only the command's digest is stored, because the command may contain a secret.
         identity = {"checkpoint": checkpoint.key, "command": value_digest(entry.rules.command)}
         identity["files"] = _named_files_digest(entry)
         store.build("command", identity, make, resume=False)
     except _Failed as failure:
         program = Path(entry.rules.command[0]).name
-        fix = "Its output is in the step's log. Run again once the cause is mended."
+        fix = "Its output is in the step's log. Run again once the cause is fixed."
         return [rules.GATE_COMMAND.error(program, f"{program} {failure}.", fix)]
     return []
 
 
 def _named_files_digest(entry: Entry) -> str:
-    """A pass doesn't outlive an edit to the script, or to any file that an argument names."""
+    """Hash the files that the command names, so that editing one invalidates a cached pass."""
     digests = []
     for word in entry.rules.command:
         file = Path(entry.folder or "", word.rpartition("=")[2])
@@ -54,7 +57,7 @@ def _named_files_digest(entry: Entry) -> str:
 
 
 def _fill(word: str, values: dict[str, str]) -> str:
-    """Each word stays one argument whatever a name holds, and other braces stay as they are."""
+    """Substitute the known {placeholders} in one argument, and keep any other braces."""
     return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), word)
 
 

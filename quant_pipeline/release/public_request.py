@@ -1,4 +1,4 @@
-"""A request as a release may quote it, with an alias for each name that is the user's own."""
+"""Replace the user's private names in a request with aliases, so that a release can quote it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +9,12 @@ from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
 
-# What pins one source's contents, as the dataset's key holds it.
+# The digests or hub commit that identify one data source's contents in the dataset's cache key.
 Pin = Any
 
 
 def public_request(store: Store, chain: Chain) -> Request:
+    """Return the request with its private data sources, column and task folder hidden."""
     request, pins = chain.request, _pins(store, chain)
     sources = [*map(_public_source, request.calibration, pins["calibration"])]
     evaluation = request.evaluation and _public_source(request.evaluation, pins["evaluation"])
@@ -28,6 +29,7 @@ def public_request(store: Store, chain: Chain) -> Request:
 
 
 def public_pins(store: Store, chain: Chain) -> dict[str, Any]:
+    """Return the pin of each data source, without private names."""
     pins = _pins(store, chain)
     return {
         "calibration": [*map(_public_pin, pins["calibration"])],
@@ -36,7 +38,7 @@ def public_pins(store: Store, chain: Chain) -> dict[str, Any]:
 
 
 def _public_pin(pin: Pin) -> Pin:
-    """The digests of a file or folder, without its name."""
+    """Remove a file's or folder's name from its pin, and keep its digests."""
     return {key: pin[key] for key in pin if key != "name"} if isinstance(pin, Mapping) else pin
 
 
@@ -47,5 +49,8 @@ def _pins(store: Store, chain: Chain) -> Mapping[str, Any]:
 
 
 def _public_source(text: str, pin: Pin) -> str:
-    """Only the pin tells a hub data set from a relative path of the same spelling."""
+    """Return `self` or a hub data set's name unchanged, and an alias for any other source.
+
+    Only the pin tells a hub data set from a relative path with the same spelling.
+    """
     return text if pin == SELF or "hub" in pin else alias(pin["name"])

@@ -13,7 +13,7 @@ from quant_pipeline.release.report.public import public_outcomes
 from quant_pipeline.release.stored_reports import (
     REPORT_FILE,
     build_plots,
-    paperwork_identity,
+    report_identity,
     seconds_taken,
 )
 from quant_pipeline.release.summary import findings_of, headline_facts
@@ -125,4 +125,4 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
             file.chmod(file.stat().st_mode & ~0o222)
         return Outcome()
 
-    return store.build("release", paperwork_identity(chain), make, resume=False)
+    return store.build("release", report_identity(chain), make, resume=False)

@@ -1,4 +1,4 @@
-"""`recipe.yaml`: all that it takes to make a release again, and nothing private."""
+"""Write and read `recipe.yaml`, which has all that reproduces a release and nothing private."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,15 +17,15 @@ from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
 from quant_pipeline.watch.recipes import RECIPE
 
-FILE, FORMAT_VERSION, MOST_BYTES = "recipe.yaml", 1, 1 << 20
+FILE, FORMAT_VERSION, MAX_BYTES = "recipe.yaml", 1, 1 << 20
 # The stages whose work ends up in the weight files.
-MAKERS = ("dataset", "calibration", "scores", "search", "export")
+WEIGHT_STAGES = ("dataset", "calibration", "scores", "search", "export")
 UNRECORDED = "unrecorded"
 HEADING = "# `quant-pipeline run --recipe recipe.yaml` makes this checkpoint again.\n"
 
 
 class Text(BaseModel):
-    # Of all the tokens, and what pins each source's contents.
+    # The digest of all the tokens. The other two fields identify each data source's contents.
     digest: str
     calibration: list[dict[str, Any] | str]
     evaluation: dict[str, Any] | str | None
@@ -33,7 +33,7 @@ class Text(BaseModel):
 
 class RecipeFile(BaseModel):
     recipe_version: int
-    # A hub id, or the last name of a folder or URL. A folder's `revision` is its files' digest.
+    # A hub id, or the last part of a path or URL. A folder's `revision` is its files' digest.
     model: str
     kept_in: Literal["hub", "folder", "s3"]
     revision: str
@@ -65,35 +65,46 @@ def kept_in(model: str) -> Literal["hub", "folder", "s3"]:
 
 
 def _provenance(store: Store, chain: Chain) -> dict[str, Any]:
-    """The devices and libraries in the keys of the stored work, which may not be this machine's."""
+    """Return the devices and library versions that made the weights.
+
+    They come from the artifacts' cache keys, because another machine may have done that work.
+    """
     found = {stage: store.manifest(stage, key) for stage, key in chain.keys.items()}
-    made = {stage: one for stage in MAKERS if (one := found.get(stage))}
-    keyed = [one.identity["libraries"] for one in made.values() if "libraries" in one.identity]
+    manifests = {stage: manifest for stage in WEIGHT_STAGES if (manifest := found.get(stage))}
+    keyed = [
+        manifest.identity["libraries"]
+        for manifest in manifests.values()
+        if "libraries" in manifest.identity
+    ]
     # A run may continue from older artifacts, whose keys name no libraries and no device.
-    unknown = [UNRECORDED] * (len(made) - len(keyed))
-    libraries = {PIPELINE: _each(one.made_by or UNRECORDED for one in made.values())} | {
-        name: _each([*unknown, *(own[name] for own in keyed if name in own)])
-        for name in sorted({name for own in keyed for name in own})
+    unknown = [UNRECORDED] * (len(manifests) - len(keyed))
+    libraries = {
+        PIPELINE: _distinct(manifest.made_by or UNRECORDED for manifest in manifests.values())
+    } | {
+        name: _distinct([*unknown, *(versions[name] for versions in keyed if name in versions)])
+        for name in sorted({name for versions in keyed for name in versions})
     }
-    # The export only packs the codes, so its device leaves no mark on them.
-    devices = [made["calibration"].identity.get("device", UNRECORDED)]
-    devices += [made[stage].identity.get("device") for stage in made.keys() & {"scores", "search"}]
-    return {"made_on": _each(sorted(filter(None, devices))), "libraries": libraries}
+    # The export only packs the codes, so its device doesn't affect the weights.
+    devices = [manifests["calibration"].identity.get("device", UNRECORDED)]
+    devices += [
+        manifests[stage].identity.get("device") for stage in manifests.keys() & {"scores", "search"}
+    ]
+    return {"made_on": _distinct(sorted(filter(None, devices))), "libraries": libraries}
 
 
-def _each(values: Iterable[str]) -> str:
-    """Stages that ran on different workers may differ."""
+def _distinct(values: Iterable[str]) -> str:
+    """Join the distinct values, since stages that ran on different workers may have several."""
     return " and ".join(dict.fromkeys(values))
 
 
 def read_recipe(path: Path) -> RecipeFile:
-    """`path` may also be the checkpoint's folder."""
+    """Read and validate a recipe file. `path` may also be the checkpoint folder that holds it."""
     if ":/" in str(path) and not path.exists():
         raise Refusal("--recipe takes a file on this machine, not a URL.", "Download it first.")
     path = path / FILE if path.is_dir() else path
     fix = f"Give --recipe the {FILE} of a release."
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if path.stat().st_size > MAX_BYTES:
             raise Refusal(f"{path} is too large to be a recipe.", fix)
         recipe = RecipeFile.model_validate(yaml.safe_load(path.read_text("utf-8-sig")))
     except OSError as error:
@@ -111,7 +122,7 @@ def read_recipe(path: Path) -> RecipeFile:
         ) from None
     if recipe.recipe_version > FORMAT_VERSION:
         raise Refusal(f"{path} was written by a newer quant-pipeline.", "Upgrade.")
-    # A stranger's file must not choose where a release goes, or which pointer moves.
+    # A third party's file must not choose where a release goes, or whether a pointer moves.
     if others := recipe.options.keys() & Options.model_fields.keys() - {*RECIPE}:
         raise Refusal(f"{path} sets {min(others)}, which no recipe holds.", "Remove that line.")
     try:

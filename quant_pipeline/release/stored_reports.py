@@ -1,4 +1,4 @@
-"""A chain's report and plots. They are stored too, so that a repeated run draws nothing."""
+"""Build a chain's report and plots as cached artifacts, so that a repeated run draws nothing."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,11 +13,12 @@ from quant_pipeline.schema.request import UNREAD
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.chain import Chain
 
+# Options that no model card or report quotes.
 UNQUOTED = {"device", *UNREAD}
 
 
 def report_of(store: Store, chain: Chain) -> Artifact:
-    """The artifact that has the chain's report."""
+    """Return the artifact that holds the chain's report, which is its release if it has one."""
     if chain.is_published(store):
         return store.open("release", chain.keys["release"])
     return build_report(store, chain)
@@ -28,7 +29,7 @@ def report_url(store: Store, chain: Chain) -> str:
 
 
 def build_report(store: Store, chain: Chain) -> Artifact:
-    """The report of a chain that has no release. It stays in the store, and quotes everything."""
+    """Build the report of a chain with no release. It stays in the store, so it hides no names."""
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.release.report.page import write_report
@@ -38,18 +39,20 @@ def build_report(store: Store, chain: Chain) -> Artifact:
         return Outcome()
 
     # A stage that failed is tried again under the same key, and may then fail in another way.
-    outcomes = value_digest({stage: asdict(one) for stage, one in chain.outcomes(store).items()})
-    identity = paperwork_identity(chain) | {"outcomes": outcomes}
+    outcomes = value_digest(
+        {stage: asdict(outcome) for stage, outcome in chain.outcomes(store).items()}
+    )
+    identity = report_identity(chain) | {"outcomes": outcomes}
     return store.build("report", identity, make, resume=False)
 
 
 def seconds_taken(store: Store, chain: Chain) -> dict[str, float]:
     manifests = {stage: store.manifest(stage, key) for stage, key in chain.keys.items()}
-    return {stage: one.seconds for stage, one in manifests.items() if one}
+    return {stage: manifest.seconds for stage, manifest in manifests.items() if manifest}
 
 
 def build_plots(store: Store, chain: Chain) -> Artifact:
-    """Its facts are pictures in Markdown, by name."""
+    """Build the plots for Dagster's UI. The artifact's facts map each name to a Markdown image."""
 
     def make(out: Path) -> Outcome:
         from quant_pipeline.release.report.plots import plots_as_markdown
@@ -57,11 +60,11 @@ def build_plots(store: Store, chain: Chain) -> Artifact:
         facts = chain.facts(store)
         return Outcome(plots_as_markdown(facts))
 
-    return store.build("plots", paperwork_identity(chain), make, resume=False)
+    return store.build("plots", report_identity(chain), make, resume=False)
 
 
-def paperwork_identity(chain: Chain) -> dict[str, Any]:
-    """Cards and reports quote the request and every measurement."""
+def report_identity(chain: Chain) -> dict[str, Any]:
+    """Return the cache key of a model card or report: the request and every upstream artifact."""
     return {
         "version": report.VERSION,
         "request": chain.request.model_dump(exclude=UNQUOTED),

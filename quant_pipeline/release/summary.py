@@ -1,4 +1,4 @@
-"""The few figures that say what a chain produced."""
+"""Summarize a chain's artifacts as headline figures and as a run's `Result`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from quant_pipeline.store.chain import Chain
 
 
 def headline_facts(facts: Facts) -> ReleaseFacts:
-    """What the chain didn't get far enough to measure is None."""
+    """Return the figures that a pointer keeps. One that the run never measured is None."""
     export, test = facts.get("export", {}), facts.get("load_test", {})
     return {
         "bits": export.get("bits"),
@@ -25,8 +25,8 @@ def headline_facts(facts: Facts) -> ReleaseFacts:
         "kl": test.get("quality", {}).get("kl"),
         "quality": test.get("quality", {}),
         "scored_on": facts.get("dataset", {}).get("held_out_digest"),
-        "engines": {name: own["verdict"] for name, own in test.get("engines", {}).items()},
-        "evidence": _of_each(engines_of(facts), "evidence"),
+        "engines": {name: engine["verdict"] for name, engine in test.get("engines", {}).items()},
+        "evidence": _by_engine(engines_of(facts), "evidence"),
         "layouts": export.get("layouts", {}),
         "tasks": facts.get("tasks", {}).get("tasks", {}),
         "answers": facts.get("tasks", {}).get("answers"),
@@ -34,7 +34,7 @@ def headline_facts(facts: Facts) -> ReleaseFacts:
 
 
 def findings_of(outcomes: Mapping[str, Outcome]) -> list[Finding]:
-    """A rehearsal that passed is left out, as it has only findings about the twin."""
+    """Collect the stages' findings, except a passed rehearsal's, which concern only the twin."""
     return [
         finding
         for stage, outcome in outcomes.items()
@@ -44,10 +44,10 @@ def findings_of(outcomes: Mapping[str, Outcome]) -> list[Finding]:
 
 
 def summarize(store: Store, chain: Chain) -> Result:
-    """What the store says of a chain. With an output, its paths point there."""
+    """Build a chain's result from the store. If it was delivered, its paths are the output's."""
     request, outcomes = chain.request, chain.outcomes(store)
     by_stage = facts_of(outcomes)
-    facts, trials = headline_facts(by_stage), engines_of(by_stage)
+    facts, engines = headline_facts(by_stage), engines_of(by_stage)
     checkpoints, serve, delivered = {}, {}, by_stage.get("delivery", {})
     if chain.is_published(store):
         place = store.open("release", chain.keys["release"]).url
@@ -59,11 +59,11 @@ def summarize(store: Store, chain: Chain) -> Result:
         }
     report = report_url(store, chain) if "calibration" in chain.keys else None
     output = delivered.get("url")
-    findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(trials)))
+    findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(engines)))
     return Result(
         report=f"{output}/{REPORT_FILE}" if output and not output.startswith(HUB) else report,
         output=output,
-        tasks={name: dict(one) for name, one in facts["tasks"].items()},
+        tasks={name: dict(score) for name, score in facts["tasks"].items()},
         answers=dict(facts["answers"]) if facts["answers"] else None,
         routing_changed=by_stage.get("load_test", {}).get("routing_changed"),
         trial=any(finding.rule == rules.TRIAL.id for finding in findings),
@@ -72,29 +72,30 @@ def summarize(store: Store, chain: Chain) -> Result:
         status="published" if checkpoints else "failed",
         revision=request.revision,
         checkpoints=checkpoints,
-        load=_of_each(trials, "load"),
-        original_load=_of_each(trials, "original_load"),
-        speed_up=_of_each(trials, "speed_up"),
-        logs=store.url_of("load_test", chain.keys["load_test"]) if trials else None,
+        load=_by_engine(engines, "load"),
+        original_load=_by_engine(engines, "original_load"),
+        speed_up=_by_engine(engines, "speed_up"),
+        logs=store.url_of("load_test", chain.keys["load_test"]) if engines else None,
         serve={engine: command for engine, command in serve.items() if command},
         findings=findings,
         bits=facts["bits"],
         kl=facts["kl"],
         engines=facts["engines"],
-        evidence=_of_each(trials, "evidence"),
+        evidence=_by_engine(engines, "evidence"),
         bytes=facts["bytes"],
         source_bytes=facts["source_bytes"],
     )
 
 
-def _of_each(trials: Mapping[str, Any], fact: str) -> dict[str, Any]:
-    return {engine: facts[fact] for engine, facts in trials.items() if facts.get(fact)}
+def _by_engine(engines: Mapping[str, Any], fact: str) -> dict[str, Any]:
+    return {engine: facts[fact] for engine, facts in engines.items() if facts.get(fact)}
 
 
-def _how_to_run(trials: Mapping[str, EngineFacts]) -> list[Finding]:
+def _how_to_run(engines: Mapping[str, EngineFacts]) -> list[Finding]:
+    """Explain, for each engine whose verdict is `contract`, how to have it really run."""
     message = "The files meet its known rules, but the engine itself did not run."
     return [
         rules.ENGINE_NOT_RUN.info(name, message, facts.get("how_to_run", ""))
-        for name, facts in trials.items()
+        for name, facts in engines.items()
         if facts["verdict"] == "contract"
     ]

@@ -1,4 +1,4 @@
-"""What one stage hands to the next."""
+"""The chain, which carries the request and the artifacts' keys from one stage to the next."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -17,8 +17,8 @@ class Chain:
     """A frozen request, and the keys of the artifacts made for it so far."""
 
     request: Request
-    # The digest of the model's files. Keys hold this and not the revision, so that a commit
-    # to the model card redoes nothing.
+    # The digest of the model's files. Cache keys hold this and not the revision, so that a commit
+    # that changes only the model card invalidates no calibration.
     content: str
     keys: dict[str, str] = field(default_factory=dict)
 
@@ -27,14 +27,16 @@ class Chain:
         return ModelRef(self.request.model, self.request.revision)
 
     def extended(self, artifacts: Iterable[Artifact]) -> Self:
-        return replace(self, keys=self.keys | {each.stage: each.key for each in artifacts})
+        return replace(
+            self, keys=self.keys | {artifact.stage: artifact.key for artifact in artifacts}
+        )
 
     def options(self, *names: str) -> dict[str, Any]:
-        """Some of the request, for a stage's key."""
+        """Return the named options of the request, for a stage's cache key."""
         return {name: getattr(self.request, name) for name in names}
 
     def inputs(self, *stages: str) -> dict[str, str]:
-        """Some of the upstream keys, for a stage's key."""
+        """Return the keys of these upstream stages, for a stage's cache key."""
         return {stage: self.keys[stage] for stage in stages}
 
     def folder(self, store: Store, stage: str) -> Path:
@@ -56,7 +58,7 @@ class Chain:
         return "gates" in self.keys and self.outcome(store, "gates").passed
 
     def refuse_if_failed(self, store: Store) -> None:
-        """Dagster's blocking checks don't reach into a later run, so the verdicts are read."""
+        """Refuse to build on a failed artifact. Dagster's checks block only their own run."""
         for stage, outcome in self.outcomes(store).items():
             if not outcome.passed:
                 raise FailedArtifact(stage, outcome)
