@@ -94,7 +94,8 @@ def _calibrate_on_data(job: Job, tokens: Tensor) -> None:
     torch.set_float32_matmul_precision("highest")
     model = job.model
     refuse_unusable_weights(model.outer_parameters)
-    tracer, streams = Tracer(model), Streams.start(job, tokens)
+    tracer = Tracer(model, with_links=bool(job.spec.fold or job.method.smoothing))
+    streams = Streams.start(job, tokens)
     # An interrupted run resumes by replaying its finished layers. Saved hidden states would be many
     # times the size of the codes, and a replay is much quicker than fitting was.
     finished = ranks().gather(next(n for n in count() if not layer_file(job.out, n).exists()))[0]

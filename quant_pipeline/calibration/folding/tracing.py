@@ -116,11 +116,14 @@ class Recorder(LayerHook):
 
 
 class Tracer:
-    """Traces the first layer of each kind, and renumbers its wiring for the others."""
+    """Traces the first layer of each kind, and renumbers its wiring for the others.
 
-    def __init__(self, model: StreamedModel) -> None:
+    Finding the links takes most of the forward passes, and only folding needs them.
+    """
+
+    def __init__(self, model: StreamedModel, with_links: bool = True) -> None:
         config = model.skeleton.config.get_text_config()
-        self.model, self.config = model, config
+        self.model, self.config, self.with_links = model, config, with_links
         self.kinds = [
             (layer_kind(layer), [tensor.shape for tensor in layer.state_dict().values()])
             for layer in model.layers
@@ -137,7 +140,8 @@ class Tracer:
             # Noise excites all channels equally, unlike a real token with a few outlier channels.
             noise = torch.randn(probe.hidden.shape, generator=torch.Generator().manual_seed(0))
             probe = replace(probe, hidden=noise.to(layer.device))
-            self.traced[first] = trace(example, probe, _head_size(example, self.config))
+            head_size = _head_size(example, self.config)
+            self.traced[first] = trace(example, probe, head_size, self.with_links)
         return self.traced[first].renumbered(first, layer.index)
 
 
@@ -149,7 +153,7 @@ def _head_size(layer: Layer, config: Any) -> int:
     )
 
 
-def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
+def trace(layer: Layer, probe: Batch, head_size: int, with_links: bool = True) -> Wiring:
     """Run the layer on `probe` in float32, and derive its wiring from numerical tests."""
     layer = layer.in_float32()
     baseline, between = Recorder(), []
@@ -180,7 +184,7 @@ def trace(layer: Layer, probe: Batch, head_size: int) -> Wiring:
 
     links = [
         link
-        for producers in _producers(layer)
+        for producers in (_producers(layer) if with_links else ())
         for link in _find_links(layer, probe, baseline, producers, head_size, keeps_function)
     ]
     reached = {linear.role for fused in baseline.inputs for linear in fused}
