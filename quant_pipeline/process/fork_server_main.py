@@ -1,8 +1,8 @@
-"""Imports the loader once, then forks a clean process for each socket that arrives on stdin.
+"""Import the slow libraries once, then fork a clean process for each request on stdin.
 
-Importing torch and transformers takes longer than a whole trial of a small model, and a run
-makes several trials, or starts several ranks. This process never loads a model, so each fork is as
-fresh as a new one. multiprocessing's own fork server would import the caller's main module again.
+Importing torch and transformers takes longer than testing a small model, and a run makes several
+engine tests or starts several ranks. This process never loads a model, so each fork is as fresh as
+a new process. multiprocessing's own fork server would import the caller's main module again.
 """
 
 import faulthandler
@@ -11,32 +11,40 @@ import os
 import signal
 import socket
 import sys
+import traceback
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
-# Of a request, which names the function that the fork is to call.
-MOST_BYTES = 200
+# The size limit of a request, which names the function that the fork will call.
+MAX_REQUEST_BYTES = 200
+PRELOADED = (
+    "torch",
+    "transformers.modeling_utils",
+    "compressed_tensors.quantization",
+    "compressed_tensors.transform",
+)
 
 
 def reap(*_: object) -> None:
-    """Unlike ignoring SIGCHLD, waiting counts the forks' time and memory as the run's."""
+    """Wait for finished forks. Unlike ignoring SIGCHLD, this adds their CPU time to the run's."""
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
 
 
 def main() -> None:
-    # Collecting garbage while importing costs a fifth of the time, and again in every fork.
+    # Garbage collection takes a fifth of the import time, and would run again in every fork.
     gc.disable()
-    import_module("quant_pipeline.serving.embedded.worker")
+    for library in PRELOADED:
+        import_module(library)
 
     gc.freeze()
     gc.enable()
     requests = socket.socket(fileno=sys.stdin.fileno())
     signal.signal(signal.SIGCHLD, reap)
-    while (request := socket.recv_fds(requests, MOST_BYTES, 2))[1]:
+    while (request := socket.recv_fds(requests, MAX_REQUEST_BYTES, 2))[1]:
         entry, (channel, log), *_ = request
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -45,11 +53,13 @@ def main() -> None:
             faulthandler.enable()
             try:
                 resolve_name(entry.decode())(Connection(channel))
+            except ImportError:
+                traceback.print_exc()
             finally:
                 os._exit(0)
         os.close(channel)
         os.close(log)
-    # The pipeline has ended, perhaps by `kill -9`. This process leads its own group.
+    # The pipeline has ended, perhaps by `kill -9`. Kill this process group, and so every fork.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

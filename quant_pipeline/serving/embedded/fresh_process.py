@@ -62,7 +62,7 @@ def fresh_process(log: Path) -> Iterator[FreshProcess]:
         except EngineFailure:
             # No checkpoint has been opened yet, so the installation must be at fault.
             fork_server.log.seek(0)
-            output_text = fork_server.log.read().decode(errors="replace")
+            output_text = fork_server.log.read().decode(errors="replace") + read_log(log)
             raise RuntimeError(f"The embedded engine did not start:\n{output_text}") from None
         try:
             yield process
