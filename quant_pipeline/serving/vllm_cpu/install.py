@@ -55,7 +55,7 @@ def _holds_packages(path: str) -> bool:
 def _register(packages: Path) -> None:
     """Register the plugin by symlink, so that it always matches the installed quant-pipeline."""
     (packages / "quant_pipeline").unlink(missing_ok=True)
-    (packages / "quant_pipeline").symlink_to(PLUGIN.parent)
+    (packages / "quant_pipeline").symlink_to(PLUGIN.parents[1])
     record = packages / f"{DISTRIBUTION.replace('-', '_')}-1.dist-info"
     record.mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {DISTRIBUTION}\nVersion: 1\n")
