@@ -31,10 +31,10 @@ class Measure:
 MEASURES = {
     "bytes": Measure("Size", lambda size: decimal(int(size))),
     "source_bytes": Measure("Original's size", lambda size: decimal(int(size))),
-    "Bits per weight": Measure("Bits a weight", "{:.2f}".format),
+    "bits": Measure("Bits per weight", "{:.2f}".format),
     "kl": Measure("KL, mean", "{:.4f}".format),
     "kl_p99": Measure("KL, p99", "{:.3f}".format),
-    "KL of RTN": Measure("KL of nearest rounding", "{:.4f}".format),
+    "nearest_kl": Measure("KL of RTN", "{:.4f}".format),
     "perplexity": Measure("Perplexity", "{:,.2f}".format),
     "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
     "top1_agreement": Measure("Top-1 agreement", "{:.1%}".format),
