@@ -18,7 +18,8 @@ from quant_pipeline.schema.request import Options, parse_formats, parse_options
 from quant_pipeline.schema.result import Result
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+TESTED_PAGES = [page for page in PAGES if "<!-- tested -->\n" in page.read_text()]
 BLOCK = re.compile(r"(<!-- tested -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 COMMAND = re.compile(r"^(?:\$ )?(?:\w+=\S+ )*(?:\.venv/bin/)?((?:quant-pipeline|make) .*)", re.M)
 
@@ -48,6 +49,23 @@ def test_every_link_leads_to_a_file(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page.read_text()))
+    titles = (re.sub(r"\]\(.*?\)", "", heading).lower() for heading in headings)
+    return {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_anchor_leads_to_a_heading(page):
+    links = re.findall(r"\]\((?!\w+:)([^)#]*)#([^)]+)\)", page.read_text())
+    broken = [
+        f"{file}#{anchor}"
+        for file, anchor in links
+        if anchor not in anchors(page.parent / (file or page.name))
+    ]
+    assert broken == []
+
+
 def test_the_reference_names_every_option_and_key():
     reference = (ROOT / "docs/command-line.md").read_text()
     options = [each.opts[0] for each in run.params if isinstance(each, click.Option)]
@@ -56,9 +74,7 @@ def test_the_reference_names_every_option_and_key():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "<!-- tested -->" in page.read_text()], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", TESTED_PAGES, ids=lambda page: page.name)
 def test_the_quick_examples_run(page, model, text, tmp_path):
     (tmp_path / "my-model").symlink_to(model)
     shutil.copy(text, tmp_path / "text.jsonl")
