@@ -20,23 +20,37 @@ TOKENS = torch.randint(3, 320, (4, 48), generator=torch.Generator().manual_seed(
 
 @pytest.fixture(scope="session")
 def healthy(tmp_path_factory):
-    """Our own export of a tiny model, made once for each set of arguments."""
+    """Our own export of a tiny model. Don't modify it: use `checkpoint` to get a copy.
+
+    Each source, calibration and export is made once, however its arguments are spelled. Engines
+    that lead to the same quantization spec share one calibration.
+    """
 
     @cache
-    def make(format, engine="vllm", architecture="llama", model=(), method="rtn", **options):
-        folder = tmp_path_factory.mktemp("healthy")
-        source = build_tiny_model(architecture, folder / "source", **dict(model))
+    def source_of(architecture, model):
+        return build_tiny_model(architecture, tmp_path_factory.mktemp("source"), **dict(model))
+
+    @cache
+    def calibrated(source, spec):
+        folder = tmp_path_factory.mktemp("calibration") / "codes"
+        outcome = calibrate(source, TOKENS, spec, folder, "cpu")
+        assert outcome.passed, outcome.findings
+        return Codes(folder), outcome.facts
+
+    @cache
+    def exported(source, format, engine, method, **options):
         request = Request(
             model="tiny", revision="0", format=format, engine=[engine], method=method, **options
         )
-        outcome = calibrate(source, TOKENS, make_spec(request, source), folder / "codes", "cpu")
-        assert outcome.passed, outcome.findings
-        codes, layout = (
-            Codes(folder / "codes"),
-            layout_for(engine, anywhere({format}, read_config(source)), read_config(source)),
-        )
-        write_checkpoint(source, codes, layout, [parse_engine(engine)], folder / layout)
-        return Checkpoint(folder / layout, source, request, codes, outcome.facts)
+        codes, facts = calibrated(source, make_spec(request, source))
+        config = read_config(source)
+        layout = layout_for(engine, anywhere({format}, config), config)
+        folder = tmp_path_factory.mktemp("healthy") / layout
+        write_checkpoint(source, codes, layout, [parse_engine(engine)], folder)
+        return Checkpoint(folder, source, request, codes, facts)
+
+    def make(format, engine="vllm", architecture="llama", model=(), method="rtn", **options):
+        return exported(source_of(architecture, model), format, engine, method, **options)
 
     return make
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tests.pairs import in_full_matrix, pairs
 from transformers import AutoModelForCausalLM
 
 from quant_pipeline.formats import ALL
@@ -21,20 +22,24 @@ FIVE = [f"llama:{format}" for format in ALL]
 DOWN = "model.layers.0.mlp.down_proj"
 RC15 = "trtllm@1.3.0rc15"
 
-MODELOPT = [*FIVE, "llama:fp8_cache", "gemma3:int4_awq", "qwen2:int4_awq", "qwen3_5:fp8"]
-MODELOPT += ["mixtral:fp8", "qwen3_moe:nvfp4", "qwen3_5_multimodal:nvfp4"]
-CORRUPT = ["qwen3_5:int4_awq", "qwen3_5_multimodal:int4_awq_cache"]
-VARIANTS = ["fp8_dynamic", "w4a16_asym", "nvfp4a16", "fp8_cache"]
-LLM_COMPRESSOR = [*FIVE, *(f"llama:{name}" for name in VARIANTS)]
-LLM_COMPRESSOR += [
-    "whole_heads:fp8_block",
-    "qwen2:fp8",
-    "gemma3:fp8",
-    "qwen3_moe:fp8",
-    "qwen3_moe:mxfp4",
+# Each format and each architecture occurs at least once for each tool.
+MODELOPT = [
+    "llama:mxfp4",
+    "llama:mxfp8",
+    "llama:fp8_cache",
+    "gemma3:int4_awq",
+    "qwen2:int4_awq",
+    "qwen3_5:fp8",
 ]
+MODELOPT += ["mixtral:fp8", "qwen3_moe:nvfp4", "qwen3_5_multimodal:nvfp4"]
+MODELOPT += in_full_matrix("llama:fp8", "llama:nvfp4", "llama:int4_awq")
+CORRUPT = ["qwen3_5:int4_awq", "qwen3_5_multimodal:int4_awq_cache"]
+LLM_COMPRESSOR = ["llama:nvfp4", "llama:int4_awq", "llama:mxfp4", "llama:mxfp8"]
+LLM_COMPRESSOR += ["qwen2:fp8_dynamic", "llama:w4a16_asym", "llama:nvfp4a16", "llama:fp8_cache"]
+LLM_COMPRESSOR += ["whole_heads:fp8_block", "gemma3:fp8", "qwen3_moe:fp8", "qwen3_moe:mxfp4"]
+LLM_COMPRESSOR += in_full_matrix("llama:fp8", "llama:fp8_dynamic", "qwen2:fp8")
 UNPACKED = "whole_heads:w4a8"
-DEPLOYED = ["llama:fp8_dynamic", "whole_heads:fp8_block", "llama:nvfp4a16", UNPACKED]
+DEPLOYED = ["qwen2:fp8_dynamic", "whole_heads:fp8_block", "llama:nvfp4a16", UNPACKED]
 FAULTY = ["float32:mxfp8", "qwen3_moe:nvfp4", "mixtral:fp8", "qwen3_5_multimodal:fp8"]
 
 
@@ -129,9 +134,17 @@ def test_modelopts_silent_corruption_of_qwen3_5_is_caught(modelopt, case):
     assert "input_layernorm" in measured.message
 
 
-@pytest.mark.parametrize("format", ALL)
-def test_our_qwen3_5_avoids_those_faults(healthy, format):
-    made = healthy(format, RC15, "qwen3_5_multimodal", method="gptq", kv_cache="fp8")
+@pytest.mark.parametrize(
+    ("format", "method"),
+    [
+        ("int4_awq", "gptq"),
+        ("nvfp4", "rtn"),
+        ("mxfp8", "rtn"),
+        *in_full_matrix(*((format, "gptq") for format in ALL if format != "int4_awq")),
+    ],
+)
+def test_our_qwen3_5_avoids_those_faults(healthy, format, method):
+    made = healthy(format, RC15, "qwen3_5_multimodal", method=method, kv_cache="fp8")
     assert not errors(flatten(made.asset_checks()))
     findings = made.check(RC15, source=True, deep=True)
     assert status(findings) == "passed", findings
@@ -156,7 +169,7 @@ def test_llm_compressor_raises_no_false_alarm(llm_compressor, case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", [*(c for c in LLM_COMPRESSOR if c.startswith(("llama", "whole"))), UNPACKED]
+    "case", [*(c for c in LLM_COMPRESSOR if c.startswith(("llama", "whole", "qwen2"))), UNPACKED]
 )
 def test_the_reader_agrees_with_the_stock_loader(llm_compressor, case):
     model = AutoModelForCausalLM.from_pretrained(llm_compressor[case].folder)
@@ -207,8 +220,7 @@ PLANTED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", PLANTED)
-@pytest.mark.parametrize("case", DEPLOYED)
+@pytest.mark.parametrize(("fault", "case"), pairs(PLANTED, DEPLOYED))
 def test_faults_planted_in_llm_compressors_exports(llm_compressor, case, fault, tmp_path):
     healthy, (edit, rules) = llm_compressor[case], PLANTED[fault]
     made = Checkpoint(shutil.copytree(healthy.folder, tmp_path / "damaged"), healthy.source)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tests.pairs import pairs
 
 from quant_pipeline.calibration.checks import check_calibration
 from quant_pipeline.calibration.codes import Codes, layer_file
@@ -20,8 +21,7 @@ def swap_nibbles(packed):
     raw.copy_((raw >> 4) | (raw << 4))
 
 
-@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "engine"), pairs(FORMATS, ["vllm", "trtllm"]))
 def test_our_exports_pass_everything(healthy, format, engine):
     """`best` rescales, permutes and rotates, so its weights are nothing like the source's."""
     made = healthy(format, engine, method="best")
