@@ -100,7 +100,7 @@ def refuse_undecodable(model: str, config: Config, files: Collection[str]) -> No
         raise Refusal(cause, GIVE_ORIGINAL)
 
 
-def released_as(folder: Path) -> str | None:
+def prequantized_method(folder: Path) -> str | None:
     """Return the quantization method of a pre-quantized source, or None for any other."""
     files = [MODELOPT_CONFIG] if (folder / MODELOPT_CONFIG).is_file() else []
     return quantization_method(read_config(folder), files)
@@ -116,7 +116,7 @@ def _declared_values(config: Any, *keys: str) -> Iterator[int]:
             yield from _declared_values(value, *keys)
 
 
-def released_groups(config: Config) -> set[int]:
+def prequantized_groups(config: Config) -> set[int]:
     """Return the weight group sizes that a pre-quantized source declares."""
     return {*_declared_values(_declared(config), "group_size")}
 
@@ -124,13 +124,13 @@ def released_groups(config: Config) -> set[int]:
 def plain_names(folder: Path) -> list[str] | None:
     """Return `tensor_names` as they would be after dequantization."""
     names = tensor_names(folder)
-    return [*_parts(names)] if names and released_as(folder) else names
+    return [*_parts(names)] if names and prequantized_method(folder) else names
 
 
 def plain_shapes(folder: Path) -> dict[str, tuple[int, ...] | None] | None:
     """Return `tensor_shapes` as after dequantization, with None for each quantized weight."""
     shapes = tensor_shapes(folder)
-    if not (shapes and released_as(folder)):
+    if not (shapes and prequantized_method(folder)):
         return shapes
     return {
         name: None if "scales" in parts else shapes[name] for name, parts in _parts(shapes).items()
@@ -146,7 +146,7 @@ def encoded_names(folder: Path) -> set[str] | None:
 def plain_headers(folder: Path) -> dict[str, TensorInfo]:
     """Return `read_headers` as they would be after dequantization."""
     headers, config = read_headers(folder), read_config(folder)
-    if not (method := released_as(folder)):
+    if not (method := prequantized_method(folder)):
         return headers
     file = folder / MODELOPT_CONFIG
     declared = {"inline": _declared(config), "file": read_object(file) if file.is_file() else {}}

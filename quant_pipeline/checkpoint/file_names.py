@@ -62,7 +62,7 @@ def is_licence(name: str) -> bool:
     return bool(_LICENCE.fullmatch(name))
 
 
-def is_paperwork(name: str) -> bool:
+def is_card_or_licence(name: str) -> bool:
     """Recognize the model card and licences, which don't affect what the model computes."""
     return name.lower() == CARD or is_licence(name)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from quant_pipeline.checkpoint.file_names import is_paperwork as is_paperwork
 from quant_pipeline.checkpoint.files import (
     REFETCH,
     folder_weights,

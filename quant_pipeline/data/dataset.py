@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.checkpoint.config import sees_images
+from quant_pipeline.checkpoint.file_names import is_card_or_licence
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
+from quant_pipeline.checkpoint.source_files import local_files
 from quant_pipeline.data.limits import refuse_too_many_tokens
 from quant_pipeline.data.sources import SELF, Files, open_source
 from quant_pipeline.fs.digests import file_digest, value_digest
@@ -31,7 +32,9 @@ def dataset_identity(request: Options, source: Path) -> dict[str, Any]:
     with_images = sees_images(read_config(source))
     # Any of the model's small files may be read by its tokenizer, its processor or their code.
     others = local_files(source).others
-    files = [name for name in others if not (is_paperwork(name) or name.endswith(".safetensors"))]
+    files = [
+        name for name in others if not (is_card_or_licence(name) or name.endswith(".safetensors"))
+    ]
 
     def pin(text: str) -> dict[str, Any] | str:
         return SELF if text == SELF else source_identity(text, request, with_images)

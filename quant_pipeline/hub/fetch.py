@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from quant_pipeline.checkpoint.encoded import refuse_undecodable
+from quant_pipeline.checkpoint.file_names import is_card_or_licence
 from quant_pipeline.checkpoint.files import read_config, read_header, stand_in_index
 from quant_pipeline.checkpoint.source_files import (
     ModelFiles,
-    is_paperwork,
     local_files,
     model_files,
     refuse_unusable_source,
@@ -164,7 +164,7 @@ def _list_folder(name: str) -> Listing:
 
 
 def _digest(name: str, source: Listing) -> str:
-    content = [file for file in source.files.all if not is_paperwork(file)]
+    content = [file for file in source.files.all if not is_card_or_licence(file)]
     return _digest_of(name, content, source.states)
 
 
@@ -186,10 +186,10 @@ def _gather(ref: ModelRef, source: Listing, names: list[str], folder: Path) -> N
     """Put exactly these files in `folder`, whatever else the hub's cache holds."""
     # The digest omits the model card and licence, so on S3 they can change within one revision.
     # Fetch them again if they have.
-    card_stamps = {name: source.states[name].stamp for name in names if is_paperwork(name)}
+    card_stamps = {name: source.states[name].stamp for name in names if is_card_or_licence(name)}
     fetched = files.read_json(note := folder.with_suffix(".paperwork.json")) or {}
     if fetched != card_stamps and not is_on_hub(ref.name):
-        for name in filter(is_paperwork, files.list_files(folder)):
+        for name in filter(is_card_or_licence, files.list_files(folder)):
             files.remove(folder / name)
         files.write_note(note, card_stamps)
     missing = [name for name in names if not (folder / name).exists()]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
+from quant_pipeline.checkpoint.file_names import is_card_or_licence
+from quant_pipeline.checkpoint.source_files import local_files
 from quant_pipeline.errors import Refusal, SourceChanged
 from quant_pipeline.fs.files import file_state
 from quant_pipeline.hub.fetch import ModelRef
@@ -37,7 +38,7 @@ def unchanged(ref: ModelRef, resolve: Callable[[str], ModelRef]) -> Iterator[Non
 
 def _stamps(folder: Path) -> dict[str, str] | None:
     try:
-        names = [name for name in local_files(folder).all if not is_paperwork(name)]
+        names = [name for name in local_files(folder).all if not is_card_or_licence(name)]
         return {name: file_state(folder / name).stamp for name in names}
     except (Refusal, FileNotFoundError):
         return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.checkpoint.encoded import prequantized_method
 from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.serving import is_weight_only
 from quant_pipeline.formats import FORMATS, SOURCE
@@ -136,7 +136,7 @@ def _judge_scores(
     if not findings and (server.emulated or not setup.rehearsal):
         return judged
     # A server would quantize a pre-quantized source's activations, and our reference doesn't.
-    if released_as(setup.source):
+    if prequantized_method(setup.source):
         return judged
     try:
         originals = _compare_originals(server, setup, tokens, original)

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.checkpoint.encoded import prequantized_method
 from quant_pipeline.data.templates import as_template_reads
 from quant_pipeline.loadtest.checks import (
     check_agreement,
@@ -81,7 +81,7 @@ def try_embedded(
         with fresh_process(setup.out / "transformers-original.log") as process:
             # Dequantize a pre-quantized source ourselves: transformers can't read some, and
             # quantizes the activations of others.
-            loader = None if released_as(setup.source) else _loader(setup)
+            loader = None if prequantized_method(setup.source) else _loader(setup)
             baseline = _load(process, setup, setup.source, loader)
             originals = _answers(process, setup)
             # Every other figure is relative to our own reading of the source, so verify that

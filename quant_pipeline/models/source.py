@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant_pipeline.checkpoint.encoded import EncodedInfo, one_expert, plain_headers, released_as
+from quant_pipeline.checkpoint.encoded import (
+    EncodedInfo,
+    one_expert,
+    plain_headers,
+    prequantized_method,
+)
 from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, folder_weights, read_headers
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.errors import Refusal, SourceChanged
@@ -156,7 +161,7 @@ def load_whole(folder: Path, **options: Any) -> Any:
     """Load the whole model with `from_pretrained`, dequantizing a pre-quantized source first."""
     skeleton = build_skeleton(folder)
     options = {"config": skeleton.config, "dtype": skeleton.dtype} | options
-    if not released_as(folder) and not folder_weights(folder).unlisted:
+    if not prequantized_method(folder) and not folder_weights(folder).unlisted:
         return type(skeleton).from_pretrained(folder, use_safetensors=True, **options)
     tensors = {name: read_plain(info) for name, info in plain_headers(folder).items()}
     loaded = type(skeleton).from_pretrained(None, state_dict=tensors, **options)

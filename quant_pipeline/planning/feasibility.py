@@ -6,7 +6,11 @@ from functools import cache, partial
 from pathlib import Path
 
 from quant_pipeline.checkpoint.config import Config
-from quant_pipeline.checkpoint.encoded import encoded_names, released_as, released_groups
+from quant_pipeline.checkpoint.encoded import (
+    encoded_names,
+    prequantized_groups,
+    prequantized_method,
+)
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
@@ -73,7 +77,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
         facts["unloaded"] = value_digest(inventory.unloaded)
         facts["strays"] = stray_tensors(config, inventory.unloaded)[:1]
     findings = disagreements + selection.warnings + unreachable_weights(skeleton, inventory)
-    if method := released_as(config_folder):
+    if method := prequantized_method(config_folder):
         facts["released_as"] = method
         findings += _warn_of_dequantized(method, encoded_names(config_folder), inventory, selection)
     if request.engine_reason:
@@ -161,7 +165,7 @@ def _select(
     )
     requested = [linear for linear in linears if linear.name not in unquantized]
     grouped = [linear for linear in requested if FORMATS[plan[linear.name]].weights == INT4_AWQ]
-    source_groups = released_groups(config)
+    source_groups = prequantized_groups(config)
     spec = QuantSpec(
         format=request.format,
         method=request.method,

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from quant_pipeline.checkpoint.source_files import is_paperwork, local_files
+from quant_pipeline.checkpoint.file_names import is_card_or_licence
+from quant_pipeline.checkpoint.source_files import local_files
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.stages.services import Services
@@ -23,7 +24,7 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
 
     # The export copies the model card and licence, which the model's digest doesn't cover.
     config = services.hub.fetch_config(chain.model)
-    documents = filter(is_paperwork, local_files(config).others)
+    documents = filter(is_card_or_licence, local_files(config).others)
     identity = {
         "layouts": layouts,
         "paperwork": {name: file_digest(config / name) for name in documents},

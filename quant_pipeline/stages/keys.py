@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from quant_pipeline.checkpoint.source_files import is_paperwork
+from quant_pipeline.checkpoint.file_names import is_card_or_licence
 from quant_pipeline.devices.gpus import device_kind, device_models, device_names
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.process import libraries as lib
@@ -163,4 +163,6 @@ def files_digest(store: Store, stage: str, key: str) -> str:
     if (manifest := store.manifest(stage, key)) is None:
         raise MissingArtifact(stage, key)
     files = manifest.files
-    return value_digest({n: files[n] for n in files if not is_paperwork(PurePosixPath(n).name)})
+    return value_digest(
+        {n: files[n] for n in files if not is_card_or_licence(PurePosixPath(n).name)}
+    )

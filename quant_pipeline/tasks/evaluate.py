@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.checkpoint.config import context_length
-from quant_pipeline.checkpoint.encoded import released_as
+from quant_pipeline.checkpoint.encoded import prequantized_method
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.engines.engine import SERVERS, parse_engine
@@ -143,7 +143,7 @@ def evaluate(
         if name == "transformers":
             # Dequantize a pre-quantized source ourselves: transformers can't read some, and
             # quantizes the activations of others.
-            dequantize = is_original and released_as(folder)
+            dequantize = is_original and prequantized_method(folder)
             loader = None if dequantize else usual_loader(build_skeleton(folder), with_images=False)
             job = replace(job, loader=loader, device=devices[0], threads=torch.get_num_threads())
             torch.cuda.empty_cache()

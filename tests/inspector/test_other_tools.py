@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.pairs import in_full_matrix, pairs
 from transformers import AutoModelForCausalLM
 
 from quant_pipeline.formats import ALL
@@ -15,6 +14,7 @@ from quant_pipeline.inspector.numbers.reader import read_linear
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from tests.inspector.helpers import Checkpoint, caught, errors, flatten, run_peer
 from tests.loadtest.exports import scale_weights
+from tests.pairs import in_full_matrix, pairs
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 
 PEERS_PYTHON = Path(__file__).parents[2] / ".venv-peers/bin/python"

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tests.pairs import pairs
 
 from quant_pipeline.calibration.checks import check_calibration
 from quant_pipeline.calibration.codes import Codes, layer_file
@@ -11,6 +10,7 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.inspector.checkpoint import status
 from quant_pipeline.schema import steps
 from tests.inspector.helpers import caught, errors, flatten
+from tests.pairs import pairs
 
 plants = pytest.mark.plants
 LAYER = "model.layers.1"
