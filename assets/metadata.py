@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import dagster as dg
 
-from quant_pipeline.release.report.verdicts import Verdict
+from quant_pipeline.release.report.check_status import CheckStatus
 from quant_pipeline.release.stored_reports import build_plots
 from quant_pipeline.schema.findings import Finding, Severity
 from quant_pipeline.store.artifacts import Artifact, Store
@@ -25,7 +25,7 @@ DESCRIPTIONS = {
 }
 
 
-def check_result(name: str, status: Verdict, findings: list[Finding]) -> dg.AssetCheckResult:
+def check_result(name: str, status: CheckStatus, findings: list[Finding]) -> dg.AssetCheckResult:
     worst_first = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
     rows = [asdict(finding) for finding in worst_first]
     return dg.AssetCheckResult(

@@ -22,7 +22,7 @@ from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.hub.fetch import left_behind
 from quant_pipeline.process.progress import announce
-from quant_pipeline.release.report.verdicts import findings_of_check, verdict_of
+from quant_pipeline.release.report.check_status import findings_of_check, status_of
 from quant_pipeline.resources.dagster_private import allow_unreported_checks
 from quant_pipeline.resources.gpu import POOL
 from quant_pipeline.schema import rules, steps
@@ -155,7 +155,7 @@ def _check_results(
     context: dg.AssetExecutionContext, chain: Chain, outcomes: dict[str, Outcome]
 ) -> Iterator[dg.AssetCheckResult]:
     for name in sorted(key.name for key in context.selected_asset_check_keys):
-        status = verdict_of(name, chain.request, outcomes)
+        status = status_of(name, chain.request, outcomes)
         findings = [
             replace(finding, fix=finding.fix + _hint(context, f"{finding.message} {finding.fix}"))
             for finding in findings_of_check(name, outcomes) or []

@@ -1,4 +1,4 @@
-"""The one pass over the held-out text, which carries every model that the load test compares."""
+"""Run the held-out data through every model that the load test compares, in a single pass."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -25,36 +25,38 @@ from quant_pipeline.runtime.rtn import rtn_head
 from quant_pipeline.runtime.streaming import StreamedModel
 
 FILE = "original.safetensors"
-# A layout that rounds inputs otherwise than the plan goes by its own name.
+# The names of the calibrated model, with and without activation quantization. A layout that
+# quantizes activations differently is a further model, named after the layout.
 PLANNED, UNROUNDED = "planned", "unrounded"
 TRACED_TOKENS = UNROUNDED_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The hidden states that the pass over the held-out data produced."""
     tokens: Tensor
-    # The start of the first sequence, without images, for the plan with its inputs unrounded.
+    # The start of the first sequence without images, on which the UNROUNDED model is run.
     opening: Tensor
-    # By model: [sequence, token, hidden], after the last layer.
+    # Each model's hidden states after the last layer: [sequence, token, hidden].
     last: dict[str, Tensor]
-    # [layer, token, hidden]: a few of the original's tokens after every layer.
+    # The original's hidden states after every layer, for a few tokens: [layer, token, hidden].
     trace: Tensor
-    # The plan's relative error on those.
+    # The calibrated model's relative error on those tokens, after each layer.
     layer_error: list[float]
-    # [layer with a router, token, choice]: the original's experts.
+    # The experts that the original's routers chose: [layer with a router, token, choice].
     choices: Tensor
-    # The share of those that the plan didn't choose.
+    # The share of those choices that differ in the calibrated model.
     routing_changed: float | None
 
     def states(self, name: str, model: StreamedModel, codes: Codes) -> HiddenStates:
-        """One model's last hidden states, with its output head if that is quantized."""
+        """Return one model's last hidden states, with its output head if that is quantized."""
         batches = [Batch(self.opening if name == UNROUNDED else self.tokens, self.last[name], [])]
-        if not (own := codes.head()):
+        if not (head := codes.head()):
             return HiddenStates(batches)
         if name == NEAREST:
             weight = model.weight(model.inventory.head)
-            return HiddenStates(batches, rtn_head(weight, own.format, own.input_scale))
-        overlay = LayerCodes({}, head=own).overlay(None, model.device, _inputs_of(name))
+            return HiddenStates(batches, rtn_head(weight, head.format, head.input_scale))
+        overlay = LayerCodes({}, head=head).overlay(None, model.device, _inputs_of(name))
         return HiddenStates(batches, overlay.head)
 
     def save_original(self, folder: Path) -> None:
@@ -72,22 +74,26 @@ def run_held_out(
     device: str,
     rehearsal: bool = False,
 ) -> HeldOut:
-    """`original` holds what `save_original` wrote, if a run with the same text came before."""
+    """Run the original, RTN and the calibrated model on the held-out data, layer by layer.
+
+    `original` is a folder that `save_original` wrote in an earlier run on the same data. If it is
+    given, the original is not run again.
+    """
     model = StreamedModel(source, device, images=load_images(source, dataset))
-    fitted, tokens = Codes(codes, device=device), load_tokens(dataset, "held_out")
+    calibrated, tokens = Codes(codes, device=device), load_tokens(dataset, "held_out")
     opening = (model.images.text_only(tokens) if model.images else tokens)[:1, :UNROUNDED_TOKENS]
-    others = [one for one in sorted({*layouts}) if with_other_inputs(one, fitted.plan.values())]
-    plans = {name: _inputs_of(name) for name in (PLANNED, UNROUNDED, *others * (not rehearsal))}
-    names = [*plans, *[ORIGINAL] * (not original), *[NEAREST] * (not rehearsal)]
+    other_layouts = [name for name in sorted({*layouts}) if with_other_inputs(name, calibrated.plan.values())]
+    activation_quantizers = {name: _inputs_of(name) for name in (PLANNED, UNROUNDED, *other_layouts * (not rehearsal))}
+    names = [*activation_quantizers, *[ORIGINAL] * (not original), *[NEAREST] * (not rehearsal)]
     states = dict.fromkeys(names, model.embed(tokens[ranks().share(len(tokens))]))
     states[UNROUNDED] = model.embed(opening[ranks().share(1)])
 
     traces: dict[str, list[Tensor]] = {ORIGINAL: [], PLANNED: []}
     routers = {name: Choices() for name in traces}
     for layer in each_layer(model, "Scoring"):
-        own, peaks = fitted.layer(layer.index, head=False), fitted.facts(layer.index)
+        layer_codes, peaks = calibrated.layer(layer.index, head=False), calibrated.facts(layer.index)
         for name, variant in variants(
-            layer, own, peaks.get("input_peak", {}), fitted.spec.rotate, names, plans
+            layer, layer_codes, peaks.get("input_peak", {}), calibrated.spec.rotate, names, activation_quantizers
         ):
             states[name] = variant.run(states[name], routers.get(name))
             if name in traces and ranks().is_first:
@@ -95,12 +101,12 @@ def run_held_out(
         for router in routers.values():
             router.end_layer()
 
-    last = {name: gather_hidden(one) for name, one in states.items()}
+    last = {name: gather_hidden(state) for name, state in states.items()}
     stored = load_file(original / FILE) if original else {}
     traces = ranks().gather(traces)[0]
     trace = stored["trace"] if stored else torch.stack(traces[ORIGINAL])
     last |= {ORIGINAL: stored["last"]} if stored else {}
-    # Token by token, or else the huge activations of a few attention sinks would decide it.
+    # Normalize each token's error, or the huge activations of a few attention sinks would dominate.
     gaps = (torch.stack(traces[PLANNED]) - trace.float()).norm(dim=-1)
     errors = (gaps / trace.float().norm(dim=-1).clamp(min=1e-12)).flatten(1).mean(1)
     choices = stored["choices"] if stored else routers[ORIGINAL].all()
@@ -109,7 +115,12 @@ def run_held_out(
 
 
 def _inputs_of(name: str) -> InputsOf:
+<<<<<<< /tmp/wt/words3/quant_pipeline/loadtest/held_out.py
     return {PLANNED: format_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
+=======
+    """Return the function that gives each format's activation quantizer in the named model."""
+    return {PLANNED: own_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
+>>>>>>> /tmp/w3/new
 
 
 def _inputs_in(layout: str, format: Format) -> Quantizer | None:
@@ -117,6 +128,6 @@ def _inputs_in(layout: str, format: Format) -> Quantizer | None:
 
 
 def _traced_tokens(states: HiddenStates) -> Tensor:
-    """Evenly spaced in the first sequence, which no batch size moves."""
+    """Return evenly spaced tokens of the first sequence, which no batch size affects."""
     first = states.batches[0].hidden[0]
     return to_host(first[:: max(1, len(first) // TRACED_TOKENS)].clone())

@@ -1,4 +1,4 @@
-"""The last stage: measure the export's quality, and try it on every engine that can be run."""
+"""The load test: measure the export's quality, and test it on every engine that can run here."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -43,50 +43,55 @@ def load_test(
     device: str,
     *,
     server_devices: Sequence[str] = (),
-    passed: HeldOut | None = None,
+    held_out_states: HeldOut | None = None,
     rehearsal: bool = False,
 ) -> Outcome:
-    """`layouts` are by engine, and `checkpoints` by layout. `passed` is run here if not given.
+    """Measure quality on held-out data, run each engine's test, and give each engine a verdict.
 
-    `server_devices` are all the GPUs leased for --tp.
-    A rehearsal times nothing, and sets no limit on quality, which means nothing in a twin.
+    `layouts` is keyed by engine, and `checkpoints` by layout. `server_devices` are all the GPUs
+    leased for --tp. The held-out states are computed here unless they are given. A rehearsal times
+    nothing and sets no limit on quality, which is meaningless for a random twin.
     """
     images = load_images(source, dataset)
     model = StreamedModel(source, device, images=images, unscored=load_unscored(dataset))
-    plan = Codes(codes, device=device)
+    calibrated = Codes(codes, device=device)
     runners = {name: runners_for(name, request, launchers, model.source_bytes) for name in layouts}
     embedded = next((engine for engine in runners if runners[engine].embedded), None)
     if embedded:
         warm_up()
     out.mkdir(parents=True, exist_ok=True)
     tokenizer = Tokenizer(source, request.trust_remote_code).inner
-    passed = passed or run_held_out(source, dataset, codes, checkpoints, None, device, rehearsal)
-    held_out, devices = passed.tokens, tuple(server_devices) or (device,)
-    text = images.text_only(held_out) if images else held_out
+    held_out_states = held_out_states or run_held_out(
+        source, dataset, codes, checkpoints, None, device, rehearsal
+    )
+    held_out, devices = held_out_states.tokens, tuple(server_devices) or (device,)
+    text_only = images.text_only(held_out) if images else held_out
     illustrated = next((row for row in held_out if images and row in images), None)
-    setup = TrialSetup(request, model, plan, tokenizer, text, devices, out, rehearsal, illustrated)
+    setup = TrialSetup(
+        request, model, calibrated, tokenizer, text_only, devices, out, rehearsal, illustrated
+    )
 
-    reference = Reference(model, held_out, passed.last[ORIGINAL])
-    states = partial(passed.states, model=model, codes=plan)
+    reference = Reference(model, held_out, held_out_states.last[ORIGINAL])
+    states = partial(held_out_states.states, model=model, codes=calibrated)
     scorer = partial(score, reference, states(PLANNED), None if rehearsal else states(NEAREST))
 
-    trials: dict[str, list[Outcome]] = {engine: [] for engine in layouts}
+    engine_tests: dict[str, list[Outcome]] = {engine: [] for engine in layouts}
     scores = None
     if embedded:
         checkpoint = checkpoints[layouts[embedded]]
-        trial, scores = try_embedded(setup, checkpoint, reference, states(UNROUNDED), scorer)
-        trials[embedded].append(trial)
+        outcome, scores = try_embedded(setup, checkpoint, reference, states(UNROUNDED), scorer)
+        engine_tests[embedded].append(outcome)
     scores = scores or scorer()
 
     verdicts = {}
     for name, layout in layouts.items():
-        engine, served = parse_engine(name), _as_served(setup, reference, passed, layout)
+        engine, served = parse_engine(name), _as_served(setup, reference, held_out_states, layout)
         launcher = runners[name].server
         if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
             installed = find_installation(engine.name, launcher)
-            trials[name].append(try_server(installed, setup, layout, checkpoints[layout]))
+            engine_tests[name].append(try_server(installed, setup, layout, checkpoints[layout]))
         verdicts[engine.name] = join(
-            [served, give_verdict(engine, setup, runners[name], trials[name])]
+            [served, give_verdict(engine, setup, runners[name], engine_tests[name])]
         )
 
     quality = scores.engine or scores.planned
@@ -95,26 +100,29 @@ def load_test(
         "quality_from": "transformers" if scores.engine else "simulation",
         "simulated_kl": scores.planned.kl,
         "nearest_kl": scores.nearest.kl if scores.nearest else None,
-        "layer_error": passed.layer_error,
-        "routing_changed": passed.routing_changed,
-        "engines": {name: cast(EngineFacts, one.facts) for name, one in verdicts.items()},
+        "layer_error": held_out_states.layer_error,
+        "routing_changed": held_out_states.routing_changed,
+        "engines": {name: cast(EngineFacts, outcome.facts) for name, outcome in verdicts.items()},
     }
     narrowest = min(
-        map(FORMATS.__getitem__, sorted(plan.spec.formats)), key=lambda one: one.weights.bits
+        map(FORMATS.__getitem__, sorted(calibrated.spec.formats)),
+        key=lambda format: format.weights.bits,
     )
-    judged = (
+    quality_findings = (
         check_quality(request, narrowest, quality.kl, scores.nearest.kl) if scores.nearest else []
     )
-    unserved = [] if rehearsal or any(one.server for one in runners.values()) else [NO_SERVER]
-    own = Outcome({}, {"within_quality_limit": judged, "serves_under_load": unserved})
-    return Outcome(facts, join([own, *verdicts.values()]).checks)
+    unserved = [] if rehearsal or any(runner.server for runner in runners.values()) else [NO_SERVER]
+    overall = Outcome({}, {"within_quality_limit": quality_findings, "serves_under_load": unserved})
+    return Outcome(facts, join([overall, *verdicts.values()]).checks)
 
 
-def _as_served(setup: TrialSetup, reference: Reference, passed: HeldOut, layout: str) -> Outcome:
-    """What an engine computes from this layout. If not the plan, it has a quality of its own."""
+def _as_served(
+    setup: TrialSetup, reference: Reference, held_out_states: HeldOut, layout: str
+) -> Outcome:
+    """Return a layout's facts, with its own quality if it quantizes activations differently."""
     facts: EngineFacts = {"layout": layout}
     if not setup.rehearsal and (format := with_other_inputs(layout, setup.codes.plan.values())):
-        (quality,) = reference.qualities(passed.states(layout, setup.model, setup.codes))
+        (quality,) = reference.qualities(held_out_states.states(layout, setup.model, setup.codes))
         inputs = scheme_in(layout, format).inputs
         facts |= {"activations": inputs.name if inputs else SOURCE, "quality": asdict(quality)}
     return Outcome(facts)

@@ -57,49 +57,51 @@ def contract_doubts(
 
 
 def join(outcomes: list[Outcome]) -> Outcome:
-    """All of their facts, and their findings under every one of the stage's checks."""
+    """Merge outcomes into one that has all of their facts, and every check of the load test."""
     return Outcome(
         {name: fact for outcome in outcomes for name, fact in outcome.facts.items()},
         {
-            name: [f for one in outcomes for f in one.checks.get(name, [])]
+            name: [f for outcome in outcomes for f in outcome.checks.get(name, [])]
             for name in LOAD_TEST.checks
         },
     )
 
 
 def give_verdict(
-    engine: Engine, setup: "TrialSetup", runners: Runners, trials: list[Outcome]
+    engine: Engine, setup: "TrialSetup", runners: Runners, engine_tests: list[Outcome]
 ) -> Outcome:
     """Give an engine its best possible verdict, unless its tests didn't run or didn't pass."""
     command = serve_command(engine.name, "CHECKPOINT", setup.request)
     common = Outcome({"version": None, "serve_command": command})
-    if not trials:
+    if not engine_tests:
         return join([common, _by_contract(engine, setup)])
-    if join(trials).facts.get("verdict") == "contract":
+    if join(engine_tests).facts.get("verdict") == "contract":
         # A server was meant to run, and its finding says why it didn't.
-        judged = join([common, _by_contract(engine, setup), *trials, Outcome(_no_run(engine))])
+        judged = join(
+            [common, _by_contract(engine, setup), *engine_tests, Outcome(_no_run(engine))]
+        )
         if not judged.facts.get("crashed"):
             return judged
         crash = f"{engine} was started, and crashed on this model even when it was unquantized."
-        said = f"{crash} {judged.facts.get('unverified', '')}".strip()
-        return join([judged, Outcome({"unverified": said})])
-    # Too slow is not wrong. A broken load limit blocks publishing by its own check.
+        unverified = f"{crash} {judged.facts.get('unverified', '')}".strip()
+        return join([judged, Outcome({"unverified": unverified})])
+    # A missed speed limit blocks publishing through its own check, and leaves the verdict alone.
     ran = passed(
-        finding for finding in join(trials).findings if finding.rule != rules.LOAD_LIMIT.id
+        finding for finding in join(engine_tests).findings if finding.rule != rules.LOAD_LIMIT.id
     )
     best, _ = best_verdict(engine, setup.request, runners, setup.model.source_bytes)
     if ran and best == "contract":
-        return join([common, *trials, _rotated_by_the_test(engine)])
+        return join([common, *engine_tests, _rotated_by_the_test(engine)])
     verdict = Outcome({"verdict": best if ran else "failed"})
     doubts = list(other_release_ran(engine))
     if best == "emulated" and (tp := setup.request.tp) > 1:
         message = f"The emulation has one rank, so only the rules vouch for --tp {tp}."
         doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
-    return join([common, *trials, verdict, _unverified(doubts)])
+    return join([common, *engine_tests, verdict, _unverified(doubts)])
 
 
 def _rotated_by_the_test(engine: Engine) -> Outcome:
-    """The test applied the rotation after loading, so it can't vouch for the engine on its own."""
+    """Give `contract` to an engine that agreed only because the test applied the rotation."""
     message = (
         f"{engine} ignores this checkpoint's rotation when it loads it, and then writes nonsense. "
         "It agreed with the reference only once the test had applied the rotation."
@@ -131,6 +133,6 @@ def _by_contract(engine: Engine, setup: "TrialSetup") -> Outcome:
 
 
 def _unverified(doubts: list[Finding]) -> Outcome:
-    """The card and the report show the fact beside the verdict."""
+    """Record doubts as findings, and as a fact that reports show beside the verdict."""
     facts: EngineFacts = {"unverified": " ".join(doubt.message for doubt in doubts)}
     return Outcome(facts, {"loads_every_tensor": doubts}) if doubts else Outcome()

@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quant_pipeline.loadtest import may_pass_again
+from quant_pipeline.loadtest.transient import may_pass_again
 from quant_pipeline.process.progress import announce
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Outcome
@@ -75,7 +75,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
         inputs = (request, source, dataset, codes, layouts, folders, launchers, out)
         return services.gpus.run(
             lambda devices: load_test(
-                *inputs, devices[0], server_devices=devices, passed=held_out_states
+                *inputs, devices[0], server_devices=devices, held_out_states=held_out_states
             ),
             request.device,
             # Only a server spreads the model over several GPUs.

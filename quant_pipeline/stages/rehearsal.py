@@ -5,7 +5,7 @@ from pathlib import Path
 from quant_pipeline.checkpoint.files import implied_dtype
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.fs.digests import file_digest
-from quant_pipeline.loadtest import server_crashed
+from quant_pipeline.loadtest.transient import server_crashed
 from quant_pipeline.preflight.mistakes import refuse_mistakes
 from quant_pipeline.preflight.servers import server_shortages
 from quant_pipeline.process.progress import announce

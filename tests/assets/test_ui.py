@@ -21,7 +21,6 @@ from tests.assets.browser import finished_runs, latest_verdict, metadata, ui_pag
 from tests.assets.helpers import ASSETS, as_flags, invoke, json_lines
 from tests.servers import wait_for
 
-
 pytestmark = pytest.mark.slow
 LOCATION = "/locations/quant-pipeline"
 

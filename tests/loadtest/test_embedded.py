@@ -10,7 +10,7 @@ import pytest
 from quant_pipeline.checkpoint.files import read_headers
 from quant_pipeline.devices.memory import Memory
 from quant_pipeline.formats import FORMATS
-from quant_pipeline.loadtest import may_pass_again
+from quant_pipeline.loadtest.transient import may_pass_again
 from quant_pipeline.schema.steps import LOAD_TEST
 from quant_pipeline.serving.embedded import capacity
 from quant_pipeline.serving.embedded.fresh_process import fresh_process

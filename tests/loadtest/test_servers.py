@@ -10,8 +10,8 @@ import torch
 
 from quant_pipeline.assets.metadata import table
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.loadtest import may_pass_again, server_crashed
 from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.transient import may_pass_again, server_crashed
 from quant_pipeline.schema import rules
 from quant_pipeline.serving.launcher import Launcher
 from tests.loadtest.exports import scale_weights

@@ -10,9 +10,9 @@ from pathlib import Path
 from quant_pipeline.hub.names import short_name
 from quant_pipeline.process.progress import duration
 from quant_pipeline.release.report import figures
+from quant_pipeline.release.report.check_status import findings_of_check, status_of
 from quant_pipeline.release.report.plots import draw_plots
 from quant_pipeline.release.report.rendering import render
-from quant_pipeline.release.report.verdicts import findings_of_check, verdict_of
 from quant_pipeline.release.report.worst_layers import has_scores, worst_layers
 from quant_pipeline.schema.facts import facts_of
 from quant_pipeline.schema.findings import Finding, Outcome
@@ -52,7 +52,7 @@ def write_report(
 
     def check(name: str, description: str) -> Check:
         findings = findings_of_check(name, outcomes) or []
-        return Check(name, description, verdict_of(name, request, outcomes), findings)
+        return Check(name, description, status_of(name, request, outcomes), findings)
 
     # The gates run after a release's report is written, so only a run that they stopped shows them.
     steps = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from quant_pipeline.release.report.verdicts import OF_ENGINES
+from quant_pipeline.release.report.check_status import OF_ENGINES
 from tests.assets.helpers import invoke
 from tests.data.helpers import stories, write_jsonl
 from tests.tiny_models import build_tiny_model

@@ -11,7 +11,7 @@ from quant_pipeline.schema.facts import Facts, facts_of
 from quant_pipeline.schema.findings import Finding, Outcome, passed
 from quant_pipeline.schema.request import Options
 
-Verdict = Literal["passed", "warning", "unchecked", "failed", "not run", "not asked"]
+CheckStatus = Literal["passed", "warning", "unchecked", "failed", "not run", "not asked"]
 
 # These checks are about running an engine, so a `contract` verdict leaves them unproven.
 OF_ENGINES = ("loads_every_tensor", "generates_with_default_options", "agrees_with_reference")
@@ -25,7 +25,7 @@ def findings_of_check(name: str, outcomes: Mapping[str, Outcome]) -> list[Findin
     )
 
 
-def verdict_of(name: str, options: Options, outcomes: Mapping[str, Outcome]) -> Verdict:
+def status_of(name: str, options: Options, outcomes: Mapping[str, Outcome]) -> CheckStatus:
     facts, findings = facts_of(outcomes), findings_of_check(name, outcomes)
     if findings and not passed(findings):
         return "failed"
