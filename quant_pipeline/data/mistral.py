@@ -62,6 +62,17 @@ TEMPLATE = r"""
 """
 
 
+def relies_on_tekken(folder: Path) -> bool:
+    """Return whether only Mistral's own tokenizer gives this model its BOS token or chat format."""
+    if not (folder / TEKKEN).is_file():
+        return False
+    settings = folder / "tokenizer_config.json"
+    has_template = any(folder.glob("chat_template.*")) or (
+        settings.is_file() and read_object(settings).get("chat_template")
+    )
+    return not (has_template and (folder / "tokenizer.json").is_file())
+
+
 def complete_tekken(tokenizer: Any, source: Path) -> None:
     """Add the special tokens and chat template that transformers' conversion of the file omits."""
     if not (source / TEKKEN).is_file():

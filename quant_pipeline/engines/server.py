@@ -38,6 +38,8 @@ class Server:
     stream_fields: dict[str, Any] = field(
         default_factory=lambda: {"ignore_eos": True, "stream_options": {"include_usage": True}}
     )
+    # The flags that select Mistral's own tokenizer, for a checkpoint that relies on tekken.json.
+    tekken_flags: tuple[str, ...] = ()
     applies_rotations: bool = False
     rounds_by_reciprocal: bool = False
     # Whether the rehearsal also serves its twin on this engine. Some engines' kernels may not

@@ -71,7 +71,7 @@ def give_verdict(
     engine: Engine, setup: "TrialSetup", runners: Runners, engine_tests: list[Outcome]
 ) -> Outcome:
     """Give an engine its best possible verdict, unless its tests didn't run or didn't pass."""
-    command = serve_command(engine.name, "CHECKPOINT", setup.request)
+    command = serve_command(engine.name, setup.source, setup.request)
     common = Outcome({"version": None, "serve_command": command})
     if not engine_tests:
         return join([common, _by_contract(engine, setup)])

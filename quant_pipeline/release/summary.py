@@ -10,7 +10,7 @@ from quant_pipeline.schema.facts import EngineFacts, Facts, ReleaseFacts, facts_
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.result import Result
-from quant_pipeline.serving.launch import serve_command
+from quant_pipeline.serving.launch import with_checkpoint
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
 
@@ -54,7 +54,9 @@ def summarize(store: Store, chain: Chain) -> Result:
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
         checkpoints |= delivered.get("checkpoints", {})
         serve = {
-            engine: serve_command(engine.partition("@")[0], checkpoints[layout], request)
+            engine: with_checkpoint(
+                engines[engine.partition("@")[0]]["serve_command"], checkpoints[layout]
+            )
             for engine, layout in facts["layouts"].items()
         }
     report = report_url(store, chain) if "calibration" in chain.keys else None

@@ -102,7 +102,7 @@ LOAD_TEST = Step(
 TASKS = Step(
     "Tasks",
     "engine_load_test",
-    1,
+    2,
     {
         "tasks_recover": "On each task, the score is shown to be at least min_recovery of the "
         "original's, on the same items.",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 from rich.filesize import decimal
 
+from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.doubts import LOAD_TEST_IT
 from quant_pipeline.engines.engine import SERVERS, Engine, ignores_rotation, parse_engine
@@ -31,6 +32,7 @@ from quant_pipeline.serving.runner import start_timeout
 # The emulation holds each weight both packed and dequantized, and runs three processes: vLLM's two
 # and ours.
 EMULATION_RATIO, EMULATION_BYTES = 1.75, 4 * 2**30
+PLACEHOLDER = "CHECKPOINT"
 
 
 class Runners(NamedTuple):
@@ -192,17 +194,23 @@ def other_release_ran(engine: Engine) -> Iterator[Finding]:
             yield rules.ENGINE_FORMAT.unchecked(str(engine), message, LOAD_TEST_IT)
 
 
-def serve_command(engine: str, checkpoint: str, options: Options) -> str:
-    """Return the shell command that serves the checkpoint.
+def serve_command(engine: str, folder: Path, options: Options) -> str:
+    """Return the command that serves an export of `folder`, with CHECKPOINT in place of its path.
 
     It is empty if the engine's server would ignore the checkpoint's rotation.
     """
-    server = SERVERS[engine]
     if ignores_rotation(engine, options):
         return ""
-    if not checkpoint.startswith("s3://"):
-        return shlex.join(server.serve(checkpoint, options))
+    server = SERVERS[engine]
+    tokenizer_flags = server.tekken_flags if relies_on_tekken(folder) else ()
+    return shlex.join([*server.serve(PLACEHOLDER, options), *tokenizer_flags])
+
+
+def with_checkpoint(command: str, checkpoint: str) -> str:
+    """Put a checkpoint's path or s3:// URL into a command from `serve_command`."""
+    if not (command and checkpoint.startswith("s3://")):
+        return command.replace(PLACEHOLDER, shlex.quote(checkpoint))
     # The servers read only local folders.
     copy = f"./checkpoint-{value_digest(checkpoint)[:8]}"
-    fetch = ["aws", "s3", "sync", checkpoint, copy]
-    return f"{shlex.join(fetch)} && {shlex.join(server.serve(copy, options))}"
+    fetch = shlex.join(["aws", "s3", "sync", checkpoint, copy])
+    return f"{fetch} && {with_checkpoint(command, copy)}"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
 from quant_pipeline.formats.scheme import Quantizer
@@ -69,6 +70,9 @@ class ServerUnderTest:
     def serving(self, folder: Path, suffix: str = "") -> Iterator[RunningServer]:
         server, launch = SERVERS[self.name], self._launch(folder)
         words = [*server.serve(launch.checkpoint, launch.options), *server.test_flags(launch)]
+        # The emulation lacks mistral-common. It is judged on token ids, so it doesn't need it.
+        if relies_on_tekken(folder) and not self.emulated:
+            words += server.tekken_flags
         torch.cuda.empty_cache()
         logger.info("Starting %s. Its log is %s", self.name, self.log(suffix))
         with run_server(self._command(words), self.log(suffix)) as running:

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.errors import Refusal
 from quant_pipeline.serving.runner import HOST, PROBE_RESULT, RunningServer
 from quant_pipeline.tasks.answers import describe_answer
@@ -33,34 +34,41 @@ def score_on_server(job: Job) -> Scored:
     with ThreadPoolExecutor(job.concurrency) as pool:
         scored: Scored = {"tasks": {}, "answers": [*pool.map(ask, job.prompts)]}
     if job.tasks:
-        from lm_eval.models.openai_completions import LocalCompletionsAPI
-
         from quant_pipeline.tasks.harness import score
 
-        model = LocalCompletionsAPI(
-            base_url=f"http://{HOST}:{job.port}/v1/completions",
-            model=job.folder,
-            tokenizer_backend="huggingface",
-            trust_remote_code=job.trust_remote_code,
-            max_length=job.context,
-            num_concurrent=job.concurrency,
-            timeout=REQUEST_TIMEOUT_SECONDS,
-        )
-        scored["tasks"] = score(job, model)
+        scored["tasks"] = score(job, completions_client(job))
     return scored
+
+
+def completions_client(job: Job) -> Any:
+    """Return lm-eval's client for the job's server, set up to tokenize as calibration did."""
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    tokenizer = Tokenizer(Path(str(job.folder)), job.trust_remote_code)
+    client = LocalCompletionsAPI(
+        base_url=f"http://{HOST}:{job.port}/v1/completions",
+        model=job.folder,
+        tokenizer_backend="huggingface",
+        trust_remote_code=job.trust_remote_code,
+        # Unlike lm-eval's transformers backend, this client omits the BOS token by default.
+        add_bos_token=bool(tokenizer.start),
+        max_length=job.context,
+        num_concurrent=job.concurrency,
+        timeout=REQUEST_TIMEOUT_SECONDS,
+    )
+    client.tokenizer = tokenizer.inner
+    return client
 
 
 def score_embedded(job: Job) -> Scored:
     """Load a model with transformers in this process, and score it."""
-    from transformers import AutoTokenizer
-
     from quant_pipeline.runtime.arithmetic import is_emulated
     from quant_pipeline.serving.embedded.worker import StrictArithmetic, Worker
 
     worker, trust = Worker(), {"trust_remote_code": True} if job.trust_remote_code else {}
     worker.start(job.threads)
     worker.load(job.loader, str(job.folder), job.device, **trust)  # type: ignore[arg-type]
-    tokenizer = AutoTokenizer.from_pretrained(str(job.folder), **trust)
+    tokenizer = Tokenizer(Path(str(job.folder)), job.trust_remote_code).inner
     scored: Scored = {"tasks": {}, "answers": []}
     slow = is_emulated(worker.model.get_input_embeddings().weight)
     with StrictArithmetic() if slow else nullcontext():

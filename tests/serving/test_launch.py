@@ -1,6 +1,7 @@
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,8 +10,18 @@ from quant_pipeline.engines.server import Launch
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.schema.request import Options
-from quant_pipeline.serving.launch import engine_identity, how_to_run, launcher_for, serve_command
+from quant_pipeline.serving.launch import (
+    engine_identity,
+    how_to_run,
+    launcher_for,
+    serve_command,
+    with_checkpoint,
+)
 from quant_pipeline.serving.launcher import Launcher, parse_launcher
+
+
+def command_for(engine, checkpoint, **options):
+    return with_checkpoint(serve_command(engine, Path("absent"), Options(**options)), checkpoint)
 
 
 def with_package(folder, name, version):
@@ -122,14 +133,32 @@ def test_a_mistyped_start_timeout_is_refused_before_any_work(monkeypatch):
     [("vllm", "--tensor-parallel-size"), ("sglang", "--tp-size"), ("trtllm", "--tp_size")],
 )
 def test_the_serve_command_has_the_parallel_size_and_a_quoted_path(engine, flag):
-    words = shlex.split(serve_command(engine, "/my models/$(x)", Options(tp=4)))
+    words = shlex.split(command_for(engine, "/my models/$(x)", tp=4))
     assert "/my models/$(x)" in words
     assert words[words.index(flag) + 1] == "4"
 
 
+@pytest.mark.parametrize(
+    ("files", "is_needed"),
+    [
+        ("tekken.json", True),
+        ("tekken.json tokenizer.json", True),
+        ("tekken.json chat_template.jinja", True),
+        ("tekken.json tokenizer.json chat_template.jinja", False),
+        ("tekken.json tokenizer.json tokenizer_config.json", False),
+        ("tokenizer.json", False),
+    ],
+)
+def test_vllm_is_told_to_use_mistrals_tokenizer_where_no_other_is_whole(tmp_path, files, is_needed):
+    for name in files.split():
+        (tmp_path / name).write_text('{"chat_template": "{{ messages }}"}')
+    flags = " --tokenizer-mode mistral" if is_needed else ""
+    assert serve_command("vllm", tmp_path, Options()) == f"vllm serve CHECKPOINT{flags}"
+
+
 def test_no_command_is_offered_that_would_drop_a_rotation():
-    assert serve_command("transformers", "model", Options(rotate=32)) == ""
-    assert serve_command("vllm", "model", Options(rotate=32)) == "vllm serve model"
+    assert command_for("transformers", "s3://b/model", rotate=32) == ""
+    assert command_for("vllm", "model", rotate=32) == "vllm serve model"
 
 
 def test_the_trtllm_probe_travels_whole_on_the_command_line():
@@ -141,6 +170,6 @@ def test_the_trtllm_probe_travels_whole_on_the_command_line():
 
 
 def test_a_checkpoint_on_s3_is_fetched_before_it_is_served():
-    fetch, serve = map(shlex.split, serve_command("vllm", "s3://b/a b", Options()).split(" && "))
+    fetch, serve = map(shlex.split, command_for("vllm", "s3://b/a b").split(" && "))
     assert fetch[:-1] == ["aws", "s3", "sync", "s3://b/a b"]
     assert serve == ["vllm", "serve", fetch[-1]]
