@@ -34,6 +34,7 @@ TRACED_TOKENS = UNROUNDED_TOKENS = 256
 @dataclass(frozen=True)
 class HeldOut:
     """The hidden states that the pass over the held-out data produced."""
+
     tokens: Tensor
     # The start of the first sequence without images, on which the UNROUNDED model is run.
     opening: Tensor
@@ -82,8 +83,12 @@ def run_held_out(
     model = StreamedModel(source, device, images=load_images(source, dataset))
     calibrated, tokens = Codes(codes, device=device), load_tokens(dataset, "held_out")
     opening = (model.images.text_only(tokens) if model.images else tokens)[:1, :UNROUNDED_TOKENS]
-    other_layouts = [name for name in sorted({*layouts}) if with_other_inputs(name, calibrated.plan.values())]
-    activation_quantizers = {name: _inputs_of(name) for name in (PLANNED, UNROUNDED, *other_layouts * (not rehearsal))}
+    other_layouts = [
+        name for name in sorted({*layouts}) if with_other_inputs(name, calibrated.plan.values())
+    ]
+    activation_quantizers = {
+        name: _inputs_of(name) for name in (PLANNED, UNROUNDED, *other_layouts * (not rehearsal))
+    }
     names = [*activation_quantizers, *[ORIGINAL] * (not original), *[NEAREST] * (not rehearsal)]
     states = dict.fromkeys(names, model.embed(tokens[ranks().share(len(tokens))]))
     states[UNROUNDED] = model.embed(opening[ranks().share(1)])
@@ -91,9 +96,17 @@ def run_held_out(
     traces: dict[str, list[Tensor]] = {ORIGINAL: [], PLANNED: []}
     routers = {name: Choices() for name in traces}
     for layer in each_layer(model, "Scoring"):
-        layer_codes, peaks = calibrated.layer(layer.index, head=False), calibrated.facts(layer.index)
+        layer_codes, peaks = (
+            calibrated.layer(layer.index, head=False),
+            calibrated.facts(layer.index),
+        )
         for name, variant in variants(
-            layer, layer_codes, peaks.get("input_peak", {}), calibrated.spec.rotate, names, activation_quantizers
+            layer,
+            layer_codes,
+            peaks.get("input_peak", {}),
+            calibrated.spec.rotate,
+            names,
+            activation_quantizers,
         ):
             states[name] = variant.run(states[name], routers.get(name))
             if name in traces and ranks().is_first:
@@ -115,12 +128,8 @@ def run_held_out(
 
 
 def _inputs_of(name: str) -> InputsOf:
-<<<<<<< /tmp/wt/words3/quant_pipeline/loadtest/held_out.py
-    return {PLANNED: format_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
-=======
     """Return the function that gives each format's activation quantizer in the named model."""
-    return {PLANNED: own_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
->>>>>>> /tmp/w3/new
+    return {PLANNED: format_inputs, UNROUNDED: lambda _: None}.get(name, partial(_inputs_in, name))
 
 
 def _inputs_in(layout: str, format: Format) -> Quantizer | None:

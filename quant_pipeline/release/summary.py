@@ -53,6 +53,7 @@ def summarize(store: Store, chain: Chain) -> Result:
         place = store.open("release", chain.keys["release"]).url
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
         checkpoints |= delivered.get("checkpoints", {})
+        commands = _of_each(engines, "serve_command")
         serve = {
             engine: with_checkpoint(
                 engines[engine.partition("@")[0]]["serve_command"], checkpoints[layout]
