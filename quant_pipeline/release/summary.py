@@ -53,11 +53,9 @@ def summarize(store: Store, chain: Chain) -> Result:
         place = store.open("release", chain.keys["release"]).url
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
         checkpoints |= delivered.get("checkpoints", {})
-        commands = _of_each(engines, "serve_command")
+        commands = {name: engine.get("serve_command", "") for name, engine in engines.items()}
         serve = {
-            engine: with_checkpoint(
-                engines[engine.partition("@")[0]]["serve_command"], checkpoints[layout]
-            )
+            engine: with_checkpoint(commands[engine.partition("@")[0]], checkpoints[layout])
             for engine, layout in facts["layouts"].items()
         }
     report = report_url(store, chain) if "calibration" in chain.keys else None
