@@ -15,7 +15,7 @@ from quant_pipeline.loadtest.agreement import (
     Measure,
     mean_at_most,
 )
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.simulation import Simulated
 from quant_pipeline.runtime.driver import run_model
 from quant_pipeline.runtime.layer import Overlays
@@ -32,7 +32,7 @@ GREEDY_LENGTH = 24
 CANDIDATES = 100
 
 
-def prompt_texts(setup: TrialSetup, count: int, length: int) -> Iterator[str]:
+def prompt_texts(setup: EngineTestSetup, count: int, length: int) -> Iterator[str]:
     """Yield windows of held-out text. Each has a different start, to defeat prefix caching."""
     tokens = setup.held_out.flatten()
     for start in torch.linspace(0, len(tokens), count + 1).long()[:-1].tolist():
@@ -69,13 +69,13 @@ def compare_log_probabilities(
     return Agreement.from_tokens(MEASURE, *gaps, noise_limit=noise_limit)
 
 
-def greedy_prompts(setup: TrialSetup) -> list[str]:
+def greedy_prompts(setup: EngineTestSetup) -> list[str]:
     return list(prompt_texts(setup, GREEDY_PROMPTS, GREEDY_LENGTH))
 
 
 @torch.no_grad()
 def compare_greedy_choices(
-    setup: TrialSetup, overlays: Overlays, answers: Sequence[str]
+    setup: EngineTestSetup, overlays: Overlays, answers: Sequence[str]
 ) -> Agreement:
     """Compare an engine's greedy choices with the calibrated model's, by their regret.
 

@@ -4,7 +4,7 @@ import base64
 import io
 from pathlib import Path
 
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.runtime.images import QUESTION, open_image
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Outcome
@@ -17,7 +17,7 @@ CHECK = "generates_with_default_options"
 
 
 def ask_about_image(
-    server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
+    server: ServerUnderTest, running: RunningServer, setup: EngineTestSetup, folder: Path
 ) -> Outcome:
     if setup.model.images is None or setup.illustrated is None:
         return Outcome()

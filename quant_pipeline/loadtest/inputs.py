@@ -13,7 +13,7 @@ from quant_pipeline.schema.request import Request
 
 
 @dataclass(frozen=True)
-class TrialSetup:
+class EngineTestSetup:
     request: Request
     # The original, unquantized model.
     model: StreamedModel

@@ -30,7 +30,6 @@ from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding, Served, passed
 from quant_pipeline.schema.request import Options
-from quant_pipeline.serving.launch import emulation_obstacle, how_to_run, refuse_other_version
 from quant_pipeline.serving.launcher import configured_launchers, find_installation
 from quant_pipeline.serving.logs import (
     READ_THE_LOG,
@@ -40,6 +39,7 @@ from quant_pipeline.serving.logs import (
     find_misreadings,
     read_log,
 )
+from quant_pipeline.serving.selection import emulation_obstacle, how_to_run, refuse_other_version
 from quant_pipeline.serving.server import ServerUnderTest
 
 # The number of 4-bit weights packed into one element of each storage dtype.

@@ -14,7 +14,7 @@ from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.on_server import try_server
 from quant_pipeline.loadtest.on_transformers import try_embedded
 from quant_pipeline.loadtest.scoring import score
@@ -27,8 +27,8 @@ from quant_pipeline.runtime.unscored import load_unscored
 from quant_pipeline.schema.facts import EngineFacts, LoadTestFacts
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.schema.request import Request
-from quant_pipeline.serving.launch import runners_for
 from quant_pipeline.serving.launcher import Launchers, find_installation
+from quant_pipeline.serving.selection import runners_for
 
 
 def load_test(
@@ -67,7 +67,7 @@ def load_test(
     held_out, devices = held_out_states.tokens, tuple(server_devices) or (device,)
     text_only = images.text_only(held_out) if images else held_out
     illustrated = next((row for row in held_out if images and row in images), None)
-    setup = TrialSetup(
+    setup = EngineTestSetup(
         request, model, calibrated, tokenizer, text_only, devices, out, rehearsal, illustrated
     )
 
@@ -117,7 +117,7 @@ def load_test(
 
 
 def _as_served(
-    setup: TrialSetup, reference: Reference, held_out_states: HeldOut, layout: str
+    setup: EngineTestSetup, reference: Reference, held_out_states: HeldOut, layout: str
 ) -> Outcome:
     """Return a layout's facts, with its own quality if it quantizes activations differently."""
     facts: EngineFacts = {"layout": layout}

@@ -14,7 +14,7 @@ from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest import correctness, speed
 from quant_pipeline.loadtest.checks import check_agreement, check_distance, check_own_deviation
 from quant_pipeline.loadtest.image_question import ask_about_image
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.simulation import Simulated, simulate
 from quant_pipeline.loadtest.verdict import join
 from quant_pipeline.process.progress import track
@@ -22,7 +22,6 @@ from quant_pipeline.runtime.layer import Overlay, Overlays
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.facts import EngineFacts
 from quant_pipeline.schema.findings import Finding, Outcome
-from quant_pipeline.serving.launch import emulation_obstacle
 from quant_pipeline.serving.launcher import Installation
 from quant_pipeline.serving.logs import (
     EngineFailure,
@@ -33,11 +32,12 @@ from quant_pipeline.serving.logs import (
     weight_only_notice,
 )
 from quant_pipeline.serving.runner import RunningServer
+from quant_pipeline.serving.selection import emulation_obstacle
 from quant_pipeline.serving.server import ServerUnderTest
 
 
 def try_server(
-    installed: Installation, setup: TrialSetup, layout: str, checkpoint: Path
+    installed: Installation, setup: EngineTestSetup, layout: str, checkpoint: Path
 ) -> Outcome:
     """Run the engine test. The verdict in its facts holds only if none of its checks fails."""
     if obstacle := emulation_obstacle(installed, setup.model.source_bytes):
@@ -92,7 +92,7 @@ def try_server(
 
 
 def _greedy_choices(
-    server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
+    server: ServerUnderTest, running: RunningServer, setup: EngineTestSetup, folder: Path
 ) -> list[str]:
     """Return a server's next token after each prompt, if it gives no log probabilities."""
     if server.gives_log_probabilities:
@@ -107,7 +107,7 @@ def _greedy_choices(
 
 def _judge_scores(
     server: ServerUnderTest,
-    setup: TrialSetup,
+    setup: EngineTestSetup,
     overlays: Overlays,
     tokens: Tensor,
     scores: Tensor,
@@ -151,7 +151,7 @@ def _without_activation_quantization(codes: Codes, index: int, keep_cache: bool)
 
 
 def _compare_originals(
-    server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, simulated: Simulated
+    server: ServerUnderTest, setup: EngineTestSetup, tokens: Tensor, simulated: Simulated
 ) -> Outcome:
     served = server.score_original(setup.source, tokens)
     distance = correctness.distance_from(simulated, served, server.emulated)
@@ -160,7 +160,7 @@ def _compare_originals(
 
 
 def _crashed(
-    server: ServerUnderTest, setup: TrialSetup, tokens: Tensor, failure: EngineFailure
+    server: ServerUnderTest, setup: EngineTestSetup, tokens: Tensor, failure: EngineFailure
 ) -> Outcome:
     """Explain a crash. It isn't blamed on the export if the emulation or the twin caused it."""
     if server.emulated and (gap := emulation_gap(server.name, failure)):
@@ -183,7 +183,7 @@ def _not_run(reason: Finding) -> Outcome:
     return Outcome(facts, {"generates_with_default_options": [reason]})
 
 
-def _judge_log(server: ServerUnderTest, setup: TrialSetup, layout: str) -> Outcome:
+def _judge_log(server: ServerUnderTest, setup: EngineTestSetup, layout: str) -> Outcome:
     """Check the server's log for misread tensors, and for a fallback to weight-only kernels."""
     log = read_log(server.log())
     misread = find_misreadings(server.name, log, _has_unit_cache_scale(setup.codes))
@@ -200,7 +200,7 @@ def _has_unit_cache_scale(codes: Codes) -> bool:
     return any(k == v == 1 for layer in layers for k, v in layer.cache_scales.values())
 
 
-def _weight_only_sign(engine: str, setup: TrialSetup, layout: str, log: str) -> str | None:
+def _weight_only_sign(engine: str, setup: EngineTestSetup, layout: str, log: str) -> str | None:
     """Return evidence that the GPU ran a weight-only kernel, from the log or the contract.
 
     The contract is needed because some fallbacks are silent, such as vLLM's for mxfp4.

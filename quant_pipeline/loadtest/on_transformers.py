@@ -18,7 +18,7 @@ from quant_pipeline.loadtest.checks import (
     check_original,
     check_weights,
 )
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
 from quant_pipeline.runtime.images import QUESTION
 from quant_pipeline.runtime.layer import HiddenStates
@@ -58,7 +58,7 @@ class Loading:
 
 
 def try_embedded(
-    setup: TrialSetup,
+    setup: EngineTestSetup,
     checkpoint: Path,
     reference: Reference,
     unrounded: HiddenStates,
@@ -134,7 +134,7 @@ def try_embedded(
     return Outcome(facts, checks), scores
 
 
-def _answers(process: FreshProcess, setup: TrialSetup) -> list[list[int]]:
+def _answers(process: FreshProcess, setup: EngineTestSetup) -> list[list[int]]:
     prompts = [encode_prompt(setup.tokenizer, prompt) for prompt in PROMPTS]
     length = REHEARSAL_ANSWER_TOKENS if setup.rehearsal else ANSWER_TOKENS[setup.device_kind]
     answers = process.call("generate", prompts=prompts, length=length)
@@ -155,7 +155,7 @@ def encode_prompt(tokenizer: Any, prompt: str, thinking: bool = False) -> list[i
     return tokenizer.encode(chat, add_special_tokens=False)
 
 
-def _loader(setup: TrialSetup) -> str:
+def _loader(setup: EngineTestSetup) -> str:
     return usual_loader(setup.model.skeleton, with_images=bool(setup.model.images))
 
 
@@ -168,7 +168,7 @@ def usual_loader(skeleton: Any, with_images: bool) -> str:
 
 
 def _load(
-    process: FreshProcess, setup: TrialSetup, folder: Path, loader: str | None, **options: Any
+    process: FreshProcess, setup: EngineTestSetup, folder: Path, loader: str | None, **options: Any
 ) -> Loading:
     if setup.request.trust_remote_code:
         options["trust_remote_code"] = True
@@ -188,7 +188,7 @@ def _load(
 
 
 def _try_declared_class(
-    process: FreshProcess, setup: TrialSetup, checkpoint: Path, loading: Loading
+    process: FreshProcess, setup: EngineTestSetup, checkpoint: Path, loading: Loading
 ) -> list[Finding]:
     """Also load the config's own class, if the usual loader chose another one.
 
@@ -203,7 +203,7 @@ def _try_declared_class(
     return check_loading(whole.missing, unexpected, [])
 
 
-def _other_dtypes(setup: TrialSetup, default: str) -> list[str]:
+def _other_dtypes(setup: EngineTestSetup, default: str) -> list[str]:
     """Return the other dtypes in which the model fits.
 
     Running out of memory would prove nothing.
@@ -219,7 +219,7 @@ def _other_dtypes(setup: TrialSetup, default: str) -> list[str]:
 
 
 def _failing_dtypes(
-    process: FreshProcess, setup: TrialSetup, checkpoint: Path, dtypes: list[str]
+    process: FreshProcess, setup: EngineTestSetup, checkpoint: Path, dtypes: list[str]
 ) -> dict[str, str]:
     failing = {}
     for dtype in dtypes:

@@ -6,7 +6,7 @@ from pathlib import Path
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.loadtest.checks import NOT_TIMED, check_load
 from quant_pipeline.loadtest.correctness import prompt_texts
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.verdict import join
 from quant_pipeline.process.progress import track
 from quant_pipeline.schema import rules
@@ -32,7 +32,7 @@ UNTIMED, UNTIMED_LEVELS = Workload(16, 4, rounds=1, min_requests=1), [2]
 
 
 def measure(
-    server: ServerUnderTest, running: RunningServer, setup: TrialSetup, folder: Path
+    server: ServerUnderTest, running: RunningServer, setup: EngineTestSetup, folder: Path
 ) -> list[LoadFigures]:
     """Return the figures at each concurrency, stopping at the first level that has errors."""
     workload, concurrencies = WORKLOADS[setup.device_kind], setup.request.concurrency
@@ -58,7 +58,9 @@ def measure(
     return levels[1:]
 
 
-def judge_speed(server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFigures]) -> Outcome:
+def judge_speed(
+    server: ServerUnderTest, setup: EngineTestSetup, levels: list[LoadFigures]
+) -> Outcome:
     if setup.rehearsal:
         return Outcome()
     if server.emulated:
@@ -75,7 +77,7 @@ def judge_speed(server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFig
 
 
 def _compare_original(
-    server: ServerUnderTest, setup: TrialSetup, levels: list[LoadFigures]
+    server: ServerUnderTest, setup: EngineTestSetup, levels: list[LoadFigures]
 ) -> Outcome:
     """Time the original too. A failure is only a warning, as the original may not fit in memory."""
     try:

@@ -13,17 +13,17 @@ from quant_pipeline.schema.facts import EngineFacts, Evidence, Verdict
 from quant_pipeline.schema.findings import Finding, Outcome, passed
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.steps import LOAD_TEST
-from quant_pipeline.serving.launch import (
+from quant_pipeline.serving.launcher import find_installation
+from quant_pipeline.serving.selection import (
     Runners,
     emulation_obstacle,
     how_to_run,
     other_release_ran,
     serve_command,
 )
-from quant_pipeline.serving.launcher import find_installation
 
 if TYPE_CHECKING:  # A forecast uses this module without importing torch.
-    from quant_pipeline.loadtest.inputs import TrialSetup
+    from quant_pipeline.loadtest.inputs import EngineTestSetup
 
 
 def best_verdict(
@@ -68,7 +68,7 @@ def join(outcomes: list[Outcome]) -> Outcome:
 
 
 def give_verdict(
-    engine: Engine, setup: "TrialSetup", runners: Runners, engine_tests: list[Outcome]
+    engine: Engine, setup: "EngineTestSetup", runners: Runners, engine_tests: list[Outcome]
 ) -> Outcome:
     """Give an engine its best possible verdict, unless its tests didn't run or didn't pass."""
     command = serve_command(engine.name, setup.source, setup.request)
@@ -116,7 +116,7 @@ def _no_run(engine: Engine) -> EngineFacts:
     return {"verdict": "contract", "version": None, "evidence": evidence}
 
 
-def _by_contract(engine: Engine, setup: "TrialSetup") -> Outcome:
+def _by_contract(engine: Engine, setup: "EngineTestSetup") -> Outcome:
     fix = how_to_run(engine, or_emulate=True)
     facts = _no_run(engine) | {"how_to_run": fix}
     checks = {}

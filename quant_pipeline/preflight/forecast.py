@@ -32,11 +32,11 @@ from quant_pipeline.schema.findings import Finding, Outcome, passed
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.serving.embedded.capacity import holds
-from quant_pipeline.serving.launch import (
+from quant_pipeline.serving.launcher import Launchers
+from quant_pipeline.serving.selection import (
     other_release_ran,
     runners_for,
 )
-from quant_pipeline.serving.launcher import Launchers
 from quant_pipeline.tasks.evaluate import scoring_engine
 from quant_pipeline.tasks.job import Listed
 

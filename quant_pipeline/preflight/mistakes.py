@@ -16,8 +16,8 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.preflight.servers import refuse_unservable_here
 from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.request import Request
-from quant_pipeline.serving.launch import engine_identity
 from quant_pipeline.serving.launcher import Launchers
+from quant_pipeline.serving.selection import engine_identity
 
 
 def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:

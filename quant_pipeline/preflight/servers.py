@@ -14,8 +14,8 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.preflight.estimates import estimate
 from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.request import Request
-from quant_pipeline.serving.launch import installations
 from quant_pipeline.serving.launcher import Launchers
+from quant_pipeline.serving.selection import installations
 
 
 def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:

@@ -10,7 +10,7 @@ from quant_pipeline.schema.facts import EngineFacts, Facts, ReleaseFacts, facts_
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.result import Result
-from quant_pipeline.serving.launch import with_checkpoint
+from quant_pipeline.serving.selection import with_checkpoint
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
 

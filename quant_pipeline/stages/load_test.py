@@ -9,7 +9,7 @@ from quant_pipeline.loadtest.transient import may_pass_again
 from quant_pipeline.process.progress import announce
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Outcome
-from quant_pipeline.serving.launch import engine_identity
+from quant_pipeline.serving.selection import engine_identity
 from quant_pipeline.stages.export import export_checkpoint
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.stages.services import Services

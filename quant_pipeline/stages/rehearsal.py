@@ -11,7 +11,7 @@ from quant_pipeline.preflight.servers import server_shortages
 from quant_pipeline.process.progress import announce
 from quant_pipeline.release.publish import refuse_unusable_output
 from quant_pipeline.schema.findings import Outcome
-from quant_pipeline.serving.launch import installations
+from quant_pipeline.serving.selection import installations
 from quant_pipeline.stages.services import Services
 from quant_pipeline.stages.tasks import prepare_tasks
 from quant_pipeline.store.artifacts import Artifact

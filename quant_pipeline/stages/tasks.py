@@ -10,7 +10,7 @@ from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.preflight.estimates import estimate
 from quant_pipeline.process.progress import announce
 from quant_pipeline.schema.findings import Outcome
-from quant_pipeline.serving.launch import engine_identity
+from quant_pipeline.serving.selection import engine_identity
 from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact

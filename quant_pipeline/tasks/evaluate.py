@@ -17,10 +17,10 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.schema.request import Request
-from quant_pipeline.serving.launch import emulation_obstacle, how_to_run, runners_for
 from quant_pipeline.serving.launcher import Launchers, find_installation
 from quant_pipeline.serving.logs import READ_THE_LOG, EngineFailure, explain_failure
 from quant_pipeline.serving.runner import HOST, run_probe
+from quant_pipeline.serving.selection import emulation_obstacle, how_to_run, runners_for
 from quant_pipeline.tasks.answers import prompt_texts
 from quant_pipeline.tasks.job import Job, Listed, Scored
 

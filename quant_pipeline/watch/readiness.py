@@ -9,13 +9,13 @@ from quant_pipeline.data.files import kind_of
 from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.schema.request import Options
-from quant_pipeline.serving.launch import runners_for
 from quant_pipeline.serving.launcher import (
     Launcher,
     find_installation,
     launcher_variable,
     parse_launcher,
 )
+from quant_pipeline.serving.selection import runners_for
 from quant_pipeline.watch.entries import Entry
 
 

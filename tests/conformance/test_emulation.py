@@ -20,7 +20,7 @@ from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.inspector.checkpoint import status
 from quant_pipeline.schema.request import Options
-from quant_pipeline.serving import launch
+from quant_pipeline.serving import selection
 from quant_pipeline.serving.launcher import find_installation, parse_launcher
 from quant_pipeline.serving.server import ServerUnderTest
 from tests.assets.conftest import quick, text  # noqa: F401
@@ -132,7 +132,7 @@ def test_one_rank_does_not_vouch_for_two(launcher, tmp_path):
 
 
 def test_a_model_that_it_cannot_hold_gets_contract(launcher, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "EMULATION_BYTES", 2**60)
+    monkeypatch.setattr(selection, "EMULATION_BYTES", 2**60)
     engine = vllm_of(emulate(launcher, tmp_path, "llama", "fp8"))
     assert engine["verdict"] == "contract" and "of memory" in engine["how_to_run"]
     assert engine["evidence"] == {"release": "0.35.0", "device": None, "kernels": None}

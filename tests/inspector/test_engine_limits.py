@@ -10,7 +10,7 @@ from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
 from quant_pipeline.inspector.checkpoint import status
 from quant_pipeline.planning.feasibility import make_spec
-from quant_pipeline.serving.launch import other_release_ran
+from quant_pipeline.serving.selection import other_release_ran
 from tests.inspector.helpers import caught, errors
 from tests.preflight.rehearsal.helpers import config_only, request
 

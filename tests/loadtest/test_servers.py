@@ -10,7 +10,7 @@ import torch
 
 from quant_pipeline.assets.metadata import table
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.loadtest.inputs import TrialSetup
+from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.transient import may_pass_again, server_crashed
 from quant_pipeline.schema import rules
 from quant_pipeline.serving.launcher import Launcher
@@ -123,7 +123,7 @@ def test_a_death_under_load_is_explained(exported, dies_under_load, tmp_path):
 def test_a_silent_weight_only_fallback_is_noted(
     exported, dies_under_load, capability, weight_only, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(TrialSetup, "compute_capability", capability)
+    monkeypatch.setattr(EngineTestSetup, "compute_capability", capability)
     outcome = exported("mxfp4").load_test(tmp_path, {"vllm": HERE}, engine=["vllm"])
     assert outcome.facts["engines"]["vllm"].get("weight_only", False) == weight_only
 

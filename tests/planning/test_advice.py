@@ -17,7 +17,7 @@ from quant_pipeline.planning.feasibility import assess, select
 from quant_pipeline.preflight.mistakes import refuse_mistakes
 from quant_pipeline.preflight.servers import refuse_unservable_here, server_shortages
 from quant_pipeline.schema.request import Request
-from quant_pipeline.serving import launch
+from quant_pipeline.serving import selection
 from quant_pipeline.serving.launcher import Installation, Launcher
 from tests.preflight.rehearsal.helpers import LLAMA_8B, LLAMA_70B, QWEN3_235B, config_only, request
 
@@ -83,7 +83,7 @@ def test_each_offered_parallel_size_suits_the_format(tmp_path):
 def four_h100s(monkeypatch):
     cards = [gpus.Gpu(f"cuda:{n}", "", "NVIDIA H100", 80 * 10**9, 0, "9.0") for n in range(4)]
     monkeypatch.setattr(gpus, "visible_gpus", lambda: cards)
-    monkeypatch.setattr(launch, "find_installation", lambda *found: Installation(*found, "1"))
+    monkeypatch.setattr(selection, "find_installation", lambda *found: Installation(*found, "1"))
 
 
 @pytest.mark.parametrize(("engine", "fix"), [("trtllm", "fp8, int4_awq"), ("sglang", "--gpu 9.0")])

@@ -10,14 +10,14 @@ from quant_pipeline.engines.server import Launch
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.schema.request import Options
-from quant_pipeline.serving.launch import (
+from quant_pipeline.serving.launcher import Launcher, parse_launcher
+from quant_pipeline.serving.selection import (
     engine_identity,
     how_to_run,
     launcher_for,
     serve_command,
     with_checkpoint,
 )
-from quant_pipeline.serving.launcher import Launcher, parse_launcher
 
 
 def command_for(engine, checkpoint, **options):
