@@ -18,7 +18,7 @@ from quant_pipeline.schema.request import Options
 from quant_pipeline.stages.keys import READS, keyed_everywhere
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.tasks import evaluate
-from tests.serving.test_launch import with_package
+from tests.serving.test_selection import with_package
 from tests.stages.replay import Replay, result_of
 from tests.tiny_models import build_tiny_model
 
