@@ -35,6 +35,11 @@ def test_five_assets_form_a_chain_with_blocking_partitioned_checks():
         upstream = [name]
 
 
+def test_every_sensor_and_schedule_has_a_description_for_the_ui():
+    described = {each.name for each in [*defs.sensors, *defs.schedules] if each.description}
+    assert described == {"dead_runs", "demo_model", "new_releases", "nightly", "webhook"}
+
+
 def test_every_option_is_run_config_and_none_is_required():
     job = defs.resolve_job_def(quantize_job.name)
     dg.validate_run_config(job, {})
