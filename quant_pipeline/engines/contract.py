@@ -138,11 +138,11 @@ class Contract:
     excludes: Mapping[str, Matcher]
     excludes_source: str
     rotation: Serves | Rejects
-    cache: Serves | Rejects
+    kv_cache: Serves | Rejects
     # Looks up the layers that the engine's class builds for a model, in a generated table.
     model_class: Callable[[Config], ModelClass] = no_class
-    # KV cache support that overrides `cache` for particular models.
-    model_caches: tuple[tuple[Models, Serves], ...] = ()
+    # KV cache support that overrides `kv_cache` for particular models.
+    model_kv_caches: tuple[tuple[Models, Serves], ...] = ()
     # The same as `schemes`, for the layouts that `check` reads but the pipeline never exports.
     foreign_schemes: Mapping[str, Supported] = field(default_factory=dict)
     config_limits: tuple[ConfigLimit, ...] = ()

@@ -84,8 +84,8 @@ def stray_doubts(engine: Engine, strays: Sequence[str]) -> Iterator[Finding]:
 def cache_doubts(engine: Engine, config: Config) -> Iterator[Finding]:
     """Warn if the engine may ignore the scales of this model's FP8 KV cache."""
     contract = engine.contract
-    overrides = (support for models, support in contract.model_caches if models(config))
-    support = next(overrides, contract.cache)
+    overrides = (support for models, support in contract.model_kv_caches if models(config))
+    support = next(overrides, contract.kv_cache)
     if isinstance(support, Serves) and support.doubt:
         message = f"{engine} {support.doubt} ({support.source})."
         yield rules.SCALES_CONSUMED.warning("kv_cache_scheme", message, LOAD_TEST_IT)

@@ -227,7 +227,7 @@ def rotation_obstacle(engine: Engine, layout: str, tp: int) -> str | None:
 def _cache_obstacle(engine: Engine, request: Request, gpu: str | None) -> str | None:
     if not request.kv_cache:
         return None
-    support = engine.contract.cache
+    support = engine.contract.kv_cache
     if isinstance(support, Rejects):
         return support.reason
     needed = _gpu_needed(support, gpu)

@@ -129,9 +129,9 @@ CONTRACT = Contract(
     },
     excludes_source=LAYERS,
     rotation=Rejects("never reads transform_config, so it would skip the rotation", LAYERS),
-    cache=Serves(LAYERS),
+    kv_cache=Serves(LAYERS),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
-    model_caches=(
+    model_kv_caches=(
         (
             _SKIPS_CACHE_SCALES,
             Serves(MODELS, doubt="ignores this model's KV cache scales, and uses 1 instead"),

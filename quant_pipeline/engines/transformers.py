@@ -81,7 +81,7 @@ CONTRACT = Contract(
     # A plain `from_pretrained` ignores `transform_config`. The load test applies the rotation
     # itself after loading, so the verdict for a rotated checkpoint is at best `contract`.
     rotation=Serves("compressed-tensors 0.21.0, transform/apply.py"),
-    cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
+    kv_cache=Serves("compressed-tensors 0.21.0, modeling/kvcache.py"),
     fuses=False,
     shards=False,
     # Routers are custom modules rather than nn.Linear, so they are never quantized.

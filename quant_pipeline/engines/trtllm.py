@@ -135,7 +135,7 @@ _CURRENT = Contract(
     ),
     excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
     rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),
-    cache=Serves(
+    kv_cache=Serves(
         LINEAR, lowest_gpu=8.9, doubt="appears to use 1 in place of an FP8 KV cache's scales"
     ),
     int4_groups=(64, 128),

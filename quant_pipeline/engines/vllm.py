@@ -162,7 +162,7 @@ CONTRACT = Contract(
     },
     excludes_source=f"{MO}, compressed_tensors/utils.py and utils/quant_utils.py",
     rotation=Serves(f"{CT}transform/"),
-    cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
+    kv_cache=Serves("vLLM 0.35.0, model_executor/layers/quantization/kv_cache.py"),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     # See `ModelConfig.maybe_untie_word_embeddings`.
     unties_a_stored_head=True,

@@ -124,7 +124,7 @@ def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
                 yield rule.error(
                     packed[0], "This tensor is quantized, but the config gives it no scheme."
                 )
-            elif not stored.declared.schemes and not stored.declared.cache:
+            elif not stored.declared.schemes and not stored.declared.kv_cache:
                 yield rule.unchecked("quantization_config", "The config quantizes no weights.")
         except UnreadableConfig as error:
             yield rule.error(

@@ -64,7 +64,7 @@ def serve_and_compare(
     )
     if obstacle := emulation_obstacle(installed, torch.bfloat16.itemsize * sum(sizes)):
         return [rules.ENGINE_NOT_RUN.unchecked(engine.name, *obstacle)]
-    options = Options(kv_cache="fp8" if decoded and checkpoint.declared.cache == "fp8" else None)
+    options = Options(kv_cache="fp8" if decoded and checkpoint.declared.kv_cache == "fp8" else None)
     logs = Path(tempfile.mkdtemp(prefix="check-", dir=log_folder()))
     server = ServerUnderTest(installed, options, ("cpu",), logs, text_only=True)
     try:

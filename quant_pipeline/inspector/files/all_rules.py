@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.inspector.files.against_source import compare_configs, compare_tensors
-from quant_pipeline.inspector.files.cache import check_cache
 from quant_pipeline.inspector.files.engine_contract import (
     check_dtype,
     check_formats,
@@ -17,6 +16,7 @@ from quant_pipeline.inspector.files.exclusions import check_exclusions
 from quant_pipeline.inspector.files.folder import check_folder, compare_folders
 from quant_pipeline.inspector.files.fusion import check_fusion
 from quant_pipeline.inspector.files.known_writers import check_awq_fold
+from quant_pipeline.inspector.files.kv_cache import check_kv_cache
 from quant_pipeline.inspector.files.reconcile import check_tied_head
 from quant_pipeline.inspector.files.scales import Scales
 from quant_pipeline.inspector.files.shards import check_shards, check_widths
@@ -30,7 +30,7 @@ from quant_pipeline.schema.findings import Finding
 # The checks that apply whatever the engine.
 FOR_ANY_ENGINE = (
     check_tensors,
-    check_cache,
+    check_kv_cache,
     check_names,
     check_completeness,
     check_config,

@@ -74,7 +74,7 @@ def check_formats(
             yield RULE.error(
                 scheme.name, f"{engine} supports int4 group sizes of {groups}, but not {group}."
             )
-    if checkpoint.declared.cache:
+    if checkpoint.declared.kv_cache:
         yield from cache_doubts(engine, checkpoint.config)
     if not reads_layout(checkpoint, engine):
         for name, (linear, _) in checkpoint.known.items():

@@ -10,7 +10,7 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
 RULE = rules.TENSORS_MATCH_SCHEME
-# Any linear layer may have these. The last four belong to the KV cache: see `check_cache`.
+# Any linear layer may have these. The last four belong to the KV cache: see `check_kv_cache`.
 _ALWAYS_ALLOWED = ("bias", "k_scale", "v_scale", "k_bias", "v_bias")
 _OF_A_QUANTIZED_LINEAR = ("input_scale", "input_global_scale", "weight_global_scale")
 _OF_AN_OBSERVER = ("observer", "quantizer", "amax", "min_vals", "max_vals", "act_max")

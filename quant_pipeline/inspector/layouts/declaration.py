@@ -46,7 +46,7 @@ class Declaration:
     schemes: tuple[Scheme, ...]
     excluded: tuple[str, ...]
     # The KV cache's format: "fp8", the label of an unknown format, or None if it is unquantized.
-    cache: str | None
+    kv_cache: str | None
     rotations: tuple[Rotation, ...] = ()
     # Messages about where the config contradicts itself, keyed by the finding's subject.
     contradictions: dict[str, str] = field(default_factory=dict)

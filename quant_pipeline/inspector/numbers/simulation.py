@@ -12,7 +12,7 @@ from torch import Tensor
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.inspector.files.against_source import logical_shapes
-from quant_pipeline.inspector.files.cache import attention_modules
+from quant_pipeline.inspector.files.kv_cache import attention_modules
 from quant_pipeline.inspector.numbers.reader import DecodedLinear, read_cache_scales, read_linear
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.runtime.layer import Head, HiddenStates, Layer, Overlay
@@ -80,7 +80,7 @@ def layer_overlay(
     checkpoint: StoredCheckpoint, index: int, linears: dict[str, DecodedLinear]
 ) -> Overlay:
     """Build the overlay of a layer's weights, activation quantization and KV cache scales."""
-    cached = attention_modules(checkpoint, index) if checkpoint.declared.cache == "fp8" else []
+    cached = attention_modules(checkpoint, index) if checkpoint.declared.kv_cache == "fp8" else []
     return Overlay(
         {f"{name}.weight": linear.weight for name, linear in linears.items()},
         {name: partial(linear_input, linear) for name, linear in linears.items()},
@@ -99,7 +99,7 @@ def rounded_like(checkpoint: StoredCheckpoint, layer: Layer, activations: bool) 
     if not activations:
         schemes = {name: replace(scheme, inputs=None) for name, scheme in schemes.items()}
     overlay = rtn_overlay(layer, schemes, {})
-    if activations and checkpoint.declared.cache == "fp8":
+    if activations and checkpoint.declared.kv_cache == "fp8":
         one = torch.ones(())
         overlay.cache_scales.update(
             dict.fromkeys(attention_modules(checkpoint, layer.index), (one, one))

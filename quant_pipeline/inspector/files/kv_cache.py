@@ -16,8 +16,8 @@ def attention_modules(checkpoint: StoredCheckpoint, layer: int) -> list[str]:
     return [parent for parent, _, leaf in paths if leaf in _MAKES_KEYS]
 
 
-def check_cache(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
-    cache, leaves = checkpoint.declared.cache, checkpoint.layout.CACHE_SCALES
+def check_kv_cache(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
+    cache, leaves = checkpoint.declared.kv_cache, checkpoint.layout.CACHE_SCALES
     modules = [
         m for layer in checkpoint.names_by_layer for m in attention_modules(checkpoint, layer)
     ]
