@@ -19,6 +19,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.files import Location
 
 MAX_CHARACTERS = 4 << 20
+NULL_TAG = "tag:yaml.org,2002:null"
 # Word processors and web pages put these in place of plain characters.
 TYPOGRAPHY = str.maketrans(
     "\u00a0\u202f\u201c\u201d\u2018\u2019\u2013", "  \"\"''-", "\u200b\ufeff\x1a"
@@ -50,7 +51,7 @@ class _Constructor(SafeConstructor):
     def construct_object(self, node: Node, deep: bool = False) -> Any:
         value: Text | Items | Fields
         if isinstance(node, ScalarNode):
-            if node.tag.endswith(":null"):
+            if node.tag == NULL_TAG:
                 return None
             value = Text(node.value.strip())
         elif isinstance(node, MappingNode):
@@ -147,7 +148,7 @@ def _check_keys(mapping: MappingNode, path: Location, mistakes: set[Mistake]) ->
     seen = set()
     for key, _ in mapping.value:
         line = key.start_mark.line + 1
-        if not isinstance(key, ScalarNode) or key.tag.endswith(":null"):
+        if not isinstance(key, ScalarNode) or key.tag == NULL_TAG:
             cause = f"{path}, line {line}: a name belongs before the colon."
             raise Refusal(cause, "Put a value that starts with a brace in quotes.")
         if (name := setting_name(key.value)) in seen:
