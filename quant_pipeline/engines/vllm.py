@@ -284,6 +284,9 @@ SERVER = Server(
     serve=serve,
     test_flags=test_flags,
     variables={"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
+    # vLLM chooses this mode by itself only beside consolidated.safetensors, which exports omit
+    # (vLLM 0.35.0, tokenizers/registry.py).
+    tekken_flags=("--tokenizer-mode", "mistral"),
     applies_rotations=True,
     rounds_by_reciprocal=True,
     serves_twins=True,
