@@ -142,7 +142,7 @@ class Contract:
     # Looks up the layers that the engine's class builds for a model, in a generated table.
     model_class: Callable[[Config], ModelClass] = no_class
     # KV cache support that overrides `kv_cache` for particular models.
-    model_kv_caches: tuple[tuple[Models, Serves], ...] = ()
+    model_kv_caches: tuple[tuple[Models, Serves | Rejects], ...] = ()
     # The same as `schemes`, for the layouts that `check` reads but the pipeline never exports.
     foreign_schemes: Mapping[str, Supported] = field(default_factory=dict)
     config_limits: tuple[ConfigLimit, ...] = ()
@@ -169,6 +169,11 @@ class Contract:
     aliases: tuple[Alias, ...] = ()
     # Contracts for older versions, oldest first. Each applies to the versions below its key.
     before: Mapping[str, "Contract"] = field(default_factory=dict)
+
+    def kv_cache_for(self, config: Config) -> Serves | Rejects:
+        """Look up the engine's support for an FP8 KV cache in this model."""
+        overrides = (support for models, support in self.model_kv_caches if models(config))
+        return next(overrides, self.kv_cache)
 
     def support(self, layout: str, scheme: Scheme) -> Serves | Rejects | None:
         """Look up a scheme in a layout, by exact match and then by its weights. None is unknown."""

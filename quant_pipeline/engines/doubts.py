@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from quant_pipeline.checkpoint.config import Config, text_config
 from quant_pipeline.engines.architectures import architecture
-from quant_pipeline.engines.contract import Contract, Serves
+from quant_pipeline.engines.contract import Contract, Rejects
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -82,10 +82,12 @@ def stray_doubts(engine: Engine, strays: Sequence[str]) -> Iterator[Finding]:
 
 
 def cache_doubts(engine: Engine, config: Config) -> Iterator[Finding]:
-    """Warn if the engine may ignore the scales of this model's FP8 KV cache."""
-    contract = engine.contract
-    overrides = (support for models, support in contract.model_kv_caches if models(config))
-    support = next(overrides, contract.kv_cache)
-    if isinstance(support, Serves) and support.doubt:
+    """Report an error if the engine ignores this model's KV cache scales, or warn if it may."""
+    support = engine.contract.kv_cache_for(config)
+    if isinstance(support, Rejects):
+        message = f"{engine} {support.reason} ({support.source})."
+        fix = "Serve it on another engine, or quantize again without a quantized KV cache."
+        yield rules.SCALES_CONSUMED.error("kv_cache_scheme", message, fix)
+    elif support.doubt:
         message = f"{engine} {support.doubt} ({support.source})."
         yield rules.SCALES_CONSUMED.warning("kv_cache_scheme", message, LOAD_TEST_IT)

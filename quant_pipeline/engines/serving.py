@@ -199,12 +199,12 @@ def served_layouts(
                 "checkpoint.",
                 "",
             )
-        if reason := _cache_obstacle(engine, request, request.gpu):
+        if reason := _cache_obstacle(engine, request, config, request.gpu):
             raise Conflict(f"{engine} {reason}.", "")
         if gpu := servers.get(engine.name):
             schemes = [scheme_in(layout, format) for format in mix.schemes]
             reason = scheme_obstacle(engine, layout, schemes, gpu)
-            if reason := reason or _cache_obstacle(engine, request, gpu):
+            if reason := reason or _cache_obstacle(engine, request, config, gpu):
                 raise Conflict(
                     f"{engine} {reason}, so its load test on this machine would fail.",
                     f"On a machine where {engine.name} is not configured, its verdict is "
@@ -224,10 +224,12 @@ def rotation_obstacle(engine: Engine, layout: str, tp: int) -> str | None:
     return None
 
 
-def _cache_obstacle(engine: Engine, request: Request, gpu: str | None) -> str | None:
+def _cache_obstacle(
+    engine: Engine, request: Request, config: Config, gpu: str | None
+) -> str | None:
     if not request.kv_cache:
         return None
-    support = engine.contract.kv_cache
+    support = engine.contract.kv_cache_for(config)
     if isinstance(support, Rejects):
         return support.reason
     needed = _gpu_needed(support, gpu)

@@ -134,7 +134,7 @@ CONTRACT = Contract(
     model_kv_caches=(
         (
             _SKIPS_CACHE_SCALES,
-            Serves(MODELS, doubt="ignores this model's KV cache scales, and uses 1 instead"),
+            Rejects("ignores this model's KV cache scales, and uses 1 instead", MODELS),
         ),
     ),
     mix_limits=(

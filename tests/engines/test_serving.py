@@ -51,6 +51,12 @@ def test_modelopts_layout_where_only_that_works():
             "FP8 KV cache",
             "--kv-cache",
         ),
+        (
+            {"engine": ["sglang"], "format": "fp8", "kv_cache": "fp8"},
+            {"model_type": "qwen2"},
+            "ignores this model's KV cache scales",
+            "--kv-cache",
+        ),
         ({"gpu": "voodoo"}, {}, "Unknown GPU", "h100"),
     ],
 )

@@ -77,7 +77,7 @@ def test_sglang_drops_most_models_mxfp4_experts_and_cache_scales(healthy, model)
         anywhere({"mxfp4"}, {"model_type": "qwen3_5_moe", "num_experts": 8}),
         {"model_type": "qwen3_5_moe", "num_experts": 8},
     )
-    caught(list(cache_doubts(parse_engine("sglang"), config)), "scales-consumed", "", "warning")
+    caught(list(cache_doubts(parse_engine("sglang"), config)), "scales-consumed", "")
     assert not list(cache_doubts(parse_engine("sglang"), LLAMA))
 
 
