@@ -35,7 +35,7 @@ def _quantize_layers(job: Job, layers: range, is_first: bool) -> None:
     sources = {model.inventory.linears[name].source for name in spec.linears}
     for name in sorted(model.inventory.views.keys() & model.headers.keys() - sources):
         refuse_unusable_weights({name: read_plain(model.headers[name])})
-    for index in track(layers, "Rounding") if is_first else layers:
+    for index in track(layers, "Quantizing") if is_first else layers:
         if (file := layer_file(job.out, index)).exists():  # An interrupted run already wrote it.
             continue
         fitted = quantize_matrices(job, by_layer[index])

@@ -154,10 +154,17 @@ def _compare_linear(
         torch.equal(weight, linear.weight)
         or (is_inexact and weight.allclose(linear.weight, LAST_BITS, 0))
     ):
-        yield _error(rules.PACKED_VALUES, checkpoint, name, "It decodes to other weights.")
+        yield _error(
+            rules.PACKED_VALUES,
+            checkpoint,
+            name,
+            "It dequantizes to other weights than the calibrated model's.",
+        )
     stored = linear.input_scale
     if stored is not None and (input_scale is None or input_scale != stored.cpu()):
-        yield _error(rules.PACKED_VALUES, checkpoint, name, "It has another input scale.")
+        yield _error(
+            rules.PACKED_VALUES, checkpoint, name, "Its input scale is not the calibrated one."
+        )
 
 
 def _compare_unquantized(
@@ -176,7 +183,12 @@ def _compare_unquantized(
         if layer:
             stored = layer.views[name].oriented(stored, expected.shape)
         if not _same(stored.to(expected.dtype), expected):
-            yield _error(rules.PACKED_VALUES, checkpoint, name, "It holds other values.")
+            yield _error(
+                rules.PACKED_VALUES,
+                checkpoint,
+                name,
+                "Its values differ from the calibrated model's.",
+            )
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -214,7 +226,7 @@ def _measure_layout_activations(
         layout,
         f"This layout runs {format.name} weights on {inputs.name.upper() if inputs else 'plain'} "
         f"inputs. On {tokens.numel()} probe tokens, its KL from the original is "
-        f"{from_files.kl:.3g}, where the plan's inputs give {planned.kl:.3g}.",
+        f"{from_files.kl:.3g}, where the plan's activation quantization gives {planned.kl:.3g}.",
     )
 
 

@@ -48,8 +48,8 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     warnings = [
         RULE.warning(
             f"--layer {pin}",
-            f"It also applies to {without_numbers(name)}, as engines load that with one that it "
-            "names.",
+            f"It also applies to {without_numbers(name)}, because engines fuse that layer with "
+            "a layer that the pattern names.",
             "Fused projections always share a scheme, and so do a layer's routed experts.",
         )
         for pin, name in spread.items()

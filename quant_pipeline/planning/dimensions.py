@@ -105,8 +105,8 @@ def unreachable_weights(skeleton: Any, inventory: Inventory) -> list[Finding]:
     if share > MAX_UNREACHABLE_SHARE:
         raise Refusal(
             cause,
-            "Engines read quantized weights into linear layers only. If it names one, "
-            "the files lack its weight: make config.json describe them.",
+            "Engines read quantized weights into linear layers only. If that is a linear layer, "
+            "the files lack its weight, so make config.json match the files.",
         )
     return [rules.LAYERS_QUANTIZED.warning(largest, cause, "They stay in the source dtype.")]
 
