@@ -15,6 +15,7 @@ from quant_pipeline.runtime.driver import run_model
 from quant_pipeline.runtime.evaluation import compare
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema.spec import QuantSpec
+from tests.pairs import in_full_matrix
 from tests.tiny_models import ARCHITECTURES, build_tiny_model
 
 TOKENS, HELD_OUT = torch.randint(
@@ -181,7 +182,8 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
 
 
 @pytest.mark.parametrize(
-    "architecture", ["llama", "qwen3_moe", "deepseek_v3", "llama4_text", "granitemoe", "gpt_oss"]
+    "architecture",
+    ["llama", "deepseek_v3", "llama4_text", "gpt_oss", *in_full_matrix("qwen3_moe", "granitemoe")],
 )
 def test_a_lack_of_memory_changes_no_byte(tmp_path, monkeypatch, architecture):
     """Streams go to disk, nothing is remembered, and experts are taken singly and never copied."""
