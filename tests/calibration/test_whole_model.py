@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.methods import method_for
@@ -38,6 +38,17 @@ def test_experts_gain_by_being_fitted_in_order(tmp_path, architecture):
         calibrate(model.folder, TOKENS, recipe_for(model, "int4_awq"), out, "cpu", method)
         kls.append(kl(model, Codes(out).overlay))
     assert kls[1] < kls[0]
+
+
+def test_a_refit_keeps_the_folds_that_the_search_measured(tmp_path):
+    model = tiny("llama", tmp_path)
+    spec = replace(recipe_for(model, "nvfp4"), method="max", fold=True, wider="fp8")
+    calibrate(model.folder, TOKENS, spec, tmp_path / "searched", "cpu")
+    refit(model.folder, TOKENS, spec, spec.plan(), tmp_path / "refitted", "cpu")
+    searched, refitted = (
+        Codes(tmp_path / name).layer(0).tensors for name in ("searched", "refitted")
+    )
+    assert searched and all(torch.equal(searched[name], refitted[name]) for name in searched)
 
 
 def wiring_of(model):

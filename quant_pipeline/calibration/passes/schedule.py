@@ -54,7 +54,8 @@ def schedule_layer(job: Job, layer: Layer, wiring: Wiring) -> Schedule:
     chunks = [Chunk(independent, [])]
     if method.compensate:
         chunks = hessian_chunks(layer, wiring, independent)
-    is_one_pass = len(chunks) == 1 and not sequential and not job.spec.kv_cache
+    reads_input_again = sequential or job.spec.kv_cache or method.needs_gradients
+    is_one_pass = len(chunks) == 1 and not reads_input_again
     return Schedule(layer, wiring, planned, prequantized, chunks, sequential, is_one_pass)
 
 
