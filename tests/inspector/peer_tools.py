@@ -5,6 +5,7 @@ function imports its own tool, and nothing here imports quant_pipeline.
 """
 
 import copy
+import gc
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import transformers
 
 
 def load(source):
+    # AutoRound collects garbage after every step, which is slow if it scans all the imports.
+    gc.freeze()
     config = transformers.AutoConfig.from_pretrained(source)
     model = getattr(transformers, config.architectures[0]).from_pretrained(source)
     return model, transformers.AutoTokenizer.from_pretrained(source)
