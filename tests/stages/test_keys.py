@@ -81,6 +81,8 @@ PLUMBING = {"quant-pipeline", "filelock", "psutil", "pydantic", "pydantic-core",
 PLUMBING |= {"rich", "tqdm", "typing-extensions", "universal-pathlib", "huggingface-hub"}
 PLUMBING |= {"fsspec", "setuptools", "six", "pytest", "pluggy"}
 PLUMBING |= {"cycler", "kiwisolver", "markupsafe"}
+# Once it is loaded, its vendored `six` is an import hook, which every later import calls.
+PLUMBING |= {"botocore"}
 
 
 def in_json(change):

@@ -137,7 +137,7 @@ def test_a_rotation_gets_an_engine_that_applies_it(resolve, folder):
     with pytest.raises(Refusal, match="vllm refuses tensor parallelism") as refused:
         assess(resolve(rotate=32, tp=2), folder)
     assert "transformers" not in refused.value.fix
-    with pytest.raises(Refusal, match=r"transformers has to run.*--engine vllm"):
+    with pytest.raises(Refusal, match=r"transformers is required to run.*--engine vllm"):
         assess(resolve(rotate=32, engine="transformers", require_ran=True), folder)
 
 
