@@ -121,7 +121,7 @@ def _compare(
         message = (
             f"It reads the files as we do (`{verdict}`): its answers are {distance.distance:.3g} "
             f"nats from ours, with a limit of {distance.distance_limit:.3g}. "
-            "Release {release}; device: {device}; kernels: {kernels}.".format(**evidence)
+            "Version {release}; device: {device}; kernels: {kernels}.".format(**evidence)
         )
         yield Served(rules.ANSWERS_AGREE.id, "info", server.name, message, "", verdict, evidence)
 
