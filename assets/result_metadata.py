@@ -51,8 +51,8 @@ def _headline(result: Result) -> dict[str, Any]:
         "Result": status + (f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""),
         **{label: dg.MetadataValue.path(text) for label, text in copyable.items()},
         "Size": f"{decimal(result.bytes or 0)}, from {decimal(result.source_bytes or 0)}, at "
-        f"{result.bits:.2f} bits a weight",
-        "KL": f"{result.kl:.4f} nats a token",
+        f"{result.bits:.2f} bits per weight",
+        "KL": f"{result.kl:.4f} nats per token",
         "Verdicts": ", ".join(f"{name}: {verdict}" for name, verdict in result.engines.items()),
         **{f"Serve on {name}": dg.MetadataValue.path(text) for name, text in result.serve.items()},
     }

@@ -152,7 +152,7 @@ def _print_forecast(forecast: "Forecast") -> None:
     lines = Table.grid(padding=(0, 2))
     least = "at least " if forecast.size_is_minimum else ""
     sizes = f"{decimal(forecast.source_bytes)} -> {least}{decimal(forecast.bytes)}"
-    lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits a weight")
+    lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits per weight")
     lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source")
     if forecast.memory_bytes:
         where = f"each GPU ({forecast.device})" if forecast.device_bytes else forecast.device

@@ -132,6 +132,6 @@ def _refuse_outside(bits: float | None, low: float, high: float, subject: str) -
     low, high = math.ceil(low * 1000) / 1000, math.floor(high * 1000) / 1000
     raise Refusal(
         f"--bits {bits:.12g} is impossible for {subject}: with its scales it takes a minimum of "
-        f"{low:g} bits a weight, and a maximum of {high:g}.",
+        f"{low:g} bits per weight, and a maximum of {high:g}.",
         f"Choose a budget from {low:g} to {high:g}, or leave --bits out for a uniform plan.",
     )

@@ -49,7 +49,7 @@ class Routing(NamedTuple):
     weights: Tensor
 
     def places(self, expert: int) -> tuple[Tensor, Tensor]:
-        """Return the token index and top-k slot of each row that the expert gets, in its order."""
+        """Return the token index and top-k slot of each row routed to an expert, sorted by slot."""
         choices, tokens = torch.where(self.experts.T.eq(expert))
         return tokens, choices
 

@@ -27,6 +27,6 @@ def export_checkpoint(services: Services, chain: Chain) -> list[Artifact]:
     documents = filter(is_card_or_licence, local_files(config).others)
     identity = {
         "layouts": layouts,
-        "paperwork": {name: file_digest(config / name) for name in documents},
+        "card_and_licence": {name: file_digest(config / name) for name in documents},
     }
     return [services.build(chain, "export", identity, make)]

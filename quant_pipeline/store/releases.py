@@ -83,7 +83,7 @@ def publish(
 
 
 def roll_back(store: Store, model: str, format: str, number: int | None = None) -> Release:
-    """Move the pointer back to release `number`, or by default to the previous checkpoint."""
+    """Move the pointer back to release `number`, or by default to the one before the current."""
 
     def choose(releases: list[Release]) -> Release:
         if not releases:

@@ -86,8 +86,8 @@ def test_the_result_comes_first_rounded_and_with_units(page):
     rows = [*metadata(page).items()]
     (_, result), (_, path), (_, size), (_, kl), (_, verdicts), (_, serve) = rows[:6]
     assert result.startswith("Published") and Path(path, "config.json").exists()
-    assert re.fullmatch(r"[\d.]+ [kM]B, from [\d.]+ [kM]B, at \d\.\d\d bits a weight", size)
-    assert re.fullmatch(r"0\.\d{4} nats a token", kl)
+    assert re.fullmatch(r"[\d.]+ [kM]B, from [\d.]+ [kM]B, at \d\.\d\d bits per weight", size)
+    assert re.fullmatch(r"0\.\d{4} nats per token", kl)
     assert (verdicts, serve) == ("transformers: ran", f"transformers serve {path}")
 
 

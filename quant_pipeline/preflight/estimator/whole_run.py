@@ -49,7 +49,7 @@ class Run:
     export_bytes: int = 0
     layouts: int = 1
     # How many plans a search measures.
-    trials: int = 0
+    measured_plans: int = 0
     has_embedded_engine: bool = False
     writing: Writing | None = None
 
@@ -91,7 +91,10 @@ def project(machine: Machine, folder: Path, run: Run) -> Projection:
             steps.REHEARSAL: ("start", _start()),
             steps.DATA: ("text", _writing(passes, run.writing) if run.writing else Cost()),
             steps.CALIBRATION: ("calibration", _calibration(run, calibration.whole, decoding)),
-            steps.SEARCH: ("search", _search(passes, run, decoding) if run.trials else Cost()),
+            steps.SEARCH: (
+                "search",
+                _search(passes, run, decoding) if run.measured_plans else Cost(),
+            ),
             steps.EXPORT: ("export", _export(machine, run, decoding)),
             steps.LOAD_TEST: ("load test", _load_test(passes, run)),
         }
@@ -145,10 +148,10 @@ def _writing(passes: Passes, writing: Writing) -> Cost:
 
 def _search(passes: Passes, run: Run, decoding: Cost) -> Cost:
     cost = passes.sensitivity(run.scored).whole
-    refits = run.trials * METHODS[run.spec.method].sequential
+    refits = run.measured_plans * METHODS[run.spec.method].sequential
     # The search measures the original, both ends of the curve, and each plan before and after
     # refitting.
-    measurements = 3 + run.trials + refits
+    measurements = 3 + run.measured_plans + refits
     cost.add(passes.scoring(run.scored).whole, measurements)
     cost.add(passes.logits(2), measurements * run.scored / passes.ledger.machine.count)
     if refits:

@@ -92,7 +92,7 @@ def test_the_peak_is_what_torch_allocates_for_real(tmp_path, method):
 )
 def test_every_stage_keeps_its_tensors_on_the_gpu(tmp_path, architecture, options):
     example_config(architecture).save_pretrained(tmp_path)
-    run = Run(recipe_for(tmp_path, **options), 256, 256, 16, trials=int("wider" in options))
+    run = Run(recipe_for(tmp_path, **options), 256, 256, 16, measured_plans=int("wider" in options))
     costs = project(replace(H100, count=2), tmp_path, run).costs
     assert costs["calibration"].copied_bytes > 0 and costs["load test"].operations > 0
 
