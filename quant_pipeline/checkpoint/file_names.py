@@ -35,7 +35,13 @@ SETTINGS = (
 TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "*.tiktoken"),
+    *(
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+        "tokenizer.model",
+        "tiktoken.model",
+    ),
     *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model"),
     *("tekken.json", "tokenizer.model.v[0-9]", "tokenizer.model.v[0-9][0-9m]*"),
     *("tokenizer.mm.model.v[0-9]*", "prophetnet.tokenizer", "spm_char.model", "bpe.codes"),
@@ -44,7 +50,7 @@ TOKENIZER = (
 )
 # A few tokenizers that have no tokenizer.json read these files. Beside a tokenizer.json, a file
 # with such a name probably belongs to the user and not to the model.
-RARE_VOCABULARIES = ("dict.txt", "emoji.json", "normalizer.json")
+RARE_VOCABULARIES = ("dict.txt", "emoji.json", "normalizer.json", "*.tiktoken")
 
 _SUBJECT = (
     r"(models?|code|weights|agreement|community|third[-_ ]?party|acceptable|prohibited|en|zh|cn"

@@ -11,10 +11,16 @@ _LOCAL = re.compile(r"(~\w*|\.\.?)?/[\w.~]|[a-z]:[\\/]|\\\\\w|(?!https?:)\w+://"
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _NEVER_ON_THE_HUB = re.compile(r"(^|_)(file|folder|dir|(data|dataset|output)_path)(name)?s?$")
 _ORIGINS = ("_name_or_path", "name_or_path")
-# A tokenizer saves the arguments that it was made with, which may include a hub token.
-_CREDENTIALS = ("use_auth_token", "hf_token")
-# These keys hold tokens and prompts, where a value such as `/think` is not a path.
-_TEXT = re.compile(r".*(tokens?|tokens_decoder|templates?|prompts?|strings|pattern)|id2label")
+# Tokenizers and trainers save the arguments that they were given, which may include credentials.
+_CREDENTIAL = re.compile(r"(\w+_)?((auth|hf|hub|access|api)_token|api_key|secret(_key)?|password)")
+# These keys hold the vocabulary, where any string may be a token.
+_VOCABULARY = re.compile(r".*(tokens?|tokens_decoder|strings)|id2label|label2id")
+# These keys hold prose, where a value such as `/think` is not a path.
+_PROSE = re.compile(r".*(templates?|prompts?|pattern)")
+# These two are paths under any key: a rooted path of two parts or more, and a data file's name.
+_ROOTED = r"(~\w*|\.\.?)?/[\w.-]+/\S+"
+_DATA_FILE = r"(?!https?:)\S+\.(jsonl|parquet|arrow|[ct]sv)(\.\w+)?|(?!https?:)\S+/\S+\.(json|txt)"
+_CERTAIN_PATH = re.compile(rf"{_ROOTED}|{_DATA_FILE}")
 
 
 def without_local_paths(settings: Any, name: str, files: Collection[str]) -> Any:
@@ -28,15 +34,21 @@ def without_local_paths(settings: Any, name: str, files: Collection[str]) -> Any
     has_code = isinstance(settings, dict) and "auto_map" in settings
 
     def clean(value: Any, key: str, is_top: bool = False) -> Any:
-        if _TEXT.fullmatch(key):
+        if _VOCABULARY.fullmatch(key):
             return value
         if isinstance(value, list):
             return [clean(item, key) for item in value if not _is_local(item, key, files)]
         if not isinstance(value, dict):
             return value
-        dropped = _CREDENTIALS + (_ORIGINS if is_top or not has_code else ())
-        kept = (child for child in value if not _is_local(value[child], child, files))
-        return {child: clean(value[child], child) for child in kept if child not in dropped}
+        origins = _ORIGINS if is_top or not has_code else ()
+        kept = {}
+        for child, item in value.items():
+            # Named prompts and templates are prose too, whatever their names.
+            kind = key if _PROSE.fullmatch(key) else child
+            is_private = child in origins or _CREDENTIAL.fullmatch(child)
+            if not (is_private or _is_local(child, "", files) or _is_local(item, kind, files)):
+                kept[child] = clean(item, kind)
+        return kept
 
     return clean(settings, "", is_top=True)
 
@@ -44,12 +56,17 @@ def without_local_paths(settings: Any, name: str, files: Collection[str]) -> Any
 def _is_local(value: Any, key: str, files: Collection[str]) -> bool:
     # sentence-transformers needs the `path` of a module even if its folder is empty.
     is_module = key == "path" and isinstance(value, str) and not value.startswith(("/", "~", ".."))
-    if not isinstance(value, str) or not value or is_module or _TEXT.fullmatch(key):
+    if not isinstance(value, str) or not value or is_module or _VOCABULARY.fullmatch(key):
         return False
     path = posixpath.normpath(value)
     if any(f"{name}/".startswith(f"{path}/") for name in files):
         return False
-    if _LOCAL.match(value):
+    if _PROSE.fullmatch(key):
+        return bool(_CERTAIN_PATH.fullmatch(value))
+    # A saved command line has paths among its words.
+    if _LOCAL.match(value) or any(
+        map(_CERTAIN_PATH.fullmatch, re.split(r"""[\s,"']|(?<=\w)=""", value))
+    ):
         return True
     if value.startswith(("http://", "https://")):
         return False

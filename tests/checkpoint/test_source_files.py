@@ -146,6 +146,9 @@ def test_settings_lose_their_paths_and_nothing_else():
         "eos_token": "/end",
         "stop_strings": ["/think"],
         "drop_path": 0.1,
+        "prompts": {"query": "/no_think", "code": "Read /etc/hosts and answer: "},
+        "added_tokens_decoder": {"7": {"content": "/a/b"}},
+        "license_link": "https://example.org/a/terms.txt",
         "paper": "https://example.org/a",
         "auto_map": {"AutoModel": "modeling.Model"},
         "text_config": {"_name_or_path": "org/base"},
@@ -158,6 +161,13 @@ def test_settings_lose_their_paths_and_nothing_else():
         "base": "C:\\models\\base",
         "init": "../base",
         "use_auth_token": "hf_secret",
+        "hub_token": "hf_secret",
+        "wandb_api_key": "secret",
+        "prompt_template": "/home/me/prompt.txt",
+        "data_pattern": "/mnt/acme/*.jsonl",
+        "train_data": "data/acme/chats.jsonl",
+        "command": "python train.py --data=/mnt/acme/x",
+        "/mnt/acme/a.jsonl": 0.5,
     }
     nested = {"vision_config": {"_name_or_path": "runs/acme/vit", "sources": ["~/a", "b"]}}
     cleaned = without_local_paths(kept | paths | nested, "config.json", ["speech/codec.npz"])
