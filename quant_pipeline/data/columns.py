@@ -1,6 +1,7 @@
 """Finds the text in a row: a chat, a text column, a prompt and its response, or token ids."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from quant_pipeline.data.chats import Chat, is_message, lower_keys, parse_chat, unpack
@@ -81,12 +82,31 @@ def extract(row: Row, columns: tuple[str, ...], guessed: bool) -> Content | Toke
         return parse_token_ids(cells[0], _cell(row, "attention_mask"), row.place)
     request = lower_keys(row.value)
     if len(cells) == 1:
-        return _content(cells[0], request)
+        content = _content(cells[0], request)
+        return _with_logged_reply(content, row) if guessed else content
     prompt, response = cells
     extras = [_cell(row, name) for name in ("input", "context") if name != columns[0]]
     if isinstance(prompt, str):
         prompt = "\n\n".join(text for text in (prompt, *extras) if _has_text(text))
     return parse_chat(_turns(prompt, "user") + _turns(response, "assistant"), request)
+
+
+def _with_logged_reply(content: Content | None, row: Row) -> Content | None:
+    """Append the reply to a chat that ends without one, if the row logs it in another column."""
+    if not isinstance(content, Chat) or content.messages[-1]["role"] == "assistant":
+        return content
+    reply = next(filter(None, (unpack(_cell(row, name)) for name in RESPONSE_COLUMNS)), None)
+    # A chat API's response wraps the message, and a batch file wraps the response.
+    for wrapper in ("body", "choices", 0, "message"):
+        if isinstance(reply, dict):
+            reply = reply.get(wrapper, reply)
+        elif isinstance(reply, list) and wrapper == 0 and len(reply) > 0:
+            reply = reply[0]
+    turn = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+    parsed = parse_chat([turn], lower_keys(row.value)) if is_message(turn) else None
+    if not parsed or parsed.messages[-1]["role"] != "assistant":
+        return content
+    return replace(content, messages=[*content.messages, parsed.messages[-1]])
 
 
 def unread_columns(row: Row, content: Content) -> Iterator[str]:

@@ -31,6 +31,12 @@ SAME_CHAT = {
     "preference": {"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": []},
     "whole preference": {"prompt": "Why?", "chosen": TURNS},
     "turns as json": {"messages": [json.dumps(turn) for turn in TURNS]},
+    "logged reply": {"messages": TURNS[:1], "response": TURNS[1]},
+    "logged text": {"messages": TURNS[:1], "completion": "Because."},
+    "logged call": {
+        "request": {"messages": TURNS[:1]},
+        "response": {"body": {"choices": [{"message": TURNS[1]}]}},
+    },
     "unknown name": {"id": "a1", "exchange": TURNS},
 }
 
