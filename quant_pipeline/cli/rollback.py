@@ -8,7 +8,7 @@ from quant_pipeline.formats import parse_format
 from quant_pipeline.release.delivery.outputs import deliver
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import Release, published_name, publishing, roll_back
+from quant_pipeline.store.releases import Release, history, published_name, publishing, roll_back
 from quant_pipeline.watch import webhook
 from quant_pipeline.watch.watchlist import load_watchlist
 
@@ -56,6 +56,8 @@ def _deliver_again(store: Store, release: Release) -> None:
             layouts = release.facts["layouts"]
             delivered = deliver(store, request, store.open(release.stage, release.key), layouts)
             click.echo(f"Released to {delivered['url']}.", err=True)
+        elif output := history(store, release.model, release.format)[-2].request.get("output"):
+            click.echo(f"Only the pointer has moved, and not the copy in {output}.", err=True)
     except Refusal as refusal:
         again = f"Then run `rollback --to {release.restores or release.number}`."
         cause = f"The pointer has moved, but no output has. {refusal.cause}"

@@ -62,3 +62,10 @@ def test_a_failed_delivery_names_the_release_to_try_again(store, tmp_path, monke
     release(store, "a", engine=["transformers"])
     arguments = ["org/model", "--format", "fp8", "--to", "1", "--store", store.url]
     assert "`rollback --to 1`" in str(CliRunner().invoke(rollback.command, arguments).exception)
+
+
+def test_a_rollback_says_that_a_typed_output_stays_as_it_is(store):
+    release(store, "a")
+    release(store, "b", output="/served")
+    arguments = ["org/model", "--format", "fp8", "--store", store.url]
+    assert "not the copy in /served" in CliRunner().invoke(rollback.command, arguments).stderr
