@@ -6,13 +6,14 @@ checkpoint given to `check` get the same findings.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import plain_shapes
 from quant_pipeline.checkpoint.files import read_config, shard_findings
+from quant_pipeline.checkpoint.names import decoder_layer
 from quant_pipeline.checkpoint.optional_parts import OptionalParts
 from quant_pipeline.checkpoint.shards import refuse_errors, unnamed_class
 from quant_pipeline.models.parameter_views import ParameterView, Placement
@@ -54,14 +55,36 @@ def reconcile_model(config: Config, skeleton: Any, shapes: Shapes) -> Iterator[F
     placed = {*views, *(name for conversion in conversions for name in conversion.sources)}
     parts = OptionalParts(config)
     skipped = re.compile("|".join([_SKIPPED, *(skeleton._keys_to_ignore_on_load_unexpected or ())]))
-    for name in sorted(shapes.keys() - placed):
-        if not parts.part_of(name) and not skipped.search(name):
+    strays = {n for n in shapes.keys() - placed if not parts.part_of(n) and not skipped.search(n)}
+    dropped_layers = _whole_layers(strays, placed)
+    for name in sorted(strays):
+        if name in dropped_layers:
+            message = f"The files hold {name}, but config.json has fewer layers, so it is unused."
+            yield rules.CONFIG_KEPT.error(name, message, _MATCH_THEM)
+        else:
             yield rules.TENSOR_NAMES.warning(
                 name,
                 f"The model that config.json describes has no place for {name}. transformers "
                 "ignores it, and a server may ignore it or fail.",
                 "If the model needs it, correct config.json. Otherwise, remove it from the files.",
             )
+
+
+def _whole_layers(strays: Set[str], placed: Set[str]) -> set[str]:
+    """Return the strays that make up a further decoder layer, with the same tensors as a real one.
+
+    An MTP layer that the config doesn't declare has tensors of its own, so it doesn't count.
+    """
+
+    def by_layer(names: Set[str]) -> list[dict[str, str]]:
+        layers: dict[Any, dict[str, str]] = defaultdict(dict)
+        for name in names:
+            if layer := decoder_layer(name):
+                layers[layer][re.sub(r"\.\d+\.", ".", name, count=1)] = name
+        return [*layers.values()]
+
+    kinds = [layer.keys() for layer in by_layer(placed)]
+    return {name for layer in by_layer(strays) if layer.keys() in kinds for name in layer.values()}
 
 
 def surplus_experts(views: Mapping[str, ParameterView], state: Any) -> Iterator[Finding]:

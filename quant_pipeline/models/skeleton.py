@@ -88,6 +88,15 @@ def borrowed_class(config: Config) -> Any:
     return getattr(transformers, str((config.get("architectures") or ["?"])[0]), None)
 
 
+def names_a_foreign_class(config: Config) -> bool:
+    """Return whether `architectures` names a class of another family than a known `model_type`."""
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        return False
+    named = getattr(transformers, str((config.get("architectures") or ["?"])[0]), None)
+    family = transformers.CONFIG_MAPPING[config["model_type"]].__module__.rpartition(".")[0]
+    return named is not None and not named.__module__.startswith(f"{family}.")
+
+
 def model_class(config: Any) -> Any:
     """Return the class that the checkpoint was saved from, which its tensor names match."""
     if config.model_type not in transformers.CONFIG_MAPPING:

@@ -76,7 +76,7 @@ FAULTS = {
     "vocabulary": ("llama", config(vocab_size=384), "lm_head", "error"),
     "width": ("llama", config(intermediate_size=512), "down_proj", "error"),
     "denied bias": ("llama", tensors({BIAS: ones(256)}), BIAS, "warning"),
-    "denied layer": ("llama", config(num_hidden_layers=1), "layers.1", "warning"),
+    "denied layer": ("llama", config(num_hidden_layers=1), "layers.1", "error"),
     "denied expert": ("qwen3_moe", config(num_local_experts=3), "experts.3", "error"),
     "no class": ("llama", config(architectures=None), "architectures", "warning"),
     "absent tensor": ("llama", sharded({"ghost": FIRST}), "ghost", "error"),
@@ -121,6 +121,17 @@ def test_a_disagreement_is_named_in_a_checkpoint_and_in_a_source(both, fault):
             assess(made.request, made.source)
     else:
         assert any(subject in one.subject for one in assess(made.request, made.source).findings)
+
+
+def test_a_class_of_another_family_is_an_error(both):
+    made, source = both()
+    config(architectures=["LlamaModelWithANewName"])(made)
+    assert not errors(made.check())
+    for folder in (made, source):
+        config(architectures=["Qwen2ForCausalLM"])(folder)
+    assert "model_type" in caught(made.check(), "config-kept", "architectures").message
+    with pytest.raises(Refusal, match="can't build"):
+        assess(made.request, made.source)
 
 
 def test_copies_that_differ_are_an_error(both):

@@ -8,6 +8,7 @@ from quant_pipeline.checkpoint.names import expert_number
 from quant_pipeline.checkpoint.optional_parts import OptionalParts
 from quant_pipeline.checkpoint.shards import holders, reconcile_shards, unnamed_class
 from quant_pipeline.checkpoint.tied_head import own_head
+from quant_pipeline.engines.architectures import architecture
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.inspector.files.against_source import logical_shapes
@@ -61,13 +62,19 @@ def check_tied_head(checkpoint: StoredCheckpoint, engines: Sequence[Engine]) -> 
 def check_against_class(checkpoint: StoredCheckpoint) -> Iterator[Finding]:
     """Compare the tensors' names and shapes with those of the model's transformers class."""
     from quant_pipeline.models.reconcile import reconcile_model
-    from quant_pipeline.models.skeleton import build_skeleton
+    from quant_pipeline.models.skeleton import build_skeleton, names_a_foreign_class
 
     try:
         skeleton = build_skeleton(checkpoint.folder)
     except Refusal as refusal:
-        message = f"The tensors were not compared with the model's class. {refusal.cause}"
-        yield rules.TENSOR_NAMES.unchecked("config.json", message)
+        if names_a_foreign_class(checkpoint.config):
+            message = (
+                f"`architectures` names a class that doesn't suit `model_type`. {refusal.cause}"
+            )
+            yield rules.CONFIG_KEPT.error("config.json: architectures", message, refusal.fix)
+        else:
+            message = f"The tensors were not compared with the model's class. {refusal.cause}"
+            yield rules.TENSOR_NAMES.unchecked("config.json", message)
         return
     shapes = logical_shapes(checkpoint)
     if checkpoint.declared.rotations:
@@ -84,6 +91,10 @@ def needs_its_class(checkpoint: StoredCheckpoint) -> bool:
     Building the class imports transformers, which takes longer than all the other checks together.
     """
     config, text = checkpoint.config, text_config(checkpoint.config)
+    # Servers build the class that `architectures` names, which may not suit this model type.
+    family = str(config.get("model_type")).removesuffix("_text").replace("_", "")
+    if architecture(config).replace("_", "").lower().partition("for")[0] != family:
+        return True
     # Each class decides which layers have biases. Qwen2 has them whatever the config says.
     expects_biases = any(key.endswith("bias") and text[key] is True for key in text)
     if expects_biases or str(text.get("model_type")).startswith("qwen2"):
