@@ -67,7 +67,7 @@ peers: .venv-peers/requirements.txt
 coverage: install ## Rehearse every model type that transformers and vLLM share, and write the table
 	$(BIN)/python -m tests.preflight.rehearsal.coverage $(ARGS)
 
-conformance: engine-vllm-cpu peers ## Have vLLM load and serve exports and planted faults, on the CPU
+conformance: $(VLLM_CPU)/.installed peers ## Have vLLM load and serve exports and planted faults, on the CPU
 	$(PYTEST) -n $(CONFORMANCE_WORKERS) tests/conformance $(ARGS)
 
 vllm-table: engine-vllm-cpu ## Write the table of architectures from vLLM's model classes

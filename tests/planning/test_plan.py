@@ -24,7 +24,8 @@ from tests.tiny_models import build_tiny_model
 
 
 def invoke(command, folder, *options):
-    return CliRunner().invoke(main, [command, str(folder), "--device", "cpu", *options])
+    runner = CliRunner(env={"COLUMNS": "200"})  # Wide enough that no cell of a table wraps.
+    return runner.invoke(main, [command, str(folder), "--device", "cpu", *options])
 
 
 def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path):

@@ -105,7 +105,7 @@ def test_neither_a_trial_nor_a_namesake_replaces_a_release(hub, model, quick, tm
     assert invoke("run", model).exit_code == 0
     head, there = hub.repositories["me/x-fp8"].head, ["--output", "hf://me/x-fp8"]
 
-    assert "this trial did not" in invoke("run", model, "--trial", *there).stdout
+    assert "this trial was not delivered" in invoke("run", model, "--trial", *there).stdout
     namesake = shutil.copytree(model, tmp_path / model.name)
     refused = invoke("run", namesake, "--format", "fp8", *as_flags(quick), *there)
     assert "another folder" in refused.stderr and hub.repositories["me/x-fp8"].head == head
