@@ -141,8 +141,8 @@ def test_files_folders_and_saved_data_sets_on_s3(minio, tmp_path):  # noqa: F811
     assert read(f"{bucket}/texts/a.jsonl.gz")[0] == texts[:10]
     assert read(f"{bucket}/texts/")[0] == read(f"{bucket}/saved")[0] == texts
     before = open_source(f"{bucket}/texts").identity()
-    locate(f"{bucket}/texts/a.jsonl.gz").write_bytes(jsonl)
+    locate(f"{bucket}/texts/a.jsonl.gz").write_bytes(gzip.compress(jsonl.partition(b"\n")[2]))
     assert open_source(f"{bucket}/texts").identity() != before
-    assert read(f"{bucket}/texts/")[0] == texts  # No longer compressed.
+    assert read(f"{bucket}/texts/")[0] == texts[1:]
     with pytest.raises(Refusal, match="doesn't exist"):
         open_source(f"{bucket}/absent.jsonl")

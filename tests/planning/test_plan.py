@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from quant_pipeline.cli.main import main
+from quant_pipeline.cli.output import console
 from quant_pipeline.devices.memory import Memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.planning.feasibility import assess
@@ -24,11 +25,11 @@ from tests.tiny_models import build_tiny_model
 
 
 def invoke(command, folder, *options):
-    runner = CliRunner(env={"COLUMNS": "200"})  # Wide enough that no cell of a table wraps.
-    return runner.invoke(main, [command, str(folder), "--device", "cpu", *options])
+    return CliRunner().invoke(main, [command, str(folder), "--device", "cpu", *options])
 
 
-def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path):
+def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path, monkeypatch):
+    monkeypatch.setattr(console, "_width", 200)  # Wide enough that no cell of a table wraps.
     folder = config_only(tmp_path, LLAMA_8B)
     options = ("--format", "int4_awq", "--exclude", "o_proj", "--engine", "vllm", "--method", "rtn")
     result = invoke("plan", folder, *options)

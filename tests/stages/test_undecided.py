@@ -45,9 +45,9 @@ def test_it_publishes_and_delivers_nothing(model, quick, tmp_path):
     assert (held.exit_code, trial.exit_code) == (1, 1)
     assert "undecided" in held.stdout and "--promote" in held.stderr
     assert not [*output.rglob("*.safetensors")]
-    assert "mxfp8" not in invoke("list", "--json").stdout
+    assert "mxfp8" not in invoke("list", model, "--json").stdout
 
     promoted = invoke(*asked, "--promote", "--json")
 
     assert promoted.exit_code == 0 and json_lines(promoted.stdout)[0]["status"] == "published"
-    assert [*output.rglob("*.safetensors")] and "mxfp8" in invoke("list", "--json").stdout
+    assert [*output.rglob("*.safetensors")] and "mxfp8" in invoke("list", model, "--json").stdout

@@ -18,6 +18,7 @@ from quant_pipeline.release.summary import findings_of
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.facts import facts_of
 from quant_pipeline.schema.findings import Finding, Outcome
+from quant_pipeline.watch.entries import Watchlist
 from tests.assets.helpers import invoke
 from tests.data.helpers import stories, write_jsonl
 from tests.data.test_images import model as model
@@ -112,7 +113,7 @@ def test_a_release_holds_nothing_private_and_the_terminal_does(private, run):
 def test_a_recipe_finds_the_data_and_column_by_their_aliases(private, run, tmp_path, monkeypatch):
     checkpoint = Path(json.loads(run.stdout)["checkpoints"]["compressed-tensors"])
     monkeypatch.chdir(private)
-    _, options = recipe_request(read_recipe(checkpoint), checkpoint, None, {})
+    _, options = recipe_request(read_recipe(checkpoint), checkpoint, None, {}, Watchlist())
     assert options.calibration == [str(private / f"{CANARY}.jsonl")]
     assert options.column == f"{CANARY}_chat"
 
@@ -121,7 +122,7 @@ def test_a_recipe_finds_the_data_and_column_by_their_aliases(private, run, tmp_p
     older["revision"] = former_revision(str(private / "model"))
     older["options"] |= {"calibration": [f"{CANARY}.jsonl"], "column": options.column}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(older))
-    model, again = recipe_request(read_recipe(tmp_path), tmp_path, None, {})
+    model, again = recipe_request(read_recipe(tmp_path), tmp_path, None, {}, Watchlist())
     assert (model, again) == (resolve_model(str(private / "model")), options)
     assert model.revision != older["revision"]
     assert list(differences(read_recipe(tmp_path), model, None)) == []
