@@ -51,6 +51,9 @@ RECIPES = {
 def test_it_publishes_and_vllm_agrees(architecture, recipe, tmp_path):
     model = tiny_model(architecture, tmp_path / "model", **MODELS[architecture])
     format, options, (attention, routed, shared) = RECIPES[recipe]
+    if architecture == "qwen2":  # A pin that matches no layer of this dense model is refused.
+        pins = [pin for pin in options.get("layer", []) if "experts" not in pin]
+        options = options | {"layer": pins}
     text = {"calibration": [text_file(tmp_path)], "samples": 8, "length": 64}
     result = api.quantize(model, format, Options(engine=["vllm"], **text, **options))
     assert result.status == "published", result.findings

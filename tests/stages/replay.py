@@ -1,5 +1,6 @@
 """Runs the stages once, and then finds the keys of any changed run without doing its work."""
 
+import gc
 import json
 import sys
 import tempfile
@@ -106,9 +107,11 @@ def noting_packages(packages):
         elif event == "c_call":
             modules.add(function.__module__ or type(function.__self__).__module__)
 
+    gc.disable()  # A collection would run the finalizers of earlier tests' libraries.
     sys.setprofile(note)
     try:
         yield
     finally:
         sys.setprofile(None)
+        gc.enable()
         packages |= {str(module).partition(".")[0] for module in modules}
