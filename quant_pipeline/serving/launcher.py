@@ -13,21 +13,22 @@ from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.schema.facts import Evidence
-from quant_pipeline.serving import vllm_cpu
+from quant_pipeline.serving.cpu_engines import CPU_ENGINES
 
 # Runs in the engine's environment. Its arguments are the engine's package, and the distribution
-# and module of the CPU plugin.
+# and module of its CPU plugin, if it has one.
 DESCRIBE_ENVIRONMENT = """
 import glob, importlib.metadata as m, sys
-package, plugin, module = sys.argv[1:]
+package, *plugin = sys.argv[1:]
 print('packages:', *sorted(
     name.rpartition('/')[2]
     for folder in sys.path if folder for name in glob.glob(glob.escape(folder) + '/*.dist-info')
 ))
-plugins = list(m.distributions(name=plugin))
+plugins = list(m.distributions(name=plugin[0])) if plugin else []
 for found in plugins:
+    module = plugin[1]
     is_linked = found.locate_file(module.replace('.', '/')).is_dir()
-    if not is_linked or {entry.module for entry in found.entry_points} != {module}:
+    if not is_linked or any(entry.module != module for entry in found.entry_points):
         print('outdated plugin:', sys.prefix)
 print('version:', m.version(package), bool(plugins))
 """
@@ -97,7 +98,7 @@ class Installation:
     engine: str
     launcher: Launcher
     version: str
-    # Whether it has the plugin that lets vLLM serve on a CPU.
+    # Whether it has the plugin that lets the engine run on a CPU.
     emulated: bool = False
     # A digest of the installed packages, the launcher's prefix and the engine's environment
     # variables. Only the digest is kept, because the last two may contain secrets.
@@ -125,7 +126,8 @@ def find_installation(engine: str, launcher: Launcher) -> Installation:
     """Run Python behind the launcher to read the engine's version, refusing if that fails."""
     package = SERVERS[engine].package
     fix = f"Install it there, or change {launcher_variable(engine)}."
-    arguments = [package, vllm_cpu.DISTRIBUTION, vllm_cpu.__name__]
+    plugin = CPU_ENGINES.get(engine)
+    arguments = [package, *((plugin.distribution, plugin.module) if plugin else ())]
     try:
         result = subprocess.run(
             launcher.command(["python3", "-c", DESCRIBE_ENVIRONMENT, *arguments], {}),
@@ -144,17 +146,16 @@ def find_installation(engine: str, launcher: Launcher) -> Installation:
     }
     setup = value_digest([packages, launcher.prefix, variables])
     for line in lines:  # Containers print banners first.
-        if package == "vllm" and line.startswith("outdated plugin: "):
+        if plugin and line.startswith("outdated plugin: "):
             folder = line.partition(": ")[2]
             raise Refusal(
-                f"The vllm-cpu environment {folder} points to a plugin that has since moved, as "
-                "happens when quant-pipeline is upgraded or reinstalled elsewhere.",
-                "Repair it with `quant-pipeline engine install vllm-cpu --into "
+                f"The {plugin.name} environment {folder} points to a plugin that has since moved, "
+                "as happens when quant-pipeline is upgraded or reinstalled elsewhere.",
+                f"Repair it with `quant-pipeline engine install {plugin.name} --into "
                 f"{shlex.quote(folder)}`.",
             )
         if line.startswith("version: "):
             _, version, *has_plugin = line.split()
-            emulated = package == "vllm" and has_plugin == ["True"]
-            return Installation(engine, launcher, version, emulated, setup)
+            return Installation(engine, launcher, version, has_plugin == ["True"], setup)
     last_error = result.stderr.strip().rpartition("\n")[2]
     raise Refusal(f"The launcher for {engine} finds no {package}: {last_error}", fix)

@@ -1,9 +1,8 @@
 """A vLLM plugin that lets the official CUDA wheel serve on any CPU.
 
 vLLM's server, scheduler, loader and model code run unmodified, with torch code in place of the
-kernels. Apart from `install`, this package runs in vLLM's environment, and shares no arithmetic
-with the rest of the project. It patches private names, so it works only with the vLLM version in
-requirements.txt.
+kernels. This package runs in vLLM's environment, and shares no arithmetic with the rest of the
+project. It patches private names, so it works only with the vLLM version in requirements.txt.
 """
 
 import importlib.util
@@ -14,8 +13,6 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-# The distribution whose presence marks a vLLM environment as emulated.
-DISTRIBUTION = "quant-pipeline-vllm-cpu"
 KERNELS = ("batch", "attention", "state_space", "linears", "experts")
 SETTINGS = {
     "VLLM_HOST_IP": "127.0.0.1",

@@ -1,0 +1,26 @@
+"""A plugin that lets SGLang's official CUDA wheel run on any CPU.
+
+This package runs in SGLang's environment, and shares no arithmetic with the rest of the project.
+It patches private names, so it works only with the SGLang version in requirements.txt.
+"""
+
+import sys
+from typing import Any
+
+
+class _BeforeSglang:
+    """An import hook that installs the shims just before SGLang is first imported."""
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "sglang":
+            sys.meta_path.remove(self)
+            from quant_pipeline.serving.sglang_cpu import shims
+
+            shims.install()
+
+
+def await_sglang() -> None:
+    """Prepare for SGLang's import. Every Python of the environment calls this as it starts."""
+    # A virtual environment's .pth files may be read twice.
+    if not any(isinstance(finder, _BeforeSglang) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _BeforeSglang())
