@@ -1,15 +1,15 @@
 """Count the cost of torch's operators instead of computing their results.
 
 GPU tensors are simulated by meta tensors. Host tensors are "hollow": their memory is allocated but
-never touched. Only small tensors that depend on neither kind, such as token ids, have real values.
-Code that reads a missing value is told that every check passed and that routing is even.
+never touched. Only small tensors that depend on neither kind, such as token ids and the assumed
+routing, have real values. Code that reads a missing value is told that every check passed.
 """
 
 import mmap
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,22 +20,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quant_pipeline.formats.repeats import recall
 from quant_pipeline.preflight.estimator.ledger import Ledger
+from quant_pipeline.preflight.estimator.prices import (
+    COPIES,
+    READS_ROWS,
+    WRITES_ROWS,
+    Operator,
+    charge,
+    operator_of,
+    tensors_in,
+)
 from quant_pipeline.preflight.estimator.recalling import Recall
+from quant_pipeline.preflight.estimator.values import (
+    INDEX_TYPES,
+    assume,
+    forget,
+    holds_indices,
+    is_known,
+    values_of,
+)
 from quant_pipeline.process.context import set_to
 
 MAX_REAL_BYTES = 1 << 23
 # The kernel may refuse a larger allocation, even one that is never touched.
 MAX_ALLOCATED_BYTES = 1 << 28
-# For each matrix product, the index of the operand whose last axis is the contracted one.
-PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_linear_pointwise": 0}
-# The FLOPs to factorize an n x n matrix, in units of n cubed, and the speed of a factorization
-# relative to a matrix product.
-FACTORIZATIONS, FACTORIZATION_RATE = {"linalg_cholesky_ex": 1 / 3, "cholesky_inverse": 2 / 3}, 0.25
-# These operators touch only some rows of their largest tensor.
-READS_ROWS = {"index", "index_select", "gather", "embedding"}
-WRITES_ROWS = {"index_add_", "index_put_", "_index_put_impl_"}
-COPIES = {"copy_", "_to_copy"}
-VIEWS = {"_unsafe_view", "lift_fresh", "_reshape_alias"}
+# The shapes of these operators' results depend on values.
+SIZED_BY_VALUES = {"nonzero", "masked_select", "bincount", "repeat_interleave"}
+SIZED_BY_VALUES |= {"_unique2", "unique_consecutive"}
 # The FLOPs of attention's backward pass, relative to those of its forward pass.
 ATTENTION_BACKWARD = 2.5
 
@@ -51,41 +61,74 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self.ledger, self.experts, self.last = ledger, experts, ""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and torch's guard would slow every operator.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (name, is_view, is_mutable) = kwargs or {}, _operator_traits(func)
-        if is_view:
+        kwargs, operator, ledger = kwargs or {}, operator_of(func), self.ledger
+        ledger.issue()
+        if operator.is_view:
             return func(*args, **kwargs)
-        tensors = _tensors([*args, *kwargs.values()])
-        if name == "is_pinned":
-            return bool((storage := self.ledger.storage_of(args[0])) and storage.is_pinned)
-        has_values = all(map(self._has_values, tensors))
+        if operator.name == "is_pinned":
+            return bool((storage := ledger.storage_of(args[0])) and storage.is_pinned)
+        result = self._result(operator, args, kwargs)
+        if not operator.only_allocates:
+            charge(ledger, operator, args, kwargs, result)
+        return result
+
+    def _result(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        func, name, ledger = operator.func, operator.name, self.ledger
+        tensors = tensors_in([*args, *kwargs.values()])
+        known = all(is_known(ledger, tensor) for tensor in tensors)
         if name in ("_local_scalar_dense", "equal", "allclose"):
-            return func(*args, **kwargs) if has_values else self._assumed(name, args[0])
+            return self._computed(operator, args, kwargs) if known else self._assumed(name, args[0])
         self.last = name
         on_gpu = any(item.is_meta for item in tensors)
         if on_gpu and name not in COPIES | READS_ROWS | WRITES_ROWS:
             _refuse_two_devices(func, tensors)
+        if operator.is_mutable:
+            return self._mutated(operator, args, kwargs, known)
         device = torch.device(kwargs.get("device") or ("meta" if on_gpu else "cpu"))
         pinned = bool(kwargs.get("pin_memory"))
-        is_real = has_values and device.type == "cpu" and not pinned
-        if is_real and (is_mutable or name == "nonzero" or _is_small(func, args, kwargs, tensors)):
-            result, is_hollow = func(*args, **kwargs), False
-        elif is_mutable:
-            result, is_hollow = kwargs.get("out", args[0]) if func._schema.returns else None, True
-        elif name == "nonzero":
-            result, is_hollow = self._evenly_routed(args[0])
-        else:
-            result, is_hollow = _hollow(_meta_result(func, args, kwargs), device), True
-        outputs = _tensors([result])
-        for tensor in () if is_mutable else outputs:
-            self.ledger.allocated(tensor, is_hollow, pinned)
-        if not name.startswith(("empty", "new_empty")):
-            self._spend(name, tensors, outputs)
+        if name == "index":
+            args = args[0], [index for given in args[1] for index in self._unmasked(given)]
+        if name == "nonzero" and not known:
+            return self._placed(self._evenly_routed(args[0]), device)
+        if known and (name in SIZED_BY_VALUES or _is_small(func, args, kwargs, device, pinned)):
+            return self._placed(self._computed(operator, args, kwargs), device, pinned)
+        result = _hollow(_meta_result(func, args, kwargs), device)
+        for tensor in tensors_in([result]):
+            ledger.allocated(tensor, True, pinned)
         return result
 
-    def _has_values(self, tensor: Tensor) -> bool:
-        storage = None if tensor.is_meta else self.ledger.storage_of(tensor)
-        return not tensor.is_meta and not (storage and storage.is_hollow)
+    def _mutated(self, operator: Operator, args: Any, kwargs: Any, known: bool) -> Any:
+        target = kwargs.get("out", args[0])
+        if known:
+            self._computed(operator, args, kwargs)
+        elif isinstance(target, Tensor) and holds_indices(target):
+            forget(self.ledger, target)
+        return target if operator.func._schema.returns else None
+
+    def _computed(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Run the operator for real, on the host."""
+        args, kwargs = _moved(args, kwargs, partial(values_of, self.ledger), "cpu")
+        if operator.name == "histc":  # Only CUDA takes integers.
+            return operator.func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        result = operator.func(*args, **kwargs)
+        return result.zero_() if operator.only_allocates else result
+
+    def _placed(self, values: Any, device: torch.device, pinned: bool = False) -> Any:
+        """Return the tensors that stand for computed values on `device`."""
+        if isinstance(values, list | tuple):
+            return tuple(self._placed(item, device, pinned) for item in values)
+        if not isinstance(values, Tensor):
+            return values
+        tensor = values if values.device == device else _hollow(values, device)
+        self.ledger.allocated(tensor, values.is_meta, pinned)
+        if tensor.is_meta and not values.is_meta:
+            assume(self.ledger, tensor, values)
+        return tensor
 
     def _assumed(self, name: str, tensor: Tensor) -> Any:
         """Return the value to assume when code reads a scalar from a tensor that has none."""
@@ -96,57 +139,18 @@ class _Operators(TorchDispatchMode):
             return self.last == "all"
         return 1.0 if tensor.is_floating_point() else 0
 
-    def _evenly_routed(self, mask: Tensor) -> tuple[Tensor, bool]:
+    def _unmasked(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Turn a mask into indices as torch does, so that the result's shape can be derived."""
+        if index is None or index.dtype != torch.bool:
+            return (index,)
+        return self._result(operator_of(torch.ops.aten.nonzero.default), (index,), {}).unbind(1)
+
+    def _evenly_routed(self, mask: Tensor) -> Tensor:
         """Simulate `nonzero` on a routing mask, sharing the tokens equally among the experts."""
         if mask.shape == (self.experts,):
-            return torch.arange(self.experts)[:, None], False
+            return torch.arange(self.experts)[:, None]
         shape = max(1, mask.numel() // self.experts), mask.ndim
-        return torch.empty(shape, dtype=torch.long, device=mask.device), True
-
-    def _spend(self, name: str, tensors: list[Tensor], outputs: list[Tensor]) -> None:
-        ledger, machine = self.ledger, self.ledger.machine
-        if name in COPIES and (source := tensors[-1]).is_meta != outputs[0].is_meta:
-            host = ledger.storage_of(outputs[0] if source.is_meta else source)
-            rate = machine.pinned if host and host.is_pinned else machine.pageable
-            size = outputs[0].nbytes
-            return ledger.spend("copies", machine.launch_seconds + size / rate, copied=size)
-        touched = [*tensors, *outputs] if name != "copy_" else tensors
-        touched = (
-            outputs * 2
-            if name in READS_ROWS
-            else tensors[-1:] * 3
-            if name in WRITES_ROWS
-            else touched
-        )
-        traffic = sum(min(item.nbytes, item.untyped_storage().nbytes()) for item in touched)
-        if machine.is_gpu and not any(item.is_meta for item in touched):
-            return ledger.spend("copies", traffic / machine.host_elementwise)
-        operations, rate = 0.0, machine.float32
-        if name in PRODUCTS:
-            operand = tensors[PRODUCTS[name]]
-            operations = 2 * outputs[0].numel() * operand.shape[-1]
-            rate = rate if operand.dtype == torch.float32 else machine.bfloat16
-        elif name in FACTORIZATIONS:
-            operations = FACTORIZATIONS[name] * outputs[0].numel() * outputs[0].shape[-1]
-            rate *= FACTORIZATION_RATE
-        seconds, part = max(
-            (operations / rate, "products"),
-            (traffic / machine.elementwise, "elementwise"),
-            (machine.launch_seconds, "launches"),
-        )
-        return ledger.spend(part, seconds, operations)
-
-
-@cache
-def _operator_traits(func: Any) -> tuple[str, bool, bool]:
-    name = func.overloadpacket.__name__
-    is_view = func.is_view or name in VIEWS or torch.Tag.inplace_view in func.tags
-    return name, is_view, func._schema.is_mutable
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    nested = (item if isinstance(item, list | tuple) else [item] for item in values)
-    return [item for some in nested for item in some if isinstance(item, Tensor)]
+        return torch.empty(shape, dtype=torch.long, device="meta")
 
 
 def _refuse_two_devices(func: Any, tensors: list[Tensor]) -> None:
@@ -155,15 +159,16 @@ def _refuse_two_devices(func: Any, tensors: list[Tensor]) -> None:
         raise RuntimeError(f"{func} was given tensors on two devices.")
 
 
-def _is_small(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> bool:
-    """Whether the result is small enough to compute for real.
+def _is_small(func: Any, args: Any, kwargs: Any, device: torch.device, pinned: bool) -> bool:
+    """Whether the result is worth computing for real.
 
     Float tensors created from no input will hold weights or statistics, so they are always hollow.
     """
-    outputs = _tensors([_meta_result(func, args, kwargs)])
+    inputs, outputs = tensors_in(args), tensors_in([_meta_result(func, args, kwargs)])
+    if pinned or device.type == "meta":
+        return all(map(holds_indices, outputs))
     return all(
-        item.nbytes <= MAX_REAL_BYTES and (tensors or not item.is_floating_point())
-        for item in outputs
+        item.nbytes <= MAX_REAL_BYTES and (inputs or item.dtype in INDEX_TYPES) for item in outputs
     )
 
 
@@ -174,14 +179,16 @@ def _meta_result(func: Any, args: Any, kwargs: Any) -> Any:
     """Return the result as meta tensors. It is cached, as many of torch's shape rules are slow."""
     key = func, _mapped(args, _describe), _mapped([*kwargs.items()], _describe)
     if key not in _meta_results:
-        options = {name: _mapped(item, _as_meta) for name, item in kwargs.items()}
-        options |= {
-            name: item
-            for name, item in (("device", "meta"), ("pin_memory", None))
-            if name in options
-        }
-        _meta_results[key] = func(*_mapped(args, _as_meta), **options)
+        args, kwargs = _moved(args, kwargs, _as_meta, "meta")
+        _meta_results[key] = func(*args, **kwargs)
     return _meta_results[key]
+
+
+def _moved(args: Any, kwargs: Any, move: Callable[[Any], Any], device: str) -> tuple[Any, Any]:
+    """Return the arguments of the same call on another device."""
+    placement = {"device": device, "pin_memory": None}
+    options = {name: placement.get(name, _mapped(item, move)) for name, item in kwargs.items()}
+    return _mapped(args, move), options
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

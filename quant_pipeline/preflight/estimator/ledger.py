@@ -14,9 +14,12 @@ from quant_pipeline.preflight.estimator.machines import Machine
 
 @dataclass
 class Cost:
-    # Seconds by category: products, elementwise, launches, copies, links or disk.
+    # Seconds by category: products, elementwise, launches, python, syncs, copies, links or disk.
     parts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     operations: float = 0
+    # How many kernels are launched, and how many times the host waits for the GPU.
+    launches: float = 0
+    syncs: float = 0
     # The bytes copied between the host and the GPU.
     copied_bytes: float = 0
     peak_bytes: int = 0
@@ -29,6 +32,8 @@ class Cost:
         for part, seconds in other.parts.items():
             self.parts[part] += times * seconds
         self.operations += times * other.operations
+        self.launches += times * other.launches
+        self.syncs += times * other.syncs
         self.copied_bytes += times * other.copied_bytes
         self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
 
@@ -39,6 +44,8 @@ class Storage:
     on_device: bool
     is_hollow: bool
     is_pinned: bool = False
+    # The values of a simulated GPU's storage, unless it is hollow.
+    values: torch.UntypedStorage | None = None
 
 
 class Ledger:
@@ -80,6 +87,26 @@ class Ledger:
         self.cost.parts[part] += self._times * seconds
         self.cost.operations += self._times * operations
         self.cost.copied_bytes += self._times * copied
+
+    def issue(self, operators: int = 1) -> None:
+        """Count Python's time to call some operators."""
+        self.spend("python", operators * self.machine.python_seconds)
+
+    def launch(self, part: str, seconds: float, operations: float = 0, count: int = 1) -> None:
+        self.spend(part, seconds, operations)
+        self.cost.launches += self._times * count
+
+    def sync(self, count: int = 1) -> None:
+        """Count the host's waits for the GPU. A CPU has none."""
+        if self.machine.is_gpu:
+            self.spend("syncs", count * self.machine.sync_seconds)
+            self.cost.syncs += self._times * count
+
+    def copy(self, size: int, is_pinned: bool, blocks: bool) -> None:
+        """Count a copy between the host and the GPU."""
+        rate = self.machine.pinned if is_pinned else self.machine.pageable
+        self.spend("copies", self.machine.launch_seconds + size / rate, copied=size)
+        self.sync(blocks)
 
     def incur(self, cost: Cost) -> None:
         """Add a cost whose peak memory comes on top of what is currently allocated."""

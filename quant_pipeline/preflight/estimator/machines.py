@@ -29,6 +29,11 @@ class Machine:
     disk: float = 1e9
     # The minimum time of one operation that is launched from Python.
     launch_seconds: float = 10e-6
+    # Python's time for each operator, views included, with the code that runs between operators.
+    python_seconds: float = 10e-6
+    # What it costs the host to wait for the GPU, beyond the work that it waits for: a round trip
+    # over the bus, and the time that the GPU idles until its queue has filled again.
+    sync_seconds: float = 50e-6
 
 
 # These rates are assumed, at two thirds to three quarters of the vendors' peak figures.

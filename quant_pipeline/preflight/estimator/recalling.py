@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.preflight.estimator.ledger import Cost, Ledger
+from quant_pipeline.preflight.estimator.values import forget
 
 
 class Recall:
@@ -26,7 +27,7 @@ class Recall:
             self.known[key] = replace(cost, peak_bytes=cost.peak_bytes - held), outline
         cost, outline = self.known[key]
         ledger.incur(cost)
-        return _filled(outline)
+        return _filled(ledger, outline)
 
 
 class _Shape(tuple[Any, ...]):
@@ -41,8 +42,11 @@ def _outline(value: Any) -> Any:
     return tuple(map(_outline, value)) if isinstance(value, tuple) else value
 
 
-def _filled(outline: Any) -> Any:
+def _filled(ledger: Ledger, outline: Any) -> Any:
     if isinstance(outline, _Shape):
         size, strides, dtype, device = outline
-        return torch.empty_strided(size, strides, dtype=dtype, device=device)
-    return tuple(map(_filled, outline)) if isinstance(outline, tuple) else outline
+        forget(ledger, tensor := torch.empty_strided(size, strides, dtype=dtype, device=device))
+        return tensor
+    if isinstance(outline, tuple):
+        return tuple(_filled(ledger, item) for item in outline)
+    return outline

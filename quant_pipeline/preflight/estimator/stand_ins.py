@@ -3,11 +3,13 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from quant_pipeline.calibration.folding.folds import Link
 from quant_pipeline.calibration.folding.tracing import (
@@ -21,6 +23,8 @@ from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.preflight.estimator.ledger import Ledger
+from quant_pipeline.preflight.estimator.prices import CUSTOM_OPERATOR_CALLS, tensors_in
+from quant_pipeline.preflight.estimator.values import assume
 from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer
 from quant_pipeline.runtime.ranks import Packer, Ranks
 from quant_pipeline.runtime.streaming import StreamedModel
@@ -63,6 +67,21 @@ class HollowModel(UnreadModel):
     def __init__(self, folder: Path, ledger: Ledger) -> None:
         self.ledger = ledger
         super().__init__(folder, str(ledger.device))
+        for name, module in self.skeleton.named_modules():
+            if name.endswith(".experts"):
+                module.register_forward_pre_hook(self._route_evenly)
+
+    @cached_property
+    def expert_count(self) -> int:
+        return 1 + max(linear.expert or 0 for linear in self.inventory.linears.values())
+
+    def _route_evenly(self, _: nn.Module, args: tuple[Any, ...]) -> None:
+        """Give values to the router's choices, so that every expert gets an equal share."""
+        with _disable_current_modes():
+            for chosen in tensors_in(args):
+                if chosen.ndim == 2 and chosen.dtype in (torch.int64, torch.int32):
+                    turns = torch.arange(chosen.numel()).view(chosen.shape)
+                    assume(self.ledger, chosen, turns % self.expert_count)
 
     def embed(self, tokens: Tensor) -> HiddenStates:
         size = self.batch_size(tokens.shape[1])
@@ -107,15 +126,21 @@ class FirstOfMany(Ranks):
 
     def gather(self, value: T) -> list[T]:
         (packer := Packer(io.BytesIO())).dump(value)
-        self._send(packer.size)
+        # The pickles' sizes and the pickles are exchanged first, and the host reads each rank's.
+        self.ledger.sync(2 * self.count)
+        self._send(packer.size, collectives=2 + self.count * bool(packer.size))
         return [value] * self.count
 
     def join(self, own: list[Tensor], axis: int, size: int) -> Tensor:
         self.gather(own)
         return own[0].new_empty(*own[0].shape[:axis], size, *own[0].shape[axis + 1 :])
 
-    def _send(self, size: float) -> None:
-        self.ledger.spend("links", (self.count - 1) * size / self.ledger.machine.links)
+    def _send(self, size: float, collectives: int = 1) -> None:
+        """Count sending `size` bytes to each other rank, which is also an all-to-all's cost."""
+        machine = self.ledger.machine
+        self.ledger.issue(collectives * CUSTOM_OPERATOR_CALLS)
+        seconds = collectives * machine.launch_seconds + (self.count - 1) * size / machine.links
+        self.ledger.launch("links", seconds, count=collectives)
 
 
 def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
@@ -149,5 +174,7 @@ def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
     reached = {name for group in inputs for name in group}
     repeated = sorted(linear.name for fused in recorder.repeated for linear in fused)
     unreached = [name for name in linears if name not in reached]
-    experts = (expert_roles(recorder), 1.0, after_experts(recorder))
+    # Experts can't correct the drift of several residual streams, such as DeepSeek-V4's.
+    gain = float(probe.hidden.ndim == 3)
+    experts = (expert_roles(recorder), gain, after_experts(recorder))
     return Wiring(inputs, writers, links, unreached, repeated, 1.0, *experts)

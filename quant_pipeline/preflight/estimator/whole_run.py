@@ -72,7 +72,7 @@ def passes_on(machine: Machine, folder: Path, spec: QuantSpec, length: int) -> I
     """Yield `Passes` that count costs as rank 0 of the simulated machine."""
     ledger = Ledger(replace(machine, memory=machine.memory - resident_bytes(machine)))
     model = HollowModel(folder, ledger)
-    experts = 1 + max(linear.expert or 0 for linear in model.inventory.linears.values())
+    experts = model.expert_count
     rank = FirstOfMany(0, machine.count, ledger=ledger) if machine.count > 1 else Ranks()
     with torch.no_grad(), metered_by(ledger.memory), acting_as(rank), counting(ledger, experts):
         yield Passes(model, spec, length)
@@ -105,7 +105,7 @@ def project(machine: Machine, folder: Path, run: Run) -> Projection:
 
 def _start() -> Cost:
     cost = Cost()
-    cost.parts["launches"] += START_SECONDS
+    cost.parts["python"] += START_SECONDS
     return cost
 
 
