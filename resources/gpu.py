@@ -8,6 +8,7 @@ import dagster as dg
 from pydantic import Field
 
 from quant_pipeline.devices.attempts import retry_smaller
+from quant_pipeline.devices.current import make_current
 from quant_pipeline.devices.gpus import lease_devices
 from quant_pipeline.resources.liveness import heartbeat
 
@@ -37,4 +38,5 @@ class GpuResource(dg.ConfigurableResource):
     ) -> T:
         """Run `work` on `count` leased devices, with smaller batches if memory runs out."""
         with lease_devices(device, count, memory, self.wait_seconds) as devices:
+            make_current(devices[0])
             return retry_smaller(lambda: work(devices))

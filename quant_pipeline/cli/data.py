@@ -61,6 +61,7 @@ def command(sources: tuple[str, ...], model: str, as_json: bool, **options: Any)
 
 def _build_dataset(model: str, options: dict[str, Any]) -> Outcome:
     from quant_pipeline.data import dataset
+    from quant_pipeline.devices.current import make_current
     from quant_pipeline.devices.gpus import lease_devices
     from quant_pipeline.formats import FORMATS
     from quant_pipeline.hub.fetch import fetch_config, fetch_model, resolve_model
@@ -83,6 +84,7 @@ def _build_dataset(model: str, options: dict[str, Any]) -> Outcome:
             trusting_remote_code(request.trust_remote_code),
             lease_devices(request.device) as devices,
         ):
+            make_current(devices[0])
             dataset.refuse_oversized_generation(request, config, devices[0])
             weights = fetch_model(reference)
             return dataset.build_dataset(request, weights, Path(out), devices[0], quote_data=True)

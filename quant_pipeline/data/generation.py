@@ -25,7 +25,7 @@ from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.models.source import load_whole
 from quant_pipeline.process.progress import track
-from quant_pipeline.runtime.arithmetic import is_emulated, linear
+from quant_pipeline.runtime.arithmetic import call_natively, is_emulated, linear
 from quant_pipeline.runtime.finite import refuse_unusable_weights
 
 SEED = 0
@@ -61,9 +61,7 @@ def generate_sequences(
     refuse_model_that_does_not_fit(source, device)
     model = _load(source, torch.device(device))
     refuse_unusable_weights(dict(model.named_parameters()))
-    passage = min(length, PASSAGE_TOKENS[model.device.type])
-    # Joining drops the start token of every passage but the first.
-    per_sequence = 1 + -(-(length - passage) // (passage - len(tokenizer.start)))
+    per_sequence, passage = _passages(tokenizer, length, model.device.type)
     prompts = _prompts(tokenizer, passage // 2)
     rng = torch.Generator(model.device).manual_seed(SEED)
     batch = _passages_per_batch(model, passage, model.device.type, device_memory(device).total)
@@ -77,6 +75,17 @@ def generate_sequences(
         for first in range(0, total, per_sequence):
             opening, *others = passages[first : first + per_sequence]
             yield reduce(tokenizer.join, others, opening)[:length]
+
+
+def _passages(tokenizer: Tokenizer, length: int, kind: str) -> tuple[int, int]:
+    """Return how many passages make a sequence, and the length of each."""
+    limit, start = min(length, PASSAGE_TOKENS[kind]), len(tokenizer.start)
+    if kind == "cpu":
+        # This may leave a passage unused, but stored recipes remake to the same bytes only with it.
+        return 1 + -(-(length - limit) // (limit - start)), limit
+    count = -(-length // limit)
+    # Joining puts a newline in the place of the start token of every passage but the first.
+    return count, -(-(length + (count - 1) * (start - len(tokenizer.newline))) // count)
 
 
 @torch.inference_mode()
@@ -122,7 +131,7 @@ class _FastLinearMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or len(args) < 3 or args[2] is not None:
-            return func(*args, **(kwargs or {}))
+            return call_natively(func, *args, **(kwargs or {}))
         return linear(args[0], args[1])
 
 
@@ -182,17 +191,17 @@ def generation_workload(
     skeleton.tie_weights()
     passages = count * -(-length // passage)
     rows = min(passages, _passages_per_batch(skeleton, passage, kind, memory))
-    return rows, -(-passages // rows) * passage, rows * _kv_cache_bytes(skeleton, passage)
+    return rows, -(-passages // rows) * passage, rows * kv_cache_bytes(skeleton, passage)
 
 
 def _passages_per_batch(model: Any, length: int, kind: str, memory: int) -> int:
     """Choose the batch size from total memory, not free memory, so that runs are reproducible."""
     spare = KV_CACHE_SHARE * (memory - model.get_memory_footprint())
     room = MIN_KV_CACHE_BYTES if kind == "cpu" else max(MIN_KV_CACHE_BYTES, int(spare))
-    return batch_size(max(1, min(MAX_BATCH_SIZE[kind], room // _kv_cache_bytes(model, length))))
+    return batch_size(max(1, min(MAX_BATCH_SIZE[kind], room // kv_cache_bytes(model, length))))
 
 
-def _kv_cache_bytes(model: Any, length: int) -> int:
+def kv_cache_bytes(model: Any, length: int) -> int:
     config = model.config.get_text_config()
     heads = config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -68,6 +68,8 @@ def retry_smaller(work: Callable[[], T]) -> T:
 
 
 def release_cached_memory() -> None:
+    """Return the GPU memory and the pinned host memory that torch has cached to the system."""
     gc.collect()
-    if torch := sys.modules.get("torch"):
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        torch._C._host_emptyCache()

@@ -5,18 +5,23 @@ attention, linear attention or a state space model.
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers import GenerationConfig
 
 from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.skeleton import decoder_layers, model_class
 from quant_pipeline.models.twin_sizes import VOCABULARY
 
 TOKENS = 8
+# The lengths for the test of padding. No block of tokens divides the first.
+PADDING, PROMPT = 13, 40
 # A fraction of the first token's own change. It is not zero, because regrouping tokens among
 # experts changes the low bits.
 TOLERANCE = 1e-4
@@ -29,17 +34,8 @@ def without_numbers(name: str) -> str:
 @torch.no_grad()
 def find_token_mixers(config: Any) -> set[str]:
     """Return the names, without indices, of all modules in token mixers. No weights are read."""
-    small = shrink_config(config)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = model_class(small)._from_config(
-            small, dtype=torch.float32, experts_implementation="eager"
-        )
-        stack, layers = decoder_layers(model.eval())
-        # Some classes start their output projections at zero, which would hide everything.
-        for weight in layers.parameters():
-            if weight.ndim > 1:
-                weight.normal_(std=weight.shape[-1] ** -0.5)
+    with _small_random_model(config) as model:
+        stack, layers = decoder_layers(model)
         found: set[str] = set()
         for index, layer in enumerate(layers):
             for name, part in layer.named_children():
@@ -47,6 +43,43 @@ def find_token_mixers(config: Any) -> set[str]:
                 part.register_forward_hook(probe, with_kwargs=True)
         model(input_ids=torch.randint(3, VOCABULARY, (1, TOKENS)), use_cache=False)
     return found
+
+
+@torch.no_grad()
+def ignores_left_padding(config: Any) -> bool:
+    """Return whether masked padding before a prompt leaves the model's answer unchanged.
+
+    It doesn't where a token mixer ignores the mask, or pools tokens by their place in the batch.
+    """
+    with _small_random_model(config) as model:
+        tokens = torch.randint(3, VOCABULARY, (1, PADDING + PROMPT))
+        mask = (torch.arange(PADDING + PROMPT) >= PADDING).long()[None]
+        settings = GenerationConfig(
+            max_new_tokens=2, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+        )
+        padded, alone = (
+            torch.cat(
+                model.generate(tokens[:, cut:], settings, attention_mask=mask[:, cut:]).logits
+            )
+            for cut in (0, PADDING)
+        )
+    return bool((padded - alone).abs().max() <= TOLERANCE * alone.abs().max())
+
+
+@contextmanager
+def _small_random_model(config: Any) -> Iterator[Any]:
+    """Yield a shrunken model in float32. Random numbers are seeded within the block."""
+    small = shrink_config(config)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = model_class(small)._from_config(
+            small, dtype=torch.float32, experts_implementation="eager"
+        )
+        # Some classes start their output projections at zero, which would hide everything.
+        for weight in decoder_layers(model)[1].parameters():
+            if weight.ndim > 1:
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+        yield model.eval()
 
 
 def _probe(found: set[str], name: str, part: nn.Module, args: Any, kwargs: Any, _: Any) -> None:

@@ -37,7 +37,7 @@ REHEARSAL = Step(
 DATA = Step(
     "Calibration data",
     "calibration_dataset",
-    2,
+    3,
     {
         "enough_real_tokens": "Every sequence asked for is there, and is real data, not padding.",
         "no_overlap": "No document or sequence of the held-out data is also used for calibration.",
@@ -102,7 +102,7 @@ LOAD_TEST = Step(
 TASKS = Step(
     "Tasks",
     "engine_load_test",
-    2,
+    3,
     {
         "tasks_recover": "On each task, the score is shown to be at least min_recovery of the "
         "original's, on the same items.",

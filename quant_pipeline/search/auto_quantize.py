@@ -14,6 +14,7 @@ import torch
 from modelopt.torch.quantization.nn.modules.tensor_quantizer import register_quant_backend
 from torch import Tensor
 
+from quant_pipeline.devices.determinism import deterministic
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE, Format, with_group
@@ -70,7 +71,7 @@ def run_auto_quantize(
     """Insert quantizers, calibrate their ranges, score and solve. `model` is changed in place."""
     searched = linears_by_module(inventory, spec)
     formats = [name for name in (spec.format, spec.wider) if name and name != SOURCE]
-    with _quietly(), torch.enable_grad():
+    with _quietly(), torch.enable_grad(), deterministic(model.device):
         _, state = mtq.auto_quantize(
             model,
             constraints={"effective_bits": effective_bits},

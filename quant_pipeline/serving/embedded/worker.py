@@ -1,6 +1,5 @@
 """The embedded engine's worker, which loads and runs a model as a user of transformers would."""
 
-import gc
 import json
 import os
 import traceback
@@ -17,6 +16,9 @@ from compressed_tensors.quantization import disable_quantization
 from compressed_tensors.transform import TransformConfig, apply_transform_config
 from transformers import GenerationConfig
 
+from quant_pipeline.devices.attempts import release_cached_memory
+from quant_pipeline.devices.current import make_current
+from quant_pipeline.models.reference_kernels import use_reference_kernels
 from quant_pipeline.models.skeleton import trusting_remote_code
 from quant_pipeline.models.source import load_whole
 from quant_pipeline.runtime.arithmetic import NativeArithmetic, is_emulated
@@ -67,9 +69,10 @@ class Worker:
         first. The images in `dataset` go through the folder's own processor.
         """
         self.model = None
-        gc.collect()
+        make_current(device)
+        release_cached_memory()
+        use_reference_kernels()
         if device != "cpu":
-            torch.cuda.empty_cache()
             options["device_map"] = device
         with trusting_remote_code(options.get("trust_remote_code", False)):
             load = getattr(transformers, loader).from_pretrained if loader else load_whole
