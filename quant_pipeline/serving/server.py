@@ -30,6 +30,11 @@ CONTEXT_WITH_IMAGE = 8192
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 # Dev mode enables /collective_rpc. Any target device but "cuda" would disable the CPU plugin.
 EMULATION = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+# The request that tells each engine's CPU plugin to stop quantizing activations.
+STOP_ROUNDING: dict[str, tuple[str, dict[str, Any]]] = {
+    "vllm": ("/collective_rpc", {"method": "stop_rounding"}),
+    "sglang": ("/set_internal_state", {"server_args": {"stop_rounding": True}}),
+}
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ class ServerUnderTest:
         """Turn activation quantization off and score again. Only an emulation can do that."""
         if not self.emulated:
             return None
-        running.post("/collective_rpc", {"method": "stop_rounding"})
+        running.post(*STOP_ROUNDING[self.name])
         return self.score(running, folder, tokens)
 
     def score_original(self, source: Path, tokens: Tensor) -> Tensor:
