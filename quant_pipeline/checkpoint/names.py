@@ -97,10 +97,14 @@ def fused_groups(linears: Iterable[str], model_type: str) -> dict[str, str]:
     """
     groups = {linear: _named_group(linear) for linear in linears}
     rows = [row for row in FUSIONS if not row.by_name and fnmatchcase(model_type, row.models)]
+    members: dict[str, list[str]] = {}
+    for row in rows:
+        members.setdefault(row.members[0], []).extend(row.members)
     for linear, group in groups.items():
         parent, _, leaf = linear.rpartition(".")
-        siblings = (f"{parent}.{m}" for row in rows if row.members[0] == leaf for m in row.members)
-        groups.update((sibling, group) for sibling in siblings if sibling in groups)
+        for member in members.get(leaf, ()):
+            if (sibling := f"{parent}.{member}") in groups:
+                groups[sibling] = group
     return groups
 
 
@@ -113,6 +117,16 @@ def experts_name(linear: str) -> str | None:
     """Map `...mlp.experts.3.up_proj` to `...mlp.experts`, and any other kind of layer to None."""
     match = _EXPERT.match(linear)
     return match[1] if match else None
+
+
+def in_first_expert(name: str) -> str:
+    """Map `...experts.3.up_proj` to `...experts.0.up_proj`, and any other name to itself.
+
+    A model may have 100,000 experts' matrices. Whatever is the same for all of a layer's experts
+    should be worked out once, under this name.
+    """
+    match = _EXPERT.match(name)
+    return f"{match[1]}.0.{name[match.end() :]}" if match else name
 
 
 def expert_number(linear: str) -> int | None:

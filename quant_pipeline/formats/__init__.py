@@ -1,6 +1,7 @@
 """The quantization formats that users can ask for. To add one, add a row to `FORMATS`."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats.scheme import (
@@ -66,6 +67,7 @@ FORMATS = {
 ALL = ("fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
 
 
+@cache
 def with_group(format: Format, group: int) -> Format:
     """Set the group size of weight-only int4. Other formats have fixed blocks and are unchanged."""
     weights = replace(format.weights, block=(1, group))

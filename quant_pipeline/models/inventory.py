@@ -11,12 +11,18 @@ import torch
 from torch import nn
 
 from quant_pipeline.checkpoint.encoded import plain_names
+from quant_pipeline.checkpoint.files import read_config, weights_dtype
 from quant_pipeline.checkpoint.names import fused_groups
 from quant_pipeline.checkpoint.shards import refuse_errors
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.parameter_views import Conversion, ParameterView, Placement, saved_names
 from quant_pipeline.models.reconcile import surplus_experts
-from quant_pipeline.models.skeleton import build_skeleton, decoder_layers, output_head
+from quant_pipeline.models.skeleton import (
+    build_skeleton,
+    decoder_layers,
+    output_head,
+    remote_code_is_trusted,
+)
 from quant_pipeline.models.token_mixers import find_token_mixers, without_numbers
 
 
@@ -44,7 +50,7 @@ class Linear:
     def weight(self) -> str:
         return f"{self.name}.weight"
 
-    @property
+    @cached_property
     def role(self) -> str:
         """Its name without the layer and expert indices."""
         return without_numbers(self.name)
@@ -82,10 +88,31 @@ class Inventory:
         return linear.name.partition(f".{linear.layer}.")[0]
 
 
+# A rehearsal takes its twin's inventory between two uses of the model's.
+KEPT_INVENTORIES = 4
+_recent: dict[object, Inventory] = {}
+
+
 def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None = None) -> Inventory:
-    model = build_skeleton(folder) if skeleton is None else skeleton
+    """List the linear layers of the model in `folder`, whose tensors may be given as `names`.
+
+    Many steps need a large model's inventory, which takes seconds, so the last few are kept.
+    `skeleton` only saves building that again.
+    """
+    names = names or plain_names(folder)
+    config = repr(read_config(folder)), weights_dtype(folder), remote_code_is_trusted()
+    key = folder, config, tuple(names or ())
+    if (inventory := _recent.pop(key, None)) is None:
+        inventory = _inventory(build_skeleton(folder) if skeleton is None else skeleton, names)
+    _recent[key] = inventory
+    for old in list(_recent)[:-KEPT_INVENTORIES]:
+        _recent.pop(old, None)
+    return inventory
+
+
+def _inventory(model: Any, names: list[str] | None) -> Inventory:
     stack, layers = decoder_layers(model)
-    names, placement = names or plain_names(folder), Placement(model)
+    placement = Placement(model)
     state = placement.state
     # If the tensor names are unknown, assume the names that transformers would save.
     views, conversions = placement.place(names or saved_names(model, state))
@@ -98,12 +125,14 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
         if view.parameter.startswith(f"{stack}.")
     }
     groups = fused_groups(chain.from_iterable(matrices.values()), model.config.model_type)
-    linears = {}
+    linears, shapes = {}, {}
     for source, parts in matrices.items():
         layer = int(views[source].parameter.removeprefix(f"{stack}.").partition(".")[0])
         for name, part in parts.items():
             views[f"{name}.weight"] = part
-            rows, columns = part.view(state[part.parameter]).shape
+            if (place := (part.parameter, part.part, part.parts)) not in shapes:
+                shapes[place] = part.view(state[part.parameter]).shape
+            rows, columns = shapes[place]
             module, fused = part.parameter.rpartition(".")[0], groups[name]
             kept = None if part.expert is not None else _reason_to_keep(model, module)
             group = fused
@@ -152,11 +181,11 @@ def _head(model: Any, views: dict[str, ParameterView], layer: int, has_files: bo
 
 def _matrices(placement: Placement, source: str, view: ParameterView) -> dict[str, ParameterView]:
     """Return the linear layers that one checkpoint tensor holds."""
+    if view.expert is not None:
+        return {source.removesuffix(".weight"): view}
     model, parameter = placement.model, placement.state[view.parameter]
     path, _, leaf = view.parameter.rpartition(".")
     module = model.get_submodule(path)
-    if view.expert is not None:
-        return {source.removesuffix(".weight"): view}
     if parameter.ndim == 3 and _holds_experts(module) and path.endswith(".experts"):
         return placement.split(source, view.parameter)
     is_matrix = leaf == "weight" and parameter.ndim == 2

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from quant_pipeline.checkpoint.names import expert_number, in_first_expert
+
 STACKING = (loading.MergeModulelist, loading.Concatenate)
 # What each expert's matrices are called once a 3-D tensor has been split.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
@@ -62,6 +64,9 @@ class Placement:
         views: dict[str, ParameterView] = {}
         conversions: dict[str, Conversion] = {}
         for name in names:
+            if view := self._like_first_expert(name, views):
+                views[name] = view
+                continue
             parameter, pattern = self._renamed(name)
             if parameter not in self.state or pattern is None:
                 if target := next((n for n in (parameter, name) if n in self.state), None):
@@ -102,6 +107,17 @@ class Placement:
             for expert in range(len(self.state[parameter]))
             for part, name in enumerate(parts)
         }
+
+    def _like_first_expert(
+        self, name: str, views: dict[str, ParameterView]
+    ) -> ParameterView | None:
+        """Place an expert's matrix beside the first expert's, without applying the rules again."""
+        first, expert = views.get(in_first_expert(name)), expert_number(name)
+        if not first or first.expert != 0 or not expert:
+            return None
+        if expert >= self.state[first.parameter].shape[0]:
+            return None
+        return ParameterView(first.parameter, expert, first.part, first.parts, first.transposed)
 
     def _renamed(self, name: str) -> tuple[str, str | None]:
         prefix = self.model.base_model_prefix

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.names import in_first_expert
 from quant_pipeline.engines.contract import Serves
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import supports
@@ -58,9 +59,14 @@ def misfits(
 ) -> dict[str, str]:
     formats = spec.schemes(spec.plan())
     kernels = {name: supports(layouts, FORMATS[name]) for name in spec.formats}
-    return {
-        linear.name: reason
-        for linear in linears
-        for format in [formats[linear.name]]
-        if (reason := misfit(linear, format.weights, kernels[format.name], config, tp))
-    }
+    # A layer's experts have one shape, so only the first is examined.
+    reasons: dict[object, str | None] = {}
+    unfit = {}
+    for linear in linears:
+        format = formats[linear.name]
+        kind = in_first_expert(linear.name), linear.rows, linear.columns, format.name
+        if kind not in reasons:
+            reasons[kind] = misfit(linear, format.weights, kernels[format.name], config, tp)
+        if reason := reasons[kind]:
+            unfit[linear.name] = reason
+    return unfit

@@ -49,8 +49,9 @@ class Storage:
 
 
 class Ledger:
-    def __init__(self, machine: Machine) -> None:
-        self.machine, self.cost = machine, Cost()
+    def __init__(self, machine: Machine, must_fit: bool = False) -> None:
+        """With `must_fit`, counting stops as soon as the device's memory runs out."""
+        self.machine, self.must_fit, self.cost = machine, must_fit, Cost()
         # A GPU is simulated by the meta device, and a CPU by the real CPU.
         self.device = torch.device("meta" if machine.is_gpu else "cpu")
         self._storages: dict[int, Storage] = {}
@@ -82,6 +83,8 @@ class Ledger:
         self._live[storage.on_device] += storage.nbytes
         self.cost.peak_bytes = max(self.cost.peak_bytes, self._live[True])
         weakref.finalize(raw, self._freed, key).atexit = False
+        if self.must_fit and self.cost.peak_bytes > self.machine.memory:
+            raise torch.OutOfMemoryError
 
     def spend(self, part: str, seconds: float, operations: float = 0, copied: int = 0) -> None:
         self.cost.parts[part] += self._times * seconds

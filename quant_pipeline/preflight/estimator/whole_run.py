@@ -1,7 +1,7 @@
 """Add up each stage's cost from its passes, assuming that nothing overlaps or is cached."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -68,9 +68,11 @@ class Projection:
 
 
 @contextmanager
-def passes_on(machine: Machine, folder: Path, spec: QuantSpec, length: int) -> Iterator[Passes]:
+def passes_on(
+    machine: Machine, folder: Path, spec: QuantSpec, length: int, must_fit: bool = False
+) -> Iterator[Passes]:
     """Yield `Passes` that count costs as rank 0 of the simulated machine."""
-    ledger = Ledger(replace(machine, memory=machine.memory - resident_bytes(machine)))
+    ledger = Ledger(replace(machine, memory=machine.memory - resident_bytes(machine)), must_fit)
     model = HollowModel(folder, ledger)
     experts = model.expert_count
     rank = FirstOfMany(0, machine.count, ledger=ledger) if machine.count > 1 else Ranks()
@@ -82,9 +84,9 @@ def resident_bytes(machine: Machine) -> int:
     return int(GPU_BYTES if machine.is_gpu else HOST_BYTES)
 
 
-def project(machine: Machine, folder: Path, run: Run) -> Projection:
+def project(machine: Machine, folder: Path, run: Run, must_fit: bool = False) -> Projection:
     """Estimate each step's cost on `machine`, for the model whose config is in `folder`."""
-    with passes_on(machine, folder, run.spec, run.length) as passes:
+    with passes_on(machine, folder, run.spec, run.length, must_fit) as passes:
         calibration, decoding = passes.calibration(run.samples), passes.decoding().whole
         # Each step's name in the forecast, and its cost. Tasks and publishing are not estimated.
         by_step = {
@@ -101,6 +103,15 @@ def project(machine: Machine, folder: Path, run: Run) -> Projection:
     costs = dict(by_step[step] for step in steps.STEPS if step in by_step)
     peak = max(cost.peak_bytes for cost in costs.values()) + resident_bytes(machine)
     return Projection(costs, calibration.layer, peak)
+
+
+def first_that_fits(machine: Machine, folder: Path, runs: list[Run]) -> int | None:
+    """Return the index of the first run whose peak memory fits, without finishing the others."""
+    for index, run in enumerate(runs):
+        with suppress(torch.OutOfMemoryError):
+            if project(machine, folder, run, must_fit=True).peak_bytes <= machine.memory:
+                return index
+    return None
 
 
 def _start() -> Cost:
