@@ -170,7 +170,7 @@ def _print_forecast(forecast: "Forecast") -> None:
     for engine, verdict in forecast.engines.items():
         outlook = f"at best `{verdict['verdict']}`, as {verdict['why']}"
         lines.add_row(engine, f"{verdict['layout']} layout; {outlook}")
-        if verdict["twin"] in ("ran", "emulated"):
+        if verdict["twin"] in ("ran", "emulated", "loaded"):
             lines.add_row("", f"The twin got `{verdict['twin']}`. {evidence_text(verdict)}")
     console.print(lines)
     print_findings(forecast.findings)

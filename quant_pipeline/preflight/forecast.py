@@ -201,8 +201,10 @@ def _outlook(
     if rented and parse_engine(engine).name == "transformers":
         runners = runners._replace(embedded=holds(sizes.loaded_bytes, "cuda", rented.memory))
     verdict, why = best_verdict(parse_engine(engine), request, runners, sizes.loaded_bytes)
-    if verdict == "emulated" and twin.get("verdict") == "contract":
-        verdict, why = "contract", f"its twin was not emulated. {twin['how_to_run']}"
+    if verdict == "emulated" and twin.get("verdict") in ("contract", "loaded"):
+        verdict, why = twin["verdict"], f"its twin was not emulated. {twin['how_to_run']}"
+    elif verdict == "loaded" and twin.get("verdict") == "contract":
+        verdict, why = "contract", f"its loader did not judge the twin. {twin['how_to_run']}"
     return {
         "verdict": verdict,
         "why": why,

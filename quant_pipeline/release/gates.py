@@ -52,7 +52,8 @@ def check_gates(
 def _engines_that_did_not_run(settings: Rules, facts: ReleaseFacts) -> Iterator[Finding]:
     for engine, verdict in facts["engines"].items():
         if verdict != "ran" and not settings.accept_contract:
-            how = "was only emulated" if verdict == "emulated" else "didn't run them"
+            weaker = {"emulated": "was only emulated", "loaded": "only loaded them"}
+            how = weaker.get(verdict, "didn't run them")
             yield rules.GATE_ENGINE_RAN.error(
                 engine,
                 f"The files meet {engine}'s contract, but it {how}.",

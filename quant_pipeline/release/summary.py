@@ -93,10 +93,13 @@ def _by_engine(engines: Mapping[str, Any], fact: str) -> dict[str, Any]:
 
 
 def _how_to_run(engines: Mapping[str, EngineFacts]) -> list[Finding]:
-    """Explain, for each engine whose verdict is `contract`, how to have it really run."""
-    message = "The files meet its known rules, but the engine itself did not run."
+    """Explain, for each engine that generated no text, how to have it really run."""
+    messages = {
+        "contract": "The files meet its known rules, but the engine itself did not run.",
+        "loaded": "Its own loader read the files, but it generated no text.",
+    }
     return [
-        rules.ENGINE_NOT_RUN.info(name, message, facts.get("how_to_run", ""))
+        rules.ENGINE_NOT_RUN.info(name, messages[facts["verdict"]], facts.get("how_to_run", ""))
         for name, facts in engines.items()
-        if facts["verdict"] == "contract"
+        if facts["verdict"] in messages
     ]

@@ -11,7 +11,7 @@ from quant_pipeline.schema.findings import Outcome
 
 # A dataclass that `asdict` has converted.
 Record = dict[str, Any]
-Verdict = Literal["ran", "emulated", "contract", "failed"]
+Verdict = Literal["ran", "emulated", "loaded", "contract", "failed"]
 
 
 class RecipeFacts(TypedDict):

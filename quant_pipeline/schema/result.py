@@ -19,7 +19,7 @@ class Result:
     kl: float | None = None
     # Each layout's folder or s3:// URL.
     checkpoints: dict[str, str] = field(default_factory=dict)
-    # Each engine's verdict: "ran", "emulated", "contract" or "failed".
+    # Each engine's verdict: "ran", "emulated", "loaded", "contract" or "failed".
     engines: dict[str, str] = field(default_factory=dict)
     # Each asset's wall time in this run, which is close to zero if cached work was reused.
     seconds: dict[str, float] = field(default_factory=dict)

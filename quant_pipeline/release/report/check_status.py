@@ -13,8 +13,12 @@ from quant_pipeline.schema.request import Options
 
 CheckStatus = Literal["passed", "warning", "unchecked", "failed", "not run", "not asked"]
 
-# These checks are about running an engine, so a `contract` verdict leaves them unproven.
-OF_ENGINES = ("loads_every_tensor", "generates_with_default_options", "agrees_with_reference")
+# These checks are about running an engine, so these verdicts leave them unproven.
+UNPROVEN_BY = {
+    "loads_every_tensor": ("contract",),
+    "generates_with_default_options": ("contract", "loaded"),
+    "agrees_with_reference": ("contract", "loaded"),
+}
 
 
 def findings_of_check(name: str, outcomes: Mapping[str, Outcome]) -> list[Finding] | None:
@@ -32,7 +36,7 @@ def status_of(name: str, options: Options, outcomes: Mapping[str, Outcome]) -> C
     if not _was_asked(name, options, facts):
         return "not asked"
     engines = engines_of(facts).values()
-    not_run = [engine["verdict"] == "contract" for engine in engines] if name in OF_ENGINES else []
+    not_run = [engine["verdict"] in UNPROVEN_BY.get(name, ()) for engine in engines]
     untimed = name == "serves_under_load" and not any(engine.get("load") for engine in engines)
     if findings is None or untimed or (not_run and all(not_run)):
         return "not run"

@@ -17,6 +17,8 @@ VERDICTS = {
     "ran": "The engine generated text, and agreed with the reference on the same tokens.",
     "emulated": "The engine's own server, loader and model code ran on a CPU, and agreed with the "
     "reference. Its GPU kernels did not run, and its speed was not measured.",
+    "loaded": "The engine's own loader read the files on a CPU, and found no fault. The engine "
+    "generated no text.",
     "contract": "The files meet the engine's known rules, but the engine itself did not run.",
     "failed": "The engine was started, and failed a check.",
 }
