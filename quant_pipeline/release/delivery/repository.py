@@ -1,8 +1,9 @@
 """Delivers a release to the Hugging Face hub in one commit, so the branch never mixes two."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors
@@ -40,7 +41,7 @@ def commit_release(release: Artifact, name: str, sender: Sender, layout: str, pu
     paths = {file.removeprefix(f"{layout}/"): file for file in release.files}
     paths.pop(ATTRIBUTES, None)
     record = new_record(sender, {path: release.files[file] for path, file in paths.items()})
-    with _writing(name):
+    with _writing(name), _made_public(name) if public and info.private else nullcontext():
         added = []
         # The hub keeps each LFS file that it has received, so an interrupted upload resumes.
         for path in track(paths, "Uploading", unit="files"):
@@ -58,9 +59,22 @@ def commit_release(release: Artifact, name: str, sender: Sender, layout: str, pu
             # The hub rejects the commit if anyone has made another since we looked.
             parent_commit=info.sha,
         )
-        if public and info.private:
-            api.update_repo_settings(name, private=False)
     return commit.oid
+
+
+@contextmanager
+def _made_public(name: str) -> Iterator[None]:
+    """Make a repository public for an upload, and private again if the upload fails.
+
+    Files that are uploaded to a private repository count against its owner's private storage quota.
+    They are not listed until they are committed.
+    """
+    HfApi().update_repo_settings(name, private=False)
+    try:
+        yield
+    except BaseException:
+        HfApi().update_repo_settings(name, private=True)
+        raise
 
 
 def _title(record: Record) -> str:
@@ -130,6 +144,12 @@ def _writing(name: str) -> Iterator[None]:
             yield
         except errors.HfHubHTTPError as error:
             status, reason = error.response.status_code, hub_api.quoted_reason(error)
+            if re.search(r"storage (limit|quota)|quota (exceeded|reached)", str(error), re.I):
+                raise Unavailable(
+                    f"The owner of {name} has run out of storage on the hub.{reason}",
+                    "Free some storage or raise the quota. A repository that is published with "
+                    "--public uses none of the private quota.",
+                ) from None
             if status in (401, 403, 404):
                 fix = "Set HF_TOKEN to a token that may write to it, and check the organisation."
                 raise Unavailable(f"You may not write to {name}.{reason}", fix) from None
