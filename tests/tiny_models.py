@@ -70,7 +70,7 @@ def _save(folder, architecture, dtype, sharded, stacked_experts, seed, config):
         save_original_format=not stacked_experts,
     )
     byte_tokenizer().save_pretrained(folder)
-    if architecture == "qwen3_5_multimodal":
+    if architecture in ("qwen3_5_multimodal", "qwen3_5_moe"):
         _add_prediction_head(folder, model)
         (folder / "preprocessor_config.json").write_text('{"patch_size": 16}\n')
 

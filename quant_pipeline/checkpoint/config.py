@@ -1,5 +1,6 @@
 """Read facts from config.json, whose keys and nesting differ between model families."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,13 @@ def expert_count(config: Config) -> int:
 
 def has_experts(config: Config) -> bool:
     return expert_count(config) > 0
+
+
+def has_recurrent_state(config: Config) -> bool:
+    """Whether some layers keep a state for each sequence, as Mamba and linear attention do."""
+    text = text_config(config)
+    names = [*(key for key in text if text[key]), *map(str, text.get("layer_types") or ())]
+    return any(re.search("mamba|ssm_|linear_(att|conv)|conv_(kernel|L)", name) for name in names)
 
 
 def is_dense_qwen3_5(config: Config) -> bool:

@@ -62,7 +62,7 @@ def _alternatives(request: Request, gpus: Iterable[str]) -> dict[str, list[Any]]
         "format": [name for name in FORMATS if name != request.format],
         **{key: [value] for key, value in defaults.items() if getattr(request, key) != value},
         "engine": fewer + [[name] for name in others if not ignores_rotation(name, request)],
-        "gpu": [*dict.fromkeys(gpus), *(("h100", "b200") if request.gpu else ())],
+        "gpu": [*dict.fromkeys([*gpus, "h100", "b200"])],
     }
 
 

@@ -6,7 +6,7 @@ Every entry has a `source`, which cites the file of the engine in which we read 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.config import Config, text_config
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.engines.architectures import Models, any_model
 from quant_pipeline.engines.mix import Mix, weights_of
@@ -67,6 +67,12 @@ class MixLimit:
     source: str
     model: Models = any_model
     layouts: tuple[str, ...] = (COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8)
+    # The compute capabilities on which the limit holds, if not on all. Without --gpu it is applied.
+    gpus: tuple[float, ...] = ()
+    # True if some revisions may not have the limit. We keep to it, and `check` only warns.
+    inferred: bool = False
+    # A tensor that lifts the limit if every quantized layer has it, as another tool's may.
+    unless_stored: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,8 @@ class Exclusion:
     # The members of `weights` that the engine does load. We never export these layers in them, but
     # `check` accepts them in other tools' checkpoints.
     loads: tuple[Quantizer, ...] = ()
+    # True if the engine fails only when there are more tensor-parallel ranks than KV heads.
+    if_kv_replicated: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +182,14 @@ class Contract:
         """Look up the engine's support for an FP8 KV cache in this model."""
         overrides = (support for models, support in self.model_kv_caches if models(config))
         return next(overrides, self.kv_cache)
+
+    def exclusions_for(self, config: Config, tp: int = 1) -> list[Exclusion]:
+        is_replicated = tp > (text_config(config).get("num_key_value_heads") or tp)
+        return [
+            exclusion
+            for exclusion in self.exclusions
+            if exclusion.model(config) and (is_replicated or not exclusion.if_kv_replicated)
+        ]
 
     def support(self, layout: str, scheme: Scheme) -> Serves | Rejects | None:
         """Look up a scheme in a layout, by exact match and then by its weights. None is unknown."""

@@ -56,7 +56,7 @@ def _unread_class(contract: Contract, config: Config, linears: Iterable[str]) ->
     if model_class.unread:
         return model_class.unread
     decided = (*model_class.quantizable, *model_class.unquantized)
-    globs = [exclusion.glob for exclusion in contract.exclusions if exclusion.model(config)]
+    globs = [exclusion.glob for exclusion in contract.exclusions_for(config)]
     for name in linears:
         if model_class.place(name) not in decided and not any(fnmatchcase(name, g) for g in globs):
             return f"its model class does not show whether {name} can be quantized"

@@ -24,6 +24,11 @@ class Mix:
     def schemes(self) -> set[Scheme]:
         return {scheme for scheme in (*self.dense, *self.experts, self.head) if scheme}
 
+    def is_mixed(self) -> bool:
+        """Whether there is more than one scheme. Unquantized layers don't make a mix."""
+        schemes = self.schemes
+        return any(not first.is_like(second) for first in schemes for second in schemes)
+
     def mapped(self, change: Callable[[Scheme], Scheme]) -> "Mix":
         experts = {scheme and change(scheme) for scheme in self.experts}
         return Mix({*map(change, self.dense)}, experts, self.head and change(self.head))

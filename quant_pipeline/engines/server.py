@@ -1,10 +1,10 @@
-"""How the load test starts and queries an engine's server."""
+"""How an engine's server is started, by the load test and by users alike, and how it is queried."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.config import Config, has_recurrent_state
 from quant_pipeline.schema.request import Options
 
 # A function that posts JSON to a path on the running server, and returns the reply.
@@ -13,33 +13,36 @@ Post = Callable[[str, dict[str, Any]], Any]
 
 @dataclass(frozen=True)
 class Launch:
-    """The settings with which the load test starts an engine."""
+    """Everything that decides the command which serves a checkpoint."""
 
     checkpoint: str
     options: Options
-    device: str
-    # The number of tokens in the longest request. The KV cache for a model's full context length
-    # might not fit on the GPU.
-    context: int
-    # Skip the vision and audio encoders. A twin lacks their processors, and the CPU emulation can't
-    # run them.
-    text_only: bool = False
     config: Config = field(default_factory=dict)
+    # Whether the checkpoint's only complete tokenizer is Mistral's tekken.json.
+    tekken: bool = False
+    # Skip the vision and audio encoders, whose processors a twin lacks.
+    text_only: bool = False
+
+    def batch_limit(self, flag: str) -> list[str]:
+        """Return `flag` with the largest tested concurrency, if the model needs a batch limit.
+
+        Engines reserve the recurrent state of a hybrid model for every sequence of their largest
+        batch, and at the default of hundreds or thousands they can run out of memory as they start.
+        """
+        is_needed = has_recurrent_state(self.config) and self.options.concurrency
+        return [flag, str(max(self.options.concurrency))] if is_needed else []
 
 
 @dataclass(frozen=True)
 class Server:
     package: str
-    # The command that a user runs. The load test adds `test_flags`, the host and the port.
-    serve: Callable[[str, Options], list[str]]
-    test_flags: Callable[[Launch], list[str]]
+    # The command that is printed for users. The load test adds only the host and the port.
+    serve: Callable[[Launch], list[str]]
     variables: dict[str, str] = field(default_factory=dict)
     # Request fields that make a stream run to its full length and report its token count.
     stream_fields: dict[str, Any] = field(
         default_factory=lambda: {"ignore_eos": True, "stream_options": {"include_usage": True}}
     )
-    # The flags that select Mistral's own tokenizer, for a checkpoint that relies on tekken.json.
-    tekken_flags: tuple[str, ...] = ()
     applies_rotations: bool = False
     rounds_by_reciprocal: bool = False
     # Whether the rehearsal also serves its twin on this engine. Some engines' kernels may not

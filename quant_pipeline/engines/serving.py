@@ -49,16 +49,22 @@ def _obstacles(engine: Engine, mix: Mix, config: Config, gpu: str | None) -> dic
     obstacles = {}
     for layout in engine.contract.schemes:
         stored = mix.mapped(partial(scheme_in, layout))
-        reasons = (limit.reason for limit in broken_limits(engine, layout, stored, config))
+        reasons = (limit.reason for limit in broken_limits(engine, layout, stored, config, gpu))
         obstacles[layout] = next(reasons, None) or scheme_obstacle(
             engine, layout, stored.schemes, gpu
         )
     return obstacles
 
 
-def broken_limits(engine: Engine, layout: str, mix: Mix, config: Config) -> list[MixLimit]:
-    limits = (limit for limit in engine.contract.mix_limits if layout in limit.layouts)
-    return [limit for limit in limits if limit.applies(mix) and limit.model(config)]
+def broken_limits(
+    engine: Engine, layout: str, mix: Mix, config: Config, gpu: str | None = None
+) -> list[MixLimit]:
+    return [
+        limit
+        for limit in engine.contract.mix_limits
+        if layout in limit.layouts and limit.applies(mix) and limit.model(config)
+        if not (gpu and limit.gpus) or parse_gpu(gpu) in limit.gpus
+    ]
 
 
 def supports(layouts: Mapping[str, str], format: Scheme) -> list[Serves]:
@@ -135,13 +141,15 @@ def wider_candidate(
     return wider if served else SOURCE
 
 
-def required_exclusions(engine: Engine | str, format: str, config: Config) -> dict[str, str]:
+def required_exclusions(
+    engine: Engine | str, format: str, config: Config, tp: int = 1
+) -> dict[str, str]:
     """Return globs of the layers that the engine needs unquantized, each with its reason."""
     engine = parse_engine(engine)
     return {
         exclusion.glob: f"{engine} {exclusion.reason}"
-        for exclusion in engine.contract.exclusions
-        if exclusion.model(config) and FORMATS[format].weights.kind in exclusion.weights
+        for exclusion in engine.contract.exclusions_for(config, tp)
+        if FORMATS[format].weights.kind in exclusion.weights
     }
 
 

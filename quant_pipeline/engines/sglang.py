@@ -35,7 +35,6 @@ from quant_pipeline.formats.scheme import (
     WEIGHTS,
     Scheme,
 )
-from quant_pipeline.schema.request import Options
 
 CONFIG = "SGLang 1.0.1, srt/configs/model_config.py"
 LAYERS = "SGLang 1.0.1, srt/layers/quantization/"
@@ -182,19 +181,16 @@ CONTRACT = Contract(
 )
 
 
-def serve(checkpoint: str, options: Options) -> list[str]:
-    command = ["python3", "-m", "sglang.launch_server", "--model-path", checkpoint]
+def serve(launch: Launch) -> list[str]:
+    options = launch.options
+    command = ["python3", "-m", "sglang.launch_server", "--model-path", launch.checkpoint]
     if options.tp > 1:
         command += ["--tp-size", str(options.tp)]
     if options.kv_cache:
         command += ["--kv-cache-dtype", "fp8_e4m3"]
     if options.trust_remote_code:
         command += ["--trust-remote-code"]
-    return command
-
-
-def test_flags(launch: Launch) -> list[str]:
-    return ["--context-length", str(launch.context), "--disable-radix-cache"]
+    return [*command, *launch.batch_limit("--max-running-requests")]
 
 
 def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
@@ -208,4 +204,4 @@ def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
     return [log_probability for log_probability, _token, _text in positions[1:]]
 
 
-SERVER = Server(package="sglang", serve=serve, test_flags=test_flags, score_prompt=score_prompt)
+SERVER = Server(package="sglang", serve=serve, score_prompt=score_prompt)

@@ -28,7 +28,6 @@ from quant_pipeline.formats.scheme import (
     MXFP8,
     NVFP4,
 )
-from quant_pipeline.schema.request import Options
 
 QUANTIZER = "transformers 5.23.0, quantizers/quantizer_compressed_tensors.py"
 EXPERTS = "transformers 5.23.0, integrations/compressed_tensors.py"
@@ -132,21 +131,15 @@ CONTRACT = Contract(
 )
 
 
-def serve(checkpoint: str, options: Options) -> list[str]:
-    trust = ["--trust-remote-code"] if options.trust_remote_code else []
-    return ["transformers", "serve", checkpoint, *trust]
-
-
-def test_flags(launch: Launch) -> list[str]:
-    # Only the leased GPUs are visible to the server, so "auto" can't take any others.
-    return ["--device", "cpu" if launch.device == "cpu" else "auto"]
+def serve(launch: Launch) -> list[str]:
+    trust = ["--trust-remote-code"] if launch.options.trust_remote_code else []
+    return ["transformers", "serve", launch.checkpoint, *trust]
 
 
 # This server accepts only text, not token ids, and returns no log probabilities.
 SERVER = Server(
     package="transformers",
     serve=serve,
-    test_flags=test_flags,
     variables={"HF_HUB_DISABLE_UPDATE_CHECK": "1", "TQDM_DISABLE": "1"},
     stream_fields={},
 )

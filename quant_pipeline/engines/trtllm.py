@@ -8,24 +8,19 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from quant_pipeline.checkpoint.config import is_dense_qwen3_5, is_qwen3_5
 from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.engines import matching
-from quant_pipeline.engines.architectures import ORDINARY, one_of
+from quant_pipeline.engines import trtllm_models as models
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
     PLAIN_FP8,
-    Alias,
     ConfigLimit,
     Contract,
-    Exclusion,
     MixLimit,
-    Placeholder,
     Rejects,
     Serves,
     experts_in,
-    heads_other_than,
     only_methods,
 )
 from quant_pipeline.engines.server import Launch, Server
@@ -36,7 +31,6 @@ from quant_pipeline.formats.scheme import (
     FP8_ROWS,
     INT4_AWQ,
     INT4_BYTES,
-    MXFP4,
     MXFP8,
     NVFP4,
     NVFP4_AWQ,
@@ -44,36 +38,21 @@ from quant_pipeline.formats.scheme import (
     W4A8_MXFP4,
     Scheme,
 )
-from quant_pipeline.schema.request import Options
 
 CONFIG = "TensorRT-LLM 00458fc2, _torch/model_config.py"
 LINEAR = "TensorRT-LLM 00bbf71e, _torch/modules/linear.py"
 SUPPORT = "TensorRT-LLM 03e27c7d, docs/source/features/quantization.md"
-MAPPER = "TensorRT-LLM 0c5938d9, _torch/models/checkpoints/hf/qwen3_5_weight_mapper.py"
-MODEL = "TensorRT-LLM 00620eb0, _torch/models/modeling_qwen3_5.py"
-OLD_MAPPER = "TensorRT-LLM#14561, and pull requests #13716, #14579 and #15067"
 CT_CONFIG = "TensorRT-LLM (undated), models/quant_config_utils.py"
 HF_CONFIG = "TensorRT-LLM (undated), load_hf_quant_config in _torch/model_config.py"
 EXPERTS = "TensorRT-LLM 00611fb8, _torch/modules/fused_moe/quantization.py"
-HEAD = "TensorRT-LLM (undated), _torch/models/modeling_utils.py, and pull request #16833"
 
 _ONLY_BLOCKS = Rejects("reads this layout only with block scales", HF_CONFIG)
 _NOT_PARSED = Rejects("does not parse this scheme in compressed-tensors' layout", CT_CONFIG)
-_IN_PROJ = "*.linear_attn.in_proj_*"
-
-_AWQ_ROWS = Exclusion(
-    is_qwen3_5,
-    (INT4_AWQ,),
-    _IN_PROJ,
-    "splits Qwen3.5's in_proj_qkv by rows, and int4 packs two rows into each",
-    MAPPER,
-)
 
 _CURRENT = Contract(
     name="trtllm",
     version="1.4.0rc1",
-    # These classes were read in _torch/models/, at various commits.
-    studied=one_of(*ORDINARY),
+    studied=models.STUDIED,
     schemes={
         MODELOPT: {
             FP8: Serves(SUPPORT, lowest_gpu=8.9),
@@ -86,7 +65,7 @@ _CURRENT = Contract(
             ),
             NVFP4: Serves(SUPPORT, lowest_gpu=10.0),
             Scheme("", NVFP4): Serves(
-                MODEL, lowest_gpu=8.0, doubt="has weight-only NVFP4 only in recent versions"
+                models.QWEN, lowest_gpu=8.0, doubt="has weight-only NVFP4 only in recent versions"
             ),
             NVFP4_AWQ: Serves(LINEAR, lowest_gpu=10.0),
             INT4_AWQ: Serves(SUPPORT, lowest_gpu=8.0, highest_gpu=9.0),
@@ -153,24 +132,14 @@ _CURRENT = Contract(
             layouts=(COMPRESSED_TENSORS, MODELOPT),
         ),
         MixLimit(
-            heads_other_than(FP8, NVFP4),
-            "is known to read a quantized lm_head only in fp8, nvfp4 or nvfp4a16",
-            HEAD,
-        ),
-        MixLimit(
-            lambda mix: mix.head is not None and mix.head.inputs is not None,
-            "keeps Qwen3.5's lm_head quantized only in nvfp4a16, and drops other formats' scales",
-            "TensorRT-LLM, pull request #17728",
-            model=is_qwen3_5,
-        ),
-        MixLimit(
             lambda mix: any(s and s.is_like(Scheme("", INT4_AWQ)) for s in mix.experts),
             "has no weight-only int4 kernel for experts, and mistakes them for W4A8",
             "TensorRT-LLM (nine undated revisions), _torch/modules/fused_moe/fused_moe_cutlass.py",
         ),
+        *models.MIX_LIMITS,
     ),
-    exclusions=(_AWQ_ROWS,),
-    aliases=(Alias(is_dense_qwen3_5, ".mlp.", ".mlp.mlp.", MODEL),),
+    exclusions=models.EXCLUSIONS,
+    aliases=models.ALIASES,
 )
 
 # The contract for 1.3.0rc15, and for later release candidates up to the first one that should
@@ -179,30 +148,9 @@ _RC15 = replace(
     _CURRENT,
     version="1.3.0rc15",
     excludes=dict.fromkeys(_CURRENT.excludes, matching.glob),
-    mix_limits=(
-        *_CURRENT.mix_limits,
-        MixLimit(heads_other_than(), "builds lm_head unquantized, and so drops its scale", HEAD),
-    ),
-    exclusions=(
-        _AWQ_ROWS,
-        Exclusion(
-            is_qwen3_5,
-            (FP8, NVFP4, MXFP4, MXFP8),
-            _IN_PROJ,
-            "packs the scales of Qwen3.5's in_proj layers only if they are FP8 block scales",
-            OLD_MAPPER,
-            inferred=True,
-        ),
-    ),
-    placeholders=(
-        Placeholder(
-            is_qwen3_5,
-            "weight_scale_2",
-            "renames weight_scale to weight_scale_inv, as if it held FP8 block scales, in every "
-            "Qwen3.5 module that has no weight_scale_2",
-            OLD_MAPPER,
-        ),
-    ),
+    mix_limits=(*_CURRENT.mix_limits, *models.OLD_MIX_LIMITS),
+    exclusions=(*_CURRENT.exclusions, *models.OLD_EXCLUSIONS),
+    placeholders=models.OLD_PLACEHOLDERS,
 )
 
 CONTRACT = replace(_CURRENT, before={"1.3.0rc22": _RC15})
@@ -217,26 +165,19 @@ def needs_pre_quant_scale(linear: str, scheme: Scheme) -> bool:
     return scheme.weights.is_integer and (is_w4a8_expert or fused_name(linear) is None)
 
 
-# The fraction of free GPU memory for the KV cache. The default leaves no room for prompt logits.
+# The probe's share of free GPU memory for the KV cache. The default leaves no room for logits.
 CACHE_SHARE = 0.5
 
 
-def serve(checkpoint: str, options: Options) -> list[str]:
+def serve(launch: Launch) -> list[str]:
     """Build the serve command. An FP8 KV cache needs no flag: hf_quant_config.json declares it."""
-    command = ["trtllm-serve", "serve", checkpoint, "--backend", "pytorch"]
+    options = launch.options
+    command = ["trtllm-serve", "serve", launch.checkpoint, "--backend", "pytorch"]
     if options.tp > 1:
         command += ["--tp_size", str(options.tp)]
     if options.trust_remote_code:
         command += ["--trust_remote_code"]
-    return command
-
-
-def test_flags(launch: Launch) -> list[str]:
-    return [
-        *("--max_seq_len", str(launch.context)),
-        *("--max_batch_size", str(max(launch.options.concurrency))),
-        *("--kv_cache_free_gpu_memory_fraction", str(CACHE_SHARE)),
-    ]
+    return [*command, *launch.batch_limit("--max_batch_size")]
 
 
 def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
@@ -248,7 +189,7 @@ def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
         "model": launch.checkpoint,
         "tensor_parallel_size": launch.options.tp,
         "trust_remote_code": launch.options.trust_remote_code,
-        "max_seq_len": launch.context,
+        "max_seq_len": max(map(len, prompts)) + 1,
     }
     job = {"settings": settings, "cache_share": CACHE_SHARE, "prompts": prompts}
     script = Path(__file__).with_name("trtllm_probe.py").read_text()
@@ -258,7 +199,6 @@ def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
 SERVER = Server(
     package="tensorrt_llm",
     serve=serve,
-    test_flags=test_flags,
     variables={"TRTLLM_NO_USAGE_STATS": "1", "TLLM_LOG_LEVEL": "WARNING"},
     probe=probe,
 )

@@ -39,7 +39,6 @@ from quant_pipeline.formats.scheme import (
     WEIGHTS,
     Scheme,
 )
-from quant_pipeline.schema.request import Options
 
 MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
@@ -217,29 +216,31 @@ CONTRACT = Contract(
 )
 
 
-def serve(checkpoint: str, options: Options) -> list[str]:
-    command = ["vllm", "serve", checkpoint]
+def serve(launch: Launch) -> list[str]:
+    # By default vLLM refuses to start if the model's full context length doesn't fit in memory.
+    command, options = (
+        ["vllm", "serve", launch.checkpoint, "--max-model-len", "auto"],
+        launch.options,
+    )
     if options.tp > 1:
         command += ["--tensor-parallel-size", str(options.tp)]
     if options.kv_cache:
         command += ["--kv-cache-dtype", "fp8"]
     if options.trust_remote_code:
         command += ["--trust-remote-code"]
-    return command
-
-
-def test_flags(launch: Launch) -> list[str]:
+    # vLLM chooses this mode by itself only beside consolidated.safetensors, which exports omit
+    # (vLLM 0.35.0, tokenizers/registry.py).
+    if launch.tekken:
+        command += ["--tokenizer-mode", "mistral"]
+    if launch.text_only:
+        command += ["--language-model-only"]
+    # Without weight tracking, vLLM silently loads a quantized model that lacks a weight.
+    tracking = json.dumps({"enable_weights_track": _can_track(launch.config)})
     return [
-        *("--max-model-len", str(launch.context)),
-        *("--max-num-seqs", str(max(launch.options.concurrency))),
-        *("--generation-config", "vllm"),
-        "--no-enable-prefix-caching",
-        *(["--language-model-only"] if launch.text_only else []),
-        # Without weight tracking, vLLM silently loads a quantized model that lacks a weight.
-        *(
-            "--model-loader-extra-config",
-            json.dumps({"enable_weights_track": _can_track(launch.config)}),
-        ),
+        *command,
+        *launch.batch_limit("--max-num-seqs"),
+        "--model-loader-extra-config",
+        tracking,
     ]
 
 
@@ -282,11 +283,7 @@ def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
 SERVER = Server(
     package="vllm",
     serve=serve,
-    test_flags=test_flags,
     variables={"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
-    # vLLM chooses this mode by itself only beside consolidated.safetensors, which exports omit
-    # (vLLM 0.35.0, tokenizers/registry.py).
-    tekken_flags=("--tokenizer-mode", "mistral"),
     applies_rotations=True,
     rounds_by_reciprocal=True,
     serves_twins=True,

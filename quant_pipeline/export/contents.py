@@ -1,5 +1,6 @@
 """Describe what a checkpoint holds: everything that a layout's writer needs besides the codes."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -57,6 +58,13 @@ class Contents:
         return _unique(
             name for name in [*self.inventory.linears, *inside] if name not in self.formats
         )
+
+    @property
+    def mtp_layers(self) -> list[str]:
+        """The MTP layers, which are numbered either after the decoder's or under `mtp`."""
+        stack, depth = re.escape(self.stack), self.inventory.layer_count
+        found = (re.match(rf"({stack}|.*\bmtp\.layers)\.(\d+)(?=\.)", n) for n in self.matrices)
+        return _unique(m[0] for m in found if m and (m[1] != self.stack or int(m[2]) >= depth))
 
     @property
     def outer_modules(self) -> list[str]:

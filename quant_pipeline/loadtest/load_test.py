@@ -90,9 +90,10 @@ def load_test(
         if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
             installed = find_installation(engine.name, launcher)
             engine_tests[name].append(try_server(installed, setup, layout, checkpoints[layout]))
-        verdicts[engine.name] = join(
-            [served, give_verdict(engine, setup, runners[name], engine_tests[name])]
+        verdict = give_verdict(
+            engine, setup, checkpoints[layout], runners[name], engine_tests[name]
         )
+        verdicts[engine.name] = join([served, verdict])
 
     quality = scores.engine or scores.planned
     facts: LoadTestFacts = {

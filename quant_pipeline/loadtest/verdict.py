@@ -1,6 +1,7 @@
 """An engine's verdict says how it was reached: `ran`, `emulated`, `contract` or `failed`."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quant_pipeline.checkpoint.config import Config
@@ -68,10 +69,14 @@ def join(outcomes: list[Outcome]) -> Outcome:
 
 
 def give_verdict(
-    engine: Engine, setup: "EngineTestSetup", runners: Runners, engine_tests: list[Outcome]
+    engine: Engine,
+    setup: "EngineTestSetup",
+    checkpoint: Path,
+    runners: Runners,
+    engine_tests: list[Outcome],
 ) -> Outcome:
     """Give an engine its best possible verdict, unless its tests didn't run or didn't pass."""
-    command = serve_command(engine.name, setup.source, setup.request)
+    command = serve_command(engine.name, checkpoint, setup.request)
     common = Outcome({"version": None, "serve_command": command})
     if not engine_tests:
         return join([common, _by_contract(engine, setup)])

@@ -203,6 +203,8 @@ def _select(
             raise Conflict("--layer pins every layer, so a budget has nothing to decide.", "")
         mix = _mix(spec, chosen)
         wider = wider_candidate(request.engine, request.format, mix, config, request.gpu)
+        if wider != SOURCE and _must_skip_any(request, config, wider, spec, inventory):
+            wider = SOURCE
         spec = replace(spec, wider=wider)
         if wider != SOURCE:
             layouts = served_layouts(request, mix.widened(FORMATS[wider]), config, servers)
@@ -230,7 +232,7 @@ def _exclusions(
         unquantized |= {linear.name: f"--exclude {glob}" for linear in matching(glob, linears)}
     for engine in reversed(request.engine):
         for format in {*plan.values()} - {SOURCE}:
-            for glob, reason in required_exclusions(engine, format, config).items():
+            for glob, reason in required_exclusions(engine, format, config, request.tp).items():
                 in_format = (linear for linear in linears if plan[linear.name] == format)
                 unquantized = {
                     linear.name: reason for linear in matching(glob, in_format)
@@ -239,6 +241,18 @@ def _exclusions(
         plain = (linear.name for linear in linears if built.leaves_unquantized(linear.name))
         unquantized |= dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}")
     return unquantized | {linear.name: linear.kept for linear in linears if linear.kept}
+
+
+def _must_skip_any(
+    request: Request, config: Config, format: str, spec: QuantSpec, inventory: Inventory
+) -> bool:
+    """Return whether an engine can't load one of the searched linear layers in `format`."""
+    searched = [inventory.linears[name] for name in spec.searched]
+    return any(
+        matching(glob, searched)
+        for engine in request.engine
+        for glob in required_exclusions(engine, format, config, request.tp)
+    )
 
 
 def _with_their_groups(unquantized: dict[str, str], linears: list[Linear]) -> dict[str, str]:

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 from rich.filesize import decimal
 
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.doubts import LOAD_TEST_IT
 from quant_pipeline.engines.engine import SERVERS, Engine, ignores_rotation, parse_engine
+from quant_pipeline.engines.server import Launch
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.schema import rules
@@ -195,15 +197,14 @@ def other_release_ran(engine: Engine) -> Iterator[Finding]:
 
 
 def serve_command(engine: str, folder: Path, options: Options) -> str:
-    """Return the command that serves an export of `folder`, with CHECKPOINT in place of its path.
+    """Return the command that serves the export in `folder`, with CHECKPOINT in place of its path.
 
     It is empty if the engine's server would ignore the checkpoint's rotation.
     """
     if ignores_rotation(engine, options):
         return ""
-    server = SERVERS[engine]
-    tokenizer_flags = server.tekken_flags if relies_on_tekken(folder) else ()
-    return shlex.join([*server.serve(PLACEHOLDER, options), *tokenizer_flags])
+    launch = Launch(PLACEHOLDER, options, read_config(folder), relies_on_tekken(folder))
+    return shlex.join(SERVERS[engine].serve(launch))
 
 
 def with_checkpoint(command: str, checkpoint: str) -> str:

@@ -25,8 +25,6 @@ from quant_pipeline.serving.runner import RunningServer, run_probe, run_server
 logger = logging.getLogger(__name__)
 
 CONTEXT = 1024
-# A processor may cut one image into thousands of tokens.
-CONTEXT_WITH_IMAGE = 8192
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 # Dev mode enables /collective_rpc. Any target device but "cuda" would disable the CPU plugin.
 EMULATION = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}
@@ -73,11 +71,7 @@ class ServerUnderTest:
 
     @contextmanager
     def serving(self, folder: Path, suffix: str = "") -> Iterator[RunningServer]:
-        server, launch = SERVERS[self.name], self._launch(folder)
-        words = [*server.serve(launch.checkpoint, launch.options), *server.test_flags(launch)]
-        # The emulation lacks mistral-common. It is judged on token ids, so it doesn't need it.
-        if relies_on_tekken(folder) and not self.emulated:
-            words += server.tekken_flags
+        words = SERVERS[self.name].serve(self._launch(folder))
         torch.cuda.empty_cache()
         logger.info("Starting %s. Its log is %s", self.name, self.log(suffix))
         with run_server(self._command(words), self.log(suffix)) as running:
@@ -121,21 +115,22 @@ class ServerUnderTest:
         return scores
 
     def context_for(self, folder: Path) -> int:
-        """Return the context length to start the server with, capped at the model's own."""
-        needed = CONTEXT_WITH_IMAGE if self.with_image and not self.emulated else self.context
-        return min(needed, context_length(read_config(folder)) or needed)
+        """Return the length of the longest request, capped at the model's context length."""
+        return min(self.context, context_length(read_config(folder)) or self.context)
 
     def _launch(self, folder: Path) -> Launch:
-        config, context = read_config(folder), self.context_for(folder)
+        # An emulation has one rank and no mistral-common, which it doesn't need to score token ids.
         options = self.with_options(tp=1).options if self.emulated else self.options
-        text_only = self.text_only or self.emulated
-        return Launch(str(folder.absolute()), options, self.devices[0], context, text_only, config)
+        tekken = relies_on_tekken(folder) and not self.emulated
+        return Launch(str(folder.absolute()), options, read_config(folder), tekken, self.text_only)
 
     def _command(self, words: list[str]) -> list[str]:
         variables = QUIET | SERVERS[self.name].variables
         if self.emulated:
-            variables |= EMULATION
-        elif self.devices[0] != "cpu":
+            variables |= EMULATION | {"QUANT_PIPELINE_EMULATED_CONTEXT": str(self.context)}
+        elif self.devices[0] == "cpu":
+            variables |= {"CUDA_VISIBLE_DEVICES": ""}
+        else:
             leased = [torch.device(device).index or 0 for device in self.devices]
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = ",".join(visible.split(",")[i] if visible else str(i) for i in leased)

@@ -35,8 +35,7 @@ def vllm(tmp_path_factory):
         def load(export, **options):
             request = export.request.model_copy(update=options)
             config, server = read_config(export.checkpoint), SERVERS["vllm"]
-            launch = Launch(str(export.checkpoint), request, "cpu", 128, config=config)
-            flags = [*server.serve(launch.checkpoint, request)[2:], *server.test_flags(launch)]
+            flags = server.serve(Launch(str(export.checkpoint), request, config))[2:]
             before = len(read_log(folder / "log"))
             print(json.dumps(["--model", *flags]), file=loader.stdin, flush=True)
             reply = loader.stdout.readline()

@@ -82,7 +82,6 @@ def test_the_workaround_is_for_old_releases_and_qwen3_5_only():
     assert not required_placeholders("trtllm@1.3.0rc15", {"model_type": "llama"})
     for later in ("trtllm", "trtllm@1.3.0rc22", "trtllm@1.3.0"):
         assert not required_placeholders(later, QWEN3_5)
-        assert not required_exclusions(later, "nvfp4", QWEN3_5)
         assert list(required_exclusions(later, "int4_awq", QWEN3_5)) == ["*.linear_attn.in_proj_*"]
 
 

@@ -78,7 +78,6 @@ def test_a_failing_server_becomes_a_finding(exported, engine, fault, rule, tmp_p
         SERVERS[engine],
         package="transformers",
         serve=lambda *_: faulty(fault, tmp_path),
-        test_flags=lambda _: [],
     )
     monkeypatch.setitem(SERVERS, engine, server)
     export = replace(exported("fp8"), layout="modelopt") if engine == "trtllm" else exported("fp8")
@@ -91,8 +90,11 @@ def test_a_failing_server_becomes_a_finding(exported, engine, fault, rule, tmp_p
 
 
 def test_a_server_that_fails_on_any_twin_is_tried_again(exported, tmp_path, monkeypatch):
-    broken = replace(SERVERS["vllm"], package="transformers", test_flags=lambda _: [])
-    broken = replace(broken, serve=lambda *_: [sys.executable, "-c", "import libcudart"])
+    broken = replace(
+        SERVERS["vllm"],
+        package="transformers",
+        serve=lambda *_: [sys.executable, "-c", "import libcudart"],
+    )
     monkeypatch.setitem(SERVERS, "vllm", broken)
     outcome = exported("fp8").load_test(tmp_path, {"vllm": HERE}, rehearsal=True, engine=["vllm"])
     assert outcome.passed and outcome.facts["engines"]["vllm"]["verdict"] == "contract"
@@ -104,7 +106,7 @@ def test_a_server_that_fails_on_any_twin_is_tried_again(exported, tmp_path, monk
 @pytest.fixture
 def dies_under_load(tmp_path, monkeypatch):
     server = replace(SERVERS["transformers"], serve=lambda *_: faulty("crash-under-load", tmp_path))
-    monkeypatch.setitem(SERVERS, "vllm", replace(server, test_flags=lambda _: []))
+    monkeypatch.setitem(SERVERS, "vllm", server)
 
 
 def test_a_death_under_load_is_explained(exported, dies_under_load, tmp_path):

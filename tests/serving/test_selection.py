@@ -1,7 +1,8 @@
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from quant_pipeline.engines.server import Launch
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.engines import EnginesResource
 from quant_pipeline.schema.request import Options
+from quant_pipeline.serving import server
 from quant_pipeline.serving.launcher import Launcher, parse_launcher
 from quant_pipeline.serving.selection import (
     engine_identity,
@@ -18,10 +20,23 @@ from quant_pipeline.serving.selection import (
     serve_command,
     with_checkpoint,
 )
+from tests.preflight.rehearsal.helpers import LLAMA_8B, config_only
+
+HYBRIDS = [
+    {"text_config": {"layer_types": ["linear_attention", "full_attention"]}},
+    {"hybrid_override_pattern": "M*", "mamba_num_heads": 64},
+    {"linear_attn_config": {"kda_layers": [1]}},
+    {"layer_types": ["conv", "full_attention"], "conv_L_cache": 3},
+]
 
 
-def command_for(engine, checkpoint, **options):
-    return with_checkpoint(serve_command(engine, Path("absent"), Options(**options)), checkpoint)
+@pytest.fixture
+def command_for(tmp_path):
+    def command(engine, checkpoint, **options):
+        folder = config_only(tmp_path, LLAMA_8B)
+        return with_checkpoint(serve_command(engine, folder, Options(**options)), checkpoint)
+
+    return command
 
 
 def with_package(folder, name, version):
@@ -132,7 +147,7 @@ def test_a_mistyped_start_timeout_is_refused_before_any_work(monkeypatch):
     ("engine", "flag"),
     [("vllm", "--tensor-parallel-size"), ("sglang", "--tp-size"), ("trtllm", "--tp_size")],
 )
-def test_the_serve_command_has_the_parallel_size_and_a_quoted_path(engine, flag):
+def test_the_serve_command_has_the_parallel_size_and_a_quoted_path(command_for, engine, flag):
     words = shlex.split(command_for(engine, "/my models/$(x)", tp=4))
     assert "/my models/$(x)" in words
     assert words[words.index(flag) + 1] == "4"
@@ -152,24 +167,59 @@ def test_the_serve_command_has_the_parallel_size_and_a_quoted_path(engine, flag)
 def test_vllm_is_told_to_use_mistrals_tokenizer_where_no_other_is_whole(tmp_path, files, is_needed):
     for name in files.split():
         (tmp_path / name).write_text('{"chat_template": "{{ messages }}"}')
-    flags = " --tokenizer-mode mistral" if is_needed else ""
-    assert serve_command("vllm", tmp_path, Options()) == f"vllm serve CHECKPOINT{flags}"
+    command = serve_command("vllm", config_only(tmp_path, LLAMA_8B), Options())
+    assert ("--tokenizer-mode mistral" in command) == is_needed
 
 
-def test_no_command_is_offered_that_would_drop_a_rotation():
+@pytest.mark.parametrize("engine", SERVERS)
+@pytest.mark.parametrize("config", [LLAMA_8B, HYBRIDS[0]])
+def test_the_printed_command_is_the_tested_one(engine, config, tmp_path, monkeypatch):
+    folder, started = config_only(tmp_path, config), []
+    (folder / "tekken.json").touch()
+    options = Options(tp=2, kv_cache="fp8", trust_remote_code=True)
+    monkeypatch.setattr(
+        server, "run_server", lambda command, _: nullcontext(started.extend(command))
+    )
+    installed = SimpleNamespace(
+        engine=engine, emulated=False, launcher=SimpleNamespace(command=lambda words, _: words)
+    )
+    with server.ServerUnderTest(installed, options, ("cpu",), tmp_path).serving(folder):
+        printed = with_checkpoint(serve_command(engine, folder, options), str(folder))
+    assert started == shlex.split(printed)
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"),
+    [
+        ("vllm", "--max-num-seqs"),
+        ("sglang", "--max-running-requests"),
+        ("trtllm", "--max_batch_size"),
+    ],
+)
+def test_only_a_hybrid_models_batch_is_limited(engine, flag):
+    def command(config):
+        return " ".join(
+            SERVERS[engine].serve(Launch("model", Options(concurrency=[1, 48]), config))
+        )
+
+    assert all(f"{flag} 48" in command(config) for config in HYBRIDS)
+    assert flag not in command(LLAMA_8B)
+
+
+def test_no_command_is_offered_that_would_drop_a_rotation(command_for):
     assert command_for("transformers", "s3://b/model", rotate=32) == ""
-    assert command_for("vllm", "model", rotate=32) == "vllm serve model"
+    assert command_for("vllm", "model", rotate=32).startswith("vllm serve model ")
 
 
 def test_the_trtllm_probe_travels_whole_on_the_command_line():
-    launch = Launch("model", Options(tp=2), "cuda:0", 1024)
+    launch = Launch("model", Options(tp=2))
     _, _, script, job = SERVERS["trtllm"].probe(launch, [[255_999] * 256] * 8)
     assert "quant_pipeline" not in script
     assert '"tensor_parallel_size": 2' in job
     assert len(job) < 128 * 1024  # Linux's limit on one argument.
 
 
-def test_a_checkpoint_on_s3_is_fetched_before_it_is_served():
+def test_a_checkpoint_on_s3_is_fetched_before_it_is_served(command_for):
     fetch, serve = map(shlex.split, command_for("vllm", "s3://b/a b").split(" && "))
     assert fetch[:-1] == ["aws", "s3", "sync", "s3://b/a b"]
-    assert serve == ["vllm", "serve", fetch[-1]]
+    assert serve[:3] == ["vllm", "serve", fetch[-1]]

@@ -49,7 +49,7 @@ def check_files(
         yield from guarded(check_formats, checkpoint, engine, gpu)
     readers = [engine for engine in engines if reads_layout(checkpoint, engine)]
     for engine in readers:
-        yield from guarded(check_mapping, checkpoint, engine)
+        yield from guarded(check_mapping, checkpoint, engine, tp, gpu)
         yield from guarded(check_dtype, checkpoint, engine)
         yield from guarded(check_widths, checkpoint, engine, tp)
     if not engines:

@@ -20,15 +20,17 @@ RULE = rules.ENGINE_ARCHITECTURE
 FP8_BLOCK = 128
 
 
-def check_mapping(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    yield from _check_mix(checkpoint, engine)
+def check_mapping(
+    checkpoint: StoredCheckpoint, engine: Engine, tp: int, gpu: str | None
+) -> Iterator[Finding]:
+    yield from _check_mix(checkpoint, engine, gpu)
     yield from _check_placeholders(checkpoint, engine)
-    yield from _check_exclusions(checkpoint, engine)
+    yield from _check_exclusions(checkpoint, engine, tp)
     yield from _check_model_class(checkpoint, engine)
     yield from _check_aliases(checkpoint, engine)
 
 
-def _check_mix(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+def _check_mix(checkpoint: StoredCheckpoint, engine: Engine, gpu: str | None) -> Iterator[Finding]:
     schemes = {
         name: linear.scheme if linear.is_quantized else None
         for name, linear in checkpoint.decoder_linears.items()
@@ -38,10 +40,13 @@ def _check_mix(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding
     head = checkpoint.quantized_head
     mix = Mix(dense, {*experts.values()}, checkpoint.known[head][1] if head else None)
     layout, config = checkpoint.declared.layout, checkpoint.config
-    headless = broken_limits(engine, layout, replace(mix, head=None), config)
-    for limit in broken_limits(engine, layout, mix, config):
+    headless = broken_limits(engine, layout, replace(mix, head=None), config, gpu)
+    for limit in broken_limits(engine, layout, mix, config, gpu):
+        if all(limit.unless_stored in linear.tensors for linear, _ in checkpoint.known.values()):
+            continue
         first = next(map(experts_name, experts), None) if limit in headless else head
-        yield RULE.error(
+        yield RULE.finding(
+            "warning" if limit.inferred else "error",
             first or "config.json",
             f"{engine} {limit.reason} ({limit.source}).",
             "Serve it on another engine, or choose another format.",
@@ -80,10 +85,8 @@ def _check_placeholders(checkpoint: StoredCheckpoint, engine: Engine) -> Iterato
             )
 
 
-def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
-    for exclusion in engine.contract.exclusions:
-        if not exclusion.model(checkpoint.config):
-            continue
+def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine, tp: int) -> Iterator[Finding]:
+    for exclusion in engine.contract.exclusions_for(checkpoint.config, tp):
         for name, (linear, scheme) in checkpoint.known.items():
             kind = scheme.weights.kind
             fails = kind in exclusion.weights and kind not in exclusion.loads
@@ -100,7 +103,7 @@ def _check_exclusions(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[
 
 def _check_model_class(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
     model_class = engine.contract.model_class(checkpoint.config)
-    globs = [entry.glob for entry in engine.contract.exclusions if entry.model(checkpoint.config)]
+    globs = [entry.glob for entry in engine.contract.exclusions_for(checkpoint.config)]
     for name, linear in checkpoint.decoder_linears.items():
         if not linear.is_quantized or any(fnmatchcase(name, glob) for glob in globs):
             continue

@@ -31,7 +31,8 @@ class TorchCpuPlatform(CpuPlatform):
         # vLLM inspects models in a subprocess to avoid initializing CUDA. Skip that slow import.
         registry._run_in_subprocess = lambda inspect: inspect()
         if parser:
-            parser.set_defaults(host="127.0.0.1")
+            # The emulation has no kernels for vision or audio encoders.
+            parser.set_defaults(host="127.0.0.1", language_model_only=True)
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:
@@ -60,4 +61,6 @@ def _cache_bytes(model: Any) -> int:
         return MIN_CACHE_BYTES
     heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
     each_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
-    return MIN_CACHE_BYTES + CACHED_CONTEXTS * model.max_model_len * each_token
+    # `--max-model-len auto` shortens the context to what this cache holds.
+    context = int(os.environ.get("QUANT_PIPELINE_EMULATED_CONTEXT", model.max_model_len))
+    return MIN_CACHE_BYTES + CACHED_CONTEXTS * min(context, model.max_model_len) * each_token
