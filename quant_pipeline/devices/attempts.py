@@ -16,6 +16,8 @@ from quant_pipeline.process.context import set_to
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
+NEEDING_LESS = "A shorter --length or a simpler --method needs less, and fewer --samples do not."
+
 
 @dataclass
 class Attempt:
@@ -44,8 +46,11 @@ def batch_size(preferred: int) -> int:
     return size
 
 
-def retry_smaller(work: Callable[[], T]) -> T:
-    """Run `work`, halving its batches and running it again whenever it runs out of memory."""
+def retry_smaller(work: Callable[[], T], advice: str = NEEDING_LESS) -> T:
+    """Run `work`, halving its batches and running it again whenever it runs out of memory.
+
+    `advice` tells the user how to need less memory, if even a batch of one doesn't fit.
+    """
     attempt = Attempt()
     while True:
         try:
@@ -57,8 +62,7 @@ def retry_smaller(work: Callable[[], T]) -> T:
             if attempt.largest_batch == 1:
                 raise Unavailable(
                     "The device ran out of memory, even with the smallest batch.",
-                    "Free the device or use a larger one. A shorter --length or a simpler --method "
-                    "needs less, and fewer --samples do not.",
+                    f"Free the device or use a larger one. {advice}",
                 ) from error
         # This must be outside the handler, where the traceback still holds the failed attempt's
         # tensors.

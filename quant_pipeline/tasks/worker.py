@@ -14,9 +14,8 @@ from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.errors import Refusal
 from quant_pipeline.serving.runner import HOST, PROBE_RESULT, RunningServer
 from quant_pipeline.tasks.answers import describe_answer
-from quant_pipeline.tasks.job import Job, Listed, Scored
+from quant_pipeline.tasks.job import Answer, Job, Listed, Scored
 
-ANSWER_BATCH_SIZE = 32
 # The timeout for one request, in which an emulation may generate thousands of tokens.
 REQUEST_TIMEOUT_SECONDS = 3600
 
@@ -62,26 +61,38 @@ def completions_client(job: Job) -> Any:
 
 def score_embedded(job: Job) -> Scored:
     """Load a model with transformers in this process, and score it."""
+    from quant_pipeline.models.skeleton import trusting_remote_code
     from quant_pipeline.runtime.arithmetic import is_emulated
     from quant_pipeline.serving.embedded.worker import StrictArithmetic, Worker
+    from quant_pipeline.tasks.batch_sizes import BatchSizes, retry_smaller_batches
 
     worker, trust = Worker(), {"trust_remote_code": True} if job.trust_remote_code else {}
+    folder = Path(str(job.folder))
     worker.start(job.threads)
-    worker.load(job.loader, str(job.folder), job.device, **trust)  # type: ignore[arg-type]
-    tokenizer = Tokenizer(Path(str(job.folder)), job.trust_remote_code).inner
+    worker.load(job.loader, str(folder), job.device, **trust)  # type: ignore[arg-type]
+    tokenizer, sizes = (
+        Tokenizer(folder, job.trust_remote_code).inner,
+        BatchSizes(worker.model, folder),
+    )
+
+    def answer_prompts() -> list[Answer]:
+        size = sizes.for_generating(max(map(len, job.prompts)) + job.answer_tokens)
+        return [
+            describe_answer(str(tokenizer.decode(ids)), len(ids), job.answer_tokens)
+            for first in range(0, len(job.prompts), size)
+            for ids in worker.generate(job.prompts[first : first + size], job.answer_tokens)
+        ]
+
     scored: Scored = {"tasks": {}, "answers": []}
     slow = is_emulated(worker.model.get_input_embeddings().weight)
-    with StrictArithmetic() if slow else nullcontext():
+    with StrictArithmetic() if slow else nullcontext(), trusting_remote_code(job.trust_remote_code):
         if job.tasks:
-            from lm_eval.models.huggingface import HFLM
-
+            from quant_pipeline.tasks.batches import BatchedLM
             from quant_pipeline.tasks.harness import score
 
-            scored["tasks"] = score(job, HFLM(worker.model, tokenizer=tokenizer, backend="causal"))
-        for first in range(0, len(job.prompts), ANSWER_BATCH_SIZE):
-            for ids in worker.generate(job.prompts[first:][:ANSWER_BATCH_SIZE], job.answer_tokens):
-                text = str(tokenizer.decode(ids))
-                scored["answers"].append(describe_answer(text, len(ids), job.answer_tokens))
+            scored["tasks"] = score(job, BatchedLM(worker.model, tokenizer, sizes))
+        if job.prompts:
+            scored["answers"] = retry_smaller_batches(answer_prompts)
     return scored
 
 

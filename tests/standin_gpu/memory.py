@@ -17,6 +17,8 @@ class Allocation:
         machine = self.machine
         if gpu is not HOST and machine.allocated[gpu] + size > machine.memory:
             ledger.fault("CUDA out of memory.", torch.OutOfMemoryError)
+        if not any(machine.peak.values()) or (gpu is not HOST and not machine.peak[gpu]):
+            ledger.count(f"contexts on cuda:{runtime.current() if gpu is HOST else gpu}")
         self.size = size
         machine.allocated[gpu] += size
         machine.reserved[gpu] = max(machine.reserved[gpu], machine.allocated[gpu])

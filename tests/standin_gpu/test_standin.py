@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from quant_pipeline.devices.determinism import deterministic
 from quant_pipeline.devices.gpus import visible_gpus
 from tests import standin_gpu
 
@@ -42,6 +43,9 @@ FAULTS = {
     "no CUDA kernel": lambda: torch.histogram(on(0, 2)),
     "a module left behind": lambda: torch.nn.Linear(2, 2)(on(0, 2)),
     "too much memory": lambda: torch.empty(MEMORY + 1, dtype=torch.uint8, device="cuda:0"),
+    "a median with a fixed order": lambda: deterministic(torch.device("cuda"))(torch.median)(
+        on(0, 2), 0
+    ),
     "unaligned rows": lambda: grouped(on(0, 4, 12), on(0, 2, 12, 8), [1, 4]),
     "unaligned groups": lambda: grouped(on(0, 8, 16), on(0, 16, 8), [3, 16]),
     "falling offsets": lambda: grouped(on(0, 4, 8), on(0, 2, 8, 8), [3, 2]),
