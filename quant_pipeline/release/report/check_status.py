@@ -13,8 +13,8 @@ from quant_pipeline.schema.request import Options
 
 CheckStatus = Literal["passed", "warning", "unchecked", "failed", "not run", "not asked"]
 
-# These checks are about running an engine, so these verdicts leave them unproven.
-UNPROVEN_BY = {
+# These checks are about running an engine, and each has the verdicts that leave it unproven.
+OF_ENGINES = {
     "loads_every_tensor": ("contract",),
     "generates_with_default_options": ("contract", "loaded"),
     "agrees_with_reference": ("contract", "loaded"),
@@ -36,7 +36,7 @@ def status_of(name: str, options: Options, outcomes: Mapping[str, Outcome]) -> C
     if not _was_asked(name, options, facts):
         return "not asked"
     engines = engines_of(facts).values()
-    not_run = [engine["verdict"] in UNPROVEN_BY.get(name, ()) for engine in engines]
+    not_run = [engine["verdict"] in OF_ENGINES.get(name, ()) for engine in engines]
     untimed = name == "serves_under_load" and not any(engine.get("load") for engine in engines)
     if findings is None or untimed or (not_run and all(not_run)):
         return "not run"
