@@ -17,7 +17,7 @@ SETTINGS = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "TORCHDYNAMO_DISABLE": "1",
 }
-ABSENT = {"triton", "sgl_kernel", "torchvision", "torchaudio", "gguf", "meteorjson"}
+ABSENT = {"triton", "sgl_kernel", "torchvision", "torchaudio", "gguf"}
 
 
 @functools.cache
@@ -28,6 +28,8 @@ def install() -> None:
     for name in ("compressed_tensors", "torch._dynamo", "transformers.modeling_utils"):
         importlib.import_module(name)
     importlib.import_module("transformers.models.auto.processing_auto")
+    # SGLang reads JSON with meteorjson, and uses only the interface that it shares with orjson.
+    sys.modules["meteorjson"] = importlib.import_module("orjson")
     sys.modules["vllm"] = None  # type: ignore[assignment]
     sys.meta_path.insert(0, _StandIns())  # type: ignore[arg-type]
     importlib.import_module("triton.language")
