@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.gpu.kernels import kernel_differences
 from benchmarks.gpu.models import SMALL, Calibration, RandomModel, random_tokens, write_config
 from quant_pipeline.calibration.codes import LayerCodes
-from quant_pipeline.calibration.solvers.column_kernels import grid_of
-from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, quantize_block, symmetric_
+from quant_pipeline.calibration.solvers.cholesky import invert_in_panels
+from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, symmetric_
 from quant_pipeline.formats import FORMATS, e4m3
 from quant_pipeline.formats.rounding import round_to_nearest
-from quant_pipeline.formats.scheme import E2M1, E4M3, INT4
 
 Check = tuple[str, float, float]
 
@@ -24,6 +24,13 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
     exact = x.double().T @ x.double()
     yield "Hessian", float((symmetric_(hessian).cpu() - exact).norm() / exact.norm()), 1e-4
 
+    inverse = invert_in_panels(hessian.expand(2, -1, -1), 200)[0].cpu()
+    yield (
+        "Inverse of the Hessian",
+        float((inverse.double() @ exact - torch.eye(512)).abs().max()),
+        1e-3,
+    )
+
     for name, format in FORMATS.items():
         codes = [
             e4m3.encode(round_to_nearest(x[:256].float().to(one), format.weights)[0]).cpu()
@@ -33,7 +40,8 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
         yield f"{name} codes that differ", _share(*(one.view(torch.uint8) for one in codes)), 2e-3
 
     if find_spec("triton"):
-        yield "Triton's values that differ", _triton_difference(device), 0
+        for name, share, limit in kernel_differences(device):
+            yield f"Triton's {name}, values that differ", share, limit
 
     for name, config in SMALL.items():
         for method in ("gptq", "best"):
@@ -41,25 +49,6 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
                 _layer_error(write_config(config, folder), method, d) for d in ("cpu", device)
             )
             yield f"{name}, {method}: error of the layer", abs(on_device / cpu - 1), 0.05
-
-
-def _triton_difference(device: str) -> float:
-    from quant_pipeline.calibration.solvers.column_kernel_triton import quantize_block_with_triton
-
-    generator = torch.Generator().manual_seed(0)
-    # Multiples of 1/4 keep the arithmetic exact, and create many positive and negative ties.
-    weight = torch.randint(-30, 30, (2, 12, 40), generator=generator) / 4
-    inputs = (
-        weight,
-        torch.full_like(weight, 0.5),
-        torch.randint(-1, 2, (2, 12, 12), generator=generator) / 2,
-    )
-    shares = []
-    for element in (E2M1, E4M3, INT4):
-        actual = weight.to(device, copy=True)
-        quantize_block_with_triton(actual, *(one.to(device) for one in inputs), grid_of(element))
-        shares.append(_share(actual.cpu(), quantize_block(weight.clone(), *inputs, element)))
-    return max(shares)
 
 
 def _layer_error(folder: Path, method: str, device: str) -> float:

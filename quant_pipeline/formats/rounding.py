@@ -6,13 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from quant_pipeline.formats import e4m3, launchers
+from quant_pipeline.formats.fused import fused
 from quant_pipeline.formats.hadamard import rotate
 from quant_pipeline.formats.repeats import shapes_decide_cost
-from quant_pipeline.formats.scheme import E4M3, Element, Quantizer
+from quant_pipeline.formats.scheme import E4M3, SMALLEST_SCALE, Element, Quantizer
 
 EXPONENT_BITS = 0x7F800000
-# Keeps the scale of an all-zero block positive, in every type that a scale is stored in.
-SMALLEST_SCALE = {"e4m3": 2.0**-9, "e8m0": 2.0**-100, "half": 2.0**-17, "float32": 2.0**-100}
 # Static input scales leave headroom for activations larger than any seen in calibration. In a
 # floating-point format this costs range at the small end, but no precision.
 HEADROOM = 1.5
@@ -69,11 +69,9 @@ def range_scales(amax: Tensor, quantizer: Quantizer) -> Tensor:
     element = quantizer.element
     if quantizer.scale_type == "e8m0":
         # The exponent goes up once amax passes 1.75 times a power of two.
-        top_octave = 2.0 ** (int(element.highest).bit_length() - 1)
         rounded = (amax.view(torch.int32) + (1 << 21)).view(torch.float32)
-        return storable_scales(floor_power_of_two(rounded) / top_octave, quantizer)
-    half_range = (element.highest - element.lowest) / 2
-    return storable_scales(_divide(amax, half_range, quantizer), quantizer)
+        return storable_scales(floor_power_of_two(rounded) / element.top_octave, quantizer)
+    return storable_scales(_divide(amax, element.half_range, quantizer), quantizer)
 
 
 def _divide(x: Tensor, scale: Tensor | float, quantizer: Quantizer) -> Tensor:
@@ -120,25 +118,36 @@ def scale_blocks_(codes: Tensor, scales: Tensor | None) -> Tensor:
     return codes
 
 
+@fused(launchers.dequantize)
+def dequantize(codes: Tensor, block_scales: Tensor | None, scale: Tensor | None = None) -> Tensor:
+    """Return the float32 values of [..., row, column] E4M3 codes. `scale` is the global scale."""
+    values = scale_blocks_(e4m3.decode(codes), block_scales)
+    return values if scale is None else values.mul_(scale)
+
+
+@fused(launchers.fake_quantize, launchers.scales_each_row)
 def fake_quantize(x: Tensor, quantizer: Quantizer, scale: Tensor | None = None) -> Tensor:
-    """Quantize with RTN and dequantize again. `scale` is the global scale, if there is one."""
-    if scale is None:
-        return scale_blocks_(*round_to_nearest(x, quantizer))
-    return fake_quantize(_divide(x, scale, quantizer), quantizer).mul_(scale)
+    """Quantize with RTN and dequantize again, computing in float32 and returning x's dtype.
+
+    `scale` is the global scale, if there is one: a scalar, or one for each matrix or each row.
+    """
+    values = x.float() if scale is None else _divide(x.float(), scale, quantizer)
+    values = scale_blocks_(*round_to_nearest(values, quantizer))
+    return (values if scale is None else values.mul_(scale)).to(x.dtype)
 
 
 def round_inputs(x: Tensor, quantizer: Quantizer | None, scale: Tensor | None = None) -> Tensor:
     """Fake-quantize a linear layer's activations. `scale` is the calibrated input scale."""
     if quantizer is None:
         return x
-    values = x.detach().float()
+    x = x.detach()
     if not quantizer.global_scale:
         scale = None
     elif quantizer.dynamic:
-        scale = values.abs().amax().clamp(min=1e-12) / reach(quantizer)
+        scale = x.abs().amax().float().clamp(min=1e-12) / reach(quantizer)
     elif scale is None:  # Without a calibrated scale, a per-token scale is the closest substitute.
-        scale = global_scale(values.abs().amax(-1, keepdim=True), quantizer)
-    return fake_quantize(values, quantizer, scale).to(x.dtype)
+        scale = global_scale(x.abs().amax(-1, keepdim=True), quantizer)
+    return fake_quantize(x, quantizer, scale)
 
 
 def input_transform(

@@ -15,12 +15,23 @@ class Element:
     lowest: float
     highest: float
 
+    @property
+    def half_range(self) -> float:
+        return (self.highest - self.lowest) / 2
+
+    @property
+    def top_octave(self) -> float:
+        """Return the largest power of two that the type holds."""
+        return 2.0 ** (int(self.highest).bit_length() - 1)
+
 
 E4M3 = Element(bits=8, mantissa=3, min_normal=2.0**-6, lowest=-448.0, highest=448.0)
 E2M1 = Element(bits=4, mantissa=1, min_normal=1.0, lowest=-6.0, highest=6.0)
 INT4 = Element(bits=4, mantissa=3, min_normal=8.0, lowest=-8.0, highest=7.0)
 
 SCALE_BITS = {None: 0, "e4m3": 8, "e8m0": 8, "half": 16, "float32": 32}
+# Keeps the scale of an all-zero block positive, in every type that a scale is stored in.
+SMALLEST_SCALE = {"e4m3": 2.0**-9, "e8m0": 2.0**-100, "half": 2.0**-17, "float32": 2.0**-100}
 
 
 @dataclass(frozen=True)

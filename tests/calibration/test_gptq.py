@@ -86,10 +86,8 @@ def test_the_solver_never_reads_a_value_back_from_its_device():
 @each_format
 def test_the_compiled_loop_agrees_with_the_torch_one(format, monkeypatch):
     compiled, _ = solve(*problem(batch=2), format, GPTQ)
-    monkeypatch.setattr(
-        "quant_pipeline.calibration.solvers.gptq.compiled_kernel", lambda device: None
-    )
-    assert (solve(*problem(batch=2), format, GPTQ)[0] == compiled).float().mean() > 0.97
+    monkeypatch.setattr("quant_pipeline.calibration.solvers.cpu_loop.HAS_NUMBA", False)
+    assert solve(*problem(batch=2), format, GPTQ)[0].equal(compiled)
 
 
 def test_panels_add_up_to_the_whole_hessian():

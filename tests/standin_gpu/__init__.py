@@ -25,11 +25,13 @@ from tests.standin_gpu.ledger import Machine, read_log, recording
 __all__ = ["install", "machine", "read_log", "recording", "variables"]
 
 REPOSITORY = Path(__file__).parents[2]
+FUSED = "quant_pipeline.formats.fused"
 # For each library, the modules whose `patches()` yield (owner, attribute, replacement).
 PATCHES = {
     "torch": ("runtime", "streams", "placement", "nccl"),
     "pynvml": ("nvml",),
-    "triton": ("kernels",),
+    "triton": ("triton_launches",),
+    FUSED: ("kernels",),
 }
 
 
@@ -42,7 +44,7 @@ def machine(**settings):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(ledger, "machine", Machine(**settings)))
-        for library in PATCHES.keys() & {"pynvml", *sys.modules}:
+        for library in PATCHES.keys() & {"pynvml", FUSED, *sys.modules}:
             for owner, name, replacement in _patches(library):
                 stack.enter_context(patch.object(owner, name, replacement, create=True))
         stack.enter_context(Placement())

@@ -1,28 +1,23 @@
-"""Triton's launches, which are held to its launcher's demands and then computed on the CPU."""
+"""Our Triton kernels. Each launcher runs and is checked, and its reference computes the result.
+
+Triton need not be installed. tests/formats/test_kernels.py holds the kernels to their references.
+"""
 
 import os
 import shutil
+from collections import defaultdict
+from functools import cache, partial
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from triton.runtime.jit import JITFunction
 
 from tests.standin_gpu import ledger, operators, runtime
 from tests.standin_gpu.memory import gpu_of, name_of, tensors_in
 
 
-def _cast_to_fp4(x, _size, **_):
-    size = x.float().abs().clamp(max=6)
-    step = 0.5 + 0.5 * (size >= 2) + (size >= 4)
-    x.copy_((size / step).round() * step * x.sign())
-
-
-# Torch versions of the libraries' kernels, which are far quicker than Triton's interpreter.
-IN_TORCH = {"_cast_to_fp4_kernel": _cast_to_fp4}
-
-
-def _launch(kernel, *args, grid, warmup, **options):
-    name, tensors = kernel.fn.__name__, [*tensors_in([*args, *options.values()])]
+def check_launch(name, *args, **options):
+    """Count a launch, and hold it to the demands of Triton's launcher."""
+    tensors = [*tensors_in([*args, *options.values()])]
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         ledger.fault("Failed to find C compiler. Please specify via CC environment variable.")
     # Triton launches on the current device, wherever the tensors are.
@@ -34,14 +29,38 @@ def _launch(kernel, *args, grid, warmup, **options):
         )
     operators.launch(runtime.number(), tensors, [])
     ledger.count(f"launches of {name}")
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        if name in IN_TORCH:
-            IN_TORCH[name](*args, **options)
-        else:  # Triton's interpreter runs any kernel, but slowly.
-            from triton.runtime.interpreter import InterpretedFunction
 
-            InterpretedFunction(kernel.fn).run(*args, grid=grid, warmup=warmup, **options)
+
+def _find_kernel(name):
+    """Return a kernel that takes any grid, and only checks its launch."""
+    return defaultdict(lambda: partial(check_launch, name.partition(":")[2]))
+
+
+class _Twins:
+    def __init__(self, launchers):
+        self.launchers = launchers
+
+    def __setitem__(self, reference, launcher):
+        self.launchers[reference] = launcher
+
+    def __getitem__(self, reference):
+        return partial(_twin, reference, self.launchers[reference])
+
+
+def _twin(reference, launcher, first, *args, **kwargs):
+    result = launcher(first, *args, **kwargs)
+    if not first.is_meta:
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            values = reference(first, *args, **kwargs)
+            if result is not None:
+                result.copy_(values)
+    return result
 
 
 def patches():
-    yield JITFunction, "run", _launch
+    from quant_pipeline.formats import fused
+
+    yield fused, "find_kernel", _find_kernel
+    yield fused, "LAUNCHERS", _Twins(fused.LAUNCHERS)
+    # Each machine finds out for itself whether it can build kernels.
+    yield fused, "_build_failure", cache(fused._build_failure.__wrapped__)

@@ -13,7 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.solvers import launchers
+from quant_pipeline.calibration.solvers.cholesky import upper_factor
 from quant_pipeline.calibration.solvers.gptq import quantize_columns, reordered, take_rows
+from quant_pipeline.formats.fused import fused
 from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.rounding import range_scales, round_to_grid, storable_scales
 from quant_pipeline.formats.scheme import Quantizer
@@ -25,6 +28,8 @@ SCALE_MULTIPLES = {
     (4, "half"): tuple(0.74 + step / 50 for step in range(20)),
     (4, "e4m3"): tuple(0.84 * 2 ** (step / 11) for step in range(12)),
 }
+# The columns in a lazy batch of blocks on a GPU, which take one matrix product and one kernel.
+BATCH_ON_GPU = 128
 
 
 class Sweep(NamedTuple):
@@ -40,7 +45,7 @@ class BlockFactors:
     # [batch, block, column in block]: the column indices, in the order that they are quantized.
     order: Tensor
     sweeps: tuple[Sweep, Sweep]
-    # Nonzero for each H whose Cholesky factorization failed.
+    # True for each H whose Cholesky factorization failed.
     failed: Tensor
 
 
@@ -65,7 +70,7 @@ def factorize_blocks(hessian: Tensor, quantizer: Quantizer) -> BlockFactors:
 
     # In the first sweep, later blocks can compensate for a block's error. In the second they
     # cannot.
-    factor, failed = _upper_factor(hessian)
+    factor, failed = upper_factor(hessian)
     rows = factor.mT.unflatten(1, blocks)
     lower = diagonal_blocks(rows).clone()
     first = Sweep(torch.linalg.solve_triangular(lower, rows, upper=False), lower.mT)
@@ -73,14 +78,9 @@ def factorize_blocks(hessian: Tensor, quantizer: Quantizer) -> BlockFactors:
     rows = hessian.unflatten(1, blocks)
     block_hessians = diagonal_blocks(rows)
     second = Sweep(
-        torch.linalg.inv_ex(block_hessians).inverse @ rows, _upper_factor(block_hessians)[0]
+        torch.linalg.inv_ex(block_hessians).inverse @ rows, upper_factor(block_hessians)[0]
     )
     return BlockFactors(order, (first, second), failed)
-
-
-def _upper_factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    factor, failed = torch.linalg.cholesky_ex(hessian.flip(-2, -1))
-    return factor.flip(-2, -1), failed
 
 
 @shapes_decide_cost
@@ -92,19 +92,23 @@ def block_gptq(
     # Tensors are [batch, block, column in block, row]. A block has no error until it is quantized.
     target = take_rows(weight.mT, order.flatten(1)).unflatten(1, order.shape[1:])
     values, errors, scales = target.clone(), torch.zeros_like(target), target[:, :, :1].clone()
+    multiples = SCALE_MULTIPLES[quantizer.element.bits, quantizer.scale_type or ""]
+    count = 1 if weight.is_cpu else max(1, BATCH_ON_GPU // order.shape[2])
+    # On a GPU this loop is bound by Python's time, so its views are made beforehand.
+    batches = [
+        *zip(*(one.split(count, 1) for one in (values, errors, scales, target)), strict=True)
+    ]
+    all_errors, width = errors.flatten(1, 2).mT, count * order.shape[2]
     for sweep in factors.sweeps:
-        for block in range(order.shape[1]):
-            factor, step = (
-                sweep.factor[:, block],
-                linear(sweep.pull[:, block], errors.flatten(1, 2).mT),
-            )
-            rounded, scale, loss = _round_block(values[:, block] + step, factor, quantizer)
-            if sweep is not factors.sweeps[0]:
-                stays = _loss(step, factor) <= loss
-                rounded = torch.where(stays, values[:, block], rounded)
-                scale = torch.where(stays, scales[:, block], scale)
-            values[:, block], scales[:, block] = rounded, scale
-            errors[:, block] = target[:, block] - rounded
+        may_stay = sweep is not factors.sweeps[0]
+        for index, (pull, factor) in enumerate(
+            zip(*(one.split(count, 1) for one in sweep), strict=True)
+        ):
+            pull = pull.flatten(1, 2)
+            steps, within = linear(pull, all_errors), pull[..., index * width : (index + 1) * width]
+            requantize_blocks(
+                *batches[index], steps, within, factor, quantizer, multiples, may_stay
+            )  # type: ignore[call-arg]
     codes = round_to_grid(values.div_(scales), quantizer.element).flatten(1, 2)
     return (
         take_rows(codes, order.flatten(1).argsort()).mT,
@@ -112,12 +116,45 @@ def block_gptq(
     )
 
 
+@fused(launchers.requantize_blocks)
+def requantize_blocks(
+    values: Tensor,
+    errors: Tensor,
+    scales: Tensor,
+    target: Tensor,
+    steps: Tensor,
+    pull: Tensor,
+    factor: Tensor,
+    quantizer: Quantizer,
+    multiples: tuple[float, ...],
+    may_stay: bool,
+) -> None:
+    """Update the `values`, `errors` and `scales` of a lazy batch of blocks, one block at a time.
+
+    `steps` [batch, column, row] leads each block to its optimum under the errors so far, and `pull`
+    [batch, column, column] is how the batch's own errors change that. With `may_stay`, a row keeps
+    its current values unless the new ones have a lower loss.
+    """
+    blocks, size = values.shape[1:3]
+    for block in range(blocks):
+        own = slice(block * size, (block + 1) * size)
+        current, step = values[:, block], steps[:, own]
+        rounded, scale, loss = _round_block(current + step, factor[:, block], quantizer, multiples)
+        if may_stay:
+            stays = _loss(step, factor[:, block]) <= loss
+            rounded = torch.where(stays, current, rounded)
+            scale = torch.where(stays, scales[:, block], scale)
+        if block + 1 < blocks:
+            steps = steps + pull[..., own] @ (current - rounded)
+        values[:, block], scales[:, block] = rounded, scale
+        errors[:, block] = target[:, block] - rounded
+
+
 @shapes_decide_cost
 def _round_block(
-    optimum: Tensor, factor: Tensor, quantizer: Quantizer
+    optimum: Tensor, factor: Tensor, quantizer: Quantizer, multiples: tuple[float, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Quantize a [batch, column, row] block. Return its values, and each row's scale and loss."""
-    multiples = SCALE_MULTIPLES[quantizer.element.bits, quantizer.scale_type or ""]
     covering = range_scales(optimum.abs().amax(1, keepdim=True), quantizer)
     # All candidate scales are solved at once, as extra rows.
     scales = storable_scales(

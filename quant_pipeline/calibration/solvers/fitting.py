@@ -20,6 +20,7 @@ from quant_pipeline.calibration.solvers.two_sided import OutputFisher, quantize_
 from quant_pipeline.devices.copies import to_host
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format, e4m3
+from quant_pipeline.formats.fused import require_kernels
 from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -132,13 +133,19 @@ def _solve(
 def _factors(
     groups: list[list[Linear]], hessian: Tensor, quantizer: Quantizer, method: Method
 ) -> AnyFactors:
+    require_kernels(hessian.device)
     by_blocks = method.dynamic_groups and suits_blocks(quantizer)
+    failed, attempt = None, hessian
     for share in EXTRA_DAMPING:
-        attempt = damped(hessian, share) if share else hessian
+        if failed is not None:
+            # Only the Hessians that failed are damped, so that no expert depends on its batch.
+            attempt = torch.where(failed[:, None, None], damped(hessian, share), attempt)
         factors = factorize_blocks(attempt, quantizer) if by_blocks else factorize(attempt, method)
-        if not factors.failed.any():
+        failed = factors.failed
+        if not failed.any():
             return factors
-        name = groups[int(factors.failed.argmax())][0].name
+        del factors
+        name = groups[int(failed.int().argmax())][0].name
         logger.warning("The Hessian of %s could not be factored, and needs more damping.", name)
     raise Refusal(
         f"The Hessian of {name} has no Cholesky factor, however it is damped.",

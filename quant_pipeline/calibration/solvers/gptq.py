@@ -7,7 +7,7 @@ tokens. Each column's rounding error is made up for by the columns not yet round
 2. `damped` makes it invertible.
 3. `factorize` sorts the columns (act order) and factors H.
 4. `gptq` fixes the scales of some rows. Rows don't affect each other.
-5. `quantize_columns` rounds the columns in lazy batches, and `quantize_block` those of one batch.
+5. `quantize_columns` rounds the columns in lazy batches, and `quantize_batch` those of one batch.
 
 This is the LDLQ form (Chee et al., 2023), which gives the same codes from one Cholesky factor
 and no inverse. Tensors have a leading batch axis, so that equal-sized experts are solved at once.
@@ -19,8 +19,11 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.methods import Method
-from quant_pipeline.calibration.solvers.column_kernels import compiled_kernel
+from quant_pipeline.calibration.solvers import launchers
+from quant_pipeline.calibration.solvers.cholesky import upper_factor
+from quant_pipeline.calibration.solvers.cpu_loop import column_loop
 from quant_pipeline.calibration.solvers.scales import block_scales
+from quant_pipeline.formats.fused import fused
 from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.rounding import round_to_grid, scale_blocks_
 from quant_pipeline.formats.scheme import Element, Quantizer
@@ -29,7 +32,8 @@ from quant_pipeline.runtime.arithmetic import linear, wide_product
 # Rows of H that are computed at a time, skipping what lies below the diagonal.
 PANEL_ON_CPU, PANEL_ON_GPU = 384, 4096
 # Columns in one lazy batch.
-BLOCK = 64
+BATCH = 64
+MIN_DAMPING = 0.003
 
 
 @dataclass(frozen=True)
@@ -43,30 +47,37 @@ class Factors:
     importance: Tensor
     # H with each row divided by its diagonal entry, for coordinate descent.
     coupling: Tensor | None
-    # Nonzero for each H whose Cholesky factorization failed. Raising here would force a GPU sync.
+    # True for each H whose Cholesky factorization failed. Raising here would force a GPU sync.
     failed: Tensor
 
 
 @shapes_decide_cost
 def accumulate_hessian(upper: Tensor, x: Tensor) -> None:
-    """Add x' x, for x [token, column], to the upper panels. `symmetric_` completes them."""
-    channels = x.T.contiguous().float() if x.is_cpu else x.T
+    """Add x' x, for x [..., token, column], to the upper panels. `symmetric_` completes them."""
+    channels = x.mT.contiguous().float() if x.is_cpu else x.mT
     panel = PANEL_ON_CPU if x.is_cpu else PANEL_ON_GPU
-    for first in range(0, len(channels), panel):
-        rows = slice(first, first + panel)
-        upper[rows, first:] += wide_product(channels[rows], channels[first:])
+    for first in range(0, x.shape[-1], panel):
+        rows, later = slice(first, first + panel), channels[..., first:, :]
+        upper[..., rows, first:] += wide_product(channels[..., rows, :], later)
 
 
 def symmetric_(upper: Tensor) -> Tensor:
-    return upper.triu_().add_(upper.triu(1).T)
+    return upper.triu_().add_(upper.triu(1).mT)
 
 
 @shapes_decide_cost
-def damped(hessian: Tensor, share: float) -> Tensor:
-    """Return H with a larger diagonal, which shrinks noisy correlations and makes it invertible."""
+def damped(hessian: Tensor, share: float | Tensor) -> Tensor:
+    """Return H with a larger diagonal, which shrinks noisy correlations and makes it invertible.
+
+    `share` is a number, or a tensor with one for each H of a stack.
+    """
+    if isinstance(share, Tensor):
+        share = share.clamp(min=MIN_DAMPING).float().view(*hessian.shape[:-2], 1)
+    else:
+        share = max(share, MIN_DAMPING)
     hessian = hessian.clone()
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
-    diagonal += max(share, 0.003) * (diagonal + diagonal.median(-1, keepdim=True).values) / 2
+    diagonal += share * (diagonal + diagonal.median(-1, keepdim=True).values) / 2
     diagonal += 1e-6 * diagonal.mean(-1, keepdim=True)
     # An input that was always zero gets a unit diagonal, so its weights are quantized by RTN.
     diagonal += diagonal == 0
@@ -79,15 +90,14 @@ def factorize(hessian: Tensor, method: Method) -> Factors:
     act_order = hessian.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
 
     # H = U U', with U upper triangular. Column j of U, over its pivot, is column j's feedback.
-    factor, failed = torch.linalg.cholesky_ex(reordered(hessian, act_order.flip(1)))
-    factor = factor.flip(1, 2)
+    hessian = reordered(hessian, act_order)
+    factor, failed = upper_factor(hessian)
     pivots = factor.diagonal(dim1=1, dim2=2).clone()
     # A column's rounding error costs its pivot squared: the rest of it is compensated.
     importance = pivots.square().gather(1, act_order.argsort())
     coupling = None
     if method.descent_sweeps:
-        coupling = reordered(hessian, act_order)
-        coupling /= coupling.diagonal(dim1=1, dim2=2)[..., None].clone()
+        coupling = hessian.div_(hessian.diagonal(dim1=1, dim2=2)[..., None].clone())
     return Factors(act_order, factor.div_(pivots[:, None]).mT, importance, coupling, failed)
 
 
@@ -124,31 +134,32 @@ def quantize_columns(
 
     The errors of all earlier batches reach a batch in one matrix product.
     """
+    start, anchor, scales = start.contiguous(), anchor.contiguous(), scales.contiguous()
     values, errors = torch.empty_like(start), torch.empty_like(start)
-    kernel = compiled_kernel(start.device.type) or quantize_block
-    for first in range(0, start.shape[1], BLOCK):
-        block = slice(first, first + BLOCK)
-        carried = linear(feedback[:, block, :first], errors[:, :first].mT)
-        values[:, block] = kernel(
-            (start[:, block] + carried).contiguous(),
-            anchor[:, block].contiguous(),
-            scales[:, block].contiguous(),
-            feedback[:, block, block].contiguous(),
-            element,
+    for first in range(0, start.shape[1], BATCH):
+        batch = slice(first, first + BATCH)
+        carried = linear(feedback[:, batch, :first], errors[:, :first].mT)
+        quantize_batch(
+            *(values[:, batch], errors[:, batch], start[:, batch], anchor[:, batch]),
+            *(scales[:, batch], carried, feedback[:, batch, batch], element),
         )
-        errors[:, block] = anchor[:, block] - values[:, block]
     return values
 
 
-def quantize_block(
-    targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, element: Element
-) -> Tensor:
-    """Run GPTQ's inner loop, overwriting `targets`. The compiled kernels do the same."""
-    for j in range(targets.shape[1]):
-        targets[:, j] = round_to_grid(targets[:, j] / scales[:, j], element) * scales[:, j]
-        error = anchor[:, j] - targets[:, j]
-        targets[:, j + 1 :].addcmul_(feedback[:, j + 1 :, j, None], error[:, None])
-    return targets
+@fused(launchers.quantize_batch)
+def quantize_batch(
+    values: Tensor,
+    errors: Tensor,
+    start: Tensor,
+    anchor: Tensor,
+    scales: Tensor,
+    carried: Tensor,
+    feedback: Tensor,
+    element: Element,
+) -> None:
+    """Fill in one lazy batch's `values` and `errors`. `carried` comes from the earlier batches."""
+    values.copy_(column_loop(start + carried, anchor, scales, feedback, element))
+    errors.copy_(anchor - values)
 
 
 def reordered(hessian: Tensor, order: Tensor) -> Tensor:

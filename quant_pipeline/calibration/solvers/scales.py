@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.solvers import launchers
 from quant_pipeline.formats.e4m3 import CPU_CHUNK
+from quant_pipeline.formats.fused import fused
 from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.rounding import in_blocks, range_scales, round_to_grid, storable_scales
 from quant_pipeline.formats.scheme import Quantizer
@@ -37,15 +39,17 @@ def block_scales(weight: Tensor, quantizer: Quantizer, importance: Tensor | None
     # Storing scales in FP8 couples those of a row, so it is applied after each block's search.
     per_block = replace(quantizer, scales_in_fp8=False)
     found = torch.cat(
-        [_search(part, per_block, importance, multiples) for part in blocks.split(rows, 1)], 1
+        [search_scales(part, per_block, importance, multiples) for part in blocks.split(rows, 1)], 1
     )
     return storable_scales(found, quantizer)
 
 
 @shapes_decide_cost
-def _search(
+@fused(launchers.search_scales)
+def search_scales(
     blocks: Tensor, quantizer: Quantizer, importance: Tensor, multiples: tuple[float, ...]
 ) -> Tensor:
+    """Return the scale with the least weighted error for each [batch, row, block, column] block."""
     covering = range_scales(blocks.abs().amax(-1, keepdim=True), quantizer)
     best, least = covering, torch.full_like(covering, torch.inf)
     for multiple in multiples:

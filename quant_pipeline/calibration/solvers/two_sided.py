@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.solvers.cholesky import identity_where, upper_factor
 from quant_pipeline.calibration.solvers.gptq import damped, reordered
-from quant_pipeline.formats import e4m3
-from quant_pipeline.formats.rounding import scale_blocks_
+from quant_pipeline.formats.rounding import dequantize
 from quant_pipeline.models.inventory import Linear
 
 # Each turn costs a loop over all columns. Doubling the number gains almost nothing.
@@ -64,9 +64,8 @@ def quantize_in_turns(
     order = fisher.blocks.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
     rows = fisher.rows.gather(1, order)
     # F = U U', with U upper triangular. If the factorization fails, rows are not compensated.
-    factor, failed = torch.linalg.cholesky_ex(reordered(fisher.blocks, order.flip(1)))
-    identity = torch.eye(rows.shape[1], device=weight.device)
-    factor = torch.where(failed[:, None, None] > 0, identity, factor.flip(1, 2))
+    factor, failed = upper_factor(reordered(fisher.blocks, order))
+    factor = identity_where(failed, factor)
 
     # [block, row, column]. A row holds its weights until its turn, and then its errors.
     errors, size = weight[0, rows], -(-rows.shape[1] // TURNS)
@@ -78,7 +77,7 @@ def quantize_in_turns(
         )
         target = errors[:, turn] + feedback @ errors[:, :first]
         codes, scales = quantize_rows(target.flatten(0, 1)[None])
-        errors[:, turn] -= scale_blocks_(e4m3.decode(codes), scales).reshape(target.shape)
+        errors[:, turn] -= dequantize(codes, scales).reshape(target.shape)
         places.append(rows[:, turn].flatten())
         results.append((codes.view(torch.uint8), scales))
     inverse_order = torch.cat(places).argsort()

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from quant_pipeline.preflight.estimator.ledger import Ledger
 
@@ -38,6 +37,8 @@ SYNCS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
 SYNCS |= {"_unique2", "unique_consecutive", "_linalg_check_errors", "cholesky_inverse"}
 # A Triton kernel behind a custom operator takes Python as long as this many built-in operators.
 CUSTOM_OPERATOR_CALLS = 5
+# One step of a kernel's serial loop waits for a load from memory and for a reduction.
+STEP_SECONDS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def charge(ledger: Ledger, operator: Operator, args: Any, kwargs: Any, result: A
     seconds, part = max(
         (operations / rate, "products"),
         (traffic / machine.elementwise, "elementwise"),
-        (machine.launch_seconds, "launches"),
+        (machine.launch_seconds + (args[2] * STEP_SECONDS if name == "kernel" else 0), "launches"),
     )
     return ledger.launch(part, seconds, operations)
 
@@ -123,7 +124,9 @@ def _arithmetic(
     ledger: Ledger, operator: Operator, args: Any, kwargs: Any, result: Any
 ) -> tuple[float, float]:
     """Return the call's FLOPs, and the rate at which the machine does them."""
-    name, machine, packet = operator.name, ledger.machine, operator.func.overloadpacket
+    name, machine = operator.name, ledger.machine
+    if name == "kernel":  # A Triton kernel's launcher states its work. See formats/fused.py.
+        return args[1], machine.float32
     if name in FACTORIZATIONS:
         square = args[name == "cholesky_solve"]
         operations = FACTORIZATIONS[name] * tensors_in([result])[0].numel() * square.shape[-1]
@@ -133,10 +136,6 @@ def _arithmetic(
         operations = 2 * result.numel() * operand.shape[-1]
         if name == "_grouped_mm" and operand.ndim == args[1].ndim == 2:
             operations /= len(result)  # The groups divide the contracted axis among them.
-    elif packet in flop_registry:
-        # A custom operator declares its arithmetic with torch's `register_flop_formula`.
-        operand = tensors_in(args)[0]
-        operations = flop_registry[packet](*args, **kwargs, out_val=result)
     else:
         return 0, machine.float32
     return operations, machine.float32 if operand.dtype == torch.float32 else machine.bfloat16

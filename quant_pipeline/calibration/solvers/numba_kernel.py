@@ -1,4 +1,4 @@
-"""`gptq.quantize_block`, compiled for a CPU."""
+"""`cpu_loop.column_loop`, compiled for a CPU."""
 
 import numba
 import numpy as np
@@ -7,15 +7,15 @@ from torch import Tensor
 from quant_pipeline.formats.rounding import EXPONENT_BITS
 
 
-def quantize_block_with_numba(
+def column_loop_with_numba(
     targets: Tensor, anchor: Tensor, scales: Tensor, feedback: Tensor, grid: list[float]
 ) -> None:
     arrays = (tensor.numpy() for tensor in (targets, anchor, scales, feedback))
-    _quantize_block(*arrays, *map(np.float32, grid))
+    _column_loop(*arrays, *map(np.float32, grid))
 
 
 @numba.njit(cache=True, error_model="numpy")
-def _quantize_block(targets, anchor, scales, feedback, lowest, highest, min_normal, spacing):  # type: ignore[no-untyped-def]
+def _column_loop(targets, anchor, scales, feedback, lowest, highest, min_normal, spacing):  # type: ignore[no-untyped-def]
     batches, columns, rows = targets.shape
     scaled, octave, error = np.empty((3, rows), np.float32)
     for b in range(batches):
