@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from torch import Tensor
 from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.mistral import relies_on_tekken
+from quant_pipeline.devices.attempts import release_cached_memory
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
 from quant_pipeline.formats.scheme import Quantizer
@@ -46,6 +47,8 @@ class ServerUnderTest:
     text_only: bool = False
     with_image: bool = False
     context: int = CONTEXT
+    # Drops the tensors that the caller keeps on the GPUs. It is called before each start.
+    unload: Callable[[], None] = lambda: None
 
     @property
     def name(self) -> str:
@@ -72,7 +75,7 @@ class ServerUnderTest:
     @contextmanager
     def serving(self, folder: Path, suffix: str = "") -> Iterator[RunningServer]:
         words = SERVERS[self.name].serve(self._launch(folder))
-        torch.cuda.empty_cache()
+        self._free_gpus()
         logger.info("Starting %s. Its log is %s", self.name, self.log(suffix))
         with run_server(self._command(words), self.log(suffix)) as running:
             yield running
@@ -93,6 +96,7 @@ class ServerUnderTest:
         if not (probe := SERVERS[self.name].probe):
             return None
         command = self._command(probe(self._launch(folder), tokens.tolist()))
+        self._free_gpus()
         return _as_tensor(run_probe(command, self.out / f"{self.name}-probe.log"), tokens)
 
     def score_unrounded(
@@ -117,6 +121,11 @@ class ServerUnderTest:
     def context_for(self, folder: Path) -> int:
         """Return the length of the longest request, capped at the model's context length."""
         return min(self.context, context_length(read_config(folder)) or self.context)
+
+    def _free_gpus(self) -> None:
+        """An engine takes a fixed share of a GPU's memory, and won't start if less is free."""
+        self.unload()
+        release_cached_memory()
 
     def _launch(self, folder: Path) -> Launch:
         # An emulation has one rank and no mistral-common, which it doesn't need to score token ids.
