@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -31,6 +31,13 @@ def print_findings(findings: Iterable[Finding]) -> None:
 @contextmanager
 def json_lines() -> Iterator[Callable[[Any], None]]:
     """Yield a function that prints one line of JSON. All other output goes to standard error."""
+    with reserved_stdout() as stdout:
+        yield lambda value: print(json.dumps(value), file=stdout, flush=True)
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Yield standard output, and send whatever is printed in any other way to standard error."""
     stdout = sys.stdout
     stdout.flush()
     # Child processes and C libraries write to descriptor 1, whatever `sys.stdout` is.
@@ -39,7 +46,7 @@ def json_lines() -> Iterator[Callable[[Any], None]]:
         os.dup2(2, 1)
         try:
             with redirect_stdout(sys.stderr):
-                yield lambda value: print(json.dumps(value), file=target, flush=True)
+                yield target
         finally:
             stdout.flush()
             os.dup2(original.fileno(), 1)

@@ -1,7 +1,9 @@
 """`quant-pipeline plan`, which rehearses a run and prints a forecast without fetching weights."""
 
+import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -12,15 +14,21 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from quant_pipeline.cli.options import GroupedCommand, Invocation, run_options
-from quant_pipeline.cli.output import console, json_lines, print_findings
+from quant_pipeline.cli.output import console, print_findings, reserved_stdout
 from quant_pipeline.errors import Refusal
 from quant_pipeline.preflight.estimator.machines import GPUS, Machine, parse_machine
+from quant_pipeline.process.progress import show_progress
 from quant_pipeline.release.report.figures import evidence_text
 from quant_pipeline.schema import rules
 
 if TYPE_CHECKING:
     from quant_pipeline.preflight.forecast import Forecast
+    from quant_pipeline.schema.facts import RecipeFacts
+    from quant_pipeline.schema.request import Request
     from quant_pipeline.stages.services import Services
+
+# Receives the resolved request and its layers, before the slower rehearsal and estimate.
+OnAssessed = Callable[["Request", "RecipeFacts"], None]
 
 
 @click.command("plan", cls=GroupedCommand)
@@ -39,21 +47,28 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
 
     if invocation.recipe:
         raise Refusal("`plan` takes no --recipe.", "Give it the recipe's model and options.")
-    forecasts = []
-    with json_lines() as emit:
-        services = local_services(invocation.store)
+    is_refused = False
+    with reserved_stdout() as stdout, show_progress():
+
+        def show_layers(request: "Request", facts: "RecipeFacts") -> None:
+            if not invocation.as_json:
+                with redirect_stdout(stdout):
+                    _print_layers(request, facts)
+
+        services, model = local_services(invocation.store), invocation.model
         for format in invocation.typed_formats or invocation.default_formats(services.watchlist):
-            forecasts.append(
-                forecast(services, invocation.model, format, invocation.options, calibrate_on)
+            result = forecast(
+                services, model, format, invocation.options, calibrate_on, on_assessed=show_layers
             )
             if invocation.as_json:
-                emit(asdict(forecasts[-1]))
-    for result in forecasts:
-        if result.status == "refused":
-            _print_refusal(result)
-        elif not invocation.as_json:
-            _print_forecast(result)
-    sys.exit(2 if any(result.status == "refused" for result in forecasts) else 0)
+                print(json.dumps(asdict(result)), file=stdout, flush=True)
+            if result.status == "refused":
+                is_refused = True
+                _print_refusal(result)
+            elif not invocation.as_json:
+                with redirect_stdout(stdout):
+                    _print_forecast(result)
+    sys.exit(2 if is_refused else 0)
 
 
 def forecast(
@@ -63,13 +78,16 @@ def forecast(
     options: Mapping[str, Any],
     calibrate_on: str | None = None,
     with_costs: bool = True,
+    on_assessed: OnAssessed = lambda request, facts: None,
 ) -> "Forecast":
     """Rehearse here, and forecast the run on this machine or on the one `calibrate_on` names."""
     from quant_pipeline.preflight.forecast import Forecast
 
     try:
         rented = None if calibrate_on is None else parse_machine(calibrate_on)
-        return _rehearse_and_forecast(services, model, format, options, rented, with_costs)
+        return _rehearse_and_forecast(
+            services, model, format, options, rented, with_costs, on_assessed
+        )
     except Refusal as refusal:
         reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
         return Forecast(model, format, "refused", [reason])
@@ -82,14 +100,17 @@ def _rehearse_and_forecast(
     options: Mapping[str, Any],
     rented: Machine | None,
     with_costs: bool,
+    on_assessed: OnAssessed,
 ) -> "Forecast":
     from quant_pipeline.devices.gpus import visible_gpus
     from quant_pipeline.hub.fetch import model_name, weights_bytes
     from quant_pipeline.preflight.forecast import ConfigOnlyHub, forecast_run, holds_only_a_config
     from quant_pipeline.preflight.mistakes import refuse_mistakes
+    from quant_pipeline.process.fork_server import warm_up
     from quant_pipeline.release.publish import refuse_unusable_output
+    from quant_pipeline.schema.facts import facts_of
     from quant_pipeline.schema.request import parse_options
-    from quant_pipeline.stages.rehearsal import rehearse_request
+    from quant_pipeline.stages.rehearsal import assess_request, rehearse_request
     from quant_pipeline.stages.resolve import pin_model, start_chain
     from quant_pipeline.tasks.evaluate import fitting_cap, list_tasks
     from quant_pipeline.watch.recipes import DEFAULT_SIZE, with_watched_options
@@ -112,7 +133,12 @@ def _rehearse_and_forecast(
         fitting_cap(request, config)
     if "://" not in str(request.output):  # Checking a remote output would write to it.
         refuse_unusable_output(services.store, request, entry)
-    outcomes = {artifact.stage: artifact.outcome for artifact in rehearse_request(services, chain)}
+    assessment = assess_request(services, chain)
+    on_assessed(request, facts_of({assessment.stage: assessment.outcome})["recipe"])
+    if with_costs:
+        warm_up()  # The estimator's process can import its libraries during the rehearsal.
+    rehearsal = rehearse_request(services, chain, assessment)
+    outcomes = {artifact.stage: artifact.outcome for artifact in (assessment, rehearsal)}
     return forecast_run(
         request,
         config,
@@ -132,6 +158,35 @@ def _print_refusal(forecast: "Forecast") -> None:
             click.echo(f"Refused {forecast.format}: {where}{error.message}\n{error.fix}", err=True)
 
 
+def _print_layers(request: "Request", facts: "RecipeFacts") -> None:
+    from quant_pipeline.preflight.forecast import scheme_text
+    from quant_pipeline.schema.spec import QuantSpec
+
+    spec = QuantSpec.from_json(facts["recipe"])
+    scheme = scheme_text(spec)
+    data = f"calibrated on {request.samples} x {request.length} tokens"
+    recipe = [
+        f"by {spec.method}",
+        "without calibration data" if spec.data_free else data,
+        *([f"within {request.bits:g} bits per weight"] if request.bits else []),
+        *([f"within a KL of {request.max_kl:g}"] if request.max_kl else []),
+        *([f"rotated in blocks of {spec.rotate}"] if spec.rotate else []),
+        *([f"with an {request.kv_cache} KV cache"] if request.kv_cache else []),
+        f"for {' and '.join(facts['layouts'])}",
+    ]
+    console.print(f"{request.model} as {request.format}", style="bold")
+    console.print(", ".join(recipe))
+    layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
+    layers.columns[0].overflow = "fold"
+    for row in facts["layers"]:
+        fate = f"left: {row['left']}" if row["left"] else row["pinned"] or scheme
+        name = row["name"]
+        if sum(other["name"] == name for other in facts["layers"]) > 1:
+            name = name.replace("*", f"[{_ranges(row['layers'])}]", 1)
+        layers.add_row(name, f"{row['count']:,}", "{} x {}".format(*row["shape"]), fate)
+    console.print(layers)
+
+
 def _print_forecast(forecast: "Forecast") -> None:
     title = f"{forecast.model} as {forecast.format}: the rehearsal passed"
     for finding in forecast.findings:
@@ -139,16 +194,6 @@ def _print_forecast(forecast: "Forecast") -> None:
             title += f", but `run` would be refused on {finding.subject}"
             break
     console.print(title, style="bold")
-    layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
-    layers.columns[0].overflow = "fold"
-    for row in forecast.layers:
-        fate = f"left: {row['left']}" if row["left"] else row["pinned"] or forecast.scheme
-        name = row["name"]
-        if sum(other["name"] == name for other in forecast.layers) > 1:
-            name = name.replace("*", f"[{_ranges(row['layers'])}]", 1)
-        layers.add_row(name, f"{row['count']:,}", "{} x {}".format(*row["shape"]), fate)
-    console.print(layers)
-
     lines = Table.grid(padding=(0, 2))
     least = "at least " if forecast.size_is_minimum else ""
     sizes = f"{decimal(forecast.source_bytes)} -> {least}{decimal(forecast.bytes)}"

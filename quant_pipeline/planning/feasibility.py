@@ -12,6 +12,7 @@ from quant_pipeline.checkpoint.encoded import (
     prequantized_method,
 )
 from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checkpoint.names import in_first_expert
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
 from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, scheme_in
@@ -237,8 +238,8 @@ def _exclusions(
                 unquantized = {
                     linear.name: reason for linear in matching(glob, in_format)
                 } | unquantized
-        built = parse_engine(engine).contract.model_class(config)
-        plain = (linear.name for linear in linears if built.leaves_unquantized(linear.name))
+        is_plain = cache(parse_engine(engine).contract.model_class(config).leaves_unquantized)
+        plain = (linear.name for linear in linears if is_plain(in_first_expert(linear.name)))
         unquantized |= dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}")
     return unquantized | {linear.name: linear.kept for linear in linears if linear.kept}
 

@@ -3,21 +3,16 @@
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from quant_pipeline.devices.gpus import device_kind
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.schema.dimensions import Dimensions
 from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.request import Request, flag
 from quant_pipeline.schema.spec import QuantSpec
-
-# Gives a run's peak memory on each device, or None if that can't be estimated.
-PeakOf = Callable[[Request], int | None]
 
 
 @dataclass(frozen=True)
@@ -83,39 +78,39 @@ def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: in
     return round(codes + len(set(layouts.values())) * size + spilled)
 
 
-def shortages(request: Request, facts: RecipeFacts, folder: Path, peak_of: PeakOf) -> list[Refusal]:
-    """List what this machine lacks for the run. `folder` is on the disk that it writes to."""
-    memory = "GPU memory" if device_kind(request.device) == "cuda" else "memory"
-    total = device_memory(request.device).total
-    limits = (
-        (Refusal, memory, peak_of, total),
-        # A full disk is a transient error, so the nightly run may try again.
-        (
-            Unavailable,
-            "free disk",
-            lambda variant: estimate(variant, facts).disk_bytes,
-            shutil.disk_usage(folder).free,
-        ),
-    )
-    return [refusal for limit in limits for refusal in shortage(request, *limit)]
+def disk_shortage(request: Request, facts: RecipeFacts, folder: Path) -> list[Refusal]:
+    """Return a refusal if the disk that holds `folder` is too small for the run."""
+    free = shutil.disk_usage(folder).free
+
+    def first_that_fits(variants: list[Request]) -> int | None:
+        sizes = (estimate(variant, facts).disk_bytes for variant in variants)
+        return next((index for index, size in enumerate(sizes) if size <= free), None)
+
+    needed = estimate(request, facts).disk_bytes
+    # A full disk is a transient error, so the nightly run may try again.
+    return shortage(request, Unavailable, "free disk", needed, free, first_that_fits)
 
 
 def shortage(
-    request: Request, refusal: type[Refusal], resource: str, need: PeakOf, available: int
-) -> Iterator[Refusal]:
-    """Yield a refusal if the run needs more than is available, with an option that would fit."""
-    if (needed := need(request) or 0) <= available:
-        return
-    enough = (
-        f"{flag(option)} {value}"
-        for option, value in _savings(request, by_samples=refusal is Unavailable)
-        if (need(request.model_copy(update={option: value})) or 0) <= available
-    )
-    choices = [*islice(enough, 1), f"a machine with more {resource}"]
-    yield refusal(
-        f"The run needs about {decimal(needed)} of {resource}, and there is {decimal(available)}.",
-        f"Use {', or '.join(choices)}. --ignore-estimates tries anyway.",
-    )
+    request: Request,
+    refusal: type[Refusal],
+    resource: str,
+    needed: int,
+    available: int,
+    first_that_fits: Callable[[list[Request]], int | None],
+) -> list[Refusal]:
+    """Return a refusal if the run needs more than is available, with an option that would fit."""
+    if needed <= available:
+        return []
+    savings = [*_savings(request, by_samples=refusal is Unavailable)]
+    index = first_that_fits([request.model_copy(update=dict([saving])) for saving in savings])
+    choices = [f"a machine with more {resource}"]
+    if index is not None:
+        option, value = savings[index]
+        choices.insert(0, f"{flag(option)} {value}")
+    cause = f"The run needs about {decimal(needed)} of {resource}"
+    fix = f"Use {', or '.join(choices)}. --ignore-estimates tries anyway."
+    return [refusal(f"{cause}, and there is {decimal(available)}.", fix)]
 
 
 def _savings(request: Request, by_samples: bool) -> Iterator[tuple[str, int | str]]:

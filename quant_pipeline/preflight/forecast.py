@@ -21,7 +21,7 @@ from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.fs.files import cache_folder
 from quant_pipeline.hub.fetch import ModelRef, model_name
 from quant_pipeline.loadtest.verdict import best_verdict, contract_doubts
-from quant_pipeline.preflight.estimates import Estimate, estimate, shortage, shortages
+from quant_pipeline.preflight.estimates import Estimate, estimate
 from quant_pipeline.preflight.estimator.machines import Machine
 from quant_pipeline.preflight.needs import Needs, this_machine
 from quant_pipeline.preflight.servers import server_shortages
@@ -142,7 +142,7 @@ def forecast_run(
         format,
         "feasible",
         findings,
-        scheme=_scheme(QuantSpec.from_json(facts["recipe"])),
+        scheme=scheme_text(QuantSpec.from_json(facts["recipe"])),
         layers=facts["layers"],
         engines=engines,
         device=rented.name if rented else device_kind(request.device),
@@ -179,7 +179,7 @@ def holds_only_a_config(name: str) -> bool:
     return has_config and not any(any(folder.glob(f"*.{kind}")) for kind in ("safetensors", "bin"))
 
 
-def _scheme(spec: QuantSpec) -> str:
+def scheme_text(spec: QuantSpec) -> str:
     scheme = spec.format
     if FORMATS[scheme].weights.is_integer:
         scheme += f" in groups of {spec.int4_group}"
@@ -235,7 +235,7 @@ def _lacking_here(
 
     `run` refuses on these. `quant-pipeline plan` only warns, as the run may be meant for elsewhere.
     """
-    lacking = shortages(request, needs.facts, cache_folder("models"), needs.peak)
+    lacking = needs.shortages(request, cache_folder("models"))
     lacking += server_shortages(request, needs.facts, launchers)
     try:
         data_free = QuantSpec.from_json(needs.facts["recipe"]).data_free
@@ -254,7 +254,7 @@ def _lacking_here(
 def _lacking_there(request: Request, needs: Needs) -> list[Refusal]:
     """List what the machine that --calibrate-on names lacks for the run."""
     memory, whole = int(needs.machine.memory), estimate(request, needs.facts).loaded_bytes
-    lacking = [*shortage(request, Refusal, "GPU memory", needs.peak, memory)]
+    lacking = needs.memory_shortage(request)
     if (
         generates_own_data(request, QuantSpec.from_json(needs.facts["recipe"]).data_free)
         and whole >= memory

@@ -31,7 +31,9 @@ def check_request(services: Services, chain: Chain) -> list[Artifact]:
     tasks = list_tasks(request)
     entry = services.watchlist.entry_for(request.model, request.format)
     refuse_unusable_output(services.store, request, entry)
-    assessment, rehearsal = artifacts = rehearse_request(services, chain)
+    assessment = assess_request(services, chain)
+    rehearsal = rehearse_request(services, chain, assessment)
+    artifacts = [assessment, rehearsal]
     if not rehearsal.outcome.passed:
         return artifacts
     # Show warnings now, while there is still time to stop the run and correct the request.
@@ -45,14 +47,21 @@ def check_request(services: Services, chain: Chain) -> list[Artifact]:
     return artifacts + prepare_tasks(services, chain, tasks)
 
 
-def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
-    """Derive the quantization spec from the model's dimensions, and rehearse it on a small twin."""
+def assess_request(services: Services, chain: Chain) -> Artifact:
+    """Derive the quantization spec from the model's dimensions."""
     config = services.hub.fetch_config(chain.model)
 
     def assess(out: Path) -> Outcome:
         from quant_pipeline.planning.feasibility import assess
 
         return assess(chain.request, config)
+
+    return services.build(chain, "recipe", {}, assess)
+
+
+def rehearse_request(services: Services, chain: Chain, assessment: Artifact) -> Artifact:
+    """Rehearse the assessment's quantization spec on a small twin."""
+    config = services.hub.fetch_config(chain.model)
 
     def rehearse(out: Path) -> Outcome:
         from quant_pipeline.preflight.rehearsal.rehearse import rehearse
@@ -62,7 +71,6 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
             chain, lambda device: rehearse(chain.request, config, out, device, services.launchers)
         )
 
-    assessment = services.build(chain, "recipe", {}, assess)
     facts = assessment.outcome.facts
     twin_files = (file for pattern in TWIN_FILES for file in config.glob(pattern))
     identity = {
@@ -76,7 +84,7 @@ def rehearse_request(services: Services, chain: Chain) -> list[Artifact]:
             if SERVERS[name].serves_twins
         },
     }
-    return [assessment, services.build(chain, "rehearsal", identity, rehearse, redo=_needs_retry)]
+    return services.build(chain, "rehearsal", identity, rehearse, redo=_needs_retry)
 
 
 def _needs_retry(rehearsal: Outcome) -> bool:

@@ -37,6 +37,7 @@ def test_plan_prints_each_layers_fate_and_the_estimates(tmp_path, monkeypatch):
     printed = " ".join(result.output.split())
     for part in ("groups of 128", "left: --exclude o_proj", "16.1 GB -> 6.5 GB", "vllm", "time"):
         assert part in printed
+    assert "estimating" in result.stderr and "estimating" not in result.stdout
 
 
 @pytest.mark.slow
@@ -64,6 +65,18 @@ def test_planned_size_is_within_two_percent(tmp_path):
     assert planned["bytes"] == pytest.approx(ran["bytes"], rel=0.02)
 
 
+def test_the_layers_are_printed_before_the_rehearsal_starts(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise Refusal("The rehearsal has started.", "")
+
+    monkeypatch.setattr("quant_pipeline.stages.rehearsal.rehearse_request", refuse)
+    options = ("--format", "fp8", "--method", "gptq", "--samples", "8", "--length", "64")
+    result = invoke("plan", config_only(tmp_path, LLAMA_8B), *options)
+    assert "The rehearsal has started." in result.stderr
+    assert "by gptq, calibrated on 8 x 64 tokens, for transformers" in result.stdout
+    assert "14336 x 4096" in result.stdout
+
+
 def test_a_refused_format_does_not_stop_the_others(tmp_path):
     folder = build_tiny_model("mixtral", tmp_path)
     options = ("--engine", "transformers", "--method", "rtn", "--json")
@@ -86,7 +99,7 @@ def test_plan_foresees_why_answers_could_not_be_measured(tmp_path, monkeypatch):
 
 
 @pytest.mark.plants("resources")
-@pytest.mark.parametrize(("memory", "disk", "said"), [(4, 999, "of memory"), (999, 4, "free disk")])
+@pytest.mark.parametrize(("memory", "disk", "said"), [(4, 999, "GPU memory"), (999, 4, "free disk")])
 def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, memory, disk, said):
     facts = assess(request(), config_only(tmp_path, LLAMA_8B)).facts
     usage = estimates.shutil.disk_usage(tmp_path)
@@ -110,7 +123,7 @@ def test_the_advice_for_too_little_memory_works(tmp_path, monkeypatch, gigabytes
     wanted = request(samples=256, length=2048, calibration=["text.jsonl"])
     facts = assess(wanted, config_only(tmp_path, LLAMA_70B)).facts
     needs = Needs(facts, tmp_path, replace(GPUS["h100"], memory=gigabytes * 10**9))
-    (lack,) = estimates.shortage(wanted, Refusal, "memory", needs.peak, gigabytes * 10**9)
+    (lack,) = needs.memory_shortage(wanted)
     method = re.search(r"--method (\w+)", lack.fix)
     assert "--samples" not in lack.fix and (method and method[1]) == advice
     if advice:
