@@ -6,6 +6,7 @@ VLLM_CPU := .venv-engine-vllm-cpu
 SGLANG_CPU := .venv-engine-sglang-cpu
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+GPU_PYTHON ?= 3.12
 WORKERS ?= 2
 CONFORMANCE_WORKERS ?= $(WORKERS)
 # Each worker gets one thread, because tiny models gain nothing from more. Bytecode is always cached,
@@ -13,7 +14,7 @@ CONFORMANCE_WORKERS ?= $(WORKERS)
 # combination of architecture, format and layout instead of a covering sample.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile
 
-.PHONY: help install run ui test test-slow test-all test-gpu lint constraints bench peers coverage conformance vllm-table engine-vllm-cpu engine-sglang-cpu
+.PHONY: help install run ui test test-slow test-all test-gpu gpu-bundle lint constraints bench peers coverage conformance vllm-table engine-vllm-cpu engine-sglang-cpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -43,6 +44,9 @@ test-all: test test-slow ## Run both
 
 test-gpu: install ## Run the CUDA path and the real engines, and say what was skipped
 	$(BIN)/pytest -m gpu -rs $(ARGS)
+
+gpu-bundle: install ## Write one file that tests the pipeline on a GPU machine with no network
+	$(BIN)/python -m benchmarks.bundle build/gpu-bundle.pyz --python $(GPU_PYTHON)
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check .

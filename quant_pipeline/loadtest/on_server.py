@@ -48,7 +48,6 @@ def try_server(
         setup.devices,
         setup.out,
         setup.rehearsal,
-        setup.illustrated is not None,
     )
     facts: EngineFacts = {
         "verdict": "emulated" if server.emulated else "ran",

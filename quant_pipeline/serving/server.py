@@ -45,7 +45,6 @@ class ServerUnderTest:
     # The folder for the server's logs.
     out: Path
     text_only: bool = False
-    with_image: bool = False
     context: int = CONTEXT
     # Drops the tensors that the caller keeps on the GPUs. It is called before each start.
     unload: Callable[[], None] = lambda: None
