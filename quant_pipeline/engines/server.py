@@ -53,3 +53,9 @@ class Server:
     # that it generates greedily.
     score_prompt: Callable[[Post, str, list[int]], list[float]] | None = None
     probe: Callable[[Launch, list[list[int]]], list[str]] | None = None
+    # The command of a loader probe, which has the engine's own loader read a checkpoint without a
+    # GPU. serving/loader_probe.py describes what it prints.
+    loader: Callable[[Launch], list[str]] | None = None
+    # The GPUs on which the loader takes different branches. Unless --gpu names the target, the
+    # probe runs with each of them that can serve the checkpoint as its --gpu.
+    loader_gpus: tuple[str, ...] = ()

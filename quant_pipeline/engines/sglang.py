@@ -19,6 +19,7 @@ from quant_pipeline.engines.contract import (
     only_dynamic_blocks,
     only_methods,
 )
+from quant_pipeline.engines.gpus import parse_gpu
 from quant_pipeline.engines.server import Launch, Post, Server
 from quant_pipeline.formats.scheme import (
     DYNAMIC_MXFP8,
@@ -193,6 +194,12 @@ def serve(launch: Launch) -> list[str]:
     return [*command, *launch.batch_limit("--max-running-requests")]
 
 
+def loader(launch: Launch) -> list[str]:
+    capability = parse_gpu(launch.options.gpu or "b200")
+    probe = ["python3", "-m", "quant_pipeline.serving.sglang_cpu.probe", str(capability)]
+    return [*probe, *serve(launch)[3:]]
+
+
 def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
     body = {
         "input_ids": tokens,
@@ -204,4 +211,10 @@ def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
     return [log_probability for log_probability, _token, _text in positions[1:]]
 
 
-SERVER = Server(package="sglang", serve=serve, score_prompt=score_prompt)
+SERVER = Server(
+    package="sglang",
+    serve=serve,
+    score_prompt=score_prompt,
+    loader=loader,
+    loader_gpus=("b200", "h100"),
+)

@@ -32,9 +32,9 @@ from quant_pipeline.schema.findings import Finding, passed
 _ORDER = ("error", "warning", "unchecked", "info")
 # The subject of the finding which says that the model was not run.
 _NOT_RUN = "weights"
-# A function that serves the checkpoint on an engine. Its last two arguments are the source's
-# folder, and whether our own reader was able to run the checkpoint.
-Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool], list[Finding]]
+# A function that serves the checkpoint on an engine. Its last arguments are the source's folder,
+# whether our own reader was able to run the checkpoint, and the tensor-parallel size.
+Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool, int], list[Finding]]
 
 
 def check_checkpoint(
@@ -92,8 +92,9 @@ def check_checkpoint(
             crashed = any(f.rule == rules.UNEXPECTED_ERROR.id for f in computed)
             decoded = not crashed and not was_not_run(computed)
             folder = original.folder if original else None
-            for engine in (target for target in targets if SERVERS[target.name].serves_twins):
-                findings += guarded(serve, stored, engine, folder, decoded)
+            for engine in targets:
+                if SERVERS[engine.name].serves_twins or SERVERS[engine.name].loader:
+                    findings += guarded(serve, stored, engine, folder, decoded, tp)
     return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
 
 

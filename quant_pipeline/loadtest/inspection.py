@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline.engines.engine import Engine
+from quant_pipeline.engines.engine import SERVERS, Engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.inspector.numbers.deep import PROBE_LENGTH
@@ -24,11 +24,12 @@ from quant_pipeline.inspector.numbers.simulation import (
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.loadtest.checks import check_distance, check_own_deviation
 from quant_pipeline.loadtest.correctness import distance_from
+from quant_pipeline.loadtest.on_loader import try_loader
 from quant_pipeline.loadtest.simulation import simulate
 from quant_pipeline.runtime.layer import Overlay
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
-from quant_pipeline.schema.findings import Finding, Served, passed
+from quant_pipeline.schema.findings import Finding, Outcome, Served, passed
 from quant_pipeline.schema.request import Options
 from quant_pipeline.serving.launcher import configured_launchers, find_installation
 from quant_pipeline.serving.logs import (
@@ -47,7 +48,7 @@ WEIGHTS_PER_ELEMENT = {"U8": 2, "I32": 8}
 
 
 def serve_and_compare(
-    checkpoint: StoredCheckpoint, engine: Engine, source: Path | None, decoded: bool
+    checkpoint: StoredCheckpoint, engine: Engine, source: Path | None, decoded: bool, tp: int = 1
 ) -> list[Finding]:
     """Return the findings from serving a checkpoint. `decoded` says if our reader can run it."""
     try:
@@ -58,26 +59,43 @@ def serve_and_compare(
         refuse_other_version(engine, installed.version)
     except Refusal as refusal:  # Keep the findings that the file checks have already made.
         return [rules.ENGINE_NOT_RUN.unchecked(engine.name, refusal.cause, refusal.fix)]
-    sizes = (
-        math.prod(info.shape) * WEIGHTS_PER_ELEMENT.get(info.dtype, 1)
-        for info in checkpoint.headers.values()
-    )
-    if obstacle := emulation_obstacle(installed, torch.bfloat16.itemsize * sum(sizes)):
-        return [rules.ENGINE_NOT_RUN.unchecked(engine.name, *obstacle)]
     options = Options(kv_cache="fp8" if decoded and checkpoint.declared.kv_cache == "fp8" else None)
     logs = Path(tempfile.mkdtemp(prefix="check-", dir=log_folder()))
     server = ServerUnderTest(installed, options, ("cpu",), logs, text_only=True)
-    try:
-        findings = list(
-            _compare(server, checkpoint, source) if decoded else _load(server, checkpoint)
-        )
-    except EngineFailure as failure:
-        findings = [_explain(server, failure)]
+    loader = Outcome()
+    if installed.has_loader_probe:
+        sharded = options.model_copy(update={"tp": tp})
+        loader = try_loader(installed, sharded, checkpoint.folder, logs, decodable=decoded)
+    findings = loader.findings
+    if loader.passed and installed.serves and SERVERS[engine.name].serves_twins:
+        findings += _serve(server, checkpoint, source, decoded)
+    elif not installed.has_loader_probe:
+        findings.append(rules.ENGINE_NOT_RUN.info(engine.name, "Only its rules were applied."))
+    has_verdict = any(isinstance(finding, Served) for finding in findings)
+    if loader.facts.get("verdict") == "loaded" and passed(findings) and not has_verdict:
+        message = f"Its own loader, of version {installed.version}, found no fault (`loaded`)."
+        rule, evidence = rules.SCALES_CONSUMED.id, loader.facts["evidence"]
+        findings.append(Served(rule, "info", engine.name, message, "", "loaded", evidence))
     if all(finding.severity == "info" for finding in findings):
         shutil.rmtree(logs)
         return findings
     where = f"The engine's log is in {logs}."
     return [replace(f, fix=f"{f.fix.replace(READ_THE_LOG, '')} {where}".strip()) for f in findings]
+
+
+def _serve(
+    server: ServerUnderTest, checkpoint: StoredCheckpoint, source: Path | None, decoded: bool
+) -> list[Finding]:
+    sizes = (
+        math.prod(info.shape) * WEIGHTS_PER_ELEMENT.get(info.dtype, 1)
+        for info in checkpoint.headers.values()
+    )
+    if obstacle := emulation_obstacle(server.installed, torch.bfloat16.itemsize * sum(sizes)):
+        return [rules.ENGINE_NOT_RUN.unchecked(server.name, *obstacle)]
+    try:
+        return list(_compare(server, checkpoint, source) if decoded else _load(server, checkpoint))
+    except EngineFailure as failure:
+        return [_explain(server, failure)]
 
 
 def _load(server: ServerUnderTest, checkpoint: StoredCheckpoint) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""An engine's verdict says how it was reached: `ran`, `emulated`, `contract` or `failed`."""
+"""An engine's verdict: `ran`, `emulated`, `loaded`, `contract` or `failed`."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -33,9 +33,11 @@ def best_verdict(
     """Return the verdict that an engine gets if all of its tests pass, and the reason for it."""
     if runners.server:
         installed = find_installation(engine.name, runners.server)
-        if not installed.emulated:
+        if installed.is_real:
             return "ran", "its server will be started and tested."
         if obstacle := emulation_obstacle(installed, source_bytes):
+            if installed.has_loader_probe:
+                return "loaded", f"only its own loader will run. {' '.join(obstacle)}"
             return "contract", f"the model is too large. {' '.join(obstacle)}"
         return "emulated", "its own code will run on the CPU, with torch for its kernels."
     if runners.embedded and ignores_rotation(engine, request):
@@ -74,16 +76,45 @@ def give_verdict(
     checkpoint: Path,
     runners: Runners,
     engine_tests: list[Outcome],
+    loader: Outcome | None = None,
 ) -> Outcome:
-    """Give an engine its best possible verdict, unless its tests didn't run or didn't pass."""
+    """Give an engine its best possible verdict, unless its tests didn't run or didn't pass.
+
+    `loader` is the outcome of the engine's loader probe, if one ran.
+    """
+    loader = loader or Outcome()
+    has_loaded = loader.facts.get("verdict") in ("loaded", "failed")
+    served = _by_serving(engine, setup, checkpoint, runners, engine_tests, has_loaded)
+    # The later outcome's verdict wins.
+    is_stronger = has_loaded and served.facts["verdict"] == "contract"
+    judged = join([served, loader] if is_stronger else [loader, served])
+    doubts = [finding.message for finding in loader.findings if finding.severity == "unchecked"]
+    if unverified := " ".join([judged.facts.get("unverified", ""), *doubts]).strip():
+        return join([judged, Outcome({"unverified": unverified})])
+    return judged
+
+
+def _by_serving(
+    engine: Engine,
+    setup: "EngineTestSetup",
+    checkpoint: Path,
+    runners: Runners,
+    engine_tests: list[Outcome],
+    has_loaded: bool,
+) -> Outcome:
     command = serve_command(engine.name, checkpoint, setup.request)
     common = Outcome({"version": None, "serve_command": command})
     if not engine_tests:
-        return join([common, _by_contract(engine, setup)])
+        return join([common, _by_contract(engine, setup, has_loaded)])
     if join(engine_tests).facts.get("verdict") == "contract":
         # A server was meant to run, and its finding says why it didn't.
         judged = join(
-            [common, _by_contract(engine, setup), *engine_tests, Outcome(_no_run(engine))]
+            [
+                common,
+                _by_contract(engine, setup, has_loaded),
+                *engine_tests,
+                Outcome(_no_run(engine)),
+            ]
         )
         if not judged.facts.get("crashed"):
             return judged
@@ -100,7 +131,8 @@ def give_verdict(
     verdict = Outcome({"verdict": best if ran else "failed"})
     doubts = list(other_release_ran(engine))
     if best == "emulated" and (tp := setup.request.tp) > 1:
-        message = f"The emulation has one rank, so only the rules vouch for --tp {tp}."
+        witness = "its loader vouches" if has_loaded else "the rules vouch"
+        message = f"The emulation has one rank, so only {witness} for --tp {tp}."
         doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
     return join([common, *engine_tests, verdict, _unverified(doubts)])
 
@@ -121,17 +153,20 @@ def _no_run(engine: Engine) -> EngineFacts:
     return {"verdict": "contract", "version": None, "evidence": evidence}
 
 
-def _by_contract(engine: Engine, setup: "EngineTestSetup") -> Outcome:
+def _by_contract(engine: Engine, setup: "EngineTestSetup", has_loaded: bool) -> Outcome:
+    """Judge an engine that served nothing. If its loader ran, the rules' gaps don't matter."""
     fix = how_to_run(engine, or_emulate=True)
+    if has_loaded:
+        fix = f"Run again where {engine.name} has a GPU. {how_to_run(engine)}"
     facts = _no_run(engine) | {"how_to_run": fix}
     checks = {}
     config = read_config(setup.source)
     strays = stray_tensors(config, setup.model.inventory.unloaded)
-    doubts = contract_doubts(engine, config, setup.codes.spec.linears, strays)
+    doubts = [] if has_loaded else contract_doubts(engine, config, setup.codes.spec.linears, strays)
     if setup.request.require_ran and not setup.rehearsal:
         message = f"{engine} did not run, and --require-ran is set."
         checks["required_engines_ran"] = [rules.ENGINE_RAN.error(str(engine), message, fix)]
-    if placeholders := ", ".join(required_placeholders(engine, config)):
+    if not has_loaded and (placeholders := ", ".join(required_placeholders(engine, config))):
         message = f"The files carry a workaround ({placeholders}) that has not run on {engine}."
         doubts.append(rules.ENGINE_ARCHITECTURE.unchecked(str(engine), message, fix))
     return join([Outcome(facts, checks), _unverified(doubts)])

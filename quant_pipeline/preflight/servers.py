@@ -71,5 +71,5 @@ def _on_gpus(request: Request, launchers: Launchers) -> list[str]:
     return [
         name
         for name, installation in installations(request, launchers).items()
-        if not installation.emulated
+        if installation.is_real
     ]

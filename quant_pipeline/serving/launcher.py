@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quant_pipeline.devices.gpus import gpu_name
@@ -30,6 +30,7 @@ for found in plugins:
     is_linked = found.locate_file(module.replace('.', '/')).is_dir()
     if not is_linked or any(entry.module != module for entry in found.entry_points):
         print('outdated plugin:', sys.prefix)
+print('gpu:', bool(glob.glob('/dev/nvidia[0-9]*') + glob.glob('/dev/dxg')))
 print('version:', m.version(package), bool(plugins))
 """
 # A server inherits the variables with these prefixes, which select its kernels and attention
@@ -103,11 +104,24 @@ class Installation:
     # A digest of the installed packages, the launcher's prefix and the engine's environment
     # variables. Only the digest is kept, because the last two may contain secrets.
     setup: str = ""
+    # Whether its server can start. If not, only its loader probe runs.
+    serves: bool = True
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it serves with its own kernels, and so can reach the verdict `ran`."""
+        return self.serves and not self.emulated
+
+    @property
+    def has_loader_probe(self) -> bool:
+        """Whether its loader can run on the CPU, for which an engine with a plugin needs that."""
+        needs_plugin = self.engine in CPU_ENGINES
+        return bool(SERVERS[self.engine].loader) and (self.emulated or not needs_plugin)
 
     @property
     def identity(self) -> list[str]:
         """What this installation contributes to the cache key of a stage that starts it."""
-        return [self.version, self.setup]
+        return [self.version, self.setup, *["loader only"] * (not self.serves)]
 
     def evidence(self, device: str) -> Evidence:
         if self.emulated:
@@ -156,6 +170,8 @@ def find_installation(engine: str, launcher: Launcher) -> Installation:
             )
         if line.startswith("version: "):
             _, version, *has_plugin = line.split()
-            return Installation(engine, launcher, version, has_plugin == ["True"], setup)
+            installed = Installation(engine, launcher, version, has_plugin == ["True"], setup)
+            lacks_gpu = "gpu: False" in lines and not installed.emulated
+            return replace(installed, serves=not (lacks_gpu and installed.has_loader_probe))
     last_error = result.stderr.strip().rpartition("\n")[2]
     raise Refusal(f"The launcher for {engine} finds no {package}: {last_error}", fix)

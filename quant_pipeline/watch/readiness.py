@@ -40,22 +40,22 @@ def missing_here(entry: Entry) -> Iterator[str]:
         variable = launcher_variable(engine.name)
         if not any(runners_for(engine, options, configured)):
             yield f"{engine.name} needs {variable}, or else `accept_contract: true`."
-        elif engine.name in configured and _is_emulated(engine.name):
-            yield f"{variable} names an emulation, which needs `accept_contract: true`."
+        elif engine.name in configured and _lacks_gpu(engine.name):
+            yield f"{variable} names an engine that runs without a GPU, which needs `accept_contract: true`."
     for program in entry.rules.command[:1]:
         path = entry.folder / program if entry.folder and "/" in program else program
         if not shutil.which(path):
             yield f"The command's program, {program}, is not found or not executable."
 
 
-def _is_emulated(engine: str) -> bool:
-    """Return whether the engine's configured environment is a CPU emulation.
+def _lacks_gpu(engine: str) -> bool:
+    """Return whether the engine's configured environment is a CPU emulation, or can only load.
 
-    A command prefix isn't probed, because that may pull an image. A broken launcher counts as not
-    emulated, and the run reports it.
+    A command prefix isn't probed, because that may pull an image. A broken launcher counts as
+    having a GPU, and the run reports it.
     """
     try:
         launcher = parse_launcher(engine, os.environ[launcher_variable(engine)])
-        return bool(launcher.environment) and find_installation(engine, launcher).emulated
+        return bool(launcher.environment) and not find_installation(engine, launcher).is_real
     except Refusal:
         return False
