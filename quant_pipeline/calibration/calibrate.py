@@ -1,14 +1,19 @@
 """Calibrate a model from its first layer to its last, with one decoder layer in memory."""
 
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.checks import check_calibration
+from quant_pipeline.calibration.baselines import Baselines
+from quant_pipeline.calibration.checks import CheckedLayer, check_calibration, check_layer
 from quant_pipeline.calibration.codes import (
+    BASELINES_FILE,
     Codes,
+    FittedLayer,
+    Keep,
     layer_file,
     write_description,
     write_head,
@@ -22,6 +27,8 @@ from quant_pipeline.calibration.methods import Method, method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.output_fisher import output_gradients
 from quant_pipeline.calibration.passes.streams import Streams
+from quant_pipeline.checkpoint.writing import write_tensors
+from quant_pipeline.fs.background import Background
 from quant_pipeline.runtime.driver import each_layer
 from quant_pipeline.runtime.finite import refuse_unusable_weights
 from quant_pipeline.runtime.images import Images
@@ -40,13 +47,15 @@ def calibrate(
     device: str,
     method: Method | None = None,
     images: Images | None = None,
+    held_out: Tensor | None = None,
 ) -> Outcome:
     """Write codes for every linear layer to `out`, and check them.
 
     If the spec has a higher-precision candidate for the search, codes are written in both formats.
+    Otherwise the plan is final, and the baselines are run on any `held_out` tokens along the way.
     """
     model = StreamedModel(source, device, images=images)
-    return _run(Job.for_spec(model, spec, out, method), tokens)
+    return _run(Job.for_spec(model, spec, out, method), tokens, None if spec.wider else held_out)
 
 
 def refit(
@@ -65,20 +74,31 @@ def refit(
 
 
 @torch.no_grad()
-def _run(job: Job, tokens: Tensor) -> Outcome:
+def _run(job: Job, tokens: Tensor, held_out: Tensor | None = None) -> Outcome:
     job.out.mkdir(parents=True, exist_ok=True)
     if ranks().is_first:
         write_description(job.out, job.spec, job.plans[0], job.model.inventory.layer_count)
-    if job.spec.data_free:
-        quantize_data_free(job)
-    else:
-        _calibrate_on_data(job, tokens)
-    ranks().wait()
-    outcome = _outcome(Codes(job.out, device=job.model.device)) if ranks().is_first else Outcome()
+    checked: dict[int, CheckedLayer] = {}
+
+    def check_and_write(index: int, fitted: FittedLayer) -> None:
+        checked[index] = check_layer(fitted)
+        write_layer(layer_file(job.out, index), fitted)
+
+    with Background() as writer:
+
+        def keep(index: int, fitted: FittedLayer) -> None:
+            writer.submit(partial(check_and_write, index, fitted))
+
+        if job.spec.data_free:
+            quantize_data_free(job, keep)
+        else:
+            _calibrate_on_data(job, tokens, held_out, keep)
+    checked = {index: found for own in ranks().gather(checked) for index, found in own.items()}
+    outcome = _outcome(Codes(job.out), checked) if ranks().is_first else Outcome()
     return ranks().gather(outcome)[0]
 
 
-def _outcome(codes: Codes) -> Outcome:
+def _outcome(codes: Codes, checked: dict[int, CheckedLayer]) -> Outcome:
     layers = [codes.facts(index) for index in range(codes.layer_count)]
     facts: CalibrationFacts = {
         "fold_error": {name: e for layer in layers for name, e in layer["fold_error"].items()},
@@ -86,31 +106,46 @@ def _outcome(codes: Codes) -> Outcome:
     }
     if kept := sum(layer.get("kept_as_released", 0) for layer in layers):
         facts["kept_as_released"] = kept
-    return Outcome(facts, check_calibration(codes, facts))
+    return Outcome(facts, check_calibration(codes, facts, checked))
 
 
-def _calibrate_on_data(job: Job, tokens: Tensor) -> None:
+def _calibrate_on_data(job: Job, tokens: Tensor, held_out: Tensor | None, keep: Keep) -> None:
     # Hessians need full float32 precision, and TF32 may have been enabled.
     torch.set_float32_matmul_precision("highest")
     model = job.model
     refuse_unusable_weights(model.outer_parameters)
     tracer = Tracer(model, with_links=bool(job.spec.fold or job.method.smoothing))
     streams = Streams.start(job, tokens)
+    baselines = None
+    if held_out is not None:
+        start = model.embed(held_out[ranks().share(len(held_out))])
+        baselines = Baselines(start, job.spec.schemes(job.plans[0]))
+        del start
     # An interrupted run resumes by replaying its finished layers. Saved hidden states would be many
     # times the size of the codes, and a replay is much quicker than fitting was.
     finished = ranks().gather(next(n for n in count() if not layer_file(job.out, n).exists()))[0]
     if job.method.needs_gradients and finished < model.inventory.layer_count:
         streams.gradients = output_gradients(model, tokens, finished)
+    codes = Codes(job.out, device=model.device)
     for layer in each_layer(model, "Resuming", part=slice(finished)):
         if finished < model.inventory.layer_count:
             tracer.wiring(layer, streams.probe)  # Trace each kind while its first layer is loaded.
-        streams.replay(layer, Codes(job.out, device=model.device))
+        if baselines:
+            peaks = codes.facts(layer.index).get("input_peak", {})
+            baselines.advance(layer, peaks, codes.cache_scales(layer.index))
+        streams.replay(layer, codes)
     for layer in each_layer(model, "Calibrating", part=slice(finished, None)):
         refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
         fitted = calibrate_layer(job, layer, tracer.wiring(layer, streams.probe), streams)
         if ranks().is_first:
-            write_layer(layer_file(job.out, layer.index), fitted)
+            keep(layer.index, fitted)
+        if baselines:
+            baselines.advance(layer, fitted.facts["input_peak"], fitted.cache_scales)
         del fitted
+    if baselines:
+        results = baselines.results()
+        if ranks().is_first:
+            write_tensors(job.out / BASELINES_FILE, results, {})
     if job.spec.head:
         last = streams.quantized or streams.original
         head = calibrate_head(job, job.spec.scheme(job.spec.head), last, streams.tokens)

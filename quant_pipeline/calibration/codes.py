@@ -2,12 +2,17 @@
 
 A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate format, `source/TENSOR` for a folded
 weight that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding
-changed, and `cache/ATTENTION` for the KV cache scales. A quantized output head has its own file.
+changed, and `cache/ATTENTION` for the KV cache scales. A quantized output head has its own file,
+and so have the baselines' results on the held-out data.
+
+Format 2 packs the codes and block scales, as `formats/packing.py` describes. Each tensor's dtype
+says whether it is packed, so a calibration that was begun in format 1 is finished in format 2.
 """
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -15,21 +20,24 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from quant_pipeline.checkpoint.files import read_header, read_tensor
+from quant_pipeline.calibration.stacks import stacked
+from quant_pipeline.checkpoint.files import TensorInfo, read_ahead, read_header, read_tensor
+from quant_pipeline.checkpoint.writing import write_tensors
 from quant_pipeline.devices.copies import to_device
+from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE, Format
 from quant_pipeline.formats.rounding import input_transform
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.fs.background import Background
 from quant_pipeline.runtime.layer import Head, Overlay
 from quant_pipeline.runtime.lazy import LazyTensors, merged
 from quant_pipeline.schema.spec import QuantSpec
 
-FORMAT_VERSION = 1
-DESCRIPTION, HEAD_FILE = "codes.json", "head.safetensors"
+FORMAT_VERSION = 2
+DESCRIPTION, HEAD_FILE, BASELINES_FILE = "codes.json", "head.safetensors", "baselines.safetensors"
 FIELDS = [attribute.name for attribute in fields(QuantizedWeight) if attribute.name != "format"]
 
 
@@ -37,6 +45,8 @@ FIELDS = [attribute.name for attribute in fields(QuantizedWeight) if attribute.n
 # format's.
 InputsOf = Callable[[Format], Quantizer | None]
 format_inputs: InputsOf = attrgetter("inputs")
+# Says whether a linear layer's codes are wanted, given its name.
+Wanted = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -81,12 +91,21 @@ class FittedLayer:
     facts: dict[str, Any]
 
 
+# Stores a fitted layer, given its index.
+Keep = Callable[[int, FittedLayer], None]
+
+
 def on_device(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
     return weight.moved(partial(to_device, device=device))
 
 
 def dequantized(weight: QuantizedWeight, device: torch.device) -> Tensor:
     return on_device(weight, device).dequantize()
+
+
+def dequantized_stack(weights: Sequence[QuantizedWeight], device: torch.device) -> Tensor:
+    """Dequantize weights of one format and shape, such as some experts, into one tensor."""
+    return stacked(weights, device).dequantize()
 
 
 class Codes:
@@ -96,31 +115,77 @@ class Codes:
         self, folder: Path, plan: dict[str, str] | None = None, device: torch.device | str = "cpu"
     ) -> None:
         stored = json.loads((folder / DESCRIPTION).read_text())
+        if stored["format_version"] > FORMAT_VERSION:
+            cause = f"{folder} was written by a newer quant-pipeline."
+            raise Refusal(cause, "Upgrade, or choose another --store.")
         self.folder, self.device = folder, torch.device(device)
         self.spec = QuantSpec.from_json(stored["recipe"])
         self.plan: dict[str, str] = stored["plan"] if plan is None else plan
         self.layer_count: int = stored["layer_count"]
+        self._is_stored_plan = self.plan == stored["plan"]
+        self._reader, self._last_read = Background(), -1
 
     def with_plan(self, plan: dict[str, str]) -> "Codes":
         """Return a view of the same folder under a different plan."""
         return Codes(self.folder, plan, self.device)
 
-    def layer(self, index: int, head: bool = True) -> LayerCodes:
-        tensors: dict[str, Tensor] = {}
-        layer = LayerCodes({}, tensors)
-        parts: dict[str, dict[str, Tensor]] = {}
+    def layer(self, index: int, head: bool = True, only: Wanted | None = None) -> LayerCodes:
+        """Read a layer's planned codes, or `only` some, and start to read the next layer ahead."""
+        stored = self._read(dict(self._planned(index, only)))
+        # Gradients are computed from the last layer to the first.
+        following = index - 1 if index == self._last_read - 1 else index + 1
+        if index != self._last_read and 0 <= following < self.layer_count:
+            self._reader.submit(partial(self._read_ahead, following, only))
+        self._last_read = index
+        weights = dict(sorted(pair for weights in stored.candidates for pair in weights.items()))
+        quantized_head = self.head() if head and index == self.layer_count - 1 else None
+        tensors = stored.changed | stored.unquantized
+        return LayerCodes(weights, tensors, stored.cache_scales, quantized_head)
+
+    def fitted(self, index: int) -> FittedLayer:
+        """Read a layer's tensors for every candidate, whatever the plan."""
+        return self._read(read_header(layer_file(self.folder, index)))
+
+    def cache_scales(self, index: int) -> dict[str, tuple[Tensor, Tensor]]:
+        header = read_header(layer_file(self.folder, index))
+        return self._read({k: header[k] for k in header if k.startswith("cache/")}).cache_scales
+
+    def baselines(self) -> dict[str, Tensor]:
+        """Return the baselines' results on the held-out data, if this plan's were stored."""
+        stored = read_header(self.folder / BASELINES_FILE) if self._has_baselines else {}
+        return {name: read_tensor(info) for name, info in stored.items()}
+
+    @property
+    def _has_baselines(self) -> bool:
+        return self._is_stored_plan and (self.folder / BASELINES_FILE).exists()
+
+    def _planned(self, index: int, only: Wanted | None) -> Iterator[tuple[str, TensorInfo]]:
         for key, info in read_header(layer_file(self.folder, index)).items():
-            kind, name, *part = key.split("/")
+            kind, name, *_ = key.split("/")
+            linear = name.removesuffix(".weight")
+            is_planned = kind == self.plan.get(linear) and (only is None or only(linear))
+            if is_planned or kind in ("cache", "changed"):
+                yield key, info
+
+    def _read_ahead(self, index: int, only: Wanted | None) -> None:
+        # If the layer is ever needed, reading it reports the error.
+        with suppress(Refusal, OSError):
+            read_ahead(info for _, info in self._planned(index, only))
+
+    def _read(self, header: Mapping[str, TensorInfo]) -> FittedLayer:
+        layer = FittedLayer([], {}, {}, {}, {})
+        parts: dict[str, dict[str, dict[str, Tensor]]] = {}
+        for key, info in header.items():
+            (kind, name, *part), tensor = key.split("/"), read_tensor(info)
             if kind == "cache":
-                keys, values = read_tensor(info)
-                layer.cache_scales[name] = (keys.clone(), values.clone())
-            elif kind == "changed" or kind == SOURCE == self.plan[name.removesuffix(".weight")]:
-                tensors[name] = read_tensor(info)
-            elif kind == self.plan.get(name):
-                parts.setdefault(name, {})[part[0]] = read_tensor(info)
-        for name, found in sorted(parts.items()):
-            layer.weights[name] = self._weight(self.plan[name], found)
-        return replace(layer, head=self.head()) if head and index == self.layer_count - 1 else layer
+                layer.cache_scales[name] = (tensor[0].clone(), tensor[1].clone())
+            elif kind in ("changed", SOURCE):
+                (layer.unquantized if kind == SOURCE else layer.changed)[name] = tensor
+            else:
+                parts.setdefault(kind, {}).setdefault(name, {})[part[0]] = tensor
+        for format, linears in parts.items():
+            layer.candidates.append({n: self._weight(format, linears[n]) for n in linears})
+        return layer
 
     def head(self) -> QuantizedWeight | None:
         if self.spec.head is None:
@@ -150,6 +215,8 @@ class Codes:
             link_with_digest(layer_file(self.folder, index), layer_file(folder, index))
         if self.spec.head:
             link_with_digest(self.folder / HEAD_FILE, folder / HEAD_FILE)
+        if self._has_baselines:
+            link_with_digest(self.folder / BASELINES_FILE, folder / BASELINES_FILE)
         write_description(folder, self.spec, self.plan, self.layer_count)
 
 
@@ -168,6 +235,7 @@ def write_description(folder: Path, spec: QuantSpec, plan: dict[str, str], layer
 
 
 def write_layer(file: Path, layer: FittedLayer) -> None:
+    """Write a layer whose tensors are all in host memory."""
     tensors = {
         f"{weight.format.name}/{name}/{part}": tensor
         for weights in layer.candidates
@@ -177,22 +245,14 @@ def write_layer(file: Path, layer: FittedLayer) -> None:
     tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in layer.unquantized.items()}
     tensors |= {f"changed/{name}": tensor for name, tensor in layer.changed.items()}
     tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in layer.cache_scales.items()}
-    # Fused linear layers share their scalar scales, and safetensors refuses shared memory.
-    unshared = {key: t.cpu() if t.ndim else t.cpu().clone() for key, t in tensors.items()}
-    _save_atomically(file, unshared, layer.facts)
+    write_tensors(file, tensors, {"facts": json.dumps(layer.facts)})
 
 
 def write_head(folder: Path, head: QuantizedWeight) -> None:
-    tensors = {part: tensor.cpu() for part, tensor in _parts(head).items()}
-    _save_atomically(folder / HEAD_FILE, tensors, {})
+    write_tensors(folder / HEAD_FILE, _parts(head), {})
 
 
 def _parts(weight: QuantizedWeight) -> dict[str, Tensor]:
-    return {part: getattr(weight, part) for part in FIELDS if getattr(weight, part) is not None}
-
-
-def _save_atomically(file: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-    unfinished = file.with_suffix(".partial")
-    dense = {key: tensor.contiguous() for key, tensor in tensors.items()}
-    save_file(dense, unfinished, metadata={"facts": json.dumps(facts)})
-    unfinished.replace(file)
+    packed = weight.packed()
+    parts = {part: getattr(packed, part) for part in FIELDS}
+    return {part: tensor for part, tensor in parts.items() if tensor is not None}

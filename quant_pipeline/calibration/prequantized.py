@@ -4,6 +4,7 @@ error.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,10 +39,15 @@ def prequantized_codes(
         if len(stored) == len(group) and (weights := recast(stored, format)):
             kept |= zip(
                 (linear.name for linear in group),
-                (weight.moved(to_host) for weight in weights),
+                (_on_host(weight.packed()) for weight in weights),
                 strict=True,
             )
     return kept
+
+
+def _on_host(weight: QuantizedWeight) -> QuantizedWeight:
+    scale = weight.tensor_scale
+    return replace(weight.moved(to_host), tensor_scale=scale if scale is None else scale.cpu())
 
 
 def recast(stored: list[PrequantizedWeight], format: Format) -> list[QuantizedWeight] | None:

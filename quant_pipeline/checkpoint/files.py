@@ -3,8 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any
@@ -42,13 +44,13 @@ FAULTS = {
     "": "is inconsistent: a tensor doesn't fit its bytes",
 }
 
-# Maps each safetensors dtype to its width in bits and its name in torch.
+# Maps each safetensors dtype to its width in bits and its name in torch, in safetensors' order.
 DTYPES = {
     "BOOL": (8, "bool"),
     "U8": (8, "uint8"),
     "I8": (8, "int8"),
-    "F8_E4M3": (8, "float8_e4m3fn"),
     "F8_E5M2": (8, "float8_e5m2"),
+    "F8_E4M3": (8, "float8_e4m3fn"),
     "F8_E8M0": (8, "float8_e8m0fnu"),
     "I16": (16, "int16"),
     "U16": (16, "uint16"),
@@ -207,19 +209,41 @@ def read_header(file: Path) -> dict[str, TensorInfo]:
 
 
 def read_tensor(info: TensorInfo) -> "Tensor":
-    """Read one tensor into memory.
+    return read_stack([info]).view(info.shape)
 
-    The file is not memory-mapped, so that nothing stays resident once a layer is finished.
+
+def read_stack(infos: Sequence[TensorInfo], pin: bool = False) -> "Tensor":
+    """Read tensors of one dtype and shape into one stack, in pinned memory if it is for a GPU.
+
+    The files are not memory-mapped, so that nothing stays resident once a layer is finished.
     `safe_open` is avoided because it would parse the shard's whole header again for each tensor.
     """
     import torch
 
-    raw = torch.empty(info.end - info.start, dtype=torch.uint8)
-    with info.file.open("rb") as stream:
-        stream.seek(info.start)
-        if len(raw) and stream.readinto(raw.numpy().data) != len(raw):
-            raise Refusal(f"{info.file} is truncated.", REFETCH)
-    return raw.view(getattr(torch, DTYPES[info.dtype][1])).reshape(info.shape)
+    first = infos[0]
+    assert all((info.dtype, info.shape) == (first.dtype, first.shape) for info in infos)
+    size = first.end - first.start
+    raw = torch.empty(len(infos) * size, dtype=torch.uint8, pin_memory=pin)
+    places = iter(raw.numpy().reshape(len(infos), size))
+    for file, in_file in groupby(infos, attrgetter("file")):
+        with file.open("rb") as stream:
+            for info in in_file:
+                stream.seek(info.start)
+                if size and stream.readinto(next(places).data) != size:
+                    raise Refusal(f"{file} is truncated.", REFETCH)
+    return raw.view(getattr(torch, DTYPES[first.dtype][1])).view(len(infos), *first.shape)
+
+
+def read_ahead(infos: Iterable[TensorInfo]) -> None:
+    """Pull tensors into the page cache, which all ranks share and the kernel can reclaim."""
+    buffer = memoryview(bytearray(4 * CHUNK_BYTES))
+    for file, in_file in groupby(
+        sorted(infos, key=attrgetter("file", "start")), attrgetter("file")
+    ):
+        with file.open("rb", buffering=0) as stream:
+            for info in in_file:
+                for start in range(stream.seek(info.start), info.end, len(buffer)):
+                    stream.readinto(buffer[: info.end - start])
 
 
 def _parse_header(file: Path, local: Path, end: int) -> dict[str, TensorInfo]:

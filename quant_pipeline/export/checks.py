@@ -1,15 +1,19 @@
 """The blocking checks of the `exported_checkpoint` asset."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.config import declared_dtype
 from quant_pipeline.checkpoint.encoded import plain_headers
-from quant_pipeline.engines.contract import scheme_in
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.export.against_plan import compare_with_plan
-from quant_pipeline.formats import SOURCE
+from quant_pipeline.export.against_plan import (
+    Headers,
+    Written,
+    compare_with_plan,
+    departures,
+    undecodable,
+)
 from quant_pipeline.inspector.files.all_rules import check_files, compare_files, is_decodable
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.runtime.streaming import StreamedModel
@@ -31,28 +35,30 @@ _CONTRACT = "files_meet_contract"
 
 
 def check_export(
-    request: Request, source: Path, codes: Codes, readers: Mapping[Path, list[Engine]], device: str
+    request: Request,
+    source: Path,
+    codes: Codes,
+    readers: Mapping[Path, list[Engine]],
+    device: str,
+    parts: Iterator[Written] | None = None,
 ) -> dict[str, list[Finding]]:
-    """Run every check. `readers` maps each layout's folder to the engines it was written for."""
+    """Run every check. `readers` maps each layout's folder to the engines it was written for.
+
+    If the files have yet to be written, `parts` writes them, and each part is checked in turn.
+    """
     original, model = StoredCheckpoint(source, plain_headers(source)), StreamedModel(source, device)
+    compared = compare_with_plan(model, codes, parts or _finished_parts(model, codes, readers))
+    head = {model.inventory.head.name: codes.spec.head} if codes.spec.head else {}
     findings: list[Finding] = []
-    decodable = []
     for folder, engines in readers.items():
         checkpoint = StoredCheckpoint(folder)
         findings += check_files(checkpoint, engines, request.tp, request.gpu)
         findings += compare_files(checkpoint, original)
         findings += _note_dtype(checkpoint, model)
-        findings += (
-            departures := list(_check_formats(checkpoint, codes, model.inventory.head.name))
-        )
-        if is_decodable(checkpoint) and not departures:
-            decodable.append(checkpoint)
-        else:
-            findings.append(
-                rules.PACKED_VALUES.error(folder.name, "The files can't be decoded as planned.", "")
-            )
-    if decodable:
-        findings += compare_with_plan(model, codes, decodable)
+        findings += (departed := [*departures(checkpoint, codes.spec.schemes(codes.plan | head))])
+        if departed or not is_decodable(checkpoint):
+            findings.append(undecodable(folder))
+    findings += compared
 
     checks: dict[str, list[Finding]] = {name: [] for name in (_CONTRACT, *_CHECK_OF_RULE.values())}
     for finding in rules.summarized(findings):
@@ -71,15 +77,19 @@ def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[
         yield rules.FIRST_FORWARD.warning("config.json", message, "")
 
 
-def _check_formats(checkpoint: StoredCheckpoint, codes: Codes, head: str) -> Iterator[Finding]:
-    stored = {name: scheme for name, (_, scheme) in checkpoint.known.items()}
-    formats = codes.spec.schemes(codes.plan | ({head: codes.spec.head} if codes.spec.head else {}))
-    for name in formats | stored:
-        planned, found = formats.get(name), stored.get(name)
-        if not (
-            planned and found and scheme_in(checkpoint.declared.layout, planned).is_like(found)
-        ):
-            in_plan, in_files = (scheme.name if scheme else SOURCE for scheme in (planned, found))
-            yield rules.LAYERS_QUANTIZED.error(
-                name, f"The plan has {in_plan}, the files {in_files}."
-            )
+def _finished_parts(
+    model: StreamedModel, codes: Codes, folders: Collection[Path]
+) -> Iterator[Written]:
+    """Divide finished checkpoints into their decoder layers and the rest."""
+    count, inventory = codes.layer_count, model.inventory
+    layers = {f"{inventory.stack}.{index}.": index for index in range(count)}
+    layers |= {f"{inventory.head.name}.": count - 1} if codes.spec.head else {}
+    parts: list[dict[Path, Headers]] = [
+        {folder: {} for folder in folders} for _ in range(count + 1)
+    ]
+    for folder in folders:
+        for name, info in StoredCheckpoint(folder).headers.items():
+            index = next((layers[start] for start in layers if name.startswith(start)), count)
+            parts[index][folder][name] = info
+    for index, headers in enumerate(parts):
+        yield Written(codes.layer(index) if index < count else None, headers)

@@ -22,8 +22,18 @@ from torch import Tensor
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.patterns import head_pattern, layer_patterns, module_pattern
 from quant_pipeline.export.scales import stored_block_scales
-from quant_pipeline.formats import Format, e4m3
-from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4
+from quant_pipeline.formats import Format
+from quant_pipeline.formats.packing import code_values, pack_codes
+from quant_pipeline.formats.scheme import (
+    E2M1,
+    FP8,
+    FP8_BLOCKS,
+    FP8_ROWS,
+    INT4_AWQ,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+)
 from quant_pipeline.formats.weights import QuantizedWeight
 
 ROTATION = "v"
@@ -43,12 +53,18 @@ def default_dtype(contents: Contents) -> torch.dtype:
     return torch.bfloat16 if is_forced else contents.inventory.dtype
 
 
+def stack_tensors(contents: Contents, stack: QuantizedWeight) -> dict[str, Tensor]:
+    tensors = _packed(stack)
+    if stack.block_scales is not None:
+        tensors["weight_scale"] = stored_block_scales(stack, default_dtype(contents))
+    return tensors
+
+
 def linear_tensors(
     contents: Contents, name: str, weight: QuantizedWeight, fused: list[QuantizedWeight]
 ) -> dict[str, Tensor]:
-    tensors = _packed(weight)
-    if weight.block_scales is not None:
-        tensors["weight_scale"] = stored_block_scales(weight, default_dtype(contents))
+    is_integer = weight.format.weights.is_integer
+    tensors = {"weight_shape": torch.tensor(weight.shape)} if is_integer else {}
     input_scale = weight.input_scale if weight.format.has_input_scale else None
     for subject, quantizer, scale in (
         ("weight", weight.format.weights, weight.tensor_scale),
@@ -67,18 +83,15 @@ def linear_tensors(
     return tensors
 
 
-def _packed(weight: QuantizedWeight) -> dict[str, Tensor]:
-    if weight.format.weights.element.bits == 8:
-        return {"weight": weight.codes}
-    if not weight.format.weights.is_integer:
-        pairs = weight.codes.contiguous().view(torch.uint16).int()
-        packed = _packed_pairs(pairs.device).index_select(0, pairs.flatten())
-        return {"weight_packed": packed.view(pairs.shape)}
-    values = e4m3.decode(weight.codes)
-    return {
-        "weight_packed": pack_to_int32(values.to(torch.int8), num_bits=4),
-        "weight_shape": torch.tensor(values.shape),
-    }
+def _packed(stack: QuantizedWeight) -> dict[str, Tensor]:
+    if stack.format.weights.element.bits == 8:
+        return {"weight": stack.codes}
+    if stack.format.weights.is_integer:
+        words = pack_to_int32(stack.code_values().flatten(0, 1).to(torch.int8), num_bits=4)
+        return {"weight_packed": words.unflatten(0, stack.shape[:2])}
+    pairs = pack_codes(stack.codes, E2M1)
+    packed = _packed_pairs(pairs.device).index_select(0, pairs.flatten().int())
+    return {"weight_packed": packed.view(pairs.shape)}
 
 
 @cache
@@ -87,8 +100,8 @@ def _packed_pairs(device: torch.device) -> Tensor:
 
     A lookup in this table is 30 times faster than the library's packer.
     """
-    every = torch.arange(1 << 16).to(torch.uint16).view(torch.float8_e4m3fn).view(-1, 2)
-    return pack_fp4_to_uint8(every.to(torch.bfloat16).nan_to_num()).flatten().to(device)
+    every = code_values(torch.arange(256, dtype=torch.uint8)[:, None], E2M1)
+    return pack_fp4_to_uint8(every.to(torch.bfloat16)).flatten().to(device)
 
 
 def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:

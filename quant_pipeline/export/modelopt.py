@@ -30,46 +30,53 @@ def default_dtype(contents: Contents) -> torch.dtype:
     return torch.float16 if keeps_float16 else torch.bfloat16
 
 
+def stack_tensors(contents: Contents, stack: QuantizedWeight) -> dict[str, Tensor]:
+    tensors = {"weight": _packed(stack)}
+    if stack.block_scales is not None:
+        tensors["weight_scale"] = _weight_scale(stack, default_dtype(contents))
+    return tensors
+
+
 def linear_tensors(
     contents: Contents, name: str, weight: QuantizedWeight, fused: list[QuantizedWeight]
 ) -> dict[str, Tensor]:
-    tensors = {"weight": _packed(weight)}
-    if weight.block_scales is not None:
-        tensors["weight_scale"] = _weight_scale(weight, default_dtype(contents))
+    tensors = {}
     if weight.tensor_scale is not None:
         key = "weight_scale" if weight.block_scales is None else "weight_scale_2"
         tensors[key] = weight.tensor_scale.reshape(())
     if weight.format.in_modelopt is W4A8_AWQ:
         # The kernel divides the weights by this scale to fit them in FP8, and rescales the output.
-        scales = [member.block_scales.max() for member in fused if member.block_scales is not None]
-        tensors["weight_scale_2"] = global_scale(-INT4.lowest * torch.stack(scales).max(), FP8)
+        scales = (member.scale_values() for member in fused)
+        largest = torch.stack([member.max() for member in scales if member is not None]).max()
+        tensors["weight_scale_2"] = global_scale(-INT4.lowest * largest, FP8)
     if weight.input_scale is not None:
         tensors["input_scale"] = weight.input_scale.reshape(())
     # Any AWQ scales are already folded into the previous module, so this scale is all ones.
     if needs_pre_quant_scale(name, weight.format):
-        columns = weight.codes.shape[1]
+        columns = weight.shape[1]
         tensors["pre_quant_scale"] = torch.ones(columns, dtype=default_dtype(contents))
     return tensors
 
 
-def _weight_scale(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    scales, quantizer = stored_block_scales(weight, dtype), weight.format.weights
+def _weight_scale(stack: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    scales, quantizer = stored_block_scales(stack, dtype), stack.format.weights
     if quantizer is FP8_ROWS:
-        return scales.float()[:, 0]
-    return scales.float()[:, None, :, None] if quantizer is FP8_BLOCKS else scales
+        return scales.float()[..., 0]
+    return scales.float()[..., None, :, None] if quantizer is FP8_BLOCKS else scales
 
 
-def _packed(weight: QuantizedWeight) -> Tensor:
+def _packed(stack: QuantizedWeight) -> Tensor:
     """Pack the codes with ModelOpt's quantizing packers, which only pack when all scales are 1."""
-    quantizer = weight.format.weights
+    quantizer = stack.format.weights
     if quantizer.element.bits == 8:
-        return weight.codes
-    assert weight.block_scales is not None
-    ones = torch.ones_like(weight.block_scales)
+        return stack.codes
+    assert stack.block_scales is not None
+    ones = torch.ones_like(stack.block_scales, dtype=torch.float32).flatten(0, 1)
     # ModelOpt's MXFP4 packer would choose its own scales. Its NVFP4 packer gives the same nibbles.
     packer = "int4_awq" if quantizer.is_integer else "nvfp4"
-    group = quantizer.block[1]
-    return to_quantized_weight(weight.codes.float(), ones, packer, ones.new_ones(()), group)
+    rows, group = stack.code_values().flatten(0, 1), quantizer.block[1]
+    packed = to_quantized_weight(rows, ones, packer, ones.new_ones(()), group)
+    return packed.unflatten(0, (len(stack.codes), -1))
 
 
 def cache_tensors(key: Tensor, value: Tensor) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from quant_pipeline.formats.weights import QuantizedWeight
 
 def stored_block_scales(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """Return the block scales as both layouts store them. `dtype` is the checkpoint's dtype."""
-    scales = weight.block_scales
+    scales = weight.scale_values()
     assert scales is not None
     if weight.format.weights.scale_type == "e8m0":
         stored = compress_mx_scale(scales, torch.uint8)

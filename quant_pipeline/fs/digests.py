@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +40,27 @@ def file_digest(path: Location) -> str:
     return digest
 
 
-def link_with_digest(source: Path, target: Path) -> None:
-    """Hard-link a file and carry over its cached digest.
+def remember_written(path: Path, digest: str) -> None:
+    """Cache the digest of the bytes that were just written to a file, so that it isn't read."""
+    if (state := file_state(path)).size >= ALWAYS_HASHED_BYTES:
+        remember_digest(path, state, digest)
 
-    A new link changes the file's ctime, which would otherwise invalidate the cache entry.
+
+@contextmanager
+def keeping_digest(path: Path, new_path: Path | None = None) -> Iterator[None]:
+    """Keep a file's cached digest while the block links it, renames it or changes its mode.
+
+    Each of those changes the file's ctime, which would otherwise invalidate the cache entry.
     """
-    digest = recall_digest(source, file_state(source))
-    link_file(source, target)
+    digest = recall_digest(path, file_state(path))
+    yield
     if digest:
-        remember_digest(target, file_state(target), digest)
+        remember_written(new_path or path, digest)
+
+
+def link_with_digest(source: Path, target: Path) -> None:
+    with keeping_digest(source, target):
+        link_file(source, target)
 
 
 def link_files(source: Path, target: Path, names: Iterable[str]) -> None:

@@ -89,7 +89,13 @@ class StoredCheckpoint:
         self.config = read_config(folder)
         self.files = files or local_files(folder)
         self._weights_folder = remote or folder
-        self.headers = headers or merged(self.files.found, self.shards)
+        self.headers = merged(self.files.found, self.shards) if headers is None else headers
+
+    def part(self, headers: dict[str, TensorInfo]) -> "StoredCheckpoint":
+        """Return a checkpoint with the same configs, but only these tensors."""
+        part = StoredCheckpoint(self.folder, headers, self.files)
+        part.declared = self.declared
+        return part
 
     @cached_property
     def shards(self) -> dict[str, dict[str, TensorInfo]]:

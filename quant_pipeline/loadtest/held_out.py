@@ -1,26 +1,25 @@
 """Run the held-out data through every model that the load test compares, in a single pass."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from quant_pipeline.calibration.baselines import NEAREST, ORIGINAL, Baselines, TracedRun
 from quant_pipeline.calibration.codes import Codes, InputsOf, LayerCodes, format_inputs
-from quant_pipeline.calibration.variants import NEAREST, ORIGINAL, variants
 from quant_pipeline.data.dataset import load_tokens
-from quant_pipeline.devices.copies import to_host
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.runtime.driver import each_layer, gather_hidden
 from quant_pipeline.runtime.images import load_images
-from quant_pipeline.runtime.layer import Batch, HiddenStates
+from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.runtime.ranks import ranks
-from quant_pipeline.runtime.routing import Choices, changed_share
+from quant_pipeline.runtime.routing import changed_share
 from quant_pipeline.runtime.rtn import rtn_head
 from quant_pipeline.runtime.streaming import StreamedModel
 
@@ -28,7 +27,7 @@ FILE = "original.safetensors"
 # The names of the calibrated model, with and without activation quantization. A layout that
 # quantizes activations differently is a further model, named after the layout.
 PLANNED, UNROUNDED = "planned", "unrounded"
-TRACED_TOKENS = UNROUNDED_TOKENS = 256
+UNROUNDED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,8 @@ def run_held_out(
     """Run the original, RTN and the calibrated model on the held-out data, layer by layer.
 
     `original` is a folder that `save_original` wrote in an earlier run on the same data. If it is
-    given, the original is not run again.
+    given, the original is not run again. If calibration ran both baselines, the source's weights
+    aren't read at all.
     """
     model = StreamedModel(source, device, images=load_images(source, dataset))
     calibrated, tokens = Codes(codes, device=device), load_tokens(dataset, "held_out")
@@ -86,44 +86,42 @@ def run_held_out(
     other_layouts = [
         name for name in sorted({*layouts}) if with_other_inputs(name, calibrated.plan.values())
     ]
-    activation_quantizers = {
-        name: _inputs_of(name) for name in (PLANNED, UNROUNDED, *other_layouts * (not rehearsal))
-    }
-    names = [*activation_quantizers, *[ORIGINAL] * (not original), *[NEAREST] * (not rehearsal)]
-    states = dict.fromkeys(names, model.embed(tokens[ranks().share(len(tokens))]))
-    states[UNROUNDED] = model.embed(opening[ranks().share(1)])
+    stored = calibrated.baselines() or (load_file(original / FILE) if original else {})
+    lacking = [ORIGINAL] * (not stored) + [NEAREST] * (not rehearsal and NEAREST not in stored)
+    start = model.embed(tokens[ranks().share(len(tokens))])
+    baselines = Baselines(start, calibrated.spec.schemes(calibrated.plan), lacking)
+    planned, others = TracedRun(start), dict.fromkeys([] if rehearsal else other_layouts, start)
+    others[UNROUNDED] = model.embed(opening[ranks().share(1)])
+    del start
+    layer_codes = lru_cache(1)(partial(calibrated.layer, head=False))
 
-    traces: dict[str, list[Tensor]] = {ORIGINAL: [], PLANNED: []}
-    routers = {name: Choices() for name in traces}
-    for layer in each_layer(model, "Scoring"):
-        layer_codes, peaks = (
-            calibrated.layer(layer.index, head=False),
-            calibrated.facts(layer.index),
-        )
-        for name, variant in variants(
-            layer,
-            layer_codes,
-            peaks.get("input_peak", {}),
-            calibrated.spec.rotate,
-            names,
-            activation_quantizers,
+    def overlay(index: int, name: str = PLANNED) -> Overlay:
+        return layer_codes(index).overlay(calibrated.spec.rotate, model.device, _inputs_of(name))
+
+    def as_model(fitted: Layer, name: str) -> Layer:
+        return fitted.with_overlay(replace(overlay(fitted.index, name), tensors={}))
+
+    for layer in each_layer(model, "Scoring", None if lacking else overlay):
+        if lacking:
+            peaks = calibrated.facts(layer.index).get("input_peak", {})
+            baselines.advance(layer, peaks, layer_codes(layer.index).cache_scales)
+        with (
+            layer.with_overlay(overlay(layer.index), in_place=True) if lacking else layer as fitted
         ):
-            states[name] = variant.run(states[name], routers.get(name))
-            if name in traces and ranks().is_first:
-                traces[name].append(_traced_tokens(states[name]))
-        for router in routers.values():
-            router.end_layer()
+            planned.advance(fitted)
+            for name in others:
+                with as_model(fitted, name) as variant:
+                    others[name] = variant.run(others[name])
 
-    last = {name: gather_hidden(state) for name, state in states.items()}
-    stored = load_file(original / FILE) if original else {}
-    traces = ranks().gather(traces)[0]
-    trace = stored["trace"] if stored else torch.stack(traces[ORIGINAL])
-    last |= {ORIGINAL: stored["last"]} if stored else {}
+    stored, ours = stored | baselines.results(), planned.results()
+    last = {name: gather_hidden(states) for name, states in others.items()}
+    last |= {ORIGINAL: stored["last"], PLANNED: ours["last"]}
+    last |= {NEAREST: stored[NEAREST]} if NEAREST in stored else {}
+    trace, choices = stored["trace"], stored["choices"]
     # Normalize each token's error, or the huge activations of a few attention sinks would dominate.
-    gaps = (torch.stack(traces[PLANNED]) - trace.float()).norm(dim=-1)
+    gaps = (ours["trace"] - trace.float()).norm(dim=-1)
     errors = (gaps / trace.float().norm(dim=-1).clamp(min=1e-12)).flatten(1).mean(1)
-    choices = stored["choices"] if stored else routers[ORIGINAL].all()
-    changed = changed_share(choices, routers[PLANNED].all())
+    changed = changed_share(choices, ours["choices"])
     return HeldOut(tokens, opening, last, trace, errors.tolist(), choices, changed)
 
 
@@ -134,9 +132,3 @@ def _inputs_of(name: str) -> InputsOf:
 
 def _inputs_in(layout: str, format: Format) -> Quantizer | None:
     return scheme_in(layout, format).inputs
-
-
-def _traced_tokens(states: HiddenStates) -> Tensor:
-    """Return evenly spaced tokens of the first sequence, which no batch size affects."""
-    first = states.batches[0].hidden[0]
-    return to_host(first[:: max(1, len(first) // TRACED_TOKENS)].clone())

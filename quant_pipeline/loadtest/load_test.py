@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from quant_pipeline.calibration.baselines import NEAREST, ORIGINAL
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.variants import NEAREST, ORIGINAL
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.engines.engine import SERVERS, parse_engine

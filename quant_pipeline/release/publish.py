@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from quant_pipeline.fs.digests import link_files
+from quant_pipeline.fs.digests import keeping_digest, link_files
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.release import gates
 from quant_pipeline.release.delivery.outputs import check_output, deliver
@@ -122,7 +122,8 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
         write_report(out / REPORT_FILE, request, outcomes, seconds_taken(store, chain))
         # Releases share files through hard links, so a write to one would damage the others.
         for file in (out / name for name in list_files(out)):
-            file.chmod(file.stat().st_mode & ~0o222)
+            with keeping_digest(file):
+                file.chmod(file.stat().st_mode & ~0o222)
         return Outcome()
 
     return store.build("release", report_identity(chain), make, resume=False)

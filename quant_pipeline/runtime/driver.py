@@ -10,12 +10,13 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from quant_pipeline.devices.copies import to_host
+from quant_pipeline.fs.background import Background
 from quant_pipeline.process.progress import track
 from quant_pipeline.runtime.layer import HiddenStates, Layer, Overlays
 from quant_pipeline.runtime.memory import return_free_pages
@@ -30,12 +31,13 @@ def each_layer(
     model: StreamedModel, title: str, overlays: Overlays | None = None, part: slice = slice(None)
 ) -> Iterator[Layer]:
     indices = range(model.inventory.layer_count)[part]
-    with ThreadPoolExecutor(1) as reader:
+    with Background() as reader:
         for index in track(indices, title, unit="layers") if ranks().is_first else indices:
             with model.layer(index, overlays(index) if overlays else None) as layer:
                 # With an overlay, almost nothing is read from the source, so don't prefetch.
                 if index + indices.step in indices and ranks().is_first and not overlays:
-                    reader.submit(model.prefetch, f"{model.layer_name(index + indices.step)}.")
+                    following = model.layer_name(index + indices.step)
+                    reader.submit(partial(model.prefetch, f"{following}."))
                 size = layer.nbytes
                 yield layer
             if size > WORTH_TRIMMING:

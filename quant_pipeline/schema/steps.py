@@ -71,7 +71,7 @@ SEARCH = Step(
 EXPORT = Step(
     "Export",
     "exported_checkpoint",
-    5,
+    6,
     {
         "files_meet_contract": "Tensors, scales and configs are what each chosen engine expects.",
         "engine_maps_every_tensor": "Names and shapes survive each engine version's own weight "

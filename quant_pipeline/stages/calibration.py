@@ -31,7 +31,8 @@ def calibrate_model(services: Services, chain: Chain) -> list[Artifact]:
         source, dataset = services.inputs(chain, "dataset")
         tokens = load_tokens(dataset, "calibration")
         memory = 0 if request.ignore_estimates else needs.peak(request) or 0
-        run = partial(calibrate, source, tokens, spec, out, images=load_images(source, dataset))
+        images, held_out = load_images(source, dataset), load_tokens(dataset, "held_out")
+        run = partial(calibrate, source, tokens, spec, out, images=images, held_out=held_out)
         return services.on_ranks(chain, run, memory)
 
     return [services.build(chain, "calibration", {"recipe": fields}, make, resume=True)]

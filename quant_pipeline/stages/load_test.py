@@ -94,6 +94,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
 
 def _run_held_out(services: Services, chain: Chain, layouts: list[str]) -> "HeldOut":
     """Run the held-out data. The original's states are cached for other formats and budgets."""
+    from quant_pipeline.calibration.codes import BASELINES_FILE
     from quant_pipeline.loadtest.held_out import run_held_out
 
     source, dataset, codes = services.inputs(chain, "dataset", "search")
@@ -109,5 +110,7 @@ def _run_held_out(services: Services, chain: Chain, layouts: list[str]) -> "Held
         passes[0].save_original(out)
         return Outcome()
 
+    if (codes / BASELINES_FILE).exists():  # Calibration has run the original already.
+        return run(None)
     original = services.build(chain, "original", {}, make)
     return passes[0] if passes else run(original.folder)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_pipeline.fs import files
-from quant_pipeline.fs.digests import file_digest, folder_digests
+from quant_pipeline.fs.digests import file_digest, folder_digests, keeping_digest, link_with_digest
 from quant_pipeline.fs.files import Location
 from quant_pipeline.process.periodic import repeating
 from quant_pipeline.schema.findings import Outcome
@@ -71,6 +71,7 @@ def _shared_progress(folder: Path, shared: Location) -> Iterator[None]:
     if not files.list_files(folder):
         _restore_snapshot(folder, shared)
     saved: dict[str, str] = {}
+    frozen = folder.with_name("frozen")
 
     def save() -> None:
         nonlocal saved
@@ -78,6 +79,9 @@ def _shared_progress(folder: Path, shared: Location) -> Iterator[None]:
 
     with repeating(save, SNAPSHOT_INTERVAL_SECONDS, "Copying progress to S3"):
         yield
+    for name in _finished_files(folder).keys() & _finished_files(frozen).keys():
+        with keeping_digest(folder / name):
+            files.remove(frozen / name)
 
 
 def _restore_snapshot(folder: Path, shared: Location) -> None:
@@ -102,7 +106,7 @@ def _save_snapshot(folder: Path, shared: Location, saved: dict[str, str]) -> dic
     frozen = folder.with_name("frozen")
     before = _finished_files(folder)
     for name, _ in before.items() - _finished_files(frozen).items():
-        files.link_file(folder / name, frozen / name)
+        link_with_digest(folder / name, frozen / name)
     if _finished_files(folder) != before:
         return saved
     snapshot = {name: file_digest(frozen / name) for name in before}

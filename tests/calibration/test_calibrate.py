@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from quant_pipeline.calibration import calibrate as driver
+from quant_pipeline.calibration.baselines import rtn_baseline
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.passes import chunks, observed
-from quant_pipeline.calibration.variants import rtn_baseline
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.runtime import memory
@@ -55,9 +55,8 @@ def kl(model, overlays):
 
 
 def nearest_overlays(model, codes):
-    return lambda index: rtn_baseline(
-        model.layer(index), codes.layer(index), codes.facts(index)["input_peak"]
-    )
+    formats = codes.spec.schemes(codes.plan)
+    return lambda index: rtn_baseline(model.layer(index), formats, codes.facts(index)["input_peak"])
 
 
 def contents(folder):

@@ -106,7 +106,7 @@ def test_a_run_continues_from_old_codes_and_does_not_say_what_made_them(then, tm
 
 
 @pytest.mark.usefixtures("folding")
-def test_a_new_calibration_is_stored_as_the_old_one_was(then):
+def test_a_new_calibration_is_stored_under_the_old_ones_names(then):
     def read_calibration(key):
         path = ARTIFACTS / "calibration" / key / "manifest.json"
         (file,) = path.parent.glob("*/layer-00000.safetensors")
@@ -129,7 +129,13 @@ def test_a_new_calibration_is_stored_as_the_old_one_was(then):
     # Old codes and manifests hold asdict(QuantSpec), so its fields can't be renamed.
     assert not changes(old_recipe, recipe)
     # The codes are stored under the names of QuantizedWeight's fields.
-    assert tensors == old_tensors
+    assert tensors.keys() == old_tensors.keys()
+    # Format 2 packs two codes into a byte, and stores NVFP4's block scales as E4M3.
+    for key, (dtype, shape) in old_tensors.items():
+        if key.startswith("nvfp4/") and key.endswith("/codes"):
+            dtype, shape = "U8", [shape[0], shape[1] // 2]
+        is_packed_scale = key.startswith("nvfp4/") and key.endswith("/block_scales")
+        assert tensors[key] == ("F8_E4M3" if is_packed_scale else dtype, shape)
     assert {key.split("/")[-1] for key in tensors if key.startswith("nvfp4/")} == {
         "codes",
         "block_scales",

@@ -17,6 +17,7 @@ from quant_pipeline.export.checks import check_export
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.fs.background import Background
 from quant_pipeline.inspector.numbers.reader import read_linear
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.schema.steps import EXPORT
@@ -133,17 +134,36 @@ def test_a_scale_is_never_rounded(format):
         stored_block_scales(weight, torch.bfloat16)
 
 
-def test_a_written_shard_is_let_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 128)
-    writer, alive = shards.ShardWriter(tmp_path), weakref.WeakSet()
-    for number in range(21):
-        alive.add(tensor := torch.full((4, 4), float(number)))
-        writer.add({f"layer{number}": tensor})
-        assert len(alive) <= 2
-    writer.close()
+def test_a_written_shard_is_let_go(tmp_path):
+    alive = weakref.WeakSet()
+    with Background() as thread:
+        writer = shards.ShardWriter(tmp_path, 128, thread)
+        for number in range(21):
+            alive.add(tensor := torch.full((4, 4), float(number)))
+            writer.add({f"layer{number}": tensor})
+            # Two shards are held, and the thread may not have dropped the one before just yet.
+            assert len(alive) <= 6 and len(writer.written) >= number - 2
+        writer.finish()
+    writer.name_files()
     headers = read_headers(tmp_path)
-    assert len(headers) == 21
+    assert len(headers) == len(writer.written) == 21
     assert headers["layer20"].file.name == "model-00011-of-00011.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([123e6] * 32 + [1e9] * 2, 32 * 2**20),
+        ([480e6] * 80 + [2e9] * 2, 2**30),
+        # An MTP layer's experts are copied one matrix at a time.
+        ([6.4e9] * 61 + [29e6] * 768, 4 * 2**30),
+        ([200e6] * 30 + [3e6] * 768, 2**28),
+    ],
+    ids=["8B", "70B", "671B", "small with an MTP layer"],
+)
+def test_shards_grow_until_there_are_few(sizes, expected):
+    assert shards.shard_bytes(sizes) == expected
+    assert sum(min(size, expected) for size in sizes) / expected < 70
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from quant_pipeline.calibration.methods import RTN
 from quant_pipeline.calibration.solvers.fitting import fit
+from quant_pipeline.calibration.stacks import stacked
 from quant_pipeline.export import compressed, modelopt
 from quant_pipeline.formats import FORMATS
 from tests.inspector import test_reader
@@ -51,7 +52,9 @@ def test_the_reader_gets_back_every_weight(layout, format, pairs, blocks, expone
         needs_bfloat16=False,
     )
 
+    stacks = layout.stack_tensors(contents, stacked([weight.packed()], torch.device("cpu")))
     tensors = layout.linear_tensors(contents, NAME, weight, [weight])
+    tensors |= {key: stack[0] for key, stack in stacks.items()}
     decoded = test_reader.decode(config(layout, format), **tensors)
 
     assert torch.equal(decoded.weight, weight.dequantize())

@@ -5,13 +5,14 @@ them, so that a bug in a packer can't be cancelled by the same bug here.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import scipy.linalg
 import torch
 from torch import Tensor
 
-from quant_pipeline.checkpoint.files import read_tensor
+from quant_pipeline.checkpoint.files import read_stack, read_tensor
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.formats.scheme import INT4_BYTES, Scheme
@@ -31,7 +32,7 @@ class DecodedLinear:
 
     scheme: Scheme
     weight: Tensor
-    # The input scale as a multiplier, even if the layout stores its reciprocal.
+    # The input scale as a multiplier, even if the layout stores its reciprocal. It is on the host.
     input_scale: Tensor | None
     pre_quant_scale: Tensor | None
     rotation: int | None
@@ -48,25 +49,39 @@ class DecodedLinear:
 
 
 def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") -> DecodedLinear:
-    scheme, tensors = _load(checkpoint, name, device)
+    return read_linears(checkpoint, [name], device)[1][0]
+
+
+def read_linears(
+    checkpoint: StoredCheckpoint, names: list[str], device: str = "cpu"
+) -> tuple[Tensor, list[DecodedLinear]]:
+    """Dequantize linear layers of one shape together. Return the stack of weights, and each one."""
+    if len({_outline(checkpoint, name) for name in names}) > 1:
+        linears = [read_linear(checkpoint, name, device) for name in names]
+        return torch.stack([linear.weight for linear in linears]), linears
+    scheme, tensors = _load(checkpoint, names, device)
     # compressed-tensors divides by its global scales, and ModelOpt multiplies.
     divides = checkpoint.declared.layout == COMPRESSED_TENSORS
     weight = _codes(checkpoint, scheme, tensors)
     if not scheme.weights.symmetric:
-        zeros = _unpack(tensors["weight_zero_point"].T, OFFSET_BY_EIGHT).T[: len(weight)]
+        zeros = _unpack(tensors["weight_zero_point"].mT, OFFSET_BY_EIGHT).mT[:, : weight.shape[1]]
         weight -= _spread(zeros, scheme, weight)
     weight *= _spread(_block_scales(scheme, tensors), scheme, weight)
     if scheme.weights.scale_type == "e4m3":
-        whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(())
-        weight = weight / whole if divides else weight * whole
+        whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(-1, 1, 1)
+        weight = weight.div_(whole) if divides else weight.mul_(whole)
 
-    input_scale = None
+    absent: Any = [None] * len(names)
+    input_scales = absent
     if divides and "input_global_scale" in tensors:
-        input_scale = 1 / tensors["input_global_scale"].float().reshape(())
+        input_scales = 1 / tensors["input_global_scale"].float().reshape(len(names)).cpu()
     elif (stored := tensors.get("input_scale", tensors.get("activation_scale"))) is not None:
-        input_scale = stored.float().reshape(())
-    smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else None
-    return DecodedLinear(scheme, weight, input_scale, smoothing, _rotation(checkpoint, name))
+        input_scales = stored.float().reshape(len(names)).cpu()
+    smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else absent
+    rotations = [_rotation(checkpoint, name) for name in names]
+    return weight, [
+        *map(partial(DecodedLinear, scheme), weight, input_scales, smoothing, rotations)
+    ]
 
 
 def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Tensor, Tensor]:
@@ -78,16 +93,26 @@ def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Ten
 
 def count_lost_blocks(checkpoint: StoredCheckpoint, name: str) -> int:
     """Count the blocks whose scale is zero although their codes are not."""
-    scheme, tensors = _load(checkpoint, name, "cpu")
+    scheme, tensors = _load(checkpoint, [name], "cpu")
     codes, scales = _codes(checkpoint, scheme, tensors), _block_scales(scheme, tensors)
     numbers = _spread(torch.arange(scales.numel()), scheme, codes).expand_as(codes)
     return int((scales.flatten()[numbers[codes != 0].unique()] == 0).sum())
 
 
-def _load(checkpoint: StoredCheckpoint, name: str, device: str) -> tuple[Scheme, dict[str, Tensor]]:
+def _outline(checkpoint: StoredCheckpoint, name: str) -> tuple[object, ...]:
     linear, scheme = checkpoint.known[name]
+    return scheme, *((leaf, info.dtype, info.shape) for leaf, info in linear.tensors.items())
+
+
+def _load(
+    checkpoint: StoredCheckpoint, names: list[str], device: str
+) -> tuple[Scheme, dict[str, Tensor]]:
+    """Read the tensors of linear layers that are alike, each kind as one stack."""
+    first, scheme = checkpoint.known[names[0]]
+    linears, pin = [checkpoint.known[name][0] for name in names], device != "cpu"
     return scheme, {
-        leaf: to_device(read_tensor(info), device) for leaf, info in linear.tensors.items()
+        leaf: to_device(read_stack([linear.tensors[leaf] for linear in linears], pin), device)
+        for leaf in first.tensors
     }
 
 
@@ -103,7 +128,7 @@ def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tens
     if checkpoint.declared.layout == COMPRESSED_TENSORS:
         return _unpack(stored, OFFSET_BY_EIGHT)
     # ModelOpt packs int4 from two adjacent rows into a byte. Other packings use adjacent columns.
-    return _unpack(stored.T, TWOS_COMPLEMENT).T.contiguous()
+    return _unpack(stored.mT, TWOS_COMPLEMENT).mT.contiguous()
 
 
 @cache
@@ -123,7 +148,7 @@ def _unpack(packed: Tensor, values: tuple[float, ...]) -> Tensor:
         _nibbles(values, packed.device)
         .index_select(0, indices)
         .view(torch.float32)
-        .view(len(packed), -1)
+        .view(*packed.shape[:-1], -1)
     )
 
 
@@ -138,14 +163,14 @@ def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
     return torch.exp2(stored - E8M0_BIAS) if scheme.weights.scale_type == "e8m0" else stored
 
 
-def _spread(per_block: Tensor, scheme: Scheme, matrix: Tensor) -> Tensor:
-    """Repeat each block's value so that the result broadcasts over the matrix."""
-    rows, columns = matrix.shape
-    spread = per_block.reshape(scheme.weights.scale_grid(rows, columns))
-    for axis, size in enumerate(scheme.weights.block):
+def _spread(per_block: Tensor, scheme: Scheme, stack: Tensor) -> Tensor:
+    """Repeat each block's value so that the result broadcasts over a stack of matrices."""
+    count, rows, columns = stack.shape
+    spread = per_block.reshape(count, *scheme.weights.scale_grid(rows, columns))
+    for axis, size in enumerate(scheme.weights.block, 1):
         if size is not None and size > 1:
             spread = spread.repeat_interleave(size, axis)
-    return spread[:rows, :columns]
+    return spread[:, :rows, :columns]
 
 
 def _rotation(checkpoint: StoredCheckpoint, name: str) -> int | None:

@@ -81,9 +81,10 @@ def layer_overlay(
 ) -> Overlay:
     """Build the overlay of a layer's weights, activation quantization and KV cache scales."""
     cached = attention_modules(checkpoint, index) if checkpoint.declared.kv_cache == "fp8" else []
+    transforms = {id(linear): partial(linear_input, linear) for linear in linears.values()}
     return Overlay(
         {f"{name}.weight": linear.weight for name, linear in linears.items()},
-        {name: partial(linear_input, linear) for name, linear in linears.items()},
+        {name: transforms[id(linear)] for name, linear in linears.items()},
         {name: read_cache_scales(checkpoint, name) for name in cached},
     )
 

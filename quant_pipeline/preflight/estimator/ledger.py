@@ -22,6 +22,9 @@ class Cost:
     syncs: float = 0
     # The bytes copied between the host and the GPU.
     copied_bytes: float = 0
+    # The bytes that are read from the disk, and written to it.
+    read_bytes: float = 0
+    written_bytes: float = 0
     peak_bytes: int = 0
 
     @property
@@ -35,7 +38,17 @@ class Cost:
         self.launches += times * other.launches
         self.syncs += times * other.syncs
         self.copied_bytes += times * other.copied_bytes
+        self.read_bytes += times * other.read_bytes
+        self.written_bytes += times * other.written_bytes
         self.peak_bytes = max(self.peak_bytes, other.peak_bytes)
+
+    def use_disk(
+        self, machine: Machine, read: float, written: float = 0, beside: float = 0
+    ) -> None:
+        """Count disk traffic. It takes only the time that exceeds the other work `beside` it."""
+        self.parts["disk"] += max(0, (read + written) / machine.disk - beside)
+        self.read_bytes += read
+        self.written_bytes += written
 
 
 @dataclass
@@ -115,8 +128,9 @@ class Ledger:
         """Add a cost whose peak memory comes on top of what is currently allocated."""
         self.cost.add(replace(cost, peak_bytes=self.held + cost.peak_bytes), self._times)
 
-    def use_disk(self, size: float) -> None:
-        self.spend("disk", size / self.machine.disk)
+    def read_cached(self, size: float) -> None:
+        """Count a copy out of the page cache. Each pass counts its own time on the disk."""
+        self.spend("copies", size / self.machine.host_elementwise)
 
     @contextmanager
     def apart(self) -> Iterator[Cost]:

@@ -1,6 +1,6 @@
 """Count the cost of each pass that a run makes, on one layer of each kind."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline.calibration.codes import LayerCodes, dequantized, format_inputs
+from quant_pipeline.calibration.baselines import Baselines
+from quant_pipeline.calibration.codes import LayerCodes
 from quant_pipeline.calibration.data_free import quantize_matrices
 from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.head import calibrate_head
@@ -17,11 +18,12 @@ from quant_pipeline.calibration.methods import method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.output_fisher import sequences_with_gradients, set_aside
 from quant_pipeline.calibration.passes.streams import Streams
-from quant_pipeline.calibration.variants import NEAREST, ORIGINAL, variants
-from quant_pipeline.formats import SOURCE, Format
-from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.calibration.stacks import in_stacks, stacked
+from quant_pipeline.devices.copies import to_host
+from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.preflight.estimator.ledger import Cost
+from quant_pipeline.preflight.estimator.sizes import Sizes, hollow_codes
 from quant_pipeline.preflight.estimator.stand_ins import HollowModel, assumed_wiring
 from quant_pipeline.runtime.gradients import earlier_gradients
 from quant_pipeline.runtime.layer import Batch, HiddenStates, LayerHook
@@ -30,6 +32,11 @@ from quant_pipeline.runtime.ranks import ranks
 from quant_pipeline.runtime.reference import Reference
 from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.search.fisher import MAX_TOKENS, score_layer
+
+# The shape of the tokens that the export's check runs.
+PROBE = (2, 32)
+# Gives the bytes that a pass reads from the disk and writes to it for a layer, given its index.
+Traffic = Callable[[int], tuple[float, float]]
 
 
 @dataclass
@@ -56,29 +63,43 @@ class Passes:
             alike[tracer.first_of_its_kind(index), formats].append(index)
         # Maps the first layer of each kind to the number of layers of that kind.
         self.kinds = {indices[0]: len(indices) for indices in alike.values()}
+        self.sizes = Sizes(model, spec, self.linears)
 
-    def calibration(self, samples: int, refit: bool = False) -> Pass:
+    def calibration(self, samples: int, refit: bool = False, held_out: int = 0) -> Pass:
+        """Count calibration, which also runs the baselines on `held_out` sequences."""
         job = Job.for_spec(self.model, self.spec, Path())
         if refit:
             spec = self.spec
             method = method_for(spec.method, spec.scheme(spec.format), spec.fold)
             job = replace(job, method=method, plans=job.plans[:1])
+        folded: dict[int, int] = defaultdict(int)
+
+        def traffic(index: int) -> tuple[float, float]:
+            codes = sum(self.sizes.codes(index, plan) for plan in job.plans)
+            return self.sizes.source[index], codes + folded[index]
+
         if self.spec.data_free:
             return self._each_kind(
-                lambda index: quantize_matrices(job, self.linears[index]), 1 / ranks().count
+                lambda index: quantize_matrices(job, self.linears[index]),
+                traffic,
+                1 / ranks().count,
             )
         with self.ledger.apart() as start:
             streams = Streams.start(job, self._tokens(samples))
             if job.method.needs_gradients:
                 streams.gradients = self._gradients(samples, start)
+            baselines = self._baselines(held_out) if held_out else None
 
         def one_layer(index: int) -> None:
             with self.model.layer(index) as layer:
                 with self.ledger.apart():
                     wiring = assumed_wiring(layer, streams.probe)
-                calibrate_layer(job, layer, wiring, streams)
+                fitted = calibrate_layer(job, layer, wiring, streams)
+                if baselines:
+                    baselines.advance(layer, {}, {})
+            folded[index] = sum(t.nbytes for t in (fitted.changed | fitted.unquantized).values())
 
-        counted = self._each_kind(one_layer)
+        counted = self._each_kind(one_layer, traffic)
         with self.ledger.apart() as end:
             if self.spec.head:
                 last = streams.quantized or streams.original
@@ -98,30 +119,54 @@ class Passes:
                 layer.run(inputs)
                 earlier_gradients(layer, inputs, hidden, LayerHook())
 
-        cost.add(self._each_kind(one_layer).whole)
+        cost.add(self._each_kind(one_layer, lambda index: (2 * self.sizes.source[index], 0)).whole)
         return {index: set_aside(hidden) for index in range(self.model.inventory.layer_count)}
 
-    def scoring(self, sequences: int, names: tuple[str, ...] = ()) -> Pass:
-        """Count a forward pass of the quantized model, and of each baseline in `names`."""
-        start = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
-        states = dict.fromkeys([*names, "plan"], start)
+    def scoring(self, sequences: int, baselines: bool = False) -> Pass:
+        """Count a forward pass of the quantized model, and optionally of the two baselines."""
+        states = [self.model.embed(self._tokens(sequences)[ranks().share(sequences)])]
+        others = self._baselines(sequences) if baselines else None
 
         def one_layer(index: int) -> None:
-            codes, rotation = self._codes(index, self.plan), self.spec.rotate
-            if not names:
-                with self.model.layer(index, codes.overlay(rotation, self.model.device)) as layer:
-                    states["plan"] = layer.run(states["plan"])
-                return
-            with self.model.layer(index) as layer:
-                for name, variant in variants(
-                    layer, codes, {}, rotation, names, {"plan": format_inputs}
-                ):
-                    states[name] = variant.run(states[name])
+            overlay = self._codes(index, self.plan).overlay(self.spec.rotate, self.model.device)
+            with self.model.layer(index, None if others else overlay) as layer:
+                if others:
+                    others.advance(layer, {}, {})
+                    layer = layer.with_overlay(overlay, in_place=True)
+                states.append(layer.run(states.pop()))
 
-        return self._each_kind(one_layer)
+        source = self.sizes.source if baselines else self.sizes.unquantized
+        return self._each_kind(one_layer, lambda i: (source[i] + self.sizes.codes(i, self.plan), 0))
 
-    def held_out(self, sequences: int) -> Pass:
-        return self.scoring(sequences, (ORIGINAL, NEAREST))
+    def exporting(self, layouts: int) -> Pass:
+        """Count writing and checking the decoder layers' codes, on one device."""
+        device, probe = self.model.device, self.model.embed(torch.zeros(PROBE, dtype=torch.long))
+
+        def one_layer(index: int) -> None:
+            codes = self._codes(index, self.plan)
+            stacks = [
+                [codes.weights[n] for n in names] for names in in_stacks(codes.weights, device)
+            ]
+            outlines = [(len(stack), stack[0].format, stack[0].shape) for stack in stacks]
+            counts = Counter(outlines)
+            for outline, weights in dict(zip(outlines, stacks, strict=True)).items():
+                # The packers belong to other libraries. Packing and the reader are each taken to
+                # cost as much as dequantizing, which the comparison does too.
+                with self.ledger.apart() as cost:
+                    stack = stacked(weights, device)
+                    stack.dequantize(), stack.moved(to_host)
+                    torch.equal(*(stacked(weights, device).dequantize() for _ in range(2)))
+                    del stack
+                self.ledger.cost.add(cost, layouts * counts[outline])
+            with self.model.layer(index, codes.overlay(self.spec.rotate, device)) as layer:
+                for _ in range(1 + layouts):
+                    layer.run(probe)
+
+        def traffic(index: int) -> tuple[float, float]:
+            codes = self.sizes.codes(index, self.plan)
+            return codes + self.sizes.unquantized[index], layouts * codes
+
+        return self._each_kind(one_layer, traffic)
 
     def logits(self, models: int) -> Cost:
         """Count one sequence's log probabilities for `models` models, compared with the first."""
@@ -152,16 +197,11 @@ class Passes:
                 layer.run(inputs)
                 score_layer(layer, candidates, inputs, waiting[: len(hidden)])
 
-        return self._each_kind(one_layer)
+        def traffic(index: int) -> tuple[float, float]:
+            codes = sum(self.sizes.codes(index, self.spec.plan(format)) for format in formats)
+            return 2 * self.sizes.source[index] + codes, 0
 
-    def decoding(self) -> Pass:
-        """Count copying all codes to the device and dequantizing them there."""
-
-        def one_layer(index: int) -> None:
-            for weight in self._codes(index, self.plan).weights.values():
-                dequantized(weight, self.model.device)
-
-        return self._each_kind(one_layer)
+        return self._each_kind(one_layer, traffic)
 
     def generating(self, rows: int) -> Pass:
         """Count one decoding step of a loaded model, excluding attention over the KV cache."""
@@ -173,46 +213,35 @@ class Passes:
             counted.whole.add(cost, count)
         return counted
 
-    def _each_kind(self, one_layer: Callable[[int], object], share: float = 1) -> Pass:
-        counted = Pass()
+    def _each_kind(
+        self, one_layer: Callable[[int], object], traffic: Traffic, share: float = 1
+    ) -> Pass:
+        """Count a pass, in which this rank computes a `share` of the layers.
+
+        The next layer is read and the last one written beside each layer's arithmetic, so a layer
+        takes the longer of the two times. Only the first read and the last write overlap nothing.
+        """
+        counted, machine, ends = Pass(), self.ledger.machine, 0.0
         for index, count in self.kinds.items():
-            with self.ledger.apart() as cost:
+            with self.ledger.apart() as arithmetic:
                 one_layer(index)
-            counted.whole.add(cost, count * share)
+            (cost := Cost()).add(arithmetic, share)
+            read, written = traffic(index)
+            ends = max(ends, min(cost.seconds, (read + written) / machine.disk))
+            cost.use_disk(machine, read, written, beside=cost.seconds)
+            counted.whole.add(cost, count)
             counted.layer = max(counted.layer, cost, key=lambda layer_cost: layer_cost.seconds)
+        counted.whole.parts["disk"] += ends
         return counted
+
+    def _baselines(self, sequences: int) -> Baselines:
+        start = self.model.embed(self._tokens(sequences)[ranks().share(sequences)])
+        return Baselines(start, self.spec.schemes(self.plan))
 
     def _tokens(self, count: int) -> Tensor:
         return torch.zeros(1, self.length, dtype=torch.long).expand(count, -1)
 
     def _codes(self, index: int, plan: dict[str, str]) -> LayerCodes:
-        """Return hollow codes for a layer, and count reading them from disk."""
-        formats = self.spec.schemes(
-            {linear.name: plan[linear.name] for linear in self.linears[index]}
-        )
-        weights = {
-            linear.name: _hollow_codes(linear, formats[linear.name])
-            for linear in self.linears[index]
-            if linear.name in formats
-        }
-        self.ledger.use_disk(
-            sum(weight.codes.nbytes + _nbytes(weight.block_scales) for weight in weights.values())
-        )
-        return LayerCodes(weights)
-
-
-def _hollow_codes(linear: Linear, format: Format) -> QuantizedWeight:
-    quantizer, unit_scale = format.weights, torch.tensor(1.0)
-    codes = torch.empty(linear.rows, linear.columns, dtype=torch.float8_e4m3fn)
-    scales = torch.empty(quantizer.scale_grid(*codes.shape)) if quantizer.scale_type else None
-    return QuantizedWeight(
-        format,
-        codes,
-        scales,
-        unit_scale if quantizer.global_scale else None,
-        unit_scale if format.calibrated_inputs else None,
-    )
-
-
-def _nbytes(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.nbytes
+        """Return hollow codes for a layer, and count taking them from the page cache."""
+        self.ledger.read_cached(self.sizes.codes(index, plan))
+        return LayerCodes(hollow_codes(self.linears[index], self.spec, plan))

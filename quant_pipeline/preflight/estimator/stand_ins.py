@@ -93,7 +93,7 @@ class HollowModel(UnreadModel):
         return _SameBatches(batches * count, ledger=self.ledger)
 
     def _read(self, info: TensorInfo) -> Tensor:
-        self.ledger.use_disk(info.end - info.start)
+        self.ledger.read_cached(info.end - info.start)
         stored = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]))
         return to_device(stored, self.device)
 

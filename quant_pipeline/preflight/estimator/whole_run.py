@@ -1,4 +1,4 @@
-"""Add up each stage's cost from its passes, assuming that nothing overlaps or is cached."""
+"""Add up each stage's cost from its passes, assuming that the page cache holds a few layers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,8 +22,6 @@ from quant_pipeline.schema.spec import QuantSpec
 HOST_BYTES, GPU_BYTES = 0.75e9, 1e9
 # The fixed time for imports, the rehearsal, tokenizing and the report.
 START_SECONDS = 45
-# Codes are written, checked and hashed. An export is written, hashed and checked.
-TIMES_ON_DISK = 3
 # The embedded engine loads the export in three dtypes, and generates answers with both the original
 # model and the export.
 ENGINE_LOADS, ANSWER_STEPS = 3, 2 * 64
@@ -52,6 +50,13 @@ class Run:
     measured_plans: int = 0
     has_embedded_engine: bool = False
     writing: Writing | None = None
+    # The size of a local source, which is hashed before it is first used.
+    hashed_bytes: int = 0
+    is_delivered: bool = False
+
+    @property
+    def calibration_runs_baselines(self) -> bool:
+        return self.spec.wider is None and not self.spec.data_free
 
 
 @dataclass(frozen=True)
@@ -87,19 +92,24 @@ def resident_bytes(machine: Machine) -> int:
 def project(machine: Machine, folder: Path, run: Run, must_fit: bool = False) -> Projection:
     """Estimate each step's cost on `machine`, for the model whose config is in `folder`."""
     with passes_on(machine, folder, run.spec, run.length, must_fit) as passes:
-        calibration, decoding = passes.calibration(run.samples), passes.decoding().whole
-        # Each step's name in the forecast, and its cost. Tasks and publishing are not estimated.
+        held_out = run.scored * run.calibration_runs_baselines
+        calibration = passes.calibration(run.samples, held_out=held_out)
+        calibration.whole.use_disk(machine, passes.sizes.outer, _baseline_bytes(passes, held_out))
+        # Each step's name in the forecast, and its cost. Tasks are not estimated.
         by_step = {
-            steps.REHEARSAL: ("start", _start()),
+            steps.REHEARSAL: ("start", _start(machine, run)),
             steps.DATA: ("text", _writing(passes, run.writing) if run.writing else Cost()),
-            steps.CALIBRATION: ("calibration", _calibration(run, calibration.whole, decoding)),
+            steps.CALIBRATION: ("calibration", calibration.whole),
             steps.SEARCH: (
                 "search",
-                _search(passes, run, decoding) if run.measured_plans else Cost(),
+                _search(passes, run) if run.measured_plans else Cost(),
             ),
-            steps.EXPORT: ("export", _export(machine, run, decoding)),
+            steps.EXPORT: ("export", _export(passes, run)),
             steps.LOAD_TEST: ("load test", _load_test(passes, run)),
         }
+    if run.is_delivered:
+        size = run.layouts * run.export_bytes
+        by_step[steps.PUBLISHING] = ("delivery", _on_disk(machine, size, size))
     costs = dict(by_step[step] for step in steps.STEPS if step in by_step)
     peak = max(cost.peak_bytes for cost in costs.values()) + resident_bytes(machine)
     return Projection(costs, calibration.layer, peak)
@@ -114,31 +124,35 @@ def first_that_fits(machine: Machine, folder: Path, runs: list[Run]) -> int | No
     return None
 
 
-def _start() -> Cost:
-    cost = Cost()
+def _start(machine: Machine, run: Run) -> Cost:
+    cost = _on_disk(machine, run.hashed_bytes)
     cost.parts["python"] += START_SECONDS
     return cost
 
 
-def _calibration(run: Run, fitting: Cost, decoding: Cost) -> Cost:
-    cost, candidates = Cost(), 1 + (run.spec.wider is not None)
-    cost.add(fitting)
-    # Dequantizing includes one read of the codes, and approximates checking their scales.
-    cost.add(decoding, candidates)
-    cost.parts["disk"] += (TIMES_ON_DISK - 1) * candidates * decoding.parts["disk"]
-    return cost
+def _baseline_bytes(passes: Passes, sequences: int) -> int:
+    """Return the size of both baselines' last hidden states."""
+    inventory = passes.model.inventory
+    return 2 * sequences * passes.length * inventory.head.columns * inventory.dtype.itemsize
 
 
-def _export(machine: Machine, run: Run, decoding: Cost) -> Cost:
-    cost = _on_disk(machine, TIMES_ON_DISK * run.layouts * run.export_bytes)
-    # Packing, reading back and comparing each cost about as much as dequantizing.
-    cost.add(decoding, 2 * run.layouts + 1)
+def _export(passes: Passes, run: Run) -> Cost:
+    with acting_as(Ranks()):
+        cost = passes.exporting(run.layouts).whole
+    # What isn't quantized is copied after the layers, with no arithmetic beside it.
+    copied = max(0, run.export_bytes - cost.written_bytes / run.layouts)
+    cost.use_disk(passes.ledger.machine, passes.sizes.outer + copied, run.layouts * copied)
+    # The checks of the finished files read every scale again.
+    cost.use_disk(passes.ledger.machine, run.layouts * passes.sizes.scales)
     return cost
 
 
 def _load_test(passes: Passes, run: Run) -> Cost:
-    cost = Cost()
-    cost.add(passes.held_out(run.scored).whole)
+    cost = passes.scoring(run.scored, baselines=not run.calibration_runs_baselines).whole
+    # Either calibration stored both baselines' states, or the original's are stored now.
+    size, machine = _baseline_bytes(passes, run.scored), passes.ledger.machine
+    read, written = (size, 0) if run.calibration_runs_baselines else (0, size / 2)
+    cost.use_disk(machine, 2 * passes.sizes.outer + read, written)
     cost.add(passes.logits(3 + run.has_embedded_engine), run.scored)
     if run.has_embedded_engine:
         cost.add(_embedded_engine(passes, run))
@@ -157,17 +171,18 @@ def _writing(passes: Passes, writing: Writing) -> Cost:
     return cost
 
 
-def _search(passes: Passes, run: Run, decoding: Cost) -> Cost:
+def _search(passes: Passes, run: Run) -> Cost:
     cost = passes.sensitivity(run.scored).whole
     refits = run.measured_plans * METHODS[run.spec.method].sequential
     # The search measures the original, both ends of the curve, and each plan before and after
     # refitting.
     measurements = 3 + run.measured_plans + refits
     cost.add(passes.scoring(run.scored).whole, measurements)
+    # The original is scored from the source, where the others are scored from their codes.
+    cost.use_disk(passes.ledger.machine, max(0, passes.model.source_bytes - run.export_bytes))
     cost.add(passes.logits(2), measurements * run.scored / passes.ledger.machine.count)
     if refits:
         cost.add(passes.calibration(run.samples, refit=True).whole, refits)
-        cost.add(decoding, 2 * refits)
     return cost
 
 
@@ -184,7 +199,7 @@ def _embedded_engine(passes: Passes, run: Run) -> Cost:
     return cost
 
 
-def _on_disk(machine: Machine, size: float) -> Cost:
+def _on_disk(machine: Machine, read: float, written: float = 0) -> Cost:
     cost = Cost()
-    cost.parts["disk"] = size / machine.disk
+    cost.use_disk(machine, read, written)
     return cost

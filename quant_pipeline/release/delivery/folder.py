@@ -14,6 +14,7 @@ import yaml
 
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs import files
+from quant_pipeline.fs.background import Background
 from quant_pipeline.fs.digests import file_digest, folder_digests, forget_digest, value_digest
 from quant_pipeline.fs.faults import explain_storage_faults
 from quant_pipeline.fs.ownership import is_litter, is_unchanged, remove_files
@@ -67,10 +68,13 @@ def copy_release(release: Artifact, output: Path, sender: Sender) -> Path:
         # Write the record first, so that an interrupted draft can be recognized as ours.
         files.write_json(draft / RECORD, record)
         files.flush(draft / RECORD)
-        for name in release.files:
-            with files.replacing(draft / name) as copy:
-                shutil.copyfile(release.folder / name, copy)
-                files.flush(copy)
+        with Background() as hasher:
+            for name in release.files:
+                with files.replacing(draft / name) as copy:
+                    shutil.copyfile(release.folder / name, copy)
+                    files.flush(copy)
+                # Hash each copy while it is in the page cache. `_verify` recalls the digest.
+                hasher.submit(partial(file_digest, draft / name))
         _verify(draft, release)
         # Copying takes minutes, in which someone may have saved a file.
         _refuse_unless_ours(target, sender)
