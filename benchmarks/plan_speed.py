@@ -37,7 +37,7 @@ class Timing(NamedTuple):
 def time_plan(folder: Path, options: list[str], in_cpu_seconds: bool) -> Timing:
     """Run the command with an empty store, and note when the table of layers appears."""
     command = [sys.executable, "-m", "quant_pipeline", "plan", str(folder.resolve()), *options]
-    with tempfile.TemporaryDirectory() as home, open(Path(home, "stderr"), "w") as stderr:
+    with tempfile.TemporaryDirectory() as home, Path(home, "stderr").open("w") as stderr:
         variables = os.environ | {"QUANT_PIPELINE_HOME": home}
         started, layers, lines = time.perf_counter(), None, []
         process = psutil.Popen(
