@@ -24,6 +24,10 @@ PRELOADED = (
     "transformers.modeling_utils",
     "compressed_tensors.quantization",
     "compressed_tensors.transform",
+    # This brings the layers, processors and generation code that every architecture imports.
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.modeling_auto",
+    "transformers.quantizers.quantizer_compressed_tensors",
 )
 
 
@@ -39,6 +43,8 @@ def main() -> None:
     gc.disable()
     for library in PRELOADED:
         import_module(library)
+    # The first call compiles the renaming patterns of every architecture, which each load needs.
+    resolve_name("transformers.conversion_mapping:get_checkpoint_conversion_mapping")("llama")
 
     gc.freeze()
     gc.enable()
