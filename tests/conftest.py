@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.quick_sqlite import reuse_engines
+from tests import quick_sqlite, shortcuts
 
 # Set at import, because libraries read these when they are first imported.
 os.environ.update(
@@ -30,10 +30,34 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_sqlite():
+def nothing_done_twice():
     with pytest.MonkeyPatch.context() as patch:
-        reuse_engines(patch)
+        quick_sqlite.reuse_engines(patch)
+        shortcuts.remember_versions(patch)
+        shortcuts.reuse_pictures(patch)
         yield
+
+
+@pytest.fixture(scope="module")
+def real_pictures():
+    """Render every plot from its own figures, for a module that looks at the pictures."""
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.render_every_picture(patch)
+        yield
+
+
+@pytest.fixture(scope="module")
+def light_runs():
+    """Skip the rehearsal and shorten the sample answers, for a module that tests neither."""
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.lighten_runs(patch)
+        yield
+
+
+@pytest.fixture
+def light_run(monkeypatch):
+    """The same, for one test."""
+    shortcuts.lighten_runs(monkeypatch)
 
 
 @pytest.fixture(scope="session", autouse=True)

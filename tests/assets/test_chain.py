@@ -124,6 +124,7 @@ def test_output_is_a_copy_that_replaces_only_an_earlier_copy(model, quick, publi
     assert done.exit_code == 2 and "notes.txt" in done.stderr
 
 
+@pytest.mark.usefixtures("light_run")
 def test_a_failed_check_stops_its_partition_for_good_and_no_other(
     new_model, quick, published, monkeypatch
 ):
@@ -170,6 +171,7 @@ def test_a_downstream_run_continues_the_frozen_request(model, quick, published):
     assert "calibrated_model has not been made" in never_made[MESSAGE_TAG]
 
 
+@pytest.mark.usefixtures("light_run")
 def test_a_watched_pointer_moves_only_through_the_gates(
     new_model, quick, published, tmp_path, monkeypatch
 ):
@@ -197,6 +199,7 @@ def test_a_watched_pointer_moves_only_through_the_gates(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("light_run")
 def test_a_budget_refuses_only_the_formats_that_it_cannot_fit(model, quick):
     refused = materialize(model, "fp8", options=quick | {"bits": 6})
     assert refused.dagster_run.tags[STATUS_TAG] == "refused"

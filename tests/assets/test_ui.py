@@ -22,7 +22,7 @@ from tests.assets.browser import finished_runs, latest_verdict, metadata, ui_pag
 from tests.assets.helpers import ASSETS, as_flags, invoke, json_lines
 from tests.servers import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("real_pictures")]
 LOCATION = "/locations/quant-pipeline"
 
 

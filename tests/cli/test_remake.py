@@ -12,6 +12,8 @@ from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
 from tests.tiny_models import build_tiny_model
 
+pytestmark = pytest.mark.usefixtures("light_runs")
+
 
 def made(*words):
     done = invoke(*words, "--json")

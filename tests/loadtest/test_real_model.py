@@ -54,6 +54,7 @@ def tokens(source):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("light_run")
 def test_a_real_server_passes_the_export_and_fails_a_damaged_one(
     source, tokens, tmp_path, monkeypatch
 ):

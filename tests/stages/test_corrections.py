@@ -7,7 +7,9 @@ from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
 
 
-def test_a_plan_that_the_engine_finds_over_the_limit_is_widened(model, quick, monkeypatch):
+def test_a_plan_that_the_engine_finds_over_the_limit_is_widened(
+    model, quick, light_run, monkeypatch
+):
     def run(*words):
         (result,) = json_lines(invoke("run", model, *as_flags(quick), "--json", *words).stdout)
         return result

@@ -22,6 +22,7 @@ from tests.serving.test_selection import with_package
 from tests.stages.replay import Replay, result_of
 from tests.tiny_models import build_tiny_model
 
+pytestmark = pytest.mark.usefixtures("real_pictures")
 SEED = 0
 STAGES = [*READS, "release"]
 FIRST = {"format": "nvfp4", "method": "gptq", "bits": 7, "samples": 8, "length": 32}
@@ -162,7 +163,6 @@ def folder(tmp_path_factory):
         patch.setattr("quant_pipeline.stages.rehearsal.refuse_unusable_output", lambda *_: None)
         patch.setattr(evaluate, "_run", without_lm_eval)
         patch.setattr("quant_pipeline.stages.tasks.scoring_engine", lambda *_: "transformers")
-        patch.setattr(importlib.metadata, "version", cache(importlib.metadata.version))
         yield folder
 
 

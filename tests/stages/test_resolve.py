@@ -142,6 +142,7 @@ def test_a_rotation_gets_an_engine_that_applies_it(resolve, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("light_run")
 def test_a_recipe_with_an_unused_pattern_is_made_again(model, quick, text, tmp_path):
     asked = ["run", model, "--format", "fp8", *as_flags(quick), "--json"]
     assert invoke(*asked, "--exclude", "re:.*down_proj$").exit_code == 2

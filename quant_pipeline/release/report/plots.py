@@ -58,12 +58,14 @@ def _drawn(
     import matplotlib
     from matplotlib.figure import Figure
 
-    media = {"png": "image/png", "svg": "image/svg+xml"}[kind]
     with matplotlib.rc_context(STYLE):
-        figure, file = Figure(figsize=size, dpi=96), io.BytesIO()
-        if not draw(figure, values):
-            return None
-        figure.savefig(file, format=kind, metadata={"Date": None})
+        figure = Figure(figsize=size, dpi=96)
+        return as_data_uri(figure, kind) if draw(figure, values) else None
+
+
+def as_data_uri(figure: "Figure", kind: str) -> str:
+    media, file = {"png": "image/png", "svg": "image/svg+xml"}[kind], io.BytesIO()
+    figure.savefig(file, format=kind, metadata={"Date": None})
     return f"data:{media};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 

@@ -12,6 +12,8 @@ from tests.assets.helpers import as_flags, invoke, json_lines
 from tests.release.delivery.helpers import SENDER, sender
 from tests.writable_hub import hub as hub
 
+pytestmark = pytest.mark.usefixtures("light_runs")
+
 
 def send(release, public=False, sender=SENDER):
     return commit_release(release, "me/tiny", sender, "layout", public)
@@ -88,7 +90,8 @@ def test_from_a_run_to_from_pretrained(hub, model, quick):
 
 def test_a_trial_replaces_only_another_trial(hub, model, quick):
     def head_after(name, *words):
-        words = ["--format", "fp8", *as_flags(quick), *words, "--output", f"hf://{name}"]
+        words = ["--format", "fp8", "--engine", "vllm", *as_flags(quick), *words]
+        words += ["--output", f"hf://{name}"]
         assert invoke("run", model, *words).exit_code == 0
         return hub.repositories[name].head
 

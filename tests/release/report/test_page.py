@@ -13,6 +13,8 @@ from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.steps import STEPS
 from tests.release.report.conftest import MARKUP
 
+pytestmark = pytest.mark.usefixtures("real_pictures")
+
 
 @pytest.fixture
 def report(tmp_path, request_):

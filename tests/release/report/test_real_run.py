@@ -14,7 +14,7 @@ from tests.assets.helpers import invoke
 from tests.data.helpers import stories, write_jsonl
 from tests.tiny_models import build_tiny_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("real_pictures")]
 NAME = "<img src=x onerror=alert(1)>"
 
 
