@@ -7,6 +7,7 @@ Without CUDA it runs small shapes on the CPU, with the Triton kernel in its inte
 
 import argparse
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -132,8 +133,11 @@ def main() -> None:
     device, deadline = torch.device(args.device), time.monotonic() + 60 * args.minutes
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    else:
+    elif os.environ.get("TRITON_INTERPRET") != "1":
         os.environ["TRITON_INTERPRET"] = "1"
+        # Triton reads that variable as it is imported, which torch may already have done.
+        if "triton" in sys.modules:
+            os.execv(sys.executable, sys.orig_argv)
 
     def meter(asked: torch.device) -> tuple[int, int]:
         """Measuring the host would take psutil."""

@@ -181,19 +181,28 @@ def serve(launch: Launch) -> list[str]:
 
 
 def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
-    """Build a command that prints prompt log probabilities, which the server can't return.
-
-    The script is passed on the command line, so that a container needs no extra mount for it.
-    """
+    """Build a command that prints prompt log probabilities, which the server can't return."""
     settings = {
         "model": launch.checkpoint,
         "tensor_parallel_size": launch.options.tp,
         "trust_remote_code": launch.options.trust_remote_code,
         "max_seq_len": max(map(len, prompts)) + 1,
     }
-    job = {"settings": settings, "cache_share": CACHE_SHARE, "prompts": prompts}
-    script = Path(__file__).with_name("trtllm_probe.py").read_text()
-    return ["python3", "-c", script, json.dumps(job)]
+    return _script("trtllm_probe.py", settings=settings, cache_share=CACHE_SHARE, prompts=prompts)
+
+
+def loader(launch: Launch) -> list[str]:
+    return _script(
+        "trtllm_loader_probe.py",
+        model=launch.checkpoint,
+        tp=launch.options.tp,
+        trust_remote_code=launch.options.trust_remote_code,
+    )
+
+
+def _script(file: str, **job: object) -> list[str]:
+    """Pass a script on the command line, so that a container needs no extra mount for it."""
+    return ["python3", "-c", Path(__file__).with_name(file).read_text(), json.dumps(job)]
 
 
 SERVER = Server(
@@ -201,4 +210,5 @@ SERVER = Server(
     serve=serve,
     variables={"TRTLLM_NO_USAGE_STATS": "1", "TLLM_LOG_LEVEL": "WARNING"},
     probe=probe,
+    loader=loader,
 )

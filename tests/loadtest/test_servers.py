@@ -78,6 +78,7 @@ def test_a_failing_server_becomes_a_finding(exported, engine, fault, rule, tmp_p
         SERVERS[engine],
         package="transformers",
         serve=lambda *_: faulty(fault, tmp_path),
+        loader=None,
     )
     monkeypatch.setitem(SERVERS, engine, server)
     export = replace(exported("fp8"), layout="modelopt") if engine == "trtllm" else exported("fp8")
