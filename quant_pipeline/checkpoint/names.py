@@ -69,6 +69,7 @@ ROW_PARALLEL = ("o_proj", "down_proj", "out_proj", "w2")
 COLUMN_PARALLEL = tuple(leaf for leaf, row in _FUSION_OF.items() if row.name != "fused_qkv_a_proj")
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.")
+_SHARED_EXPERT = re.compile(r"(.*)\.shared_experts?\.")
 _LAYER = re.compile(r"(?:[a-z_]+\.)*?(?:layers|h|blocks)\.(\d+)(?=\.)")
 _OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|\bvit\b|audio|^(model\.)?mtp")
 
@@ -117,6 +118,12 @@ def experts_name(linear: str) -> str | None:
     """Map `...mlp.experts.3.up_proj` to `...mlp.experts`, and any other kind of layer to None."""
     match = _EXPERT.match(linear)
     return match[1] if match else None
+
+
+def routed_beside(linear: str) -> str | None:
+    """Map `...mlp.shared_experts.up_proj` to `...mlp.experts`, and any other layer to None."""
+    match = _SHARED_EXPERT.match(linear)
+    return f"{match[1]}.experts" if match else None
 
 
 def in_first_expert(name: str) -> str:

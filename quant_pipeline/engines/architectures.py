@@ -28,6 +28,10 @@ def any_model(config: Config) -> bool:
     return True
 
 
+def no_model(config: Config) -> bool:
+    return False
+
+
 def family(name: str) -> str:
     """Normalize a class name or model type, so that `Qwen3MoeForCausalLM` equals `qwen3_moe`."""
     return re.sub(r"For(CausalLM|ConditionalGeneration)$|_text$|_", "", name).lower()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from quant_pipeline.checkpoint.config import Config, text_config
 from quant_pipeline.checkpoint.names import experts_name
-from quant_pipeline.engines.architectures import Models, any_model
+from quant_pipeline.engines.architectures import Models, any_model, no_model
 from quant_pipeline.engines.mix import Mix, weights_of
 from quant_pipeline.engines.model_classes import ModelClass, no_class
 from quant_pipeline.formats import FORMATS, SOURCE, Format
@@ -124,6 +124,21 @@ class Alias:
     source: str
 
 
+@dataclass(frozen=True)
+class MtpLayer:
+    """An MTP layer, numbered after the decoder's last, that the engine builds under another name.
+
+    The engine looks that name up in the quantization config.
+    """
+
+    name: str
+    source: str
+    # The layouts and weights with which the engine builds the layer unquantized regardless.
+    unquantized_with: tuple[tuple[str, Quantizer], ...] = ()
+    # For some models, the layer's name in the checkpoint that the engine does translate.
+    translated: tuple[tuple[Models, str], ...] = ()
+
+
 Supported = Mapping[Scheme | Quantizer, Serves | Rejects]
 
 
@@ -175,8 +190,21 @@ class Contract:
     exclusions: tuple[Exclusion, ...] = ()
     placeholders: tuple[Placeholder, ...] = ()
     aliases: tuple[Alias, ...] = ()
+    mtp_layer: MtpLayer | None = None
+    # Where all of a checkpoint's weights are of one kind, these may override `excludes`.
+    uniform_excludes: Mapping[tuple[str, Quantizer], Matcher] = field(default_factory=dict)
+    # The models whose shared experts the engine may load as more routed experts.
+    fuses_shared_experts: Models = no_model
+    # A fused group whose per-tensor scales must have no axes. The engine keeps only the first's.
+    shares_scalar_scales: tuple[str, ...] = ()
     # Contracts for older versions, oldest first. Each applies to the versions below its key.
     before: Mapping[str, "Contract"] = field(default_factory=dict)
+
+    def matcher(self, layout: str, schemes: Iterable[Scheme]) -> Matcher | None:
+        """Return how the engine matches exclusions in a checkpoint, if it reads the layout."""
+        weights = weights_of(schemes)
+        uniform = self.uniform_excludes.get((layout, weights.pop())) if len(weights) == 1 else None
+        return uniform or self.excludes.get(layout)
 
     def kv_cache_for(self, config: Config) -> Serves | Rejects:
         """Look up the engine's support for an FP8 KV cache in this model."""

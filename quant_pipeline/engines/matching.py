@@ -6,6 +6,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+_LATENT_PROJECTIONS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+
 
 def exact_or_regex(name: str, patterns: Sequence[str]) -> bool:
     """Match an exact name, or a `re:` pattern anchored at the start. Globs are not supported."""
@@ -37,8 +39,15 @@ def substring_or_glob(name: str, patterns: Sequence[str]) -> bool:
 
 
 def wildcard_on_any_part(name: str, patterns: Sequence[str]) -> bool:
-    """Match a glob against the whole name, or against any one of its dotted parts."""
-    return any(glob(candidate, patterns) for candidate in (name, *name.split(".")))
+    """Match a glob against the whole name, or against any one of its dotted parts.
+
+    An entry that ends in a projection of latent attention matches that projection in every layer.
+    """
+    parts = name.split(".")
+    latent = (f".{leaf}" for leaf in _LATENT_PROJECTIONS if leaf in parts[-1])
+    return any(glob(candidate, patterns) for candidate in (name, *parts)) or any(
+        pattern.endswith(leaf) for leaf in latent for pattern in patterns
+    )
 
 
 def exact(name: str, patterns: Sequence[str]) -> bool:

@@ -68,12 +68,17 @@ class Contents:
 
     @property
     def outer_modules(self) -> list[str]:
-        """The unquantized modules outside the decoder layers: head, vision encoder, MTP layer."""
+        """The unquantized modules outside the decoder layers: head, vision encoder, MTP layer.
+
+        An engine may build even a numbered MTP layer outside the decoder, under a name of its own.
+        """
         trunk = set(self.stack.split("."))
         outside = (name for name in self.matrices if not name.startswith(f"{self.stack}."))
         roots = (n if n.startswith("lm_head.") else _first_branch(n, trunk) for n in outside)
         # A tied head has no tensor in the files, but loaders still build it.
         modules = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
+        if any(layer.startswith(f"{self.stack}.") for layer in self.mtp_layers):
+            modules += [mtp.name for engine in self.engines if (mtp := engine.contract.mtp_layer)]
         quantized = ("lm_head", self.inventory.head.name) if self.head else ()
         return [module for module in modules if module not in quantized]
 

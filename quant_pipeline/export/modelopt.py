@@ -104,9 +104,19 @@ def write_config(contents: Contents, folder: Path) -> None:
 
 def _exclusions(contents: Contents) -> list[str]:
     """List the excluded modules. Those in the decoder get full names, as engines' globs differ."""
-    outer = [f"{name}*" if name != "lm_head" else name for name in contents.outer_modules]
-    names = [name for linear in contents.unquantized for name in _names(contents, linear)]
-    return list(dict.fromkeys([*outer, *names]))
+    found = (e.contract.matcher(contents.layout, contents.schemes) for e in contents.engines)
+    matchers = [matcher for matcher in found if matcher]
+    listed = []
+    for module in (*contents.outer_modules, *contents.mtp_layers):
+        listed.append(module if module == "lm_head" else f"{module}*")
+        # Some engines match no globs.
+        if not all(matches(f"{module}.child", listed[-1:]) for matches in matchers):
+            listed.append(module)
+    for name in (name for linear in contents.unquantized for name in _names(contents, linear)):
+        # Some engines apply certain names to every layer, unless they are written as globs.
+        elsewhere = f"elsewhere.{name.rpartition('.')[2]}"
+        listed.append(f"{name}*" if any(m(elsewhere, [name]) for m in matchers) else name)
+    return list(dict.fromkeys(listed))
 
 
 def _names(contents: Contents, linear: str) -> list[str]:

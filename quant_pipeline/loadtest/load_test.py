@@ -15,6 +15,7 @@ from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
 from quant_pipeline.loadtest.inputs import EngineTestSetup
+from quant_pipeline.loadtest.on_loader import try_loader
 from quant_pipeline.loadtest.on_server import try_server
 from quant_pipeline.loadtest.on_transformers import try_embedded
 from quant_pipeline.loadtest.scoring import score
@@ -45,12 +46,14 @@ def load_test(
     server_devices: Sequence[str] = (),
     held_out_states: HeldOut | None = None,
     rehearsal: bool = False,
+    loader_tp: int | None = None,
 ) -> Outcome:
     """Measure quality on held-out data, run each engine's test, and give each engine a verdict.
 
     `layouts` is keyed by engine, and `checkpoints` by layout. `server_devices` are all the GPUs
     leased for --tp. The held-out states are computed here unless they are given. A rehearsal times
-    nothing and sets no limit on quality, which is meaningless for a random twin.
+    nothing and sets no limit on quality, which is meaningless for a random twin. `loader_tp`
+    replaces --tp for the loader probes, which need no GPU for their ranks.
     """
     images = load_images(source, dataset)
     model = StreamedModel(source, device, images=images, unscored=load_unscored(dataset))
@@ -86,13 +89,18 @@ def load_test(
     verdicts = {}
     for name, layout in layouts.items():
         engine, served = parse_engine(name), _as_served(setup, reference, held_out_states, layout)
-        launcher = runners[name].server
-        if launcher and (SERVERS[engine.name].serves_twins or not rehearsal):
+        checkpoint, loader = checkpoints[layout], None
+        if launcher := runners[name].server:
             installed = find_installation(engine.name, launcher)
-            engine_tests[name].append(try_server(installed, setup, layout, checkpoints[layout]))
-        verdict = give_verdict(
-            engine, setup, checkpoints[layout], runners[name], engine_tests[name]
-        )
+            starts = installed.serves and (SERVERS[engine.name].serves_twins or not rehearsal)
+            # A server on a GPU runs the same loader, so a probe would add nothing to it.
+            if installed.has_loader_probe and not (starts and installed.is_real):
+                sharded = request.model_copy(update={"tp": loader_tp or request.tp})
+                twin = source if rehearsal else None
+                loader = try_loader(installed, sharded, checkpoint, out, twin=twin)
+            if starts and (loader is None or loader.passed):
+                engine_tests[name].append(try_server(installed, setup, layout, checkpoint))
+        verdict = give_verdict(engine, setup, checkpoint, runners[name], engine_tests[name], loader)
         verdicts[engine.name] = join([served, verdict])
 
     quality = scores.engine or scores.planned

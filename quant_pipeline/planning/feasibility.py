@@ -12,14 +12,14 @@ from quant_pipeline.checkpoint.encoded import (
     prequantized_method,
 )
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checkpoint.names import in_first_expert
+from quant_pipeline.checkpoint.names import experts_name, in_first_expert, routed_beside
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
 from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, scheme_in
 from quant_pipeline.engines.doubts import stray_tensors
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.kernels import slow_kernels
-from quant_pipeline.engines.mix import Mix
+from quant_pipeline.engines.mix import Mix, unlike_experts
 from quant_pipeline.engines.serving import (
     required_exclusions,
     served_layouts,
@@ -182,7 +182,7 @@ def _select(
     )
 
     refusals.refuse_unloadable(request, config, inventory, requested)
-    layouts = served_layouts(request, _mix(spec, requested), config, servers)
+    layouts = served_layouts(request, _mix(spec, linears), config, servers)
     unfit = _with_their_groups(misfits(spec, requested, layouts, config, tp=1), requested)
     unquantized |= unfit
     chosen = [linear for linear in requested if linear.name not in unfit]
@@ -199,10 +199,14 @@ def _select(
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")
     pinned = {name: format for name, format in spec.pinned.items() if name not in unfit}
     spec = replace(spec, linears=tuple(linear.name for linear in chosen), pinned=pinned)
+    if any(map(routed_beside, unfit)) or any(map(experts_name, unfit)):
+        layouts = served_layouts(request, _mix(spec, linears), config, servers)
     if request.has_budget:
+        if any(parse_engine(e).contract.fuses_shared_experts(config) for e in request.engine):
+            spec = _with_tied_experts(spec)
         if not spec.searched:
             raise Conflict("--layer pins every layer, so a budget has nothing to decide.", "")
-        mix = _mix(spec, chosen)
+        mix = _mix(spec, linears)
         wider = wider_candidate(request.engine, request.format, mix, config, request.gpu)
         if wider != SOURCE and _must_skip_any(request, config, wider, spec, inventory):
             wider = SOURCE
@@ -270,13 +274,25 @@ def _with_their_groups(unquantized: dict[str, str], linears: list[Linear]) -> di
 
 def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
     places = {linear.name: "experts" if is_routed(linear) else "dense" for linear in linears}
-    used = {(places[name], format) for name, format in spec.plan().items()}
+    plan = spec.plan()
+    used = {(places[name], format) for name, format in plan.items()}
     return Mix(
         {FORMATS[format] for place, format in used if place == "dense"},
         {FORMATS[format] for place, format in used if place == "experts"},
         FORMATS[spec.head] if spec.head else None,
         {places[name] for name in spec.searched},
+        unlike_experts(
+            {x.name: FORMATS.get(plan.get(x.name, SOURCE)) for x in linears if not x.expert}
+        ),
     )
+
+
+def _with_tied_experts(spec: QuantSpec) -> QuantSpec:
+    """Have the search move a layer's shared and routed experts together, or else leave both."""
+    layers = {name: routed_beside(name) or experts_name(name) for name in spec.linears}
+    fixed = {layers[name] for name in spec.pinned} - {None}
+    pinned = {name: format for name, format in spec.plan().items() if layers[name] in fixed}
+    return replace(spec, pinned={**spec.pinned, **pinned}, ties_experts=True)
 
 
 def _needs_data(spec: QuantSpec, layouts: Collection[str]) -> bool:

@@ -33,6 +33,8 @@ class QuantSpec:
     data_free: bool = False
     # Whether smoothing scales are folded into the norms and weights, which breaks adapters.
     fold: bool = False
+    # Whether the search must give a layer's shared experts the format of its routed experts.
+    ties_experts: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -47,7 +49,7 @@ class QuantSpec:
 
         `fold` is omitted only if a calibration that was stored without it has the same weights.
         """
-        optional = ("pinned", "head", "data_free")
+        optional = ("pinned", "head", "data_free", "ties_experts")
         fields = {key: value for key, value in asdict(self).items() if value or key not in optional}
         if self.fold == former_equivalent(self.method, self.calibrated_formats):
             del fields["fold"]

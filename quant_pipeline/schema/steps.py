@@ -24,7 +24,7 @@ class Step:
 REHEARSAL = Step(
     "Rehearsal",
     "calibration_dataset",
-    6,
+    7,
     {
         FEASIBLE: "The model's real dimensions suit the format, the parallel size, "
         "the rotation, the budget and every chosen engine.",

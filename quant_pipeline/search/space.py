@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from quant_pipeline.checkpoint.names import routed_beside
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.planning.bits import (
@@ -41,7 +42,8 @@ class Space:
         self.narrow, self.wide = spec.format, spec.wider or spec.format
         members: dict[str, list[Linear]] = {}
         for linear in map(inventory.linears.__getitem__, spec.linears):
-            members.setdefault(linear.group, []).append(linear)
+            tied = spec.ties_experts and routed_beside(linear.name)
+            members.setdefault(tied or linear.group, []).append(linear)
         groups = [
             Group(name, linears, sum(map(self._cost, linears))) for name, linears in members.items()
         ]

@@ -81,7 +81,7 @@ def rehearse_request(services: Services, chain: Chain, assessment: Artifact) -> 
         "servers": {
             name: installation.identity
             for name, installation in installations(chain.request, services.launchers).items()
-            if SERVERS[name].serves_twins
+            if SERVERS[name].serves_twins or installation.has_loader_probe
         },
     }
     return services.build(chain, "rehearsal", identity, rehearse, redo=_needs_retry)

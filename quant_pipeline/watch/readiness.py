@@ -41,7 +41,7 @@ def missing_here(entry: Entry) -> Iterator[str]:
         if not any(runners_for(engine, options, configured)):
             yield f"{engine.name} needs {variable}, or else `accept_contract: true`."
         elif engine.name in configured and _lacks_gpu(engine.name):
-            yield f"{variable} names an engine that runs without a GPU, which needs `accept_contract: true`."
+            yield f"{variable} runs without a GPU, which needs `accept_contract: true`."
     for program in entry.rules.command[:1]:
         path = entry.folder / program if entry.folder and "/" in program else program
         if not shutil.which(path):

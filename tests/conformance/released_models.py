@@ -9,49 +9,49 @@ from quant_pipeline.preflight.rehearsal.twin import byte_tokenizer, random_model
 
 # Two ranks each hold a whole block of 128.
 WIDTH = 256
-DECODER = dict(
-    vocab_size=VOCABULARY,
-    hidden_size=WIDTH,
-    intermediate_size=WIDTH,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=1024,
-)
-LINEAR_ATTENTION = DECODER | dict(
-    head_dim=128,
-    layer_types=["linear_attention", "full_attention"],
-    full_attention_interval=2,
-    linear_num_key_heads=2,
-    linear_num_value_heads=4,
-    mtp_num_hidden_layers=1,
-)
-ROUTED = dict(num_experts_per_tok=2, moe_intermediate_size=WIDTH)
-SHARED = (DECODER | ROUTED) | dict(
-    n_routed_experts=4,
-    n_shared_experts=1,
-    n_group=1,
-    topk_group=1,
-    first_k_dense_replace=1,
-    moe_layer_freq=1,
-    topk_method="noaux_tc",
-    scoring_func="sigmoid",
-    num_nextn_predict_layers=1,
-)
-VISION = dict(
-    depth=1,
-    hidden_size=64,
-    intermediate_size=64,
-    num_heads=2,
-    out_hidden_size=WIDTH,
-    num_position_embeddings=16,
-)
-QWEN_EXPERTS = ROUTED | dict(num_experts=4, shared_expert_intermediate_size=WIDTH)
+DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+LINEAR_ATTENTION = DECODER | {
+    "head_dim": 128,
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "mtp_num_hidden_layers": 1,
+}
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": WIDTH}
+SHARED = (DECODER | ROUTED) | {
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "num_nextn_predict_layers": 1,
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "out_hidden_size": WIDTH,
+    "num_position_embeddings": 16,
+}
+QWEN_EXPERTS = ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": WIDTH}
 CONFIGS = {
-    "qwen3_5": dict(text_config=LINEAR_ATTENTION, vision_config=VISION),
-    "qwen3_5_moe": dict(text_config=LINEAR_ATTENTION | QWEN_EXPERTS, vision_config=VISION),
-    "glm4_moe": SHARED | dict(head_dim=128),
-    "deepseek_v3": SHARED | dict(num_key_value_heads=4, q_lora_rank=128, kv_lora_rank=128),
+    "qwen3_5": {"text_config": LINEAR_ATTENTION, "vision_config": VISION},
+    "qwen3_5_moe": {"text_config": LINEAR_ATTENTION | QWEN_EXPERTS, "vision_config": VISION},
+    "glm4_moe": SHARED | {"head_dim": 128},
+    "deepseek_v3": SHARED | {"num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128},
 }
 
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from quant_pipeline.checkpoint.config import is_tied
+from quant_pipeline.checkpoint.config import is_tied, text_config
 from quant_pipeline.checkpoint.names import experts_name
+from quant_pipeline.checkpoint.optional_parts import OptionalParts
 from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, PLAIN_FP8
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.engines.mix import Mix
+from quant_pipeline.engines.mix import Mix, unlike_experts, weights_of
 from quant_pipeline.engines.serving import broken_limits, engine_aliases
 from quant_pipeline.formats.scheme import FP8_BLOCKS
-from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
+from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer, other_names
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
 
@@ -28,6 +29,8 @@ def check_mapping(
     yield from _check_exclusions(checkpoint, engine, tp)
     yield from _check_model_class(checkpoint, engine)
     yield from _check_aliases(checkpoint, engine)
+    yield from _check_mtp_layer(checkpoint, engine)
+    yield from _check_scalar_scales(checkpoint, engine)
 
 
 def _check_mix(checkpoint: StoredCheckpoint, engine: Engine, gpu: str | None) -> Iterator[Finding]:
@@ -39,6 +42,7 @@ def _check_mix(checkpoint: StoredCheckpoint, engine: Engine, gpu: str | None) ->
     dense = {scheme for name, scheme in schemes.items() if scheme and name not in experts}
     head = checkpoint.quantized_head
     mix = Mix(dense, {*experts.values()}, checkpoint.known[head][1] if head else None)
+    mix = replace(mix, unlike_experts=unlike_experts(schemes))
     layout, config = checkpoint.declared.layout, checkpoint.config
     headless = broken_limits(engine, layout, replace(mix, head=None), config, gpu)
     for limit in broken_limits(engine, layout, mix, config, gpu):
@@ -137,4 +141,53 @@ def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
                     f"{engine} renames this layer to {alias}, and so builds it "
                     f"{f'as {built.name}' if built else 'unquantized'}.",
                     "List the layer under that name too in the quantization config.",
+                )
+
+
+def _check_mtp_layer(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    """Report an MTP layer that the engine builds in another scheme than the one it is stored in."""
+    declared, mtp = checkpoint.declared, engine.contract.mtp_layer
+    matches = engine.contract.matcher(declared.layout, declared.schemes)
+    if not (mtp and matches and OptionalParts(checkpoint.config).mtp_layers):
+        return
+    depth = text_config(checkpoint.config).get("num_hidden_layers")
+    excluded = list(declared.excluded)
+    for model, name in mtp.translated:
+        if model(checkpoint.config):
+            excluded = [pattern.replace(name, mtp.name) for pattern in excluded]
+    weights = weights_of(declared.schemes)
+    is_plain = any(
+        layout == declared.layout and weights == {kind} for layout, kind in mtp.unquantized_with
+    )
+    # One projection of attention and one of an expert stand for the layer.
+    for path in ("self_attn.o_proj", "mlp.experts.0.down_proj"):
+        if (linear := checkpoint.linears.get(f"model.layers.{depth}.{path}")) is None:
+            continue
+        names = other_names(f"{mtp.name}.{path}")
+        is_skipped = is_plain or any(matches(name, excluded) for name in names)
+        built = None if is_skipped else declared.scheme_for(names)
+        if (built is not None) != linear.is_quantized:
+            fix = f"Add {mtp.name} and the modules in it to the config's exclusions."
+            yield RULE.error(
+                linear.name,
+                f"For speculative decoding, {engine} builds this MTP layer as {mtp.name}, and so "
+                f"{f'expects {built.weights.name}' if built else 'expects it unquantized'} "
+                f"({mtp.source}).",
+                fix if built else "Quantize again, and leave the MTP layer unquantized.",
+            )
+
+
+def _check_scalar_scales(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+    """Report per-tensor scales with an axis, in a fused group whose scales the engine joins."""
+    members = engine.contract.shares_scalar_scales
+    for name, (linear, _) in checkpoint.known.items():
+        if not name.endswith(members[:1]):
+            continue
+        for leaf, info in linear.tensors.items():
+            if "scale" in leaf and info.shape and math.prod(info.shape) == 1:
+                yield RULE.error(
+                    f"{name}.{leaf}",
+                    f"{engine} concatenates the scales of {' and '.join(members)} unless they have "
+                    f"no axes, and then fails. This one has the shape {info.shape}.",
+                    "Store the per-tensor scales of these layers with the shape ().",
                 )

@@ -25,8 +25,10 @@ _DEFAULT_MATCHING: dict[str, Matcher] = {
 
 def check_exclusions(checkpoint: StoredCheckpoint, engine: Engine | None) -> Iterator[Finding]:
     declared = checkpoint.declared
-    matchers = engine.contract.excludes if engine else _DEFAULT_MATCHING
-    if (matches := matchers.get(declared.layout)) is None:
+    matches = _DEFAULT_MATCHING.get(declared.layout)
+    if engine:
+        matches = engine.contract.matcher(declared.layout, declared.schemes)
+    if matches is None:
         return
     loader = str(engine or "a loader")
 

@@ -51,6 +51,21 @@ def check_fusion(
                 yield RULE.finding(
                     level, group, f"A fused group can have only one {leaf}, but {listing}."
                 )
+    if engine and engine.contract.shares_scalar_scales:
+        yield from _check_kept_scale(checkpoint, scalars, engine)
+
+
+def _check_kept_scale(
+    checkpoint: StoredCheckpoint, scalars: dict[str, float], engine: Engine
+) -> Iterator[Finding]:
+    """Report a per-tensor weight scale that the engine replaces with another layer's."""
+    first, *others = engine.contract.shares_scalar_scales
+    for name in (name for name in checkpoint.known if name.endswith(first)):
+        kept = scalars.get(f"{name}.weight_scale")
+        for other in (f"{name.removesuffix(first)}{leaf}.weight_scale" for leaf in others):
+            if kept and not math.isclose(kept, scalars.get(other, kept), rel_tol=1e-5):
+                message = f"It is {scalars[other]:.4g}, but {engine} uses {first}'s, {kept:.4g}."
+                yield RULE.error(other, message)
 
 
 def _add_groups_of_class(

@@ -28,6 +28,7 @@ from quant_pipeline.preflight.rehearsal.twin import build_twin
 from quant_pipeline.preflight.rehearsal.twin_spec import (
     LENGTH,
     SEQUENCES,
+    loader_ranks,
     twin_recipe,
     twin_request,
     twin_width,
@@ -89,8 +90,10 @@ def _stages(
 ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     """Yield the name and function of each piece of work, starting with building the twin."""
 
+    ranks = loader_ranks(request)
+
     def build() -> Outcome:
-        take_inventory(build_twin(config, twin, model, twin_width(selection.spec)))
+        take_inventory(build_twin(config, twin, model, ranks * twin_width(selection.spec)))
         return Outcome()
 
     def folder(name: str) -> Path:
@@ -115,7 +118,7 @@ def _stages(
     def test_export() -> Outcome:
         checkpoints = {layout.name: layout for layout in files.iterdir()}
         inputs = (request, twin, dataset, final, selection.layouts, checkpoints)
-        return load_test(*inputs, launchers, loaded, device, rehearsal=True)
+        return load_test(*inputs, launchers, loaded, device, rehearsal=True, loader_tp=ranks)
 
     searching: dict[str, Callable[[], Outcome]] = {}
     if scores:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.models.inventory import Inventory, Linear
@@ -23,6 +24,15 @@ def twin_width(spec: QuantSpec) -> int:
     return WIDTH * (
         2 if any(quantizer is FP8_BLOCKS or quantizer.scales_in_fp8 for quantizer in weights) else 1
     )
+
+
+def loader_ranks(request: Request) -> int:
+    """Return the number of ranks that a loader probe divides the twin among.
+
+    The twin has too few heads for more than two. The real export is loaded at the request's --tp.
+    """
+    has_probe = any(SERVERS[parse_engine(engine).name].loader for engine in request.engine)
+    return min(request.tp, 2) if has_probe else 1
 
 
 def twin_recipe(spec: QuantSpec, model: Inventory, twin: Inventory) -> QuantSpec:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.weight_files import SINGLE
 from quant_pipeline.models.inventory import Inventory, take_inventory
-from quant_pipeline.models.twin_sizes import WIDTH
 
 _IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
+_TO_TOKENS = re.compile(r"(embed_tokens|head)\.weight$")
+# This projection takes a hidden state together with the next token's embedding.
+_JOINING = re.compile(r"\.(eh_proj|fc|input_proj|mtp_linear_proj\.\d+)\.weight$")
 
 
 def add_unloaded_tensors(model: Inventory, folder: Path) -> None:
@@ -39,12 +41,16 @@ def add_unloaded_tensors(model: Inventory, folder: Path) -> None:
                 # Put the tensor after the twin's last layer or within it, as in the source.
                 stack, index = twin.stack, twin.layer_count - (int(match[2]) < model.layer_count)
             name = f"{stack}.{index}.{match[3]}"
-        added[name] = _stand_in(name, twin.dtype) if like is None else like.clone()
+        added[name] = _stand_in(name, twin) if like is None else like.clone()
     # Unlink rather than overwrite, because the old file is still memory-mapped.
     (folder / SINGLE).unlink()
     save_file(added | tensors, folder / SINGLE, {"format": "pt"})
 
 
-def _stand_in(name: str, dtype: torch.dtype) -> Tensor:
-    is_matrix = name.endswith(".weight") and "norm" not in name
-    return torch.eye(WIDTH, dtype=dtype) if is_matrix else torch.ones(WIDTH, dtype=dtype)
+def _stand_in(name: str, twin: Inventory) -> Tensor:
+    """Make a tensor in the shape that an engine's loader expects of an MTP layer."""
+    vocabulary, width = twin.head.rows, twin.head.columns
+    if not name.endswith(".weight") or "norm" in name:
+        return torch.ones(width, dtype=twin.dtype)
+    rows = vocabulary if _TO_TOKENS.search(name) else width
+    return torch.eye(rows, width * (2 if _JOINING.search(name) else 1), dtype=twin.dtype)

@@ -11,7 +11,7 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,6 @@ NOT_THE_FILES = (
     r"triton-stub|_MockModule|'function' object|ModuleNotFoundError|ImportError|_OpNamespace"
     r"|not compiled with CUDA|'(CUDA|CPU)' backend|MemoryError|[Cc]an(no|')t allocate memory"
 )
-# Loaders skip these on purpose.
-NEEDLESS = r"\.(weight_shape|inv_freq|g_idx)$"
 
 
 def prepare(capability: str) -> None:
@@ -46,7 +44,7 @@ def prepare(capability: str) -> None:
 def judge(flags: list[str]) -> dict[str, Any]:
     folder = Path(flags[flags.index("--model-path") + 1])
     tp = int(flags[flags.index("--tp-size") + 1]) if "--tp-size" in flags else 1
-    stored = _tensor_names(folder)
+    stored = _files_by_tensor(folder)
     report: dict[str, Any] = {"faults": [], "samples": [], "used": []}
     for mtp in (False, True)[: 1 + _has_mtp_layer(folder, stored)]:
         for rank in sorted({0, tp - 1}):
@@ -57,36 +55,24 @@ def judge(flags: list[str]) -> dict[str, Any]:
                 report[key] += found
             if report["faults"]:
                 return report | {"used": []}
-    report["faults"] += _unused(stored, set(report.pop("used")))
+    report["faults"] += audit.unused(stored, set(report.pop("used")))
     return report
 
 
-def _tensor_names(folder: Path) -> list[str]:
-    names = []
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, "numpy") as tensors:
-            names += tensors.keys()
-    return names
+            files |= dict.fromkeys(tensors.keys(), file)
+    return files
 
 
-def _has_mtp_layer(folder: Path, stored: list[str]) -> bool:
+def _has_mtp_layer(folder: Path, stored: Iterable[str]) -> bool:
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config") or config
     is_declared = any(value for key, value in text.items() if re.search("nextn|mtp", key))
     pattern = re.compile(rf"mtp|^model\.layers\.{text.get('num_hidden_layers')}\.")
     return is_declared and any(map(pattern.search, stored))
-
-
-def _unused(stored: list[str], used: set[str]) -> Iterator[dict[str, str]]:
-    """Report tensors that were dropped from a module whose other tensors were loaded."""
-    modules = {name.rpartition(".")[0] for name in used}
-    for name in stored:
-        if (
-            name not in used
-            and name.rpartition(".")[0] in modules
-            and not re.search(NEEDLESS, name)
-        ):
-            yield audit.fault("unused", name, f"It ignored the tensor {name}.")
 
 
 def _in_a_child(flags: list[str], rank: int, mtp: bool) -> dict[str, Any]:

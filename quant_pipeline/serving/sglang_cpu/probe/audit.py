@@ -1,15 +1,19 @@
-"""Find the parameters that a load left unfilled, and the tensors of the files that it used."""
+"""Find the parameters that a load left unfilled, and the tensors of the files that it ignored."""
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from quant_pipeline.serving.sglang_cpu.probe.tracing import Tracer
 
 # SGLang has a default for these parameters, or doesn't use them.
-OPTIONAL = r"g_idx|deepstack|\.[kv]_scale$"
+OPTIONAL = r"g_idx|deepstack|\.[kv]_scale$|\.w(13|2)_weight_bias$"
+# Loaders skip these tensors on purpose.
+NEEDLESS = r"\.(weight_shape|inv_freq|g_idx)$"
 # An MTP layer is given these by the model that it drafts for.
 BORROWED = r"embed_tokens\.|lm_head\."
 
@@ -22,10 +26,20 @@ def unfilled(model: nn.Module, tracer: Tracer, mtp: bool) -> Iterator[dict[str, 
     for name, parameter in model.named_parameters():
         if re.search(OPTIONAL, name) or (mtp and re.search(BORROWED, name)):
             continue
+        if name.endswith("input_scale") and _is_weight_only(
+            model.get_submodule(name.rpartition(".")[0])
+        ):
+            continue
         if (share := _filled_share(parameter, tracer)) < 1:
             part = f"{1 - share:.0%} of " if share else ""
             whose = "its MTP layer's" if mtp else "its"
             yield fault("unfilled", name, f"It left {part}{whose} parameter {name} unfilled.")
+
+
+def _is_weight_only(module: Any) -> bool:
+    """Return whether a layer is ModelOpt's weight-only NVFP4, which never reads its input scale."""
+    config = getattr(getattr(module, "quant_method", None), "quant_config", None)
+    return getattr(config, "is_w4a16", False)
 
 
 def _filled_share(parameter: Tensor, tracer: Tracer) -> float:
@@ -50,6 +64,23 @@ def used(model: nn.Module, tracer: Tracer) -> set[str]:
         if isinstance(value, Tensor)
         for name in tracer.history(value).origins
     }
+
+
+def unused(files: dict[str, Path], used: set[str]) -> Iterator[dict[str, str]]:
+    """Report the KV cache scales that were dropped, and any other tensor of a loaded module."""
+    modules = {name.rpartition(".")[0] for name in used}
+    for name in files:
+        is_needed = name.rpartition(".")[0] in modules or name.endswith((".k_scale", ".v_scale"))
+        if is_needed and name not in used and not re.search(NEEDLESS, name):
+            kept = name.replace(".kv_a_proj_with_mqa.", ".q_a_proj.")
+            # Of the per-tensor scales of these two, SGLang keeps only the first.
+            if kept not in used or not _read(files, kept).equal(_read(files, name)):
+                yield fault("unused", name, f"It ignored the tensor {name}.")
+
+
+def _read(files: dict[str, Path], name: str) -> Tensor:
+    with safe_open(files[name], "pt") as tensors:
+        return tensors.get_tensor(name)
 
 
 def misread(model: Any) -> Iterator[dict[str, str]]:

@@ -145,7 +145,7 @@ class Tracer(TorchDispatchMode):
         past, history = self.history(source), self.history(target)
         if past is history:
             self._carry_out(source)
-        if not past.stored and past.done == len(past.writes) or past is history:
+        if (not past.stored and past.done == len(past.writes)) or past is history:
             # The loader might reuse this memory.
             source = self._snapshot(source, past)
         # As in a real copy, this raises if the shapes don't match.
