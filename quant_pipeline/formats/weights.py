@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.packing import code_values, pack_codes, pack_scales, scale_values
-from quant_pipeline.formats.rounding import scale_blocks_
+from quant_pipeline.formats.rounding import dequantize, scale_blocks_
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,10 @@ class QuantizedWeight:
         return None if self.block_scales is None else scale_values(self.block_scales)
 
     def dequantize(self) -> Tensor:
-        weight, scale = scale_blocks_(self.code_values(), self.scale_values()), self.tensor_scale
+        block_scales, scale = self.scale_values(), self.tensor_scale
         if scale is not None and scale.ndim:
-            scale = scale.to(weight.device, non_blocking=True)[:, None, None]
+            scale = scale.to(self.codes.device, non_blocking=True)[:, None, None]
+        if self.codes.is_floating_point():
+            return dequantize(self.codes, block_scales, scale)
+        weight = scale_blocks_(self.code_values(), block_scales)
         return weight if scale is None else weight.mul_(scale)

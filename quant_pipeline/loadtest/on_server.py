@@ -195,8 +195,8 @@ def _judge_log(server: ServerUnderTest, setup: EngineTestSetup, layout: str) -> 
 
 
 def _has_unit_cache_scale(codes: Codes) -> bool:
-    layers = map(codes.layer, range(codes.layer_count if codes.spec.kv_cache else 0))
-    return any(k == v == 1 for layer in layers for k, v in layer.cache_scales.values())
+    layers = map(codes.cache_scales, range(codes.layer_count if codes.spec.kv_cache else 0))
+    return any(k == v == 1 for layer in layers for k, v in layer.values())
 
 
 def _weight_only_sign(engine: str, setup: EngineTestSetup, layout: str, log: str) -> str | None:

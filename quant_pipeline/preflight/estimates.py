@@ -7,8 +7,10 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from quant_pipeline.data.parts import part_sizes
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.formats import SOURCE
 from quant_pipeline.schema.dimensions import Dimensions
 from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.request import Request, flag
@@ -25,10 +27,11 @@ class Estimate:
     disk_bytes: int
 
 
-def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None) -> Estimate:
+def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None, host_memory: float | None = None) -> Estimate:
     """Estimate the checkpoint's size and the run's disk use.
 
     `source_bytes` is the real size of the source, which includes weights that no config describes.
+    `host_memory` is that of the machine that will calibrate, if it is not this one.
     """
     model, spec = Dimensions.of(facts), QuantSpec.from_json(facts["recipe"])
     described = model.weights * model.weight_bytes
@@ -41,12 +44,13 @@ def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = No
     bits = request.bits or (quantized_bits + unquantized_bits) / model.counted
     size = round(loaded_bytes + model.counted * (bits / 8 - model.weight_bytes))
     size += model.head_bytes
+    exports = len({*facts["layouts"].values()}) * size
     return Estimate(
         bits=bits,
         source_bytes=source_bytes,
         loaded_bytes=loaded_bytes,
         bytes=size,
-        disk_bytes=_disk(request, model, facts["layouts"], size),
+        disk_bytes=_disk(request, model, spec, quantized_bits, exports, host_memory),
     )
 
 
@@ -67,15 +71,30 @@ def memory_bound(request: Request, facts: RecipeFacts) -> int:
     return 2 * 10**9 + 4 * (floats + 8 * length * (model.vocabulary + 16 * model.hidden))
 
 
-def _disk(request: Request, model: Dimensions, layouts: dict[str, str], size: int) -> int:
-    """Add up what a run writes: codes at a byte each, every layout, and spilled activations."""
-    # A search stores the requested format, the higher-precision one, and the refitted plan.
-    candidates = 3 if request.has_budget else 1
-    codes = candidates * model.quantized * 1.25
-    tokens = (request.samples or 0) * (request.length or 0)
-    activations = 3 * tokens * model.hidden * model.weight_bytes
-    spilled = activations if activations > device_memory("cpu").total / 2 else 0
-    return round(codes + len(set(layouts.values())) * size + spilled)
+def _disk(
+    request: Request,
+    model: Dimensions,
+    spec: QuantSpec,
+    quantized_bits: float,
+    exports: int,
+    host_memory: float | None,
+) -> int:
+    """Return the peak of what a run writes, apart from the copy in `--output`."""
+    codes = quantized_bits / 8
+    if spec.head:
+        codes += model.vocabulary * model.hidden * spec.scheme(spec.head).weights.bits / 8
+    if spec.wider:
+        # A search also stores the higher-precision codes, and those of a refitted plan. Folded
+        # weights are kept with both, because a plan may leave them unquantized.
+        wider = 0 if spec.wider == SOURCE else spec.scheme(spec.wider).weights.bits / 8
+        refit = model.counted * request.bits / 8 if request.bits else model.quantized * wider
+        codes += model.quantized * (wider + 2 * spec.fold * model.weight_bytes) + max(refit, codes)
+    sequence = (request.length or 0) * model.hidden * model.weight_bytes
+    baselines = 2 * part_sizes(request.samples or 0)["held_out"] * sequence
+    activations = 0 if spec.data_free else 3 * (request.samples or 0) * sequence
+    spilled = activations if activations > (host_memory or device_memory("cpu").total) / 2 else 0
+    # Spilled activations are gone by the time of the export.
+    return round(codes + baselines + max(exports, spilled))
 
 
 def disk_shortage(request: Request, facts: RecipeFacts, folder: Path) -> list[Refusal]:

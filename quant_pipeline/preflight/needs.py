@@ -142,4 +142,7 @@ class Needs:
             1 if request.bits else KL_MEASUREMENTS if request.max_kl else 0,
             "transformers" in engines and holds(sizes.loaded_bytes, kind, machine.memory),
             writing,
+            # The config's folder has weights only if it is the source itself.
+            sum(file.stat().st_size for file in self.config.glob("*.safetensors")),
+            request.output is not None,
         )

@@ -21,6 +21,7 @@ from quant_pipeline.devices.copies import to_host
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.fused import require_kernels
+from quant_pipeline.formats.packing import pack_codes, pack_scales
 from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
@@ -54,8 +55,8 @@ def fit(
     """Quantize a batch of matrices, and return the codes of each linear layer by name.
 
     `weight[i]` stacks the rows of all of `groups[i]`, whose input Hessian is `hessian[i]`. Each
-    rank quantizes a share of the rows, and every rank gets all the codes, in host memory. `fisher`
-    may be given only for a batch of one.
+    rank quantizes a share of the rows, and every rank gets all the codes, packed in host memory.
+    `fisher` may be given only for a batch of one.
     """
     quantizer, rows = format.weights, [linear.rows for linear in groups[0]]
     tensor_scales = global_scales(groups[0], weight.split(rows, 1), quantizer)
@@ -73,7 +74,8 @@ def fit(
     codes, scales = (
         quantize_in_turns(weight, fisher, quantize_rows) if fisher else quantize_rows(weight)
     )
-    codes, scales = to_host(codes), to_host(scales) if quantizer.scale_type else None
+    codes = to_host(pack_codes(codes, quantizer.element))
+    scales = to_host(pack_scales(scales, quantizer)) if quantizer.scale_type else None
     scale_rows = [quantizer.scale_grid(count, 1)[0] for count in rows]
     input_scale = static_input_scale(
         input_amax if input_amax is None else input_amax.cpu(), format.calibrated_inputs
