@@ -57,18 +57,19 @@ class Calibrated:
 
 @pytest.fixture
 def calibrated(tmp_path):
-    def make(architecture, format, *, widen=None, model=None, **options):
+    def make(architecture, format, *, widen=None, model=None, folder="", **options):
         """`widen` is a part of the names of the linears that get the wider candidate."""
-        source = build_tiny_model(architecture, tmp_path / "source", **model or {})
+        root = tmp_path / folder
+        source = build_tiny_model(architecture, root / "source", **model or {})
         options = {"method": "rtn", "engine": ["vllm"], "max_kl": 1 if widen else None} | options
         request = Request(model="tiny", revision="0", format=format, **options)
         spec = make_spec(request, source)
-        assert calibrate(source, TOKENS[:4], spec, tmp_path / "codes", "cpu").passed
-        codes = Codes(tmp_path / "codes")
+        assert calibrate(source, TOKENS[:4], spec, root / "codes", "cpu").passed
+        codes = Codes(root / "codes")
         if widen:
             plan = {name: spec.wider if widen in name else format for name in spec.linears}
-            codes.with_plan(plan).save(tmp_path / "mixed")
-            codes = Codes(tmp_path / "mixed")
+            codes.with_plan(plan).save(root / "mixed")
+            codes = Codes(root / "mixed")
         return Calibrated(request, source, codes)
 
     return make
