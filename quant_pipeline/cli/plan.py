@@ -198,7 +198,9 @@ def _print_forecast(forecast: "Forecast") -> None:
     least = "at least " if forecast.size_is_minimum else ""
     sizes = f"{decimal(forecast.source_bytes)} -> {least}{decimal(forecast.bytes)}"
     lines.add_row("size", f"{sizes}, at {forecast.bits:.2f} bits per weight")
-    lines.add_row("disk", f"about {decimal(forecast.disk_bytes)}, besides the source and any --output")
+    lines.add_row(
+        "disk", f"about {decimal(forecast.disk_bytes)}, besides the source and any --output"
+    )
     if forecast.memory_bytes:
         where = f"each GPU ({forecast.device})" if forecast.device_bytes else forecast.device
         stages = (

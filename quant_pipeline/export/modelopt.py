@@ -71,7 +71,7 @@ def _packed(stack: QuantizedWeight) -> Tensor:
     if quantizer.element.bits == 8:
         return stack.codes
     assert stack.block_scales is not None
-    ones = torch.ones_like(stack.block_scales, dtype=torch.float32).flatten(0, 1)
+    ones = torch.ones(stack.block_scales.shape, device=stack.codes.device).flatten(0, 1)
     # ModelOpt's MXFP4 packer would choose its own scales. Its NVFP4 packer gives the same nibbles.
     packer = "int4_awq" if quantizer.is_integer else "nvfp4"
     rows, group = stack.code_values().flatten(0, 1), quantizer.block[1]

@@ -27,7 +27,12 @@ class Estimate:
     disk_bytes: int
 
 
-def estimate(request: Request, facts: RecipeFacts, source_bytes: int | None = None, host_memory: float | None = None) -> Estimate:
+def estimate(
+    request: Request,
+    facts: RecipeFacts,
+    source_bytes: int | None = None,
+    host_memory: float | None = None,
+) -> Estimate:
     """Estimate the checkpoint's size and the run's disk use.
 
     `source_bytes` is the real size of the source, which includes weights that no config describes.

@@ -8,7 +8,6 @@ from unittest.mock import Mock
 import dagster as dg
 import pytest
 import yaml
-from safetensors.torch import load_file, save_file
 
 from quant_pipeline.api import Options, check, passed, quantize
 from quant_pipeline.assets.jobs import quantize_job, run_config
@@ -128,19 +127,19 @@ def test_output_is_a_copy_that_replaces_only_an_earlier_copy(model, quick, publi
 def test_a_failed_check_stops_its_partition_for_good_and_no_other(
     new_model, quick, published, monkeypatch
 ):
-    write = checkpoint.write_checkpoint
+    pack = checkpoint._quantized_tensors
 
-    def write_with_a_wrong_scale(source, codes, layout, engines, folder):
-        write(source, codes, layout, engines, folder)
-        if source == new_model and codes.spec.format == "fp8":
-            (file,) = folder.glob("*.safetensors")
-            tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-            tensors["model.layers.0.mlp.down_proj.weight_scale"] *= 16
-            save_file(tensors, file, {"format": "pt"})
+    def pack_with_a_wrong_scale(layout, contents, *arguments):
+        tensors, name = pack(layout, contents, *arguments), "model.layers.0.mlp.down_proj"
+        # The rehearsal's twin has a folder of its own, and is left alone.
+        is_model = Path(contents.inventory.config.name_or_path) == new_model
+        if is_model and contents.spec.format == "fp8" and f"{name}.weight_scale" in tensors:
+            tensors[f"{name}.weight_scale"] = tensors[f"{name}.weight_scale"] * 16
+        return tensors
 
     datasets = Store().root / "artifacts/dataset"
     before = {*datasets.iterdir()}
-    monkeypatch.setattr(checkpoint, "write_checkpoint", write_with_a_wrong_scale)
+    monkeypatch.setattr(checkpoint, "_quantized_tensors", pack_with_a_wrong_scale)
     done = invoke("run", new_model, "--format", "fp8,nvfp4", *as_flags(quick), "--json")
     broken, sound = json_lines(done.stdout)
     assert (done.exit_code, broken["status"], sound["status"]) == (1, "failed", "published")

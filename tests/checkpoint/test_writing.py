@@ -16,7 +16,7 @@ from quant_pipeline.fs.faults import explain_storage_faults
 
 def test_the_bytes_are_those_that_safetensors_writes(tmp_path):
     raw = torch.randint(2, (4, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    tensors = {f"{n}.{dtype}": raw.view(dtype) for dtype in DTYPE_NAMES for n in ("z", "é\"")}
+    tensors = {f"{n}.{dtype}": raw.view(dtype) for dtype in DTYPE_NAMES for n in ("z", 'é"')}
     matrix = torch.arange(6.0).view(2, 3)
     tensors |= {"scalar": matrix[1, 1], "column": matrix[:1, 2], "T": matrix.T, "none": matrix[:0]}
     write_tensors(tmp_path / "file", tensors, {"format": "pt"})

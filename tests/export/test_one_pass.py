@@ -45,7 +45,9 @@ def test_faults_between_memory_and_the_disk_are_caught(calibrated, tmp_path, mon
 
     # The fold is lost, so the source's norm is copied in its place.
     monkeypatch.setattr(
-        checkpoint, "_as_in_source", lambda changed, *_: {n: changed[n] for n in changed if n != folded}
+        checkpoint,
+        "_as_in_source",
+        lambda changed, *_: {n: changed[n] for n in changed if n != folded},
     )
     monkeypatch.setattr(shards, "write_tensors", write_wrongly)
     monkeypatch.setattr("quant_pipeline.schema.rules.summarized", lambda found, **_: [*found])
@@ -58,7 +60,9 @@ def test_a_layer_that_cannot_be_decoded_fails(calibrated, tmp_path, monkeypatch)
     run, pack = calibrated("llama", "fp8", engine=[*LAYOUTS]), checkpoint._quantized_tensors
     lost = f"{LAYER}.mlp.up_proj.weight_scale"
     monkeypatch.setattr(
-        checkpoint, "_quantized_tensors", lambda *a: {k: t for k, t in pack(*a).items() if k != lost}
+        checkpoint,
+        "_quantized_tensors",
+        lambda *a: {k: t for k, t in pack(*a).items() if k != lost},
     )
     findings = exported(run, tmp_path / "out").checks["logits_match_plan"]
     assert {f.subject for f in findings if "can't be decoded" in f.message} == {*LAYOUTS.values()}

@@ -35,6 +35,8 @@ class Allocation:
             ledger.hazard("the host uses pinned memory without waiting for its copy")
 
     def _conflicts(self, writes):
+        if self.machine is not ledger.machine:  # A cached table outlives an earlier test's machine.
+            return []
         return [*self.uses.values()] if writes else filter(None, [self.written])
 
     def __del__(self):
