@@ -1,6 +1,5 @@
 """ATen's operators on a GPU: counted, refused where CUDA has no kernel, and then run on the CPU."""
 
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -38,19 +37,20 @@ def launch(gpu, reads, writes):
     return work
 
 
-@contextmanager
-def on_gpu(gpu):
-    """Treat the enclosed operators as a GPU's. Autograd's hooks get here within an outer call."""
+def run_on_gpu(gpu, func, args, kwargs):
+    """Call a torch function, treat its operators as the GPU's, and put its results there."""
     thread = ledger.machine.thread
-    if outer := getattr(thread, "operators", None):
-        yield outer
-        return
-    thread.operators = _Operators(gpu)
+    if operators := getattr(thread, "operators", None):  # Autograd's hooks run within a call.
+        return memory.place(func(*args, **kwargs), gpu, operators.last_work)
+    operators = thread.operators = _Operators(gpu)
+    # The mode's own `with` would take as long as a small operator.
+    torch._C._push_on_torch_dispatch_stack(operators)
     try:
-        with thread.operators:
-            yield thread.operators
+        result = func(*args, **kwargs)
     finally:
+        torch._C._pop_torch_dispatch_stack(None)
         thread.operators = None
+    return memory.place(result, gpu, operators.last_work)
 
 
 class _Operators(TorchDispatchMode):

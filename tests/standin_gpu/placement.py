@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tests.standin_gpu import ledger, memory, runtime, streams
 from tests.standin_gpu.memory import gpu_of, name_of, tensors_in
-from tests.standin_gpu.operators import on_gpu, sync
+from tests.standin_gpu.operators import run_on_gpu, sync
 from tests.standin_gpu.runtime import HOST
 
 CPU = torch.device("cpu")
@@ -25,7 +25,8 @@ METADATA = {
     *("size", "dim", "numel", "stride", "untyped_storage", "storage_offset", "data_ptr"),
     *("is_contiguous", "is_floating_point", "element_size", "__len__", "__set__", "__hash__"),
     *("_parse_to", "device", "_set_grad_enabled", "_has_compatible_shallow_copy_type"),
-    *("expand_as", "view_as", "reshape_as"),
+    *("expand_as", "view_as", "reshape_as", "view", "transpose", "permute", "t", "expand"),
+    *("unsqueeze", "squeeze", "unflatten", "split", "chunk", "unbind", "diagonal", "detach"),
 }
 IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or", "xor", "pow")}
 
@@ -37,7 +38,7 @@ class Placement(TorchFunctionMode):
             answer = ATTRIBUTES.get(getattr(func.__self__, "__name__", None))
             gpu = gpu_of(args[0]) if answer else HOST
             return func(*args) if gpu is HOST else answer(gpu)
-        if name in METADATA:
+        if name in METADATA or (name == "__getitem__" and _is_slicing(args[1])):
             return func(*args, **kwargs)
         if name in METHODS and args and isinstance(args[0], Tensor):
             return METHODS[name](*args, **kwargs)
@@ -53,6 +54,17 @@ class Placement(TorchFunctionMode):
         if gpu is HOST:
             return _call_on_host(func, name, tensors, args, kwargs)
         return _call_on_gpu(func, name, gpu, args, kwargs)
+
+
+def _is_slicing(index):
+    parts = index if type(index) is tuple else (index,)
+    return all(
+        type(part) is int
+        or part is None
+        or part is ...
+        or (type(part) is slice and Tensor not in (type(part.start), type(part.stop)))
+        for part in parts
+    )
 
 
 def _call_on_host(func, name, tensors, args, kwargs):
@@ -78,9 +90,7 @@ def _call_on_gpu(func, name, gpu, args, kwargs):
         func, args = _by_reciprocal(func, name, *args)
     if name == "one_hot":
         func = _one_hot
-    with on_gpu(gpu) as launches:
-        result = func(*args, **kwargs)
-    return memory.place(result, gpu, launches.last_work)
+    return run_on_gpu(gpu, func, args, kwargs)
 
 
 def _writes_first(name):
@@ -155,6 +165,8 @@ def _to(tensor, *args, copy=False, **kwargs):
     target = source if device is None else _named_gpu(device)
     options = {"dtype": dtype, "memory_format": layout or torch.preserve_format}
     if source == target:
+        if dtype in (None, tensor.dtype) and not (copy or layout):
+            return tensor
         call = (tensor,), {"copy": copy, **options}
         if source is HOST:
             return _call_on_host(Tensor.to, "to", [tensor], *call)

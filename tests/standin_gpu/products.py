@@ -27,7 +27,8 @@ def multiply(func, args, kwargs, sync):
     if not a.is_floating_point():
         ledger.fault(f'"{func._opname}_cuda" not implemented for integers', NotImplementedError)
     if a.dtype != b.dtype:
-        ledger.fault(f"{func} expected its matrices to have the same dtype")
+        # The CPU refuses this too, so it is no fault of the CUDA path.
+        raise RuntimeError(f"{func} expected its matrices to have the same dtype")
     dtype = a.dtype
     if func._overloadname.startswith("dtype"):
         func, (*args, dtype) = (
