@@ -1,8 +1,7 @@
 """Keep transformers on its torch code where `fla`, `causal_conv1d` or `mamba_ssm` is installed.
 
 transformers calls their CUDA kernels on any device, including the CPU and meta. On a GPU they are
-unsuitable too: they tune themselves by timing and sum their gradients in no fixed order, and no
-cache key covers their versions.
+unsuitable too, because they tune themselves by timing, so their results can vary between runs.
 """
 
 from transformers.integrations import hub_kernels

@@ -12,6 +12,7 @@ For a command and all of its child processes, run it with `variables(log)` added
 and then call `read_log(log)`. CONTRIBUTING.md says what the stand-in can and cannot show.
 """
 
+import importlib.metadata
 import os
 import sys
 from contextlib import ExitStack, contextmanager
@@ -44,6 +45,7 @@ def machine(**settings):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(ledger, "machine", Machine(**settings)))
+        stack.enter_context(patch("quant_pipeline.devices.gpus._torch_lacks_cuda", lambda: False))
         for library in PATCHES.keys() & {"pynvml", FUSED, *sys.modules}:
             for owner, name, replacement in _patches(library):
                 stack.enter_context(patch.object(owner, name, replacement, create=True))
@@ -62,6 +64,9 @@ def install():
     """Give this process stand-in GPUs for the rest of its life."""
     ledger.machine = Machine.from_environment()
     ledger.start_log(os.environ.get("STANDIN_LOG"))
+    # The product reads torch's build from its version, so as not to import torch.
+    version = importlib.metadata.version
+    importlib.metadata.version = lambda name: version(name).replace("+cpu", "+cu130")
     sys.meta_path.insert(0, _PatchAfterImport())
 
 

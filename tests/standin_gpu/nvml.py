@@ -1,6 +1,5 @@
 """The driver's view of the GPUs, whose handles are their numbers."""
 
-import importlib.metadata
 import os
 from types import SimpleNamespace
 
@@ -30,7 +29,3 @@ def patches():
     yield pynvml, "nvmlDeviceGetUUID", _uuid
     yield pynvml, "nvmlDeviceGetName", lambda gpu: NAME
     yield pynvml, "nvmlDeviceGetCudaComputeCapability", lambda gpu: ledger.machine.major_minor
-    # The product reads torch's build from its version, so as not to import torch.
-    version = importlib.metadata.Distribution.version.fget
-    with_cuda = property(lambda package: version(package).replace("+cpu", "+cu130"))
-    yield importlib.metadata.Distribution, "version", with_cuda
