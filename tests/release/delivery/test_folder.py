@@ -1,10 +1,9 @@
 import itertools
 import json
-import os
+import multiprocessing
 import shutil
 import signal
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from quant_pipeline.release.delivery import folder
 from quant_pipeline.release.delivery.folder import check_folder, copy_release
 from quant_pipeline.release.delivery.record import RECORD
 from tests.release.delivery.helpers import SENDER, build_release, contents, sender
+from tests.release.delivery.stopping import is_stopped
 
 OUT = Path("out/fp8")
 
@@ -128,31 +128,17 @@ def test_an_edit_at_the_last_moment_is_kept_beside_the_output(release, later, mo
     assert contents(kept) == {"layout/README.md": b"Mine."}
 
 
-def is_stopped(release, stop, step):
-    """Copies in a child process, which gets the signal before its `step`th change to the disk."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] != 0
-    steps = itertools.count()
-
-    def count(event, arguments):
-        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") and next(steps) == step:
-            if stop == signal.SIGINT:
-                raise KeyboardInterrupt
-            os.kill(os.getpid(), stop)
-
-    try:
-        sys.addaudithook(count)
-        copy_release(release, OUT, SENDER)
-        os._exit(0)
-    finally:
-        os._exit(1)
+@pytest.fixture(scope="module")
+def small_process():
+    """A process without torch, which is many times quicker to fork than this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("can_exchange", [True, False])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stop_at_any_step_leaves_the_old_copy_or_the_new(
-    release, later, monkeypatch, stop, can_exchange
+    release, later, small_process, monkeypatch, stop, can_exchange
 ):
     if not can_exchange:
         monkeypatch.setattr(swap, "_exchange", lambda *_: False)
@@ -160,7 +146,8 @@ def test_a_stop_at_any_step_leaves_the_old_copy_or_the_new(
     for step in itertools.count():
         copy_release(release, OUT, SENDER)
         assert not [name for name in beside() if name != "fp8" and contents(Path("out", name))]
-        if not is_stopped(later, stop, step):
+        copy = (later, OUT.absolute(), can_exchange)
+        if not small_process.submit(is_stopped, *copy, stop, step).result():
             break
         if stop == signal.SIGKILL and not can_exchange:
             check_folder(OUT, SENDER)  # The next run begins with this.
