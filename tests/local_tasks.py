@@ -2,10 +2,32 @@
 
 import json
 import random
+from importlib import import_module
+from pathlib import Path
 
+import pytest
 import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from quant_pipeline.serving.runner import PROBE_RESULT
+from quant_pipeline.tasks import evaluate, worker
+from tests.forked import exit_code, forked
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Fork each evaluation's process from this one, so that lm-eval is imported only once."""
+
+    def run_probe(command, log, timeout):
+        job, scores = map(Path, command[-2:])
+        if json.loads(job.read_text())["tasks"]:
+            import_module("quant_pipeline.tasks.harness")
+        with forked(lambda: worker.main(job, scores), log) as process:
+            assert exit_code(process) == 0
+        return json.loads(log.read_text().rpartition(PROBE_RESULT)[2])
+
+    monkeypatch.setattr(evaluate, "run_probe", run_probe)
 
 
 def write_task(folder, name, rows, **settings):

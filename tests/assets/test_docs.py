@@ -1,11 +1,9 @@
 """The docs' examples. A block after `<!-- tested -->` is run, and every command is parsed."""
 
-import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from quant_pipeline.cli.main import main
 from quant_pipeline.cli.run import command as run
 from quant_pipeline.schema.request import Options, parse_formats, parse_options
 from quant_pipeline.schema.result import Result
+from tests.assets.helpers import invoke
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -75,18 +74,15 @@ def test_the_reference_names_every_option_and_key():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", TESTED_PAGES, ids=lambda page: page.name)
-def test_the_quick_examples_run(page, model, text, tmp_path):
+def test_the_quick_examples_run(page, model, text, tmp_path, monkeypatch):
+    """They run in this process. test_install.py runs the installed command."""
     (tmp_path / "my-model").symlink_to(model)
     shutil.copy(text, tmp_path / "text.jsonl")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    interpreters = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}
+    monkeypatch.chdir(tmp_path)
     for tested, language, code in BLOCK.findall(page.read_text()):
-        if tested:
-            done = subprocess.run(
-                [*interpreters[language], code],
-                cwd=tmp_path,
-                env=os.environ | {"PATH": path},
-                capture_output=True,
-                text=True,
-            )
-            assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+        if tested and language == "python":
+            exec(code, {})
+        elif tested:
+            for program, *words in map(shlex.split, code.splitlines()):
+                done = invoke(*words)
+                assert (program, done.exit_code) == ("quant-pipeline", 0), done.output

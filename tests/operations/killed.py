@@ -1,16 +1,12 @@
-"""`killed.py STAGE ARGUMENTS...` runs the command line, and sends it SIGKILL in mid-stage."""
+"""Makes this process send itself SIGKILL in the middle of a stage."""
 
 import os
 import signal
-import sys
 import threading
 import time
 
-from quant_pipeline.cli.main import main
+from quant_pipeline.calibration import calibrate
 from quant_pipeline.store.artifacts import Store
-
-fatal_stage = sys.argv.pop(1)
-build = Store.build
 
 
 def die(*_):
@@ -23,11 +19,9 @@ def die_once_written(folder):
     die()
 
 
-def fatally(make):
+def fatally(stage, make):
     def make_and_die(folder):
-        if fatal_stage == "calibration":
-            from quant_pipeline.calibration import calibrate
-
+        if stage == "calibration":
             write = calibrate.write_layer
             calibrate.write_layer = lambda *arguments: die(write(*arguments))
         else:
@@ -37,10 +31,11 @@ def fatally(make):
     return make_and_die
 
 
-def build_or_die(store, stage, identity, make, *more, **options):
-    make = fatally(make) if stage == fatal_stage else make
-    return build(store, stage, identity, make, *more, **options)
+def die_in(fatal_stage):
+    build = Store.build
 
+    def build_or_die(store, stage, identity, make, *more, **options):
+        make = fatally(stage, make) if stage == fatal_stage else make
+        return build(store, stage, identity, make, *more, **options)
 
-Store.build = build_or_die
-main()
+    Store.build = build_or_die

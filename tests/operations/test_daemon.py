@@ -12,9 +12,10 @@ from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import history
 from tests.assets.helpers import as_flags, invoke, running_ui
+from tests.forked import exit_code, forked_command
 from tests.mock_hub import serve
 from tests.servers import minio as minio
-from tests.servers import running, wait_for
+from tests.servers import wait_for
 from tests.tiny_models import build_tiny_model
 from tests.writable_hub import hub as hub
 
@@ -85,6 +86,7 @@ def test_a_new_revision_is_released_once_in_every_format(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("light_run")
 def test_a_kill_during_the_upload_loses_nothing(hub, model, quick, tmp_path):
     def kill():
         process.kill()
@@ -101,8 +103,8 @@ def test_a_kill_during_the_upload_loses_nothing(hub, model, quick, tmp_path):
         "--json",
     ]
     hub.on_commit = kill
-    with running([sys.executable, "-m", "quant_pipeline", *words], tmp_path / "log") as process:
-        assert process.wait(600) == -9
+    with forked_command(words, tmp_path / "output") as process:
+        assert exit_code(process) == -9
     assert [*hub.files("me/tiny")] == [".gitattributes"] and not history(Store(), str(model), "fp8")
 
     hub.on_commit = lambda: None

@@ -4,9 +4,8 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 
 import pytest
 
@@ -16,9 +15,11 @@ from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import all_current
 from tests.assets.helpers import as_flags, invoke
+from tests.forked import exit_code, forked_command
+from tests.operations.killed import die_in
 from tests.servers import minio_client
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("light_runs")]
 
 # One stage of each of the five assets.
 STAGES = ["dataset", "calibration", "search", "export", "load_test"]
@@ -30,28 +31,8 @@ def command(model, quick):
 
 
 @pytest.fixture(scope="module")
-def reference_store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(scope="module")
-def undisturbed(command, reference_store):
-    return weights(invoke(*command, "--store", reference_store).stdout)
-
-
-@pytest.fixture
-def rehearsed(undisturbed, reference_store):
-    """Return a function that copies the rehearsal into a store, to save a test repeating it."""
-
-    def copy_into(store):
-        for path in reference_store.glob("artifacts/rehearsal/**/*"):
-            if path.is_file():
-                target = store.root / str(path.relative_to(reference_store))
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(path.read_bytes())
-        return store
-
-    return copy_into
+def undisturbed(command, tmp_path_factory):
+    return weights(invoke(*command, "--store", tmp_path_factory.mktemp("store")).stdout)
 
 
 def weights(output):
@@ -81,12 +62,12 @@ def assert_nothing_partial(store):
         store.open(*name.split("/")[:2])
 
 
-def test_kill_9_in_each_asset(command, undisturbed, rehearsed):
-    store, done = rehearsed(Store()), {}
+def test_kill_9_in_each_asset(command, undisturbed, tmp_path):
+    store, done = Store(), {}
     for stage in STAGES:
-        killed = [sys.executable, Path(__file__).with_name("killed.py"), stage, *command]
         # With one slot in the pool, a run that waited on the dead one's would never end.
-        assert subprocess.run(killed, timeout=900).returncode == -signal.SIGKILL
+        with forked_command(command, tmp_path / "output", partial(die_in, stage)) as process:
+            assert exit_code(process) == -signal.SIGKILL
         assert_nothing_partial(store)
         done = still_finished(store, done)
         assert not [name for name in done if name.startswith(stage)]
@@ -109,7 +90,7 @@ def assert_worth_retrying(result, words):
         assert not any(run.tags.get(STATUS_TAG) for run in instance.get_runs(limit=1))
 
 
-def test_s3_goes_down_during_an_upload(command, undisturbed, rehearsed, tmp_path, monkeypatch):
+def test_s3_goes_down_during_an_upload(command, undisturbed, tmp_path, monkeypatch):
     upload, uploaded = files.upload, []
 
     def upload_until_the_outage(source, target):
@@ -122,7 +103,7 @@ def test_s3_goes_down_during_an_upload(command, undisturbed, rehearsed, tmp_path
     with minio_client(tmp_path) as server:
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         with server.up() as process, monkeypatch.context() as patch:
-            store = rehearsed(Store(server.new_bucket()))
+            store = Store(server.new_bucket())
             patch.setattr(files, "upload", upload_until_the_outage)
             assert_worth_retrying(invoke(*command, "--store", store.url), "S3 failed")
         with server.up():
@@ -165,11 +146,9 @@ def test_the_disk_fills_up_again_and_again(command, undisturbed, tmp_path, monke
     assert len(stopped_after) > 1
 
 
-def test_two_identical_commands_started_together(command, undisturbed, rehearsed):
-    rehearsed(Store())
-    program = [sys.executable, "-m", "quant_pipeline", *command]
-    pair = [subprocess.Popen(program, stdout=subprocess.PIPE) for _ in range(2)]
-    outputs = [process.communicate(timeout=1800)[0] for process in pair]
-    assert [process.returncode for process in pair] == [0, 0]
-    assert weights(outputs[0]) == weights(outputs[1]) == undisturbed
+def test_two_identical_commands_started_together(command, undisturbed, tmp_path):
+    outputs = [tmp_path / "one", tmp_path / "other"]
+    with forked_command(command, outputs[0]) as one, forked_command(command, outputs[1]) as other:
+        assert [exit_code(one), exit_code(other)] == [0, 0]
+    assert [weights(output.read_text()) for output in outputs] == [undisturbed] * 2
     assert [release.number for release in all_current(Store())] == [1]

@@ -9,6 +9,7 @@ from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.local_tasks import forked_workers as forked_workers
 from tests.tasks.test_checks import LISTED, scored
 
 RECOVERY, LENGTH = {"min_recovery": "99%"}, {"max_length_increase": "10%"}
@@ -35,6 +36,7 @@ def test_only_a_promotion_overrides_it(limit, original, ours):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("light_run", "forked_workers")
 def test_it_publishes_and_delivers_nothing(model, quick, tmp_path):
     output = tmp_path / "output"
     asked = ["run", model, "--format", "mxfp8", *as_flags(quick), "--output", output]

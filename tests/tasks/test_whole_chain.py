@@ -15,9 +15,10 @@ from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.local_tasks import forked_workers as forked_workers
 from tests.local_tasks import write_task, write_tasks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("light_runs")]
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,7 @@ def run(model, quick, tasks):
     return run
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_task_without_a_recovery_is_refused_before_any_work(run, tasks):
     settings = {
         "output_type": "loglikelihood_rolling",
@@ -48,6 +50,7 @@ def test_a_task_without_a_recovery_is_refused_before_any_work(run, tasks):
     assert Store().keys("rehearsal") == rehearsed
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tasks, tmp_path):
     asked = {"task": ["letters"], "task_path": str(tasks), "min_recovery": "100%", "device": "cpu"}
     request = Request(model=str(model), revision="one", format="mxfp4", **asked)
