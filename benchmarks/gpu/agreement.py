@@ -9,10 +9,12 @@ import torch
 from benchmarks.gpu.kernels import kernel_differences
 from benchmarks.gpu.models import SMALL, Calibration, RandomModel, random_tokens, write_config
 from quant_pipeline.calibration.codes import LayerCodes
+from quant_pipeline.calibration.solvers.block_gptq import block_gptq, factorize_blocks
 from quant_pipeline.calibration.solvers.cholesky import invert_in_panels
 from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, symmetric_
 from quant_pipeline.formats import FORMATS, e4m3
-from quant_pipeline.formats.rounding import round_to_nearest
+from quant_pipeline.formats.rounding import round_to_nearest, scale_blocks_
+from quant_pipeline.formats.scheme import NVFP4
 
 Check = tuple[str, float, float]
 
@@ -43,12 +45,24 @@ def checks(device: str, folder: Path) -> Iterator[Check]:
         for name, share, limit in kernel_differences(device):
             yield f"Triton's {name}, values that differ", share, limit
 
+    cpu, on_device = (_error_with_dynamic_groups(x.float(), one) for one in ("cpu", device))
+    yield "Error with the dynamic groups of max", abs(on_device / cpu - 1), 0.01
+
     for name, config in SMALL.items():
         for method in ("gptq", "best"):
             cpu, on_device = (
                 _layer_error(write_config(config, folder), method, d) for d in ("cpu", device)
             )
             yield f"{name}, {method}: error of the layer", abs(on_device / cpu - 1), 0.05
+
+
+def _error_with_dynamic_groups(x: torch.Tensor, device: str) -> float:
+    x = x.to(device)
+    weight, inputs = x[None, :128], x[None] + x[:, :1]
+    hessian = inputs.mT @ inputs
+    codes, scales = block_gptq(weight, factorize_blocks(hessian, NVFP4), NVFP4)
+    error = weight - scale_blocks_(codes.contiguous(), scales)
+    return float((error @ hessian * error).sum())
 
 
 def _layer_error(folder: Path, method: str, device: str) -> float:

@@ -20,7 +20,7 @@ from quant_pipeline.calibration.solvers import block_gptq, gptq, scales
 from quant_pipeline.formats import FORMATS, e4m3, rounding, with_group
 from quant_pipeline.formats.fused import LAUNCHERS
 from quant_pipeline.formats.launchers import scales_each_row
-from quant_pipeline.formats.scheme import E2M1, E4M3, INT4, INT4_AWQ, NVFP4, Quantizer
+from quant_pipeline.formats.scheme import E2M1, E4M3, FP8, INT4, INT4_AWQ, NVFP4, Quantizer
 
 # A fused function, and its arguments.
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -49,8 +49,8 @@ def cases() -> Iterator[Case]:
 
 
 def quantizers() -> list[Quantizer]:
-    """Return the quantizers of every format, and int4 with a smaller group."""
-    formats = [*FORMATS.values(), with_group(FORMATS["int4_awq"], 32)]
+    """Return the quantizers of every format, and int4 with the smaller groups."""
+    formats = [*FORMATS.values(), *(with_group(FORMATS["int4_awq"], size) for size in (32, 64))]
     return [*dict.fromkeys(q for one in formats for q in (one.weights, one.inputs) if q)]
 
 
@@ -67,6 +67,8 @@ def _fake_quantize() -> Iterator[Case]:
         if scales_each_row(x, quantizer):
             scale = torch.tensor(2.0**-6) if quantizer.global_scale else None
             yield rounding.fake_quantize, (x.bfloat16(), quantizer, scale)
+    # A NaN must survive, so that the checks for overflow see it.
+    yield rounding.fake_quantize, (torch.tensor([[torch.nan, torch.inf, -1e30, 1e-40]]), FP8, None)
     # Scales for each matrix and for each row, and rows that aren't contiguous.
     yield rounding.fake_quantize, (x[..., :48].half(), NVFP4, torch.rand(2, 1, 1))
     yield rounding.fake_quantize, (x[..., :48], NVFP4, torch.rand(2, 2, 1))
@@ -74,9 +76,14 @@ def _fake_quantize() -> Iterator[Case]:
 
 def _dequantize() -> Iterator[Case]:
     codes = e4m3.encode(rounding.round_to_grid(torch.randn(2, 4, LONG_ROW) ** 7, E4M3))
-    yield rounding.dequantize, (codes, torch.rand(2, 4, LONG_ROW // 16), torch.rand(2, 1, 1))
-    yield rounding.dequantize, (codes[0], torch.rand(2, 9), None)
-    yield rounding.dequantize, (codes[1, :, :40], None, torch.tensor(0.3))
+    yield rounding.dequantize, (codes, torch.rand(2, 4, LONG_ROW // 16), E4M3, torch.rand(2, 1, 1))
+    yield rounding.dequantize, (codes[0], torch.rand(2, 9).bfloat16(), E4M3)
+    yield rounding.dequantize, (codes[1, :, :40], None, E4M3, torch.tensor(0.3))
+    every_pair = torch.arange(256, dtype=torch.uint8).view(4, 64)
+    e8m0 = torch.randint(100, 140, (4, 4), dtype=torch.uint8)
+    yield rounding.dequantize, (every_pair, codes[0, :, :8], E2M1, torch.tensor(0.5))
+    yield rounding.dequantize, (every_pair, e8m0, E2M1)
+    yield rounding.dequantize, (every_pair, torch.rand(4, 1).bfloat16(), INT4)
 
 
 def _search() -> Iterator[Case]:
@@ -91,7 +98,7 @@ def _search() -> Iterator[Case]:
 
 
 def _batches() -> Iterator[Case]:
-    for element, columns in ((E2M1, gptq.BATCH), (E4M3, 12), (INT4, 12)):
+    for element, columns in ((E2M1, gptq.BATCH_ON_GPU), (E4M3, 12), (INT4, 12)):
         values, errors, start, anchor, steps = _ties(5, 2, columns + 3, 40)[:, :, 3:]
         steps.abs_().add_(0.125)
         feedback = _ties(2, columns, columns, limit=1).mT
@@ -140,7 +147,8 @@ def _results(function: Callable[..., Any], arguments: tuple[Any, ...], device: s
 def _share(expected: Tensor, actual: Tensor) -> float:
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return 1.0
-    return float((expected.float() != actual.float()).float().mean())
+    is_equal = expected.float().isclose(actual.float(), rtol=0, atol=0, equal_nan=True)
+    return float((~is_equal).float().mean())
 
 
 def _rounding_interpreter() -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.formats.fused import Launch, launch
-from quant_pipeline.formats.scheme import SMALLEST_SCALE, Element, Quantizer
+from quant_pipeline.formats.scheme import INT4, SMALLEST_SCALE, Element, Quantizer
 
 KERNELS = "quant_pipeline.formats.triton_kernels"
 # The number of values that a program holds at a time.
@@ -59,19 +59,25 @@ def fake_quantize(x: Tensor, quantizer: Quantizer, scale: Tensor | None = None) 
     return out
 
 
-def dequantize(codes: Tensor, block_scales: Tensor | None, scale: Tensor | None = None) -> Tensor:
-    out = torch.empty(codes.shape, dtype=torch.float32, device=codes.device)
-    rows, columns = codes.shape[:-1].numel(), codes.shape[-1]
-    if block_scales is None:
-        block_scales = out.new_ones(1, 1)
-    down, across = rows // block_scales.shape[:-1].numel(), columns // block_scales.shape[-1]
+def dequantize(
+    codes: Tensor, block_scales: Tensor | None, element: Element, scale: Tensor | None = None
+) -> Tensor:
+    rows, columns = codes.shape[:-1].numel(), codes.shape[-1] * (1 + (codes.dtype == torch.uint8))
+    out = codes.new_empty(*codes.shape[:-1], columns, dtype=torch.float32)
+    scales = out.new_ones(1, 1) if block_scales is None else block_scales
+    down, across = rows // scales.shape[:-1].numel(), columns // scales.shape[-1]
     scale = _on_device(scale, out)
     launch(
-        Launch(f"{KERNELS}:dequantize_kernel", (rows, math.ceil(columns / TILE)), 30 * out.numel()),
-        *(codes.view(torch.int8).contiguous(), block_scales.float().contiguous(), scale, out),
-        *(columns, down, across, rows // scale.numel(), TILE),
+        Launch(f"{KERNELS}:dequantize_kernel", (rows, math.ceil(columns / TILE)), 40 * out.numel()),
+        *(_as_bytes(codes), _as_bytes(scales), scale, out),
+        *(columns, down, across, rows // scale.numel(), element == INT4, TILE),
     )
     return out
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """View E4M3 as int8, because Triton has no such type on GPUs before sm_89."""
+    return (tensor.view(torch.int8) if tensor.dtype == torch.float8_e4m3fn else tensor).contiguous()
 
 
 def _on_device(scale: Tensor | None, x: Tensor) -> Tensor:

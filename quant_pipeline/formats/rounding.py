@@ -6,9 +6,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from quant_pipeline.formats import e4m3, launchers
+from quant_pipeline.formats import launchers
 from quant_pipeline.formats.fused import fused
 from quant_pipeline.formats.hadamard import rotate
+from quant_pipeline.formats.packing import code_values, scale_values
 from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.scheme import E4M3, SMALLEST_SCALE, Element, Quantizer
 
@@ -119,9 +120,15 @@ def scale_blocks_(codes: Tensor, scales: Tensor | None) -> Tensor:
 
 
 @fused(launchers.dequantize)
-def dequantize(codes: Tensor, block_scales: Tensor | None, scale: Tensor | None = None) -> Tensor:
-    """Return the float32 values of [..., row, column] E4M3 codes. `scale` is the global scale."""
-    values = scale_blocks_(e4m3.decode(codes), block_scales)
+def dequantize(
+    codes: Tensor, block_scales: Tensor | None, element: Element, scale: Tensor | None = None
+) -> Tensor:
+    """Return the float32 values of [..., row, column] codes. Codes and block scales may be packed.
+
+    `scale` is the global scale, if there is one: a scalar, or one for each matrix.
+    """
+    values = code_values(codes, element)
+    values = values if block_scales is None else scale_blocks_(values, scale_values(block_scales))
     return values if scale is None else values.mul_(scale)
 
 

@@ -55,7 +55,7 @@ def tile_places(block, count, size, first, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def block_amax(x, block, count, size, WIDTH: tl.constexpr):
+def block_amax(x, block, count, size: tl.constexpr, WIDTH: tl.constexpr):
     amax = tl.zeros(block.shape, tl.float32)
     for first in range(0, size, WIDTH):
         place, inside = tile_places(block, count, size, first, WIDTH)
@@ -66,7 +66,7 @@ def block_amax(x, block, count, size, WIDTH: tl.constexpr):
 
 @triton.jit
 def fake_quantize_kernel(
-    x, out, global_scales, count, size, blocks_per_global_scale,
+    x, out, global_scales, count, size: tl.constexpr, blocks_per_global_scale,
     grid, rule, SCALE_TYPE: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
@@ -82,18 +82,43 @@ def fake_quantize_kernel(
 
 
 @triton.jit
+def decode(stored):
+    """Return the float32 value of an E4M3 byte (int8), an E8M0 byte (uint8) or a float."""
+    if stored.dtype == tl.int8:
+        values = ((stored.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True) * 256.0
+    elif stored.dtype == tl.uint8:
+        values = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        values = stored
+    return values.to(tl.float32)
+
+
+@triton.jit
+def decode_nibbles(nibbles, IS_INT4: tl.constexpr):
+    if IS_INT4:
+        values = ((nibbles ^ 8) - 8).to(tl.float32)
+    else:
+        # Like E4M3's, E2M1's bits are the top bits of a much smaller float16.
+        bits = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.int16)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    return values
+
+
+@triton.jit
 def dequantize_kernel(
     codes, block_scales, global_scales, out,
-    columns, down, across, rows_per_global_scale, WIDTH: tl.constexpr,
+    columns, down, across, rows_per_global_scale, IS_INT4: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    inside = column < columns
-    # GPUs before sm_89 have no E4M3 type, so this shifts bits as `e4m3.decode` does.
-    bits = (tl.load(codes + row * columns + column, inside, 0).to(tl.int16) << 7) & ~0x4000
-    values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    values *= tl.load(block_scales + row // down * (columns // across) + column // across, inside)
-    values *= tl.load(global_scales + row // rows_per_global_scale)
-    tl.store(out + row * columns + column, values, inside)
+    place, inside = row * columns + column, column < columns
+    if codes.dtype.element_ty == tl.uint8:
+        pairs = tl.load(codes + place // 2, inside, 0).to(tl.int32)
+        values = decode_nibbles((pairs >> column % 2 * 4) & 15, IS_INT4)
+    else:
+        values = decode(tl.load(codes + place, inside, 0))
+    block = row // down * (columns // across) + column // across
+    values *= decode(tl.load(block_scales + block, inside, 0))
+    tl.store(out + place, values * tl.load(global_scales + row // rows_per_global_scale), inside)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.packing import code_values, pack_codes, pack_scales, scale_values
-from quant_pipeline.formats.rounding import dequantize, scale_blocks_
+from quant_pipeline.formats.rounding import dequantize
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,7 @@ class QuantizedWeight:
         return None if self.block_scales is None else scale_values(self.block_scales)
 
     def dequantize(self) -> Tensor:
-        block_scales, scale = self.scale_values(), self.tensor_scale
+        scale = self.tensor_scale
         if scale is not None and scale.ndim:
             scale = scale.to(self.codes.device, non_blocking=True)[:, None, None]
-        if self.codes.is_floating_point():
-            return dequantize(self.codes, block_scales, scale)
-        weight = scale_blocks_(self.code_values(), block_scales)
-        return weight if scale is None else weight.mul_(scale)
+        return dequantize(self.codes, self.block_scales, self.format.weights.element, scale)

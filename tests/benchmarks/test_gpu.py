@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import agreement
+from quant_pipeline.formats.fused import LAUNCHERS
 
 ROOT = Path(__file__).parents[2]
 ABSENT = (
@@ -29,7 +30,8 @@ def test_it_runs_on_torch_and_transformers_alone():
     command = [sys.executable, "-c", BARE, "--device", "cpu"]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "ok   Triton" in done.stdout and "| small experts | `best` |" in done.stdout
+    assert all(f"ok   Triton's {function.__name__}," in done.stdout for function in LAUNCHERS)
+    assert "| small experts | `best` |" in done.stdout
 
 
 def test_a_wrong_hessian_fails_its_check(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from quant_pipeline.calibration.methods import GPTQ
 from quant_pipeline.calibration.solvers.block_gptq import block_gptq, factorize_blocks, suits_blocks
 from quant_pipeline.calibration.solvers.gptq import factorize, gptq
 from quant_pipeline.formats import FORMATS, fused
+from quant_pipeline.formats.packing import SCALE_DTYPES
 from quant_pipeline.formats.rounding import dequantize, round_inputs
 
 
@@ -41,13 +42,16 @@ def recorded_launches():
         columns = 256 if quantizer.block[1] else 1152
         weight, hessian = (torch.empty(2, rows, columns, device="meta") for rows in (4096, columns))
         codes, scales = gptq(weight, factorize(hessian, GPTQ), quantizer, GPTQ)
-        dequantize(codes.to(torch.float8_e4m3fn), scales)
+        codes, dtype = codes.to(torch.float8_e4m3fn), SCALE_DTYPES.get(quantizer.scale_type)
+        dequantize(codes, scales, quantizer.element)
+        packed = codes[..., ::2].to(torch.uint8) if quantizer.element.bits == 4 else codes
+        dequantize(packed, scales.to(dtype) if dtype else None, quantizer.element)
         if suits_blocks(quantizer):
             block_gptq(weight, factorize_blocks(hessian, quantizer), quantizer)
     return launches.values()
 
 
-def compiled_for(capability, launches):
+def compiled_for(capability, launches, **options):
     # Triton keeps one target for each device, so each capability gets its own device number.
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
@@ -57,7 +61,7 @@ def compiled_for(capability, launches):
     triton.runtime.driver.set_active(driver)
     kernels = (
         fused.find_kernel(what.kernel).run(
-            *args, grid=what.programs, warmup=True, num_warps=what.warps, **fused.OPTIONS
+            *args, grid=what.programs, warmup=True, num_warps=what.warps, **fused.OPTIONS | options
         )
         for what, args in launches
     )
@@ -85,3 +89,6 @@ if __name__ == "__main__":
     for capability in map(int, sys.argv[1:]):
         for kernel in compiled_for(capability, launches):
             print(json.dumps(usage(kernel)), flush=True)
+    # The last line is a planted fault: too few registers, and fused multiply-adds.
+    planted = [next(one for one in launches if one[0].kernel.endswith(":quantize_batch_kernel"))]
+    print(json.dumps(usage(*compiled_for(90, planted, maxnreg=24, enable_fp_fusion=True))))

@@ -1,6 +1,6 @@
 """Our Triton kernels. Each launcher runs and is checked, and its reference computes the result.
 
-Triton need not be installed. tests/formats/test_kernels.py holds the kernels to their references.
+Triton need not be installed. benchmarks/gpu/kernels.py holds the kernels to their references.
 """
 
 import os

@@ -15,7 +15,12 @@ from torch import Tensor
 
 from quant_pipeline.calibration.solvers import launchers
 from quant_pipeline.calibration.solvers.cholesky import upper_factor
-from quant_pipeline.calibration.solvers.gptq import quantize_columns, reordered, take_rows
+from quant_pipeline.calibration.solvers.gptq import (
+    BATCH_ON_GPU,
+    quantize_columns,
+    reordered,
+    take_rows,
+)
 from quant_pipeline.formats.fused import fused
 from quant_pipeline.formats.repeats import shapes_decide_cost
 from quant_pipeline.formats.rounding import range_scales, round_to_grid, storable_scales
@@ -28,8 +33,6 @@ SCALE_MULTIPLES = {
     (4, "half"): tuple(0.74 + step / 50 for step in range(20)),
     (4, "e4m3"): tuple(0.84 * 2 ** (step / 11) for step in range(12)),
 }
-# The columns in a lazy batch of blocks on a GPU, which take one matrix product and one kernel.
-BATCH_ON_GPU = 128
 
 
 class Sweep(NamedTuple):
@@ -93,6 +96,7 @@ def block_gptq(
     target = take_rows(weight.mT, order.flatten(1)).unflatten(1, order.shape[1:])
     values, errors, scales = target.clone(), torch.zeros_like(target), target[:, :, :1].clone()
     multiples = SCALE_MULTIPLES[quantizer.element.bits, quantizer.scale_type or ""]
+    # The blocks in one lazy batch, which takes one matrix product and, on a GPU, one kernel.
     count = 1 if weight.is_cpu else max(1, BATCH_ON_GPU // order.shape[2])
     # On a GPU this loop is bound by Python's time, so its views are made beforehand.
     batches = [

@@ -32,7 +32,7 @@ from quant_pipeline.runtime.arithmetic import linear, wide_product
 # Rows of H that are computed at a time, skipping what lies below the diagonal.
 PANEL_ON_CPU, PANEL_ON_GPU = 384, 4096
 # Columns in one lazy batch.
-BATCH = 64
+BATCH_ON_CPU, BATCH_ON_GPU = 64, 128
 MIN_DAMPING = 0.003
 
 
@@ -136,13 +136,14 @@ def quantize_columns(
     """
     start, anchor, scales = start.contiguous(), anchor.contiguous(), scales.contiguous()
     values, errors = torch.empty_like(start), torch.empty_like(start)
-    for first in range(0, start.shape[1], BATCH):
-        batch = slice(first, first + BATCH)
-        carried = linear(feedback[:, batch, :first], errors[:, :first].mT)
-        quantize_batch(
-            *(values[:, batch], errors[:, batch], start[:, batch], anchor[:, batch]),
-            *(scales[:, batch], carried, feedback[:, batch, batch], element),
-        )
+    size = BATCH_ON_CPU if start.is_cpu else BATCH_ON_GPU
+    batches = zip(
+        *(one.split(size, 1) for one in (values, errors, start, anchor, scales)), strict=True
+    )
+    for index, (batch, rows) in enumerate(zip(batches, feedback.split(size, 1), strict=True)):
+        first = index * size
+        carried = linear(rows[..., :first], errors[:, :first].mT)
+        quantize_batch(*batch, carried, rows[..., first : first + size], element)  # type: ignore[call-arg]
     return values
 
 

@@ -71,11 +71,12 @@ def requantize_blocks(
 ) -> None:
     matrices, blocks, size, rows = values.shape
     tile = power_of_two(blocks), power_of_two(size), power_of_two(len(multiples))
-    warps = min(8, max(1, tile[1] // 16))
+    # One warp reduces without shared memory, but has too few registers for a longer block.
+    warps = 1 if size <= 16 else min(8, tile[1] // 8)
     # Every step passes over the tile of candidates, and all threads then reduce and round. Every
     # weight also pulls on each column of the batch.
     each_step = 4 * tile[1] * tile[2] + 32 * warps * (2 * DIVIDING + ROUNDING + 50)
-    work = values.numel() * (each_step + 4 * blocks * size), blocks * (size + 4)
+    work = values.numel() * (each_step + 4 * blocks * size), blocks * (size + 4 + blocks // 2)
     launch(
         Launch(f"{KERNELS}:requantize_blocks_kernel", (rows, matrices), *work, warps),
         *(values, errors, scales, target, steps.contiguous()),

@@ -15,8 +15,8 @@ from quant_pipeline.formats.triton_kernels import (
 
 @triton.jit
 def search_scales_kernel(
-    blocks, importance, out, count, size, blocks_per_row, blocks_per_matrix, multiples,
-    grid, rule, SCALE_TYPE: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
+    blocks, importance, out, count, size: tl.constexpr, blocks_per_row, blocks_per_matrix,
+    multiples, grid, rule, SCALE_TYPE: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     # The rows of a matrix share one row of `importance`.
@@ -39,7 +39,7 @@ def search_scales_kernel(
 @triton.jit
 def quantize_batch_kernel(
     values, errors, start, anchor, scales, carried, feedback, feedback_stride, down, across,
-    columns, rows, matrix_stride, grid, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    columns: tl.constexpr, rows, matrix_stride, grid, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Each program takes a few rows of one matrix through the columns of a lazy batch."""
     matrix, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -65,7 +65,8 @@ def requantize_blocks_kernel(
     values, errors, scales, target, steps,
     pull, pull_matrix, pull_down, pull_across,
     factor, factor_matrix, factor_block, factor_down, factor_across,
-    blocks, size, rows, matrix_stride, scales_stride, may_stay, multiples, grid, rule,
+    blocks: tl.constexpr, size: tl.constexpr, rows, matrix_stride, scales_stride,
+    may_stay, multiples, grid, rule,
     SCALE_TYPE: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr, CANDIDATES: tl.constexpr,
 ):  # fmt: skip
     """Each program takes one row of one matrix through the blocks of a lazy batch."""
@@ -76,6 +77,7 @@ def requantize_blocks_kernel(
     columns, in_batch = each_block * size + column[None, :], (each_block < blocks) & inside[None, :]
     all_steps = tl.load(steps + (matrix * blocks * size + columns) * rows + row, in_batch, 0.0)
     candidate_multiples = pick(multiples, tl.arange(0, CANDIDATES))
+    pull += matrix * pull_matrix
     for block in range(blocks):
         own = block * size + column
         place = matrix * matrix_stride + own * rows + row
@@ -95,16 +97,16 @@ def requantize_blocks_kernel(
         tl.store(values + place, rounded, inside)
         tl.store(errors + place, tl.load(target + place, inside) - rounded, inside)
         tl.store(scales + matrix * scales_stride + block * rows + row, scale, moves)
-        if BLOCKS > 1:
-            offsets = columns[:, :, None] * pull_down + own[None, None, :] * pull_across
-            is_pulled = in_batch[:, :, None] & inside[None, None, :]
-            shares = tl.load(pull + matrix * pull_matrix + offsets, is_pulled, 0.0)
-            all_steps += tl.sum(shares * (current - rounded)[None, None, :], 2)
+        for later in range(block + 1, blocks):
+            square = (later * size + column)[:, None] * pull_down + own[None, :] * pull_across
+            shares = tl.load(pull + square, inside[:, None] & inside[None, :], 0.0)
+            pulled = tl.sum(shares * (current - rounded)[None, :], 1)
+            all_steps += tl.where(each_block == later, pulled[None, :], 0.0)
 
 
 @triton.jit
 def round_block(
-    optimum, step, candidates, factor, down, across, size, grid,
+    optimum, step, candidates, factor, down, across, size: tl.constexpr, grid,
     SIZE: tl.constexpr, CANDIDATES: tl.constexpr,
 ):  # fmt: skip
     """Run GPTQ on one row of a block, under every candidate scale at once.

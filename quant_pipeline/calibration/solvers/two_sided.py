@@ -15,6 +15,7 @@ from torch import Tensor
 from quant_pipeline.calibration.solvers.cholesky import identity_where, upper_factor
 from quant_pipeline.calibration.solvers.gptq import damped, reordered
 from quant_pipeline.formats.rounding import dequantize
+from quant_pipeline.formats.scheme import E4M3
 from quant_pipeline.models.inventory import Linear
 
 # Each turn costs a loop over all columns. Doubling the number gains almost nothing.
@@ -77,7 +78,7 @@ def quantize_in_turns(
         )
         target = errors[:, turn] + feedback @ errors[:, :first]
         codes, scales = quantize_rows(target.flatten(0, 1)[None])
-        errors[:, turn] -= dequantize(codes, scales).reshape(target.shape)
+        errors[:, turn] -= dequantize(codes, scales, E4M3).reshape(target.shape)
         places.append(rows[:, turn].flatten())
         results.append((codes.view(torch.uint8), scales))
     inverse_order = torch.cat(places).argsort()

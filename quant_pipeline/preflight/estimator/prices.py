@@ -115,6 +115,8 @@ def _traffic(operator: Operator, inputs: list[Tensor], outputs: list[Tensor]) ->
         touched = inputs[-1:] * 3
     elif operator.name == "copy_":
         touched = inputs
+    elif operator.name.startswith("new_") or operator.name.endswith("_like"):
+        touched = outputs
     else:
         touched = [*inputs, *outputs]
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in touched)
