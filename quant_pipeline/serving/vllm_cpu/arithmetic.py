@@ -1,9 +1,5 @@
-"""The steps of every quantized kernel: quantize activations, dequantize weights and multiply.
+"""Quantize activations and dequantize weights, with vLLM's own torch code wherever it has any."""
 
-Wherever vLLM has a torch implementation of a step, that implementation is used.
-"""
-
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,39 +12,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 from vllm.scalar_type import scalar_types
 
-Rounding = Callable[[Tensor], Tensor]
-FP8, FP8_HIGHEST = torch.float8_e4m3fn, 448
-# Activation quantization amplifies small numerical differences. With it turned off, a single
-# misread layer stands out from the noise.
-rounds_inputs = True
-
-
-class NotEmulatedError(Exception):
-    """The plugin doesn't emulate a feature, which implies nothing about the checkpoint."""
-
-
-def multiply(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, rounding: Rounding | None = None
-) -> Tensor:
-    """Multiply in float32, as GPUs accumulate. It is ten times faster on CPUs without bfloat16."""
-    rows = x.reshape(-1, x.shape[-1])
-    if rounding and rounds_inputs:
-        rows = rounding(rows.contiguous()).to(x.dtype)
-    bias = None if bias is None else bias.float()
-    product = torch.nn.functional.linear(rows.float(), weight.float(), bias)
-    return product.to(x.dtype).view(*x.shape[:-1], len(weight))
-
-
-def scaled(codes: Tensor, scales: Tensor, block: Sequence[int] | None = None) -> Tensor:
-    """Apply per-tensor, per-row or per-block scales to codes. The last blocks may be partial."""
-    if block is None:
-        return codes.float() * scales.float().reshape(-1, 1)
-    spread = scales.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
-    return codes.float() * spread[: codes.shape[0], : codes.shape[1]]
-
-
-def to_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
-    return (x.float() / scale).clamp(-FP8_HIGHEST, FP8_HIGHEST).to(FP8)
+from quant_pipeline.serving.torch_kernels import FP8, Rounding, scaled
 
 
 def fp8_rounding(quantizer: QuantFP8, static_scale: Tensor | None = None) -> Rounding:

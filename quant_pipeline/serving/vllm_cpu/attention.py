@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm import _cpu_ops
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.mla import cpu_mla
 
-from quant_pipeline.serving.vllm_cpu.arithmetic import FP8, NotEmulatedError, to_fp8
-from quant_pipeline.serving.vllm_cpu.batch import replaces, spans
+from quant_pipeline.serving.torch_kernels import FP8, NotEmulatedError, attend, spans, to_fp8
+from quant_pipeline.serving.vllm_cpu.batch import replaces
 
 cpu_attn._get_attn_isa = lambda *_: "torch"
 cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = staticmethod(
@@ -43,39 +42,14 @@ def cpu_attention_with_kv_cache(
     def read(cache: Tensor, scale: float, row: int, length: int) -> Tensor:
         pages = cache[block_table[row, : -(-length // cache.shape[2])].long()]
         pages = pages.view(FP8).float() * scale if cache.element_size() == 1 else pages.float()
-        by_head = pages.transpose(0, 1).flatten(1, 2)[:, :length]
-        return by_head.repeat_interleave(query.shape[1] // len(by_head), 0)
+        return pages.transpose(1, 2).flatten(0, 1)[:length]
 
+    names = ("scale", "softcap", "sliding_window", "alibi_slopes", "s_aux")
+    settings = [kwargs[name] for name in names]
     for row, (length, start, end) in enumerate(spans(seq_lens, kwargs["query_start_loc"])):
         keys = read(kwargs["key_cache"], kwargs["k_scale"], row, length)
         values = read(kwargs["value_cache"], kwargs["v_scale"], row, length)
-        scores = query[start:end].transpose(0, 1).float() @ keys.mT * kwargs["scale"]
-        output[start:end] = (_weights(scores, **kwargs) @ values).transpose(0, 1)
-
-
-def _weights(
-    scores: Tensor,
-    softcap: float,
-    sliding_window: int,
-    alibi_slopes: Tensor | None,
-    s_aux: Tensor | None,
-    **_: Any,
-) -> Tensor:
-    """Return attention weights from scores of shape [head, query, key].
-
-    `s_aux` is each head's attention sink, which is a score that has no value.
-    """
-    queries, length = scores.shape[1:]
-    behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
-    if softcap:
-        scores = (scores / softcap).tanh() * softcap
-    if alibi_slopes is not None:
-        scores = scores - alibi_slopes[:, None, None] * behind
-    window = sliding_window if sliding_window > 0 else length
-    scores = scores.masked_fill((behind < 0) | (behind >= window), -torch.inf)
-    if s_aux is not None:
-        scores = torch.cat([scores, s_aux.float()[:, None, None].expand(-1, queries, 1)], -1)
-    return scores.softmax(-1)[..., :length]
+        output[start:end] = attend(query[start:end], keys, values, *settings)
 
 
 @replaces

@@ -3,12 +3,14 @@
 `requests` gives each request's row in the runner's state, and `starts` its tokens in the batch.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import _cpu_ops
+
+from quant_pipeline.serving.torch_kernels import spans
 
 
 def replaces(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,11 +18,6 @@ def replaces(function: Callable[..., Any]) -> Callable[..., Any]:
     getattr(_cpu_ops, function.__name__)  # Fails if vLLM has renamed it.
     setattr(_cpu_ops, function.__name__, function)
     return function
-
-
-def spans(requests: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int]]:
-    """Yield each request with the start and end of its tokens in the batch."""
-    return zip(requests.tolist(), starts.tolist(), starts.tolist()[1:], strict=False)
 
 
 @replaces

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts.int4_emulation_moe import (
     Int4EmulationTritonExperts,
@@ -36,31 +35,17 @@ from vllm.model_executor.layers.quantization.utils import (
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 
+from quant_pipeline.serving import torch_kernels
+from quant_pipeline.serving.torch_kernels import Rounding
 from quant_pipeline.serving.vllm_cpu import arithmetic
-from quant_pipeline.serving.vllm_cpu.arithmetic import NotEmulatedError, Rounding
-
-# Activation functions by their names in vLLM, without the `_no_mul` suffix.
-ACTIVATIONS: dict[str, Any] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "relu2": lambda x: x.relu().square(),
-}
 
 
 def activate(x: Tensor, activation: Any, limit: float | None) -> Tensor:
     """Apply the activation function, as `apply_moe_activation` in fused_moe/activation.py does."""
     if activation.value == "swigluoai":  # gpt-oss interleaves gate and up channels.
-        gate, up = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
-        return gate * (1.702 * gate).sigmoid() * (up + 1)
-    if not (function := ACTIVATIONS.get(activation.value.removesuffix("_no_mul"))):
-        raise NotEmulatedError(f"experts with the activation {activation.value}")
-    if not activation.is_gated:
-        return function(x)
-    gate, up = x.chunk(2, -1)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return function(gate) * up
+        return torch_kernels.gpt_oss_swiglu(x[:, ::2], x[:, 1::2], alpha=1.702, limit=7)
+    name = activation.value.removesuffix("_no_mul")
+    return torch_kernels.activate(x, name, activation.is_gated, limit)
 
 
 class Experts(TritonExperts):
@@ -90,20 +75,16 @@ class Experts(TritonExperts):
             raise ValueError(f"Expert {expert} is not finite, or not initialized from checkpoint")
         biases = self.setting("w{}_bias", which)
         bias = None if biases is None else biases[expert]
-        return arithmetic.multiply(x, weight, bias, self.rounding(which))
+        return torch_kernels.multiply(x, weight, bias, self.rounding(which))
 
     def apply(self, output: Tensor, hidden_states: Tensor, **kwargs: Any) -> None:
-        """Run each expert on its tokens. `topk_ids` and `topk_weights` are [token, top-k slot]."""
-        chosen, total = kwargs["topk_ids"], torch.zeros(output.shape, dtype=torch.float32)
-        for expert in chosen[chosen >= 0].unique().tolist():
-            rows, choices = (chosen == expert).nonzero(as_tuple=True)
-            x = self.multiply(hidden_states[rows], kwargs["w1"], expert, 1)
+        def run(x: Tensor, expert: int) -> Tensor:
+            x = self.multiply(x, kwargs["w1"], expert, 1)
             x = activate(x, kwargs["activation"], self.activation_config.clamp_limit)
-            x = self.multiply(x, kwargs["w2"], expert, 2).float()
-            if not kwargs["apply_router_weight_on_input"]:
-                x *= kwargs["topk_weights"][rows, choices, None]
-            total.index_add_(0, rows, x)
-        output.copy_(total)
+            return self.multiply(x, kwargs["w2"], expert, 2)
+
+        weights = None if kwargs["apply_router_weight_on_input"] else kwargs["topk_weights"]
+        output.copy_(torch_kernels.mix_experts(hidden_states, kwargs["topk_ids"], weights, run))
 
 
 class Fp8Experts(Experts):
@@ -117,7 +98,7 @@ class Fp8Experts(Experts):
 
     def decode(self, weight: Tensor, expert: int, which: int) -> Tensor:
         scales = self.setting("w{}_scale", which)[expert]
-        return arithmetic.scaled(weight, scales, self.quant_config.block_shape)
+        return torch_kernels.scaled(weight, scales, self.quant_config.block_shape)
 
     def rounding(self, which: int) -> Rounding:
         return arithmetic.fp8_rounding(self.quantizer, self.setting("a{}_scale", which))

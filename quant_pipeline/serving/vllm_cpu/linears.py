@@ -21,8 +21,15 @@ from vllm.model_executor.layers.quantization.utils import (
 )
 from vllm.platforms import PlatformEnum
 
+from quant_pipeline.serving.torch_kernels import (
+    FP8,
+    NotEmulatedError,
+    Rounding,
+    multiply,
+    scaled,
+    to_fp8,
+)
 from quant_pipeline.serving.vllm_cpu import arithmetic
-from quant_pipeline.serving.vllm_cpu.arithmetic import NotEmulatedError, Rounding
 
 
 class Decoded:
@@ -53,7 +60,7 @@ class Decoded:
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight, rounding = layer.decoded
-        return arithmetic.multiply(x, weight, bias, rounding)
+        return multiply(x, weight, bias, rounding)
 
 
 class Fp8WeightOnly(Decoded, kernels.LinearKernel):
@@ -63,10 +70,8 @@ class Fp8WeightOnly(Decoded, kernels.LinearKernel):
     def decode(self, layer: Any) -> Tensor:
         block = self.config.weight_quant_key.scale.group_shape
         if min(block) > 1:
-            return arithmetic.scaled(
-                layer.weight, FP8BlockParams.from_layer(layer).block_scale, block
-            )
-        return arithmetic.scaled(layer.weight.T, layer.weight_scale)
+            return scaled(layer.weight, FP8BlockParams.from_layer(layer).block_scale, block)
+        return scaled(layer.weight.T, layer.weight_scale)
 
 
 class Fp8(Fp8WeightOnly):
@@ -120,13 +125,13 @@ class Integers(Decoded, kernels.MPLinearKernel):
         packed, scales, zeros = self._get_weight_params(layer)
         if self.w_q_name != "weight_packed" or self.config.act_type is torch.int8:
             raise NotEmulatedError("integer weights in this layout, or with integer inputs")
-        if self.config.act_type is arithmetic.FP8:
+        if self.config.act_type is FP8:
             scales = arithmetic.w4a8_scales(scales.data, arithmetic.by_token())
         zeros = zeros.data if self.config.zero_points else None
         return arithmetic.decode_integers(packed.data, scales.data, self.config.weight_type, zeros)
 
     def rounding(self, layer: Any) -> Rounding | None:
-        rounds = self.config.act_type is arithmetic.FP8
+        rounds = self.config.act_type is FP8
         return arithmetic.fp8_rounding(arithmetic.by_token()) if rounds else None
 
 
@@ -140,7 +145,7 @@ class Missing(Decoded):
 
 
 def unquantized(layer: Any, remove_weight: bool) -> None:
-    layer.cpu_linear = arithmetic.multiply
+    layer.cpu_linear = multiply
 
 
 def hadamard_transform(x: Tensor, inplace: bool = False) -> Tensor:
@@ -155,7 +160,7 @@ for module in (utils, vocab_parallel_embedding):
     module.dispatch_cpu_unquantized_gemm = unquantized
 _custom_ops.hadacore_transform = hadamard_transform
 # The loader uses this to requantize a fused layer's members to one shared scale.
-_custom_ops.scaled_fp8_quant = lambda x, scale, **_: (arithmetic.to_fp8(x, scale), scale)
+_custom_ops.scaled_fp8_quant = lambda x, scale, **_: (to_fp8(x, scale), scale)
 fused_act_quant._FUSED_ACT_QUANT.clear()
 # vLLM accepts W4A8 only on an H100, so skip its hardware check.
 CompressedTensorsConfig._is_fp8_w4a8_sm90 = staticmethod(CompressedTensorsConfig._is_fp8_w4a8)

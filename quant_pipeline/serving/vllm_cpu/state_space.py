@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import softplus
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
-from quant_pipeline.serving.vllm_cpu.batch import replaces, spans
+from quant_pipeline.serving.torch_kernels import delta_gates, delta_rule, mamba_step, spans
+from quant_pipeline.serving.vllm_cpu.batch import replaces
 
 
 def convolve(
@@ -27,31 +28,7 @@ causal_conv1d.causal_conv1d_update_cpu_vec = convolve
 
 @replaces
 def fused_gdn_gating_cpu(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> Any:
-    """Return each token's log decay, and its write strength (beta)."""
-    return -A_log.float().exp() * softplus(a.float() + dt_bias.float()), b.float().sigmoid()
-
-
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, *where: Tensor) -> Any:
-    """Run the gated delta rule, and update the states in place.
-
-    q, k and v are [1, token, head, channel]. A state is [head, key channel, value channel].
-    """
-
-    def unit(x: Tensor) -> Tensor:
-        x = x[0].float().repeat_interleave(v.shape[2] // x.shape[2], dim=1)
-        return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-    states, slots, starts = where
-    q, k, output = unit(q) * q.shape[-1] ** -0.5, unit(k), torch.empty_like(v[0])
-    for slot, start, end in spans(slots, starts):
-        state = states[slot].float()
-        for t in range(start, end):
-            state = state * decay[t].exp()[:, None, None]
-            change = (v[0, t] - (state * k[t, :, :, None]).sum(1)) * beta[t, :, None]
-            state = state + k[t, :, :, None] * change[:, None]
-            output[t] = (state * q[t, :, :, None]).sum(1)
-        states[slot] = state
-    return output
+    return delta_gates(A_log, a, b, dt_bias)
 
 
 @replaces
@@ -67,17 +44,6 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     gates = fused_gdn_gating_cpu(kwargs["A_log"], kwargs["a"], kwargs["b"], kwargs["dt_bias"])
     where = kwargs["initial_state_source"], kwargs["initial_state_indices"], kwargs["cu_seqlens"]
     return delta_rule(q, k, v, *gates, *where)[:, None]
-
-
-def mamba_step(state: Tensor, x: Tensor, dt: Tensor, A: Tensor, *projections: Any) -> Tensor:
-    """Advance a state [head, channel, size] in place. B and C are [group of heads, size]."""
-    B, C, D, z = projections
-    B, C = (
-        matrix.float().repeat_interleave(len(x) // len(matrix), 0)[:, None] for matrix in (B, C)
-    )
-    state.mul_((dt[..., None] * A).exp()).add_((dt * x)[..., None] * B)
-    output = (state * C).sum(-1) + (0 if D is None else D.reshape(len(x), -1).float() * x)
-    return output if z is None else output * silu(z.float())
 
 
 @replaces

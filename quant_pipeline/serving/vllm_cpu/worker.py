@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from quant_pipeline.serving.vllm_cpu import arithmetic
+from quant_pipeline.serving import torch_kernels
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
 
@@ -21,4 +21,4 @@ class EmulatingWorker(CPUWorker):
 
     def stop_rounding(self) -> None:
         """Turn off activation quantization in linear layers. Call this through /collective_rpc."""
-        arithmetic.rounds_inputs = False
+        torch_kernels.rounds_inputs = False
