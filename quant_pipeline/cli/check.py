@@ -43,7 +43,7 @@ STATUS_LABELS = {
 @click.option(
     "--deep",
     is_flag=True,
-    help="Compute logits from the files, and also serve them on vLLM if it is configured.",
+    help="Compute logits from the files, and also serve them on a configured vLLM or sglang-cpu.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 @click.pass_context

@@ -45,7 +45,7 @@ class Server:
     )
     applies_rotations: bool = False
     rounds_by_reciprocal: bool = False
-    # Whether the rehearsal also serves its twin on this engine. Some engines' kernels may not
+    # Whether the rehearsal also serves its twin on this engine's GPU kernels, which may not
     # support the twin's small shapes.
     serves_twins: bool = False
     # These are two ways to get the log probability of each prompt token after the first: query the

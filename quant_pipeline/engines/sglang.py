@@ -1,6 +1,6 @@
 """SGLang's contract and server command, as of version 1.0.1."""
 
-from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.checkpoint.config import Config, has_experts, text_config
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
 from quant_pipeline.engines.contract import (
@@ -241,6 +241,19 @@ CONTRACT = Contract(
 )
 
 
+def _has_weight_only_nvfp4_experts(config: Config) -> bool:
+    """Whether the experts are ModelOpt's W4A16_NVFP4, and Marlin can serve all that are NVFP4.
+
+    On Blackwell, SGLang's default kernel would quantize their activations to FP4 with a scale of 1.
+    """
+    settings = config.get("quantization_config") or {}
+    layers = settings.get("quantized_layers") or {}
+    algorithms = {one.get("quant_algo") for name, one in layers.items() if ".experts" in name}
+    if not layers and has_experts(config):
+        algorithms = {settings.get("quant_algo")}
+    return "W4A16_NVFP4" in algorithms and algorithms <= {"W4A16_NVFP4", "FP8"}
+
+
 def serve(launch: Launch) -> list[str]:
     options = launch.options
     command = ["python3", "-m", "sglang.launch_server", "--model-path", launch.checkpoint]
@@ -250,6 +263,8 @@ def serve(launch: Launch) -> list[str]:
         command += ["--kv-cache-dtype", "fp8_e4m3"]
     if options.trust_remote_code:
         command += ["--trust-remote-code"]
+    if _has_weight_only_nvfp4_experts(launch.config):
+        command += ["--moe-runner-backend", "marlin"]
     return [*command, *launch.batch_limit("--max-running-requests")]
 
 
@@ -273,6 +288,7 @@ def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
 SERVER = Server(
     package="sglang",
     serve=serve,
+    rounds_by_reciprocal=True,
     score_prompt=score_prompt,
     loader=loader,
     loader_gpus=("b200", "h100"),

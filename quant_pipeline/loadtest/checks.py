@@ -28,8 +28,8 @@ NO_SERVER = rules.LOAD_NOT_TESTED.unchecked(
 )
 NOT_TIMED = rules.LOAD_NOT_TESTED.unchecked(
     "speed",
-    "vLLM was emulated on a CPU, which says nothing of its speed, so nothing was timed.",
-    "Load-test it with vLLM on a GPU.",
+    "The engine was emulated on a CPU, which says nothing of its speed, so nothing was timed.",
+    "Load-test it on a GPU.",
 )
 
 
@@ -96,9 +96,17 @@ def check_distance(engine: str, distance: Distance | None, how: str) -> list[Fin
     return [rules.ANSWERS_AGREE.error(engine, message)]
 
 
-def check_own_deviation(engine: str, distance: Distance) -> list[Finding]:
+def check_own_deviation(engine: str, distance: Distance, is_proof: bool = True) -> list[Finding]:
+    """Judge the unquantized model. Unless `is_proof`, the emulation may be what deviates."""
     if distance.holds:
         return []
+    if not is_proof:
+        message = (
+            f"Emulated, {engine} computes this model differently from transformers even "
+            f"unquantized, and may do so on a GPU too. On the original's weights, "
+            f"{_how_far(distance)}"
+        )
+        return [rules.ENGINE_NOT_RUN.unchecked(engine, message, "Load-test it on a GPU.")]
     message = (
         f"{engine} computes this model differently from transformers even unquantized, so the "
         f"deviation is the engine's own. On the original's weights, {_how_far(distance)}"

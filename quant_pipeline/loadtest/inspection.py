@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_pipeline.engines.engine import SERVERS, Engine
+from quant_pipeline.engines.engine import Engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.home import log_folder
 from quant_pipeline.inspector.numbers.deep import PROBE_LENGTH
@@ -67,7 +67,7 @@ def serve_and_compare(
         sharded = options.model_copy(update={"tp": tp})
         loader = try_loader(installed, sharded, checkpoint.folder, logs, decodable=decoded)
     findings = loader.findings
-    if loader.passed and installed.serves and SERVERS[engine.name].serves_twins:
+    if loader.passed and installed.serves_twins:
         findings += _serve(server, checkpoint, source, decoded)
     elif not installed.has_loader_probe:
         findings.append(rules.ENGINE_NOT_RUN.info(engine.name, "Only its rules were applied."))
@@ -133,7 +133,7 @@ def _compare(
     # here.
     findings += find_misreadings(server.name, read_log(server.log()), has_unit_cache_scale=True)
     yield from findings
-    if passed(findings):
+    if not findings:
         verdict = "emulated" if server.emulated else "ran"
         evidence = server.installed.evidence("cpu")
         message = (
@@ -149,7 +149,8 @@ def _overlay(
 ) -> Overlay:
     linears = read_layer(checkpoint, index, "cpu")
     for name, linear in linears.items():
-        inputs = server.rounds(linear.scheme.inputs) if quantize_activations else None
+        layout = checkpoint.declared.layout
+        inputs = server.rounds(layout, linear.scheme) if quantize_activations else None
         linears[name] = replace(linear, scheme=replace(linear.scheme, inputs=inputs))
     overlay = layer_overlay(checkpoint, index, linears)
     return overlay if quantize_activations or server.emulated else replace(overlay, cache_scales={})
@@ -162,7 +163,8 @@ def _own_deviation(server: ServerUnderTest, source: Path, tokens: Tensor) -> lis
     except EngineFailure:
         return []
     (simulated,) = simulate(StreamedModel(source, "cpu"), tokens, None)
-    return check_own_deviation(server.name, distance_from(simulated, served, server.emulated))
+    distance = distance_from(simulated, served, server.emulated)
+    return check_own_deviation(server.name, distance, server.proves_deviations)
 
 
 def _explain(server: ServerUnderTest, failure: EngineFailure) -> Finding:

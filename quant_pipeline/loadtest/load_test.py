@@ -10,7 +10,7 @@ from quant_pipeline.calibration.baselines import NEAREST, ORIGINAL
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
-from quant_pipeline.engines.engine import SERVERS, parse_engine
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
@@ -92,7 +92,7 @@ def load_test(
         checkpoint, loader = checkpoints[layout], None
         if launcher := runners[name].server:
             installed = find_installation(engine.name, launcher)
-            starts = installed.serves and (SERVERS[engine.name].serves_twins or not rehearsal)
+            starts = installed.serves_twins if rehearsal else installed.serves
             # A server on a GPU runs the same loader, so a probe would add nothing to it.
             if installed.has_loader_probe and not (starts and installed.is_real):
                 sharded = request.model_copy(update={"tp": loader_tp or request.tp})

@@ -1,4 +1,4 @@
-"""Test an export's correctness and speed on an engine's server, or on the emulated vLLM."""
+"""Test an export's correctness and speed on an engine's server, real or emulated."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -69,7 +69,7 @@ def try_server(
 
     def overlays(index: int) -> Overlay:
         return setup.codes.overlay(
-            index, lambda format: server.rounds(scheme_in(layout, format).inputs)
+            index, lambda format: server.rounds(layout, scheme_in(layout, format))
         )
 
     if scores is None:
@@ -154,7 +154,9 @@ def _compare_originals(
 ) -> Outcome:
     served = server.score_original(setup.source, tokens)
     distance = correctness.distance_from(simulated, served, server.emulated)
-    findings = check_own_deviation(server.name, distance)
+    findings = check_own_deviation(server.name, distance, server.proves_deviations)
+    if findings and not server.proves_deviations:
+        return join([_not_run(findings[0]), Outcome({"unverified": findings[0].message})])
     return Outcome({"original_agreement": asdict(distance)}, {"agrees_with_reference": findings})
 
 

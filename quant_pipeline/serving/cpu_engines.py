@@ -12,6 +12,9 @@ class CpuEngine:
     entry_points: dict[str, str]
     # A function of the plugin's package that runs whenever the environment's Python starts.
     startup: str = ""
+    # Whether its model code computes on a CPU what it does on a GPU. SGLang's has many branches by
+    # device, so a model that it gets wrong even unquantized may be wrong only here.
+    proves_deviations: bool = True
 
     @property
     def name(self) -> str:
@@ -40,5 +43,11 @@ CPU_ENGINES = {
             "vllm.general_plugins": "replace_kernels",
         },
     ),
-    "sglang": CpuEngine("sglang", megabytes=250, entry_points={}, startup="await_sglang"),
+    "sglang": CpuEngine(
+        "sglang",
+        megabytes=250,
+        entry_points={"sglang.srt.platforms": "choose_platform"},
+        startup="await_sglang",
+        proves_deviations=False,
+    ),
 }

@@ -113,6 +113,11 @@ class Installation:
         return self.serves and not self.emulated
 
     @property
+    def serves_twins(self) -> bool:
+        """Whether the rehearsal and `check --deep` start its server. Torch runs any shape."""
+        return self.serves and (self.emulated or SERVERS[self.engine].serves_twins)
+
+    @property
     def has_loader_probe(self) -> bool:
         """Whether its loader can run on the CPU, for which an engine with a plugin needs that."""
         needs_plugin = self.engine in CPU_ENGINES

@@ -36,19 +36,21 @@ WEIGHT_ONLY = (
     r"(?i)weight-only (FP[48] compression|via)|served weight-only|MoE weight-only"
     r"|runs .* activations as unquantized"
 )
-# The engine continued after a line at these log levels, even if the line quotes an error.
-HARMLESS = r"\b(DEBUG|INFO|WARNING|\w+Warning)\b|\[[IW]\]"
+# The engine continued after a line at these log levels, even if the line quotes an error. SGLang
+# logs no level, but says when it goes on without a feature or a model class.
+HARMLESS = r"\b(DEBUG|INFO|WARNING|\w+Warning)\b|\[[IW]\]| disabled: |Ignore import error"
 # The process was killed, by the OOM killer or by a person. A real crash leaves a traceback.
 KILLED = r"its process died|exited with status 1(37|43)"
 # Python's last line of a traceback, or the reason inside a pydantic error.
 EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), .*"
 # These lines only relay a worker's death. The real cause is further up in the log.
 RELAYED = r"See root cause|[Ss]ee stack trace|[Ee]xecutor worker|Engine core initialization failed"
-# The emulation lacks a kernel: the plugin or vLLM says so, or a compiled op, a Triton kernel or a
-# module is missing.
+# The emulation lacks a kernel: the plugin or vLLM says so, or a compiled op, a Triton kernel, a
+# module or CUDA itself is missing.
 NOT_EMULATED = (
     r"NotEmulatedError|not supported .*on CPU|'_OpNamespace'|'function' object is not subscriptable"
     r"|ModuleNotFoundError: No module named '(?!torchcodec|triton_kernels)"
+    r"|Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
 )
 READ_THE_LOG = (
     "Read the engine's log. `run` prints its folder, and Dagster shows it as the step's artifact."

@@ -17,8 +17,10 @@ from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.devices.attempts import release_cached_memory
 from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.server import Launch
-from quant_pipeline.formats.scheme import Quantizer
+from quant_pipeline.engines.serving import is_weight_only
+from quant_pipeline.formats.scheme import Quantizer, Scheme
 from quant_pipeline.schema.request import Options
+from quant_pipeline.serving.cpu_engines import CPU_ENGINES
 from quant_pipeline.serving.launcher import Installation
 from quant_pipeline.serving.logs import EngineFailure
 from quant_pipeline.serving.runner import RunningServer, run_probe, run_server
@@ -29,10 +31,12 @@ CONTEXT = 1024
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 # Dev mode enables /collective_rpc. Any target device but "cuda" would disable the CPU plugin.
 EMULATION = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_TARGET_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+# An emulation quantizes the activations that the engine would on this GPU.
+EMULATED_GPU = "b200"
 # The request that tells each engine's CPU plugin to stop quantizing activations.
 STOP_ROUNDING: dict[str, tuple[str, dict[str, Any]]] = {
     "vllm": ("/collective_rpc", {"method": "stop_rounding"}),
-    "sglang": ("/set_internal_state", {"server_args": {"stop_rounding": True}}),
+    "sglang": ("/stop_rounding", {}),
 }
 
 
@@ -61,8 +65,15 @@ class ServerUnderTest:
     def gives_log_probabilities(self) -> bool:
         return bool(SERVERS[self.name].probe or SERVERS[self.name].score_prompt)
 
-    def rounds(self, inputs: Quantizer | None) -> Quantizer | None:
-        """Return an activation quantizer with this engine's own rounding arithmetic."""
+    @property
+    def proves_deviations(self) -> bool:
+        """Whether a deviation on the unquantized model would show on a GPU too."""
+        return not self.emulated or CPU_ENGINES[self.name].proves_deviations
+
+    def rounds(self, layout: str, scheme: Scheme) -> Quantizer | None:
+        """Return a scheme's activation quantizer with this engine's own rounding arithmetic."""
+        is_skipped = self.emulated and is_weight_only(self.name, layout, scheme, EMULATED_GPU)
+        inputs = None if is_skipped else scheme.inputs
         return inputs and replace(inputs, by_reciprocal=SERVERS[self.name].rounds_by_reciprocal)
 
     def log(self, suffix: str = "") -> Path:

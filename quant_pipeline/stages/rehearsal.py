@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from quant_pipeline.checkpoint.files import implied_dtype
-from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.loadtest.transient import server_crashed
 from quant_pipeline.preflight.mistakes import refuse_mistakes
@@ -81,7 +80,7 @@ def rehearse_request(services: Services, chain: Chain, assessment: Artifact) -> 
         "servers": {
             name: installation.identity
             for name, installation in installations(chain.request, services.launchers).items()
-            if SERVERS[name].serves_twins or installation.has_loader_probe
+            if installation.serves_twins or installation.has_loader_probe
         },
     }
     return services.build(chain, "rehearsal", identity, rehearse, redo=_needs_retry)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.formats import ALL
-from tests.conformance.emulation import emulate, quick_vllm
+from tests.conformance.emulation import emulate, quick_server
 from tests.tiny_models import ARCHITECTURES
 
 READ = [(f, COMPRESSED_TENSORS) for f in ALL] + [(f, MODELOPT) for f in ("fp8", "nvfp4", "mxfp8")]
@@ -50,7 +50,7 @@ def shares_of_the_limit(engines, name):
 
 def main(*words):
     surprises = 0
-    with quick_vllm() as launcher:
+    with quick_server("vllm") as launcher:
         for title, cases in GROUPS.items():
             if not all(word in title for word in words):
                 continue

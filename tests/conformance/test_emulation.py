@@ -3,29 +3,33 @@
 import json
 import shlex
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 from quant_pipeline import api
 from quant_pipeline.engines.contract import MODELOPT
-from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.inspector.checkpoint import status
 from quant_pipeline.schema.request import Options
 from quant_pipeline.serving import selection
-from quant_pipeline.serving.launcher import find_installation, parse_launcher
+from quant_pipeline.serving.launcher import Installation, find_installation, parse_launcher
 from quant_pipeline.serving.server import ServerUnderTest
 from tests.assets.conftest import quick, text  # noqa: F401
 from tests.assets.helpers import as_flags, invoke, json_lines
-from tests.conformance.emulation import ENVIRONMENT, emulate, faults, quick_vllm, tiny_model
+from tests.conformance.emulation import (
+    ENVIRONMENT,
+    assert_matches_transformers,
+    emulate,
+    faults,
+    listening_hosts,
+    quick_server,
+    tiny_model,
+)
 from tests.conformance.matrix import EXTRAS, FAULTS
 from tests.inspector.test_other_tools import in_peers_environment
 from tests.loadtest.exports import make_export
@@ -40,7 +44,7 @@ EVIDENCE = {"release": "0.35.0", "device": "cpu", "kernels": "torch in place of 
 def launcher():
     if not ENVIRONMENT.exists():
         pytest.skip("vLLM is not installed: run `make conformance`")
-    with quick_vllm() as started:
+    with quick_server("vllm") as started:
         yield started
 
 
@@ -53,7 +57,7 @@ def configured(launcher, monkeypatch):
 def serving_only_the_model(configured, monkeypatch):
     """A tiny model is much like its twin, and serving the twin would start vLLM twice more."""
     if not FULL_MATRIX:
-        monkeypatch.setitem(SERVERS, "vllm", replace(SERVERS["vllm"], serves_twins=False))
+        monkeypatch.setattr(Installation, "serves_twins", False)
 
 
 def vllm_of(outcome):
@@ -101,7 +105,9 @@ def test_inputs_are_rounded_exactly_as_vllm_rounds_them(launcher, tmp_path):
     subprocess.run([ENVIRONMENT / "bin/python", "-P", "-c", ROUND_AS_VLLM, file], check=True)
     server = ServerUnderTest(find_installation("vllm", launcher), Options(), ("cpu",), tmp_path)
     inputs = FORMATS["nvfp4"].inputs
-    assert torch.equal(round_inputs(x, server.rounds(inputs), scale), torch.load(file))
+    assert torch.equal(
+        round_inputs(x, server.rounds(MODELOPT, FORMATS["nvfp4"]), scale), torch.load(file)
+    )
     assert not torch.equal(round_inputs(x, inputs, scale), torch.load(file))
 
 
@@ -166,13 +172,7 @@ def test_prompts_and_generation_match_transformers(launcher, architecture, featu
         torch.tensor([read(choice) for choice in answers["choices"]])
         for read in (lambda one: one["token_ids"], lambda one: one["logprobs"]["token_logprobs"])
     )
-    tokens = torch.cat([prompts, generated], 1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager"
-    )
-    expected = model(tokens).logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
-    assert (expected[:, :19] - scores).abs().median() < 0.03
-    assert (expected[:, 19:] - their_scores).abs().median() < 0.03
+    assert_matches_transformers(source, prompts, scores, generated, their_scores)
 
 
 def test_the_installed_environment_listens_on_loopback_alone(launcher, tmp_path):
@@ -180,13 +180,7 @@ def test_the_installed_environment_listens_on_loopback_alone(launcher, tmp_path)
     assert installed.emulated
     server = ServerUnderTest(installed, Options(), ("cpu",), tmp_path)
     with server.serving(build_tiny_model("llama", tmp_path / "source")):
-        hosts = {
-            connection.laddr.ip
-            for process in psutil.Process().children(recursive=True)
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        }
-    assert hosts == {"127.0.0.1"}
+        assert listening_hosts() == {"127.0.0.1"}
 
 
 def test_a_run_is_emulated_from_its_twin_to_its_card(configured, quick, tmp_path):  # noqa: F811
