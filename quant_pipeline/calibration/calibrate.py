@@ -135,7 +135,7 @@ def _calibrate_on_data(job: Job, tokens: Tensor, held_out: Tensor | None, keep: 
             baselines.advance(layer, peaks, codes.cache_scales(layer.index))
         streams.replay(layer, codes)
     for layer in each_layer(model, "Calibrating", part=slice(finished, None)):
-        refuse_unusable_weights({name: layer.tensor(name) for name in layer.views})
+        refuse_unusable_weights(layer.own_tensors())
         fitted = calibrate_layer(job, layer, tracer.wiring(layer, streams.probe), streams)
         if ranks().is_first:
             keep(layer.index, fitted)

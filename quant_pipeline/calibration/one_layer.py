@@ -7,7 +7,8 @@
 5. Advance the hidden states to the next layer, in place.
 """
 
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,14 +18,11 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import FittedLayer, LayerCodes
 from quant_pipeline.calibration.folding.tracing import Wiring
 from quant_pipeline.calibration.job import Job
-from quant_pipeline.calibration.passes.chunks import Chunk, solver_bytes
-from quant_pipeline.calibration.passes.independent import (
-    fit_independently,
-    shared_input_amax,
-    split_by_format,
-)
+from quant_pipeline.calibration.passes.chunks import Chunk
+from quant_pipeline.calibration.passes.expert_groups import fit_experts_independently
+from quant_pipeline.calibration.passes.independent import fit_independently, split_by_format
 from quant_pipeline.calibration.passes.observed import ObservedLayer, fold_error, fold_layer
-from quant_pipeline.calibration.passes.observer import CacheRanges, Observer
+from quant_pipeline.calibration.passes.observer import CacheRanges, ExpertObserver, Inputs, Observer
 from quant_pipeline.calibration.passes.output_fisher import output_fishers
 from quant_pipeline.calibration.passes.partial_forward import PartialForward
 from quant_pipeline.calibration.passes.schedule import Schedule, original_forwards, schedule_layer
@@ -37,10 +35,26 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.runtime.experts import Routed, run_experts
 from quant_pipeline.runtime.finite import refuse_overflow
 from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, Overlay
 from quant_pipeline.runtime.lazy import LazyTensors, merged
+from quant_pipeline.runtime.memory import has_room, home_for
 from quant_pipeline.runtime.ranks import ranks
+
+
+@dataclass
+class _Original:
+    """What the first pass of the original layer leaves for the later steps."""
+
+    # With the output of the routed experts supplied, so that no later pass runs them.
+    states: HiddenStates
+    inputs: dict[str, Inputs]
+    # What the routed experts are given, for as long as any remain to be fitted independently.
+    routed: Routed | None
+    # Those of the first chunk.
+    hessians: dict[str, Tensor] = field(default_factory=dict)
+    forwards: list[PartialForward] = field(default_factory=list)
 
 
 class _Folded(NamedTuple):
@@ -60,33 +74,54 @@ class _Fitted(NamedTuple):
 def calibrate_layer(job: Job, layer: Layer, wiring: Wiring, streams: Streams) -> FittedLayer:
     schedule, probe = schedule_layer(job, layer, wiring), streams.probe
 
-    observer, forwards = _observe_original(job, schedule, streams)
-    folded = _choose_folds(job, schedule, streams, observer)
-    fitted = _fit_independent(job, schedule, streams, folded, observer)
-    fitted = _fit_sequential(job, schedule, streams, folded, fitted, forwards)
-    _advance_original(schedule, streams, forwards)
+    original = _observe_original(job, schedule, streams)
+    folded = _choose_folds(job, schedule, streams, original)
+    fitted = _fit_independent(job, schedule, streams, folded, original)
+    fitted = _fit_sequential(job, schedule, streams, folded, fitted, original.forwards)
+    _advance_original(schedule, streams, original.forwards)
 
     return _layer_to_store(job, schedule, folded, fitted, probe)
 
 
-def _observe_original(
-    job: Job, schedule: Schedule, streams: Streams
-) -> tuple[Observer, list[PartialForward]]:
+def _observe_original(job: Job, schedule: Schedule, streams: Streams) -> _Original:
     """Step 1: collect statistics for every input, and Hessians for the first chunk."""
-    layer, forwards = schedule.layer, original_forwards(schedule, streams)
-    leaders = [group[0] for group in schedule.wiring.inputs]
+    layer, original = schedule.layer, _observe_experts(job, schedule, streams)
+    original.forwards = original_forwards(schedule, streams, original.states)
+    leaders = [group[0] for group in schedule.wiring.inputs if not layer.is_routed(group[0])]
     observer = _observer(job, schedule, streams, leaders, schedule.chunks[0].leaders)
     for index, _ in enumerate(streams.original):
-        output = forwards[index].run(layer, observer)
+        output = original.forwards[index].run(layer, observer)
         refuse_overflow(layer.name, [output.hidden])
         if schedule.is_one_pass:
             streams.original.overwrite(index, output)
         del output  # Free it before the next batch runs.
     observer.finish()
-    return observer, forwards
+    original.inputs |= observer.inputs
+    original.hessians = observer.hessians
+    return original
 
 
-def _choose_folds(job: Job, schedule: Schedule, streams: Streams, observer: Observer) -> _Folded:
+def _observe_experts(job: Job, schedule: Schedule, streams: Streams) -> _Original:
+    layer = schedule.layer
+    if not layer.experts:
+        return _Original(streams.original, {}, None)
+    observer = ExpertObserver(layer, schedule.wiring, streams.tokens, job.method.weigh_tokens)
+    routed = layer.route(streams.original)
+    output, inputs = run_experts(layer, routed, observer), observer.finish(routed.dispatch.totals)
+    kept = routed if schedule.independent_experts else None
+    del routed
+    # From here on it is read a batch at a time, which costs little from the host.
+    reserve = streams.reserve_for(layer)
+    if (
+        schedule.sequential
+        and output.device == layer.device
+        and not has_room(reserve, layer.device)
+    ):
+        output = home_for(output.nbytes, layer.device, reserve)(output)
+    return _Original(layer.supply(streams.original, output), inputs, kept)
+
+
+def _choose_folds(job: Job, schedule: Schedule, streams: Streams, original: _Original) -> _Folded:
     """Step 2: choose smoothing scales for the spec's base formats.
 
     A refit ignores its own mixed plan here, so that it keeps the folds that the search measured.
@@ -96,31 +131,44 @@ def _choose_folds(job: Job, schedule: Schedule, streams: Streams, observer: Obse
     fishers = _fishers(job, layer, wiring, streams)
     rows = {name: w for fisher in fishers.values() for name, w in fisher.row_weights().items()}
     observed = fold_layer(
-        layer, wiring, observer.inputs, formats, job.method_for, spec.rotate, rows
+        layer, wiring, original.inputs, formats, job.method_for, spec.rotate, rows
     )
     stored = LazyTensors(
         {name: partial(_in_source_dtype, job, observed, name) for name in observed.folded}
     )
-    refuse_overflow(f"Once smoothed, {layer.name}", stored.values())
+    refuse_overflow(f"Once smoothed, {layer.name}", (stored[n] for n in stored if layer.owns(n)))
     return _Folded(observed, stored, fishers)
 
 
 def _fit_independent(
-    job: Job, schedule: Schedule, streams: Streams, folded: _Folded, observer: Observer
+    job: Job, schedule: Schedule, streams: Streams, folded: _Folded, original: _Original
 ) -> _Fitted:
-    """Step 3: fit one chunk at a time. Each chunk after the first takes another pass."""
-    observed, amax = folded.observed, shared_input_amax(folded.observed)
-    candidates = [_with_input_scales(codes, observed, amax) for codes in schedule.prequantized]
+    """Step 3: fit one chunk at a time, and then the routed experts.
+
+    Each chunk after the first takes another pass.
+    """
+    observed = folded.observed
+    candidates = [_with_input_scales(codes, observed) for codes in schedule.prequantized]
     for chunk in schedule.chunks:
-        is_first = chunk is schedule.chunks[0]
-        hessians = observer.hessians if is_first else _hessians(job, schedule, streams, chunk)
+        if chunk is not schedule.chunks[0]:
+            original.hessians = _hessians(job, schedule, streams, original.states, chunk)
         for plan, codes in zip(job.plans, candidates, strict=True):
             formats = job.formats(plan, chunk.linears - codes.keys())
-            codes |= fit_independently(observed, formats, hessians, amax, job.method_for)
-        hessians.clear()
+            codes |= fit_independently(observed, formats, original.hessians, job.method_for)
+        original.hessians.clear()
+    if original.routed:
+        plans = [
+            job.formats(plan, schedule.independent_experts - reused)
+            for plan, reused in zip(job.plans, schedule.reused, strict=True)
+        ]
+        fits = fit_experts_independently(
+            observed, original.routed, plans, job.method_for, job.method
+        )
+        candidates = [codes | experts for codes, experts in zip(candidates, fits, strict=True)]
+        original.routed = None
     if not job.spec.kv_cache:
         return _Fitted(candidates, {})
-    return _Fitted(candidates, _cache_scales(schedule.layer, folded.stored, streams.original))
+    return _Fitted(candidates, _cache_scales(schedule.layer, folded.stored, original.states))
 
 
 def _fit_sequential(
@@ -145,7 +193,7 @@ def _fit_sequential(
         job.method_for,
         folded.fishers,
         streams.probe,
-        solver_bytes(layer.linears),
+        streams.reserve_for(layer),
     )
     refuse_overflow(f"Once quantized, {layer.name}", (batch.hidden for batch in streams.quantized))
     return fitted._replace(candidates=[codes | remaining, *other_candidates])
@@ -162,18 +210,35 @@ def _advance_original(schedule: Schedule, streams: Streams, forwards: list[Parti
 def _layer_to_store(
     job: Job, schedule: Schedule, folded: _Folded, fitted: _Fitted, probe: Batch
 ) -> FittedLayer:
-    """Collect the codes, the folded tensors and the figures that the checks need."""
+    """Collect the codes, the folded tensors and the figures that the checks need.
+
+    Only rank 0 gets those of every expert.
+    """
     layer, observed, stored = schedule.layer, folded.observed, folded.stored
-    weights = {f"{name}.weight" for name in schedule.planned}
-    changed = {name: to_host(stored[name]) for name in stored if name not in weights}
+    weights, own = {f"{name}.weight" for name in schedule.planned}, [*filter(layer.owns, stored)]
+    changed = {name: to_host(stored[name]) for name in own if name not in weights}
     may_skip = job.spec.wider is not None or SOURCE in job.plans[0].values()
-    unquantized = {name: to_host(stored[name]) for name in stored if may_skip and name in weights}
+    unquantized = {name: to_host(stored[name]) for name in own if may_skip and name in weights}
     facts = _input_facts(observed, schedule.planned)
-    facts["kept_as_released"] = len(schedule.prequantized[0])
-    if ranks().is_first:
-        error = fold_error(layer, merged(observed.folded, changed), probe)
-        facts["fold_error"] = {layer.name: error}
-    return FittedLayer(fitted.candidates, unquantized, changed, fitted.cache_scales, facts)
+    facts["kept_as_released"] = len(schedule.reused[0])
+    facts["fold_error"] = {layer.name: fold_error(layer, merged(observed.folded, changed), probe)}
+    candidates = [
+        # Formats are compared by identity, which pickling between ranks does not preserve.
+        {name: replace(codes, format=job.spec.scheme(plan[name])) for name, codes in found.items()}
+        for plan, found in zip(job.plans, _on_first(layer, *fitted.candidates), strict=True)
+    ]
+    unquantized, changed = _on_first(layer, unquantized, changed)
+    return FittedLayer(candidates, unquantized, changed, fitted.cache_scales, facts)
+
+
+def _on_first(layer: Layer, *tables: dict[str, Any]) -> list[dict[str, Any]]:
+    """Send the entries of each rank's experts to rank 0."""
+
+    def joined(table: dict[str, Any]) -> dict[str, Any]:
+        routed = (name for name in table if layer.is_routed(name.removesuffix(".weight")))
+        return table | ranks().merge_on_first({name: table[name] for name in routed})
+
+    return [joined(table) if layer.experts else table for table in tables]
 
 
 def _observer(
@@ -183,10 +248,12 @@ def _observer(
     return Observer(layer, wiring, leaders, hessians, streams.tokens, job.method.weigh_tokens)
 
 
-def _hessians(job: Job, schedule: Schedule, streams: Streams, chunk: Chunk) -> dict[str, Tensor]:
+def _hessians(
+    job: Job, schedule: Schedule, streams: Streams, states: HiddenStates, chunk: Chunk
+) -> dict[str, Tensor]:
     """Run the original layer again, to accumulate the Hessians of one more chunk."""
     observer = _observer(job, schedule, streams, chunk.leaders, chunk.leaders)
-    for batch in streams.original:
+    for batch in states:
         schedule.layer.call(batch, observer)
     observer.finish()
     return observer.hessians
@@ -207,10 +274,10 @@ def _fishers(job: Job, layer: Layer, wiring: Wiring, streams: Streams) -> dict[s
 
 
 def _with_input_scales(
-    weights: dict[str, QuantizedWeight], observed: ObservedLayer, amax: dict[str, Tensor]
+    weights: dict[str, QuantizedWeight], observed: ObservedLayer
 ) -> dict[str, QuantizedWeight]:
     """Add calibrated input scales to codes that were reused from a pre-quantized source."""
-    peaks = {role: peak.cpu() for role, peak in amax.items()}
+    peaks = {role: peak.cpu() for role, peak in observed.peaks.items()}
     roles = {linear.name: group[0].role for group in observed.groups for linear in group}
     return {
         name: replace(
@@ -244,10 +311,14 @@ def _cache_scales(
 
 
 def _input_facts(observed: ObservedLayer, planned: set[str]) -> dict[str, Any]:
-    inputs = {
-        linear.name: observed.inputs[group[0].name] for group in observed.groups for linear in group
-    }
+    leaders = {linear.name: group[0].name for group in observed.groups for linear in group}
+    by_width: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for leader, inputs in observed.inputs.items():
+        by_width[len(inputs.amax)][leader] = inputs.amax
+    peaks: dict[str, float] = {}
+    for alike in by_width.values():
+        peaks |= zip(alike, torch.stack([*alike.values()]).amax(1).tolist(), strict=True)
     return {
-        "tokens": {name: inputs[name].tokens for name in sorted(planned)},
-        "input_peak": {name: inputs[name].amax.max().item() for name in sorted(planned)},
+        "tokens": {name: observed.inputs[leaders[name]].tokens for name in sorted(planned)},
+        "input_peak": {name: peaks[leaders[name]] for name in sorted(planned)},
     }

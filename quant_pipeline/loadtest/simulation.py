@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quant_pipeline.runtime.dispatch import Rows
 from quant_pipeline.runtime.driver import each_layer
+from quant_pipeline.runtime.experts import Product
 from quant_pipeline.runtime.layer import FusedLinears, HiddenStates, LayerHook, Overlays, Transform
 from quant_pipeline.runtime.streaming import StreamedModel
 
@@ -25,11 +27,16 @@ class Simulated:
 class OtherArithmetic(LayerHook):
     """Perturbs each matmul, to mimic an engine that fuses, orders and rounds differently."""
 
+    runs_batches_whole = True
+
     def __init__(self, device: torch.device) -> None:
         self.generator = torch.Generator(device).manual_seed(0)
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         return self.jittered(multiply(self.jittered(x)))
+
+    def group(self, product: Product, rows: Rows, x: Tensor) -> Tensor:
+        return self.jittered(product(self.jittered(x)))
 
     def jittered(self, x: Tensor) -> Tensor:
         shift = torch.rand(x.shape, generator=self.generator, device=x.device) - 0.5

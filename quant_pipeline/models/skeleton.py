@@ -16,6 +16,7 @@ from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import without_quantization
 from quant_pipeline.checkpoint.files import read_config, weights_dtype
 from quant_pipeline.errors import Refusal
+from quant_pipeline.models.reference_kernels import use_reference_kernels
 from quant_pipeline.process.context import set_to
 
 _trusted = ContextVar("trust_remote_code", default=False)
@@ -99,6 +100,7 @@ def names_a_foreign_class(config: Config) -> bool:
 
 def model_class(config: Any) -> Any:
     """Return the class that the checkpoint was saved from, which its tensor names match."""
+    use_reference_kernels()
     if config.model_type not in transformers.CONFIG_MAPPING:
         reference = config.auto_map["AutoModelForCausalLM"]
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(
@@ -123,7 +125,7 @@ def build_skeleton(folder: Path) -> Any:
     config = load_config(folder)
     dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
     with torch.device("meta"):
-        # Eager experts make one `F.linear` call per expert, which `Layer` can intercept.
+        # Eager experts run on any device, in the rare forms that `Layer` leaves to their module.
         model = model_class(config)._from_config(
             config, dtype=dtype, experts_implementation="eager"
         )

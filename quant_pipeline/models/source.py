@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,15 +48,17 @@ class Source:
         converted = {name for conversion in conversions for name in conversion.parameters}
         return converted | {views[name].parameter for name in self._names & views.keys()}
 
-    def read(self, prefix: str | tuple[str, ...], skip: Container[str] = ()) -> dict[str, Tensor]:
-        """Read the parameters whose names start with `prefix`.
+    def read(
+        self, prefix: str | tuple[str, ...], skip: Container[str] = (), without: Container[str] = ()
+    ) -> dict[str, Tensor]:
+        """Read the parameters whose names start with `prefix`, except those in `without`.
 
         Tensors named in `skip` stay uninitialized, for the caller to fill in.
         """
         parameters = {
             name: torch.empty(like.shape, dtype=like.dtype, device=self.device)
             for name, like in self._state.items()
-            if name.startswith(prefix)
+            if name.startswith(prefix) and name not in without
         }
         unfilled = {name: tensor.numel() for name, tensor in parameters.items()}
 
@@ -94,11 +96,24 @@ class Source:
 
     def matrix(self, linear: Linear) -> Tensor:
         """Read one linear layer's weight, without the rest of its layer or of its 3-D tensor."""
-        info, transposed, rows = self._locate(linear)
-        matrix = self._read(info)
-        matrix = (matrix.T if transposed else matrix)[rows].contiguous()
-        _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
-        return matrix
+        ((_, matrix),) = self.matrices([linear])
+        return matrix.contiguous()
+
+    def matrices(self, linears: Iterable[Linear]) -> Iterator[tuple[Linear, Tensor]]:
+        """Yield the weights of linear layers, reading a matrix that several share only once."""
+        last: object = None
+        stored = torch.empty(0)
+        for linear in sorted(linears, key=lambda linear: (linear.source, linear.expert or 0)):
+            if self._tensors is None or linear.expert is None:
+                info, transposed, rows = self._locate(linear)
+                stored, last = stored if info == last else self._read(info), info
+                matrix = stored.T if transposed else stored
+                matrix = matrix if rows == slice(None) else matrix[rows]
+            else:
+                stored = stored if linear.source == last else self._tensor(linear.source)
+                matrix, last = self._in_stack(linear, stored), linear.source
+            _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
+            yield linear, matrix
 
     def prequantized(self, linear: Linear) -> PrequantizedWeight | None:
         """Return the linear layer's stored codes and scales, if it is quantized in the source."""
@@ -123,9 +138,22 @@ class Source:
         if len(info.shape) != 3 or linear.expert is None:
             return info, False, slice(None)
         view, first = self.inventory.views[linear.weight], self.inventory.views[linear.source]
-        is_flipped = first.flips and info.shape != self._state[view.parameter].shape
+        implied = self._state[view.parameter].shape
+        is_flipped = first.flips and info.shape != implied
+        shape = (info.shape[0], *info.shape[:0:-1]) if is_flipped else info.shape
+        _refuse_other_shape(linear.source, shape, implied)
         rows = slice(view.part * linear.rows, (view.part + 1) * linear.rows)
         return one_expert(info, linear.expert, info.shape[0]), view.transposed != is_flipped, rows
+
+    def _in_stack(self, linear: Linear, stored: Tensor) -> Tensor:
+        """Return an expert's matrix from its stored tensor, which may hold all experts'."""
+        view, first = self.inventory.views[linear.weight], self.inventory.views[linear.source]
+        if first.expert is not None:
+            return stored
+        implied = self._state[view.parameter].shape
+        stored = first.oriented(stored, implied)
+        _refuse_other_shape(linear.source, stored.shape, implied)
+        return view.view(stored)
 
     @cached_property
     def _parts(self) -> dict[str, list[str]]:

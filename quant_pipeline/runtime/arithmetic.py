@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from quant_pipeline.devices.determinism import ATOMIC_SUMS, deterministic
+
 PRODUCTS = {
     *(F.linear, F.scaled_dot_product_attention, F.conv1d, F.conv2d, F.conv3d),
     *(torch.matmul, Tensor.matmul, torch.bmm, torch._grouped_mm),
@@ -36,6 +38,9 @@ def is_emulated(x: Any) -> bool:
 
 def call_natively(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `func`, computing a product in float32 if its own dtype is emulated."""
+    if func in ATOMIC_SUMS and args:
+        with deterministic(args[0].device):
+            return func(*args, **kwargs)
     if func not in PRODUCTS or not args or not is_emulated(args[0]):
         return func(*args, **kwargs)
 
@@ -54,10 +59,10 @@ class NativeArithmetic(TorchFunctionMode):
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """Compute a @ b.T in float32. Tensor cores multiply bfloat16 exactly and sum in float32."""
+    """Compute a @ b.mT in float32. Tensor cores multiply bfloat16 exactly and sum in float32."""
     if a.is_cpu or a.dtype == torch.float32:
         return linear(a.float(), b.float())
-    return torch.mm(a, b.T, out_dtype=torch.float32)
+    return (torch.mm if a.ndim == 2 else torch.bmm)(a, b.mT, out_dtype=torch.float32)
 
 
 def linear(a: Tensor, b: Tensor) -> Tensor:

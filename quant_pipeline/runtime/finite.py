@@ -9,14 +9,16 @@ from quant_pipeline.errors import Refusal
 
 
 def refuse_unusable_weights(weights: Mapping[str, Tensor]) -> None:
-    for name, weight in weights.items():
-        # A scalar may be a clipping bound that is infinite on purpose.
-        if weight.numel() > 1 and not torch.stack(weight.aminmax()).isfinite().all():
-            count = int(weight.isfinite().logical_not().sum())
-            raise Refusal(
-                f"{count:,} of the values in the source's {name} are NaN or infinite.",
-                "Download the model again, or take a checkpoint from before training diverged.",
-            )
+    # A scalar may be a clipping bound that is infinite on purpose.
+    ends = {name: weight.aminmax() for name, weight in weights.items() if weight.numel() > 1}
+    if not ends or torch.stack([end for pair in ends.values() for end in pair]).isfinite().all():
+        return
+    name = next(name for name, pair in ends.items() if not torch.stack(pair).isfinite().all())
+    count = int(weights[name].isfinite().logical_not().sum())
+    raise Refusal(
+        f"{count:,} of the values in the source's {name} are NaN or infinite.",
+        "Download the model again, or take a checkpoint from before training diverged.",
+    )
 
 
 def refuse_overflow(layer: str, tensors: Iterable[Tensor]) -> None:

@@ -12,6 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quant_pipeline.devices.copies import to_device
+from quant_pipeline.devices.determinism import deterministic
+from quant_pipeline.runtime.experts import (
+    Supplied,
+    backpropagate_experts,
+    for_each_token,
+    run_experts,
+    token_spans,
+)
 from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, LayerHook
 from quant_pipeline.runtime.memory import keep
 from quant_pipeline.runtime.ranks import ranks
@@ -49,14 +57,40 @@ def earlier_gradients(
     layer: Layer, inputs: HiddenStates, gradients: list[Tensor], hook: LayerHook
 ) -> list[Tensor]:
     """Backpropagate each batch's gradient from the layer's output to its input."""
-    earlier = list(gradients)
+    earlier, inputs = list(gradients), through_experts(layer, inputs, gradients, hook)
     for index, batch in enumerate(inputs):
         earlier[index] = keep(backward(layer, batch, gradients[index], hook))
     return earlier
 
 
-@torch.enable_grad()
+def through_experts(
+    layer: Layer, inputs: HiddenStates, gradients: list[Tensor], hook: LayerHook
+) -> HiddenStates:
+    """Run the routed experts forward and backward, and supply each batch with the results.
+
+    All ranks must call this together, before `backward` takes their batches.
+    """
+    if not layer.experts:
+        return inputs
+    routed = layer.route(inputs)
+    output = run_experts(layer, routed, LayerHook())
+    at_output, spans = for_each_token(layer, inputs), token_spans(layer, inputs)
+    for index, batch in enumerate(layer.supply(inputs, output)):
+        leaf = to_device(output[spans[index]], layer.device).detach().requires_grad_()
+        batch = replace(batch, supplied=Supplied(leaf))
+        at_output[spans[index]] = _gradient_at(leaf, layer, batch, gradients[index], LayerHook())
+    return layer.supply(inputs, output, backpropagate_experts(layer, routed, at_output, hook))
+
+
 def backward(layer: Layer, batch: Batch, gradient: Tensor, hook: LayerHook) -> Tensor:
     hidden = to_device(batch.hidden, layer.device).detach().requires_grad_()
-    output = layer.call(replace(batch, hidden=hidden), hook)
-    return torch.autograd.grad(output, hidden, to_device(gradient, layer.device))[0]
+    return _gradient_at(hidden, layer, replace(batch, hidden=hidden), gradient, hook)
+
+
+@torch.enable_grad()
+def _gradient_at(
+    leaf: Tensor, layer: Layer, batch: Batch, gradient: Tensor, hook: LayerHook
+) -> Tensor:
+    with deterministic(layer.device):
+        output = layer.call(batch, hook)
+        return torch.autograd.grad(output, leaf, to_device(gradient, layer.device))[0]

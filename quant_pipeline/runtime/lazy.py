@@ -33,6 +33,10 @@ class LazyTensors(Mapping[str, Tensor]):
 
 def merged(*mappings: Mapping[str, Tensor]) -> LazyTensors:
     """Merge mappings as `|` does, without computing any tensor."""
-    return LazyTensors(
-        {name: partial(mapping.__getitem__, name) for mapping in mappings for name in mapping}
-    )
+    makers: dict[str, Callable[[], Tensor]] = {}
+    for mapping in mappings:
+        if isinstance(mapping, LazyTensors):
+            makers |= mapping._makers
+        else:
+            makers |= {name: partial(mapping.__getitem__, name) for name in mapping}
+    return LazyTensors(makers)

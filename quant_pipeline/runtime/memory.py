@@ -1,9 +1,10 @@
 """Choose batch sizes, and where to keep activations between layers, from the free memory."""
 
 import ctypes
+import math
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
@@ -89,6 +90,18 @@ def home_for(size: int, device: torch.device, reserve: int = 0) -> Callable[[Ten
     return pinned if device != HOST and has_room(size, HOST) else _on_disk
 
 
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, reserve: int = 0
+) -> Tensor:
+    """Allocate a tensor where it fits: on the device, on the host or on disk."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size or has_room(size + reserve, device):
+        return torch.empty(shape, dtype=dtype, device=device)
+    if device != HOST and has_room(size, HOST):
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    return _mapped(size).view(dtype).view(shape)
+
+
 def keep(tensor: Tensor) -> Tensor:
     """Keep the tensor on its device if memory allows, or else offload it to the host or disk."""
     if tensor.requires_grad or has_room(tensor.nbytes, tensor.device):
@@ -103,9 +116,13 @@ def return_free_pages() -> None:
 
 
 def _on_disk(tensor: Tensor) -> Tensor:
+    return _mapped(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def _mapped(size: int) -> Tensor:
     # The file has no name, so its space is freed with the tensor, even after `kill -9`.
     with tempfile.TemporaryFile() as file:
         # Allocate now, because writing to a sparse mapping on a full disk raises SIGBUS.
-        os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
+        os.posix_fallocate(file.fileno(), 0, size)
         mapped = np.memmap(file, dtype=np.uint8, mode="r+")
-    return torch.from_numpy(mapped).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return torch.from_numpy(mapped)

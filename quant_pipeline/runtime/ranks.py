@@ -7,7 +7,7 @@ group of one rank, so callers need no special case for it.
 import io
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ T = TypeVar("T")
 PATIENCE = timedelta(hours=12)
 # Each tensor in a message starts at a multiple of the widest dtype's size.
 ALIGNMENT = 8
+MERGED_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,28 @@ class Ranks:
     def sum_(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def gather(self, value: T) -> list[T]:
-        """Return every rank's value, in order. Tensors arrive on the kind of device they left."""
+    def gather(self, value: T, to_first: bool = False) -> list[T]:
+        """Return every rank's value, in order. Tensors arrive on the kind of device they left.
+
+        With `to_first`, the other ranks get only their own value.
+        """
         return [value]
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank its run of `rows`, and return the runs that arrive, in order of rank."""
+        return rows
+
+    def merge_on_first(self, values: Mapping[str, T]) -> dict[str, T]:
+        """Give rank 0 the entries of all ranks. The others keep only their own.
+
+        They are sent in parts, because each passes through the device.
+        """
+        merged, names = dict(values), list(values)
+        for part in range(MERGED_PARTS if self.count > 1 else 0):
+            own = {name: merged[name] for name in names[part::MERGED_PARTS]}
+            for theirs in self.gather({} if self.is_first else own, to_first=True):
+                merged = theirs | merged
+        return merged
 
     def join(self, own: list[Tensor], axis: int, size: int) -> Tensor:
         """Concatenate all ranks' pieces along `axis`. Each rank passes its `share` of `size`."""
@@ -100,7 +120,12 @@ class _Group(Ranks):
         dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arriving = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arriving, rows.contiguous(), received, sent)
+        return arriving
+
+    def gather(self, value: T, to_first: bool = False) -> list[T]:
         """Send tensors separately from the pickle, in one buffer per rank, over the GPU links."""
         packer = Packer(file := io.BytesIO())
         packer.dump(value)
@@ -113,7 +138,10 @@ class _Group(Ranks):
                 _view(buffer, start, tensor.dtype, tensor.shape).copy_(tensor)
             if size:
                 dist.broadcast(buffer, sender)
-            values.append(value if sender == self.index else _Unpacker(outline, buffer).load())
+            if sender == self.index:
+                values.append(value)
+            elif self.is_first or not to_first:
+                values.append(_Unpacker(outline, buffer).load())
         return values
 
 

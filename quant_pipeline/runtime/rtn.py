@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 import torch
@@ -25,19 +25,23 @@ def rtn_overlay(
     """
     rounded, inputs = {}, {}
 
-    def round_linear(linear: Linear, scale: Tensor | None) -> Tensor:
+    @cache
+    def shared_scale(linears: tuple[Linear, ...]) -> Tensor | None:
+        weights = (layer.tensor(linear.weight) for linear in linears)
+        quantizer = schemes[linears[0].name].weights
+        return global_scales(linears, [*weights], quantizer)[0] if quantizer.global_scale else None
+
+    def round_linear(linear: Linear, fused: tuple[Linear, ...]) -> Tensor:
         weight = layer.tensor(linear.weight).float()
-        return round_matrix(weight, schemes[linear.name].weights, scale)
+        return round_matrix(weight, schemes[linear.name].weights, shared_scale(fused))
 
     chosen = sorted(
         (linear for linear in layer.linears if linear.name in schemes), key=lambda x: x.fused
     )
     for (_, scheme), group in groupby(chosen, lambda linear: (linear.fused, schemes[linear.name])):
-        linears = list(group)
-        weights = [layer.tensor(linear.weight) for linear in linears]
-        scale = next(iter(global_scales(linears, weights, scheme.weights)), None)
+        linears = tuple(group)
         for linear in linears:
-            rounded[linear.weight] = partial(round_linear, linear, scale)
+            rounded[linear.weight] = partial(round_linear, linear, linears)
             inputs[linear.name] = input_transform(scheme.inputs, input_scales.get(linear.name))
     return Overlay(LazyTensors(rounded), inputs)
 

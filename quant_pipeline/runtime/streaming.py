@@ -1,6 +1,6 @@
 """A model that is read from its files one decoder layer at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,19 +13,22 @@ from torch.utils._pytree import tree_flatten
 
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.errors import Refusal
+from quant_pipeline.models.experts import RoutedExperts, routed_experts
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.models.skeleton import decoder_layers, output_head, text_model
 from quant_pipeline.models.source import Source
 from quant_pipeline.runtime.arithmetic import NativeArithmetic
 from quant_pipeline.runtime.carried import CONVENTIONS, Carried, Convention, mark_shared
 from quant_pipeline.runtime.images import Images
-from quant_pipeline.runtime.layer import Batch, Head, HiddenStates, Layer, Overlay
-from quant_pipeline.runtime.memory import keep, sequences_in_a_batch
+from quant_pipeline.runtime.layer import Batch, Head, HiddenStates, Layer, Overlay, Stop
+from quant_pipeline.runtime.lazy import LazyTensors
+from quant_pipeline.runtime.memory import allocate, keep, room, sequences_in_a_batch
+from quant_pipeline.runtime.ranks import ranks
 from quant_pipeline.runtime.unscored import Unscored, mask_unscored
 
-
-class Stop(Exception):
-    """Raised to end a forward pass early, once the needed values have been captured."""
+# Experts are held in buffers of at most this many bytes, as torch rounds pinned ones up to a power
+# of two. At least this share of the device's room is kept from them.
+EXPERT_BUFFER, KEPT_FROM_EXPERTS = 1 << 30, 0.25
 
 
 class StreamedModel(Source):
@@ -40,6 +43,8 @@ class StreamedModel(Source):
         super().__init__(folder, tensors, device)
         self.images, self.unscored = images, unscored
         self._stack, self.layers = decoder_layers(self.skeleton)
+        # The bytes of device memory that a pass needs more than the experts' weights do.
+        self.reserve = 0
         self._seen: dict[bytes, Batch] = {}
         self._batch_sizes: dict[int, int] = {}
         for module in self.skeleton.modules():
@@ -51,20 +56,60 @@ class StreamedModel(Source):
         return f"{self._stack}.{index}"
 
     def layer(self, index: int, overlay: Overlay | None = None) -> Layer:
-        """Load one layer onto the device. Tensors that the overlay replaces are never read."""
-        name = self.layer_name(index)
-        parameters = self.read(f"{name}.", overlay.tensors if overlay else ())
+        """Load one layer, with this rank's share of its experts.
+
+        Tensors that the overlay replaces are never read.
+        """
+        name, replaced = self.layer_name(index), overlay.tensors if overlay else ()
+        linears = [linear for linear in self.inventory.linears.values() if linear.layer == index]
+        experts = routed_experts(self.skeleton, linears, self.inventory.views)
+        stacks = experts.stacks if experts else []
+        parameters = self.read(f"{name}.", replaced, without=stacks)
+        matrices = self._own_experts(experts, replaced) if experts else {}
+        names = {*parameters, *stacks}
+        others = {
+            linear.weight: partial(self.matrix, linear)
+            for linear in linears
+            if experts and linear.expert is not None and linear.weight not in matrices
+        }
         layer = Layer(
             index,
             name,
             self.layers[index],
             self.device,
-            [linear for linear in self.inventory.linears.values() if linear.layer == index],
-            {n: view for n, view in self.inventory.views.items() if view.parameter in parameters},
+            linears,
+            {n: view for n, view in self.inventory.views.items() if view.parameter in names},
             parameters,
             convention=self._convention,
+            experts=experts,
+            matrices=matrices,
+            substitutes=LazyTensors(others),
         )
         return layer if overlay is None else layer.with_overlay(overlay, in_place=True)
+
+    def _own_experts(self, experts: RoutedExperts, skip: Container[str]) -> dict[str, Tensor]:
+        """Read this rank's experts, onto the device as far as it has room, and else to the host."""
+        own, matrices = range(experts.count)[ranks().share(experts.count)], {}
+        at_once = max(1, EXPERT_BUFFER // (experts.size * experts.dtype.itemsize))
+        reserve = max(self.reserve, int(KEPT_FROM_EXPERTS * room(self.device)))
+        reserve *= self.device.type != "cpu"
+        for first in range(0, len(own), at_once):
+            linears = experts.linears(own[first : first + at_once])
+            sizes = [linear.rows * linear.columns for linear in linears]
+            buffer = allocate((sum(sizes),), experts.dtype, self.device, reserve)
+            for linear, part in zip(linears, buffer.split(sizes), strict=True):
+                matrices[linear.weight] = part.view(linear.rows, linear.columns)
+        wanted = (linear for linear in experts.linears(own) if linear.weight not in skip)
+        for linear, matrix in self.matrices(wanted):
+            matrices[linear.weight].copy_(matrix)
+        self.refuse_if_changed()
+        return matrices
+
+    def unload(self) -> None:
+        """Free the device's copies of the embeddings, the head and the vision encoder."""
+        vars(self).pop("outer_parameters", None)
+        vars(self).pop("_vision_parameters", None)
+        self._seen.clear()
 
     def batch_size(self, length: int) -> int:
         """Return the batch size, cached so that every pass over the same tokens batches alike."""

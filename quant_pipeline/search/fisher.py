@@ -18,7 +18,9 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.runtime.arithmetic import call_natively
+from quant_pipeline.runtime.dispatch import Rows
 from quant_pipeline.runtime.driver import each_layer, run_layers
+from quant_pipeline.runtime.experts import Product
 from quant_pipeline.runtime.gradients import earlier_gradients, last_gradients
 from quant_pipeline.runtime.layer import (
     FusedLinears,
@@ -46,10 +48,11 @@ class Sensitivity:
 def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> Sensitivity:
     tokens = tokens[: max(1, MAX_TOKENS // tokens.shape[1])]
     formats = [name for name in (codes.spec.format, codes.spec.wider) if name and name != SOURCE]
+    unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
+    uniform = {format: _uniform(codes, format) for format in formats}
 
     def folded(index: int) -> Overlay:
         """Return the layer with its folds applied but unquantized, so that gradients can flow."""
-        unquantized = codes.with_plan(dict.fromkeys(codes.plan, SOURCE))
         return replace(unquantized.overlay(index, head=False), cache_scales={})
 
     rank_tokens = tokens[ranks().share(len(tokens))]
@@ -60,7 +63,7 @@ def streamed_sensitivity(model: StreamedModel, codes: Codes, tokens: Tensor) -> 
     losses, gradients = last_gradients(model, inputs.pop())
     damage: dict[str, dict[str, float]] = {format: defaultdict(float) for format in formats}
     for layer in each_layer(model, "Scoring the layers", folded, slice(None, None, -1)):
-        candidates = {f: _uniform(codes, f).overlay(layer.index, head=False) for f in formats}
+        candidates = {f: uniform[f].overlay(layer.index, head=False) for f in formats}
         gradients, squares = score_layer(layer, candidates, inputs.pop(), gradients)
         for rank_squares in ranks().gather(squares):
             for (format, name), total in rank_squares.items():
@@ -75,7 +78,11 @@ def score_layer(
     """Return the gradients at the layer's input, and sum((g . e)^2) by format and linear layer."""
     hook = _ErrorHook(layer, candidates)
     earlier = earlier_gradients(layer, inputs, gradients, hook)
-    return earlier, {key: float(total) for key, total in hook.squares.items()}
+    squares = defaultdict(float, {key: float(total) for key, total in hook.squares.items()})
+    for format, names, totals in hook.expert_squares:
+        for name, total in zip(names, totals.tolist(), strict=True):
+            squares[format, name] += total
+    return earlier, dict(squares)
 
 
 def _uniform(codes: Codes, format: str) -> Codes:
@@ -86,14 +93,11 @@ class _ErrorHook(LayerHook):
     """Sums (g . e)^2 over the tokens, for each format and linear layer."""
 
     def __init__(self, layer: Layer, candidates: dict[str, Overlay]) -> None:
-        # Dequantize experts on demand. Copies would take memory that the backward pass needs, and
-        # there are too few batches to repay them.
         self.candidates = {
-            format: replace(layer, overlay=overlay, substitutes=overlay.tensors)
-            if any(linear.expert is not None for linear in layer.linears)
-            else layer.with_overlay(overlay)
-            for format, overlay in candidates.items()
+            format: layer.with_overlay(overlay) for format, overlay in candidates.items()
         }
+        # For each step of a group of experts: the format, their names and their sums.
+        self.expert_squares: list[tuple[str, list[str], Tensor]] = []
         self.squares: dict[tuple[str, str], Tensor | float] = defaultdict(float)
         # The query, key and value projections share one quantized input, so cache it.
         self.transformed = lru_cache(len(candidates))(lambda transform, x: transform(x))
@@ -114,6 +118,29 @@ class _ErrorHook(LayerHook):
             for format, error in errors.items():
                 effects = (gradient.float() * error).sum(-1)
                 squares[format, fused[0].name] += effects.square().sum()
+
+        y.register_hook(weigh)
+        return y
+
+    def group(self, product: Product, rows: Rows, x: Tensor) -> Tensor:
+        y, squares = product(x), self.expert_squares
+        names = [linears[0].name for linears in product.fused]
+        with torch.no_grad():
+            exact = y if product.bias is None else y - product.bias[:, None]
+            errors = {
+                format: Product(
+                    product.fused,
+                    layer.stacked(product.fused),
+                    None,
+                    [layer.overlay.inputs.get(name) for name in names],
+                )(x)
+                - exact
+                for format, layer in self.candidates.items()
+            }
+
+        def weigh(gradient: Tensor) -> None:
+            for format, error in errors.items():
+                squares.append((format, names, (gradient.float() * error).sum(-1).square().sum(1)))
 
         y.register_hook(weigh)
         return y

@@ -185,10 +185,8 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     ["llama", "deepseek_v3", "llama4_text", "gpt_oss", *in_full_matrix("qwen3_moe", "granitemoe")],
 )
 def test_a_lack_of_memory_changes_no_byte(tmp_path, monkeypatch, architecture):
-    """Streams go to disk, nothing is remembered, and experts are taken singly and never copied."""
+    """Streams go to disk, nothing is remembered, and the experts are held on disk."""
     model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
-    # A batch of experts sums in another order than one does.
-    monkeypatch.setattr("quant_pipeline.calibration.passes.independent.MAX_BATCH_ON_CPU", 1)
     calibrated(model, tmp_path / "roomy", kv_cache=True, fold=True)
     for module in (memory, chunks):
         monkeypatch.setattr(module, "room", lambda device: 0)

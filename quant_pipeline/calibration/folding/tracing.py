@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import dropwhile, groupby
+from itertools import chain, dropwhile, groupby
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from quant_pipeline.calibration.folding.folds import Fold, Link, folded_tensors
 from quant_pipeline.models.skeleton import layer_kind
+from quant_pipeline.runtime.experts import Routing
 from quant_pipeline.runtime.layer import (
     Batch,
     FusedLinears,
     Layer,
     LayerHook,
     Overlay,
-    Routing,
+    ProbeHook,
     Transform,
     address,
 )
@@ -47,8 +48,8 @@ class Wiring:
     # Linear layers that are called more than once, and so have no single place in the order.
     repeated: list[str]
     writer_gain: float = 1.0
-    # The roles of a routed expert's first and second matmul. It is empty unless each expert
-    # receives exactly the token rows that `Routing.places` gives.
+    # The roles of a routed expert's first and second matmul. It is empty unless the experts
+    # receive the tokens as they are, and not scaled by the router as in Llama 4.
     expert_roles: list[str] = field(default_factory=list)
     # The factor applied to the experts' output before the residual add, or 0 if that is not linear.
     experts_gain: float = 0.0
@@ -88,7 +89,7 @@ class Wiring:
         return rename(self)
 
 
-class Recorder(LayerHook):
+class Recorder(ProbeHook):
     """Records the input and output of each linear layer.
 
     Given a baseline, it feeds each linear layer the baseline's input instead, so that a
@@ -155,7 +156,7 @@ def _head_size(layer: Layer, config: Any) -> int:
 
 def trace(layer: Layer, probe: Batch, head_size: int, with_links: bool = True) -> Wiring:
     """Run the layer on `probe` in float32, and derive its wiring from numerical tests."""
-    layer = layer.in_float32()
+    layer = layer.in_float32().with_few_experts()
     baseline, between = Recorder(), []
     hooks = [
         child.register_forward_pre_hook(lambda _, args: between.extend(args[:1]))
@@ -189,7 +190,7 @@ def trace(layer: Layer, probe: Batch, head_size: int, with_links: bool = True) -
     ]
     reached = {linear.role for fused in baseline.inputs for linear in fused}
     writers, gain = _residual_writers(baseline, probe.hidden, [*between, output])
-    roles = expert_roles(baseline) if _is_routed_as_usual(baseline) else []
+    roles = expert_roles(baseline)
     return Wiring(
         shared_inputs(layer, baseline),
         writers,
@@ -214,17 +215,7 @@ def after_experts(baseline: Recorder) -> list[str]:
     return [linear.name for fused in later for linear in fused if linear.expert is None]
 
 
-def _is_routed_as_usual(baseline: Recorder) -> bool:
-    """Return whether each expert's first input is exactly the tokens that were routed to it."""
-    routing, first = baseline.routing, expert_roles(baseline)[:1]
-    return routing is not None and all(
-        torch.equal(x, routing.x[routing.places(fused[0].expert)[0]])
-        for fused, x in baseline.inputs.items()
-        if fused[0].expert is not None and fused[0].role in first
-    )
-
-
-class _DoubledExpertInputs(LayerHook):
+class _DoubledExpertInputs(ProbeHook):
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         return multiply(x if fused[0].expert is None else 2 * x)
 
@@ -246,7 +237,7 @@ def shared_inputs(layer: Layer, baseline: Recorder) -> list[tuple[str, ...]]:
         if fused[0].expert is None:
             key = (address(x), x.numel())
             groups[key] = (*groups.get(key, ()), *(linear.name for linear in fused))
-    experts = [fused for fused in layer.fused_by_address.values() if fused[0].expert is not None]
+    experts = chain(*layer.experts.products) if layer.experts else ()
     # A router must not lead a group. Some routers cast their weight before the matmul, and are then
     # visible to the hooks only in float32 runs.
     routers = {linear.name for linear in layer.linears if linear.kept}
@@ -281,7 +272,7 @@ def _gain(change: Tensor, y: Tensor) -> float:
 def _producers(layer: Layer) -> Iterator[list[str]]:
     """Yield the modules that might absorb a scale. One role of all experts is tried together."""
     for name in layer.views:
-        if name.endswith(".weight") and layer.parameters[layer.views[name].parameter].ndim == 1:
+        if name.endswith(".weight") and len(layer.shape(name)) == 1:
             yield [name.removesuffix(".weight")]
     by_role = sorted(
         (linear for linear in layer.linears if not linear.kept), key=lambda linear: linear.role
@@ -300,7 +291,7 @@ def _find_links(
 ) -> list[Link]:
     """Try head sizes and gain offsets until a random fold keeps the layer's function."""
     linears = {linear.name: linear for linear in layer.linears}
-    width = len(layer.tensor(f"{producers[0]}.weight"))
+    width = layer.shape(f"{producers[0]}.weight")[0]
     roles = _reader_roles(layer, probe, baseline, producers)
     readers = [linear for linear in layer.linears if linear.role in roles]
     if not readers or any(linear.columns % width for linear in readers):

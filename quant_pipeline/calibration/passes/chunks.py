@@ -1,4 +1,4 @@
-"""Split a layer's linear layers into chunks, because all experts' Hessians may not fit at once."""
+"""Split the linear layers outside the routed experts into chunks whose Hessians fit in memory."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,18 +33,14 @@ def solver_bytes(linears: Iterable[Linear]) -> int:
     )
 
 
-def hessian_chunks(layer: Layer, wiring: Wiring, linears: set[str], copies: int = 0) -> list[Chunk]:
+def hessian_chunks(layer: Layer, wiring: Wiring, linears: set[str]) -> list[Chunk]:
     """Split `linears` into one or more chunks whose Hessians fit in device memory.
 
-    Every rank gets the same chunks, because the ranks sum each Hessian together. `copies` is the
-    number of float32 copies of each weight matrix that the caller holds beside its Hessian.
+    Every rank gets the same chunks, because the ranks sum each Hessian together.
     """
     known = {linear.name: linear for linear in layer.linears}
     sizes = {
-        group: 4 * leader.columns * (leader.columns + copies * leader.rows)
-        for group in wiring.inputs
-        for leader in [known[group[0]]]
-        if linears & {*group}
+        group: 4 * known[group[0]].columns ** 2 for group in wiring.inputs if linears & {*group}
     }
     budget = min(ranks().gather(room(layer.device))) - solver_bytes(layer.linears)
     budget = max(budget, sum(sizes.values()) // MAX_CHUNKS)

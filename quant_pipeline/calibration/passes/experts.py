@@ -9,183 +9,185 @@
    routing, and corrects its share of the residual stream's drift.
 
 A token has more weight in an expert's fit if the router gives that expert more weight.
+
+One pass over the batches does step 1, and keeps what the experts are given. Steps 2 and 3 then take
+one group of experts at a time with all of its tokens, so no other expert's Hessian is in memory.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from quant_pipeline.calibration.codes import LayerCodes
 from quant_pipeline.calibration.methods import Method, Methods
 from quant_pipeline.calibration.passes.both_models import BothModels
-from quant_pipeline.calibration.passes.chunks import hessian_chunks
-from quant_pipeline.calibration.passes.independent import (
-    Matrix,
-    alike_matrices,
-    fit_alike,
-    shared_input_amax,
+from quant_pipeline.calibration.passes.expert_groups import (
+    Fitted,
+    Target,
+    fit_group,
+    group_size,
+    target_for,
 )
-from quant_pipeline.calibration.passes.observer import token_weights, weighted
+from quant_pipeline.calibration.passes.observed import ObservedLayer
+from quant_pipeline.calibration.passes.observer import row_weights, token_weights, weighted
 from quant_pipeline.calibration.passes.partial_forward import ROUTING
 from quant_pipeline.calibration.passes.regression import Regression
 from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, damped, symmetric_
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.rounding import input_transform, static_input_scale
-from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.experts import FIRST, SECOND
 from quant_pipeline.runtime.arithmetic import linear
-from quant_pipeline.runtime.layer import FusedLinears, Layer, LayerHook, Routing, Transform
-from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.dispatch import Group
+from quant_pipeline.runtime.experts import (
+    Routed,
+    Routing,
+    collect_routing,
+    for_each_token,
+    product,
+    second_inputs,
+    token_spans,
+)
+from quant_pipeline.runtime.layer import Layer
+from quant_pipeline.runtime.ranks import Ranks, acting_as
 
 # An expert's inner activations are sparser than a dense MLP's, so their Hessian is noisier.
 MORE_DAMPING = 2.0
-# A regression holds the weights, two half-sample sums, and a bfloat16 copy of the weights.
-REGRESSION_COPIES = 4
-
-Fitted = dict[str, QuantizedWeight]
 
 
-def fit_experts(both: BothModels, formats: dict[str, Format], methods: Methods) -> None:
-    observed = both.observed
-    peaks, matrices = shared_input_amax(observed), [*alike_matrices(observed, formats)]
-    for role, fit in zip(observed.wiring.expert_roles, (_fit_first, _fit_second), strict=True):
-        for format, alike in matrices:
-            if alike[0][0].role == role:
-                both.adopt(fit(both, alike, peaks[role], format, methods(format)))
+class _Tokens(NamedTuple):
+    """What the experts are given in both models, for all of this rank's tokens."""
+
+    routed: Routed
+    x_ref: Tensor
+    # What the experts would have to add to restore the original's residual stream, if they can.
+    gap: Tensor | None
+    # [token, 1]: the caps on outliers, by the experts' input and by the residual stream.
+    input_weights: Tensor
+    residual_weights: Tensor
+    # [token, slot]: the token's weight in the expert's fit, and the expert's part of the gap.
+    shares: Tensor
+    portions: Tensor
+
+
+class _Pool(NamedTuple):
+    # The restoring map less the identity, transposed. It is small, so bfloat16 is precise enough.
+    correction: Tensor
+    # The mean Hessian of a token.
+    hessian: Tensor
+
+
+def fit_experts(both: BothModels, formats: dict[str, Format], methods: Methods) -> Routed:
+    """Fit this rank's experts, and return the routing of the quantized model."""
+    observed, fitted = both.observed, Fitted()
+    first, second = (target_for(observed, which, formats, methods) for which in (FIRST, SECOND))
+    tokens, pool = _collect(both, first)
+    for group in tokens.routed.dispatch.groups(group_size(both.layer)):
+        codes = _fit_first(observed, group, tokens, pool, first) if first and pool else {}
+        if second:
+            overlay = LayerCodes(codes).overlay(observed.rotation, both.layer.device)
+            codes |= _fit_second(observed, both.layer.with_overlay(overlay), group, tokens, second)
+        fitted |= codes
+    both.adopt(fitted)
+    return tokens.routed
+
+
+def _collect(both: BothModels, first: Target | None) -> tuple[_Tokens, _Pool | None]:
+    observed, layer, wiring, states = (
+        both.observed,
+        both.layer,
+        both.observed.wiring,
+        both.quantized,
+    )
+    writers = [name for name in wiring.writers if name not in wiring.after_experts]
+    x_ref, spans = for_each_token(layer, states), token_spans(layer, states)
+    gap = for_each_token(layer, states) if wiring.experts_gain else None
+    input_weights, residual_weights = torch.empty(2, len(x_ref), 1, device=layer.device)
+    regression = quantize_inputs = None
+    if first:
+        leader, format = layer.routed.products[FIRST][0][0], first.format
+        identity = torch.eye(leader.columns, device=layer.device)
+        regression = Regression(observed, [leader], identity, False, *first.settings)
+        scale = static_input_scale(first.peak, format.calibrated_inputs)
+        quantize_inputs = input_transform(format.inputs, scale, observed.rotation)
+
+    def routing_of(index: int) -> Routing:
+        x, *_, residual = both.in_original(index, ROUTING[:1], writers)
+        values = both.in_quantized(index, ROUTING, writers)
+        routing, span = Routing(*values[:3]), spans[index]
+        x_ref[span], input_weights[span] = x, token_weights(routing.x)
+        residual_weights[span] = token_weights(residual.reshape(len(x), -1))
+        if gap is not None:
+            gap[span] = ((residual - values[-1]).flatten(0, 1) / wiring.experts_gain).to(gap.dtype)
+        if not (regression and quantize_inputs):
+            return routing
+        regression.add(x, routing.x, token_weights(x), None)
+        return routing._replace(x=quantize_inputs(routing.x))
+
+    routed = collect_routing(layer, states, routing_of)._replace(is_transformed=bool(first))
+    # The square root, because a few tokens would dominate at the full weight of the router.
+    sizes = routed.weights.abs()
+    shares = (sizes / sizes.mean().clamp(min=1e-12)).sqrt()
+    # This is the minimum-norm split of the gap among a token's experts.
+    portions = routed.weights / sizes.square().sum(1, keepdim=True).clamp(min=1e-12)
+    tokens = _Tokens(routed, x_ref, gap, input_weights, residual_weights, shares, portions)
+    return tokens, _solved(regression) if regression else None
+
+
+def _solved(regression: Regression) -> _Pool:
+    regression.join()
+    restoring, hessian = regression.solve()
+    restoring.diagonal().sub_(1)
+    return _Pool(restoring.T.bfloat16().contiguous(), hessian.div_(max(1, regression.tokens)))
 
 
 def _fit_first(
-    both: BothModels, alike: list[Matrix], peak: Tensor, format: Format, method: Method
+    observed: ObservedLayer, group: Group, tokens: _Tokens, pool: _Pool, target: Target
 ) -> Fitted:
-    observed, leader = both.observed, alike[0][0]
-    identity = torch.eye(leader.columns, device=peak.device)
-    pool = Regression(observed, leader, identity, False, format, method, peak)
-    for index in both.batches():
-        _add_every_token(both, pool, index)
-    pool.join()
-    restoring, pooled = pool.solve()
-    pooled /= max(1, pool.tokens)
-    del pool
-    scale = static_input_scale(peak, format.calibrated_inputs)
-    quantize_inputs = input_transform(format.inputs, scale, observed.rotation)
-
-    def add(sums: dict[str, tuple[Tensor, Tensor]], chunk: list[Matrix], index: int) -> None:
-        routing = Routing(*both.in_quantized(index, ROUTING, None))
-        x, shares = weighted(quantize_inputs(routing.x), token_weights(routing.x)), _shares(routing)
-        for first, _ in chunk:
-            places, (upper, tokens) = routing.places(first.expert or 0), sums[first.name]
-            accumulate_hessian(upper, weighted(x[places[0]], shares[places][:, None]))
-            tokens += len(places[0])
-
-    def prepare(sums: dict[str, tuple[Tensor, Tensor]], matrix: Matrix) -> tuple[Tensor, Tensor]:
-        upper, tokens = sums.pop(matrix[0].name)
-        borrowed = max(0, leader.columns - tokens.item())
-        hessian = symmetric_(upper).add_(pooled, alpha=borrowed)
-        damping = method.damping * leader.columns / (borrowed + tokens.item())
-        return linear(observed.weight(matrix[1]), restoring.T), damped(hessian, damping)
-
-    fitted: Fitted = {}
-    for chunk in _chunks(both, alike, 0):
-        sums = {first.name: (torch.zeros_like(pooled), pooled.new_zeros(())) for first, _ in chunk}
-        for index in both.batches():
-            add(sums, chunk, index)
-        for name in sums:
-            sums[name] = ranks().sum_(sums[name][0]), ranks().sum_(sums[name][1])
-        fitted |= fit_alike(chunk, partial(prepare, sums), peak, format, method)
-    return fitted
-
-
-def _add_every_token(both: BothModels, pool: Regression, index: int) -> None:
-    (x_ref,) = both.in_original(index, ROUTING[:1], None)
-    (x_quant,) = both.in_quantized(index, ROUTING[:1], None)
-    pool.add(x_ref, x_quant, token_weights(x_ref), None)
+    columns, weights = len(pool.hessian), tokens.shares * tokens.input_weights
+    upper = pool.hessian.new_zeros(len(group.experts), columns, columns)
+    for rows in group.steps():
+        x, importance = rows.of_tokens(tokens.routed.x), rows.of_choices(weights)
+        if rows.length:
+            accumulate_hessian(upper, weighted(x, importance.view(-1, 1)).view(x.shape))
+    if not group.experts:
+        return {}
+    counts = torch.tensor(group.tokens, dtype=torch.float32, device=upper.device)
+    borrowed = (columns - counts).clamp(min=0)
+    if min(group.tokens) < columns:
+        upper.addcmul_(pool.hessian, borrowed[:, None, None])
+    hessian = damped(symmetric_(upper), target.method.damping * columns / (counts + borrowed))
+    del upper
+    weight = observed.expert_weights(target.fused(group))
+    weight += linear(weight.bfloat16().flatten(0, 1), pool.correction).view(weight.shape)
+    return fit_group(group, target, weight, hessian)
 
 
 def _fit_second(
-    both: BothModels, alike: list[Matrix], peak: Tensor, format: Format, method: Method
+    observed: ObservedLayer, quantized: Layer, group: Group, tokens: _Tokens, target: Target
 ) -> Fitted:
-    observed, wiring = both.observed, both.observed.wiring
-    method = replace(method, damping=MORE_DAMPING * method.damping)
-    writers = [name for name in wiring.writers if name not in wiring.after_experts]
-
-    def add(regressions: dict[str, Regression], index: int) -> None:
-        x, *_, residual = both.in_original(index, ROUTING[:1], writers)
-        values_quant = both.in_quantized(index, ROUTING, writers)
-        routing = Routing(*values_quant[:3])
-        experts = {regression.leader.expert for regression in regressions.values()}
-        x_ref = _second_inputs(
-            observed.original, routing._replace(x=x), experts, wiring.expert_roles
-        )
-        x_quant, shares = (
-            _second_inputs(both.layer, routing, experts, wiring.expert_roles),
-            _shares(routing),
-        )
-        residual_weights, weights = token_weights(residual), routing.weights.float()
-        # This is the minimum-norm split of the drift among a token's experts, given the router
-        # weights.
-        portions = weights / weights.square().sum(1, keepdim=True).clamp(min=1e-12)
-        gap = (
-            (residual - values_quant[-1]).flatten(0, 1) / wiring.experts_gain
-            if wiring.experts_gain
-            else None
-        )
-        for name in x_quant.keys() & regressions.keys():
-            places = routing.places(regressions[name].leader.expert or 0)
-            importance = torch.minimum(token_weights(x_ref[name]), residual_weights[places[0]])
-            drift = None if gap is None else gap[places[0]] * portions[places][:, None]
-            regressions[name].add(
-                x_ref[name], x_quant[name], importance * shares[places][:, None], drift
-            )
-
-    def solve(regressions: dict[str, Regression], matrix: Matrix) -> tuple[Tensor, Tensor]:
-        return regressions.pop(matrix[0].name).solve()
-
-    fitted: Fitted = {}
-    for chunk in _chunks(both, alike, REGRESSION_COPIES):
-        regressions = {
-            leader.name: Regression(
-                observed, leader, observed.weight(members), True, format, method, peak
-            )
-            for leader, members in chunk
-        }
-        for index in both.batches():
-            add(regressions, index)
-        for name in regressions:
-            regressions[name].join()
-        fitted |= fit_alike(chunk, partial(solve, regressions), peak, format, method)
-    return fitted
-
-
-def _shares(routing: Routing) -> Tensor:
-    """Return the weight of each token in each chosen expert's fit.
-
-    It is the square root of the relative router weight, because a few tokens would dominate at the
-    full weight.
-    """
-    weights = routing.weights.float().abs()
-    return (weights / weights.mean().clamp(min=1e-12)).sqrt()
-
-
-def _chunks(both: BothModels, alike: list[Matrix], copies: int) -> Iterator[list[Matrix]]:
-    names = {linear.name for _, members in alike for linear in members}
-    for chunk in hessian_chunks(both.layer, both.observed.wiring, names, copies):
-        yield [matrix for matrix in alike if matrix[0].name in chunk.leaders]
-
-
-def _second_inputs(
-    layer: Layer, routing: Routing, experts: set[int | None], roles: list[str]
-) -> dict[str, Tensor]:
-    """Return the input of each given expert's second matrix, and skip all other expert matmuls."""
-    found = {}
-
-    class FirstProducts(LayerHook):
-        def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
-            if fused[0].expert in experts:
-                if fused[0].role == roles[0]:
-                    return multiply(x)
-                found[fused[0].name] = x
-            return x.new_zeros(len(x), sum(member.rows for member in fused))
-
-    layer.run_experts(routing, FirstProducts())
-    return found
+    routed, fused, regression = tokens.routed, target.fused(group), None
+    method: Method = replace(target.method, damping=MORE_DAMPING * target.method.damping)
+    if fused:
+        leaders, weight = [linears[0] for linears in fused], observed.expert_weights(fused)
+        regression = Regression(observed, leaders, weight, True, target.format, method, target.peak)
+    if any(group.tokens):
+        in_original = product(observed.original, group, FIRST)
+        in_quantized = product(quantized, group, FIRST, not routed.is_transformed)
+    for rows in group.steps():
+        x_ref, x_quant = rows.of_tokens(tokens.x_ref), rows.of_tokens(routed.x)
+        caps, shares = rows.of_tokens(tokens.residual_weights), rows.of_choices(tokens.shares)
+        drift = None
+        if tokens.gap is not None:
+            drift = rows.of_tokens(tokens.gap).mul_(rows.of_choices(tokens.portions))
+        if regression and rows.length:
+            x_ref = second_inputs(quantized, rows, in_original(x_ref))
+            x_quant = second_inputs(quantized, rows, in_quantized(x_quant))
+            regression.add(x_ref, x_quant, torch.minimum(row_weights(x_ref), caps) * shares, drift)
+    if not regression:
+        return {}
+    with acting_as(Ranks()):
+        weight, hessian = regression.solve(torch.tensor(group.tokens, device=quantized.device))
+    del regression
+    return fit_group(group, target, weight, hessian)

@@ -1,5 +1,6 @@
 """Collect the input statistics of a layer's linear layers: amax, sampled tokens and Hessians."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,8 @@ from torch import Tensor
 from quant_pipeline.calibration.folding.tracing import Wiring
 from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, symmetric_
 from quant_pipeline.formats.repeats import shapes_decide_cost
+from quant_pipeline.runtime.dispatch import Rows
+from quant_pipeline.runtime.experts import Product
 from quant_pipeline.runtime.layer import FusedLinears, Layer, LayerHook, Transform
 from quant_pipeline.runtime.ranks import ranks
 
@@ -33,7 +36,7 @@ class Inputs:
     def amax_after(self, transform: Transform) -> Tensor:
         """Estimate the amax after a linear change of basis, from the per-channel amax alone."""
         # In practice, rotating the channel maxima with random signs bounds the rotated tokens.
-        signs = torch.randint(2, self.amax.shape, generator=torch.Generator().manual_seed(0))
+        signs = torch.randint(2, self.amax.shape[-1:], generator=torch.Generator().manual_seed(0))
         return transform(self.amax * (2 * signs.to(self.amax.device) - 1)).abs().max()
 
 
@@ -46,6 +49,13 @@ def token_weights(x: Tensor, feeds_attention: bool = False) -> Tensor:
         # Every later token attends to the first, so an error in its key or value reaches them all.
         weights[:, 0] *= (FIRST_TOKEN_SHARE * x.shape[1]) ** 0.5
     return weights.view(-1, 1)
+
+
+def row_weights(x: Tensor) -> Tensor:
+    """Cap each expert's outliers in [expert, row, channel]. The zero rows are padding."""
+    sizes = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    medians = sizes.masked_fill(sizes == 0, torch.nan).nanmedian(1, keepdim=True).values
+    return (MAX_TOKEN_NORM * medians / sizes).nan_to_num(1.0).clamp(max=1.0)
 
 
 def weighted(x: Tensor, weights: Tensor | None) -> Tensor:
@@ -71,7 +81,7 @@ class Observer(LayerHook):
     ) -> None:
         """`hessians` names the leaders that need one. `tokens` is the total on all ranks."""
         self.attention_input, self.weigh = wiring.attention_input, weigh
-        self.stride = max(1, tokens // SAMPLE_ROWS) | 1
+        self.stride = _sample_stride(tokens)
         zeros = partial(torch.zeros, device=layer.device)
         widths = {linear.name: linear.columns for linear in layer.linears}
         self.inputs = {name: Inputs(zeros(widths[name])) for name in leaders}
@@ -99,6 +109,48 @@ class Observer(LayerHook):
             seen.sample = seen.sample and [torch.cat(seen.sample)]
         by_rank = ranks().gather(self.inputs)
         self.inputs = {name: _joined([part[name] for part in by_rank]) for name in self.inputs}
+
+
+class ExpertObserver(LayerHook):
+    """Collects the input statistics of routed experts. Their Hessians are summed later."""
+
+    def __init__(self, layer: Layer, wiring: Wiring, tokens: int, weigh: bool) -> None:
+        self.routed, self.weigh = layer.routed, weigh
+        # Only folds are chosen from sampled tokens.
+        self.stride = _sample_stride(tokens) if wiring.links else None
+        # For each role, as [expert, channel].
+        self.amax = {
+            fused[0].role: torch.zeros(self.routed.count, fused[0].columns, device=layer.device)
+            for fused, *_ in self.routed.products
+        }
+        self.seen: dict[str, int] = defaultdict(int)
+        self.samples: dict[str, list[Tensor]] = defaultdict(list)
+
+    def group(self, product: Product, rows: Rows, x: Tensor) -> Tensor:
+        amax, experts = self.amax[product.fused[0][0].role], rows.group.indices
+        amax[experts] = torch.maximum(amax[experts], x.abs().amax(1))
+        if stride := self.stride:
+            counts = dict(zip((fused[0].name for fused in product.fused), rows.counts, strict=True))
+            numbers = [range(-self.seen[name] % stride, n, stride) for name, n in counts.items()]
+            capped = weighted(x, row_weights(x).view(-1, 1) if self.weigh else None).view(x.shape)
+            for name, sample in zip(counts, rows.pick(capped, numbers), strict=True):
+                self.samples[name].append(sample)
+                self.seen[name] += counts[name]
+        return product(x)
+
+    def finish(self, tokens: list[int]) -> dict[str, Inputs]:
+        """Combine the statistics of all ranks. `tokens` has each expert's total."""
+        samples = {name: part[name] for part in ranks().gather(self.samples) for name in part}
+        return {
+            fused[0].name: Inputs(amax, count, samples.get(fused[0].name, []))
+            for products, table in zip(self.routed.products, self.amax.values(), strict=True)
+            # Only an expert's owner has seen its tokens, so the other ranks add zeros.
+            for fused, amax, count in zip(products, ranks().sum_(table), tokens, strict=False)
+        }
+
+
+def _sample_stride(tokens: int) -> int:
+    return max(1, tokens // SAMPLE_ROWS) | 1
 
 
 def _joined(parts: list[Inputs]) -> Inputs:

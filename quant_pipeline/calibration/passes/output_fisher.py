@@ -17,7 +17,12 @@ from torch import Tensor
 from quant_pipeline.calibration.solvers.two_sided import OutputFisher
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.driver import each_layer, run_layers
-from quant_pipeline.runtime.gradients import backward, earlier_gradients, last_gradients
+from quant_pipeline.runtime.gradients import (
+    backward,
+    earlier_gradients,
+    last_gradients,
+    through_experts,
+)
 from quant_pipeline.runtime.layer import (
     Batch,
     FusedLinears,
@@ -80,7 +85,7 @@ def output_fishers(
             if len(found := [part for part in parts if part is not None]) == len(parts):
                 _add(fishers[matrix[0].name], torch.cat(found, 1).float().nan_to_num(0, 0, 0))
 
-    for index, batch in enumerate(inputs):
+    for index, batch in enumerate(through_experts(layer, inputs, gradients, LayerHook())):
         add(batch, gradients[index])
     for fisher in fishers.values():
         ranks().sum_(fisher.blocks)
@@ -122,6 +127,6 @@ class _Gradients(LayerHook):
             parts = gradient.flatten(0, -2).split([member.rows for member in fused], 1)
             found.update(zip((member.name for member in fused), parts, strict=True))
 
-        if fused[0].expert is None and y.requires_grad:
+        if y.requires_grad:
             y.register_hook(note)
         return y

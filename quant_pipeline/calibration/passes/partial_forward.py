@@ -11,8 +11,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from quant_pipeline.runtime.layer import Batch, FusedLinears, Layer, LayerHook, Routing, Transform
-from quant_pipeline.runtime.streaming import Stop
+from quant_pipeline.runtime.experts import Routing
+from quant_pipeline.runtime.layer import Batch, FusedLinears, Layer, LayerHook, Stop, Transform
 
 # Names an activation: a linear layer's input or output, the nth attention output, a field of the
 # routing, or the decoder layer's output.

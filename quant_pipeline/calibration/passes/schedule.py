@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from quant_pipeline.calibration.folding.tracing import Wiring
 from quant_pipeline.calibration.job import Job
-from quant_pipeline.calibration.passes.chunks import Chunk, hessian_chunks, solver_bytes
+from quant_pipeline.calibration.passes.chunks import Chunk, hessian_chunks
 from quant_pipeline.calibration.passes.partial_forward import (
     RESULT,
     ROUTING,
@@ -15,8 +15,9 @@ from quant_pipeline.calibration.passes.partial_forward import (
 from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats.weights import QuantizedWeight
-from quant_pipeline.runtime.layer import Layer, LayerHook
+from quant_pipeline.runtime.layer import HiddenStates, Layer, LayerHook
 from quant_pipeline.runtime.memory import has_room
+from quant_pipeline.runtime.ranks import ranks
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Schedule:
     wiring: Wiring
     # The layer's linear layers that are in the plan.
     planned: set[str]
-    # For each of the job's plans: the codes that are reused from a pre-quantized source.
+    # For each of the job's plans: this rank's codes that are reused from a pre-quantized source,
+    # and the names of those of all ranks.
     prequantized: list[dict[str, QuantizedWeight]]
-    # The linear layers that are fitted independently, in chunks whose Hessians fit in memory.
+    reused: list[set[str]]
+    # The linear layers that are fitted independently: those of the routed experts, and the others
+    # in chunks whose Hessians fit in memory.
+    independent_experts: set[str]
     chunks: list[Chunk]
     # The linear layers that are fitted in forward order, to their inputs in the quantized model.
     sequential: set[str]
@@ -42,25 +47,39 @@ def schedule_layer(job: Job, layer: Layer, wiring: Wiring) -> Schedule:
     method = job.method
     planned = {linear.name for linear in layer.linears} & job.plans[0].keys()
     _refuse_unreached(layer, wiring, planned)
-    prequantized = [job.prequantized_codes(layer.linears, plan) for plan in job.plans]
-    wiring = wiring.without_links_to(_never_folded(job, layer, prequantized))
+    prequantized = [_own_prequantized(job, layer, plan) for plan in job.plans]
+    reused = [*map(_names_on_all_ranks, prequantized)]
+    wiring = wiring.without_links_to(_never_folded(job, layer, reused))
 
-    unordered = {*prequantized[0], *wiring.sharing_inputs_with(wiring.repeated)}
-    if not (wiring.expert_roles and method.sequential_experts):
-        unordered |= {linear.name for linear in layer.linears if linear.expert is not None}
+    experts = {linear.name for linear in layer.linears if linear.expert is not None}
+    routed = {*filter(layer.is_routed, experts)}
+    unordered = {*reused[0], *wiring.sharing_inputs_with(wiring.repeated)}
+    unordered |= experts - routed if wiring.expert_roles and method.sequential_experts else experts
     sequential = planned - unordered if method.sequential else set()
-    independent = planned - sequential - set.intersection(*map(set, prequantized))
+    independent = planned - sequential - set.intersection(*reused)
 
-    chunks = [Chunk(independent, [])]
+    chunks = [Chunk(independent - routed, [])]
     if method.compensate:
-        chunks = hessian_chunks(layer, wiring, independent)
+        chunks = hessian_chunks(layer, wiring, independent - routed)
     reads_input_again = sequential or job.spec.kv_cache or method.needs_gradients
     is_one_pass = len(chunks) == 1 and not reads_input_again
-    return Schedule(layer, wiring, planned, prequantized, chunks, sequential, is_one_pass)
+    return Schedule(
+        layer,
+        wiring,
+        planned,
+        prequantized,
+        reused,
+        independent & routed,
+        chunks,
+        sequential,
+        is_one_pass,
+    )
 
 
-def original_forwards(schedule: Schedule, streams: Streams) -> list[PartialForward]:
-    """Return a forward pass for each batch of the original model.
+def original_forwards(
+    schedule: Schedule, streams: Streams, states: HiddenStates
+) -> list[PartialForward]:
+    """Return a forward pass for each batch of `states`, which are the original model's.
 
     They cache the intermediate activations that later steps need, if memory allows.
     """
@@ -72,26 +91,34 @@ def original_forwards(schedule: Schedule, streams: Streams) -> list[PartialForwa
     needed.update(("output", name) for name in wiring.writers if sequential)
     fits = False
     if not schedule.is_one_pass and len(schedule.chunks) == 1:
-        sample = PartialForward(streams.probe, needed.__contains__)
+        sample = PartialForward(layer.skipping_experts(streams.probe), needed.__contains__)
         sample.run(layer, LayerHook())
         size = sample.nbytes * streams.original.token_count // streams.probe.tokens.numel()
-        reserve = schedule.chunks[0].nbytes + layer.nbytes + solver_bytes(layer.linears)
+        copy = sum(parameter.nbytes for parameter in layer.parameters.values())
+        reserve = schedule.chunks[0].nbytes + copy + streams.reserve_for(layer)
         fits = has_room(size + reserve, layer.device)
     should_cache = needed.__contains__ if fits else nothing
-    return [PartialForward(batch, should_cache) for batch in streams.original.batches]
+    return [PartialForward(batch, should_cache) for batch in states.batches]
 
 
-def _never_folded(job: Job, layer: Layer, reused: list[dict[str, QuantizedWeight]]) -> set[str]:
+def _own_prequantized(job: Job, layer: Layer, plan: dict[str, str]) -> dict[str, QuantizedWeight]:
+    own = [linear for linear in layer.linears if layer.owns(linear.weight)]
+    return job.prequantized_codes(own, plan)
+
+
+def _names_on_all_ranks(codes: dict[str, QuantizedWeight]) -> set[str]:
+    return set().union(*ranks().gather(set(codes)))
+
+
+def _never_folded(job: Job, layer: Layer, reused: list[set[str]]) -> set[str]:
     """Return the linear layers whose pre-quantized codes any candidate format reuses.
 
     The spec's candidates count as well as the job's plans, so that a refit folds exactly as the
     first calibration did.
     """
-    plans = [job.spec.plan(format) for format in {job.spec.format, job.spec.wider}]
-    others = (
-        job.prequantized_codes(layer.linears, plan) for plan in plans if plan not in job.plans
-    )
-    return set().union(*reused, *others)
+    plans = [job.spec.plan(format) for format in dict.fromkeys([job.spec.format, job.spec.wider])]
+    others = (_own_prequantized(job, layer, plan) for plan in plans if plan not in job.plans)
+    return set().union(*reused, *map(_names_on_all_ranks, others))
 
 
 def _refuse_unreached(layer: Layer, wiring: Wiring, planned: set[str]) -> None:

@@ -21,7 +21,8 @@ from quant_pipeline.calibration.solvers.two_sided import OutputFisher
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer
+from quant_pipeline.runtime.experts import run_experts
+from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, LayerHook
 from quant_pipeline.runtime.memory import has_room
 
 
@@ -44,7 +45,7 @@ def fit_sequentially(
     groups = [group for group in observed.groups if split_by_format(group, formats)]
     dense = [group for group in groups if group[0].expert is None]
     experts = [group for group in groups if group[0].expert is not None]
-    sample = PartialForward(probe, products)
+    sample = PartialForward(layer.skipping_experts(probe), products)
     sample.values(
         layer, [("input", group[0].name) for group in dense[-1:]] + ROUTING * bool(experts)
     )
@@ -52,7 +53,7 @@ def fit_sequentially(
     should_cache = products if has_room(size + reserve, layer.device) else nothing
     forwards = [PartialForward(batch, should_cache) for batch in quantized.batches]
     both = BothModels(observed, layer, originals, forwards, quantized)
-    del layer  # Let its copy of the experts be freed as soon as they are fitted.
+    del layer  # Let its tensors be freed as soon as they are replaced.
 
     def fit_dense(groups: list[list[Linear]]) -> None:
         for group in groups:
@@ -64,8 +65,12 @@ def fit_sequentially(
 
     later = observed.wiring.after_experts
     fit_dense([group for group in dense if group[0].name not in later])
-    if experts:
-        fit_experts(both, formats, methods)
+    if both.layer.experts:
+        routed = fit_experts(both, formats, methods) if experts else both.layer.route(quantized)
+        supplied = both.layer.supply(quantized, run_experts(both.layer, routed, LayerHook()))
+        for forward, batch in zip(forwards, supplied.batches, strict=True):
+            forward.batch = batch
+        del routed
     fit_dense([group for group in dense if group[0].name in later])
     for index in both.batches():
         quantized.overwrite(index, forwards[index].finish(both.layer))
@@ -86,7 +91,7 @@ def _fit_matrix(
     saliency = fisher.saliency if fisher and method.saliency else []
     peak = observed.input_amax(leader)
     regression = Regression(
-        observed, leader, observed.weight(linears), writes, format, method, peak
+        observed, [leader], observed.weight(linears), writes, format, method, peak
     )
     keys: list[Key] = [("input", leader.name)]
 

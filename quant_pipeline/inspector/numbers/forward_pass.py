@@ -18,7 +18,7 @@ from quant_pipeline.inspector.numbers.simulation import (
 )
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.runtime.driver import each_layer
-from quant_pipeline.runtime.layer import HiddenStates, LayerHook, Overlay
+from quant_pipeline.runtime.layer import HiddenStates, Overlay, ProbeHook
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -26,7 +26,7 @@ from quant_pipeline.schema.findings import Finding
 RECALIBRATE = "Calibrate again, and check whether the layout multiplies or divides by the scale."
 
 
-class ForwardPass(LayerHook):
+class ForwardPass(ProbeHook):
     def __init__(self, checkpoint: StoredCheckpoint, model: StreamedModel, tokens: Tensor) -> None:
         self.findings: list[Finding] = []
         # The root mean square of each quantized weight.

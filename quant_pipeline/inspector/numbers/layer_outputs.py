@@ -1,7 +1,7 @@
 """Run a decoder layer, and record the intermediate outputs that no valid fold can change."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.checkpoint.names import ROW_PARALLEL
 from quant_pipeline.inspector.numbers import limits
-from quant_pipeline.runtime.layer import Batch, FusedLinears, Layer, LayerHook, Transform
+from quant_pipeline.runtime.experts import Routing
+from quant_pipeline.runtime.layer import Batch, FusedLinears, Layer, ProbeHook, Transform
 
 Route = tuple[Tensor, Tensor]
 
 
-class LayerOutputs(LayerHook, TorchFunctionMode):
+class LayerOutputs(ProbeHook, TorchFunctionMode):
     """Runs a layer and fills `outputs`, in the order in which they are computed.
 
     It records the outputs of the attention, the MLP, the routers, the experts and each linear layer
@@ -31,6 +32,7 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
         """Route tokens as in the run `like`, so that the experts' outputs are comparable."""
         super().__init__()
         self._untouched, self._like, self._running = untouched, like, layer.name
+        self._experts = layer.experts
         self.outputs: dict[str, Tensor] = {}
         # For each experts module, the experts that this layer chose for each token, and their
         # weights.
@@ -40,16 +42,6 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
                 if any(lin.module.startswith(f"{layer.name}.{name}.") for lin in layer.linears):
                     record = partial(self._record, f"{layer.name}.{name}")
                     hooks.enter_context(child.register_forward_hook(record))
-            counts = {
-                linear.module.rsplit(".", 2)[0]: linear.expert + 1
-                for linear in layer.linears
-                if linear.expert is not None
-            }
-            for name, count in counts.items():
-                experts = layer.module.get_submodule(name.removeprefix(f"{layer.name}."))
-                hooks.enter_context(
-                    _reaching_every_expert(experts, count, partial(self._route, name))
-                )
             self.hidden, self.carried = layer.outputs(batch, self)
         self.outputs[layer.name] = self.hidden - batch.hidden.to(self.hidden.device)
 
@@ -69,6 +61,21 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
             # would then show in every token, so the value is zeroed.
             output[:, 0] = 0
         return output
+
+    def experts(self, routing: Routing, run: Callable[[Routing], Tensor]) -> Tensor:
+        """Send the last few tokens to every expert too, and discard those extra outputs.
+
+        Among hundreds of experts, most would otherwise receive too few probe tokens to be compared.
+        """
+        assert self._experts
+        x, count = routing.x, self._experts.count
+        chosen, weights = self._route(self._experts.name, (routing.experts, routing.weights))
+        top_k, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
+        groups = torch.arange(count + -count % top_k, device=x.device).view(-1, top_k) % count
+        more = groups.repeat_interleave(len(last), 0)
+        inputs = torch.cat([x, last.repeat(len(groups), 1)])
+        weights = torch.cat([weights, weights.new_ones(more.shape)])
+        return run(Routing(inputs, torch.cat([chosen, more]), weights))[: len(x)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
@@ -100,31 +107,3 @@ class LayerOutputs(LayerHook, TorchFunctionMode):
 
     def _record(self, name: str, _module: Any, _inputs: Any, output: Any) -> None:
         self.outputs[name] = (output if isinstance(output, Tensor) else output[0]).clone()
-
-
-@contextmanager
-def _reaching_every_expert(
-    experts: Any, count: int, route: Callable[[Route], Route]
-) -> Iterator[None]:
-    """Send the last few tokens to every expert too, and discard those extra outputs.
-
-    Among hundreds of experts, most would otherwise receive too few probe tokens to be compared.
-    """
-    forward = experts.forward
-
-    def with_more(x: Tensor, *routing: Tensor) -> Tensor:
-        if not routing:  # Llama 4 routes tokens before it calls the experts.
-            return forward(x)
-        chosen, weights = route((routing[0], routing[1]))
-        top_k, last = chosen.shape[1], x[-limits.ENOUGH_TOKENS :]
-        groups = torch.arange(count + -count % top_k, device=x.device).view(-1, top_k) % count
-        more = groups.repeat_interleave(len(last), 0)
-        inputs = torch.cat([x, last.repeat(len(groups), 1)])
-        weights = torch.cat([weights, weights.new_ones(more.shape)])
-        return forward(inputs, torch.cat([chosen, more]), weights)[: len(x)]
-
-    experts.forward = with_more
-    try:
-        yield
-    finally:
-        del experts.forward

@@ -113,6 +113,9 @@ class _SameBatches(HiddenStates):
         changed.batches[1:] = changed.batches[:1] * (len(self.batches) - 1)
         return changed
 
+    def collect(self, of_batch: Callable[[int], T]) -> list[T]:
+        return super().collect(of_batch) * len(self.batches)
+
 
 @dataclass(frozen=True)
 class FirstOfMany(Ranks):
@@ -124,7 +127,11 @@ class FirstOfMany(Ranks):
         self._send(2 * tensor.nbytes / self.count)  # A ring all-reduce sends each part twice.
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        self._send(rows.nbytes / self.count)
+        return rows.new_empty(sum(received), *rows.shape[1:])
+
+    def gather(self, value: T, to_first: bool = False) -> list[T]:
         (packer := Packer(io.BytesIO())).dump(value)
         # The pickles' sizes and the pickles are exchanged first, and the host reads each rank's.
         self.ledger.sync(2 * self.count)
@@ -145,7 +152,7 @@ class FirstOfMany(Ranks):
 
 def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
     """Guess a layer's wiring from its shapes alone, because tracing needs real values."""
-    layer.call(probe, recorder := Recorder())
+    layer.with_few_experts().call(probe, recorder := Recorder())
     inputs, linears = (
         shared_inputs(layer, recorder),
         {linear.name: linear for linear in layer.linears},
@@ -155,9 +162,9 @@ def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
     writers = [name for name in outputs if name in alone and outputs[name] == probe.hidden.shape]
     # The modules that might absorb a smoothing scale, by expert and width.
     producers: dict[tuple[int | None, int], str] = {
-        (None, len(layer.tensor(name))): name.removesuffix(".weight")
+        (None, layer.shape(name)[0]): name.removesuffix(".weight")
         for name in layer.views
-        if name.endswith(".weight") and layer.tensor(name).ndim == 1
+        if name.endswith(".weight") and len(layer.shape(name)) == 1
     }
     producers = {
         (linear.expert, linear.rows): name for name, linear in linears.items() if name not in alone
