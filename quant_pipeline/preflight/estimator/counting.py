@@ -5,6 +5,7 @@ never touched. Only small tensors that depend on neither kind, such as token ids
 routing, have real values. Code that reads a missing value is told that every check passed.
 """
 
+import gc
 import mmap
 import warnings
 from collections.abc import Callable, Iterator
@@ -52,8 +53,18 @@ ATTENTION_BACKWARD = 2.5
 
 @contextmanager
 def counting(ledger: Ledger, experts: int) -> Iterator[None]:
-    with set_to(recall, Recall(ledger)), _FusedAttention(ledger), _Operators(ledger, experts):
-        yield
+    """Count the block's operators. A tensor in a reference cycle counts as never being freed.
+
+    A real run collects such garbage only rarely, and at times that would make the estimate vary.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with set_to(recall, Recall(ledger)), _FusedAttention(ledger), _Operators(ledger, experts):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Operators(TorchDispatchMode):

@@ -47,7 +47,11 @@ class Pass:
 
 
 class Passes:
-    """Runs passes inside `counting`. Every method frees its tensors before it returns."""
+    """Runs passes inside `counting`. Every method frees its tensors before it returns.
+
+    Each pass feeds a layer's outputs to the next kind of layer, which may need the state that they
+    carry, such as sparse attention's indices.
+    """
 
     def __init__(self, model: HollowModel, spec: QuantSpec, length: int) -> None:
         self.model, self.ledger, self.spec, self.length = model, model.ledger, spec, length
@@ -115,9 +119,11 @@ class Passes:
         hidden = [batch.hidden for batch in inputs.batches]
 
         def one_layer(index: int) -> None:
+            nonlocal inputs
             with self.model.layer(index) as layer:
-                layer.run(inputs)
+                outputs = layer.run(inputs)
                 earlier_gradients(layer, inputs, hidden, LayerHook())
+            inputs = outputs
 
         cost.add(self._each_kind(one_layer, lambda index: (2 * self.sizes.source[index], 0)).whole)
         return {index: set_aside(hidden) for index in range(self.model.inventory.layer_count)}
@@ -143,6 +149,7 @@ class Passes:
         device, probe = self.model.device, self.model.embed(torch.zeros(PROBE, dtype=torch.long))
 
         def one_layer(index: int) -> None:
+            nonlocal probe
             codes = self._codes(index, self.plan)
             stacks = [
                 [codes.weights[n] for n in names] for names in in_stacks(codes.weights, device)
@@ -159,8 +166,9 @@ class Passes:
                     del stack
                 self.ledger.cost.add(cost, layouts * counts[outline])
             with self.model.layer(index, codes.overlay(self.spec.rotate, device)) as layer:
-                for _ in range(1 + layouts):
+                for _ in range(layouts):
                     layer.run(probe)
+                probe = layer.run(probe)
 
         def traffic(index: int) -> tuple[float, float]:
             codes = self.sizes.codes(index, self.plan)
@@ -187,6 +195,7 @@ class Passes:
         formats = {self.spec.format, self.spec.wider or SOURCE} - {SOURCE}
 
         def one_layer(index: int) -> None:
+            nonlocal inputs
             candidates = {
                 format: self._codes(index, self.spec.plan(format)).overlay(
                     self.spec.rotate, self.model.device
@@ -194,8 +203,9 @@ class Passes:
                 for format in formats
             }
             with self.model.layer(index) as layer:
-                layer.run(inputs)
+                outputs = layer.run(inputs)
                 score_layer(layer, candidates, inputs, waiting[: len(hidden)])
+            inputs = outputs
 
         def traffic(index: int) -> tuple[float, float]:
             codes = sum(self.sizes.codes(index, self.spec.plan(format)) for format in formats)
