@@ -1,14 +1,15 @@
 """Read a source's tensors, and dequantize those of a pre-quantized source."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quant_pipeline.checkpoint.encoded import GIVE_ORIGINAL, EncodedInfo, one_expert
-from quant_pipeline.checkpoint.files import DTYPES, TensorInfo, read_tensor
-from quant_pipeline.devices.copies import to_device
+from quant_pipeline.checkpoint.files import DTYPES, TensorInfo, read_stack
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import e4m3
 from quant_pipeline.formats.scheme import E2M1, E4M3, INT4, Element
@@ -18,7 +19,10 @@ FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 @dataclass(frozen=True)
 class PrequantizedWeight:
-    """One matrix of a pre-quantized source: weight = codes * scales * whole, all in float32."""
+    """One matrix of a pre-quantized source: weight = codes * scales * whole, all in float32.
+
+    `weight` also works on a stack, in which every tensor has one more axis in front.
+    """
 
     # [output, input]
     codes: Tensor
@@ -31,12 +35,12 @@ class PrequantizedWeight:
 
     def weight(self) -> Tensor:
         """Dequantize the matrix in place, which overwrites `codes`."""
-        (rows, columns), (down, across) = self.codes.shape, self.block
-        scales = (self.scales * self.whole).repeat_interleave(down, 0)[:rows]
+        (rows, columns), (down, across) = self.codes.shape[-2:], self.block
+        scales = (self.scales * self.whole).repeat_interleave(down, -2)[..., :rows, :]
         whole_blocks = columns // across
-        body, tail = self.codes.split([whole_blocks * across, columns % across], 1)
-        body.unflatten(1, (whole_blocks, across)).mul_(scales[:, :whole_blocks, None])
-        tail.mul_(scales[:, -1:])
+        body, tail = self.codes.split([whole_blocks * across, columns % across], -1)
+        body.unflatten(-1, (whole_blocks, across)).mul_(scales[..., :whole_blocks, None])
+        tail.mul_(scales[..., -1:])
         return self.codes
 
     def flipped(self) -> "PrequantizedWeight":
@@ -56,17 +60,34 @@ class PrequantizedWeight:
 
 def read_plain(info: TensorInfo, device: torch.device | str = "cpu") -> Tensor:
     """Read a tensor as an unquantized model would hold it, dequantizing it on the device."""
-    if not isinstance(info, EncodedInfo):
-        return to_device(read_tensor(info), device)
+    if not isinstance(info, EncodedInfo) or len(info.shape) != 3:
+        return read_plain_stack([info], device).view(info.shape)
     plain = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device=device)
-    if plain.ndim == 3:
-        for expert, matrix in enumerate(plain):
-            matrix.copy_(read_plain(one_expert(info, expert, len(plain)), device))
-        return plain
-    weight = read_prequantized(info, device).weight()
-    if "smoothing" in info.parts:
-        weight *= read_plain(info.parts["smoothing"], device).float()
-    return plain.copy_(weight.T if info.transposed else weight)
+    for expert, matrix in enumerate(plain):
+        matrix.copy_(read_plain(one_expert(info, expert, len(plain)), device))
+    return plain
+
+
+def read_plain_stack(infos: Sequence[TensorInfo], device: torch.device | str = "cpu") -> Tensor:
+    """Read tensors that have one `storage_of`, such as some experts' matrices, as one stack."""
+    if not isinstance(first := infos[0], EncodedInfo):
+        stack = read_stack(infos, pin=torch.device(device).type != "cpu")
+        return stack.to(device, non_blocking=True)
+    parts = _read_parts(infos, device)
+    weight = _decoded(parts, first).weight()
+    if "smoothing" in parts:
+        weight *= parts["smoothing"].float().reshape(len(infos), 1, -1)
+    dtype = getattr(torch, DTYPES[first.dtype][1])
+    plain = torch.empty(len(infos), *first.shape, dtype=dtype, device=device)
+    return plain.copy_(weight.mT if first.transposed else weight)
+
+
+def storage_of(info: TensorInfo) -> tuple[object, ...]:
+    """Describe how a tensor is stored, apart from where."""
+    if not isinstance(info, EncodedInfo):
+        return info.dtype, info.shape
+    parts = ((name, storage_of(part)) for name, part in info.parts.items())
+    return info.dtype, info.shape, info.packing, info.transposed, *parts
 
 
 def element_of(info: TensorInfo | None) -> Element | None:
@@ -78,22 +99,33 @@ def element_of(info: TensorInfo | None) -> Element | None:
 
 
 def read_prequantized(info: EncodedInfo, device: torch.device | str = "cpu") -> PrequantizedWeight:
-    parts = {name: read_plain(part, device) for name, part in info.parts.items()}
-    codes, element = _unpacked(parts["codes"], info), element_of(info)
-    scales = parts["scales"]
-    whole = torch.ones(())
+    stack = _decoded(_read_parts([info], device), info)
+    return replace(stack, codes=stack.codes[0], scales=stack.scales[0], whole=stack.whole[0, 0, 0])
+
+
+def _read_parts(infos: Sequence[Any], device: torch.device | str) -> dict[str, Tensor]:
+    names = infos[0].parts
+    return {name: read_plain_stack([info.parts[name] for info in infos], device) for name in names}
+
+
+def _decoded(parts: dict[str, Tensor], info: EncodedInfo) -> PrequantizedWeight:
+    """Turn the stacked parts of some matrices that are stored like `info` into their stack."""
+    codes, element, scales = _unpacked(parts["codes"], info), element_of(info), parts["scales"]
+    count = len(codes)
+    whole = torch.ones(count, device=codes.device)
     if scales.dtype == torch.float8_e4m3fn:  # Other formats hold a second scale for kernels only.
         whole = parts["multiplier"] if "multiplier" in parts else 1 / parts["divisor"].float()
     scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
-    down, across = (_block(*sizes, info) for sizes in zip(codes.shape, scales.shape, strict=True))
+    scales = scales.reshape(count, scales.shape[1] if scales.ndim > 1 else 1, -1)
+    down, across = (_block(codes.shape[axis], scales.shape[axis], info) for axis in (1, 2))
     if "zeros" in parts:
         zeros = parts["zeros"]
-        zeros = _unpacked(zeros.T, info).T if zeros.dtype == torch.int32 else zeros.float()
-        if (zeros := zeros[: len(codes)].reshape(scales.shape)).any():
-            codes, element = codes - zeros.repeat_interleave(across, 1), None
+        zeros = _unpacked(zeros.mT, info).mT if zeros.dtype == torch.int32 else zeros.float()
+        zeros = zeros[:, : codes.shape[1]] if zeros.ndim > 1 else zeros
+        if (zeros := zeros.reshape(scales.shape)).any():
+            codes, element = codes - zeros.repeat_interleave(across, 2), None
     element = None if "smoothing" in parts and (parts["smoothing"] != 1).any() else element
-    return PrequantizedWeight(codes, scales, (down, across), whole.float().reshape(()), element)
+    return PrequantizedWeight(codes, scales, (down, across), whole.float().view(-1, 1, 1), element)
 
 
 def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:
@@ -101,16 +133,16 @@ def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:
         return e4m3.decode(stored)
     if info.packing == "none":
         return stored.float()
-    octets = stored.contiguous().view(torch.uint8).flatten(1)
+    octets = stored.contiguous().view(torch.uint8).flatten(2)
     if info.packing == "int8":
         return octets.float() - 128
     # The low half of a byte comes first.
-    axis = 0 if info.packing == "int4 by rows" else 1
+    axis = 1 if info.packing == "int4 by rows" else 2
     nibbles = torch.stack([octets & 15, octets >> 4], axis + 1).flatten(axis, axis + 1)
     if info.packing == "fp4":
         return torch.cat([FP4_MAGNITUDES, -FP4_MAGNITUDES]).to(stored.device)[nibbles.int()]
     # compressed-tensors adds 8, and ModelOpt stores two's complement.
-    return (nibbles if axis else nibbles ^ 8).float() - 8
+    return (nibbles if axis == 2 else nibbles ^ 8).float() - 8
 
 
 def _block(size: int, count: int, info: EncodedInfo) -> int:

@@ -13,7 +13,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.inspector.numbers.simulation import as_unquantized
 from quant_pipeline.inspector.stored import StoredCheckpoint
-from quant_pipeline.models.decoding import read_plain
+from quant_pipeline.models.decoding import read_plain, read_plain_stack
 from quant_pipeline.models.source import Source
 from tests.loadtest.exports import make_export
 from tests.released_models import BLOCK_FP8, as_deepseek_v3, as_deepseek_v4, as_gpt_oss, release
@@ -69,6 +69,9 @@ def test_both_layouts_decode_as_the_checks_read_them(wide, tmp_path, format, lay
     theirs = as_unquantized(StoredCheckpoint(folder))
     expected = {name: theirs[name].bfloat16() for name in theirs}
     torch.testing.assert_close(decoded_tensors(folder), expected, rtol=0, atol=0)
+    names, headers = [f"model.layers.{n}.mlp.up_proj.weight" for n in (0, 1)], plain_headers(folder)
+    stack = read_plain_stack([headers[name] for name in names])
+    assert torch.equal(stack, torch.stack([expected[name] for name in names]))
 
 
 def test_int4_beside_fp8_is_not_taken_for_two_widths(wide, tmp_path):
