@@ -85,6 +85,7 @@ def load_test(
         outcome, scores = try_embedded(setup, checkpoint, reference, states(UNROUNDED), scorer)
         engine_tests[embedded].append(outcome)
     scores = scores or scorer()
+    del scorer  # It holds any quantized output head on the GPU, which a server needs whole.
 
     verdicts = {}
     for name, layout in layouts.items():

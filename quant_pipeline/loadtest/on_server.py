@@ -48,6 +48,7 @@ def try_server(
         setup.devices,
         setup.out,
         setup.rehearsal,
+        unload=setup.model.unload,
     )
     facts: EngineFacts = {
         "verdict": "emulated" if server.emulated else "ran",
