@@ -46,11 +46,12 @@ EXCEPTION = r"\b[\w.]*(Error|Exception)(: .*|$)|(Value error|Assertion failed), 
 # These lines only relay a worker's death. The real cause is further up in the log.
 RELAYED = r"See root cause|[Ss]ee stack trace|[Ee]xecutor worker|Engine core initialization failed"
 # The emulation lacks a kernel: the plugin or vLLM says so, or a compiled op, a Triton kernel, a
-# module or CUDA itself is missing.
+# module, CUDA itself or a name that is imported only with CUDA is missing.
 NOT_EMULATED = (
     r"NotEmulatedError|not supported .*on CPU|'_OpNamespace'|'function' object is not subscriptable"
     r"|ModuleNotFoundError: No module named '(?!torchcodec|triton_kernels)"
     r"|Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
+    r"|NameError: "
 )
 READ_THE_LOG = (
     "Read the engine's log. `run` prints its folder, and Dagster shows it as the step's artifact."

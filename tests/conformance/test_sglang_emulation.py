@@ -70,13 +70,13 @@ def serve(launcher, loader_passes, tmp_path):
     ("architecture", "format", "options"),
     [
         ("released glm4_moe", "nvfp4", {}),
-        ("mixtral", "int4_awq", {"layer": ["attention=fp8_block"]}),
+        ("mixtral", "fp8_block", {"layer": ["attention=int4_awq"]}),
         ("released qwen3_5_moe", "mxfp4", {}),
         ("qwen3_moe", "mxfp8", {"layout": MODELOPT}),
         ("qwen3_moe", "nvfp4a16", {"layout": MODELOPT}),
         ("llama", "nvfp4", {"layout": MODELOPT, "kv_cache": "fp8", "layer": ["lm_head=fp8"]}),
         *in_full_matrix(
-            *(("qwen3_moe", name, {}) for name in ("fp8_dynamic", "fp8_block", "nvfp4a16")),
+            *(("qwen3_moe", name, {}) for name in ("fp8_dynamic", "int4_awq", "nvfp4a16")),
             *(("qwen3_moe", name, {"layout": MODELOPT}) for name in ("fp8", "nvfp4")),
             ("qwen3_moe", "w4a8", {"exclude": ["self_attn"]}),
             ("qwen2", "int4_awq", {}),
@@ -119,7 +119,7 @@ def test_a_model_that_it_gets_wrong_unquantized_is_only_loaded(launcher, loader_
 
 
 def test_a_kernel_that_the_plugin_lacks_leaves_it_loaded(serve):
-    engine, findings = serve("lfm2", "fp8_dynamic")
+    engine, findings = serve("deepseek_v3", "fp8_dynamic", kv_cache="fp8")
     assert engine["verdict"] == "loaded"
     assert any("emulation lacks" in finding.message for finding in findings)
 

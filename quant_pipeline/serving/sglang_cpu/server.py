@@ -1,6 +1,7 @@
 """Fit SGLang's processes to a CPU, and give its model the kernels of this plugin."""
 
 import ctypes
+import importlib
 import multiprocessing
 import tempfile
 from collections.abc import Callable
@@ -14,11 +15,7 @@ from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
 
 from quant_pipeline.serving import torch_kernels
-from quant_pipeline.serving.sglang_cpu import (
-    experts,
-    linears,
-    shims,
-)
+from quant_pipeline.serving.sglang_cpu import experts, linears, shims
 from quant_pipeline.serving.torch_kernels import NotEmulatedError
 
 
@@ -57,12 +54,14 @@ def configure_and_fork(args: Any, configure: Any = engine._set_envs_and_config) 
     """Fork the scheduler and the detokenizer. Spawned, each would import SGLang again."""
     configure(args)
     multiprocessing.set_start_method("fork", force=True)
+    # The HTTP server sets this switch and the scheduler reads it, so it lives in shared memory.
+    torch_kernels.rounds_inputs = multiprocessing.RawValue(ctypes.c_bool, True)
 
 
 @http_server.app.post("/stop_rounding")
 def stop_rounding() -> None:
     """Turn off activation quantization in linear layers."""
-    _rounds_inputs.value = False
+    torch_kernels.rounds_inputs.value = False
 
 
 def meet_in_a_file(**_: Any) -> str:
@@ -70,6 +69,8 @@ def meet_in_a_file(**_: Any) -> str:
     return f"file://{tempfile.mkdtemp(prefix='sglang-')}/group"
 
 
+for name in ("attention", "elementwise", "state_space"):
+    importlib.import_module(f"{__package__}.{name}")
 _StandIn = type(shims.stand_in("kernel"))
 _call_stand_in, _StandIn.__call__ = _StandIn.__call__, refuse_tensors
 loader.DefaultModelLoader.postprocess_weights = staticmethod(prepare_layers)
@@ -78,8 +79,6 @@ loader.DefaultModelLoader.load_weights_only = staticmethod(
     leaving_faults_to_the_probe(loader.DefaultModelLoader.load_weights_only)
 )
 engine._set_envs_and_config = configure_and_fork
-# This switch is in memory that the HTTP server shares with the scheduler, which it forks.
-torch_kernels.rounds_inputs = _rounds_inputs = multiprocessing.RawValue(ctypes.c_bool, True)
 bootstrap._resolve_dist_init_method = meet_in_a_file
 # These bind threads and pad shapes for SGLang's own CPU kernels.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
