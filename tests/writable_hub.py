@@ -19,6 +19,7 @@ class WritableHub(MockHub):
         self.large_files = {}
         self.uploads = []
         self.titles = {}
+        self.has_private_quota = True
         # Called with each large file's digest, before it is kept. It may return a status.
         self.on_upload = self.on_commit = lambda *_: None
 
@@ -41,6 +42,7 @@ class WritableHub(MockHub):
             if found := re.fullmatch(pattern, url):
                 reply = route(*found.groups(), body)
                 status, value = (reply, {}) if isinstance(reply, int) else (200, reply)
+                status = 403 if "error" in value else status
                 value = value | {"url": f"{self.url}/me/made"} if route == self._create else value
                 return status, {"Content-Type": "application/json"}, json.dumps(value).encode()
         return self.answer(url)
@@ -90,6 +92,8 @@ class WritableHub(MockHub):
             upload = {"upload": {"href": f"{self.url}/large/{oid}"}}
             return {} if oid in self.large_files else {"actions": upload}
 
+        if self.repositories[name].private and not self.has_private_quota:
+            return {"error": "Private repository storage limit reached"}
         return {"objects": [one | actions(one["oid"]) for one in json.loads(body)["objects"]]}
 
     def _keep(self, oid, body):

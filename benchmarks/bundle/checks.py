@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.bundle.report import Check, WholeRun, render
 from benchmarks.bundle.steps import Step, Steps
@@ -129,6 +130,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.device != "cpu" and not torch.cuda.is_available():
         sys.exit("torch finds no GPU on this machine. To try the bundle anyway, add --device cpu.")
+    disable_progress_bar()
     args.out.mkdir(parents=True, exist_ok=True)
     sizes = "cpu" if args.small or args.device == "cpu" else "cuda"
     with tempfile.TemporaryDirectory() as scratch:

@@ -116,6 +116,9 @@ def _exclusions(contents: Contents) -> list[str]:
         # Some engines apply certain names to every layer, unless they are written as globs.
         elsewhere = f"elsewhere.{name.rpartition('.')[2]}"
         listed.append(f"{name}*" if any(m(elsewhere, [name]) for m in matchers) else name)
+    # TensorRT-LLM holds the weights of Mamba's convolution in a linear layer.
+    if any(".conv1d." in name for name in contents.inventory.parameters):
+        listed.append("*.conv1d")
     return list(dict.fromkeys(listed))
 
 

@@ -94,7 +94,8 @@ def test_the_identity_has_the_whole_installation_but_no_secret(tmp_path, monkeyp
 
 def test_a_release_with_other_rules_is_refused(tmp_path):
     launchers = {"trtllm": with_package(tmp_path, "tensorrt_llm", "1.3.0rc15")}
-    assert engine_identity(Options(engine=["trtllm@1.3.0rc15"]), launchers)["servers"]
+    identity = engine_identity(Options(engine=["trtllm@1.3.0rc15"]), launchers)
+    assert "trtllm" in identity["servers"] | identity["emulated"]
     for engine in ("trtllm", "trtllm@1.3.0rc16"):
         with pytest.raises(Refusal, match=r"--engine trtllm@1\.3\.0rc15"):
             engine_identity(Options(engine=[engine]), launchers)

@@ -39,6 +39,14 @@ def test_an_upload_that_breaks_off_changes_nothing_and_resumes(hub, release):
     assert len(hub.uploads) == len({*hub.uploads}) == 2
 
 
+def test_a_full_private_quota_is_named_and_does_not_stop_a_public_release(hub, release):
+    hub.has_private_quota = False
+    with pytest.raises(Unavailable, match="run out of storage") as refusal:
+        send(release)
+    assert "--public" in refusal.value.fix and "HF_TOKEN" not in refusal.value.fix
+    assert send(release, public=True) == hub.repositories["me/tiny"].head
+
+
 def test_what_holds_something_else_is_refused(hub, release):
     hub.commit("me/theirs", {"README.md": b"Mine."})
     with pytest.raises(Refusal, match=r"holds README\.md"):
