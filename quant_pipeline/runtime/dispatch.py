@@ -17,15 +17,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quant_pipeline.devices.attempts import current_attempt
-from quant_pipeline.devices.copies import to_device
+from quant_pipeline.devices.copies import to_device, to_host
+from quant_pipeline.runtime.memory import capacity
 from quant_pipeline.runtime.ranks import Ranks, ranks
 
-# The number of activations in one step, which is never less than MIN_ROWS rows.
-STEP_ON_CPU, STEP_ON_GPU, MIN_ROWS = 1 << 21, 1 << 28, 1024
-# A group's padding is at most this share of its rows, plus as many activations as take no longer
+# The number of activations in one step, which on a GPU is in proportion to its memory.
+STEP_ON_CPU, MAX_STEP_ON_GPU, BYTES_PER_ACTIVATION = 1 << 20, 1 << 28, 256
+MIN_ROWS = 1024
+# A group's padding is at most a share of its rows, plus a share of a step, which takes no longer
 # than the launches of another group would.
-MAX_PADDING, FREE_ON_CPU, FREE_ON_GPU = 0.25, 1 << 15, 1 << 24
+MAX_PADDING, FREE_PADDING = 1 / 4, 1 / 32
 
 
 class Dispatch:
@@ -37,12 +38,15 @@ class Dispatch:
         self.ranks, self.device, self.top_k = ranks(), chosen.device, chosen.shape[1]
         self.order = chosen.flatten().argsort(stable=True)
         self.starts = counts.cumsum() - counts
+        step = STEP_ON_CPU
+        if not chosen.is_cpu:
+            step = min(MAX_STEP_ON_GPU, capacity(self.device) // BYTES_PER_ACTIVATION)
+        by_rank, steps = zip(*self.ranks.gather((counts, step)), strict=True)
         # [rank, expert]
-        self.counts = np.stack(self.ranks.gather(counts))
+        self.counts, self.step = np.stack(by_rank), min(steps)
         self.totals: list[int] = self.counts.sum(0).tolist()
-        step, free = (STEP_ON_CPU, FREE_ON_CPU) if chosen.is_cpu else (STEP_ON_GPU, FREE_ON_GPU)
-        self.step_rows = max(MIN_ROWS, (step >> current_attempt().halvings) // width)
-        self.free_rows = free // width
+        self.step_rows = max(MIN_ROWS, self.step // width)
+        self.free_rows = FREE_PADDING * self.step / width
 
     def groups(self, size: int) -> Iterator["Group"]:
         """Yield this rank's experts, busiest first, in groups of at most `size`."""
@@ -137,10 +141,10 @@ class Rows:
             totals.index_put_((tokens,), rows, accumulate=True)
         else:  # Add on the GPU all the same, so that the sums don't depend on the free memory.
             ordered = tokens.sort().values
-            on_host, firsts = ordered.cpu(), torch.searchsorted(ordered, tokens)
-            sums = to_device(totals.index_select(0, on_host), self.device)
+            on_host, firsts = to_host(ordered), torch.searchsorted(ordered, tokens)
+            sums = _selected(totals, on_host, self.device)
             sums.index_put_((firsts,), rows, accumulate=True)
-            totals[on_host] = sums[torch.searchsorted(ordered, ordered)].cpu()
+            totals[on_host] = to_host(sums[torch.searchsorted(ordered, ordered)])
 
     def put_in_choices(self, values: Tensor, rows: Tensor) -> None:
         """Write each real row of [expert, row, 1] to its place in [token, slot]."""
@@ -165,8 +169,9 @@ class Rows:
         return members * self.length + numbers * self.length // np.array(self.counts)[members]
 
     def _fetched(self, values: Tensor, indices: Tensor) -> Tensor:
-        rows = to_device(values.index_select(0, indices.to(values.device)), self.device)
-        rows = self.ranks.exchange(rows, self._sent, self._received)
+        rows = self.ranks.exchange(
+            _selected(values, indices, self.device), self._sent, self._received
+        )
         shape = len(self.counts), self.length, rows.shape[1]
         if self._places is None:
             return rows.view(shape)
@@ -177,6 +182,14 @@ class Rows:
         rows = rows.flatten(0, 1)
         real = rows if self._places is None else rows.index_select(0, self._places)
         return self.ranks.exchange(real, self._received, self._sent)
+
+
+def _selected(values: Tensor, indices: Tensor, device: torch.device) -> Tensor:
+    """Copy some rows to the device. From the host, they are gathered into pinned memory."""
+    if values.is_cpu == (device.type == "cpu"):
+        return values.index_select(0, indices)
+    rows = torch.empty(len(indices), values.shape[1], dtype=values.dtype, pin_memory=True)
+    return to_device(torch.index_select(values, 0, to_host(indices), out=rows), device)
 
 
 def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

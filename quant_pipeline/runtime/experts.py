@@ -5,7 +5,7 @@ again with their output supplied. That computes attention twice, but an expert's
 GPU only once, and the ranks communicate only between the two runs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quant_pipeline.devices.attempts import current_attempt
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.models.experts import FIRST, SECOND, FusedLinears
 from quant_pipeline.runtime.arithmetic import call_natively
@@ -25,9 +24,8 @@ if TYPE_CHECKING:
     from quant_pipeline.runtime.layer import HiddenStates, Layer, LayerHook
 
 Transform = Callable[[Tensor], Tensor]
-# The number of weights that a forward pass has in hand. It is fixed, and not taken from the free
-# memory, because the groups decide the order of sums.
-IN_HAND_ON_CPU, IN_HAND_ON_GPU = 1 << 21, 1 << 29
+# A forward pass has in hand this many weights for each activation of a step.
+WEIGHTS_IN_HAND = 2
 
 
 class Routing(NamedTuple):
@@ -183,7 +181,7 @@ def _sorted(layer: "Layer", x: Tensor, parts: list[_Choices]) -> Routed:
 def run_experts(layer: "Layer", routed: Routed, hook: "LayerHook") -> Tensor:
     """Return the weighted sum of each token's experts, as [token, hidden]."""
     total = allocate(routed.x.shape, routed.x.dtype, layer.device).zero_()
-    for group in routed.dispatch.groups(_group_size(layer, hook)):
+    for group in _groups(layer, routed, hook):
         experts = _in_hand(layer, routed, group, hook)
         for rows in group.steps(at_once=hook.takes_experts_singly):
             x, weights = rows.of_tokens(routed.x), rows.of_choices(routed.weights)
@@ -198,7 +196,7 @@ def backpropagate_experts(
     """Turn the gradient at the experts' output into those at their input and at the weights."""
     at_x = allocate(routed.x.shape, routed.x.dtype, layer.device).zero_()
     at_weights = torch.zeros_like(routed.weights)
-    for group in routed.dispatch.groups(_group_size(layer, hook)):
+    for group in _groups(layer, routed, hook):
         experts = _in_hand(layer, routed, group, hook)
         for rows in group.steps():
             x, weights = rows.of_tokens(routed.x), rows.of_choices(routed.weights)
@@ -214,10 +212,9 @@ def backpropagate_experts(
     return at_x, at_weights
 
 
-def _group_size(layer: "Layer", hook: "LayerHook") -> int:
-    weights = IN_HAND_ON_CPU if layer.device.type == "cpu" else IN_HAND_ON_GPU
-    fitting = (weights >> current_attempt().halvings) // layer.routed.size
-    return 1 if hook.takes_experts_singly else max(1, fitting)
+def _groups(layer: "Layer", routed: Routed, hook: "LayerHook") -> Iterator[Group]:
+    fitting = WEIGHTS_IN_HAND * routed.dispatch.step // layer.routed.size
+    return routed.dispatch.groups(1 if hook.takes_experts_singly else max(1, fitting))
 
 
 def _in_hand(

@@ -76,6 +76,16 @@ def how_many(size: int, limit: int, device: torch.device) -> int:
     return batch_size(limit if limit <= fitting else 1 << fitting.bit_length() - 1)
 
 
+def capacity(device: torch.device) -> int:
+    """Return the bytes that this process can have, rounded down to a power of two.
+
+    It doesn't depend on what is allocated, so it can decide sizes that a rerun must repeat. It is
+    halved for each time that the step has run out of memory.
+    """
+    total = max(1, sum(_meter.get()(device)))
+    return 1 << total.bit_length() - 1 >> current_attempt().halvings
+
+
 def sequences_in_a_batch(length: int, width: int, device: torch.device) -> int:
     """Return how many sequences fit in a batch. `width` is that of the widest weight matrix."""
     limit = MAX_TOKENS_ON_CPU if device.type == "cpu" else MAX_TOKENS_ON_GPU

@@ -46,7 +46,7 @@ DATA = Step(
 CALIBRATION = Step(
     "Calibration",
     "calibrated_model",
-    1,
+    2,
     {
         "folding_kept_function": "Each layer computes what it did before scales were folded "
         "into it.",
@@ -58,7 +58,7 @@ CALIBRATION = Step(
 SEARCH = Step(
     "Search",
     "mixed_precision_search",
-    1,
+    2,
     {
         "loss_is_finite": (
             "The scored model has its output head and gives a finite loss, and every score is "

@@ -104,6 +104,8 @@ class _ErrorHook(LayerHook):
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         y = multiply(x)
+        if not y.requires_grad:  # It only feeds a selection, as in sparse attention.
+            return y
         with torch.no_grad():
             exact = y - multiply(x.new_zeros(1, x.shape[-1]))[0]  # without the bias
             errors = {

@@ -8,13 +8,34 @@ import torch
 from quant_pipeline.calibration import calibrate as driver
 from quant_pipeline.devices.attempts import batch_size
 from quant_pipeline.errors import Refusal
+from quant_pipeline.runtime.gradients import earlier_gradients
+from quant_pipeline.runtime.layer import LayerHook
 from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.streaming import StreamedModel
 
 
 def exchange(device):
     index = ranks().index
     own = {"codes": torch.full((index, 3), index).bfloat16(), "one": torch.tensor(1.5)}
     return ranks().gather(own), ranks().sum_(torch.tensor([index + 1.0]))
+
+
+def through_a_layer(folder, tokens, device):
+    """Return a layer's outputs and gradients, and the experts that each rank read."""
+    model, read = StreamedModel(folder, device), set()
+    matrices = model.matrices
+
+    def noting(linears):
+        for linear, matrix in matrices(linears):
+            read.add(linear.expert)
+            yield linear, matrix
+
+    model.matrices = noting
+    layer, states = model.layer(0), model.embed(tokens[ranks().share(len(tokens))])
+    outputs = [batch.hidden for batch in layer.run(states)]
+    gradients = earlier_gradients(layer, states, outputs, LayerHook())
+    joined = [ranks().join(found, 0, len(tokens)) for found in (outputs, gradients)]
+    return joined, ranks().gather(read)
 
 
 def refuse_on_the_last(device):

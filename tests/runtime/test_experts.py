@@ -1,12 +1,18 @@
 """Routed experts, which run in groups on the tokens of all batches."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from quant_pipeline.calibration.calibrate import calibrate
+from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.folding.tracing import Tracer
+from quant_pipeline.calibration.job import Job
+from quant_pipeline.calibration.one_layer import calibrate_layer
+from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.models.skeleton import load_config, model_class
 from quant_pipeline.runtime import dispatch, memory
 from quant_pipeline.runtime.dispatch import Dispatch
@@ -14,7 +20,7 @@ from quant_pipeline.runtime.gradients import earlier_gradients
 from quant_pipeline.runtime.layer import LayerHook
 from quant_pipeline.runtime.streaming import StreamedModel
 from tests import standin_gpu
-from tests.calibration.test_calibrate import recipe_for
+from tests.calibration.test_calibrate import kl, recipe_for
 from tests.tiny_models import build_tiny_model
 
 TOKENS = torch.randint(3, 300, (4, 32), generator=torch.Generator().manual_seed(0))
@@ -30,7 +36,10 @@ def test_groups_compute_the_outputs_and_gradients_of_the_models_own_loop(
 ):
     monkeypatch.setattr(memory, "MAX_TOKENS_ON_CPU", 64)
     monkeypatch.setattr(dispatch, "MIN_ROWS", 1)
+    # All experts are then one padded group, which takes several steps.
     monkeypatch.setattr(dispatch, "STEP_ON_CPU", 50 * 128)
+    monkeypatch.setattr(dispatch, "FREE_PADDING", 1000)
+    monkeypatch.setattr("quant_pipeline.runtime.experts.WEIGHTS_IN_HAND", 1000)
     folder = build_tiny_model(architecture, tmp_path, dtype=torch.float32)
     model, seen = StreamedModel(folder, "cpu"), []
     whole = model_class(load_config(folder)).from_pretrained(folder, experts_implementation="eager")
@@ -52,7 +61,6 @@ def test_groups_compute_the_outputs_and_gradients_of_the_models_own_loop(
 
 
 def test_uneven_routing_brings_every_row_once_with_little_padding(monkeypatch):
-    monkeypatch.setattr(dispatch, "FREE_ON_CPU", 0)
     monkeypatch.setattr(dispatch, "STEP_ON_CPU", 0)
     counts = np.array([0, 6000, 0, 1, *range(2, 62), 109])
     order = torch.randperm(counts.sum(), generator=torch.Generator().manual_seed(0))
@@ -73,42 +81,84 @@ def test_uneven_routing_brings_every_row_once_with_little_padding(monkeypatch):
     assert padded < 1.25 * counts.sum()
 
 
-def one_layer_of(experts, folder):
-    sizes = {"num_hidden_layers": 1, "moe_intermediate_size": 32, "num_experts_per_tok": 4}
+def one_layer_of(experts, folder, width=32):
+    sizes = {"num_hidden_layers": 1, "moe_intermediate_size": width, "num_experts_per_tok": 4}
     return build_tiny_model("qwen3_moe", folder, num_local_experts=experts, **sizes)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["gptq", "best"])
-def test_launches_and_syncs_for_each_batch_do_not_grow_with_the_experts(
-    tmp_path, monkeypatch, method
-):
+def counted(work):
+    """Return the launches and the syncs of some work on the stand-in GPU."""
+    with standin_gpu.recording() as events:
+        work()
+    assert not events.problems
+    return np.array([events.launches, events.syncs])
+
+
+def forward_and_backward(folder):
+    model = StreamedModel(folder, "cuda:0")
+    layer, states = model.layer(0), model.embed(TOKENS)
+    gradients = [batch.hidden for batch in states]
+    backward = partial(earlier_gradients, layer, states, gradients, LayerHook())
+    return np.stack([counted(partial(layer.run, states)), counted(backward)])
+
+
+def for_each_batch_of(method, folder):
+    """Return what one more batch adds to calibrating a layer."""
+    model, found = StreamedModel(folder, "cuda:0"), []
+    job, layer = Job.for_spec(model, recipe_for(model, "fp8", method), folder), model.layer(0)
+    for tokens in (TOKENS[:2], TOKENS):
+        streams = Streams.start(job, tokens)
+        wiring = Tracer(model, with_links=False).wiring(layer, streams.probe)
+        found.append(counted(partial(calibrate_layer, job, layer, wiring, streams)))
+    return found[1] - found[0]
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        forward_and_backward,
+        pytest.param(partial(for_each_batch_of, "gptq"), marks=pytest.mark.slow),
+        pytest.param(partial(for_each_batch_of, "best"), marks=pytest.mark.slow),
+    ],
+    ids=["forward and backward", "gptq", "best"],
+)
+def test_launches_and_syncs_do_not_grow_with_the_experts(tmp_path, monkeypatch, measure):
     monkeypatch.setattr(memory, "MAX_TOKENS_ON_GPU", 64)
-
-    def for_each_batch(experts):
-        folder, counted = one_layer_of(experts, tmp_path / f"{experts}"), []
-        spec = recipe_for(StreamedModel(folder, "cpu"), "fp8", method)
-        for tokens in (TOKENS[:2], TOKENS):
-            out = tmp_path / f"{experts}-{len(tokens)}"
-            with standin_gpu.machine(), standin_gpu.recording() as events:
-                assert calibrate(folder, tokens, spec, out, "cuda:0").passed
-            assert not events.problems
-            counted.append(np.array([events.launches, events.syncs]))
-        return counted[1] - counted[0]
-
-    few, many = for_each_batch(16), for_each_batch(256)
+    folders = [one_layer_of(count, tmp_path / f"{count}") for count in (16, 256)]
+    with standin_gpu.machine(capability=8.0), torch.no_grad():
+        few, many = map(measure, folders)
     assert (few > 0).all() and (many <= 2 * few).all()
 
 
-def test_a_forward_pass_takes_as_few_launches_with_many_experts(tmp_path):
-    def counted(experts):
-        folder = one_layer_of(experts, tmp_path / f"{experts}")
-        with standin_gpu.machine(capability=8.0):
-            model = StreamedModel(folder, "cuda:0")
-            layer, states = model.layer(0), model.embed(TOKENS)
-            with standin_gpu.recording() as events:
-                layer.run(states)
+@pytest.mark.slow
+def test_a_layer_larger_than_the_gpu_is_calibrated_as_well(tmp_path):
+    folder = one_layer_of(64, tmp_path / "model", width=256)
+    model, kls = StreamedModel(folder, "cpu"), []
+    too_small = model.layer(0).nbytes * 3 // 4
+    for name, settings in (("roomy", {}), ("cramped", {"memory": too_small})):
+        with standin_gpu.machine(**settings) as events:
+            spec = recipe_for(model, "fp8")
+            assert calibrate(folder, TOKENS, spec, tmp_path / name, "cuda:0").passed
+            on_gpu = StreamedModel(folder, "cuda:0")
+            kls.append(kl(on_gpu, Codes(tmp_path / name, device="cuda:0").overlay))
         assert not events.problems
-        return np.array([events.launches, events.syncs])
+    assert kls[1] == pytest.approx(kls[0], rel=0.1)
 
-    assert (counted(256) <= 2 * counted(16)).all()
+
+def test_tokens_on_the_host_give_the_same_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_TOKENS_ON_GPU", 64)
+    folder = one_layer_of(16, tmp_path)
+
+    def output():
+        model = StreamedModel(folder, "cuda:0")
+        return [
+            batch.supplied.output for batch in model.layer(0).with_experts_run(model.embed(TOKENS))
+        ]
+
+    with standin_gpu.machine() as events:
+        on_gpu = output()
+        monkeypatch.setattr(memory, "room", lambda device: (device.type == "cpu") << 40)
+        on_host = output()
+        assert on_host[0].is_cpu and not on_gpu[0].is_cpu
+        assert torch.equal(torch.cat(on_host), torch.cat(on_gpu).cpu())
+    assert not events.problems
