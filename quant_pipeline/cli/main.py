@@ -1,5 +1,6 @@
 """The `quant-pipeline` command. Each subcommand is imported only when it is called."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -62,6 +63,7 @@ class Commands(click.Group):
             os.environ.setdefault(name, value)
         # At the default threshold, garbage collection takes a fifth of torch's import time.
         gc.set_threshold(100_000)
+        atexit.register(gc.freeze)  # Collecting the libraries' objects would delay the exit.
         try:
             with explain_machine_faults():
                 return super().invoke(ctx)

@@ -3,6 +3,7 @@
 It is separate because lm-eval seeds every global random generator, and runs a task's own Python.
 """
 
+import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -128,4 +129,7 @@ def main(job_file: Path, result_file: Path) -> None:
 
 
 if __name__ == "__main__":
+    # Garbage collection would otherwise scan torch's objects throughout the imports, and at exit.
+    gc.set_threshold(100_000)
     main(*map(Path, sys.argv[1:]))
+    gc.freeze()
