@@ -15,6 +15,9 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     TOKENIZERS_PARALLELISM="false",
+    # oneDNN compiles a kernel for each shape, which takes ten times as long as a tiny product.
+    ONEDNN_PRIMITIVE_CACHE_CAPACITY="4096",
+    LRU_CACHE_CAPACITY="4096",
 )
 for name in [name for name in os.environ if name.startswith("QUANT_PIPELINE_")]:
     # GPU tests reach the engines that the user has configured.

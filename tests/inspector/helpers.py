@@ -1,6 +1,8 @@
 import json
 import os
+import runpy
 import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,9 @@ from safetensors.torch import load_file, save_file
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.export.checks import check_export
 from quant_pipeline.inspector.checkpoint import check_checkpoint
+from tests.forked import exit_code, forked
+
+PEER_TOOLS = Path(__file__).with_name("peer_tools.py")
 
 
 @dataclass
@@ -67,10 +72,23 @@ def caught(findings, rule, subject, severity="error"):
 
 def run_peer(python, tool, models, out, cases):
     """Have another tool quantize tiny models. Returns the checkpoints, by case."""
-    command = [python, Path(__file__).with_name("peer_tools.py"), tool, models, out, *cases]
+    command = [str(word) for word in (PEER_TOOLS, tool, models, out, *cases)]
     settings = {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, cwd=out, env=os.environ | settings, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()[-3000:]
+
+    def run_here():
+        os.environ.update(settings)
+        os.chdir(out)
+        sys.argv = command
+        runpy.run_path(command[0], run_name="__main__")
+
+    if python == sys.executable:
+        with forked(run_here, out / "log") as process:
+            assert exit_code(process) == 0
+    else:
+        done = subprocess.run(
+            [python, *command], cwd=out, env=os.environ | settings, capture_output=True
+        )
+        assert done.returncode == 0, done.stderr.decode()[-3000:]
     return {
         case: Checkpoint(out / f"{tool}-{case.replace(':', '-')}", models / case.split(":")[0])
         for case in cases

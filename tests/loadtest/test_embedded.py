@@ -19,6 +19,7 @@ from tests.loadtest.exports import make_export, scale_weights
 from tests.pairs import pairs
 from tests.tiny_models import build_tiny_model
 
+pytestmark = pytest.mark.usefixtures("light_runs")
 DOWN = "model.layers.0.mlp.down_proj"
 
 

@@ -97,7 +97,7 @@ def test_a_kill_during_the_upload_loses_nothing(hub, model, quick, tmp_path):
         model,
         "--format",
         "fp8",
-        *as_flags(quick),
+        *as_flags(quick | {"device": "cpu"}),
         "--output",
         "hf://me/tiny",
         "--json",

@@ -27,7 +27,8 @@ STAGES = ["dataset", "calibration", "search", "export", "load_test"]
 
 @pytest.fixture(scope="module")
 def command(model, quick):
-    return ["run", str(model), "--format", "nvfp4", *as_flags(quick | {"method": "gptq"}), "--json"]
+    options = quick | {"method": "gptq", "device": "cpu"}
+    return ["run", str(model), "--format", "nvfp4", *as_flags(options), "--json"]
 
 
 @pytest.fixture(scope="module")

@@ -1,34 +1,62 @@
 """Several ranks, as real processes that talk over gloo."""
 
 import json
+import os
+import socket
+import sys
 from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.devices.attempts import retry_smaller
 from quant_pipeline.errors import Refusal, Unavailable
-from quant_pipeline.process import fork_server
+from quant_pipeline.process import fork_server, fork_server_main
 from quant_pipeline.runtime.rank_processes import run_on_ranks
 from quant_pipeline.runtime.ranks import Ranks
 from quant_pipeline.runtime.streaming import StreamedModel
 from tests.assets.helpers import invoke
 from tests.calibration.test_calibrate import TOKENS, contents, kl, recipe_for
+from tests.forked import forked
 from tests.preflight.rehearsal.helpers import text_file
 from tests.runtime import rank_work
 from tests.tiny_models import build_tiny_model
 
 
+class WarmServer(fork_server.ForkServer):
+    """A fork server that is itself a fork of this process, so that its ranks import nothing."""
+
+    def __init__(self):
+        self.requests, self.own_end = socket.socketpair()
+        self.process = SimpleNamespace(poll=lambda: None)
+
+    def serve(self):
+        os.setsid()  # It kills its process group when it ends.
+        self.requests.close()
+        sys.stdin = self.own_end
+        fork_server_main.main()
+
+
 @pytest.fixture(scope="module")
-def spawner():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-        patch.setattr(fork_server, "_server", own := fork_server.ForkServer())
-        yield psutil.Process(own.process.pid)
-        own.stop()
+def warm_server(tmp_path_factory):
+    folder, server = tmp_path_factory.mktemp("server"), WarmServer()
+    # Load the compiled solver once, rather than in every rank.
+    model = StreamedModel(build_tiny_model("llama", folder / "model"), "cpu")
+    calibrate(model.folder, TOKENS[:1], recipe_for(model, "fp8", "gptq"), folder / "codes", "cpu")
+    with server.requests, server.own_end, forked(server.serve, folder / "log") as process:
+        yield server, psutil.Process(process.pid)
+
+
+@pytest.fixture
+def spawner(warm_server, monkeypatch):
+    server, process = warm_server
+    monkeypatch.setattr(fork_server, "_server", server)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    return process
 
 
 def on_ranks(work, count=2):
@@ -99,7 +127,8 @@ def test_a_dead_rank_ends_the_run_and_the_next_one_resumes(spawner, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_whole_run_with_a_budget_on_two_ranks(spawner, tmp_path):
+def test_a_whole_run_with_a_budget_on_two_ranks(tmp_path):
+    """These ranks come from the real fork server."""
     folder = build_tiny_model("llama", tmp_path / "model")
     options = ["--calibration", text_file(tmp_path), "--samples", 12, "--length", 48, "--bits", 6]
     alone, shared = (

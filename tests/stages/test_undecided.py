@@ -41,6 +41,7 @@ def test_it_publishes_and_delivers_nothing(model, quick, tmp_path):
     output = tmp_path / "output"
     asked = ["run", model, "--format", "mxfp8", *as_flags(quick), "--output", output]
     asked += ["--answers", 2, "--answer-tokens", 4, "--max-length-increase", "10%"]
+    asked += ["--device", "cpu"]
 
     held, trial = invoke(*asked), invoke(*asked, "--trial")
 

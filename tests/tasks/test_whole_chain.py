@@ -1,8 +1,9 @@
 """The real lm-eval, on a local task."""
 
 import json
-import subprocess
+import runpy
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
+from tests.forked import exit_code, forked
 from tests.local_tasks import forked_workers as forked_workers
 from tests.local_tasks import write_task, write_tasks
 
@@ -30,6 +32,7 @@ def tasks(model, tmp_path_factory):
 def run(model, quick, tasks):
     def run(*words):
         asked = ["--format", "mxfp4", *as_flags(quick), "--task-path", tasks, "--json"]
+        asked += ["--device", "cpu"]
         (result,) = json_lines(invoke("run", model, *asked, *words).stdout)
         return result
 
@@ -50,22 +53,25 @@ def test_a_task_without_a_recovery_is_refused_before_any_work(run, tasks):
     assert Store().keys("rehearsal") == rehearsed
 
 
-@pytest.mark.usefixtures("forked_workers")
 def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tasks, tmp_path):
+    """Its workers are new processes, which must all find the task unchanged."""
     asked = {"task": ["letters"], "task_path": str(tasks), "min_recovery": "100%", "device": "cpu"}
     request = Request(model=str(model), revision="one", format="mxfp4", **asked)
-    scores = []
+    listed, scores = list_tasks(request), []
     for is_original in (True, False):
         out = tmp_path / str(is_original)
-        assert evaluate(request, "transformers", {}, {}, model, is_original, out, ["cpu"]).passed
+        assert evaluate(
+            request, "transformers", listed, {}, model, is_original, out, ["cpu"]
+        ).passed
         scores.append(load_scored(out))
 
-    outcome = judge(request, "transformers", list_tasks(request), *scores, cap=0)
+    outcome = judge(request, "transformers", listed, *scores, cap=0)
 
     letters = outcome.facts["tasks"]["letters"]
     assert not outcome.findings and letters["interval"] == [1, 1] and letters["flipped"] == 0
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, tasks, tmp_path):
     asked = ["--task", "letters,next_letter", "--answers", 4, "--answer-tokens", 8]
     # A promotion overrides the task whose six items decide nothing, and never the one that fails.
@@ -97,6 +103,12 @@ def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, ta
 
     by_hand = ["--model", "hf", "--model_args", f"pretrained={checkpoint}", "--device", "cpu"]
     by_hand += ["--tasks", tasks / "letters.yaml", "--output_path", tmp_path]
-    subprocess.run([sys.executable, "-m", "lm_eval", *by_hand], check=True, cwd=tmp_path)
+
+    def run_lm_eval():
+        sys.argv = ["lm_eval", *map(str, by_hand)]
+        runpy.run_module("lm_eval", run_name="__main__")
+
+    with chdir(tmp_path), forked(run_lm_eval, tmp_path / "log") as process:
+        assert exit_code(process) == 0
     (theirs,) = (json.loads(file.read_text()) for file in tmp_path.rglob("results*.json"))
     assert letters["quantized"] == theirs["results"]["letters"]["acc,none"]
