@@ -10,6 +10,9 @@ from pathlib import Path
 
 from quant_pipeline.errors import Refusal
 
+# The file in a work folder that holds the original model's predictions.
+EXPECTED = "expected.safetensors"
+
 
 @dataclass(frozen=True)
 class Protocol:

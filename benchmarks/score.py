@@ -17,15 +17,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.protocol import Protocol
+from benchmarks.protocol import EXPECTED, Protocol
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.inspector.numbers.forward_pass import ForwardPass
 from quant_pipeline.inspector.numbers.simulation import as_unquantized
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.runtime.arithmetic import NativeArithmetic
 from quant_pipeline.runtime.streaming import StreamedModel
-
-EXPECTED = "expected.safetensors"
 
 
 @torch.no_grad()

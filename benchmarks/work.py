@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.peers.job import Job
 from benchmarks.process import ROOT, measure
-from benchmarks.protocol import Protocol
+from benchmarks.protocol import EXPECTED, Protocol
 from benchmarks.rows import OURS, Row
 from quant_pipeline.errors import Refusal
 
@@ -80,6 +80,15 @@ class Work:
         samples = row.samples or self.protocol.samples
         return replace(self.protocol, calibration=str(text), samples=samples)
 
+    def _tokens(self, row: Row) -> list[list[int]]:
+        """Return the row's calibration tokens, which rows with the same data share."""
+        protocol = self._protocol(row)
+        file = self.folder / f"tokens-{protocol.samples}-{row.seed}.json"
+        if not file.exists():
+            command = [sys.executable, "-m", "benchmarks.protocol", json.dumps(asdict(protocol))]
+            file.write_bytes(subprocess.check_output(command, cwd=ROOT))
+        return json.loads(file.read_text())
+
     def _scorer(self, *checkpoint: str) -> list[str]:
         return [sys.executable, "-m", "benchmarks.score", str(self.folder), *checkpoint]
 
@@ -87,8 +96,8 @@ class Work:
         protocol, folder = self._protocol(row), self._folder(row)
         script, needs_peers = SCRIPTS[row.tool]
         # The scripts may score against the original's predictions.
-        subprocess.run(self._scorer(), cwd=ROOT, check=True)
-        tokens = [sys.executable, "-m", "benchmarks.protocol", json.dumps(asdict(protocol))]
+        if not (self.folder / EXPECTED).exists():
+            subprocess.run(self._scorer(), cwd=ROOT, check=True)
         job = Job(
             protocol.model,
             row.method,
@@ -98,7 +107,7 @@ class Work:
             row.rotate,
             protocol.device,
             str(folder),
-            json.loads(subprocess.check_output(tokens, cwd=ROOT)),
+            self._tokens(row),
             protocol.widen,
             protocol.fuse,
         )
