@@ -33,8 +33,8 @@ _ORDER = ("error", "warning", "unchecked", "info")
 # The subject of the finding which says that the model was not run.
 _NOT_RUN = "weights"
 # A function that serves the checkpoint on an engine. Its last arguments are the source's folder,
-# whether our own reader was able to run the checkpoint, and the tensor-parallel size.
-Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool, int], list[Finding]]
+# whether our own reader was able to run the checkpoint, the tensor-parallel size and the GPU.
+Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool, int, str | None], list[Finding]]
 
 
 def check_checkpoint(
@@ -94,7 +94,7 @@ def check_checkpoint(
             folder = original.folder if original else None
             for engine in targets:
                 if SERVERS[engine.name].serves_twins or SERVERS[engine.name].loader:
-                    findings += guarded(serve, stored, engine, folder, decoded, tp)
+                    findings += guarded(serve, stored, engine, folder, decoded, tp, gpu)
     return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
 
 

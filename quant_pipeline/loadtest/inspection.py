@@ -48,7 +48,12 @@ WEIGHTS_PER_ELEMENT = {"U8": 2, "I32": 8}
 
 
 def serve_and_compare(
-    checkpoint: StoredCheckpoint, engine: Engine, source: Path | None, decoded: bool, tp: int = 1
+    checkpoint: StoredCheckpoint,
+    engine: Engine,
+    source: Path | None,
+    decoded: bool,
+    tp: int = 1,
+    gpu: str | None = None,
 ) -> list[Finding]:
     """Return the findings from serving a checkpoint. `decoded` says if our reader can run it."""
     try:
@@ -64,7 +69,7 @@ def serve_and_compare(
     server = ServerUnderTest(installed, options, ("cpu",), logs, text_only=True)
     loader = Outcome()
     if installed.has_loader_probe:
-        sharded = options.model_copy(update={"tp": tp})
+        sharded = options.model_copy(update={"tp": tp, "gpu": gpu})
         loader = try_loader(installed, sharded, checkpoint.folder, logs, decodable=decoded)
     findings = loader.findings
     if loader.passed and installed.serves_twins:

@@ -26,8 +26,8 @@ FAULT_RULES = {
 TOLERANCE = 2**-7
 NO_KERNELS = "none, as only its loader ran"
 FIX = (
-    "Leave this layer unquantized with --layer, choose another format or --tp, or serve the "
-    "checkpoint on another engine."
+    "Quantize again with another format or --tp, or with this layer left out by --layer. Or serve "
+    "the checkpoint on another engine."
 )
 
 

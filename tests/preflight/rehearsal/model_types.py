@@ -1,4 +1,4 @@
-"""The model types that both transformers and vLLM know, each as a config of real dimensions."""
+"""The model types that both transformers and a server know, each as a config of real dimensions."""
 
 import copy
 import json
@@ -106,31 +106,39 @@ KIMI_PROCESSOR = {
 
 
 def shared_types():
-    """Each with its class. Kimi K2.5 and Mistral 4 have another class name in vLLM."""
+    """The types that vLLM knows, each with its class."""
     rows = json.loads(TABLE.read_text())["classes"]
-    served = {name for row in rows for name in row["architectures"]}
+    return types_among(
+        {name for row in rows for name in row["architectures"]} | {"Mistral4ForCausalLM"}
+    )
+
+
+def types_among(served):
+    """The types that have one of these classes. Servers rename Kimi K2.5's and Mistral 4's."""
     classes = (
         auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     )
     known = {kind: name for kind, name in classes.items() if name in served}
     renamed = {"kimi_k25": "KimiK25ForConditionalGeneration", "mistral4": "Mistral4ForCausalLM"}
-    return dict(sorted((known | renamed).items()))
+    return dict(
+        sorted((known | {kind: name for kind, name in renamed.items() if name in served}).items())
+    )
 
 
-def real_config(model_type):
+def real_config(model_type, classes=None):
     config = AutoConfig.for_model(
         model_type, **copy.deepcopy((PUBLISHED | COMPLETED).get(model_type, {}))
     )
-    config.architectures, config.dtype = [shared_types()[model_type]], "bfloat16"
+    config.architectures, config.dtype = [(classes or shared_types())[model_type]], "bfloat16"
     return config
 
 
-def small_model(model_type, folder, **changes):
+def small_model(model_type, folder, classes=None, **changes):
     """A random model with the features of that config. `changes` go to its text part."""
-    config = shrink_config(real_config(model_type))
+    config = shrink_config(real_config(model_type, classes))
     config.get_text_config().update(changes)
     (model := random_model(config)).save_pretrained(folder)
-    model.config.architectures = [shared_types()[model_type]]
+    model.config.architectures = [(classes or shared_types())[model_type]]
     model.config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     if model_type == "kimi_k25":

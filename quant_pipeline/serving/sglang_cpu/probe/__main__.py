@@ -21,10 +21,10 @@ from quant_pipeline.serving.sglang_cpu.probe import audit, gpu
 from quant_pipeline.serving.sglang_cpu.probe.samples import samples
 from quant_pipeline.serving.sglang_cpu.probe.tracing import Tracer
 
-# These errors come from a stand-in, from the lack of a GPU or from the machine.
+# These errors come from a stand-in, from the lack of a GPU or of trust, or from the machine.
 NOT_THE_FILES = (
-    r"triton-stub|_MockModule|'function' object|ModuleNotFoundError|ImportError|_OpNamespace"
-    r"|not compiled with CUDA|'(CUDA|CPU)' backend|MemoryError|[Cc]an(no|')t allocate memory"
+    r"triton-stub|_MockModule|'function'|ModuleNotFoundError|ImportError|_OpNamespace"
+    r"|not compiled with CUDA|'(CUDA|CPU)' backend|trust_remote_code|MemoryError|[Cc]an(no|')t allocate memory"
 )
 
 
@@ -103,7 +103,7 @@ def _load(flags: list[str], rank: int, mtp: bool) -> dict[str, Any]:
         last = next((f for f in reversed(frames) if "/sglang/" in f.filename), frames[-1])
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".rstrip(": ")
         cause += f" ({Path(last.filename).name}:{last.lineno})"
-        if re.search(NOT_THE_FILES, cause):
+        if re.search(NOT_THE_FILES, cause) or "/sglang/kernels/" in last.filename:
             return {"skipped": f'The probe lacks something that this model needs: "{cause}".'}
         part = "the MTP layer" if mtp else "the model"
         return {"faults": [audit.fault("raised", part, f'It failed to load {part}: "{cause}".')]}

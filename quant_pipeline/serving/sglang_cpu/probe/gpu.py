@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from quant_pipeline.serving.sglang_cpu import shims
 
-MEMORY = 180 * 2**30
+MEMORY, PROCESSORS = 180 * 2**30, 132
 # SGLang imports these only on a GPU.
 GPU_LIBRARIES = """
     cuda cutlass deep_gemm flash_mla flashinfer humming nvidia quack sgl_fa3 tilelang triton_kernels
@@ -24,6 +24,11 @@ def pretend(capability: tuple[int, int]) -> None:
     """Pretend to have GPUs of this compute capability. This must precede SGLang's first import."""
     shims.install()
     shims.ABSENT.update(GPU_LIBRARIES.split())
+    # SGLang computes with these names of CUTLASS and DeepGEMM as it chooses its kernels.
+    cutlass = shims.stand_in("cutlass")
+    type(cutlass).ceil_div = staticmethod(lambda size, tile: -(-size // tile))
+    type(cutlass).get_num_sms = staticmethod(_always(PROCESSORS))
+    cutlass.BFloat16.__base__.width = 16
     # transformers must go on seeing no GPU, and caches the answer.
     importlib.import_module("transformers.utils").is_torch_cuda_available()
     properties = SimpleNamespace(
@@ -31,7 +36,7 @@ def pretend(capability: tuple[int, int]) -> None:
         major=capability[0],
         minor=capability[1],
         total_memory=MEMORY,
-        multi_processor_count=132,
+        multi_processor_count=PROCESSORS,
         shared_memory_per_block_optin=227 * 2**10,
         is_integrated=False,
         uuid="0",

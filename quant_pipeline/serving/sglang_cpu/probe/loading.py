@@ -1,10 +1,13 @@
 """Start one tensor-parallel rank as SGLang's scheduler does, as far as loading its model."""
 
 import functools
+import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from sglang.srt import models
 from sglang.srt.configs import model_execution as execution
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
@@ -15,6 +18,7 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_loader import loader
+from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import SpawnRanks, install_model_execution_configs, publish
 from sglang.srt.server_args import prepare_server_args
 from torch import Tensor, nn
@@ -45,6 +49,7 @@ def load(flags: list[str], rank: int, mtp: bool, tracer: Tracer) -> nn.Module | 
         configs[role] = ModelConfig.from_server_args(args, is_draft_model=True)
         if len({config.hf_config.architectures[0] for config in configs.values()}) == 1:
             return None
+    _import_class(configs[role].hf_config.architectures[0])
     install_model_execution_configs(execution.resolve_model_execution_configs(configs))
 
     def traced_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
@@ -60,6 +65,18 @@ def load(flags: list[str], rank: int, mtp: bool, tracer: Tracer) -> nn.Module | 
     with execution.model_role_scope(role), tracer:
         chosen = loader.get_model_loader(LoadConfig(tp_rank=rank), configs[role])
         return chosen.load_model(model_config=configs[role], device_config=DeviceConfig("cpu"))
+
+
+def _import_class(name: str) -> None:
+    """Raise if SGLang's own class can't be imported, as it would quietly use transformers'."""
+    if ModelRegistry.is_arch_supported(name):
+        return
+    for file in Path(models.__path__[0]).glob("*.py"):
+        if f"class {name}(" in file.read_text():
+            try:
+                importlib.import_module(f"{models.__name__}.{file.stem}")
+            except Exception as error:
+                raise ImportError(error) from error
 
 
 def _untraced(function: Any, *args: Any) -> Any:
