@@ -14,7 +14,7 @@ CONFORMANCE_WORKERS ?= $(WORKERS)
 # combination of architecture, format and layout instead of a covering sample.
 PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile
 
-.PHONY: help install run ui test test-slow test-all test-gpu gpu-bundle lint constraints bench peers coverage conformance vllm-table engine-vllm-cpu engine-sglang-cpu
+.PHONY: help install run ui test test-slow test-all test-gpu gpu-bundle lint constraints bench peers coverage coverage-vllm coverage-sglang conformance vllm-table engine-vllm-cpu engine-sglang-cpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' Makefile
@@ -69,8 +69,11 @@ peers: .venv-peers/requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target .venv-triton triton==3.7.1
 	touch $@
 
-coverage: install ## Rehearse every model type that transformers and vLLM share, and write the table
+coverage: coverage-vllm coverage-sglang ## Try every model type for vLLM and SGLang, and write the tables
+coverage-vllm: install
 	$(BIN)/python -m tests.preflight.rehearsal.coverage $(ARGS)
+coverage-sglang: $(SGLANG_CPU)/.installed
+	$(BIN)/python -m tests.preflight.rehearsal.sglang_coverage $(ARGS)
 
 conformance: $(VLLM_CPU)/.installed $(SGLANG_CPU)/.installed peers ## Have vLLM and SGLang load and serve exports and planted faults, on the CPU
 	$(PYTEST) -n $(CONFORMANCE_WORKERS) tests/conformance $(ARGS)

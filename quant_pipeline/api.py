@@ -61,7 +61,7 @@ def check(
     """Find the faults in anyone's quantized checkpoint, as `quant-pipeline check` does.
 
     `source` adds comparisons with the original model, and `deep` computes logits from the files.
-    With `deep`, vLLM also serves the checkpoint, if it is among `engines` and is configured.
+    With `deep`, each of `engines` that is configured to run without a GPU also loads or serves it.
     """
     from quant_pipeline.inspector.checkpoint import check_checkpoint
 
