@@ -14,7 +14,7 @@ from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
-from quant_pipeline.devices.copies import to_device
+from quant_pipeline.devices.copies import stack_on
 from quant_pipeline.preflight.estimator.stand_ins import UnreadModel
 from quant_pipeline.schema.spec import QuantSpec
 
@@ -62,8 +62,8 @@ class RandomModel(UnreadModel):
         pool = torch.randn(min(POOL, self.source_bytes + 1), generator=generator).bfloat16()
         self.stored = {info.file: _cut(pool, info, generator) for info in self.headers.values()}
 
-    def _read(self, info: TensorInfo) -> Tensor:
-        return to_device(self.stored[info.file], self.device)
+    def _read(self, infos: list[TensorInfo]) -> Tensor:
+        return stack_on([self.stored[info.file] for info in infos], self.device)
 
 
 def _cut(pool: Tensor, info: TensorInfo, generator: torch.Generator) -> Tensor:

@@ -30,7 +30,7 @@ from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.checkpoint.writing import write_tensors
 from quant_pipeline.fs.background import Background
 from quant_pipeline.runtime.driver import each_layer
-from quant_pipeline.runtime.finite import refuse_unusable_weights
+from quant_pipeline.runtime.finite import is_finite, refuse_unusable_weights
 from quant_pipeline.runtime.images import Images
 from quant_pipeline.runtime.ranks import ranks
 from quant_pipeline.runtime.streaming import StreamedModel
@@ -135,7 +135,8 @@ def _calibrate_on_data(job: Job, tokens: Tensor, held_out: Tensor | None, keep: 
             baselines.advance(layer, peaks, codes.cache_scales(layer.index))
         streams.replay(layer, codes)
     for layer in each_layer(model, "Calibrating", part=slice(finished, None)):
-        refuse_unusable_weights(layer.own_tensors())
+        finite = [name for names, stack in layer.buffers if is_finite(stack) for name in names]
+        refuse_unusable_weights(layer.own_tensors().without(finite))
         fitted = calibrate_layer(job, layer, tracer.wiring(layer, streams.probe), streams)
         if ranks().is_first:
             keep(layer.index, fitted)

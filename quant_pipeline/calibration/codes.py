@@ -10,10 +10,10 @@ says whether it is packed, so a calibration that was begun in format 1 is finish
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from quant_pipeline.calibration.stacks import stacked
-from quant_pipeline.checkpoint.files import TensorInfo, read_ahead, read_header, read_tensor
+from quant_pipeline.checkpoint.files import read_ahead, read_header, read_tensor
 from quant_pipeline.checkpoint.writing import write_tensors
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.errors import Refusal
@@ -33,7 +33,8 @@ from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.fs.background import Background
 from quant_pipeline.runtime.layer import Head, Overlay
-from quant_pipeline.runtime.lazy import LazyTensors, merged
+from quant_pipeline.runtime.lazy import LazyTensors, Stackable, merged
+from quant_pipeline.runtime.ranks import ranks
 from quant_pipeline.schema.spec import QuantSpec
 
 FORMAT_VERSION = 2
@@ -45,8 +46,6 @@ FIELDS = [attribute.name for attribute in fields(QuantizedWeight) if attribute.n
 # format's.
 InputsOf = Callable[[Format], Quantizer | None]
 format_inputs: InputsOf = attrgetter("inputs")
-# Says whether a linear layer's codes are wanted, given its name.
-Wanted = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,13 @@ class LayerCodes:
     ) -> Overlay:
         """Return an overlay that makes a layer simulate these codes.
 
-        Codes are copied to the device and dequantized there on demand, one matrix at a time.
+        Codes are copied to the device and dequantized there on demand, experts' in stacks.
         """
-        makers = {f"{n}.weight": partial(dequantized, w, device) for n, w in self.weights.items()}
+        make = partial(dequantized, device=device), _stack_maker(device)
+        makers = {
+            f"{name}.weight": Stackable(*make, weight, (weight.format.name, weight.shape))
+            for name, weight in self.weights.items()
+        }
         inputs = {
             name: input_transform(inputs_of(w.format), w.input_scale, rotation)
             for name, w in self.weights.items()
@@ -95,17 +98,14 @@ class FittedLayer:
 Keep = Callable[[int, FittedLayer], None]
 
 
-def on_device(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
-    return weight.moved(partial(to_device, device=device))
-
-
 def dequantized(weight: QuantizedWeight, device: torch.device) -> Tensor:
-    return on_device(weight, device).dequantize()
+    return weight.moved(partial(to_device, device=device)).dequantize()
 
 
-def dequantized_stack(weights: Sequence[QuantizedWeight], device: torch.device) -> Tensor:
-    """Dequantize weights of one format and shape, such as some experts, into one tensor."""
-    return stacked(weights, device).dequantize()
+@cache
+def _stack_maker(device: torch.device) -> Callable[[list[QuantizedWeight]], Tensor]:
+    """Return one function for each device, so that several overlays can share a stack."""
+    return lambda weights: stacked(weights, device).dequantize()
 
 
 class Codes:
@@ -129,13 +129,16 @@ class Codes:
         """Return a view of the same folder under a different plan."""
         return Codes(self.folder, plan, self.device)
 
-    def layer(self, index: int, head: bool = True, only: Wanted | None = None) -> LayerCodes:
-        """Read a layer's planned codes, or `only` some, and start to read the next layer ahead."""
-        stored = self._read(dict(self._planned(index, only)))
+    def layer(self, index: int, head: bool = True) -> LayerCodes:
+        """Map a layer's planned codes into memory, and start to read the next layer ahead.
+
+        Only the pages that are used are read, so a rank never touches the other ranks' experts.
+        """
+        stored = self._read(index, self._is_planned)
         # Gradients are computed from the last layer to the first.
         following = index - 1 if index == self._last_read - 1 else index + 1
-        if index != self._last_read and 0 <= following < self.layer_count:
-            self._reader.submit(partial(self._read_ahead, following, only))
+        if index != self._last_read and 0 <= following < self.layer_count and ranks().is_first:
+            self._reader.submit(partial(self._read_ahead, following))
         self._last_read = index
         weights = dict(sorted(pair for weights in stored.candidates for pair in weights.items()))
         quantized_head = self.head() if head and index == self.layer_count - 1 else None
@@ -144,11 +147,10 @@ class Codes:
 
     def fitted(self, index: int) -> FittedLayer:
         """Read a layer's tensors for every candidate, whatever the plan."""
-        return self._read(read_header(layer_file(self.folder, index)))
+        return self._read(index, lambda _: True)
 
     def cache_scales(self, index: int) -> dict[str, tuple[Tensor, Tensor]]:
-        header = read_header(layer_file(self.folder, index))
-        return self._read({k: header[k] for k in header if k.startswith("cache/")}).cache_scales
+        return self._read(index, lambda key: key.startswith("cache/")).cache_scales
 
     def baselines(self) -> dict[str, Tensor]:
         """Return the baselines' results on the held-out data, if this plan's were stored."""
@@ -159,24 +161,25 @@ class Codes:
     def _has_baselines(self) -> bool:
         return self._is_stored_plan and (self.folder / BASELINES_FILE).exists()
 
-    def _planned(self, index: int, only: Wanted | None) -> Iterator[tuple[str, TensorInfo]]:
-        for key, info in read_header(layer_file(self.folder, index)).items():
-            kind, name, *_ = key.split("/")
-            linear = name.removesuffix(".weight")
-            is_planned = kind == self.plan.get(linear) and (only is None or only(linear))
-            if is_planned or kind in ("cache", "changed"):
-                yield key, info
+    def _is_planned(self, key: str) -> bool:
+        kind, name, *_ = key.split("/")
+        return kind in ("cache", "changed", self.plan.get(name.removesuffix(".weight")))
 
-    def _read_ahead(self, index: int, only: Wanted | None) -> None:
+    def _read_ahead(self, index: int) -> None:
         # If the layer is ever needed, reading it reports the error.
         with suppress(Refusal, OSError):
-            read_ahead(info for _, info in self._planned(index, only))
+            header = read_header(layer_file(self.folder, index))
+            read_ahead(header[key] for key in header if self._is_planned(key))
 
-    def _read(self, header: Mapping[str, TensorInfo]) -> FittedLayer:
+    def _read(self, index: int, is_wanted: Callable[[str], bool]) -> FittedLayer:
+        with safe_open(layer_file(self.folder, index), "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys() if is_wanted(key)}
         layer = FittedLayer([], {}, {}, {}, {})
         parts: dict[str, dict[str, dict[str, Tensor]]] = {}
-        for key, info in header.items():
-            (kind, name, *part), tensor = key.split("/"), read_tensor(info)
+        for key, tensor in tensors.items():
+            kind, name, *part = key.split("/")
+            # A scalar that is kept would otherwise keep the whole file mapped.
+            tensor = tensor if tensor.ndim else tensor.clone()
             if kind == "cache":
                 layer.cache_scales[name] = (tensor[0].clone(), tensor[1].clone())
             elif kind in ("changed", SOURCE):

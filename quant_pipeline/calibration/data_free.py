@@ -1,4 +1,4 @@
-"""Data-free RTN: quantize from the files, a matrix at a time, without running the model."""
+"""Data-free RTN: quantize from the files, without running the model."""
 
 from collections import defaultdict
 from functools import partial
@@ -17,8 +17,9 @@ from quant_pipeline.fs.background import Background
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.process.progress import track
-from quant_pipeline.runtime.finite import refuse_unusable_weights
+from quant_pipeline.runtime.finite import is_finite, refuse_unusable_weights
 from quant_pipeline.runtime.ranks import Ranks, acting_as, ranks
+from quant_pipeline.runtime.stacks import stack_slices
 
 
 def quantize_data_free(job: Job, keep: Keep) -> None:
@@ -54,34 +55,51 @@ def _quantize_layers(job: Job, layers: range, is_first: bool, keep: Keep) -> Non
             del fitted
     if spec.head and is_first:
         head = model.inventory.head
-        write_head(job.out, _quantize_fused(job, [head], spec.scheme(spec.head), None)[head.name])
+        write_head(job.out, _quantize_fused(job, [[head]], spec.scheme(spec.head), None)[head.name])
         model.refuse_if_changed()
 
 
 def quantize_matrices(job: Job, linears: list[Linear]) -> FittedLayer:
     """Quantize the linear layers of one decoder layer by RTN.
 
-    The members of a fused matrix are read together if they share a global scale.
+    The members of a fused matrix are read together if they share a global scale, and experts are
+    read and quantized in stacks.
     """
     formats = job.formats(job.plans[0], {linear.name for linear in linears})
     prequantized, matrices = job.prequantized_codes(linears, job.plans[0]), defaultdict(list)
     for linear in (linear for linear in linears if linear.name not in prequantized):
-        is_shared = formats[linear.name].weights.global_scale
+        # An expert's gate and up projections may also be stored as one matrix.
+        is_shared = formats[linear.name].weights.global_scale or linear.expert is not None
         matrices[linear.fused if is_shared else linear.name].append(linear)
+    alike = defaultdict(list)
+    for members in matrices.values():
+        alike[formats[members[0].name], *((x.role, x.rows, x.columns) for x in members)].append(
+            members
+        )
+    quantized = []
     with acting_as(Ranks()):
-        quantized = [
-            _quantize_fused(job, members, formats[members[0].name], job.spec.rotate)
-            for members in matrices.values()
-        ]
+        for (format, *_), groups in alike.items():
+            size = sum(linear.rows * linear.columns for linear in groups[0])
+            for part in stack_slices(len(groups), size, job.model.device):
+                quantized.append(_quantize_fused(job, groups[part], format, job.spec.rotate))
     facts = {"fold_error": {}, "tokens": {}, "kept_as_released": len(prequantized)}
     return FittedLayer([*quantized, prequantized], {}, {}, {}, facts)
 
 
 def _quantize_fused(
-    job: Job, linears: list[Linear], format: Format, rotation: int | None
+    job: Job, groups: list[list[Linear]], format: Format, rotation: int | None
 ) -> dict[str, QuantizedWeight]:
-    weights = {linear.weight: job.model.weight(linear) for linear in linears}
-    refuse_unusable_weights(weights)
-    matrix = torch.cat([*weights.values()]) if len(linears) > 1 else weights[linears[0].weight]
-    matrix = rotate(matrix.float(), rotation) if rotation else matrix
-    return fit([linears], matrix[None], None, None, format, RTN)
+    """Quantize one fused matrix, or the same one of several experts."""
+    model, linears = job.model, [linear for group in groups for linear in group]
+    if len(groups) > 1 and len({linear.rows for linear in linears}) == 1:
+        stack = model.stack(linears).to(model.inventory.dtype)
+    else:
+        weights = [*map(model.weight, linears)]
+        stack = torch.cat(weights) if len(weights) > 1 else weights[0]
+        del weights
+    if not is_finite(stack):
+        refuse_unusable_weights({linear.weight: model.weight(linear) for linear in linears})
+    stack = stack.reshape(len(groups), -1, stack.shape[-1])
+    return fit(
+        groups, rotate(stack.float(), rotation) if rotation else stack, None, None, format, RTN
+    )

@@ -1,8 +1,4 @@
-"""Group equal-sized quantized weights, such as a layer's experts, to process them as one tensor.
-
-The number of launches and syncs then depends on the device's memory, and not on how many experts
-the layer has.
-"""
+"""Stack the quantized weights of a layer's experts, to dequantize, pack or check them together."""
 
 import math
 from collections import defaultdict
@@ -14,12 +10,7 @@ from torch import Tensor
 from quant_pipeline.devices.copies import stack_on
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.token_mixers import without_numbers
-from quant_pipeline.runtime.memory import how_many
-
-# Packing a stack, or comparing it with the files, takes at most this many bytes for each weight.
-WORKING_BYTES = 32
-# A CPU is quickest on stacks that stay in its caches.
-MAX_WEIGHTS_ON_CPU = 1 << 20
+from quant_pipeline.runtime.stacks import stack_slices
 
 
 def in_stacks(weights: Mapping[str, QuantizedWeight], device: torch.device) -> Iterator[list[str]]:
@@ -28,10 +19,7 @@ def in_stacks(weights: Mapping[str, QuantizedWeight], device: torch.device) -> I
     for name, weight in weights.items():
         alike[without_numbers(name), weight.format, weight.shape, _dtypes(weight)].append(name)
     for (_, _, shape, _), names in alike.items():
-        size = math.prod(shape)
-        limit = max(1, MAX_WEIGHTS_ON_CPU // size) if device.type == "cpu" else len(names)
-        count = how_many(WORKING_BYTES * size, limit, device) if len(names) > 1 else 1
-        yield from (names[first : first + count] for first in range(0, len(names), count))
+        yield from (names[part] for part in stack_slices(len(names), math.prod(shape), device))
 
 
 def stacked(weights: Sequence[QuantizedWeight], device: torch.device) -> QuantizedWeight:

@@ -60,12 +60,7 @@ class PrequantizedWeight:
 
 def read_plain(info: TensorInfo, device: torch.device | str = "cpu") -> Tensor:
     """Read a tensor as an unquantized model would hold it, dequantizing it on the device."""
-    if not isinstance(info, EncodedInfo) or len(info.shape) != 3:
-        return read_plain_stack([info], device).view(info.shape)
-    plain = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device=device)
-    for expert, matrix in enumerate(plain):
-        matrix.copy_(read_plain(one_expert(info, expert, len(plain)), device))
-    return plain
+    return read_plain_stack([info], device)[0]
 
 
 def read_plain_stack(infos: Sequence[TensorInfo], device: torch.device | str = "cpu") -> Tensor:
@@ -73,12 +68,17 @@ def read_plain_stack(infos: Sequence[TensorInfo], device: torch.device | str = "
     if not isinstance(first := infos[0], EncodedInfo):
         stack = read_stack(infos, pin=torch.device(device).type != "cpu")
         return stack.to(device, non_blocking=True)
+    dtype = getattr(torch, DTYPES[first.dtype][1])
+    plain = torch.empty(len(infos), *first.shape, dtype=dtype, device=device)
+    if plain.ndim == 4:  # A whole tensor of experts may not fit in float32.
+        for info, experts in zip(infos, plain, strict=True):
+            for expert, matrix in enumerate(experts):
+                matrix.copy_(read_plain(one_expert(info, expert, len(experts)), device))
+        return plain
     parts = _read_parts(infos, device)
     weight = _decoded(parts, first).weight()
     if "smoothing" in parts:
         weight *= parts["smoothing"].float().reshape(len(infos), 1, -1)
-    dtype = getattr(torch, DTYPES[first.dtype][1])
-    plain = torch.empty(len(infos), *first.shape, dtype=dtype, device=device)
     return plain.copy_(weight.mT if first.transposed else weight)
 
 

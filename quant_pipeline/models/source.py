@@ -2,8 +2,10 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,22 @@ from quant_pipeline.checkpoint.encoded import (
     plain_headers,
     prequantized_method,
 )
-from quant_pipeline.checkpoint.files import REFETCH, TensorInfo, folder_weights, read_headers
+from quant_pipeline.checkpoint.files import (
+    REFETCH,
+    TensorInfo,
+    folder_weights,
+    read_ahead,
+    read_headers,
+)
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.errors import Refusal, SourceChanged
-from quant_pipeline.models.decoding import PrequantizedWeight, read_plain, read_prequantized
+from quant_pipeline.models.decoding import (
+    PrequantizedWeight,
+    read_plain,
+    read_plain_stack,
+    read_prequantized,
+    storage_of,
+)
 from quant_pipeline.models.inventory import Linear, take_inventory
 from quant_pipeline.models.parameter_views import Conversion
 from quant_pipeline.models.skeleton import build_skeleton
@@ -83,16 +97,38 @@ class Source:
             raise Refusal(f"The files in {self.folder} lack {missing[0]}.", REFETCH)
         return parameters
 
-    def prefetch(self, prefix: str) -> None:
-        """Pull the tensors under `prefix` into the page cache, which all ranks share."""
-        views, buffer = self.inventory.views, memoryview(bytearray(1 << 22))
-        for name in (name for name in self.headers if name in views and self._tensors is None):
-            if views[name].parameter.startswith(prefix):
-                info = self.headers[name]
-                for part in info.parts.values() if isinstance(info, EncodedInfo) else [info]:
-                    with part.file.open("rb", buffering=0) as file:
-                        for start in range(file.seek(part.start), part.end, len(buffer)):
-                            file.readinto(buffer[: part.end - start])
+    def prefetch(self, prefix: str, roles: Container[str] | None = None) -> None:
+        """Pull the tensors under `prefix` into the page cache, which all ranks share.
+
+        If `roles` is given, the weights of linear layers with other roles are left out.
+        """
+        views, linears = self.inventory.views, self.inventory.linears
+        infos: list[TensorInfo] = []
+        for name, info in self.headers.items() if self._tensors is None else ():
+            if name in views and views[name].parameter.startswith(prefix):
+                held = (linears[w.removesuffix(".weight")] for w in self._parts.get(name, ()))
+                if roles is None or name not in self._parts or any(x.role in roles for x in held):
+                    infos += info.parts.values() if isinstance(info, EncodedInfo) else [info]
+        read_ahead(infos)
+
+    def stack(self, linears: Sequence[Linear]) -> Tensor:
+        """Read the weights of some experts' linear layers of one shape, as one tensor."""
+        located = [*map(self._locate, linears)]
+        if len({(storage_of(info), transposed) for info, transposed, _ in located}) > 1:
+            return torch.stack([*map(self.matrix, linears)])
+        # An expert's gate and up projections may be stored as one matrix.
+        shared = [(info, [*places]) for info, places in groupby(located, itemgetter(0))]
+        stack = self._read([info for info, _ in shared])
+        stack = stack.mT if located[0][1] else stack
+        if any(rows != slice(None) for _, _, rows in located):
+            pairs = zip(stack, shared, strict=True)
+            stack = torch.stack(
+                [whole[rows] for whole, (_, places) in pairs for *_, rows in places]
+            )
+        _refuse_other_shape(
+            linears[0].weight, stack.shape[1:], (linears[0].rows, linears[0].columns)
+        )
+        return stack
 
     def matrix(self, linear: Linear) -> Tensor:
         """Read one linear layer's weight, without the rest of its layer or of its 3-D tensor."""
@@ -106,7 +142,7 @@ class Source:
         for linear in sorted(linears, key=lambda linear: (linear.source, linear.expert or 0)):
             if self._tensors is None or linear.expert is None:
                 info, transposed, rows = self._locate(linear)
-                stored, last = stored if info == last else self._read(info), info
+                stored, last = stored if info == last else self._read([info])[0], info
                 matrix = stored.T if transposed else stored
                 matrix = matrix if rows == slice(None) else matrix[rows]
             else:
@@ -166,12 +202,12 @@ class Source:
     def _read_headers(self) -> dict[str, TensorInfo]:
         return plain_headers(self.folder) if self._tensors is None else read_headers(self.folder)
 
-    def _read(self, info: TensorInfo) -> Tensor:
-        return read_plain(info, self.device)
+    def _read(self, infos: list[TensorInfo]) -> Tensor:
+        return read_plain_stack(infos, self.device)
 
     def _tensor(self, name: str) -> Tensor:
         if self._tensors is None:
-            return self._read(self.headers[name])
+            return self._read([self.headers[name]])[0]
         return to_device(self._tensors[name], self.device)
 
     def _convert(self, conversion: Conversion) -> dict[str, Tensor]:

@@ -33,11 +33,16 @@ def each_layer(
     indices = range(model.inventory.layer_count)[part]
     with Background() as reader:
         for index in track(indices, title, unit="layers") if ranks().is_first else indices:
-            with model.layer(index, overlays(index) if overlays else None) as layer:
-                # With an overlay, almost nothing is read from the source, so don't prefetch.
-                if index + indices.step in indices and ranks().is_first and not overlays:
+            overlay = overlays(index) if overlays else None
+            with model.layer(index, overlay) as layer:
+                # The next layer's overlay most likely leaves the same kinds of weights to be read.
+                roles = overlay and {
+                    x.role for x in layer.linears if x.weight not in overlay.tensors
+                }
+                del overlay
+                if index + indices.step in indices and ranks().is_first:
                     following = model.layer_name(index + indices.step)
-                    reader.submit(partial(model.prefetch, f"{following}."))
+                    reader.submit(partial(model.prefetch, f"{following}.", roles))
                 size = layer.nbytes
                 yield layer
             if size > WORTH_TRIMMING:

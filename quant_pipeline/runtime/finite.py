@@ -21,6 +21,10 @@ def refuse_unusable_weights(weights: Mapping[str, Tensor]) -> None:
     )
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
 def refuse_overflow(layer: str, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if not tensor.isfinite().all():

@@ -38,6 +38,7 @@ from quant_pipeline.runtime.experts import (
 from quant_pipeline.runtime.lazy import LazyTensors, merged
 from quant_pipeline.runtime.memory import keep
 from quant_pipeline.runtime.ranks import Ranks, acting_as, ranks
+from quant_pipeline.runtime.stacks import stack_slices
 
 T = TypeVar("T")
 Address = tuple[int, int]
@@ -174,6 +175,8 @@ class Layer:
     # The weights of this rank's experts, by checkpoint name. Those that the device has no room for
     # are on the host.
     matrices: dict[str, Tensor] = field(default_factory=dict)
+    # The [matrix, output, input] tensors that `matrices` are views of, each with its names.
+    buffers: list[tuple[list[str], Tensor]] = field(default_factory=list)
     # The experts' weights that are computed on use: an overlay's, and those of other ranks.
     substitutes: LazyTensors = field(default_factory=merged)
     # If it is set, every token goes to one of this many experts.
@@ -185,6 +188,7 @@ class Layer:
     def __exit__(self, *_: object) -> None:
         self.parameters.clear()
         self.matrices.clear()
+        self.buffers.clear()
 
     @property
     def nbytes(self) -> int:
@@ -229,7 +233,10 @@ class Layer:
 
     def stacked(self, fused: list[FusedLinears]) -> Tensor:
         """Return one product's weights for some experts, as [expert, output, input]."""
-        parts = [self.tensor(linear.weight) for linears in fused for linear in linears]
+        names = [linear.weight for linears in fused for linear in linears]
+        if (stack := self.substitutes.stack(names)) is not None:
+            return stack.to(self.experts_dtype).view(len(fused), -1, stack.shape[2])
+        parts = [*map(self.tensor, names)]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
         return joined.view(len(fused), -1, joined.shape[1])
 
@@ -238,7 +245,7 @@ class Layer:
         parameters = {
             name: p.float() if p.is_floating_point() else p for name, p in self.parameters.items()
         }
-        return replace(self, parameters=parameters, matrices=dict(self.matrices), wide=True)
+        return self._with_own_references(parameters=parameters, wide=True)
 
     def with_few_experts(self) -> "Layer":
         """Return the layer with its tokens sent to its first experts, which is enough to trace."""
@@ -265,14 +272,13 @@ class Layer:
             self.overlay.cache_scales | overlay.cache_scales,
             overlay.head or self.overlay.head,
         )
-        layer = replace(
-            self,
+        layer = self._with_own_references(
             parameters=parameters,
-            matrices=dict(self.matrices),
             overlay=combined,
             substitutes=merged(self.substitutes, tensors).without(copied),
         )
-        for name in copied:
+        filled = self._fill_buffers(tensors) if in_place else set()
+        for name in (name for name in copied if name not in filled):
             place = layer.matrices[name] if name in layer.matrices else layer._place(name)
             place.copy_(to_device(tensors[name], self.device).to(place.dtype))
         return layer
@@ -406,6 +412,21 @@ class Layer:
 
     def _parts(self, stack: str) -> list[str]:
         return [linear.weight for linear in self.linears if linear.source == stack]
+
+    def _with_own_references(self, **changes: Any) -> "Layer":
+        """Return a changed layer that can be closed without closing this one."""
+        return replace(self, matrices=dict(self.matrices), buffers=list(self.buffers), **changes)
+
+    def _fill_buffers(self, tensors: LazyTensors) -> set[str]:
+        """Overwrite the experts' weights that can be made in stacks, and return their names."""
+        filled: set[str] = set()
+        for names, buffer in self.buffers if tensors else ():
+            for part in stack_slices(len(names), buffer.shape[1:].numel(), self.device):
+                if (stack := tensors.stack(names[part])) is not None:
+                    buffer[part].copy_(stack.to(buffer.dtype))
+                    filled.update(names[part])
+                del stack
+        return filled
 
     def _by_matrix(self, tensors: Mapping[str, Tensor]) -> LazyTensors:
         """Replace any 3-D tensors of experts with their matrices."""

@@ -1,9 +1,23 @@
 """Tensors that are computed when they are asked for, so that only one exists at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+
+class Stackable(NamedTuple):
+    """Makes a tensor that can also be made in one stack with others of its kind."""
+
+    make: Callable[[Any], Tensor]
+    make_stack: Callable[[list[Any]], Tensor]
+    # The argument of `make`, and this tensor's entry in the argument of `make_stack`.
+    item: Any
+    kind: Hashable
+
+    def __call__(self) -> Tensor:
+        return self.make(self.item)
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -23,6 +37,14 @@ class LazyTensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._makers)
+
+    def stack(self, names: Sequence[str]) -> Tensor | None:
+        """Make several tensors as one stack, or return None if they have to be made one by one."""
+        makers = [maker for name in names if isinstance(maker := self._makers.get(name), Stackable)]
+        kinds = {(maker.make_stack, maker.kind) for maker in makers}
+        if len(names) < 2 or len(makers) < len(names) or len(kinds) > 1:
+            return None
+        return makers[0].make_stack([maker.item for maker in makers])
 
     def without(self, names: Iterable[str]) -> "LazyTensors":
         removed = set(names)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 
 import torch
@@ -13,7 +13,7 @@ from quant_pipeline.formats.rounding import fake_quantize, global_scale, input_t
 from quant_pipeline.formats.scheme import Quantizer, Scheme
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.layer import Head, Layer, Overlay
-from quant_pipeline.runtime.lazy import LazyTensors
+from quant_pipeline.runtime.lazy import LazyTensors, Stackable
 
 
 def rtn_overlay(
@@ -23,7 +23,7 @@ def rtn_overlay(
 
     Linear layers that have no entry in `schemes` stay unquantized.
     """
-    rounded, inputs = {}, {}
+    rounded, inputs, fused_with = {}, {}, dict[str, tuple[Linear, ...]]()
 
     @cache
     def shared_scale(linears: tuple[Linear, ...]) -> Tensor | None:
@@ -31,9 +31,21 @@ def rtn_overlay(
         quantizer = schemes[linears[0].name].weights
         return global_scales(linears, [*weights], quantizer)[0] if quantizer.global_scale else None
 
-    def round_linear(linear: Linear, fused: tuple[Linear, ...]) -> Tensor:
-        weight = layer.tensor(linear.weight).float()
-        return round_matrix(weight, schemes[linear.name].weights, shared_scale(fused))
+    def round_linear(linear: Linear) -> Tensor:
+        weight, scale = layer.tensor(linear.weight).float(), shared_scale(fused_with[linear.name])
+        return round_matrix(weight, schemes[linear.name].weights, scale)
+
+    def round_experts(linears: list[Linear]) -> Tensor:
+        groups = [tuple(group) for _, group in groupby(linears, lambda linear: linear.fused)]
+        if any(len(group) < len(fused_with[group[0].name]) for group in groups):
+            return torch.stack([*map(round_linear, linears)])
+        quantizer, weights, scale = schemes[linears[0].name].weights, layer.stacked(groups), None
+        if quantizer.global_scale:
+            scale = global_scale(weights.abs().amax((1, 2), keepdim=True), quantizer)
+            scale = scale.repeat_interleave(len(groups[0]), 0)
+        return round_matrix(
+            weights.float().view(len(linears), linears[0].rows, -1), quantizer, scale
+        )
 
     chosen = sorted(
         (linear for linear in layer.linears if linear.name in schemes), key=lambda x: x.fused
@@ -41,7 +53,9 @@ def rtn_overlay(
     for (_, scheme), group in groupby(chosen, lambda linear: (linear.fused, schemes[linear.name])):
         linears = tuple(group)
         for linear in linears:
-            rounded[linear.weight] = partial(round_linear, linear, linears)
+            fused_with[linear.name] = linears
+            kind = scheme, linear.rows, linear.columns, len(linears)
+            rounded[linear.weight] = Stackable(round_linear, round_experts, linear, kind)
             inputs[linear.name] = input_transform(scheme.inputs, input_scales.get(linear.name))
     return Overlay(LazyTensors(rounded), inputs)
 
@@ -55,7 +69,7 @@ def rtn_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) 
 
 def round_matrix(weight: Tensor, quantizer: Quantizer, scale: Tensor | None) -> Tensor:
     # Another tool's matrix may end in a partial block.
-    down, across = map(math.gcd, (size or 0 for size in quantizer.block), weight.shape)
+    down, across = map(math.gcd, (size or 0 for size in quantizer.block), weight.shape[-2:])
     return fake_quantize(weight, replace(quantizer, block=(down, across)), scale)
 
 

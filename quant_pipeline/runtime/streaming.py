@@ -1,5 +1,6 @@
 """A model that is read from its files one decoder layer at a time."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from quant_pipeline.runtime.layer import Batch, Head, HiddenStates, Layer, Overl
 from quant_pipeline.runtime.lazy import LazyTensors
 from quant_pipeline.runtime.memory import allocate, keep, room, sequences_in_a_batch
 from quant_pipeline.runtime.ranks import ranks
+from quant_pipeline.runtime.stacks import stack_slices
 from quant_pipeline.runtime.unscored import Unscored, mask_unscored
 
 # Experts are held in buffers of at most this many bytes, as torch rounds pinned ones up to a power
@@ -65,7 +67,8 @@ class StreamedModel(Source):
         experts = routed_experts(self.skeleton, linears, self.inventory.views)
         stacks = experts.stacks if experts else []
         parameters = self.read(f"{name}.", replaced, without=stacks)
-        matrices = self._own_experts(experts, replaced) if experts else {}
+        buffers = self._own_experts(experts, replaced) if experts else []
+        matrices = {n: m for held, buffer in buffers for n, m in zip(held, buffer, strict=True)}
         names = {*parameters, *stacks}
         others = {
             linear.weight: partial(self.matrix, linear)
@@ -83,27 +86,37 @@ class StreamedModel(Source):
             convention=self._convention,
             experts=experts,
             matrices=matrices,
+            buffers=buffers,
             substitutes=LazyTensors(others),
         )
         return layer if overlay is None else layer.with_overlay(overlay, in_place=True)
 
-    def _own_experts(self, experts: RoutedExperts, skip: Container[str]) -> dict[str, Tensor]:
+    def _own_experts(
+        self, experts: RoutedExperts, skip: Container[str]
+    ) -> list[tuple[list[str], Tensor]]:
         """Read this rank's experts, onto the device as far as it has room, and else to the host."""
-        own, matrices = range(experts.count)[ranks().share(experts.count)], {}
-        at_once = max(1, EXPERT_BUFFER // (experts.size * experts.dtype.itemsize))
+        own, buffers, singles = ranks().share(experts.count), [], {}
         reserve = max(self.reserve, int(KEPT_FROM_EXPERTS * room(self.device)))
         reserve *= self.device.type != "cpu"
-        for first in range(0, len(own), at_once):
-            linears = experts.linears(own[first : first + at_once])
-            sizes = [linear.rows * linear.columns for linear in linears]
-            buffer = allocate((sum(sizes),), experts.dtype, self.device, reserve)
-            for linear, part in zip(linears, buffer.split(sizes), strict=True):
-                matrices[linear.weight] = part.view(linear.rows, linear.columns)
-        wanted = (linear for linear in experts.linears(own) if linear.weight not in skip)
-        for linear, matrix in self.matrices(wanted):
-            matrices[linear.weight].copy_(matrix)
+        for product in experts.products:
+            unit, shape = len(product[0]), (product[0][0].rows, product[0][0].columns)
+            size, held = math.prod(shape), [linear for fused in product[own] for linear in fused]
+            at_once = unit * max(1, EXPERT_BUFFER // (unit * size * experts.dtype.itemsize))
+            for linears in (
+                held[first : first + at_once] for first in range(0, len(held), at_once)
+            ):
+                buffer = allocate((len(linears), *shape), experts.dtype, self.device, reserve)
+                buffers.append(([linear.weight for linear in linears], buffer))
+                for part in stack_slices(len(linears), size, self.device, unit):
+                    wanted = [linear for linear in linears[part] if linear.weight not in skip]
+                    if wanted == linears[part] and self._tensors is None:
+                        buffer[part].copy_(self.stack(wanted))
+                    elif wanted:
+                        singles |= dict(zip(linears[part], buffer[part], strict=True))
+        for linear, matrix in self.matrices(one for one in singles if one.weight not in skip):
+            singles[linear].copy_(matrix)
         self.refuse_if_changed()
-        return matrices
+        return buffers
 
     def unload(self) -> None:
         """Free the device's copies of the embeddings, the head and the vision encoder."""

@@ -44,7 +44,7 @@ def test_what_an_overlay_replaces_is_never_read(tmp_path, monkeypatch):
     linears = model.layer(0).linears
     overlay = Overlay({one.weight: torch.ones(one.rows, one.columns) for one in linears})
     read, shapes = model._read, []
-    monkeypatch.setattr(model, "_read", lambda info: shapes.append(info.shape) or read(info))
+    monkeypatch.setattr(model, "_read", lambda infos: shapes.append(infos[0].shape) or read(infos))
     layer = model.layer(0, overlay)
     assert {len(shape) for shape in shapes} == {1}
     assert all(layer.tensor(one.weight).eq(1).all() for one in linears)

@@ -1,7 +1,7 @@
 """Stand-ins for a model's weights, its batches and the other ranks, built from the config."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,6 @@ from quant_pipeline.calibration.folding.tracing import (
     shared_inputs,
 )
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
-from quant_pipeline.devices.copies import to_device
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.preflight.estimator.ledger import Ledger
 from quant_pipeline.preflight.estimator.prices import CUSTOM_OPERATOR_CALLS, tensors_in
@@ -35,7 +34,7 @@ T = TypeVar("T")
 class UnreadModel(StreamedModel):
     """A model that needs only its config. Subclasses supply a substitute for each stored tensor."""
 
-    def prefetch(self, prefix: str) -> None:
+    def prefetch(self, prefix: str, roles: Container[str] | None = None) -> None:
         pass
 
     def _read_headers(self) -> dict[str, TensorInfo]:
@@ -92,10 +91,11 @@ class HollowModel(UnreadModel):
             batches = super().embed(tokens[:size]).batches
         return _SameBatches(batches * count, ledger=self.ledger)
 
-    def _read(self, info: TensorInfo) -> Tensor:
-        self.ledger.read_cached(info.end - info.start)
-        stored = torch.empty(info.shape, dtype=getattr(torch, DTYPES[info.dtype][1]))
-        return to_device(stored, self.device)
+    def _read(self, infos: list[TensorInfo]) -> Tensor:
+        shape, dtype = (len(infos), *infos[0].shape), getattr(torch, DTYPES[infos[0].dtype][1])
+        stored = torch.empty(shape, dtype=dtype, pin_memory=self.ledger.machine.is_gpu)
+        self.ledger.read_cached(stored.nbytes)
+        return stored.to(self.device, non_blocking=True)
 
 
 @dataclass(frozen=True)
