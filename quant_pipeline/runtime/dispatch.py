@@ -8,16 +8,18 @@ Each rank owns a share of the experts, and the other ranks send it their rows. E
 therefore make the same calls here, even in a round in which its own group is empty.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quant_pipeline.devices.copies import to_device, to_host
+from quant_pipeline.formats.repeats import similar_rounds
 from quant_pipeline.runtime.memory import capacity
 from quant_pipeline.runtime.ranks import Ranks, ranks
 
@@ -48,12 +50,16 @@ class Dispatch:
         self.step_rows = max(MIN_ROWS, self.step // width)
         self.free_rows = FREE_PADDING * self.step / width
 
-    def groups(self, size: int) -> Iterator["Group"]:
-        """Yield this rank's experts, busiest first, in groups of at most `size`."""
+    def groups(self, size: int, *tables: dict[str, Any]) -> Iterable["Group"]:
+        """Return this rank's experts, busiest first, in groups of at most `size`.
+
+        `tables` are what the caller fills in for each group, by the names of its linear layers.
+        """
         experts, count = range(len(self.totals)), self.ranks.count
         shares = (experts[Ranks(owner, count).share(len(experts))] for owner in range(count))
-        for by_owner in zip_longest(*(self._similar(share, size) for share in shares)):
-            yield Group(self, [group or [] for group in by_owner])
+        rounds = zip_longest(*(self._similar(share, size) for share in shares))
+        groups = (Group(self, [group or [] for group in by_owner]) for by_owner in rounds)
+        return similar_rounds(groups, lambda one: (len(one.experts), any(one.tokens)), *tables)
 
     def _similar(self, experts: range, size: int) -> Iterator[list[int]]:
         group, rows = list[int](), 0
@@ -93,7 +99,7 @@ class Group:
         dispatch = self.dispatch
         padded = max(len(group) * dispatch.totals[group[0]] for group in self.by_owner if group)
         count = min(padded, 1) if at_once else -(-padded // dispatch.step_rows)
-        for step in range(count):
+        for step in similar_rounds(range(count), lambda _: None):
             first, last = (dispatch.counts * place // count for place in (step, step + 1))
             yield Rows(self, first, last - first)
 

@@ -5,7 +5,7 @@ again with their output supplied. That computes attention twice, but an expert's
 GPU only once, and the ranks communicate only between the two runs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -212,9 +212,10 @@ def backpropagate_experts(
     return at_x, at_weights
 
 
-def _groups(layer: "Layer", routed: Routed, hook: "LayerHook") -> Iterator[Group]:
+def _groups(layer: "Layer", routed: Routed, hook: "LayerHook") -> Iterable[Group]:
     fitting = WEIGHTS_IN_HAND * routed.dispatch.step // layer.routed.size
-    return routed.dispatch.groups(1 if hook.takes_experts_singly else max(1, fitting))
+    size = 1 if hook.takes_experts_singly else max(1, fitting)
+    return routed.dispatch.groups(size, *hook.tables)
 
 
 def _in_hand(

@@ -126,6 +126,8 @@ class LayerHook:
     runs_batches_whole = False
     # Whether each routed expert's products go through `linear`, and not through `group`.
     takes_experts_singly = False
+    # What `group` records by the names of the experts' linear layers. See `Dispatch.groups`.
+    tables: tuple[dict[str, Any], ...] = ()
 
     def linear(self, fused: FusedLinears, x: Tensor, multiply: Transform) -> Tensor:
         return multiply(x)

@@ -90,7 +90,7 @@ def fit_experts_independently(
         if (target := target_for(observed, which, formats, methods))
     ]
     compensates = any(target.method.compensate for *_, target in targets)
-    for group in routed.dispatch.groups(group_size(observed.original)):
+    for group in routed.dispatch.groups(group_size(observed.original), *fitted):
         hessians = _hessians(observed.original, routed, group, method) if compensates else []
         for codes, which, target in targets if group.experts else ():
             fused, hessian = target.fused(group), None

@@ -83,7 +83,7 @@ def fit_experts(both: BothModels, formats: dict[str, Format], methods: Methods) 
     observed, fitted = both.observed, Fitted()
     first, second = (target_for(observed, which, formats, methods) for which in (FIRST, SECOND))
     tokens, pool = _collect(both, first)
-    for group in tokens.routed.dispatch.groups(group_size(both.layer)):
+    for group in tokens.routed.dispatch.groups(group_size(both.layer), fitted):
         codes = _fit_first(observed, group, tokens, pool, first) if first and pool else {}
         if second:
             overlay = LayerCodes(codes).overlay(observed.rotation, both.layer.device)

@@ -125,6 +125,7 @@ class ExpertObserver(LayerHook):
         }
         self.seen: dict[str, int] = defaultdict(int)
         self.samples: dict[str, list[Tensor]] = defaultdict(list)
+        self.tables = (self.samples,)
 
     def group(self, product: Product, rows: Rows, x: Tensor) -> Tensor:
         amax, experts = self.amax[product.fused[0][0].role], rows.group.indices

@@ -34,6 +34,7 @@ from quant_pipeline.preflight.estimator.recalling import Recall
 from quant_pipeline.preflight.estimator.values import (
     INDEX_TYPES,
     assume,
+    assumed_loads,
     forget,
     holds_indices,
     is_known,
@@ -107,7 +108,8 @@ class _Operators(TorchDispatchMode):
         if name == "nonzero" and not known:
             return self._placed(self._evenly_routed(args[0]), device)
         if name == "bincount" and not known:
-            return self._placed(_even_counts(*args, **kwargs), device)
+            experts = args[2] if len(args) > 2 else 1
+            return self._placed(assumed_loads(args[0].numel(), experts), device)
         if known and (name in SIZED_BY_VALUES or _is_small(func, args, kwargs, device, pinned)):
             return self._placed(self._computed(operator, args, kwargs), device, pinned)
         result = _hollow(_meta_result(func, args, kwargs), device)
@@ -164,12 +166,6 @@ class _Operators(TorchDispatchMode):
             return torch.arange(self.experts)[:, None]
         shape = max(1, mask.numel() // self.experts), mask.ndim
         return torch.empty(shape, dtype=torch.long, device="meta")
-
-
-def _even_counts(choices: Tensor, weights: None = None, minlength: int = 1) -> Tensor:
-    """Simulate `bincount` on the router's choices, sharing them equally among the experts."""
-    each, rest = divmod(choices.numel(), minlength)
-    return each + (torch.arange(minlength) < rest)
 
 
 def _refuse_two_devices(func: Any, tensors: list[Tensor]) -> None:

@@ -61,6 +61,10 @@ class Storage:
     values: torch.UntypedStorage | None = None
 
 
+# Storages, each with its key.
+Allocated = list[tuple[int, Storage]]
+
+
 class Ledger:
     def __init__(self, machine: Machine, must_fit: bool = False) -> None:
         """With `must_fit`, counting stops as soon as the device's memory runs out."""
@@ -70,7 +74,7 @@ class Ledger:
         self._storages: dict[int, Storage] = {}
         # The live bytes on the device (True) and on the host (False).
         self._live = {True: 0, False: 0}
-        self._times, self._allocated_in_loop = 1, list[tuple[int, Storage]]()
+        self._times, self._watchers = 1, list[Allocated]()
 
     @property
     def held(self) -> int:
@@ -92,7 +96,8 @@ class Ledger:
             return
         storage = Storage(raw.nbytes(), tensor.device == self.device, is_hollow, is_pinned)
         self._storages[key] = storage
-        self._allocated_in_loop += [(key, storage)] * (self._times > 1)
+        for watcher in self._watchers:
+            watcher.append((key, storage))
         self._live[storage.on_device] += storage.nbytes
         self.cost.peak_bytes = max(self.cost.peak_bytes, self._live[True])
         weakref.finalize(raw, self._freed, key).atexit = False
@@ -145,18 +150,37 @@ class Ledger:
     @contextmanager
     def repeated(self, times: int) -> Iterator[None]:
         """Count the block, and any memory that it allocates and doesn't free, `times` times."""
-        peak, self.cost.peak_bytes = self.cost.peak_bytes, self._live[True]
-        self._times = times
+        with self.watching() as allocated, self.multiplied(times, allocated):
+            yield
+
+    @contextmanager
+    def watching(self) -> Iterator[Allocated]:
+        """Yield a list of the storages that the block allocates."""
+        self._watchers.append(allocated := Allocated())
+        try:
+            yield allocated
+        finally:
+            self._watchers.pop()
+
+    @contextmanager
+    def multiplied(self, times: int, growing: Allocated) -> Iterator[None]:
+        """Count the block `times` times, and also whatever of `growing` is alive at its end.
+
+        For a loop's second round, `growing` is what its first allocated. Memory that only the
+        loop's variables held has been freed by then.
+        """
+        cost, outer = self.cost, self._times
+        peak, cost.peak_bytes, self._times = cost.peak_bytes, self._live[True], outer * times
         try:
             yield
         finally:
             before = self._live[True]
-            for key, storage in self._allocated_in_loop:
+            for key, storage in growing:
                 if self._storages.get(key) is storage:
                     self._live[storage.on_device] += (times - 1) * storage.nbytes
                     storage.nbytes *= times
-            self.cost.peak_bytes = max(peak, self.cost.peak_bytes + self._live[True] - before)
-            self._times, self._allocated_in_loop = 1, []
+            cost.peak_bytes = max(peak, cost.peak_bytes + self._live[True] - before)
+            self._times = outer
 
     def _freed(self, key: int) -> None:
         storage = self._storages.pop(key)

@@ -95,9 +95,10 @@ class Passes:
             baselines = self._baselines(held_out) if held_out else None
 
         def one_layer(index: int) -> None:
+            has_folds = bool(job.spec.fold or job.method.smoothing)
             with self.model.layer(index) as layer:
                 with self.ledger.apart():
-                    wiring = assumed_wiring(layer, streams.probe)
+                    wiring = assumed_wiring(layer, streams.probe, has_folds)
                 fitted = calibrate_layer(job, layer, wiring, streams)
                 if baselines:
                     baselines.advance(layer, {}, {})

@@ -1,12 +1,14 @@
-"""Count a function's cost once, and reuse it for all calls with the same shapes."""
+"""Count a function's or a loop's cost once, and reuse it for its repetitions."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from quant_pipeline.checkpoint.names import expert_number
 from quant_pipeline.preflight.estimator.ledger import Cost, Ledger
 from quant_pipeline.preflight.estimator.values import forget
 
@@ -28,6 +30,35 @@ class Recall:
         cost, outline = self.known[key]
         ledger.incur(cost)
         return _filled(ledger, outline)
+
+    def sample(
+        self,
+        rounds: Iterable[Any],
+        kind: Callable[[Any], Hashable],
+        tables: Sequence[dict[str, Any]],
+    ) -> Iterator[Any]:
+        """Yield the first round of each kind, and then a middle one that counts for the rest."""
+        by_kind = defaultdict(list)
+        for one in rounds:
+            by_kind[kind(one)].append(one)
+        for first, *rest in by_kind.values():
+            with self.ledger.watching() as allocated:
+                yield first
+            if not rest:
+                continue
+            with self.ledger.multiplied(len(rest), allocated):
+                yield rest.pop(len(rest) // 2)
+            for table in tables:
+                _copy_entries(table, first.experts, [one.experts for one in rest])
+
+
+def _copy_entries(table: dict[str, Any], experts: list[int], others: list[list[int]]) -> None:
+    """Give each expert in `others` the entries of the one at the same place in `experts`."""
+    for name, value in list(table.items()):
+        if (expert := expert_number(name)) is not None and expert in experts:
+            before, _, after = name.rpartition(f".{expert}.")
+            place = experts.index(expert)
+            table.update((f"{before}.{group[place]}.{after}", value) for group in others)
 
 
 class _Shape(tuple[Any, ...]):

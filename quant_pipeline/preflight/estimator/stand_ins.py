@@ -23,7 +23,7 @@ from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.preflight.estimator.ledger import Ledger
 from quant_pipeline.preflight.estimator.prices import CUSTOM_OPERATOR_CALLS, tensors_in
-from quant_pipeline.preflight.estimator.values import assume
+from quant_pipeline.preflight.estimator.values import assume, assumed_loads
 from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer
 from quant_pipeline.runtime.ranks import Packer, Ranks
 from quant_pipeline.runtime.streaming import StreamedModel
@@ -35,6 +35,9 @@ class UnreadModel(StreamedModel):
     """A model that needs only its config. Subclasses supply a substitute for each stored tensor."""
 
     def prefetch(self, prefix: str, roles: Container[str] | None = None) -> None:
+        pass
+
+    def refuse_if_changed(self) -> None:
         pass
 
     def _read_headers(self) -> dict[str, TensorInfo]:
@@ -68,19 +71,19 @@ class HollowModel(UnreadModel):
         super().__init__(folder, str(ledger.device))
         for name, module in self.skeleton.named_modules():
             if name.endswith(".experts"):
-                module.register_forward_pre_hook(self._route_evenly)
+                module.register_forward_pre_hook(self._assume_routing)
 
     @cached_property
     def expert_count(self) -> int:
         return 1 + max(linear.expert or 0 for linear in self.inventory.linears.values())
 
-    def _route_evenly(self, _: nn.Module, args: tuple[Any, ...]) -> None:
-        """Give values to the router's choices, so that every expert gets an equal share."""
+    def _assume_routing(self, _: nn.Module, args: tuple[Any, ...]) -> None:
+        """Give values to the router's choices, even if they come from a table of token ids."""
         with _disable_current_modes():
             for chosen in tensors_in(args):
                 if chosen.ndim == 2 and chosen.dtype in (torch.int64, torch.int32):
-                    turns = torch.arange(chosen.numel()).view(chosen.shape)
-                    assume(self.ledger, chosen, turns % self.expert_count)
+                    loads = assumed_loads(chosen.numel(), self.expert_count)
+                    assume(self.ledger, chosen, torch.repeat_interleave(loads).view(chosen.shape))
 
     def embed(self, tokens: Tensor) -> HiddenStates:
         size = self.batch_size(tokens.shape[1])
@@ -150,7 +153,7 @@ class FirstOfMany(Ranks):
         self.ledger.launch("links", seconds, count=collectives)
 
 
-def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
+def assumed_wiring(layer: Layer, probe: Batch, with_links: bool) -> Wiring:
     """Guess a layer's wiring from its shapes alone, because tracing needs real values."""
     layer.with_few_experts().call(probe, recorder := Recorder())
     inputs, linears = (
@@ -171,7 +174,7 @@ def assumed_wiring(layer: Layer, probe: Batch) -> Wiring:
     } | producers
     links = [
         Link(producer, group, leader.columns, leader.columns, None if producer in linears else 0.0)
-        for group in inputs
+        for group in (inputs if with_links else ())
         for leader in [linears[group[0]]]
         if (
             producer := producers.get((leader.expert, leader.columns))

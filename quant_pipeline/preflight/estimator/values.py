@@ -13,6 +13,8 @@ from quant_pipeline.preflight.estimator.ledger import Ledger
 
 INDEX_TYPES = {torch.int64, torch.int32, torch.int16, torch.bool}
 MAX_INDICES = 1 << 20
+# The fractions of its multiples are evenly spread, however few of them are taken.
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def holds_indices(tensor: Tensor) -> bool:
@@ -44,6 +46,16 @@ def assume(ledger: Ledger, tensor: Tensor, values: Tensor) -> None:
     host = values_of(ledger, tensor)
     host.untyped_storage().fill_(0)
     host.copy_(values)
+
+
+def assumed_loads(choices: int, experts: int) -> Tensor:
+    """Share the router's choices among the experts, from half the mean load to 1.5 times that.
+
+    Equal loads would hide the cost of padding. The busy experts are spread over all ranks.
+    """
+    shares = 0.5 + (torch.arange(experts, dtype=torch.float64) * GOLDEN_RATIO) % 1
+    ends = (shares.cumsum(0) * (choices / shares.sum())).round().long()
+    return ends.diff(prepend=ends.new_zeros(1))
 
 
 def forget(ledger: Ledger, tensor: Tensor) -> None:

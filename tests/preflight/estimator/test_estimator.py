@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from benchmarks.gpu.models import Calibration, RandomModel, llama, random_tokens, write_config
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.formats.hadamard import hadamard, rotate
 from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.preflight.estimator.counting import counting
 from quant_pipeline.preflight.estimator.ledger import Ledger
 from quant_pipeline.preflight.estimator.machines import GPUS
@@ -95,6 +97,23 @@ def test_every_stage_keeps_its_tensors_on_the_gpu(tmp_path, architecture, option
     run = Run(recipe_for(tmp_path, **options), 256, 256, 16, measured_plans=int("wider" in options))
     costs = project(replace(H100, count=2), tmp_path, run).costs
     assert costs["calibration"].copied_bytes > 0 and costs["load test"].operations > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "features"),
+    [
+        # Its second layer needs the first one's attention indices.
+        ("glm_moe_dsa", {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}),
+        # It has four residual streams, and routes by token id.
+        ("deepseek_v4", {"num_hidden_layers": 1, "hc_sinkhorn_iters": 1}),
+    ],
+)
+def test_layers_that_pass_on_more_than_one_hidden_state(tmp_path, architecture, features):
+    shrink_config(AutoConfig.for_model(architecture, **features)).save_pretrained(tmp_path)
+    run = Run(recipe_for(tmp_path, wider="fp8"), 4, 32, 2, measured_plans=1)
+    costs = project(H100, tmp_path, run).costs
+    assert all(costs[stage].operations for stage in ("calibration", "search", "export"))
 
 
 def test_an_8b_model_meets_its_targets(tmp_path):

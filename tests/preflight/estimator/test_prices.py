@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,7 +15,9 @@ from benchmarks.gpu.models import (
 from quant_pipeline.preflight.estimator.counting import counting
 from quant_pipeline.preflight.estimator.ledger import Ledger
 from quant_pipeline.preflight.estimator.machines import GPUS
+from quant_pipeline.preflight.estimator.recalling import Recall
 from quant_pipeline.preflight.estimator.whole_run import passes_on
+from quant_pipeline.runtime.dispatch import Dispatch
 from tests import standin_gpu
 
 H100 = GPUS["h100"]
@@ -72,8 +76,8 @@ def test_routing_keeps_its_values_on_the_gpu():
         chosen = torch.arange(10, device="meta") % 4
         assert chosen.sort().values.bincount().tolist() == [3, 3, 2, 2]
         chosen.copy_(torch.empty(10, device="meta"))
-        # Choices that depend on weights have no values, and are assumed to be even.
-        assert chosen.bincount(minlength=5).tolist() == [2] * 5
+        # Choices that depend on weights have no values, so uneven loads are assumed.
+        assert chosen.bincount(minlength=3).tolist() == [2, 5, 3]
 
 
 DENSE = llama(128, 256, 4, 2, 512)
@@ -91,3 +95,27 @@ def test_a_layer_makes_as_many_launches_and_syncs_as_on_the_stand_in_gpu(tmp_pat
         counted = passes.calibration(4).layer
     assert counted.launches == pytest.approx(events.launches, rel=0.1), str(events)
     assert counted.syncs == pytest.approx(events.syncs, rel=0.1), str(events)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "fold"), [("best", False), ("gptq", True)])
+def test_two_rounds_of_a_loop_stand_for_all(tmp_path, monkeypatch, method, fold):
+    """Groups of two experts, in several steps each, cost the same if every one is run."""
+    write_config(with_experts(llama(64, 64, 2, 2, 64), 8, 2, 32), tmp_path)
+    groups = Dispatch.groups
+
+    def in_small_groups(dispatch, size, *tables):
+        dispatch.step_rows = 1024
+        return groups(dispatch, min(size, 2), *tables)
+
+    monkeypatch.setattr(Dispatch, "groups", in_small_groups)
+    spec = replace(spec_for(RandomModel(tmp_path, "cpu"), method), fold=fold)
+
+    def figures():
+        with passes_on(H100, tmp_path, spec, 512) as passes:
+            cost = passes.calibration(16).layer
+        return cost.operations, cost.launches, cost.copied_bytes, cost.peak_bytes
+
+    sampled = figures()
+    monkeypatch.setattr(Recall, "sample", lambda _, rounds, *__: rounds)
+    assert sampled == pytest.approx(figures(), rel=0.1)
