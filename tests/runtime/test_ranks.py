@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import torch
 
 from quant_pipeline.calibration.calibrate import calibrate
-from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.codes import Codes, layer_file
+from quant_pipeline.checkpoint.files import read_header
 from quant_pipeline.devices.attempts import retry_smaller
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.process import fork_server, fork_server_main
@@ -110,6 +112,35 @@ def test_ranks_calibrate_as_well_as_one(spawner, tmp_path, architecture, count, 
     assert sum(shared.facts["tokens"].values()) == sum(alone.facts["tokens"].values())
     kls = [kl(model, Codes(tmp_path / name).overlay) for name in ("alone", "shared")]
     assert kls[1] == pytest.approx(kls[0], rel=0.15)
+
+
+def test_each_rank_reads_only_its_experts_and_all_compute_what_one_does(spawner, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 8, "moe_intermediate_size": 32}
+    folder = build_tiny_model("qwen3_moe", tmp_path, dtype="float32", **sizes)
+    # The last rank has experts, but no sequence.
+    work = partial(rank_work.through_a_layer, folder, TOKENS[:2])
+    (alone, _), (shared, read) = work("cpu"), on_ranks(work, 3)
+    assert read == [{0, 1, 2}, {3, 4, 5}, {6, 7}]
+    torch.testing.assert_close(shared, alone, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"method": "gptq", "wider": "fp8", "fold": True}, {"method": "max"}],
+    ids=["two candidates and folds", "gradients"],
+)
+def test_rank_0_writes_every_experts_codes_even_if_a_rank_has_none(spawner, tmp_path, options):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 2, "num_experts_per_tok": 2}
+    model = StreamedModel(build_tiny_model("qwen3_moe", tmp_path / "model", **sizes), "cpu")
+    work = partial(calibrate, model.folder, TOKENS[:6], recipe_for(model, **options))
+    alone = work(tmp_path / "alone", "cpu")
+    shared = on_ranks(partial(work, tmp_path / "shared"), 3)
+    assert shared.passed and shared.facts["tokens"] == alone.facts["tokens"]
+    folders = [tmp_path / name for name in ("alone", "shared")]
+    names = [read_header(layer_file(folder, 0)).keys() for folder in folders]
+    kls = [kl(model, Codes(folder).overlay) for folder in folders]
+    assert names[0] == names[1] and kls[1] == pytest.approx(kls[0], rel=0.15)
 
 
 def test_a_dead_rank_ends_the_run_and_the_next_one_resumes(spawner, tmp_path):
