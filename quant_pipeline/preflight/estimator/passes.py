@@ -253,6 +253,5 @@ class Passes:
         return torch.zeros(1, self.length, dtype=torch.long).expand(count, -1)
 
     def _codes(self, index: int, plan: dict[str, str]) -> LayerCodes:
-        """Return hollow codes for a layer, and count taking them from the page cache."""
-        self.ledger.read_cached(self.sizes.codes(index, plan))
+        """Return hollow codes for a layer. Real ones are mapped, and cost nothing until used."""
         return LayerCodes(hollow_codes(self.linears[index], self.spec, plan))
