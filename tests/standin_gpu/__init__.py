@@ -49,6 +49,8 @@ def machine(**settings):
         for library in PATCHES.keys() & {"pynvml", FUSED, *sys.modules}:
             for owner, name, replacement in _patches(library):
                 stack.enter_context(patch.object(owner, name, replacement, create=True))
+        _forget_cached_answers()
+        stack.callback(_forget_cached_answers)
         stack.enter_context(Placement())
         yield stack.enter_context(recording())
 
@@ -68,6 +70,14 @@ def install():
     version = importlib.metadata.version
     importlib.metadata.version = lambda name: version(name).replace("+cpu", "+cu130")
     sys.meta_path.insert(0, _PatchAfterImport())
+
+
+def _forget_cached_answers():
+    """transformers asks torch about GPUs once, and would give other tests the stand-in's answer."""
+    module = sys.modules.get("transformers.utils.import_utils")
+    for name, function in vars(module).items() if module else ():
+        if ("cuda" in name or "gpu" in name) and hasattr(function, "cache_clear"):
+            function.cache_clear()
 
 
 def _patches(library):

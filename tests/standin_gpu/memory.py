@@ -25,6 +25,8 @@ class Allocation:
         machine.peak[gpu] = max(machine.peak[gpu], machine.allocated[gpu])
 
     def use(self, work, writes):
+        if self.machine is not ledger.machine:  # The product cached it during an earlier test.
+            return
         if not all(earlier.precedes(work.stream) for earlier in self._conflicts(writes)):
             ledger.hazard("a stream uses a tensor without waiting for another stream's work on it")
         self.uses[work.stream] = work

@@ -6,14 +6,18 @@ from itertools import islice
 import pytest
 import torch
 
+from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.data import generation
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.devices.copies import pinned
+from quant_pipeline.devices.current import make_current
 from quant_pipeline.engines.engine import SERVERS
+from quant_pipeline.planning.feasibility import make_spec
 from quant_pipeline.resources.gpu import GpuResource
 from quant_pipeline.runtime.driver import gather_hidden, run_model
 from quant_pipeline.runtime.streaming import StreamedModel
+from quant_pipeline.schema.request import Request
 from quant_pipeline.search.fisher import streamed_sensitivity
 from quant_pipeline.serving import server
 from quant_pipeline.serving.embedded.worker import Worker
@@ -66,6 +70,36 @@ def test_the_search_scores_the_same_each_time(source, tmp_path):
         )
     assert first == second and first.damage["fp8_dynamic"] and events.problems == {}
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "format"), [("mixtral", "nvfp4"), ("qwen3_5", "int4_awq")]
+)
+def test_max_resumes_to_the_same_bytes(architecture, format, tmp_path, events):
+    model, out = build_tiny_model(architecture, tmp_path / "model"), tmp_path / "codes"
+    request = Request(model="m", revision="r", format=format, method="max", engine=["vllm"])
+    make_current("cuda:1")
+    assert calibrate(model, TOKENS, make_spec(request, model), out, "cuda:1").passed
+    last = max(out.glob("layer-*.safetensors"))
+    first_bytes = last.read_bytes()
+    last.unlink()
+    calibrate(model, TOKENS, make_spec(request, model), out, "cuda:1")
+    assert last.read_bytes() == first_bytes
+
+
+@pytest.mark.slow
+def test_auto_quantize_scores_the_same_each_time(source):
+    from quant_pipeline.search.auto_quantize import auto_quantize_sensitivity, load_whole_model
+
+    spec = make_spec(Request(model="m", revision="r", format="nvfp4", bits=6), source)
+    with standin_gpu.machine(jitter=0.5) as events:
+        model = StreamedModel(source, "cuda:0")
+        first, second = (
+            auto_quantize_sensitivity(load_whole_model(model), model.inventory, spec, TOKENS)
+            for _ in range(2)
+        )
+    assert first == second and first.damage and events.problems == {}
 
 
 def test_a_model_that_adds_to_repeated_rows_runs_the_same_each_time(tmp_path, events):

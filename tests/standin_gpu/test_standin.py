@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.utils import is_torch_cuda_available
 
 from quant_pipeline.devices.determinism import deterministic
 from quant_pipeline.devices.gpus import visible_gpus
@@ -181,7 +182,14 @@ def test_a_fork_cannot_inherit_cuda(events):
 
 
 def test_it_leaves_nothing_behind():
-    before = visible_gpus(), torch.cuda.device_count(), torch.Generator
+    def answers():
+        return visible_gpus(), is_torch_cuda_available(), torch.Generator
+
+    before = answers()
     with standin_gpu.machine(gpus=3):
-        assert len(visible_gpus()) == 3
-    assert (visible_gpus(), torch.cuda.device_count(), torch.Generator) == before
+        assert len(visible_gpus()) == 3 and is_torch_cuda_available()
+        kept = on(0, 1)
+    assert answers() == before
+    with standin_gpu.machine() as events:
+        kept.sum()
+    assert not events.problems
