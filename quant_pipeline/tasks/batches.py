@@ -64,8 +64,6 @@ class BatchedLM(HFLM):
         # `generate` pads a finished row only if it has an end token.
         if self.model.generation_config.eos_token_id is None:
             options.setdefault("eos_token_id", self.eot_token_id)
-        # A repetition penalty also counts masked tokens, so pad with one that the prompt has.
-        context = torch.where(options["attention_mask"].bool(), context, context[:, -1:])
         return self.model.generate(
             input_ids=context,
             max_length=max_length,

@@ -73,20 +73,6 @@ def test_each_row_stops_at_its_own_special_token(tmp_path):
     assert batched.generate_until(questions("<s>")) == ["aaa", *["aaaaa"] * 5]
 
 
-def test_a_repetition_penalty_does_not_see_the_padding(tmp_path):
-    single, batched, _ = load("llama", tmp_path)
-    tokenizer = single.tokenizer
-    single.model.generation_config.update(
-        repetition_penalty=2.0, eos_token_id=tokenizer.pad_token_id
-    )
-
-    def prefer_the_end(_, inputs, logits):
-        logits[..., tokenizer.pad_token_id], logits[..., single.tok_encode("z")[-1]] = 1e3, 9e2
-
-    single.model.lm_head.register_forward_hook(prefer_the_end)
-    assert batched.generate_until(questions()) == single.generate_until(questions()) == [""] * 6
-
-
 def test_a_model_that_padding_would_change_generates_singly(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(build_tiny_model("deepseek_v4", tmp_path))
     sizes = BatchSizes(model, tmp_path)
