@@ -72,12 +72,11 @@ def serve(launcher, loader_passes, tmp_path):
         ("released glm4_moe", "nvfp4", {}),
         ("mixtral", "fp8_block", {"layer": ["attention=int4_awq"]}),
         ("released qwen3_5_moe", "mxfp4", {}),
-        ("qwen3_moe", "mxfp8", {"layout": MODELOPT}),
         ("qwen3_moe", "nvfp4a16", {"layout": MODELOPT}),
         ("llama", "nvfp4", {"layout": MODELOPT, "kv_cache": "fp8", "layer": ["lm_head=fp8"]}),
         *in_full_matrix(
             *(("qwen3_moe", name, {}) for name in ("fp8_dynamic", "int4_awq", "nvfp4a16")),
-            *(("qwen3_moe", name, {"layout": MODELOPT}) for name in ("fp8", "nvfp4")),
+            *(("qwen3_moe", name, {"layout": MODELOPT}) for name in ("fp8", "nvfp4", "mxfp8")),
             ("qwen3_moe", "w4a8", {"exclude": ["self_attn"]}),
             ("qwen2", "int4_awq", {}),
             ("gemma3", "fp8", {}),
@@ -153,8 +152,8 @@ def assert_generates_as_transformers(launcher, source, logs):
     ("architecture", "features"),
     [
         ("deepseek_v3", {}),  # Latent attention.
-        ("granitemoehybrid", {}),  # Mamba-2.
         *in_full_matrix(
+            ("granitemoehybrid", {}),  # Mamba-2.
             ("gemma2", {"attn_logit_softcapping": 0.5}),
             ("gpt_oss", {}),  # Sinks, and experts with biases.
         ),

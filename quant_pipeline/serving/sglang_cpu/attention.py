@@ -47,6 +47,8 @@ class CompleteTorchAttention(TorchNativeAttnBackend):
         # The prefill of latent attention (MLA) expands keys and values, which aren't cached.
         expanded = self.is_latent and not save_kv_cache
         is_fp8 = cache.key().element_size() == 1
+        if is_fp8 and self.is_latent:
+            raise NotEmulatedError("an FP8 KV cache under latent attention")
         if not (expanded or is_fp8 or layer.logit_cap or sinks is not None):
             return native(q, k, v, layer, batch, save_kv_cache)
 
