@@ -98,6 +98,9 @@ def stock_loader_kl(made):
 @pytest.mark.parametrize("case", MODELOPT)
 def test_modelopt_raises_no_false_alarm(modelopt, case):
     engines = ["trtllm"] if "int4" in case or "mxfp4" in case else ["trtllm", "vllm", "sglang"]
+    if case == "qwen3_5_multimodal:nvfp4":
+        # ModelOpt quantizes in_proj_qkv, which is a true alarm (TensorRT-LLM#16075).
+        caught(modelopt[case].check(engines.pop(0)), "engine-architecture", "in_proj_qkv")
     findings = modelopt[case].check(*engines, source=True, deep=True)
     assert status(findings) == "passed", findings
     assert status(modelopt[case].check()) == "passed"
