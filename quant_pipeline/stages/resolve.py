@@ -26,7 +26,7 @@ from quant_pipeline.watch.recipes import (
 
 COMMIT_OR_DIGEST = re.compile(r"[0-9a-f]{24,}")
 # The default engine is the first of these that can serve the result. transformers needs no set-up,
-# and vLLM is the only server that can also run on a CPU.
+# and vLLM has the fewest limits on what it serves.
 PREFERRED_ENGINES = ("transformers", "vllm", "sglang", "trtllm")
 
 
