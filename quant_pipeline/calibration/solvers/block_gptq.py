@@ -17,6 +17,7 @@ from quant_pipeline.calibration.solvers import launchers
 from quant_pipeline.calibration.solvers.cholesky import upper_factor
 from quant_pipeline.calibration.solvers.gptq import (
     BATCH_ON_GPU,
+    lazy_batches,
     quantize_columns,
     reordered,
     take_rows,
@@ -98,21 +99,15 @@ def block_gptq(
     multiples = SCALE_MULTIPLES[quantizer.element.bits, quantizer.scale_type or ""]
     # The blocks in one lazy batch, which takes one matrix product and, on a GPU, one kernel.
     count = 1 if weight.is_cpu else max(1, BATCH_ON_GPU // order.shape[2])
-    # On a GPU this loop is bound by Python's time, so its views are made beforehand.
-    batches = [
-        *zip(*(one.split(count, 1) for one in (values, errors, scales, target)), strict=True)
-    ]
+    batches = lazy_batches(count, values, errors, scales, target)
     all_errors, width = errors.flatten(1, 2).mT, count * order.shape[2]
     for sweep in factors.sweeps:
         may_stay = sweep is not factors.sweeps[0]
-        for index, (pull, factor) in enumerate(
-            zip(*(one.split(count, 1) for one in sweep), strict=True)
-        ):
+        for index, (pull, factor) in enumerate(lazy_batches(count, *sweep)):
             pull = pull.flatten(1, 2)
             steps, within = linear(pull, all_errors), pull[..., index * width : (index + 1) * width]
-            requantize_blocks(
-                *batches[index], steps, within, factor, quantizer, multiples, may_stay
-            )  # type: ignore[call-arg]
+            tensors = *batches[index], steps, within, factor
+            requantize_blocks(*tensors, quantizer, multiples, may_stay)  # type: ignore[call-arg, arg-type]
     codes = round_to_grid(values.div_(scales), quantizer.element).flatten(1, 2)
     return (
         take_rows(codes, order.flatten(1).argsort()).mT,

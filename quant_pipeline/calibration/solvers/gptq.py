@@ -137,13 +137,11 @@ def quantize_columns(
     start, anchor, scales = start.contiguous(), anchor.contiguous(), scales.contiguous()
     values, errors = torch.empty_like(start), torch.empty_like(start)
     size = BATCH_ON_CPU if start.is_cpu else BATCH_ON_GPU
-    batches = zip(
-        *(one.split(size, 1) for one in (values, errors, start, anchor, scales)), strict=True
-    )
-    for index, (batch, rows) in enumerate(zip(batches, feedback.split(size, 1), strict=True)):
+    batches = lazy_batches(size, feedback, values, errors, start, anchor, scales)
+    for index, (rows, *batch) in enumerate(batches):
         first = index * size
         carried = linear(rows[..., :first], errors[:, :first].mT)
-        quantize_batch(*batch, carried, rows[..., first : first + size], element)  # type: ignore[call-arg]
+        quantize_batch(*batch, carried, rows[..., first : first + size], element)  # type: ignore[call-arg, arg-type]
     return values
 
 
@@ -161,6 +159,11 @@ def quantize_batch(
     """Fill in one lazy batch's `values` and `errors`. `carried` comes from the earlier batches."""
     values.copy_(column_loop(start + carried, anchor, scales, feedback, element))
     errors.copy_(anchor - values)
+
+
+def lazy_batches(size: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """Split the tensors alike on their second axis. Slicing them in a loop would take longer."""
+    return [*zip(*(tensor.split(size, 1) for tensor in tensors), strict=True)]
 
 
 def reordered(hessian: Tensor, order: Tensor) -> Tensor:

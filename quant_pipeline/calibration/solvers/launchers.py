@@ -90,8 +90,6 @@ def requantize_blocks(
 
 def _matrix_stride(first: Tensor, *others: Tensor) -> int:
     """Return the stride between matrices, for like slices of the columns of contiguous stacks."""
-    is_whole = all(tensor.is_contiguous() for tensor in (first, *others))
-    assert is_whole or (
-        first[0].is_contiguous() and {one.stride() for one in others} <= {first.stride()}
-    )
+    assert first.is_contiguous() or first[0].is_contiguous()
+    assert len(first) == 1 or all(other.stride(0) == first.stride(0) for other in others)
     return first.stride(0)
