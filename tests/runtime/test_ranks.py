@@ -103,7 +103,8 @@ def test_all_ranks_take_smaller_batches_when_one_runs_out_of_memory(spawner):
 )
 def test_ranks_calibrate_as_well_as_one(spawner, tmp_path, architecture, count, samples, options):
     model = StreamedModel(build_tiny_model(architecture, tmp_path / "model"), "cpu")
-    work = partial(calibrate, model.folder, TOKENS[:samples], recipe_for(model, **options))
+    spec = recipe_for(model, **options)
+    work = partial(calibrate, model.folder, TOKENS[:samples], spec, held_out=TOKENS[-2:])
     alone, shared = (
         work(tmp_path / "alone", "cpu"),
         on_ranks(partial(work, tmp_path / "shared"), count),
@@ -112,6 +113,10 @@ def test_ranks_calibrate_as_well_as_one(spawner, tmp_path, architecture, count, 
     assert sum(shared.facts["tokens"].values()) == sum(alone.facts["tokens"].values())
     kls = [kl(model, Codes(tmp_path / name).overlay) for name in ("alone", "shared")]
     assert kls[1] == pytest.approx(kls[0], rel=0.15)
+    one, several = (Codes(tmp_path / name).baselines() for name in ("alone", "shared"))
+    assert one.keys() == several.keys() and bool(one) != spec.data_free
+    for name in one.keys() - {"choices"}:
+        assert (several[name] - one[name]).float().norm() < 0.1 * one[name].float().norm()
 
 
 def test_each_rank_reads_only_its_experts_and_all_compute_what_one_does(spawner, tmp_path):
