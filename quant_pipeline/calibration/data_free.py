@@ -78,7 +78,8 @@ def quantize_matrices(job: Job, linears: list[Linear]) -> FittedLayer:
         )
     quantized = []
     with acting_as(Ranks()):
-        for (format, *_), groups in alike.items():
+        for groups in alike.values():
+            format = formats[groups[0][0].name]
             size = sum(linear.rows * linear.columns for linear in groups[0])
             for part in stack_slices(len(groups), size, job.model.device):
                 quantized.append(_quantize_fused(job, groups[part], format, job.spec.rotate))

@@ -232,9 +232,9 @@ def _run_files(
     states: HiddenStates,
 ) -> HiddenStates:
     """Run the layer as the files define it. A weight that proved equal is not loaded again."""
-    tensors = {name: plain[name] for name in plain if plain[name].shape == layer.tensor(name).shape}
+    tensors = {name: plain[name] for name in plain if plain[name].shape == layer.shape(name)}
     for name, linear in linears.items():
-        if linear.weight.numel() and linear.weight.shape == layer.tensor(f"{name}.weight").shape:
+        if linear.weight.numel() and linear.weight.shape == layer.shape(f"{name}.weight"):
             tensors[f"{name}.weight"] = linear.weight
     overlay = replace(layer_overlay(checkpoint, layer.index, linears), tensors=tensors)
     with replace(layer, overlay=Overlay()).with_overlay(overlay) as stored:

@@ -116,7 +116,9 @@ def forecast_run(
         return Forecast(request.model, format, "refused", findings)
 
     facts = facts_of(outcomes)["recipe"]
-    needs = estimate(request, facts, source_bytes, rented and rented.count * rented.host_memory)
+    needs = estimate(
+        request, facts, source_bytes, rented.count * rented.host_memory if rented else None
+    )
     twins = facts_of(outcomes)["rehearsal"].get("engines", {})
     engines = {
         engine: {"layout": layout, **_outlook(engine, request, launchers, needs, twin, rented)}

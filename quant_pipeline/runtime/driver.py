@@ -36,13 +36,14 @@ def each_layer(
             overlay = overlays(index) if overlays else None
             with model.layer(index, overlay) as layer:
                 # The next layer's overlay most likely leaves the same kinds of weights to be read.
-                roles = overlay and {
-                    x.role for x in layer.linears if x.weight not in overlay.tensors
-                }
-                del overlay
+                replaced = overlay.tensors if overlay else ()
+                roles = {x.role for x in layer.linears if x.weight not in replaced}
+                del overlay, replaced
                 if index + indices.step in indices and ranks().is_first:
                     following = model.layer_name(index + indices.step)
-                    reader.submit(partial(model.prefetch, f"{following}.", roles))
+                    reader.submit(
+                        partial(model.prefetch, f"{following}.", roles if overlays else None)
+                    )
                 size = layer.nbytes
                 yield layer
             if size > WORTH_TRIMMING:

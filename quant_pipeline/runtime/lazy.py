@@ -1,13 +1,15 @@
 """Tensors that are computed when they are asked for, so that only one exists at a time."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 
-class Stackable(NamedTuple):
+@dataclass(frozen=True)
+class Stackable:
     """Makes a tensor that can also be made in one stack with others of its kind."""
 
     make: Callable[[Any], Tensor]

@@ -95,7 +95,7 @@ class StreamedModel(Source):
         self, experts: RoutedExperts, skip: Container[str]
     ) -> list[tuple[list[str], Tensor]]:
         """Read this rank's experts, onto the device as far as it has room, and else to the host."""
-        own, buffers, singles = ranks().share(experts.count), [], {}
+        own, buffers, singles = ranks().share(experts.count), [], dict[Linear, Tensor]()
         reserve = max(self.reserve, int(KEPT_FROM_EXPERTS * room(self.device)))
         reserve *= self.device.type != "cpu"
         for product in experts.products:

@@ -65,6 +65,6 @@ def hollow_codes(
             grid = quantizer.scale_grid(rows, columns)
             scales = [*torch.empty(count, *grid, dtype=SCALE_DTYPES[quantizer.scale_type])]
         scalars = one if quantizer.global_scale else None, one if format.calibrated_inputs else None
-        for linear_name, *parts in zip(names, codes, scales, strict=True):
-            weights[linear_name] = QuantizedWeight(format, *parts, *scalars)
+        for linear_name, matrix, blocks in zip(names, codes, scales, strict=True):
+            weights[linear_name] = QuantizedWeight(format, matrix, blocks, *scalars)
     return weights
