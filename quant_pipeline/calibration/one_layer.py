@@ -195,7 +195,6 @@ def _fit_sequential(
         streams.probe,
         streams.reserve_for(layer),
     )
-    refuse_overflow(f"Once quantized, {layer.name}", (batch.hidden for batch in streams.quantized))
     return fitted._replace(candidates=[codes | remaining, *other_candidates])
 
 

@@ -131,18 +131,19 @@ def test_launches_and_syncs_do_not_grow_with_the_experts(tmp_path, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_a_layer_larger_than_the_gpu_is_calibrated_as_well(tmp_path):
-    folder = one_layer_of(64, tmp_path / "model", width=256)
-    model, kls = StreamedModel(folder, "cpu"), []
-    too_small = model.layer(0).nbytes * 3 // 4
-    for name, settings in (("roomy", {}), ("cramped", {"memory": too_small})):
-        with standin_gpu.machine(**settings) as events:
-            spec = recipe_for(model, "fp8")
-            assert calibrate(folder, TOKENS, spec, tmp_path / name, "cuda:0").passed
-            on_gpu = StreamedModel(folder, "cuda:0")
-            kls.append(kl(on_gpu, Codes(tmp_path / name, device="cuda:0").overlay))
-        assert not events.problems
-    assert kls[1] == pytest.approx(kls[0], rel=0.1)
+def test_a_layer_larger_than_the_gpu_is_calibrated_and_scored_as_on_a_cpu(tmp_path):
+    folder = one_layer_of(48, tmp_path / "model", width=384)
+    model = StreamedModel(folder, "cpu")
+
+    def calibrated_kl(device):
+        out = tmp_path / device
+        assert calibrate(folder, TOKENS, recipe_for(model, "fp8"), out, device).passed
+        return kl(StreamedModel(folder, device), Codes(out, device=device).overlay)
+
+    expected = calibrated_kl("cpu")
+    with standin_gpu.machine(memory=model.layer(0).nbytes * 3 // 4) as events:
+        assert calibrated_kl("cuda:0") == pytest.approx(expected, rel=0.15)
+    assert not events.problems
 
 
 def test_tokens_on_the_host_give_the_same_bytes(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.experts import run_experts
+from quant_pipeline.runtime.finite import refuse_overflow
 from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, LayerHook
 from quant_pipeline.runtime.memory import has_room
 
@@ -73,7 +74,10 @@ def fit_sequentially(
         del routed
     fit_dense([group for group in dense if group[0].name in later])
     for index in both.batches():
-        quantized.overwrite(index, forwards[index].finish(both.layer))
+        output = forwards[index].finish(both.layer)
+        refuse_overflow(f"Once quantized, {both.layer.name}", [output.hidden])
+        quantized.overwrite(index, output)
+        del output  # Free it before the next batch runs.
     return both.fitted
 
 
