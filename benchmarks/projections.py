@@ -62,19 +62,19 @@ Disk, GB |
 def project_row(model: str, machine: str, options: dict[str, Any], folder: Path) -> str:
     request = Request(model=model, revision="", device="cpu", **DEFAULTS | options)
     facts = assess(request, write_config(CONFIGS[model], folder)).facts
-    projection = Needs(facts, folder, parse_machine(machine)).projection(request)
+    projection = Needs(facts, folder, rented := parse_machine(machine)).projection(request)
     assert projection, f"{model} could not be estimated."
-    sizes, minutes = estimate(request, facts), projection.costs["calibration"].seconds / 60
+    sizes = estimate(request, facts, host_memory=rented.count * rented.host_memory)
     flags = " ".join(f"--{key} {value}" for key, value in options.items() if key not in SERVED)
     figures = (
         projection.peak_bytes / 1e9,
-        minutes,
+        projection.costs["calibration"].seconds / 60,
         projection.seconds / 60,
         sizes.bytes / 1e9,
         sizes.disk_bytes / 1e9,
     )
     cells = (f"{figure:.1f}" if figure < 10 else f"{figure:,.0f}" for figure in figures)
-    return f"| {model} | `{machine}` | {flags and f'`{flags}`'} | {' | '.join(cells)} |"
+    return f"| {model} | `{machine}` | {flags and f'`{flags}` '}| {' | '.join(cells)} |"
 
 
 def main() -> None:

@@ -119,6 +119,7 @@ def scale_blocks_(codes: Tensor, scales: Tensor | None) -> Tensor:
     return codes
 
 
+@shapes_decide_cost
 @fused(launchers.dequantize)
 def dequantize(
     codes: Tensor, block_scales: Tensor | None, element: Element, scale: Tensor | None = None

@@ -25,6 +25,7 @@ from quant_pipeline.models.inventory import Linear
 from quant_pipeline.preflight.estimator.ledger import Cost
 from quant_pipeline.preflight.estimator.sizes import Sizes, hollow_codes
 from quant_pipeline.preflight.estimator.stand_ins import HollowModel, assumed_wiring
+from quant_pipeline.runtime.finite import is_finite
 from quant_pipeline.runtime.gradients import earlier_gradients
 from quant_pipeline.runtime.layer import Batch, HiddenStates, LayerHook
 from quant_pipeline.runtime.memory import keep
@@ -97,6 +98,8 @@ class Passes:
         def one_layer(index: int) -> None:
             has_folds = bool(job.spec.fold or job.method.smoothing)
             with self.model.layer(index) as layer:
+                for _, stack in layer.buffers:
+                    is_finite(stack)
                 with self.ledger.apart():
                     wiring = assumed_wiring(layer, streams.probe, has_folds)
                 fitted = calibrate_layer(job, layer, wiring, streams)

@@ -1,9 +1,9 @@
 """Stand-ins for a model's weights, its batches and the other ranks, built from the config."""
 
 import io
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from quant_pipeline.calibration.folding.tracing import (
     shared_inputs,
 )
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo
+from quant_pipeline.checkpoint.names import in_first_expert
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.preflight.estimator.ledger import Ledger
 from quant_pipeline.preflight.estimator.prices import CUSTOM_OPERATOR_CALLS, tensors_in
@@ -37,19 +38,22 @@ class UnreadModel(StreamedModel):
     def prefetch(self, prefix: str, roles: Container[str] | None = None) -> None:
         pass
 
-    def refuse_if_changed(self) -> None:
-        pass
+    def _file(self, name: str) -> Path:
+        """Return the imaginary file that holds a tensor."""
+        return Path(name)
 
     def _read_headers(self) -> dict[str, TensorInfo]:
         inventory, state = take_inventory(self.folder, self.skeleton), self.skeleton.state_dict()
         parts = {
             linear.weight for linear in inventory.linears.values() if linear.source != linear.weight
         }
-        templates = {
-            n: view.view(state[view.parameter])
-            for n, view in inventory.views.items()
-            if n not in parts
-        }
+        views = inventory.views
+
+        @cache
+        def template(name: str) -> Tensor:
+            return views[name].view(state[views[name].parameter])
+
+        templates = {name: template(in_first_expert(name)) for name in views if name not in parts}
         # Assume that tensors which transformers would rearrange are stored in their final form.
         templates |= {
             name: state[name]
@@ -58,10 +62,8 @@ class UnreadModel(StreamedModel):
         }
         names = {getattr(torch, name): code for code, (_, name) in DTYPES.items()}
         return {
-            name: TensorInfo(
-                Path(name), names[template.dtype], tuple(template.shape), 0, template.nbytes
-            )
-            for name, template in templates.items()
+            name: TensorInfo(self._file(name), names[like.dtype], tuple(like.shape), 0, like.nbytes)
+            for name, like in templates.items()
         }
 
 
@@ -72,6 +74,9 @@ class HollowModel(UnreadModel):
         for name, module in self.skeleton.named_modules():
             if name.endswith(".experts"):
                 module.register_forward_pre_hook(self._assume_routing)
+
+    def _file(self, name: str) -> Path:
+        return self.folder  # Every file is checked for changes, so one is much quicker than many.
 
     @cached_property
     def expert_count(self) -> int:
@@ -139,7 +144,17 @@ class FirstOfMany(Ranks):
         # The pickles' sizes and the pickles are exchanged first, and the host reads each rank's.
         self.ledger.sync(2 * self.count)
         self._send(packer.size, collectives=2 + self.count * bool(packer.size))
+        # Each rank's tensors on the host are copied one by one, to its GPU or from this one.
+        if self.ledger.machine.is_gpu:
+            with self.ledger.repeated(self.count):
+                for _, tensor in packer.tensors:
+                    if not tensor.is_meta:
+                        self.ledger.copy(tensor.nbytes, is_pinned=True, blocks=True)
         return [value] * self.count
+
+    def merge_on_first(self, values: Mapping[str, T]) -> dict[str, T]:
+        """Rank 0 sends nothing, but receives as much as it has from each of the others."""
+        return dict(self.gather(values)[0])
 
     def join(self, own: list[Tensor], axis: int, size: int) -> Tensor:
         self.gather(own)
