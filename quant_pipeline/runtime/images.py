@@ -116,9 +116,18 @@ def load_images(source: Path, dataset: Path) -> "Images | None":
 
 class Images:
     def __init__(self, source: Path, dataset: Path) -> None:
-        self.dataset = dataset
+        self.source, self.dataset = source, dataset
         self._index = json.loads((dataset / FOLDER / INDEX).read_text())
-        self.processor = Processor(source)
+        self._processor: Processor | None = Processor(source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A processor can't be pickled, so each rank loads its own when it first needs it."""
+        return vars(self) | {"_processor": None}
+
+    @property
+    def processor(self) -> Processor:
+        self._processor = self._processor or Processor(self.source)
+        return self._processor
 
     def __contains__(self, tokens: Tensor) -> bool:
         return sequence_key(tokens) in self._index

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import pickle
 import random
 from pathlib import Path
 from types import SimpleNamespace
@@ -190,6 +191,15 @@ def test_layers_see_what_the_whole_model_does(model, usual):
     inputs = images.inputs(tokens[0], torch.device("cpu"), torch.bfloat16)
     assert distance_from_whole(model, tokens, images, inputs) < 1e-3
     assert distance_from_whole(model, tokens, None, inputs) > 1e-2
+
+
+def test_images_can_be_sent_to_another_rank(model, usual):
+    tokens, images = load_tokens(usual[1], "held_out")[0], load_images(model, usual[1])
+    here, there = (
+        one.inputs(tokens, torch.device("cpu"), torch.float32)["pixel_values"]
+        for one in (images, pickle.loads(pickle.dumps(images)))
+    )
+    assert here.equal(there)
 
 
 class OneImage(SimpleNamespace):
