@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from quant_pipeline.calibration.calibrate import calibrate
-from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.codes import Codes, layer_file
 from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.one_layer import calibrate_layer
@@ -163,3 +163,14 @@ def test_tokens_on_the_host_give_the_same_bytes(tmp_path, monkeypatch):
         assert on_host[0].is_cpu and not on_gpu[0].is_cpu
         assert torch.equal(torch.cat(on_host), torch.cat(on_gpu).cpu())
     assert not events.problems
+
+
+def test_a_resumed_calibration_of_experts_writes_the_same_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_TOKENS_ON_CPU", 64)
+    folder, out = build_tiny_model("qwen3_moe", tmp_path / "model"), tmp_path / "out"
+    spec = recipe_for(StreamedModel(folder, "cpu"), "fp8")
+    calibrate(folder, TOKENS, spec, out, "cpu")
+    undisturbed = layer_file(out, 1).read_bytes()
+    layer_file(out, 1).unlink()
+    calibrate(folder, TOKENS, spec, out, "cpu")
+    assert layer_file(out, 1).read_bytes() == undisturbed
