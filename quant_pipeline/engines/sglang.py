@@ -1,18 +1,16 @@
 """SGLang's contract and server command, as of version 1.0.1."""
 
-from quant_pipeline.checkpoint.config import Config, has_experts, text_config
-from quant_pipeline.engines import matching
+from quant_pipeline.checkpoint.config import Config, has_experts
+from quant_pipeline.engines import matching, sglang_models
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
     PLAIN_FP8,
-    Alias,
     ConfigLimit,
     Contract,
     Exclusion,
     MixLimit,
-    MtpLayer,
     Rejects,
     Serves,
     built_unquantized,
@@ -23,8 +21,8 @@ from quant_pipeline.engines.contract import (
     only_methods,
 )
 from quant_pipeline.engines.gpus import parse_gpu
-from quant_pipeline.engines.mix import weights_of
 from quant_pipeline.engines.server import Launch, Post, Server
+from quant_pipeline.engines.sglang_models import LAYERS, MODELS
 from quant_pipeline.formats.scheme import (
     DYNAMIC_MXFP8,
     FP8,
@@ -42,9 +40,6 @@ from quant_pipeline.formats.scheme import (
 )
 
 CONFIG = "SGLang 1.0.1, srt/configs/model_config.py"
-LAYERS = "SGLang 1.0.1, srt/layers/quantization/"
-MODELS = "SGLang 1.0.1, srt/models/"
-DEEPSEEK = f"{MODELS}deepseek_common/deepseek_weight_loader.py"
 INDEXER = "SGLang 1.0.1, srt/layers/attention/dsa/dsa_indexer.py"
 
 _METHODS = """
@@ -63,29 +58,9 @@ _PLAIN_ROUTERS = one_of(
 )
 # These models' loaders never map k_scale and v_scale to the attention module's parameters.
 _SKIPS_CACHE_SCALES = one_of("qwen2", "qwen2_moe", "qwen3_moe", "mixtral", "glm4_moe")
-# These always load their shared experts as more routed experts.
-_ALWAYS_FUSES = one_of("glm4_moe", "glm4v_moe", "glm5_next")
-_DEEPSEEK = one_of("deepseek_v2", "deepseek_v3", "deepseek_v32")
-_DEEPSEEK_V3_LIKE = one_of("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k25")
-_MAY_FUSE = one_of("glm4_moe_lite", "minimax_m3_sparse", "qwen3_next")
-_FUSED_SHARED_EXPERTS = (
-    "loads this model's shared experts as more routed experts, so both need the same format"
-)
-_ABSORBED = "cuts the absorbed weights of latent attention from kv_b_proj without unpacking it"
 _W4A8 = Scheme("", INT4_AWQ, FP8_TOKENS)
 _NEVER = float("inf")
 _NO_METHOD = Rejects("does not implement this quant_algo of ModelOpt's layout", CONFIG)
-
-
-def _may_fuse_shared_experts(config: Config) -> bool:
-    """Whether the class fuses them, unless it notices that their format differs."""
-    text = text_config(config)
-    has_shape = (text.get("n_routed_experts"), text.get("n_shared_experts")) == (256, 1)
-    return _MAY_FUSE(config) or (_DEEPSEEK_V3_LIKE(config) and has_shape)
-
-
-def _fuses_shared_experts(config: Config) -> bool:
-    return _ALWAYS_FUSES(config) or _may_fuse_shared_experts(config)
 
 
 CONTRACT = Contract(
@@ -155,19 +130,15 @@ CONTRACT = Contract(
     },
     uniform_excludes={(MODELOPT, MXFP8): matching.run_of_parts},
     excludes_source=LAYERS,
-    aliases=(Alias(any_model, ".fused_qkv_a_proj", ".fused_qkv_a_proj_with_mqa", DEEPSEEK),),
-    mtp_layer=MtpLayer(
-        "model.decoder",
-        f"{MODELS}deepseek_nextn.py and glm4_moe_nextn.py",
-        unquantized_with=((MODELOPT, NVFP4),),
-        translated=((_DEEPSEEK, "model.layers.61"),),
-    ),
-    fuses_shared_experts=_fuses_shared_experts,
+    aliases=sglang_models.ALIASES,
+    mtp_layer=sglang_models.MTP_LAYER,
+    fuses_shared_experts=sglang_models.fuses_shared_experts,
     shares_scalar_scales=("q_a_proj", "kv_a_proj_with_mqa"),
     rotation=Rejects("never reads transform_config, so it would skip the rotation", LAYERS),
     kv_cache=Serves(LAYERS),
     never_quantizes={COMPRESSED_TENSORS: ("head",)},
     model_kv_caches=(
+        *sglang_models.KV_CACHES,
         (
             _SKIPS_CACHE_SCALES,
             Rejects("ignores this model's KV cache scales, and uses 1 instead", MODELS),
@@ -200,31 +171,10 @@ CONTRACT = Contract(
             f"{MODELS}, and resolve_expert_param_name in srt/model_loader/weight_utils.py",
             model=lambda config: not _LOADS_MXFP4_EXPERTS(config),
         ),
-        MixLimit(
-            lambda mix: bool(mix.unlike_experts),
-            _FUSED_SHARED_EXPERTS,
-            f"{MODELS}glm4_moe.py",
-            model=_ALWAYS_FUSES,
-        ),
-        # In this layout it notices only that one of the two is unquantized.
-        MixLimit(
-            lambda mix: bool(mix.unlike_experts) and all(map(all, mix.unlike_experts)),
-            _FUSED_SHARED_EXPERTS,
-            f"{LAYERS}compressed_tensors/compressed_tensors.py",
-            model=_may_fuse_shared_experts,
-            layouts=(COMPRESSED_TENSORS,),
-        ),
-        # In these it notices a difference only if there is nvfp4.
-        MixLimit(
-            lambda mix: bool(mix.unlike_experts) and NVFP4 not in weights_of(mix.schemes),
-            _FUSED_SHARED_EXPERTS,
-            f"{LAYERS}modelopt_quant.py and fp8.py",
-            model=_may_fuse_shared_experts,
-            layouts=(MODELOPT, PLAIN_FP8),
-        ),
+        *sglang_models.MIX_LIMITS,
     ),
     exclusions=(
-        Exclusion(any_model, (NVFP4, MXFP4), "*.kv_b_proj", _ABSORBED, DEEPSEEK),
+        *sglang_models.EXCLUSIONS,
         built_unquantized("*.indexer.weights_proj", INDEXER),
         Exclusion(
             any_model,

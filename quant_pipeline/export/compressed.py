@@ -66,8 +66,6 @@ def linear_tensors(
     is_integer = weight.format.weights.is_integer
     tensors = {"weight_shape": torch.tensor(weight.shape)} if is_integer else {}
     input_scale = weight.input_scale if weight.format.has_input_scale else None
-    is_scalar = any(name.endswith(e.contract.shares_scalar_scales) for e in contents.engines)
-    shape = () if is_scalar else (1,)
     for subject, quantizer, scale in (
         ("weight", weight.format.weights, weight.tensor_scale),
         ("input", weight.format.inputs, input_scale),
@@ -75,9 +73,9 @@ def linear_tensors(
         if quantizer is None or scale is None:
             continue
         if quantizer.scale_type is None:
-            tensors[f"{subject}_scale"] = scale.reshape(shape)
+            tensors[f"{subject}_scale"] = scale.reshape(1)
         else:
-            tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(shape)
+            tensors[f"{subject}_global_scale"] = scale.reciprocal().reshape(1)
     # vLLM computes the rotation itself, but still demands the matrix when it tracks loaded weights.
     size = contents.spec.rotate if name in contents.formats else None
     if size and any(engine.name == "vllm" for engine in contents.engines):

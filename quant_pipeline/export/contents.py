@@ -7,7 +7,7 @@ from functools import cached_property
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.engine import Engine
-from quant_pipeline.engines.serving import supports
+from quant_pipeline.engines.serving import engine_aliases, supports
 from quant_pipeline.formats import Format
 from quant_pipeline.models.inventory import Inventory, Linear
 from quant_pipeline.schema.spec import QuantSpec
@@ -77,6 +77,8 @@ class Contents:
         roots = (n if n.startswith("lm_head.") else _first_branch(n, trunk) for n in outside)
         # A tied head has no tensor in the files, but loaders still build it.
         modules = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
+        renamed = (engine_aliases(e, self.config, name) for e in self.engines for name in modules)
+        modules = _unique([*modules, *(alias for aliases in renamed for alias in aliases)])
         if any(layer.startswith(f"{self.stack}.") for layer in self.mtp_layers):
             modules += [mtp.name for engine in self.engines if (mtp := engine.contract.mtp_layer)]
         quantized = ("lm_head", self.inventory.head.name) if self.head else ()

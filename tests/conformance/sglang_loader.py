@@ -54,13 +54,16 @@ def answer_questions(capability):
     os.dup2(2, 1)
     prepare(capability)
     from sglang.srt.models.registry import ModelRegistry
+    from transformers import CONFIG_MAPPING
 
     for flags, log in map(json.loads, sys.stdin):
         with Path(log).open("w") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-        # Without flags, the question is which classes SGLang has.
-        answer = judge(flags) if flags else list(ModelRegistry.get_supported_archs())
+        # Without flags, the question is which model classes and model types SGLang knows.
+        answer = (
+            judge(flags) if flags else [[*ModelRegistry.get_supported_archs()], [*CONFIG_MAPPING]]
+        )
         print(json.dumps(answer), file=answers, flush=True)
 
 

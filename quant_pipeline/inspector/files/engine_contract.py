@@ -75,7 +75,8 @@ def check_formats(
                 scheme.name, f"{engine} supports int4 group sizes of {groups}, but not {group}."
             )
     if checkpoint.declared.kv_cache:
-        yield from cache_doubts(engine, checkpoint.config)
+        stored = {"quantization_config": {"quant_method": layout}}
+        yield from cache_doubts(engine, checkpoint.config | stored)
     if not reads_layout(checkpoint, engine):
         for name, (linear, _) in checkpoint.known.items():
             if linear.codes and linear.codes.dtype == "F8_E4M3":

@@ -82,7 +82,8 @@ def main(chosen):
     results = json.loads(PROGRESS.read_text()) if PROGRESS.exists() else {}
     with quick_loader() as ask:
         installed = find_installation("sglang", configured_launchers({})["sglang"])
-        classes = types_among(ask("10.0", []))
+        served, parsed = ask("10.0", [])
+        classes = {kind: name for kind, name in types_among(served).items() if kind in parsed}
         for model_type in chosen or [name for name in classes if name not in results]:
             with tempfile.TemporaryDirectory() as scratch:
                 results[model_type] = obstacles(installed, model_type, classes, Path(scratch))

@@ -1,12 +1,65 @@
 """What published models have and SGLang needs, but transformers' defaults and its saving omit."""
 
 import json
+import re
 
 from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.preflight.rehearsal.names import rename_tensors
 
 DEEPSEEK = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+RATIOS = {"heavily_compressed_attention": 128, "compressed_sparse_attention": 4}
+
+
+def _numbers(text, kind):
+    return [index + 1 for index, own in enumerate(text["layer_types"]) if own == kind]
+
+
+def _kda(text):
+    sizes = {"head_dim": text["linear_head_dim"], "num_heads": text["linear_num_heads"]}
+    layers = {"kda_layers": "linear_attention", "full_attn_layers": "full_attention"}
+    sizes |= {key: _numbers(text, kind) for key, kind in layers.items()}
+    return {
+        "linear_attn_config": sizes | {"short_conv_kernel_size": 4},
+        "first_k_dense_replace": 1,
+        "mla_use_nope": True,
+    }
+
+
+# Keys of the text config, as a function of it.
+KEYS = {
+    "deepseek_v2": lambda _: {"n_group": 1, "topk_group": 1, "topk_method": "greedy"},
+    "deepseek_v4": lambda text: {
+        "compress_ratios": [RATIOS[kind] for kind in text["layer_types"]],
+        "num_hash_layers": 1,
+    },
+    "exaone4": lambda _: {"sliding_window_pattern": "LLLG"},
+    "exaone_moe": lambda text: {"is_moe_layer": [k == "sparse" for k in text["mlp_layer_types"]]},
+    "gemma2": lambda text: {"hidden_act": text["hidden_activation"]},
+    "gemma4_unified": lambda _: {"hidden_size_per_layer_input": 0},
+    "glm5_next": lambda _: {"index_kpool": 4},
+    "hunyuan_v1_dense": lambda _: {"use_qk_norm": True},
+    "hunyuan_v1_moe": lambda text: {
+        "use_qk_norm": True,
+        "use_mixed_mlp_moe": True,
+        "num_shared_expert": 1,
+        "moe_intermediate_size": text["intermediate_size"],
+    },
+    "hy_v3": lambda _: {"route_norm": True, "first_k_dense_replace": 1},
+    "kimi_k25": lambda _: {"architectures": ["DeepseekV3ForCausalLM"]},
+    "kimi_linear": _kda,
+    "mamba2": lambda text: {"intermediate_size": text["expand"] * text["hidden_size"]},
+    "minimax_m2": lambda _: {
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "use_qk_norm": True,
+    },
+    "nemotron_h": lambda text: {"mamba_n_groups": text["n_groups"]},
+    "phi": lambda text: {"n_inner": text["intermediate_size"]},
+    "qwen4_exp": lambda text: {"indexer_budget": 512 * text["indexer_compress_ratio"]},
+}
+# transformers 5 saves SigLIP and CLIP without the `vision_model` that published files have.
+WITH_VISION_MODEL = ("gemma3", "lfm2_vl", "llava")
 
 
 def as_published(model_type, folder):
@@ -15,6 +68,12 @@ def as_published(model_type, folder):
     if "n_routed_experts" in text:
         text |= DEEPSEEK | text
     if "linear_num_key_heads" in text and "full_attention" in text.get("layer_types", ()):
-        text.setdefault("full_attention_interval", text["layer_types"].index("full_attention") + 1)
+        text.setdefault("full_attention_interval", _numbers(text, "full_attention")[0])
+    text |= KEYS.get(model_type, lambda _: {})(text)
+    if model_type == "qwen2_vl":
+        config["vision_config"]["in_chans"] = 3
     (folder / "config.json").write_text(json.dumps(config))
+    if model_type in WITH_VISION_MODEL:
+        tower = re.compile(r"vision_tower\.(?!vision_model)")
+        rename_tensors(folder, lambda name: tower.sub("vision_tower.vision_model.", name))
     return folder

@@ -24,11 +24,9 @@ def fault(kind: str, subject: str, message: str) -> dict[str, str]:
 
 def unfilled(model: nn.Module, tracer: Tracer, mtp: bool) -> Iterator[dict[str, str]]:
     for name, parameter in model.named_parameters():
-        if re.search(OPTIONAL, name) or (mtp and re.search(BORROWED, name)):
+        if re.search(OPTIONAL, name) or _is_unread(model, name):
             continue
-        if name.endswith("input_scale") and _is_weight_only(
-            model.get_submodule(name.rpartition(".")[0])
-        ):
+        if mtp and re.search(BORROWED, name):
             continue
         if (share := _filled_share(parameter, tracer)) < 1:
             part = f"{1 - share:.0%} of " if share else ""
@@ -36,10 +34,19 @@ def unfilled(model: nn.Module, tracer: Tracer, mtp: bool) -> Iterator[dict[str, 
             yield fault("unfilled", name, f"It left {part}{whose} parameter {name} unfilled.")
 
 
-def _is_weight_only(module: Any) -> bool:
-    """Return whether a layer is ModelOpt's weight-only NVFP4, which never reads its input scale."""
-    config = getattr(getattr(module, "quant_method", None), "quant_config", None)
-    return getattr(config, "is_w4a16", False)
+def _is_unread(model: nn.Module, name: str) -> bool:
+    """Return whether the forward pass never reads a parameter, or the unfilled part of it."""
+    *path, leaf = name.split(".")
+    module, parent = (model.get_submodule(".".join(parts)) for parts in (path, path[:-1]))
+    if leaf.endswith("input_scale"):
+        config = getattr(getattr(module, "quant_method", None), "quant_config", None)
+        if getattr(config, "is_w4a16", False):
+            return True
+    # A layer that reuses another's KV cache discards its own keys and values. Their per-tensor
+    # scales still count, as the largest is applied to the queries.
+    if getattr(parent, "is_kv_shared_layer", False):
+        return path[-1] == "k_norm" or (path[-1] == "qkv_proj" and getattr(module, leaf).ndim > 1)
+    return type(model).__name__.startswith("GlmOcr") and name.startswith("visual.embeddings.")
 
 
 def _filled_share(parameter: Tensor, tracer: Tracer) -> float:

@@ -28,6 +28,8 @@ def pretend(capability: tuple[int, int]) -> None:
     cutlass = shims.stand_in("cutlass")
     type(cutlass).ceil_div = staticmethod(lambda size, tile: -(-size // tile))
     type(cutlass).get_num_sms = staticmethod(_always(PROCESSORS))
+    # Flint's class insists on this setting of FlashInfer's.
+    type(cutlass)._USE_CUDA_NORM = True
     cutlass.BFloat16.__base__.width = 16
     # transformers must go on seeing no GPU, and caches the answer.
     importlib.import_module("transformers.utils").is_torch_cuda_available()

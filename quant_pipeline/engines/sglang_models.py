@@ -1,0 +1,179 @@
+"""What SGLang's classes for particular models can't load, as found by running its loader."""
+
+from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.engines.architectures import any_model, architecture, one_of
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    PLAIN_FP8,
+    Alias,
+    Exclusion,
+    MixLimit,
+    MtpLayer,
+    Rejects,
+    built_unquantized,
+)
+from quant_pipeline.engines.mix import weights_of
+from quant_pipeline.formats.scheme import FP8, FP8_ROWS, MXFP4, MXFP8, NVFP4, WEIGHTS
+
+LAYERS = "SGLang 1.0.1, srt/layers/quantization/"
+MODELS = "SGLang 1.0.1, srt/models/"
+DEEPSEEK = f"{MODELS}deepseek_common/deepseek_weight_loader.py"
+
+_DEEPSEEK = one_of("deepseek_v2", "deepseek_v3", "deepseek_v32")
+_LIKE_DEEPSEEK_V3 = one_of("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k25")
+# These always load their shared experts as more routed experts.
+_ALWAYS_FUSES = one_of("glm4_moe", "glm4v_moe", "glm5_next")
+_MAY_FUSE = one_of("glm4_moe_lite", "minimax_m3_sparse", "qwen3_next")
+_MINICPM_V = one_of("minicpmv4_6", "minicpmv4_7")
+_FUSED = "loads this model's shared experts as more routed experts, so both need the same format"
+_WITH_MANY_SCALES = tuple(weights for weights in WEIGHTS if weights is not FP8)
+
+
+def _may_fuse_shared_experts(config: Config) -> bool:
+    """Whether the class fuses them, unless it notices that their format differs."""
+    text = text_config(config)
+    has_shape = (text.get("n_routed_experts"), text.get("n_shared_experts")) == (256, 1)
+    return _MAY_FUSE(config) or (_LIKE_DEEPSEEK_V3(config) and has_shape)
+
+
+def fuses_shared_experts(config: Config) -> bool:
+    return _ALWAYS_FUSES(config) or _may_fuse_shared_experts(config)
+
+
+def _misses_latent_cache_scales(config: Config) -> bool:
+    """DeepSeek's loader finds them only under ModelOpt's names."""
+    method = str((config.get("quantization_config") or {}).get("quant_method"))
+    return (_DEEPSEEK(config) or _LIKE_DEEPSEEK_V3(config)) and not method.startswith(MODELOPT)
+
+
+MTP_LAYER = MtpLayer(
+    "model.decoder",
+    f"{MODELS}deepseek_nextn.py and glm4_moe_nextn.py",
+    unquantized_with=((MODELOPT, NVFP4),),
+    translated=((_DEEPSEEK, "model.layers.61"),),
+)
+ALIASES = (
+    Alias(any_model, ".fused_qkv_a_proj", ".fused_qkv_a_proj_with_mqa", DEEPSEEK),
+    Alias(_MINICPM_V, "model.vision_tower", "vpm", f"{MODELS}minicpmv.py"),
+    Alias(_MINICPM_V, "model.merger", "resampler", f"{MODELS}minicpmv.py"),
+)
+KV_CACHES = (
+    (
+        _misses_latent_cache_scales,
+        Rejects("ignores this model's KV cache scales, and uses 1 instead", DEEPSEEK),
+    ),
+)
+MIX_LIMITS = (
+    MixLimit(lambda mix: bool(mix.unlike_experts), _FUSED, f"{MODELS}glm4_moe.py", _ALWAYS_FUSES),
+    # In this layout it notices only that one of the two is unquantized.
+    MixLimit(
+        lambda mix: bool(mix.unlike_experts) and all(map(all, mix.unlike_experts)),
+        _FUSED,
+        f"{LAYERS}compressed_tensors/compressed_tensors.py",
+        _may_fuse_shared_experts,
+        layouts=(COMPRESSED_TENSORS,),
+    ),
+    # In these it notices a difference only if there is nvfp4.
+    MixLimit(
+        lambda mix: bool(mix.unlike_experts) and NVFP4 not in weights_of(mix.schemes),
+        _FUSED,
+        f"{LAYERS}modelopt_quant.py and fp8.py",
+        _may_fuse_shared_experts,
+        layouts=(MODELOPT, PLAIN_FP8),
+    ),
+    MixLimit(
+        lambda mix: any(mix.experts),
+        "runs this model's routed experts without their scales",
+        f"{MODELS}afmoe.py",
+        one_of("afmoe"),
+    ),
+    MixLimit(
+        lambda mix: any(mix.experts),
+        "loads separate experts only into this model's multimodal class",
+        f"{MODELS}llama4.py",
+        lambda config: architecture(config) == "Llama4ForCausalLM",
+    ),
+    MixLimit(
+        lambda mix: weights_of(mix.schemes) != {FP8_ROWS},
+        "reads this model in this layout only in fp8_dynamic",
+        f"{MODELS}beam.py",
+        one_of("beam"),
+        layouts=(COMPRESSED_TENSORS,),
+    ),
+    MixLimit(
+        lambda mix: any(s.weights.kind is not NVFP4 or not s.inputs for s in mix.schemes),
+        "reads this model in this layout only in nvfp4",
+        f"{MODELS}beam.py and muse_spark.py",
+        one_of("beam", "muse_spark"),
+        layouts=(MODELOPT,),
+    ),
+    MixLimit(
+        lambda mix: True,
+        "reads this model only in nvfp4, in ModelOpt's layout",
+        f"{MODELS}muse_spark.py",
+        one_of("muse_spark"),
+        layouts=(COMPRESSED_TENSORS,),
+    ),
+    MixLimit(
+        lambda mix: any(mix.experts),
+        "loads this model's routed experts only unquantized",
+        f"{MODELS}zaya.py",
+        one_of("zaya"),
+    ),
+    MixLimit(
+        lambda mix: weights_of(mix.schemes) != {MXFP8},
+        "looks for this model's scales under the names that they have in mxfp8",
+        f"{MODELS}hunyuan_v4.py",
+        one_of("hy_v4"),
+        layouts=(COMPRESSED_TENSORS, MODELOPT),
+    ),
+    MixLimit(
+        lambda mix: True,
+        "builds this model's projector quantized, under no name that a config could exclude",
+        f"{MODELS}lfm2_vl.py",
+        one_of("lfm2_vl"),
+    ),
+)
+EXCLUSIONS = (
+    # It loads their per-tensor scales only if they have no axes, and transformers only with one.
+    Exclusion(
+        any_model,
+        (FP8, NVFP4),
+        "*.q_a_proj",
+        "concatenates the per-tensor scales of q_a_proj and kv_a_proj_with_mqa, and then fails",
+        DEEPSEEK,
+        loads=(FP8, NVFP4),
+    ),
+    Exclusion(
+        any_model,
+        (NVFP4, MXFP4),
+        "*.kv_b_proj",
+        "cuts the absorbed weights of latent attention from kv_b_proj without unpacking it",
+        DEEPSEEK,
+    ),
+    Exclusion(
+        one_of("llama4"),
+        _WITH_MANY_SCALES,
+        "*language_model*.self_attn.[qk]_proj",
+        "reorders this layer's rows for its rotary embedding, but not its scales or packed codes",
+        f"{MODELS}mllama4.py",
+    ),
+    Exclusion(
+        one_of("gpt_bigcode"),
+        _WITH_MANY_SCALES,
+        "*.c_attn",
+        "gives the keys and values the scales of the queries",
+        f"{MODELS}gpt_bigcode.py",
+    ),
+    Exclusion(
+        lambda config: bool(text_config(config).get("num_kv_shared_layers")),
+        (FP8, NVFP4),
+        "*.self_attn.q_proj",
+        "takes the largest of three scales for this layer, and leaves two unset where layers share "
+        "a KV cache",
+        f"{MODELS}gemma4_causal.py",
+    ),
+    built_unquantized("*.mamba.*_proj", f"{MODELS}falcon_h1.py", one_of("falcon_h1")),
+    built_unquantized("*.self_attn.*_proj", MODELS, one_of("olmo", "stablelm")),
+)
