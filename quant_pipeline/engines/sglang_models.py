@@ -174,6 +174,7 @@ EXCLUSIONS = (
         "a KV cache",
         f"{MODELS}gemma4_causal.py",
     ),
+    built_unquantized("*.gate.wg", f"{MODELS}hunyuan.py"),
     built_unquantized("*.mamba.*_proj", f"{MODELS}falcon_h1.py", one_of("falcon_h1")),
     built_unquantized("*.self_attn.*_proj", MODELS, one_of("olmo", "stablelm")),
 )

@@ -55,9 +55,11 @@ class Contents:
         skip.
         """
         inside = [name for name in self.matrices if name.startswith(f"{self.stack}.")]
-        return _unique(
-            name for name in [*self.inventory.linears, *inside] if name not in self.formats
-        )
+        names = [name for name in [*self.inventory.linears, *inside] if name not in self.formats]
+        # A layer that reuses another's KV cache has no k_proj or v_proj, but engines look them up.
+        queries = (name for name in names if name.endswith(".q_proj"))
+        absent = [f"{name.removesuffix('q_proj')}{part}_proj" for name in queries for part in "kv"]
+        return _unique([*names, *absent])
 
     @property
     def mtp_layers(self) -> list[str]:

@@ -88,6 +88,7 @@ INDEXER = {
     "indexer_compress_ratio": 4,
 }
 COMPLETED = {
+    "gemma3": {"vision_config": {"vision_use_head": False}},
     "qwen4_exp_text": INDEXER,
     "qwen4_exp": {"text_config": INDEXER},
     "cohere_compass": {"text_config": {"rope_parameters": {"full_attention": ROTARY}}},

@@ -60,7 +60,7 @@ def obstacles(installed, model_type, classes, folder):
                 found[format] = refusal.cause
     except Exception as error:  # The rehearsal refuses whatever raises.
         cause = error.cause if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
-        return dict.fromkeys(FORMATS, " ".join(cause.split())[:200]) | found
+        return dict.fromkeys(FORMATS, " ".join(cause.split()).partition(". ")[0]) | found
     return found
 
 
@@ -73,7 +73,7 @@ def table(results):
     loading = types.pop(None, [])
     lines = [f"{len(loading)} of {len(results)} load in both: {', '.join(loading)}.", ""]
     lines += ["| Not published | Why |", "|---|---|"]
-    lines += [f"| {', '.join(own)} | {reason} |" for reason, own in types.items()]
+    lines += [f"| {', '.join(own)} | {reason} |" for reason, own in sorted(types.items())]
     return "\n".join(lines) + "\n"
 
 

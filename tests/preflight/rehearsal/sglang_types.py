@@ -8,6 +8,12 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.preflight.rehearsal.names import rename_tensors
 
 DEEPSEEK = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16,
+    "original_max_position_embeddings": 65536,
+}
 RATIOS = {"heavily_compressed_attention": 128, "compressed_sparse_attention": 4}
 
 
@@ -26,18 +32,29 @@ def _kda(text):
     }
 
 
+def _mimo(text):
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 2, "head_dim": 1, "v_head_dim": 1}
+    return {f"swa_{key}": factor * text[key] for key, factor in heads.items()} | {
+        "hybrid_layer_pattern": [int("sliding" in kind) for kind in text["layer_types"]],
+        "moe_layer_freq": [int(kind == "sparse") for kind in text["mlp_layer_types"]],
+        "layernorm_epsilon": text["rms_norm_eps"],
+        "sliding_window_size": text["sliding_window"],
+        "add_swa_attention_sink_bias": True,
+    }
+
+
 # Keys of the text config, as a function of it.
 KEYS = {
     "deepseek_v2": lambda _: {"n_group": 1, "topk_group": 1, "topk_method": "greedy"},
     "deepseek_v4": lambda text: {
         "compress_ratios": [RATIOS[kind] for kind in text["layer_types"]],
         "num_hash_layers": 1,
+        "rope_parameters": YARN,
     },
     "exaone4": lambda _: {"sliding_window_pattern": "LLLG"},
     "exaone_moe": lambda text: {"is_moe_layer": [k == "sparse" for k in text["mlp_layer_types"]]},
     "gemma2": lambda text: {"hidden_act": text["hidden_activation"]},
     "gemma4_unified": lambda _: {"hidden_size_per_layer_input": 0},
-    "glm5_next": lambda _: {"index_kpool": 4},
     "hunyuan_v1_dense": lambda _: {"use_qk_norm": True},
     "hunyuan_v1_moe": lambda text: {
         "use_qk_norm": True,
@@ -48,12 +65,17 @@ KEYS = {
     "hy_v3": lambda _: {"route_norm": True, "first_k_dense_replace": 1},
     "kimi_k25": lambda _: {"architectures": ["DeepseekV3ForCausalLM"]},
     "kimi_linear": _kda,
-    "mamba2": lambda text: {"intermediate_size": text["expand"] * text["hidden_size"]},
+    "mamba2": lambda text: {
+        "intermediate_size": text["expand"] * text["hidden_size"],
+        "rms_norm": True,
+    },
     "minimax_m2": lambda _: {
         "scoring_func": "sigmoid",
         "use_routing_bias": True,
         "use_qk_norm": True,
     },
+    "mimo_v2_flash": _mimo,
+    "mistral3": lambda _: {"tie_word_embeddings": True},
     "nemotron_h": lambda text: {"mamba_n_groups": text["n_groups"]},
     "phi": lambda text: {"n_inner": text["intermediate_size"]},
     "qwen4_exp": lambda text: {"indexer_budget": 512 * text["indexer_compress_ratio"]},
@@ -76,4 +98,6 @@ def as_published(model_type, folder):
     if model_type in WITH_VISION_MODEL:
         tower = re.compile(r"vision_tower\.(?!vision_model)")
         rename_tensors(folder, lambda name: tower.sub("vision_tower.vision_model.", name))
+    if model_type == "kimi_linear":
+        rename_tensors(folder, lambda name: name.replace(".0.block_sparse_moe.", ".0.mlp."))
     return folder

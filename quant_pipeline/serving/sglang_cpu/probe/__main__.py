@@ -24,7 +24,8 @@ from quant_pipeline.serving.sglang_cpu.probe.tracing import Tracer
 # These errors come from a stand-in, from the lack of a GPU or of trust, or from the machine.
 NOT_THE_FILES = (
     r"triton-stub|_MockModule|'function'|ModuleNotFoundError|ImportError|_OpNamespace"
-    r"|not compiled with CUDA|'(CUDA|CPU)' backend|trust_remote_code|MemoryError|[Cc]an(no|')t allocate memory"
+    r"|not compiled with CUDA|'(CUDA|CPU)' backend|trust_remote_code"
+    r"|MemoryError|[Cc]an(no|')t allocate memory"
 )
 
 

@@ -12,6 +12,11 @@ from quant_pipeline.serving.sglang_cpu.probe.tracing import Tracer
 
 # SGLang has a default for these parameters, or doesn't use them.
 OPTIONAL = r"g_idx|deepstack|\.[kv]_scale$|\.w(13|2)_weight_bias$"
+OPTIONAL_IN = {
+    "FalconH1ForCausalLM": r"\.[qk]_norm\.",
+    "FlintForCausalLM": r"\.expert_bias$",
+    "GlmOcrForConditionalGeneration": r"^visual\.(embeddings|post_conv_layernorm)\.",
+}
 # Loaders skip these tensors on purpose.
 NEEDLESS = r"\.(weight_shape|inv_freq|g_idx)$"
 # An MTP layer is given these by the model that it drafts for.
@@ -46,7 +51,7 @@ def _is_unread(model: nn.Module, name: str) -> bool:
     # scales still count, as the largest is applied to the queries.
     if getattr(parent, "is_kv_shared_layer", False):
         return path[-1] == "k_norm" or (path[-1] == "qkv_proj" and getattr(module, leaf).ndim > 1)
-    return type(model).__name__.startswith("GlmOcr") and name.startswith("visual.embeddings.")
+    return bool(re.search(OPTIONAL_IN.get(type(model).__name__, "(?!)"), name))
 
 
 def _filled_share(parameter: Tensor, tracer: Tracer) -> float:
