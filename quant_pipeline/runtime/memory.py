@@ -14,6 +14,7 @@ from torch import Tensor
 
 from quant_pipeline.devices.attempts import batch_size, current_attempt
 from quant_pipeline.devices.copies import pinned
+from quant_pipeline.formats.repeats import recall
 from quant_pipeline.process.context import set_to
 from quant_pipeline.runtime.ranks import ranks
 
@@ -130,6 +131,8 @@ def _on_disk(tensor: Tensor) -> Tensor:
 
 
 def _mapped(size: int) -> Tensor:
+    if estimator := recall.get():
+        return estimator.spill(size)
     # The file has no name, so its space is freed with the tensor, even after `kill -9`.
     with tempfile.TemporaryFile() as file:
         # Allocate now, because writing to a sparse mapping on a full disk raises SIGBUS.

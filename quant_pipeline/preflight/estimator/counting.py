@@ -6,8 +6,6 @@ routing, have real values. Code that reads a missing value is told that every ch
 """
 
 import gc
-import mmap
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,18 +31,17 @@ from quant_pipeline.preflight.estimator.prices import (
 from quant_pipeline.preflight.estimator.recalling import Recall
 from quant_pipeline.preflight.estimator.values import (
     INDEX_TYPES,
+    MAX_REAL_BYTES,
     assume,
     assumed_loads,
     forget,
     holds_indices,
     is_known,
+    untouched,
     values_of,
 )
 from quant_pipeline.process.context import set_to
 
-MAX_REAL_BYTES = 1 << 23
-# The kernel may refuse a larger allocation, even one that is never touched.
-MAX_ALLOCATED_BYTES = 1 << 28
 # The shapes of these operators' results depend on values.
 SIZED_BY_VALUES = {"nonzero", "masked_select", "bincount", "repeat_interleave"}
 SIZED_BY_VALUES |= {"_unique2", "unique_consecutive"}
@@ -230,11 +227,9 @@ def _hollow(like: Any, device: torch.device) -> Any:
             if isinstance(like, list | tuple)
             else like
         )
-    if device.type == "meta" or like.nbytes <= MAX_ALLOCATED_BYTES:
+    if device.type == "meta" or like.nbytes <= MAX_REAL_BYTES:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-    unwritable = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    with warnings.catch_warnings(action="ignore"):
-        return torch.frombuffer(unwritable, dtype=like.dtype).as_strided(like.shape, like.stride())
+    return untouched(like.nbytes, like.dtype).as_strided(like.shape, like.stride())
 
 
 class _FusedAttention(TorchFunctionMode):

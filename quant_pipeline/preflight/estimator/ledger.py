@@ -90,11 +90,14 @@ class Ledger:
     def storage_of(self, tensor: Tensor) -> Storage | None:
         return self._storages.get(tensor.untyped_storage()._cdata)
 
-    def allocated(self, tensor: Tensor, is_hollow: bool, is_pinned: bool = False) -> None:
+    def allocated(
+        self, tensor: Tensor, is_hollow: bool, is_pinned: bool = False, is_on_disk: bool = False
+    ) -> None:
         raw = tensor.untyped_storage()
         if (key := raw._cdata) in self._storages:
             return
-        storage = Storage(raw.nbytes(), tensor.device == self.device, is_hollow, is_pinned)
+        size = 0 if is_on_disk else raw.nbytes()
+        storage = Storage(size, tensor.device == self.device, is_hollow, is_pinned)
         self._storages[key] = storage
         for watcher in self._watchers:
             watcher.append((key, storage))

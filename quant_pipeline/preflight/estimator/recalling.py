@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from quant_pipeline.checkpoint.names import expert_number
 from quant_pipeline.preflight.estimator.ledger import Cost, Ledger
-from quant_pipeline.preflight.estimator.values import forget
+from quant_pipeline.preflight.estimator.values import forget, untouched
 
 
 class Recall:
@@ -30,6 +31,13 @@ class Recall:
         cost, outline = self.known[key]
         ledger.incur(cost)
         return _filled(ledger, outline)
+
+    def spill(self, size: int) -> Tensor:
+        """Stand in for a memory-mapped file, which takes none of the simulated memory."""
+        with _disable_current_modes():
+            tensor = untouched(size, torch.uint8)
+        self.ledger.allocated(tensor, is_hollow=True, is_on_disk=True)
+        return tensor
 
     def sample(
         self,

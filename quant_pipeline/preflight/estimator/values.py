@@ -4,6 +4,8 @@ A meta tensor has no memory, so its values are kept in a copy on the host. Code 
 by expert, read the counts, and take the same branches that it would take on a GPU.
 """
 
+import mmap
+import warnings
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor
 from quant_pipeline.preflight.estimator.ledger import Ledger
 
 INDEX_TYPES = {torch.int64, torch.int32, torch.int16, torch.bool}
-MAX_INDICES = 1 << 20
+MAX_INDICES, MAX_REAL_BYTES = 1 << 20, 1 << 23
 # The fractions of its multiples are evenly spread, however few of them are taken.
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -40,6 +42,8 @@ def assume(ledger: Ledger, tensor: Tensor, values: Tensor) -> None:
     """Give values to a tensor that the ledger knows of. The rest of its storage becomes zeros."""
     storage = ledger.storage_of(tensor)
     assert storage
+    if not tensor.is_meta and tensor.untyped_storage().nbytes() > MAX_REAL_BYTES:
+        return  # It is `untouched`, and can't be written.
     if tensor.is_meta:
         storage.values = torch.UntypedStorage(tensor.untyped_storage().nbytes())
     storage.is_hollow = False
@@ -56,6 +60,13 @@ def assumed_loads(choices: int, experts: int) -> Tensor:
     shares = 0.5 + (torch.arange(experts, dtype=torch.float64) * GOLDEN_RATIO) % 1
     ends = (shares.cumsum(0) * (choices / shares.sum())).round().long()
     return ends.diff(prepend=ends.new_zeros(1))
+
+
+def untouched(size: int, dtype: torch.dtype) -> Tensor:
+    """Return `size` bytes that can't be written, and so take no real memory however many."""
+    unwritable = mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.frombuffer(unwritable, dtype=dtype)
 
 
 def forget(ledger: Ledger, tensor: Tensor) -> None:

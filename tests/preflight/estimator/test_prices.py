@@ -18,6 +18,7 @@ from quant_pipeline.preflight.estimator.machines import GPUS
 from quant_pipeline.preflight.estimator.recalling import Recall
 from quant_pipeline.preflight.estimator.whole_run import passes_on
 from quant_pipeline.runtime.dispatch import Dispatch
+from quant_pipeline.runtime.memory import allocate, metered_by
 from tests import standin_gpu
 
 H100 = GPUS["h100"]
@@ -78,6 +79,16 @@ def test_routing_keeps_its_values_on_the_gpu():
         chosen.copy_(torch.empty(10, device="meta"))
         # Choices that depend on weights have no values, so uneven loads are assumed.
         assert chosen.bincount(minlength=3).tolist() == [2, 5, 3]
+
+
+def test_what_would_spill_to_disk_is_not_really_written(monkeypatch):
+    monkeypatch.delattr("os.posix_fallocate")
+    ledger = Ledger(H100)
+    with metered_by(ledger.memory), counting(ledger, experts=1):
+        spilled = allocate((10**6, 10**6), torch.bfloat16, ledger.device).zero_()
+        spilled[:1].to(ledger.device)
+    assert ledger.memory(spilled.device)[0] == H100.host_memory
+    assert ledger.cost.copied_bytes == 2 * 10**6
 
 
 DENSE = llama(128, 256, 4, 2, 512)
