@@ -130,3 +130,4 @@ def test_large_models_fit_one_gpu(tmp_path, config):
     projection = projected(tmp_path, config, "best")
     assert 20e9 < projection.peak_bytes < 70e9
     assert config is not LLAMA_70B or projection.seconds < 100 * 60
+    assert config is not DEEPSEEK_V3 or projection.seconds < 120 * 60
