@@ -50,6 +50,7 @@ def test_the_reader_gets_back_every_weight(layout, format, pairs, blocks, expone
         formats={NAME: format},
         schemes={format},
         needs_bfloat16=False,
+        engines=[],
     )
 
     stacks = layout.stack_tensors(contents, stacked([weight.packed()], torch.device("cpu")))

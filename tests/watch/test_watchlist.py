@@ -279,7 +279,7 @@ def test_what_this_machine_lacks_is_named(watch, tmp_path, monkeypatch):
     python.chmod(0o755)
     monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", str(tmp_path / "emulation"))
     (lack,) = missing_here(load_watchlist().entries[0])
-    assert "emulation" in lack and "accept_contract" in lack
+    assert "without a GPU" in lack and "accept_contract" in lack
 
 
 def test_only_the_watched_recipe_or_a_promotion_moves_the_pointer(watch):
