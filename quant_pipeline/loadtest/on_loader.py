@@ -72,6 +72,8 @@ def try_loader(
         "version": installed.version,
         "evidence": evidence,
     }
+    if doubts := [finding.message for finding in findings if finding.severity == "unchecked"]:
+        facts["unverified"] = " ".join(dict.fromkeys(doubts))
     return Outcome(facts, {"loads_every_tensor": rules.summarized(findings)})
 
 
@@ -88,9 +90,10 @@ def _gpus(name: str, options: Options, stored: StoredCheckpoint | None) -> Seque
 
 
 def _not_judged(engine: str, reason: str) -> Outcome:
-    message = f"{engine}'s loader could not judge the checkpoint. {reason}"
-    finding = rules.ENGINE_NOT_RUN.unchecked(engine, message, "Load-test it on a GPU.")
-    return Outcome({"verdict": "contract"}, {"loads_every_tensor": [finding]})
+    # The reason may quote the engine's log, so it stays out of the fact, which is published.
+    doubt = f"{engine}'s loader could not judge the checkpoint."
+    finding = rules.ENGINE_NOT_RUN.unchecked(engine, f"{doubt} {reason}", "Load-test it on a GPU.")
+    return Outcome({"verdict": "contract", "unverified": doubt}, {"loads_every_tensor": [finding]})
 
 
 def _shared_fault(

@@ -88,8 +88,7 @@ def give_verdict(
     # The later outcome's verdict wins.
     is_stronger = has_loaded and served.facts["verdict"] == "contract"
     judged = join([served, loader] if is_stronger else [loader, served])
-    doubts = [finding.message for finding in loader.findings if finding.severity == "unchecked"]
-    if unverified := " ".join([judged.facts.get("unverified", ""), *doubts]).strip():
+    if unverified := " ".join(one.facts.get("unverified", "") for one in (served, loader)).strip():
         return join([judged, Outcome({"unverified": unverified})])
     return judged
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from quant_pipeline.engines.trtllm_loader_probe import LIMIT
 from quant_pipeline.loadtest.on_loader import try_loader
 from quant_pipeline.schema.request import Options
 from quant_pipeline.serving.launcher import find_installation, parse_launcher
@@ -82,3 +83,6 @@ def test_only_an_error_that_quantization_causes_fails_an_export(
     outcome = try_loader(installed, Options(tp=2), healthy("fp8", "trtllm").folder, tmp_path)
     assert (outcome.facts["verdict"], outcome.passed) == (verdict, verdict != "failed")
     assert said in " ".join(finding.message for finding in outcome.findings)
+    # The model card repeats this fact, so it must not quote the log, which may hold local paths.
+    published = {"loaded": LIMIT, "contract": "trtllm's loader could not judge the checkpoint."}
+    assert outcome.facts.get("unverified") == published.get(verdict)
