@@ -154,7 +154,12 @@ class Placement:
 
 def saved_names(model: Any, parameters: dict[str, Tensor]) -> list[str]:
     meta = {name: tensor.to("meta") for name, tensor in parameters.items()}
-    return list(loading.revert_weight_conversion(model, meta))
+    # transformers renames the `blocks` of Kimi K2.5's vision encoder to `layers`. It undoes that in
+    # the decoder too, whose published name, and the only one that servers know, is `layers`.
+    return [
+        name.replace("language_model.model.blocks.", "language_model.model.layers.")
+        for name in loading.revert_weight_conversion(model, meta)
+    ]
 
 
 def _is_transposed(experts: nn.Module) -> bool:

@@ -1,9 +1,13 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from quant_pipeline.models.inventory import take_inventory
+from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.preflight.rehearsal.twin import build_twin
 from tests.preflight.rehearsal.helpers import LLAMA_70B, QWEN3_235B, config_only
+from tests.preflight.rehearsal.model_types import real_config
 
 
 def twin_of(folder, config, **changes):
@@ -27,6 +31,13 @@ def test_a_twin_has_the_kinds_of_layer_that_follow_from_the_index(tmp_path):
         twin_of(tmp_path, QWEN3_235B, decoder_sparse_step=3)
     )
     assert [hasattr(layer.mlp, "experts") for layer in twin.model.layers] == [False, False, True]
+
+
+def test_a_twin_of_kimi_has_the_published_names_even_from_a_config_alone(tmp_path):
+    shrink_config(real_config("kimi_k25")).save_pretrained(config := tmp_path / "config")
+    twin = build_twin(config, tmp_path / "twin", take_inventory(config))
+    names = [name for name in load_file(twin / "model.safetensors") if ".self_attn." in name]
+    assert names and all(name.startswith("language_model.model.layers.") for name in names)
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma3_text"])
