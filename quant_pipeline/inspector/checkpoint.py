@@ -27,7 +27,7 @@ from quant_pipeline.inspector.stored import (
     decoder_layer,
 )
 from quant_pipeline.schema import rules
-from quant_pipeline.schema.findings import Finding, passed
+from quant_pipeline.schema.findings import Finding, Served, passed
 
 _ORDER = ("error", "warning", "unchecked", "info")
 # The subject of the finding which says that the model was not run.
@@ -81,7 +81,6 @@ def check_checkpoint(
             findings += guarded(_check_model, stored, deep or bool(original))
         for engine in targets:
             findings += guarded(check_limits, stored, engine)
-            findings += guarded(_engine_doubts, stored, engine, understood)
         if original:
             findings += compare_files(stored, original, tensors=understood)
         computed = []
@@ -95,6 +94,11 @@ def check_checkpoint(
             for engine in targets:
                 if SERVERS[engine.name].serves_twins or SERVERS[engine.name].loader:
                     findings += guarded(serve, stored, engine, folder, decoded, tp, gpu)
+        # The gaps in an engine's rules don't matter once the engine itself has read the files.
+        have_run = {finding.subject for finding in findings if isinstance(finding, Served)}
+        for engine in targets:
+            if engine.name not in have_run:
+                findings += guarded(_engine_doubts, stored, engine, understood)
     return sorted(rules.summarized(findings), key=lambda finding: _ORDER.index(finding.severity))
 
 

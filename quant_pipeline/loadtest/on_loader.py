@@ -29,6 +29,10 @@ FIX = (
     "Quantize again with another format or --tp, or with this layer left out by --layer. Or serve "
     "the checkpoint on another engine."
 )
+UNFILLED_FIX = (
+    "If the files lack this tensor or misname it, export again. Otherwise, quantize with another "
+    "format or --tp, or serve the checkpoint on another engine."
+)
 
 
 def try_loader(
@@ -114,7 +118,8 @@ def _explain(loader: str, fault: Fault) -> Finding:
     if rule is None:
         rule = rules.RULES[explain_failure(loader, EngineFailure(fault.message, "")).rule]
         rule = rules.ENGINE_ARCHITECTURE if rule is rules.FIRST_FORWARD else rule
-    return rule.error(fault.subject, f"{loader} read the files. {fault.message}", FIX)
+    fix = UNFILLED_FIX if fault.kind == "unfilled" else FIX
+    return rule.error(fault.subject, f"{loader} read the files. {fault.message}", fix)
 
 
 def _compare(loader: str, samples: list[Sample], stored: StoredCheckpoint) -> Iterator[Finding]:

@@ -8,8 +8,9 @@ from quant_pipeline.engines.doubts import cache_doubts, unread_rules
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import anywhere, layout_for
 from quant_pipeline.errors import Refusal
-from quant_pipeline.inspector.checkpoint import status
+from quant_pipeline.inspector.checkpoint import check_checkpoint, status
 from quant_pipeline.planning.feasibility import make_spec
+from quant_pipeline.schema.findings import Served
 from quant_pipeline.serving.selection import other_release_ran
 from tests.inspector.helpers import caught, errors
 from tests.preflight.rehearsal.helpers import config_only, request
@@ -35,6 +36,16 @@ def test_a_config_that_lists_no_class_is_doubted_for_servers(classes):
     doubts = list(unread_rules(parse_engine("vllm"), config))
     caught(doubts, "engine-architecture", "config.json", "unchecked")
     assert not list(unread_rules(parse_engine("transformers"), config))
+
+
+def test_an_engine_that_read_the_files_resolves_only_its_own_doubts(healthy):
+    def serve(stored, engine, *_):
+        loaded = Served("scales-consumed", "info", "sglang", "It loaded.", "", "loaded")
+        return [loaded] if engine.name == "sglang" else []
+
+    folder = str(healthy("fp8", "vllm").folder)
+    findings = check_checkpoint(folder, ["sglang@9", "vllm@9"], deep=True, serve=serve)
+    assert [one.subject for one in findings if one.severity == "unchecked"] == ["vllm@9"]
 
 
 def test_the_embedded_engine_vouches_for_no_other_release():

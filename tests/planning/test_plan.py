@@ -99,7 +99,9 @@ def test_plan_foresees_why_answers_could_not_be_measured(tmp_path, monkeypatch):
 
 
 @pytest.mark.plants("resources")
-@pytest.mark.parametrize(("memory", "disk", "said"), [(4, 999, "GPU memory"), (999, 4, "free disk")])
+@pytest.mark.parametrize(
+    ("memory", "disk", "said"), [(4, 999, "GPU memory"), (999, 4, "free disk")]
+)
 def test_a_run_that_the_machine_cannot_hold_is_refused(tmp_path, monkeypatch, memory, disk, said):
     facts = assess(request(), config_only(tmp_path, LLAMA_8B)).facts
     usage = estimates.shutil.disk_usage(tmp_path)
