@@ -14,7 +14,7 @@ from quant_pipeline.engines.contract import (
     built_unquantized,
 )
 from quant_pipeline.engines.mix import weights_of
-from quant_pipeline.formats.scheme import FP8, FP8_ROWS, MXFP4, MXFP8, NVFP4, WEIGHTS
+from quant_pipeline.formats.scheme import FP8, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4, WEIGHTS
 
 LAYERS = "SGLang 1.0.1, srt/layers/quantization/"
 MODELS = "SGLang 1.0.1, srt/models/"
@@ -175,6 +175,15 @@ EXCLUSIONS = (
         f"{MODELS}gemma4_causal.py",
     ),
     built_unquantized("*.gate.wg", f"{MODELS}hunyuan.py"),
+    Exclusion(
+        one_of("deepseek_v4"),
+        (NVFP4, MXFP4, INT4_AWQ),
+        "*.wq_a",
+        "joins this layer with wkv only if their weights are not packed",
+        f"{MODELS}deepseek_v4.py",
+    ),
+    built_unquantized("*.compressor.w*", f"{MODELS}deepseek_v4.py", one_of("deepseek_v4")),
+    built_unquantized("*_hyper_connection.*", f"{MODELS}qwen4_exp.py", one_of("qwen4_exp")),
     built_unquantized("*.mamba.*_proj", f"{MODELS}falcon_h1.py", one_of("falcon_h1")),
     built_unquantized("*.self_attn.*_proj", MODELS, one_of("olmo", "stablelm")),
 )

@@ -26,7 +26,7 @@ from tests.conformance.sglang_loader import quick_loader
 from tests.loadtest.exports import make_export
 from tests.preflight.rehearsal.coverage import PAGE, TARGET
 from tests.preflight.rehearsal.model_types import small_model, types_among
-from tests.preflight.rehearsal.sglang_types import as_published
+from tests.preflight.rehearsal.sglang_types import BUILT_WITH, as_published
 
 TABLE = re.compile(r"(<!-- sglang coverage -->\n).*?(<!-- end of sglang coverage -->)", re.DOTALL)
 PROGRESS = PAGE.parents[1] / "build" / "sglang-coverage.json"
@@ -52,7 +52,10 @@ def obstacle(installed, source, format):
 def obstacles(installed, model_type, classes, folder):
     found = {}
     try:
-        source = as_published(model_type, small_model(model_type, folder / "source", classes))
+        source = small_model(
+            model_type, folder / "source", classes, **BUILT_WITH.get(model_type, {})
+        )
+        as_published(model_type, source)
         for format in FORMATS:
             try:
                 found[format] = obstacle(installed, source, format)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import read_config
@@ -32,17 +33,8 @@ def _kda(text):
     }
 
 
-def _mimo(text):
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 2, "head_dim": 1, "v_head_dim": 1}
-    return {f"swa_{key}": factor * text[key] for key, factor in heads.items()} | {
-        "hybrid_layer_pattern": [int("sliding" in kind) for kind in text["layer_types"]],
-        "moe_layer_freq": [int(kind == "sparse") for kind in text["mlp_layer_types"]],
-        "layernorm_epsilon": text["rms_norm_eps"],
-        "sliding_window_size": text["sliding_window"],
-        "add_swa_attention_sink_bias": True,
-    }
-
-
+# Keys of the text config that decide the shapes of tensors.
+BUILT_WITH = {"glm5_next": {"index_kpool": 4, "index_kpool_compress": True}}
 # Keys of the text config, as a function of it.
 KEYS = {
     "deepseek_v2": lambda _: {"n_group": 1, "topk_group": 1, "topk_method": "greedy"},
@@ -55,6 +47,8 @@ KEYS = {
     "exaone_moe": lambda text: {"is_moe_layer": [k == "sparse" for k in text["mlp_layer_types"]]},
     "gemma2": lambda text: {"hidden_act": text["hidden_activation"]},
     "gemma4_unified": lambda _: {"hidden_size_per_layer_input": 0},
+    "glm5_next": lambda text: {"first_k_dense_replace": text["mlp_layer_types"].count("dense")},
+    "glm_ocr": lambda _: {"attention_bias": False},
     "hunyuan_v1_dense": lambda _: {"use_qk_norm": True},
     "hunyuan_v1_moe": lambda text: {
         "use_qk_norm": True,
@@ -74,14 +68,21 @@ KEYS = {
         "use_routing_bias": True,
         "use_qk_norm": True,
     },
-    "mimo_v2_flash": _mimo,
     "mistral3": lambda _: {"tie_word_embeddings": True},
     "nemotron_h": lambda text: {"mamba_n_groups": text["n_groups"]},
     "phi": lambda text: {"n_inner": text["intermediate_size"]},
-    "qwen4_exp": lambda text: {"indexer_budget": 512 * text["indexer_compress_ratio"]},
+    "qwen4_exp": lambda text: {
+        "indexer_budget": 512 * text["indexer_compress_ratio"],
+        "full_attention_interval": len(text["layer_types"]),
+    },
 }
-# transformers 5 saves SigLIP and CLIP without the `vision_model` that published files have.
-WITH_VISION_MODEL = ("gemma3", "lfm2_vl", "llava")
+# From the names that transformers 5 saves to those of the published files.
+VISION_MODEL = {r"vision_tower\.(?!vision_model)": "vision_tower.vision_model."}
+RENAMINGS = dict.fromkeys(("gemma3", "lfm2_vl", "llava"), VISION_MODEL) | {
+    "deepseek_v4": {r"model\.hc_head\.hc_": "hc_head_", r"\.attn\.norm\.": ".attn.kv_norm."},
+    "kimi_k25": {r"encoder\.patch_embed": "patch_embed"},
+    "kimi_linear": {r"\.0\.block_sparse_moe\.": ".0.mlp."},
+}
 
 
 def as_published(model_type, folder):
@@ -94,10 +95,12 @@ def as_published(model_type, folder):
     text |= KEYS.get(model_type, lambda _: {})(text)
     if model_type == "qwen2_vl":
         config["vision_config"]["in_chans"] = 3
+    if model_type == "kimi_k25":
+        vision = config["vision_config"]
+        sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+        vision |= {f"vt_{key}": vision[key] for key in sizes}
+        vision |= {"mm_hidden_size": vision["hidden_size"], "text_hidden_size": text["hidden_size"]}
     (folder / "config.json").write_text(json.dumps(config))
-    if model_type in WITH_VISION_MODEL:
-        tower = re.compile(r"vision_tower\.(?!vision_model)")
-        rename_tensors(folder, lambda name: tower.sub("vision_tower.vision_model.", name))
-    if model_type == "kimi_linear":
-        rename_tensors(folder, lambda name: name.replace(".0.block_sparse_moe.", ".0.mlp."))
+    for old, new in RENAMINGS.get(model_type, {}).items():
+        rename_tensors(folder, partial(re.sub, old, new))
     return folder

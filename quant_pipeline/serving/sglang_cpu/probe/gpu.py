@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import importlib
+import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,8 @@ def pretend(capability: tuple[int, int]) -> None:
     # Flint's class insists on this setting of FlashInfer's.
     type(cutlass)._USE_CUDA_NORM = True
     cutlass.BFloat16.__base__.width = 16
+    # DeepSeek-V4's loader would end by compiling these kernels.
+    os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
     # transformers must go on seeing no GPU, and caches the answer.
     importlib.import_module("transformers.utils").is_torch_cuda_available()
     properties = SimpleNamespace(
