@@ -55,6 +55,7 @@ def check(
     *,
     source: Location | None = None,
     tp: int = 1,
+    ep: bool = False,
     gpu: str | None = None,
     deep: bool = False,
 ) -> list[Finding]:
@@ -73,6 +74,7 @@ def check(
         engines=[engines] if isinstance(engines, str) else engines,
         source=os.fspath(source) if source else None,
         tp=tp,
+        ep=ep,
         gpu=gpu,
         deep=deep,
         serve=serve_and_compare if deep else None,

@@ -56,3 +56,11 @@ def is_tied(config: Config) -> bool:
 
 def context_length(config: Config) -> int | None:
     return text_config(config).get("max_position_embeddings")
+
+
+def longest_context(config: Config) -> int | None:
+    """Return the context length that the config's RoPE scaling, if any, extends the model to."""
+    text, length = text_config(config), context_length(config)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    trained = rope.get("original_max_position_embeddings") or length
+    return length and max(length, int(trained * (rope.get("factor") or 1)))

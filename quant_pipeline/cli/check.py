@@ -37,6 +37,7 @@ STATUS_LABELS = {
     show_default=True,
     help="The tensor-parallel size that the checkpoint must support.",
 )
+@click.option("--ep", is_flag=True, help="Each of those ranks will hold whole experts.")
 @click.option(
     "--gpu", help="The GPU that will serve it: a name such as h100, or a compute capability."
 )

@@ -27,6 +27,7 @@ METAVARS = {
     "bits": "B",
     "max_kl": "K",
     "gpu": "GPU",
+    "engine_arg": "ARGS",
     "device": "DEVICE",
     "task": "NAME[,NAME...]",
     "task_path": "DIR",
@@ -35,8 +36,8 @@ METAVARS = {
 }
 # The sections of --help, as in docs/command-line.md. Any other option is listed last.
 GROUPS = {
-    "What to make": "format layer engine method fold exclude kv_cache rotate tp gpu "
-    "trust_remote_code recipe",
+    "What to make": "format layer method fold exclude kv_cache rotate trust_remote_code recipe",
+    "Deployment": "engine gpu tp ep context engine_arg",
     "Calibration data": "calibration column samples length evaluation",
     "Mixed precision": "bits max_kl scorer",
     "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "

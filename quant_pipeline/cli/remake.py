@@ -32,7 +32,7 @@ from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.recipes import RECIPE, freeze_request
 
 # These options run third-party code, so they must be typed. A recipe file can't turn them on.
-RUNS_CODE = ("trust_remote_code", "task_path")
+RUNS_CODE = ("trust_remote_code", "task_path", "engine_arg")
 ROWS_SEARCHED = 100
 
 
@@ -50,8 +50,10 @@ def recipe_request(
     """
     for name in RUNS_CODE:
         if recipe.options.get(name) and name not in typed:
+            value = recipe.options[name]
+            shown = f" {' '.join(map(repr, value))}" if isinstance(value, list) else ""
             raise Refusal(
-                f"The recipe was made with {flag(name)}.", "Give it again if you trust it."
+                f"The recipe was made with {flag(name)}{shown}.", "Give it again if you trust it."
             )
     beside = path if path.is_dir() else path.parent
     recorded_options = parse_options(recipe.options)

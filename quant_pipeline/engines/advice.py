@@ -58,6 +58,7 @@ def _alternatives(request: Request, gpus: Iterable[str]) -> dict[str, list[Any]]
     others = (name for name in CONTRACTS if name not in names)
     defaults = {option: Request.model_fields[option].default for option in _DROPPABLE}
     return {
+        **({"ep": [True]} if request.tp > 1 and not request.ep else {}),
         "layer": _similar_pins(request.pins),
         "format": [name for name in FORMATS if name != request.format],
         **{key: [value] for key, value in defaults.items() if getattr(request, key) != value},
@@ -137,6 +138,8 @@ def _describe(request: Request, changes: list[Change]) -> str:
         values = [change[option] for change in changes]
         if option in _DROPPABLE or not values[0]:
             parts.append(f"no {flag(option)}")
+        elif values[0] is True:
+            parts.append(flag(option))
         elif option == "layer":
             changed = [new for old, new in zip(request.layer, values[0], strict=True) if new != old]
             parts.append(" ".join(f"--layer {shlex.quote(pin)}" for pin in changed))

@@ -1,10 +1,11 @@
 """How an engine's server is started, by the load test and by users alike, and how it is queried."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from quant_pipeline.checkpoint.config import Config, has_recurrent_state
+from quant_pipeline.checkpoint.config import Config, has_experts, has_recurrent_state
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.request import Options
 
 # A function that posts JSON to a path on the running server, and returns the reply.
@@ -22,6 +23,12 @@ class Launch:
     tekken: bool = False
     # Skip the vision and audio encoders, whose processors a twin lacks.
     text_only: bool = False
+
+    @property
+    def deployment(self) -> Deployment:
+        """The deployment, without expert parallelism where there is nothing to divide."""
+        wanted = self.options.deployment
+        return replace(wanted, ep=wanted.ep and wanted.tp > 1 and has_experts(self.config))
 
     def batch_limit(self, flag: str) -> list[str]:
         """Return `flag` with the largest tested concurrency, if the model needs a batch limit.

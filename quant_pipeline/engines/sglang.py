@@ -205,21 +205,26 @@ def _has_weight_only_nvfp4_experts(config: Config) -> bool:
 
 
 def serve(launch: Launch) -> list[str]:
-    options = launch.options
+    options, deployment = launch.options, launch.deployment
     command = ["python3", "-m", "sglang.launch_server", "--model-path", launch.checkpoint]
-    if options.tp > 1:
-        command += ["--tp-size", str(options.tp)]
+    if deployment.tp > 1:
+        command += ["--tp-size", str(deployment.tp)]
+    if deployment.ep:
+        command += ["--ep-size", str(deployment.tp)]
+    if deployment.context:
+        command += ["--context-length", str(deployment.context)]
     if options.kv_cache:
         command += ["--kv-cache-dtype", "fp8_e4m3"]
     if options.trust_remote_code:
         command += ["--trust-remote-code"]
     if _has_weight_only_nvfp4_experts(launch.config):
         command += ["--moe-runner-backend", "marlin"]
-    return [*command, *launch.batch_limit("--max-running-requests")]
+    command += launch.batch_limit("--max-running-requests")
+    return [*command, *deployment.engine_words(CONTRACT.name)]
 
 
 def loader(launch: Launch) -> list[str]:
-    capability = parse_gpu(launch.options.gpu or "b200")
+    capability = parse_gpu(launch.deployment.gpu or "b200")
     probe = ["python3", "-m", "quant_pipeline.serving.sglang_cpu.probe", str(capability)]
     return [*probe, *serve(launch)[3:]]
 

@@ -1,12 +1,18 @@
 """Check that a model's dimensions can be sharded across tensor-parallel ranks."""
 
-from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.checkpoint.config import Config, expert_count, text_config
 from quant_pipeline.checkpoint.names import COLUMN_PARALLEL, ROW_PARALLEL, experts_name
+from quant_pipeline.schema.deployment import Deployment
 
 # These rules come from TensorRT-LLM 00bbf71e, modules/linear.py, and 2974b047,
 # qwen3_next_weight_mapper.py.
 _HEAD_COUNTS = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
 _NOT_LAST = ("q_proj", "k_proj", "gate_proj")
+
+
+def ranks_sharing(linear: str, deployment: Deployment) -> int:
+    """Return the number of ranks that a layer is cut among. Expert parallelism cuts no expert."""
+    return 1 if deployment.ep and ".experts." in f"{linear}." else deployment.tp
 
 
 def shard_obstacle(linear: str, rows: int, columns: int, group: int | None, tp: int) -> str | None:
@@ -75,12 +81,16 @@ def _ranks(config: Config, leaf: str, tp: int) -> int:
     return min(tp, heads or tp)
 
 
-def head_obstacles(config: Config, tp: int) -> dict[str, str]:
-    """Return the config keys whose head counts don't divide among `tp` ranks, with the reasons."""
-    text = text_config(config)
+def count_obstacles(config: Config, deployment: Deployment) -> dict[str, str]:
+    """Return the counts of heads or experts that don't divide among the ranks, with the reasons."""
+    text, tp, experts = text_config(config), deployment.tp, expert_count(config)
     uneven = [key for key in _HEAD_COUNTS if (text.get(key) or 0) % tp]
     # With fewer KV heads than ranks, the heads are replicated, so `tp` must be a multiple of them.
     kv_heads = text.get("num_key_value_heads") or tp
     if kv_heads % tp and tp % kv_heads:
         uneven.append("num_key_value_heads")
-    return {key: f"{text[key]} heads do not divide among {tp} ranks" for key in uneven}
+    counts = {key: f"{text[key]} heads" for key in uneven}
+    # vLLM alone would take a remainder, which leaves some of its ranks waiting for the others.
+    if deployment.ep and experts % tp:
+        counts["the routed experts"] = f"{experts} experts"
+    return {key: f"{count} do not divide among {tp} ranks" for key, count in counts.items()}

@@ -133,7 +133,8 @@ CONTRACT = Contract(
 
 def serve(launch: Launch) -> list[str]:
     trust = ["--trust-remote-code"] if launch.options.trust_remote_code else []
-    return ["transformers", "serve", launch.checkpoint, *trust]
+    more = launch.deployment.engine_words(CONTRACT.name)
+    return ["transformers", "serve", launch.checkpoint, *trust, *more]
 
 
 # This server accepts only text, not token ids, and returns no log probabilities.

@@ -171,20 +171,27 @@ CACHE_SHARE = 0.5
 
 def serve(launch: Launch) -> list[str]:
     """Build the serve command. An FP8 KV cache needs no flag: hf_quant_config.json declares it."""
-    options = launch.options
+    options, deployment = launch.options, launch.deployment
     command = ["trtllm-serve", "serve", launch.checkpoint, "--backend", "pytorch"]
-    if options.tp > 1:
-        command += ["--tp_size", str(options.tp)]
+    if deployment.tp > 1:
+        command += ["--tp_size", str(deployment.tp)]
+    if deployment.ep:
+        command += ["--ep_size", str(deployment.tp)]
+    if deployment.context:
+        command += ["--max_seq_len", str(deployment.context)]
     if options.trust_remote_code:
         command += ["--trust_remote_code"]
-    return [*command, *launch.batch_limit("--max_batch_size")]
+    command += launch.batch_limit("--max_batch_size")
+    return [*command, *deployment.engine_words(CONTRACT.name)]
 
 
 def probe(launch: Launch, prompts: list[list[int]]) -> list[str]:
     """Build a command that prints prompt log probabilities, which the server can't return."""
+    deployment = launch.deployment
     settings = {
         "model": launch.checkpoint,
-        "tensor_parallel_size": launch.options.tp,
+        "tensor_parallel_size": deployment.tp,
+        **({"moe_expert_parallel_size": deployment.tp} if deployment.ep else {}),
         "trust_remote_code": launch.options.trust_remote_code,
         "max_seq_len": max(map(len, prompts)) + 1,
     }
@@ -195,7 +202,7 @@ def loader(launch: Launch) -> list[str]:
     return _script(
         "trtllm_loader_probe.py",
         model=launch.checkpoint,
-        tp=launch.options.tp,
+        tp=launch.deployment.tp,
         trust_remote_code=launch.options.trust_remote_code,
     )
 

@@ -217,13 +217,14 @@ CONTRACT = Contract(
 
 
 def serve(launch: Launch) -> list[str]:
+    options, deployment = launch.options, launch.deployment
     # By default vLLM refuses to start if the model's full context length doesn't fit in memory.
-    command, options = (
-        ["vllm", "serve", launch.checkpoint, "--max-model-len", "auto"],
-        launch.options,
-    )
-    if options.tp > 1:
-        command += ["--tensor-parallel-size", str(options.tp)]
+    context = str(deployment.context or "auto")
+    command = ["vllm", "serve", launch.checkpoint, "--max-model-len", context]
+    if deployment.tp > 1:
+        command += ["--tensor-parallel-size", str(deployment.tp)]
+    if deployment.ep:
+        command += ["--enable-expert-parallel"]
     if options.kv_cache:
         command += ["--kv-cache-dtype", "fp8"]
     if options.trust_remote_code:
@@ -241,6 +242,7 @@ def serve(launch: Launch) -> list[str]:
         *launch.batch_limit("--max-num-seqs"),
         "--model-loader-extra-config",
         tracking,
+        *deployment.engine_words(CONTRACT.name),
     ]
 
 

@@ -52,7 +52,7 @@ def check_export(
     findings: list[Finding] = []
     for folder, engines in readers.items():
         checkpoint = StoredCheckpoint(folder)
-        findings += check_files(checkpoint, engines, request.tp, request.gpu)
+        findings += check_files(checkpoint, engines, request.deployment)
         findings += compare_files(checkpoint, original)
         findings += _note_dtype(checkpoint, model)
         findings += (departed := [*departures(checkpoint, codes.spec.schemes(codes.plan | head))])

@@ -27,14 +27,15 @@ from quant_pipeline.inspector.stored import (
     decoder_layer,
 )
 from quant_pipeline.schema import rules
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.findings import Finding, Served, passed
 
 _ORDER = ("error", "warning", "unchecked", "info")
 # The subject of the finding which says that the model was not run.
 _NOT_RUN = "weights"
 # A function that serves the checkpoint on an engine. Its last arguments are the source's folder,
-# whether our own reader was able to run the checkpoint, the tensor-parallel size and the GPU.
-Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool, int, str | None], list[Finding]]
+# whether our own reader was able to run the checkpoint, and the deployment.
+Serve = Callable[[StoredCheckpoint, Engine, Path | None, bool, Deployment], list[Finding]]
 
 
 def check_checkpoint(
@@ -46,6 +47,7 @@ def check_checkpoint(
     deep: bool = False,
     device: str = "cpu",
     serve: Serve | None = None,
+    ep: bool = False,
 ) -> list[Finding]:
     """Check a checkpoint, and return the findings with the most severe first.
 
@@ -58,6 +60,7 @@ def check_checkpoint(
         parse_gpu(gpu)
         if not targets:
             raise Refusal("What a GPU can serve depends on the engine.", "Add --engine.")
+    deployment = Deployment(tp=tp, ep=ep, gpu=gpu)
     with ExitStack() as stack:
         stored = stack.enter_context(open_checkpoint(checkpoint, weights=deep or bool(source)))
         original = stack.enter_context(open_checkpoint(source, weights=True)) if source else None
@@ -77,7 +80,7 @@ def check_checkpoint(
         understood = not findings
         findings += guarded(check_index, stored)
         if understood:
-            findings += check_files(stored, targets, tp, gpu)
+            findings += check_files(stored, targets, deployment)
             findings += guarded(_check_model, stored, deep or bool(original))
         for engine in targets:
             findings += guarded(check_limits, stored, engine)
@@ -93,7 +96,7 @@ def check_checkpoint(
             folder = original.folder if original else None
             for engine in targets:
                 if SERVERS[engine.name].serves_twins or SERVERS[engine.name].loader:
-                    findings += guarded(serve, stored, engine, folder, decoded, tp, gpu)
+                    findings += guarded(serve, stored, engine, folder, decoded, deployment)
         # The gaps in an engine's rules don't matter once the engine itself has read the files.
         have_run = {finding.subject for finding in findings if isinstance(finding, Served)}
         for engine in targets:

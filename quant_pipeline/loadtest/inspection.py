@@ -4,7 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from quant_pipeline.loadtest.simulation import simulate
 from quant_pipeline.runtime.layer import Overlay
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.findings import Finding, Outcome, Served, passed
 from quant_pipeline.schema.request import Options
 from quant_pipeline.serving.launcher import configured_launchers, find_installation
@@ -52,8 +53,7 @@ def serve_and_compare(
     engine: Engine,
     source: Path | None,
     decoded: bool,
-    tp: int = 1,
-    gpu: str | None = None,
+    deployment: Deployment,
 ) -> list[Finding]:
     """Return the findings from serving a checkpoint. `decoded` says if our reader can run it."""
     try:
@@ -69,7 +69,7 @@ def serve_and_compare(
     server = ServerUnderTest(installed, options, ("cpu",), logs, text_only=True)
     loader = Outcome()
     if installed.has_loader_probe:
-        sharded = options.model_copy(update={"tp": tp, "gpu": gpu})
+        sharded = options.model_copy(update=asdict(deployment))
         loader = try_loader(installed, sharded, checkpoint.folder, logs, decodable=decoded)
     findings = loader.findings
     if loader.passed and installed.serves_twins:

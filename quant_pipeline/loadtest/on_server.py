@@ -29,6 +29,7 @@ from quant_pipeline.serving.logs import (
     explain_failure,
     find_misreadings,
     read_log,
+    rejected_argument,
     weight_only_notice,
 )
 from quant_pipeline.serving.runner import RunningServer
@@ -66,6 +67,8 @@ def try_server(
         # The server has stopped by now, so its GPUs are free for the probe and the simulation.
         scores = server.probe(checkpoint, tokens) if scores is None else scores
     except EngineFailure as failure:
+        if setup.request.deployment.engine_words(server.name):
+            return _without_arguments(installed, setup, layout, checkpoint, failure)
         return join([Outcome(facts), _crashed(server, setup, tokens, failure)])
 
     def overlays(index: int) -> Overlay:
@@ -89,6 +92,30 @@ def try_server(
             speed.judge_speed(server, setup, levels),
         ]
     )
+
+
+def _without_arguments(
+    installed: Installation,
+    setup: EngineTestSetup,
+    layout: str,
+    checkpoint: Path,
+    failure: EngineFailure,
+) -> Outcome:
+    """Find out whether --engine-arg caused a failure, by testing again without it.
+
+    An argument such as a reasoning parser may need the real tokenizer. A twin therefore fails only
+    for arguments that the engine rejects outright.
+    """
+    name, rejection = installed.engine, rejected_argument(failure.log)
+    if not rejection:
+        (logs := setup.out / "without-engine-arg").mkdir(exist_ok=True)
+        request = setup.request.model_copy(update={"engine_arg": []})
+        plain = try_server(installed, replace(setup, request=request, out=logs), layout, checkpoint)
+        if setup.rehearsal or not plain.passed or plain.facts["verdict"] == "contract":
+            return plain
+    cause = f'It says: "{rejection}"' if rejection else explain_failure(name, failure).message
+    finding = rules.ENGINE_ARGUMENTS.error(name, f"{name} can't serve with --engine-arg. {cause}")
+    return Outcome({"verdict": "failed"}, {"generates_with_default_options": [finding]})
 
 
 def _greedy_choices(

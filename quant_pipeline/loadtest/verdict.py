@@ -130,8 +130,9 @@ def _by_serving(
     verdict = Outcome({"verdict": best if ran else "failed"})
     doubts = list(other_release_ran(engine))
     if best == "emulated" and (tp := setup.request.tp) > 1:
+        ep = " --ep" * setup.request.ep
         witness = "its loader vouches" if has_loaded else "the rules vouch"
-        message = f"The emulation has one rank, so only {witness} for --tp {tp}."
+        message = f"The emulation has one rank, so only {witness} for --tp {tp}{ep}."
         doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
     return join([common, *engine_tests, verdict, _unverified(doubts)])
 

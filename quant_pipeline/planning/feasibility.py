@@ -39,6 +39,7 @@ from quant_pipeline.planning.dimensions import describe_layers, measure, unreach
 from quant_pipeline.planning.patterns import Named
 from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfits
 from quant_pipeline.schema import rules
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
@@ -183,7 +184,7 @@ def _select(
 
     refusals.refuse_unloadable(request, config, inventory, requested)
     layouts = served_layouts(request, _mix(spec, linears), config, servers)
-    unfit = _with_their_groups(misfits(spec, requested, layouts, config, tp=1), requested)
+    unfit = _with_their_groups(misfits(spec, requested, layouts, config, Deployment()), requested)
     unquantized |= unfit
     chosen = [linear for linear in requested if linear.name not in unfit]
     if not requested and all(linear.kept or plan[linear.name] == SOURCE for linear in linears):

@@ -9,7 +9,7 @@ from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import (
     supports,
 )
-from quant_pipeline.engines.sharding import head_obstacles
+from quant_pipeline.engines.sharding import count_obstacles
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import FP8, FP8_ROWS
@@ -27,7 +27,8 @@ def refuse_uneven_ranks(
     """Refuse a `--tp` that does not divide the model, and list the sizes that do."""
 
     def obstacles(ranks: int) -> dict[str, str]:
-        return head_obstacles(config, ranks) | uneven(inventory.linears.values(), None, ranks)
+        resized = replace(request.deployment, tp=ranks)
+        return count_obstacles(config, resized) | uneven(inventory.linears.values(), None, resized)
 
     for subject, reason in obstacles(request.tp).items():
         even = [ranks for ranks in range(1, 17) if not obstacles(ranks)]
@@ -45,7 +46,7 @@ def refuse_split_blocks(
     config: Config,
 ) -> None:
     """Refuse if tensor-parallel sharding would cut through a quantization block."""
-    split = misfits(spec, linears, layouts, config, request.tp) if request.tp > 1 else {}
+    split = misfits(spec, linears, layouts, config, request.deployment) if request.tp > 1 else {}
     for name, reason in split.items():
         leaves = sorted({name.rpartition(".")[2] for name in split})
         is_all = all(linear.name.endswith(tuple(leaves)) for linear in linears)
@@ -82,9 +83,9 @@ def refuse_impossible_rotation(request: Request, linears: list[Linear]) -> None:
                 raise Conflict(
                     f"{engine} fails to load a rotated {leaf}.", f"Or add --exclude {leaf}."
                 )
-    for name, reason in uneven(linears, request.rotate, request.tp).items():
+    for name, reason in uneven(linears, request.rotate, request.deployment).items():
         size = request.rotate
-        while size > 1 and uneven(linears, size, request.tp):
+        while size > 1 and uneven(linears, size, request.deployment):
             size //= 2
         raise Refusal(
             f"--rotate {request.rotate} does not fit {name}: {reason}.",

@@ -7,10 +7,16 @@ from quant_pipeline.checkpoint.names import in_first_expert
 from quant_pipeline.engines.contract import Serves
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.serving import supports
-from quant_pipeline.engines.sharding import block_obstacle, shard_obstacle, width_obstacle
+from quant_pipeline.engines.sharding import (
+    block_obstacle,
+    ranks_sharing,
+    shard_obstacle,
+    width_obstacle,
+)
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.models.inventory import Linear
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
 
@@ -23,17 +29,17 @@ def int4_group(request: Request, linears: list[Linear], source_groups: Collectio
     groups = [size for size in INT4_GROUPS if all(size in sizes or not sizes for sizes in accepted)]
 
     def weights_that_fit(size: int) -> int:
-        unfit = uneven(linears, size, request.tp)
+        unfit = uneven(linears, size, request.deployment)
         return sum(linear.rows * linear.columns for linear in linears if linear.name not in unfit)
 
     return max(groups, key=lambda size: (weights_that_fit(size), size in source_groups))
 
 
-def uneven(linears: Iterable[Linear], block: int | None, tp: int) -> dict[str, str]:
+def uneven(linears: Iterable[Linear], block: int | None, deployment: Deployment) -> dict[str, str]:
     """Return the linear layers whose inputs don't shard into whole blocks, each with the reason."""
     reasons = (
-        (linear, shard_obstacle(linear.name, linear.rows, linear.columns, block, tp))
-        for linear in linears
+        (x, shard_obstacle(x.name, x.rows, x.columns, block, ranks_sharing(x.name, deployment)))
+        for x in linears
     )
     return {linear.name: reason for linear, reason in reasons if reason}
 
@@ -55,7 +61,11 @@ def misfit(
 
 
 def misfits(
-    spec: QuantSpec, linears: list[Linear], layouts: Mapping[str, str], config: Config, tp: int
+    spec: QuantSpec,
+    linears: list[Linear],
+    layouts: Mapping[str, str],
+    config: Config,
+    deployment: Deployment,
 ) -> dict[str, str]:
     formats = spec.schemes(spec.plan())
     kernels = {name: supports(layouts, FORMATS[name]) for name in spec.formats}
@@ -66,6 +76,7 @@ def misfits(
         format = formats[linear.name]
         kind = in_first_expert(linear.name), linear.rows, linear.columns, format.name
         if kind not in reasons:
+            tp = ranks_sharing(linear.name, deployment)
             reasons[kind] = misfit(linear, format.weights, kernels[format.name], config, tp)
         if reason := reasons[kind]:
             unfit[linear.name] = reason

@@ -9,11 +9,14 @@ from collections.abc import Set
 from functools import partial
 from pathlib import Path
 
+from quant_pipeline.checkpoint.config import Config, has_experts, longest_context
 from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.data.sources import SELF
+from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.preflight.servers import refuse_unservable_here
+from quant_pipeline.schema.deployment import parse_engine_arg
 from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.request import Request
 from quant_pipeline.serving.launcher import Launchers
@@ -47,6 +50,37 @@ def refuse_ineffective_options(request: Request, explicit: Set[str]) -> None:
             "on data that it generates itself.",
             "Name the data with --calibration, or leave out --column.",
         )
+
+
+def refuse_mistaken_deployment(request: Request, explicit: Set[str], config: Config) -> None:
+    """Refuse an --ep, a --context or an --engine-arg that doesn't suit the model or the engines."""
+    if "ep" in explicit and request.ep and not has_experts(config):
+        raise Refusal("--ep is set, but this model has no routed experts.", "Leave out --ep.")
+    if "ep" in explicit and request.ep and request.tp == 1:
+        raise Refusal("--ep divides the experts among --tp ranks, and there is one.", "Add --tp.")
+    longest = longest_context(config)
+    # An engine's arguments may extend the context, and then the engine itself decides.
+    if longest and (request.context or 0) > longest and not request.engine_arg:
+        raise Refusal(
+            f"--context {request.context} is longer than this model's {longest:,} tokens.",
+            "Give a shorter one, or have --engine-arg extend the model's positions.",
+        )
+    engines = [parse_engine(engine).name for engine in request.engine]
+    servers = [name for name in engines if name != "transformers"]
+    for text in request.engine_arg:
+        named, _ = parse_engine_arg(text)
+        if named and named not in engines:
+            raise Refusal(
+                f"--engine-arg {text!r} is for {named}, which --engine doesn't name.",
+                f"Add it to --engine, or start the argument with {' or '.join(engines)}.",
+            )
+        if not named and len(servers) != 1:
+            raise Refusal(
+                f"It is not clear which engine --engine-arg {text!r} is for.",
+                f"Start it with the engine's name, as in '{servers[0]}:{text}'."
+                if servers
+                else "Add --engine vllm, sglang or trtllm.",
+            )
 
 
 def refuse_mistaken_patterns(request: Request, explicit: Set[str], config_folder: Path) -> None:

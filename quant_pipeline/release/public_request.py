@@ -5,6 +5,7 @@ from typing import Any
 
 from quant_pipeline.data.sources import SELF
 from quant_pipeline.hub.names import alias
+from quant_pipeline.release.report.public import without_paths
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.chain import Chain
@@ -24,6 +25,7 @@ def public_request(store: Store, chain: Chain) -> Request:
         "evaluation": evaluation,
         "column": alias(request.column) if request.column and is_private else request.column,
         "task_path": request.task_path and "DIR",
+        "engine_arg": [*map(without_paths, request.engine_arg)],
     }
     return request.model_copy(update=changes)
 

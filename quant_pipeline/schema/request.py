@@ -1,5 +1,6 @@
 """The options of a run, defined once for the command line, run config and the watch list."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,11 +24,13 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import ALL, FORMATS, SOURCE, parse_format
 from quant_pipeline.formats.folding import formerly_folded, settled_fold
 from quant_pipeline.formats.pins import HEAD, ROLES, Pin, parse_pin
+from quant_pipeline.schema.deployment import MIN_CONTEXT, Deployment, parse_engine_arg
 from quant_pipeline.schema.device_names import parse_devices
 from quant_pipeline.schema.output_names import parse_output
 
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
+DEPLOYMENT = tuple(field.name for field in dataclasses.fields(Deployment))
 # These options have no effect without `--task`.
 FOR_TASKS = ("min_recovery", "task_limit", "task_path")
 # These options decide whether a run starts and where its result goes. They never change a stage's
@@ -129,6 +132,22 @@ class Options(BaseModel):
     tp: PositiveInt = Field(
         default=1, description="The tensor-parallel size that the checkpoint must support."
     )
+    ep: bool = Field(
+        default=False,
+        description="Serve with expert parallelism, so that each of the --tp ranks holds whole "
+        "experts.",
+    )
+    context: int | None = Field(
+        default=None,
+        ge=MIN_CONTEXT,
+        description="The context length that will be served, in tokens. By default the engine "
+        "chooses it.",
+    )
+    engine_arg: list[str] = Field(
+        default=[],
+        description="More arguments for the engine's server, such as '--reasoning-parser qwen3'. "
+        "With several engines, start with the engine's name and a colon.",
+    )
     gpu: str | None = Field(
         default=None,
         description="The GPU that will serve the checkpoint, as a name or a compute capability.",
@@ -218,7 +237,7 @@ class Options(BaseModel):
     )
     public: bool = Field(default=False, description="Make the hf:// repository of --output public.")
 
-    @field_validator("calibration", "exclude", mode="before")
+    @field_validator("calibration", "exclude", "engine_arg", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         # A path or a glob may contain a comma, so these options are never split on commas.
@@ -240,6 +259,14 @@ class Options(BaseModel):
     def _normalize_pins(cls, texts: list[str]) -> list[str]:
         with _as_validation_error():
             return [str(parse_pin(text)) for text in texts]
+
+    @field_validator("engine_arg")
+    @classmethod
+    def _known_engine_args(cls, texts: list[str]) -> list[str]:
+        # A refusal is raised as it is, because pydantic would quote a key in its own error.
+        for text in texts:
+            parse_engine_arg(text)
+        return texts
 
     @field_validator("task", mode="before")
     @classmethod
@@ -316,6 +343,10 @@ class Options(BaseModel):
                 "--trial moves no pointer and --promote does, so only one can be given"
             )
         return self
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment(**{name: getattr(self, name) for name in DEPLOYMENT})
 
     @property
     def measures_answers(self) -> bool:

@@ -132,6 +132,10 @@ BEATS_NEAREST = Rule("beats-nearest")
 LOAD_ERRORS = Rule("load-errors")
 LOAD_LIMIT = Rule("load-limit")
 LOAD_NOT_TESTED = Rule("load-not-tested")
+ENGINE_ARGUMENTS = Rule(
+    "engine-arguments",
+    "Correct or drop that --engine-arg. If it needs a GPU, run the load test on one.",
+)
 ENGINE_RAN = Rule("engine-ran")
 ENGINE_DEVIATES = Rule(
     "engine-deviates",

@@ -53,6 +53,12 @@ NOT_EMULATED = (
     r"|Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
     r"|NameError: "
 )
+# What argparse, click and vLLM's own checks say of a wrong flag or value.
+BAD_ARGUMENT = (
+    r"error: (unrecognized arguments|argument |ambiguous option)"
+    r"|Error: (No such option|Invalid value for|Got unexpected extra)"
+    r"|invalid (tool call|reasoning) parser|parser '.*' not found"
+)
 READ_THE_LOG = (
     "Read the engine's log. `run` prints its folder, and Dagster shows it as the step's artifact."
 )
@@ -123,6 +129,11 @@ def find_misreadings(engine: str, log: str, has_unit_cache_scale: bool = False) 
         for pattern, rule in (MISREADINGS | defaulted).items()
         if (line := _first_line(pattern, log))
     ]
+
+
+def rejected_argument(log: str) -> str | None:
+    """Return the last line in which the engine rejected its command line, if there is one."""
+    return _first_line(BAD_ARGUMENT, "\n".join(reversed(log.splitlines())))
 
 
 def weight_only_notice(log: str) -> str | None:

@@ -129,8 +129,9 @@ class ServerUnderTest:
         return scores
 
     def context_for(self, folder: Path) -> int:
-        """Return the length of the longest request, capped at the model's context length."""
-        return min(self.context, context_length(read_config(folder)) or self.context)
+        """Return the length of the longest request, capped at the served context length."""
+        served = self.options.context or context_length(read_config(folder))
+        return min(self.context, served or self.context)
 
     def _free_gpus(self) -> None:
         """An engine takes a fixed share of a GPU's memory, and won't start if less is free."""

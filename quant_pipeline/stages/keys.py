@@ -39,7 +39,9 @@ class Reads:
     ranks: bool = False
 
 
-_SERVING = ("engine", "gpu", "tp")
+_SERVING = ("engine", "gpu", "tp", "ep")
+# These change only the serve command.
+_SERVER = ("context", "engine_arg")
 _PLANNING = ("format", "method", "fold", "kv_cache", "rotate", "exclude", "layer")
 _BUDGET = ("bits", "max_kl", "scorer")
 _LOAD = ("compare_original", "max_first_token_ms", "max_token_ms", "min_tokens_per_second")
@@ -55,7 +57,7 @@ READS = {
     # Neither the weights nor the size of the budget is in the key, so the rehearsal is reused.
     "rehearsal": Reads(
         steps.REHEARSED,
-        (*_PLANNING, *_SERVING, "scorer", "concurrency"),
+        (*_PLANNING, *_SERVING, *_SERVER, "scorer", "concurrency"),
         libraries=(*_ENGINE, *lib.PACKING, *lib.SEARCHING),
         weights=False,
     ),
@@ -87,17 +89,20 @@ READS = {
     "original": Reads((steps.LOAD_TEST,), (), ("dataset",), lib.RUNTIME, ranks=True),
     "load_test": Reads(
         (steps.LOAD_TEST,),
-        (*_SERVING, *_LOAD, "kv_cache", "rotate", "max_kl", "require_ran", "concurrency"),
+        (*_SERVING, *_SERVER, *_LOAD, "kv_cache", "rotate", "max_kl", "require_ran", "concurrency"),
         ("dataset", "search", "export"),
         _ENGINE,
         ranks=True,
     ),
     "original_tasks": Reads(
-        (steps.TASKS,), ("tp", "concurrency", "task_limit"), (), (*_ENGINE, *lib.SCORING)
+        (steps.TASKS,),
+        ("tp", "ep", *_SERVER, "concurrency", "task_limit"),
+        (),
+        (*_ENGINE, *lib.SCORING),
     ),
     "checkpoint_tasks": Reads(
         (steps.TASKS,),
-        ("tp", "concurrency", "task_limit", "kv_cache"),
+        ("tp", "ep", *_SERVER, "concurrency", "task_limit", "kv_cache"),
         ("export",),
         (*_ENGINE, *lib.SCORING),
     ),

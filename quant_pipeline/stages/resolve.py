@@ -11,7 +11,11 @@ from quant_pipeline.devices.gpus import refuse_unusable_gpus
 from quant_pipeline.engines.engine import ignores_rotation
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef, model_name
-from quant_pipeline.preflight.mistakes import refuse_ineffective_options, refuse_mistaken_patterns
+from quant_pipeline.preflight.mistakes import (
+    refuse_ineffective_options,
+    refuse_mistaken_deployment,
+    refuse_mistaken_patterns,
+)
 from quant_pipeline.schema.request import Request, flag, parse_options
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.chain import Chain
@@ -71,6 +75,8 @@ def resolve_request(
     refuse_ineffective_options(request, explicit)
     if "engine" not in with_watched_options(format, given, entry):
         request = _with_default_engine(request, fetch_config(model))
+    if request.ep or request.context or request.engine_arg:
+        refuse_mistaken_deployment(request, explicit, read_config(fetch_config(model)))
     if any(getattr(request, option) for option in explicit & {"exclude", "layer"}):
         refuse_mistaken_patterns(request, explicit, fetch_config(model))
     return request

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-import torch
 
 from quant_pipeline.calibration.calibrate import calibrate
 from quant_pipeline.calibration.codes import Codes, layer_file

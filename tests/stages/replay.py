@@ -73,8 +73,9 @@ class Replay(Store):
 
     def run(self, model, format, launchers, **options):
         self.services = Services(self, HubResource(), GpuResource(), launchers)
+        # As in a recipe, --ep is allowed although the model has no experts.
         self.chain = start_chain(
-            self.services, self.services.hub.resolve(str(model)), format, options
+            self.services, self.services.hub.resolve(str(model)), format, options, recorded=["ep"]
         )
         with suppress(Reached):
             for asset in ASSETS:

@@ -45,6 +45,9 @@ OPTIONS = {
     "kv_cache": ["fp8"],
     "rotate": [16, 32],
     "tp": [2],
+    "ep": [True],
+    "context": [512],
+    "engine_arg": ["transformers:--log-level=info"],
     "gpu": ["b200"],
     "exclude": ["*.down_proj"],
     "layer": ["*.o_proj=fp8"],
@@ -74,7 +77,7 @@ LOAD_FIGURES = {"compare_original", "max_first_token_ms", "max_token_ms", "min_t
 CONFLICTS = [
     ({"bits"}, {"max_kl"}),
     ({"trial"}, {"promote"}),
-    ({"rotate"}, {"tp", "engine", "require_ran", *LOAD_FIGURES}),
+    ({"rotate"}, {"tp", "engine", "engine_arg", "require_ran", *LOAD_FIGURES}),
     ({"layer"}, {"format", "rotate", "engine"}),
 ]
 # No version of these changes what a stage makes.

@@ -25,6 +25,7 @@ from quant_pipeline.inspector.files.tensors import check_tensors, is_well_formed
 from quant_pipeline.inspector.files.tokenizer import check_tokenizer, compare_tokenizers
 from quant_pipeline.inspector.guard import guarded
 from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.findings import Finding
 
 # The checks that apply whatever the engine.
@@ -39,19 +40,20 @@ FOR_ANY_ENGINE = (
 
 
 def check_files(
-    checkpoint: StoredCheckpoint, engines: Sequence[Engine], tp: int = 1, gpu: str | None = None
+    checkpoint: StoredCheckpoint, engines: Sequence[Engine], deployment: Deployment
 ) -> Iterator[Finding]:
     """Run the file checks for each engine.
 
     With no engine, the config is interpreted as the library that defines its layout would.
     """
+    tp, gpu = deployment.tp, deployment.gpu
     for engine in engines:
         yield from guarded(check_formats, checkpoint, engine, gpu)
     readers = [engine for engine in engines if reads_layout(checkpoint, engine)]
     for engine in readers:
         yield from guarded(check_mapping, checkpoint, engine, tp, gpu)
         yield from guarded(check_dtype, checkpoint, engine)
-        yield from guarded(check_widths, checkpoint, engine, tp)
+        yield from guarded(check_widths, checkpoint, engine, deployment)
     if not engines:
         yield from guarded(_check_stock_dtype, checkpoint)
     for check in FOR_ANY_ENGINE:
@@ -62,7 +64,7 @@ def check_files(
         yield from guarded(check_exclusions, checkpoint, reader)
         yield from guarded(check_rotations, checkpoint, reader, tp)
     if tp > 1 or any(engine.contract.shards for engine in readers):
-        yield from guarded(check_shards, checkpoint, tp)
+        yield from guarded(check_shards, checkpoint, deployment)
     yield from guarded(check_tokenizer, checkpoint.folder)
     yield from guarded(check_folder, checkpoint, engines)
     yield from guarded(check_tied_head, checkpoint, engines)

@@ -7,29 +7,32 @@ from quant_pipeline.engines.contract import Serves
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.sharding import (
     block_obstacle,
-    head_obstacles,
+    count_obstacles,
+    ranks_sharing,
     shard_obstacle,
     width_obstacle,
 )
 from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.inspector.stored import StoredCheckpoint, decoder_layer
 from quant_pipeline.schema import rules
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.findings import Finding, Severity
 
 RULE = rules.SHARD_GROUPS
 
 
-def check_shards(checkpoint: StoredCheckpoint, tp: int) -> Iterator[Finding]:
-    for key, reason in head_obstacles(checkpoint.config, tp).items():
+def check_shards(checkpoint: StoredCheckpoint, deployment: Deployment) -> Iterator[Finding]:
+    for key, reason in count_obstacles(checkpoint.config, deployment).items():
         yield RULE.error(
             f"config.json: {key}",
             f"{reason}.",
-            "Use a tensor-parallel size that divides the number of heads.",
+            "Use a tensor-parallel size that divides that number.",
         )
     for name, (_, scheme) in checkpoint.known.items():
         if not decoder_layer(name):
             continue
         (rows, columns), (down, across) = checkpoint.dimensions(name), scheme.weights.block
+        tp = ranks_sharing(name, deployment)
         # Block FP8 may end in a partial block, unless the layer's inputs are sharded across ranks.
         in_groups = (
             tp > 1 and name.endswith(ROW_PARALLEL)
@@ -39,7 +42,9 @@ def check_shards(checkpoint: StoredCheckpoint, tp: int) -> Iterator[Finding]:
             yield RULE.error(name, f"{obstacle.capitalize()}.")
 
 
-def check_widths(checkpoint: StoredCheckpoint, engine: Engine, tp: int) -> Iterator[Finding]:
+def check_widths(
+    checkpoint: StoredCheckpoint, engine: Engine, deployment: Deployment
+) -> Iterator[Finding]:
     """Report layers whose shards are not multiples of the tile size of the engine's kernel."""
     layout = checkpoint.declared.layout
     supports = {s: engine.contract.support(layout, s) for s in checkpoint.declared.schemes}
@@ -47,6 +52,7 @@ def check_widths(checkpoint: StoredCheckpoint, engine: Engine, tp: int) -> Itera
         if not (isinstance(support := supports.get(scheme), Serves) and decoder_layer(name)):
             continue
         (rows, columns), multiple = checkpoint.dimensions(name), support.multiple_for(name)
+        tp = ranks_sharing(name, deployment)
         if obstacle := width_obstacle(checkpoint.config, name, rows, columns, multiple, tp):
             # A fused matrix may add up to whole tiles although its members don't.
             severity: Severity = (

@@ -163,6 +163,8 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
         "Rotation": request.rotate and f"Hadamard blocks of {request.rotate}",
         "KV cache": request.kv_cache,
         "Tensor-parallel size": request.tp > 1 and request.tp,
+        "Expert parallelism": request.ep and request.tp > 1 and "on",
+        "Context length": request.context,
         "Target GPU": request.gpu,
         "Calibration": "none" if spec.get("data_free") else calibration,
         "Evaluation data": request.evaluation and _source_name(request.evaluation),

@@ -6,6 +6,7 @@ any other with its rule's id and a fixed sentence. The terminal, Dagster and the
 run show every finding in full.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,11 @@ _ENGINE_FACTS = (
 )
 
 
+def without_paths(arguments: str) -> str:
+    """Replace the paths and URLs among a server's arguments with the word PATH."""
+    return re.sub(r"""(?<![^\s="':])(\w+:/|~|\.{0,2})/[^\s"',}]+""", "PATH", arguments)
+
+
 def public_outcomes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """Return the outcomes without private text. Every check keeps its status."""
     return {
@@ -82,7 +88,8 @@ def _public_facts(stage: str, facts: Mapping[str, Any]) -> Mapping[str, Any]:
 def _public_engine(facts: Mapping[str, Any]) -> dict[str, Any]:
     """Keep an engine's public facts. Failing dtypes are listed without their exceptions."""
     failing = dict.fromkeys(facts.get("failing_dtypes", ()), "")
-    return _only(facts, _ENGINE_FACTS) | {"failing_dtypes": failing}
+    command = without_paths(facts.get("serve_command", ""))
+    return _only(facts, _ENGINE_FACTS) | {"failing_dtypes": failing, "serve_command": command}
 
 
 def _only(facts: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

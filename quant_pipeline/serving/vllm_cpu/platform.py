@@ -63,4 +63,7 @@ def _cache_bytes(model: Any) -> int:
     each_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
     # `--max-model-len auto` shortens the context to what this cache holds.
     context = int(os.environ.get("QUANT_PIPELINE_EMULATED_CONTEXT", model.max_model_len))
-    return MIN_CACHE_BYTES + CACHED_CONTEXTS * min(context, model.max_model_len) * each_token
+    tokens = CACHED_CONTEXTS * min(context, model.max_model_len)
+    if model.original_max_model_len not in (None, -1):
+        tokens = max(tokens, model.max_model_len)
+    return MIN_CACHE_BYTES + tokens * each_token
