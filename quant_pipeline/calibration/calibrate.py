@@ -78,23 +78,25 @@ def _run(job: Job, tokens: Tensor, held_out: Tensor | None = None) -> Outcome:
     job.out.mkdir(parents=True, exist_ok=True)
     if ranks().is_first:
         write_description(job.out, job.spec, job.plans[0], job.model.inventory.layer_count)
-    checked: dict[int, CheckedLayer] = {}
+    ranks().wait()
+    codes, checked = Codes(job.out), dict[int, CheckedLayer]()
 
-    def check_and_write(index: int, fitted: FittedLayer) -> None:
-        checked[index] = check_layer(fitted)
+    def write_and_check(index: int, fitted: FittedLayer) -> None:
+        """Check the file as later steps will read it, while it is still in the page cache."""
         write_layer(layer_file(job.out, index), fitted)
+        checked[index] = check_layer(codes.fitted(index))
 
     with Background() as writer:
 
         def keep(index: int, fitted: FittedLayer) -> None:
-            writer.submit(partial(check_and_write, index, fitted))
+            writer.submit(partial(write_and_check, index, fitted))
 
         if job.spec.data_free:
             quantize_data_free(job, keep)
         else:
             _calibrate_on_data(job, tokens, held_out, keep)
     checked = {index: found for own in ranks().gather(checked) for index, found in own.items()}
-    outcome = _outcome(Codes(job.out), checked) if ranks().is_first else Outcome()
+    outcome = _outcome(codes, checked) if ranks().is_first else Outcome()
     return ranks().gather(outcome)[0]
 
 

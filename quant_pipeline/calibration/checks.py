@@ -48,7 +48,7 @@ def check_layer(layer: FittedLayer) -> CheckedLayer:
 def check_calibration(
     codes: Codes, facts: CalibrationFacts, checked: Mapping[int, CheckedLayer] | None = None
 ) -> dict[str, list[Finding]]:
-    """Run every check. Only the layers that are not in `checked` are read from their files."""
+    """Run every check. The files of the layers in `checked` are not read again."""
     layers = [
         checked[index] if checked and index in checked else check_layer(codes.fitted(index))
         for index in range(codes.layer_count)

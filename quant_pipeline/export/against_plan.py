@@ -67,7 +67,7 @@ class _Files:
     output: HiddenStates | None = None
     # The model as this layout runs it, if it quantizes activations differently from the plan.
     as_served: HiddenStates | None = None
-    # The calibrated values of tensors that folding may have changed, but that their layer lacked.
+    # The calibrated values of tensors that folding changed, but that their layer's part lacked.
     awaited: dict[str, Tensor] = field(default_factory=dict)
 
     def error(self, rule: rules.Rule, subject: str, message: str) -> None:
@@ -163,8 +163,9 @@ def _compare_layer(
             files, name, fitted.views[name].oriented(tensor, calibrated.shape), calibrated
         )
     _compare_copied(model, files, {name: plain[name] for name in plain.keys() - stored.keys()})
-    changed = {fitted.views[name].parameter for name in planned.tensors}
-    for name in (name for name in awaited if fitted.views[name].parameter in changed):
+    # A changed expert may be stored in a 3-D tensor, under that tensor's name.
+    sources = {linear.weight: linear.source for linear in fitted.linears}
+    for name in awaited & {sources.get(name, name) for name in planned.tensors}:
         files.awaited[name] = fitted.tensor(name).to("cpu", copy=True)
 
     other_head = linears.pop(head).weight if planned.head else torch.empty(0)

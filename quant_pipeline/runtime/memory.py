@@ -102,13 +102,17 @@ def home_for(size: int, device: torch.device, reserve: int = 0) -> Callable[[Ten
 
 
 def allocate(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device, reserve: int = 0
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    reserve: int = 0,
+    max_pinned: float = math.inf,
 ) -> Tensor:
-    """Allocate a tensor where it fits: on the device, on the host or on disk."""
+    """Allocate a tensor where it fits: on the device, in pinned host memory or on disk."""
     size = math.prod(shape) * dtype.itemsize
     if not size or has_room(size + reserve, device):
         return torch.empty(shape, dtype=dtype, device=device)
-    if device != HOST and has_room(size, HOST):
+    if device != HOST and size <= max_pinned and has_room(size, HOST):
         return torch.empty(shape, dtype=dtype, pin_memory=True)
     return _mapped(size).view(dtype).view(shape)
 

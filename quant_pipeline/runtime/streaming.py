@@ -23,7 +23,7 @@ from quant_pipeline.runtime.carried import CONVENTIONS, Carried, Convention, mar
 from quant_pipeline.runtime.images import Images
 from quant_pipeline.runtime.layer import Batch, Head, HiddenStates, Layer, Overlay, Stop
 from quant_pipeline.runtime.lazy import LazyTensors
-from quant_pipeline.runtime.memory import allocate, keep, room, sequences_in_a_batch
+from quant_pipeline.runtime.memory import HOST, allocate, keep, room, sequences_in_a_batch
 from quant_pipeline.runtime.ranks import ranks
 from quant_pipeline.runtime.stacks import stack_slices
 from quant_pipeline.runtime.unscored import Unscored, mask_unscored
@@ -94,10 +94,11 @@ class StreamedModel(Source):
     def _own_experts(
         self, experts: RoutedExperts, skip: Container[str]
     ) -> list[tuple[list[str], Tensor]]:
-        """Read this rank's experts, onto the device as far as it has room, and else to the host."""
+        """Read this rank's experts. They fill the device's room, then the host's, then the disk."""
         own, buffers, singles = ranks().share(experts.count), [], dict[Linear, Tensor]()
         reserve = max(self.reserve, int(KEPT_FROM_EXPERTS * room(self.device)))
         reserve *= self.device.type != "cpu"
+        max_pinned = self._host_room
         for product in experts.products:
             unit, shape = len(product[0]), (product[0][0].rows, product[0][0].columns)
             size, held = math.prod(shape), [linear for fused in product[own] for linear in fused]
@@ -105,7 +106,10 @@ class StreamedModel(Source):
             for linears in (
                 held[first : first + at_once] for first in range(0, len(held), at_once)
             ):
-                buffer = allocate((len(linears), *shape), experts.dtype, self.device, reserve)
+                buffer = allocate(
+                    (len(linears), *shape), experts.dtype, self.device, reserve, max_pinned
+                )
+                max_pinned -= buffer.nbytes * buffer.is_cpu
                 buffers.append(([linear.weight for linear in linears], buffer))
                 for part in stack_slices(len(linears), size, self.device, unit):
                     wanted = [linear for linear in linears[part] if linear.weight not in skip]
@@ -117,6 +121,14 @@ class StreamedModel(Source):
             singles[linear].copy_(matrix)
         self.refuse_if_changed()
         return buffers
+
+    @cached_property
+    def _host_room(self) -> int:
+        """The bytes that a layer's experts may pin, which leaves the rest of the host to the codes.
+
+        It is measured once, because torch keeps an earlier layer's pinned buffers for the next.
+        """
+        return room(HOST)
 
     def unload(self) -> None:
         """Free the device's copies of the embeddings, the head and the vision encoder."""

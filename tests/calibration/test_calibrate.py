@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from quant_pipeline.calibration import calibrate as driver
+from quant_pipeline.calibration import codes as codes_file
 from quant_pipeline.calibration.baselines import rtn_baseline
 from quant_pipeline.calibration.calibrate import calibrate, refit
 from quant_pipeline.calibration.codes import Codes
@@ -178,6 +179,18 @@ def test_a_resumed_run_redoes_no_layer_and_writes_the_same_bytes(
     calibrated(llama, tmp_path / "resumed", "nvfp4", method, device=device, fold=True)
     assert written.count("layer-00000.safetensors") == 1
     assert contents(tmp_path / "resumed") == contents(tmp_path / "undisturbed")
+
+
+def test_the_checks_read_the_codes_that_were_written(llama, tmp_path, monkeypatch):
+    lost, write = "nvfp4a16/model.layers.1.mlp.up_proj/block_scales", codes_file.write_tensors
+
+    def write_without(file, tensors, metadata):
+        write(file, {key: tensors[key] for key in tensors if key != lost}, metadata)
+
+    monkeypatch.setattr(codes_file, "write_tensors", write_without)
+    spec = recipe_for(llama, "nvfp4a16", "rtn", data_free=True, fold=False)
+    (finding,) = calibrate(llama.folder, TOKENS, spec, tmp_path, "cpu").findings
+    assert finding.subject == "model.layers.1.mlp.up_proj: block_scales"
 
 
 @pytest.mark.parametrize(

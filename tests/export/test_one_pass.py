@@ -1,11 +1,15 @@
 """The export packs stacks of experts, and checks each shard while it writes the next."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from quant_pipeline.calibration.codes import layer_file, write_layer
 from quant_pipeline.calibration.stacks import in_stacks, stacked
 from quant_pipeline.export import against_plan, checkpoint, shards
 from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.runtime.streaming import StreamedModel
 from tests import standin_gpu
 
 LAYOUTS = {"vllm": "compressed-tensors", "trtllm": "modelopt"}
@@ -54,6 +58,26 @@ def test_faults_between_memory_and_the_disk_are_caught(calibrated, tmp_path, mon
     findings = exported(run, tmp_path / "out").checks["logits_match_plan"]
     wrong = {finding.subject for finding in findings if finding.rule == "packed-values"}
     assert wrong == {expert, copied, folded}
+
+
+def test_no_unchanged_expert_is_kept_in_memory_until_it_is_copied(
+    calibrated, tmp_path, monkeypatch
+):
+    """An up projection that a fold changed shares its parameter with every gate projection."""
+    run = calibrated("qwen3_moe", "nvfp4", exclude=["*.experts.*"], engine=[*LAYOUTS])
+    name, kept = f"{LAYER}.mlp.experts.0.up_proj.weight", []
+    file = layer_file(run.codes.folder, 0)
+    changed = {name: 2 * StreamedModel(run.source, "cpu").layer(0).tensor(name)}
+    write_layer(file, replace(run.codes.fitted(0), changed=changed))
+    compare = against_plan._compare_copied
+
+    def watching(model, files, headers):
+        kept.extend(files.awaited)
+        compare(model, files, headers)
+
+    monkeypatch.setattr(against_plan, "_compare_copied", watching)
+    assert not exported(run, tmp_path / "out").checks["logits_match_plan"]
+    assert not kept
 
 
 def test_a_layer_that_cannot_be_decoded_fails(calibrated, tmp_path, monkeypatch):

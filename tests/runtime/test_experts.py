@@ -14,7 +14,7 @@ from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.streams import Streams
 from quant_pipeline.models.skeleton import load_config, model_class
-from quant_pipeline.runtime import dispatch, memory
+from quant_pipeline.runtime import dispatch, memory, streaming
 from quant_pipeline.runtime.dispatch import Dispatch
 from quant_pipeline.runtime.gradients import earlier_gradients
 from quant_pipeline.runtime.layer import LayerHook
@@ -144,6 +144,21 @@ def test_a_layer_larger_than_the_gpu_is_calibrated_and_scored_as_on_a_cpu(tmp_pa
     with standin_gpu.machine(memory=model.layer(0).nbytes * 3 // 4) as events:
         assert calibrated_kl("cuda:0") == pytest.approx(expected, rel=0.15)
     assert not events.problems
+
+
+def test_experts_leave_some_of_the_hosts_memory_free(tmp_path, monkeypatch):
+    """Each buffer alone always fits in what is free, so only a limit on their sum stops them."""
+    monkeypatch.setattr(streaming, "EXPERT_BUFFER", 1)
+    folder = one_layer_of(16, tmp_path)
+    expected = StreamedModel(folder, "cpu").layer(0).matrices
+    free = sum(matrix.nbytes for matrix in expected.values())
+    with (
+        standin_gpu.machine(),
+        memory.metered_by(lambda device: (free * (device.type == "cpu"), 0)),
+    ):
+        held = StreamedModel(folder, "cuda:0").layer(0).matrices
+        assert 0.5 < sum(m.nbytes for m in held.values() if m.is_pinned()) / free <= 0.6
+        torch.testing.assert_close(held, expected, rtol=0, atol=0)
 
 
 def test_tokens_on_the_host_give_the_same_bytes(tmp_path, monkeypatch):

@@ -37,6 +37,8 @@ class Recall:
         with _disable_current_modes():
             tensor = untouched(size, torch.uint8)
         self.ledger.allocated(tensor, is_hollow=True, is_on_disk=True)
+        # It is written and read at least once. Further passes over it are not counted.
+        self.ledger.spend("disk", 2 * size / self.ledger.machine.disk)
         return tensor
 
     def sample(
