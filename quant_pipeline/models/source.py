@@ -146,8 +146,9 @@ class Source:
                 matrix = stored.T if transposed else stored
                 matrix = matrix if rows == slice(None) else matrix[rows]
             else:
-                stored = stored if linear.source == last else self._tensor(linear.source)
-                matrix, last = self._in_stack(linear, stored), linear.source
+                # The stored tensor may hold all experts, so it stays on the host.
+                stored = stored if linear.source == last else self._tensors[linear.source]
+                matrix, last = to_device(self._in_stack(linear, stored), self.device), linear.source
             _refuse_other_shape(linear.weight, matrix.shape, (linear.rows, linear.columns))
             yield linear, matrix
 

@@ -43,8 +43,10 @@ class Comparison:
         self._batch = replace(self._embedded, hidden=self._embedded.hidden.float())
         self.findings: list[Finding] = []
         for layer in each_layer(original, "Comparing layers"):
-            after = model.layer(layer.index).in_float32()
-            self.findings += guarded(self._compare_layer, layer.in_float32(), after)
+            with model.layer(layer.index) as after:
+                self.findings += guarded(
+                    self._compare_layer, layer.in_float32(), after.in_float32()
+                )
 
     def ends(self, changed: list[str]) -> Iterator[Finding]:
         """Compare the embeddings, and then the logits from the source's last hidden states."""

@@ -42,8 +42,8 @@ def layer_changes(before: Layer, after: Layer) -> dict[str, Change]:
         name: Change.between(before.tensor(name), after.tensor(name))
         for name in sorted(before.views.keys() & after.views.keys(), key=natural_order)
         # Stacked experts are compared one by one, under their own names.
-        if not (before.tensor(name).ndim == 3 and ".experts." in before.views[name].parameter)
-        and before.tensor(name).shape == after.tensor(name).shape
+        if not (len(before.shape(name)) == 3 and ".experts." in before.views[name].parameter)
+        and before.shape(name) == after.shape(name)
     }
 
 
@@ -98,12 +98,12 @@ def misplaced(before: Layer, after: Layer, changes: dict[str, Change]) -> Iterat
 
     Quantization and folded scales keep signs, so the signs identify which matrix is which.
     """
-    matrices = [name for name in changes if before.tensor(name).ndim == 2]
+    matrices = [name for name in changes if len(before.shape(name)) == 2]
     lost = [name for name in matrices if changes[name].signs < limits.SIGNS_LOST]
     origins = {}
-    for shape in dict.fromkeys(before.tensor(name).shape for name in lost):
+    for shape in dict.fromkeys(before.shape(name) for name in lost):
         suspects, sources = (
-            [n for n in names if before.tensor(n).shape == shape] for names in (lost, matrices)
+            [n for n in names if before.shape(n) == shape] for names in (lost, matrices)
         )
         signs, source_signs = _sampled_signs(after, suspects), _sampled_signs(before, sources)
         agreements, places = (
@@ -124,7 +124,7 @@ def misplaced(before: Layer, after: Layer, changes: dict[str, Change]) -> Iterat
 
 
 def _sampled_signs(layer: Layer, names: list[str]) -> Tensor:
-    size = layer.tensor(names[0]).numel()
+    size = layer.shape(names[0]).numel()
     places = torch.randint(size, (SAMPLED_SIGNS,), generator=torch.Generator().manual_seed(0))
     return torch.stack([layer.tensor(n).take(places.to(layer.device)).sign() for n in names])
 

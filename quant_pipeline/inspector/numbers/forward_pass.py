@@ -1,6 +1,6 @@
 """Run the checkpoint's forward pass, quantizing activations and the KV cache as it declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from quant_pipeline.formats.rounding import reach, round_inputs
 from quant_pipeline.formats.scheme import FP8, Quantizer
 from quant_pipeline.inspector.numbers import limits
-from quant_pipeline.inspector.numbers.reader import DecodedLinear
+from quant_pipeline.inspector.numbers.reader import LinearInputs
 from quant_pipeline.inspector.numbers.simulation import (
     hidden_states,
     layer_overlay,
@@ -19,6 +19,7 @@ from quant_pipeline.inspector.numbers.simulation import (
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.runtime.driver import each_layer
 from quant_pipeline.runtime.layer import HiddenStates, Overlay, ProbeHook
+from quant_pipeline.runtime.lazy import LazyTensors
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -36,10 +37,10 @@ class ForwardPass(ProbeHook):
 
         def overlays(index: int) -> Overlay:
             linears = read_layer(checkpoint, index, str(model.device))
-            for name, linear in linears.items():
-                self.sizes[name] = linear.weight.square().mean().sqrt().item()
+            overlay = layer_overlay(checkpoint, index, linears, str(model.device))
+            weights = {n: partial(self._measured, overlay.tensors, n) for n in overlay.tensors}
             inputs = {name: partial(self._input, name, linears[name]) for name in linears}
-            return replace(layer_overlay(checkpoint, index, linears), inputs=dict(inputs))
+            return replace(overlay, tensors=LazyTensors(weights), inputs=dict(inputs))
 
         states = model.embed(tokens)
         for layer in each_layer(model, "Running the files", overlays):
@@ -57,7 +58,12 @@ class ForwardPass(ProbeHook):
                 self._judge(name, "KV cache scale", what, x.transpose(1, 2).flatten(2), FP8, scale)
         return attend()
 
-    def _input(self, name: str, linear: DecodedLinear, x: Tensor) -> Tensor:
+    def _measured(self, weights: Mapping[str, Tensor], name: str) -> Tensor:
+        weight = weights[name]
+        self.sizes[name.removesuffix(".weight")] = weight.square().mean().sqrt().item()
+        return weight
+
+    def _input(self, name: str, linear: LinearInputs, x: Tensor) -> Tensor:
         x, inputs, scale = linear.prepare(x), linear.scheme.inputs, linear.input_scale
         if inputs and scale is not None and linear.scheme.has_input_scale:
             self._judge(name, "input scale", "activations", x, inputs, scale)

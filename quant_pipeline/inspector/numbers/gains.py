@@ -6,12 +6,15 @@ correct folds cancel almost exactly, so a much smaller scale error becomes visib
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.layer import Layer, Overlay
+from quant_pipeline.runtime.lazy import LazyTensors
 
 # Each round fits the columns' gains and then the blocks'.
 ROUNDS = 3
@@ -19,12 +22,13 @@ ROUNDS = 3
 
 def without_scatter(checkpoint: StoredCheckpoint, before: Layer, after: Layer) -> Layer:
     """Return `after` with each quantized weight replaced by a rescaled copy of the source's."""
-    tensors = {}
-    for linear in after.linears:
-        if linear.name in checkpoint.known:
-            width = math.gcd(checkpoint.known[linear.name][1].weights.block[1] or 0, linear.columns)
-            source, stored = before.tensor(linear.weight), after.tensor(linear.weight)
-            tensors[linear.weight] = _rescaled(source, stored, width)
+
+    def rescaled(linear: Linear) -> Tensor:
+        width = math.gcd(checkpoint.known[linear.name][1].weights.block[1] or 0, linear.columns)
+        return _rescaled(before.tensor(linear.weight), after.tensor(linear.weight), width)
+
+    quantized = [linear for linear in after.linears if linear.name in checkpoint.known]
+    tensors = LazyTensors({linear.weight: partial(rescaled, linear) for linear in quantized})
     return after.with_overlay(Overlay(tensors))
 
 

@@ -27,11 +27,10 @@ E8M0_BIAS = 127
 
 
 @dataclass(frozen=True)
-class DecodedLinear:
-    """A dequantized linear layer, which computes `quantize(prepare(x)) @ weight.T`."""
+class LinearInputs:
+    """What a quantized linear layer does to its input, which is `quantize(prepare(x))`."""
 
     scheme: Scheme
-    weight: Tensor
     # The input scale as a multiplier, even if the layout stores its reciprocal. It is on the host.
     input_scale: Tensor | None
     pre_quant_scale: Tensor | None
@@ -42,10 +41,23 @@ class DecodedLinear:
             x = (x * self.pre_quant_scale).to(x.dtype)
         return _rotate(x, self.rotation)
 
+
+@dataclass(frozen=True)
+class DecodedLinear(LinearInputs):
+    """A dequantized linear layer, which computes `quantize(prepare(x)) @ weight.T`."""
+
+    weight: Tensor
+
     def effective_weight(self) -> Tensor:
         """Return the weight with the rotation and `pre_quant_scale` folded into it."""
         weight = _rotate(self.weight, self.rotation)
         return weight if self.pre_quant_scale is None else weight * self.pre_quant_scale
+
+
+def read_inputs(checkpoint: StoredCheckpoint, name: str, device: str) -> LinearInputs:
+    """Read all that a linear layer does, except its weight."""
+    scheme, tensors = _load(checkpoint, [name], device, with_weights=False)
+    return _inputs(checkpoint, [name], scheme, tensors)[0]
 
 
 def read_linear(checkpoint: StoredCheckpoint, name: str, device: str = "cpu") -> DecodedLinear:
@@ -70,7 +82,14 @@ def read_linears(
     if scheme.weights.scale_type == "e4m3":
         whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(-1, 1, 1)
         weight = weight.div_(whole) if divides else weight.mul_(whole)
+    pairs = zip(_inputs(checkpoint, names, scheme, tensors), weight, strict=True)
+    return weight, [DecodedLinear(**vars(inputs), weight=matrix) for inputs, matrix in pairs]
 
+
+def _inputs(
+    checkpoint: StoredCheckpoint, names: list[str], scheme: Scheme, tensors: dict[str, Tensor]
+) -> list[LinearInputs]:
+    divides = checkpoint.declared.layout == COMPRESSED_TENSORS
     absent: Any = [None] * len(names)
     input_scales = absent
     if divides and "input_global_scale" in tensors:
@@ -79,9 +98,7 @@ def read_linears(
         input_scales = stored.float().reshape(len(names)).cpu()
     smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else absent
     rotations = [_rotation(checkpoint, name) for name in names]
-    return weight, [
-        *map(partial(DecodedLinear, scheme), weight, input_scales, smoothing, rotations)
-    ]
+    return [*map(partial(LinearInputs, scheme), input_scales, smoothing, rotations)]
 
 
 def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Tensor, Tensor]:
@@ -105,7 +122,7 @@ def _outline(checkpoint: StoredCheckpoint, name: str) -> tuple[object, ...]:
 
 
 def _load(
-    checkpoint: StoredCheckpoint, names: list[str], device: str
+    checkpoint: StoredCheckpoint, names: list[str], device: str, with_weights: bool = True
 ) -> tuple[Scheme, dict[str, Tensor]]:
     """Read the tensors of linear layers that are alike, each kind as one stack."""
     first, scheme = checkpoint.known[names[0]]
@@ -113,6 +130,7 @@ def _load(
     return scheme, {
         leaf: to_device(read_stack([linear.tensors[leaf] for linear in linears], pin), device)
         for leaf in first.tensors
+        if with_weights or not leaf.startswith("weight")
     }
 
 

@@ -1,6 +1,7 @@
 """Helpers to run dequantized weights as an engine would, on a short fixed probe text."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,12 @@ from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.formats.rounding import round_inputs
 from quant_pipeline.inspector.files.against_source import logical_shapes
 from quant_pipeline.inspector.files.kv_cache import attention_modules
-from quant_pipeline.inspector.numbers.reader import DecodedLinear, read_cache_scales, read_linear
+from quant_pipeline.inspector.numbers.reader import (
+    LinearInputs,
+    read_cache_scales,
+    read_inputs,
+    read_linear,
+)
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.runtime.layer import Head, HiddenStates, Layer, Overlay
 from quant_pipeline.runtime.lazy import LazyTensors
@@ -69,27 +75,35 @@ def as_unquantized(checkpoint: StoredCheckpoint) -> LazyTensors:
     return LazyTensors({name: partial(decode, name) for name in logical_shapes(checkpoint)})
 
 
-def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[str, DecodedLinear]:
+def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[str, LinearInputs]:
+    """Read what each quantized linear layer of a decoder layer does to its input."""
     names = checkpoint.names_by_layer.get(index, ())
     return {
-        name: read_linear(checkpoint, name, device) for name in names if name in checkpoint.known
+        name: read_inputs(checkpoint, name, device) for name in names if name in checkpoint.known
     }
 
 
 def layer_overlay(
-    checkpoint: StoredCheckpoint, index: int, linears: dict[str, DecodedLinear]
+    checkpoint: StoredCheckpoint, index: int, linears: Mapping[str, LinearInputs], device: str = "cpu"
 ) -> Overlay:
-    """Build the overlay of a layer's weights, activation quantization and KV cache scales."""
+    """Build the overlay of a layer's weights, activation quantization and KV cache scales.
+
+    Each weight is dequantized when it is used, because a whole layer's in float32 may not fit.
+    """
+
+    def weight(name: str) -> Tensor:
+        return read_linear(checkpoint, name, device).weight
+
     cached = attention_modules(checkpoint, index) if checkpoint.declared.kv_cache == "fp8" else []
     transforms = {id(linear): partial(linear_input, linear) for linear in linears.values()}
     return Overlay(
-        {f"{name}.weight": linear.weight for name, linear in linears.items()},
+        LazyTensors({f"{name}.weight": partial(weight, name) for name in linears}),
         {name: transforms[id(linear)] for name, linear in linears.items()},
         {name: read_cache_scales(checkpoint, name) for name in cached},
     )
 
 
-def linear_input(linear: DecodedLinear, x: Tensor) -> Tensor:
+def linear_input(linear: LinearInputs, x: Tensor) -> Tensor:
     return round_inputs(linear.prepare(x), linear.scheme.inputs, linear.input_scale)
 
 
