@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from quant_pipeline.devices.faults import describe, is_out_of_memory
 from quant_pipeline.errors import Refusal
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -23,6 +24,8 @@ def guarded(check: Callable[..., Iterable[Finding]], *arguments: Any) -> list[Fi
     except (Refusal, OSError, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, RuntimeError) and is_out_of_memory(describe(error)):
+            raise
         name = check.__name__.strip("_")
         logger.debug("%s crashed.", name, exc_info=True)
         findings.append(

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from quant_pipeline.inspector.files import all_rules
+from quant_pipeline.inspector.guard import guarded
 from quant_pipeline.inspector.numbers import against_source, deep
 from tests.inspector.helpers import Checkpoint, caught, errors, flatten
 
@@ -27,6 +28,11 @@ def test_a_crash_is_an_error_beside_the_other_findings(checkpoint, monkeypatch, 
     findings = made.check("vllm", source=True, deep=True)
     assert "planted" in caught(findings, "unexpected-error", "").message
     caught(findings, "answers-agree", "logits")
+
+
+def test_torch_running_out_of_memory_is_not_blamed_on_the_checkpoint():
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        guarded(lambda: [torch.empty(1 << 60, dtype=torch.uint8)])
 
 
 def test_a_crash_blocks_an_export(healthy, monkeypatch):
