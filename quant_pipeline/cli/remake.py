@@ -5,6 +5,8 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
+from quant_pipeline.checkpoint.config import has_experts
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import source_identity
 from quant_pipeline.data.hub import HubDataset
 from quant_pipeline.data.rows import normalize_name
@@ -115,6 +117,8 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
             yield rules.RECIPE_DIFFERS.warning(subject, message)
     if recipe.options.get("fold") is None:
         yield from _former_folds(recipe)
+        if checkpoint and Path(checkpoint, FILE).exists():
+            yield from _former_experts(Path(checkpoint))
 
 
 def _images_digest(recipe: RecipeFile) -> str:
@@ -140,6 +144,17 @@ def _former_folds(recipe: RecipeFile) -> Iterator[Finding]:
             "smooths those of every format, so the weights may differ."
         )
         yield rules.RECIPE_DIFFERS.warning("--fold", message)
+
+
+def _former_experts(checkpoint: Path) -> Iterator[Finding]:
+    """Warn if the model has experts, since a recipe that predates `fold` also predates groups."""
+    if has_experts(read_config(checkpoint)):
+        message = (
+            "The recipe's experts were calibrated one at a time. They now run in groups, which "
+            "sum in another order, so the weights may differ."
+        )
+        fix = "For the same bytes, use the earlier release's files, or `rollback` to it."
+        yield rules.RECIPE_DIFFERS.warning("routed experts", message, fix)
 
 
 def _calibrated_formats(recipe: RecipeFile) -> set[str]:

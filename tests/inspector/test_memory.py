@@ -18,6 +18,6 @@ def test_a_layer_larger_than_the_gpu_is_checked(healthy, layer):
     made = healthy("fp8_dynamic", architecture="qwen3_moe", model=model, layer=layer)
     size = StreamedModel(made.source, "cpu").layer(0).nbytes
     with standin_gpu.machine(memory=size * 9 // 10) as events:
-        findings = made.check(source=True, deep=True, device="cuda:1")
+        findings = made.check(source=True, deep=True, device="cuda:0")
     assert status(findings) == "passed", findings
     assert not events.problems

@@ -1,9 +1,11 @@
 """The `fold` option, and what requests and recipes that were stored without it mean."""
 
+import json
 from types import SimpleNamespace
 
 import click
 import pytest
+import yaml
 
 from quant_pipeline.cli.options import run_options
 from quant_pipeline.cli.remake import differences, recipe_request
@@ -97,6 +99,27 @@ def test_a_recipe_file_without_fold_is_remade_or_warned_of(
     assert options.fold == (was_folded and format != "fp8_dynamic")
     assert bool([*differences(recipe, model, None)]) == (equivalent is None)
     assert recipe_request(recipe, tmp_path, None, {"fold": False}, Watchlist())[1].fold is False
+
+
+@pytest.mark.parametrize(
+    "experts, fold, warned", [(8, None, ["routed experts"]), (0, None, []), (8, False, [])]
+)
+def test_a_former_recipe_of_experts_is_warned_of(tmp_path, experts, fold, warned):
+    recipe = RecipeFile(
+        **MODEL,
+        recipe_version=1,
+        kept_in="hub",
+        format="fp8",
+        options={"method": "gptq", "fold": fold},
+        text={"digest": "", "calibration": ["self"], "evaluation": None},
+        made_on="1 x cpu",
+        libraries={},
+    )
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump()))
+    config = {"model_type": "qwen3_moe", "num_experts": experts}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    findings = differences(recipe, ModelRef(*MODEL.values()), str(tmp_path))
+    assert [finding.subject for finding in findings] == warned
 
 
 @pytest.mark.parametrize(
