@@ -23,14 +23,13 @@ def exchange(device):
 def through_a_layer(folder, tokens, device):
     """Return a layer's outputs and gradients, and the experts that each rank read."""
     model, read = StreamedModel(folder, device), set()
-    matrices = model.matrices
+    locate = model._locate
 
-    def noting(linears):
-        for linear, matrix in matrices(linears):
-            read.add(linear.expert)
-            yield linear, matrix
+    def noting(linear):
+        read.add(linear.expert)
+        return locate(linear)
 
-    model.matrices = noting
+    model._locate = noting
     layer, states = model.layer(0), model.embed(tokens[ranks().share(len(tokens))])
     outputs = [batch.hidden for batch in layer.run(states)]
     gradients = earlier_gradients(layer, states, outputs, LayerHook())

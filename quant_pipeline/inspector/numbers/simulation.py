@@ -84,7 +84,10 @@ def read_layer(checkpoint: StoredCheckpoint, index: int, device: str) -> dict[st
 
 
 def layer_overlay(
-    checkpoint: StoredCheckpoint, index: int, linears: Mapping[str, LinearInputs], device: str = "cpu"
+    checkpoint: StoredCheckpoint,
+    index: int,
+    linears: Mapping[str, LinearInputs],
+    device: str = "cpu",
 ) -> Overlay:
     """Build the overlay of a layer's weights, activation quantization and KV cache scales.
 
