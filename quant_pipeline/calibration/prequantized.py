@@ -2,6 +2,7 @@
 error.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +12,12 @@ from torch import Tensor
 
 from quant_pipeline.devices.copies import to_host
 from quant_pipeline.formats import Format, e4m3
-from quant_pipeline.formats.rounding import ceil_power_of_two, in_blocks, storable_scales
+from quant_pipeline.formats.rounding import (
+    ceil_power_of_two,
+    in_blocks,
+    storable_scales,
+    with_whole_blocks,
+)
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.decoding import PrequantizedWeight, element_of
@@ -70,7 +76,7 @@ def recast(stored: list[PrequantizedWeight], format: Format) -> list[QuantizedWe
         ]
     if not all(_is_storable(part, quantizer) for part in scales):
         # An all-zero block may have any scale, so such blocks are ignored.
-        used = [_in_use(part.codes, grid) for part, grid in zip(stored, scales, strict=True)]
+        used = [_in_use(part.codes, quantizer) for part in stored]
         pairs = list(zip(scales, used, strict=True))
         largest = torch.stack([(grid * mask).max() for grid, mask in pairs]).max()
         shift = ceil_power_of_two(largest / TOP_OCTAVE) if quantizer.global_scale else 1.0
@@ -94,14 +100,15 @@ def _on_grid(stored: PrequantizedWeight, quantizer: Quantizer) -> Tensor | None:
     scales, grid = stored.scales, quantizer.scale_grid(*stored.codes.shape)
     for axis, size in enumerate(stored.codes.shape):
         block = quantizer.block[axis] or size
-        if stored.block[axis] % block:
+        if stored.block[axis] % block and stored.block[axis] < size:
             return None
-        scales = scales.repeat_interleave(stored.block[axis] // block, axis)
+        scales = scales.repeat_interleave(math.ceil(stored.block[axis] / block), axis)
     return scales[: grid[0], : grid[1]].contiguous()
 
 
-def _in_use(codes: Tensor, scales: Tensor) -> Tensor:
-    return in_blocks(codes, scales.shape).ne(0).any(-1).any(-2)
+def _in_use(codes: Tensor, quantizer: Quantizer) -> Tensor:
+    blocks = in_blocks(with_whole_blocks(codes, quantizer), quantizer.scale_grid(*codes.shape))
+    return blocks.ne(0).any(-1).any(-2)
 
 
 def _is_storable(scales: Tensor, quantizer: Quantizer) -> bool:

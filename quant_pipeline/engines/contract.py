@@ -16,8 +16,8 @@ from quant_pipeline.formats.scheme import WEIGHTS, Quantizer, Scheme
 
 COMPRESSED_TENSORS = "compressed-tensors"
 MODELOPT = "modelopt"
-# The layout with `quant_method: fp8`. `check` reads it, but the pipeline never exports it.
-PLAIN_FP8 = "fp8"
+# The layouts in which DeepSeek and OpenAI publish, named after their `quant_method`.
+PLAIN_FP8, PLAIN_MXFP4 = "fp8", "mxfp4"
 BUILT_UNQUANTIZED = "builds this layer unquantized, whatever the config says"
 
 # A function that says whether an exclusion list in a quantization config matches a module name.
@@ -45,6 +45,8 @@ class Serves:
     # The group size that the kernel requires, if it supports only one.
     group: int | None = None
     needs_bfloat16: bool = False
+    # Whether a matrix that no rank shares may end in a partial block of rows.
+    partial_blocks: bool = False
 
     def multiple_for(self, linear: str) -> int:
         return self.expert_multiple if experts_name(linear) else self.multiple
@@ -97,8 +99,8 @@ class Exclusion:
     inferred: bool = False
     # True if the engine builds these layers unquantized even when the config doesn't exclude them.
     always: bool = False
-    # The members of `weights` that the engine does load. We never export these layers in them, but
-    # `check` accepts them in other tools' checkpoints.
+    # The members of `weights` that the engine does load, as their publishers store them. `check`
+    # accepts them, but these layers are exported in them only in the fp8 layout.
     loads: tuple[Quantizer, ...] = ()
     # True if the engine fails only when there are more tensor-parallel ranks than KV heads.
     if_kv_replicated: bool = False
@@ -166,8 +168,10 @@ class Contract:
     model_class: Callable[[Config], ModelClass] = no_class
     # KV cache support that overrides `kv_cache` for particular models.
     model_kv_caches: tuple[tuple[Models, Serves | Rejects], ...] = ()
-    # The same as `schemes`, for the layouts that `check` reads but the pipeline never exports.
+    # The same as `schemes`, for the other layouts that `check` reads.
     foreign_schemes: Mapping[str, Supported] = field(default_factory=dict)
+    # Those of them that are exported, but only for a mix that no layout in `schemes` can serve.
+    fallback_layouts: tuple[str, ...] = ()
     config_limits: tuple[ConfigLimit, ...] = ()
     # Whether the engine loads a stored lm_head even if the config ties it to the embeddings.
     unties_a_stored_head: bool = False

@@ -7,6 +7,8 @@ from quant_pipeline.checkpoint.config import Config, has_experts
 from quant_pipeline.engines.advice import Conflict, advised
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
+    PLAIN_FP8,
+    PLAIN_MXFP4,
     MixLimit,
     Rejects,
     Serves,
@@ -14,8 +16,9 @@ from quant_pipeline.engines.contract import (
 )
 from quant_pipeline.engines.engine import Engine, ignores_rotation, parse_engine
 from quant_pipeline.engines.gpus import parse_gpu
+from quant_pipeline.engines.layouts import can_hold, stacks_experts
 from quant_pipeline.engines.mix import Mix
-from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.formats import FORMATS, MXFP4A16, SOURCE
 from quant_pipeline.formats.scheme import Scheme
 from quant_pipeline.schema.request import Request
 
@@ -23,6 +26,8 @@ from quant_pipeline.schema.request import Request
 def anywhere(formats: Iterable[str], config: Config) -> Mix:
     """Return the mix in which each of `formats` may appear in any part of the decoder."""
     schemes = {FORMATS[name] for name in {*formats} - {SOURCE}}
+    if stacks_experts(config) and schemes == {FORMATS["mxfp4"]}:
+        return Mix(experts={MXFP4A16})
     if not has_experts(config):
         return Mix(schemes, searched={"dense"})
     return Mix(schemes, schemes, searched={"dense", "experts"})
@@ -33,7 +38,10 @@ def layout_for(engine: Engine | str, mix: Mix, config: Config, gpu: str | None =
     engine = parse_engine(engine)
     obstacles = _obstacles(engine, mix, config, gpu)
     if served := [layout for layout, reason in obstacles.items() if reason is None]:
-        return min(served, key=lambda layout: _is_doubted(engine, layout, mix))
+        usual = [layout for layout in served if layout in engine.contract.schemes]
+        return min(usual or served, key=lambda layout: _is_doubted(engine, layout, mix))
+    if not obstacles:
+        raise Conflict(f"{engine} can't be given this model's 4-bit experts in this mix.", "")
     # Prefer the reason that a different GPU would fix, because that is the most useful to the user.
     reason = max(obstacles.values(), key=lambda reason: "compute capability" in str(reason))
     raise Conflict(f"{engine} {reason}.", "")
@@ -41,19 +49,28 @@ def layout_for(engine: Engine | str, mix: Mix, config: Config, gpu: str | None =
 
 def layouts_for(request: Request, mix: Mix, config: Config) -> dict[str, str]:
     """Choose each engine's layout. The first stage records these, and later stages reuse them."""
-    return {engine: layout_for(engine, mix, config, request.gpu) for engine in request.engine}
+    layouts = {engine: layout_for(engine, mix, config, request.gpu) for engine in request.engine}
+    # If one engine needs the fp8 layout, the others share its files.
+    if PLAIN_FP8 in layouts.values():
+        for engine in layouts:
+            if not _obstacle(parse_engine(engine), PLAIN_FP8, mix, config, request.gpu):
+                layouts[engine] = PLAIN_FP8
+    return layouts
 
 
 def _obstacles(engine: Engine, mix: Mix, config: Config, gpu: str | None) -> dict[str, str | None]:
     """Return, for each layout, why the engine cannot serve the mix in it, or None if it can."""
-    obstacles = {}
-    for layout in engine.contract.schemes:
-        stored = mix.mapped(partial(scheme_in, layout))
-        reasons = (limit.reason for limit in broken_limits(engine, layout, stored, config, gpu))
-        obstacles[layout] = next(reasons, None) or scheme_obstacle(
-            engine, layout, stored.schemes, gpu
-        )
-    return obstacles
+    return {
+        layout: _obstacle(engine, layout, mix, config, gpu)
+        for layout in (*engine.contract.schemes, *engine.contract.fallback_layouts)
+        if can_hold(layout, mix, config)
+    }
+
+
+def _obstacle(engine: Engine, layout: str, mix: Mix, config: Config, gpu: str | None) -> str | None:
+    stored = mix.mapped(partial(scheme_in, layout))
+    reasons = (limit.reason for limit in broken_limits(engine, layout, stored, config, gpu))
+    return next(reasons, None) or scheme_obstacle(engine, layout, stored.schemes, gpu)
 
 
 def broken_limits(
@@ -142,14 +159,14 @@ def wider_candidate(
 
 
 def required_exclusions(
-    engine: Engine | str, format: str, config: Config, tp: int = 1
+    engine: Engine | str, format: str, config: Config, tp: int = 1, layout: str | None = None
 ) -> dict[str, str]:
     """Return globs of the layers that the engine needs unquantized, each with its reason."""
-    engine = parse_engine(engine)
+    engine, weights = parse_engine(engine), FORMATS[format].weights.kind
     return {
         exclusion.glob: f"{engine} {exclusion.reason}"
         for exclusion in engine.contract.exclusions_for(config, tp)
-        if FORMATS[format].weights.kind in exclusion.weights
+        if weights in exclusion.weights and not (layout == PLAIN_FP8 and weights in exclusion.loads)
     }
 
 
@@ -206,6 +223,10 @@ def served_layouts(
                 f"{engine} is required to run, but ignores a rotation when users load the "
                 "checkpoint.",
                 "",
+            )
+        if request.kv_cache and layout in (PLAIN_FP8, PLAIN_MXFP4):
+            raise Conflict(
+                f"{engine} needs the {layout} layout here, which holds no KV cache scales.", ""
             )
         if reason := _cache_obstacle(engine, request, config, request.gpu):
             raise Conflict(f"{engine} {reason}.", "")

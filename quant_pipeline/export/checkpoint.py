@@ -23,7 +23,7 @@ from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_header
 from quant_pipeline.checkpoint.tied_head import own_head
 from quant_pipeline.checkpoint.weight_files import WEIGHTS_KEY
 from quant_pipeline.devices.copies import to_host
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, PLAIN_MXFP4
 from quant_pipeline.engines.engine import Engine, parse_engine
 from quant_pipeline.engines.serving import required_placeholders
 from quant_pipeline.export.against_plan import Written
@@ -50,10 +50,12 @@ from quant_pipeline.schema.request import Request
 # A layout's module is imported only when an engine needs it. Each defines `default_dtype`,
 # `write_config`, and three functions that return tensors whose names are relative to their module:
 # `stack_tensors` for the codes and block scales of a stack on the device, `linear_tensors` for each
-# linear layer's other tensors, and `cache_tensors`.
+# linear layer's other tensors, and `cache_tensors` if the layout can hold a KV cache's scales.
 LAYOUTS = {
     COMPRESSED_TENSORS: "quant_pipeline.export.compressed",
     MODELOPT: "quant_pipeline.export.modelopt",
+    PLAIN_FP8: "quant_pipeline.export.fp8",
+    PLAIN_MXFP4: "quant_pipeline.export.mxfp4",
 }
 
 
@@ -233,6 +235,8 @@ def _quantized_tensors(
         for key, stack in packed.items():
             for name, tensor in zip(names, to_host(stack), strict=True):
                 modules[name][key] = tensor
+    if contents.layout == PLAIN_MXFP4:
+        return layout.stacked_experts(contents, modules)
     for name, (key, value) in layer.cache_scales.items():
         modules[name] = layout.cache_tensors(key, value)
     return {f"{name}.{key}": tensors[key] for name, tensors in modules.items() for key in tensors}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.serving import engine_aliases, supports
 from quant_pipeline.formats import Format
@@ -48,6 +49,16 @@ class Contents:
         """Return the quantized linear layers, or only those in one format."""
         known = self.inventory.linears
         return [known[name] for name, planned in self.formats.items() if format in (None, planned)]
+
+    def names_of(self, linear: str) -> list[str]:
+        """Return every name under which an engine may look up this linear layer.
+
+        Engines look up a fused matrix, or all of a layer's experts, as one module, and some rename
+        it.
+        """
+        names = [*filter(None, [experts_name(linear) or fused_name(linear)]), linear]
+        renamed = (engine_aliases(e, self.config, name) for e in self.engines for name in names)
+        return [*names, *(alias for aliases in renamed for alias in aliases)]
 
     @property
     def unquantized(self) -> list[str]:

@@ -10,8 +10,6 @@ from modelopt.torch.export.quant_utils import process_layer_quant_config, to_qua
 from torch import Tensor
 
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checkpoint.names import experts_name, fused_name
-from quant_pipeline.engines.serving import engine_aliases
 from quant_pipeline.engines.trtllm import needs_pre_quant_scale
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.scales import stored_block_scales
@@ -88,7 +86,7 @@ def write_config(contents: Contents, folder: Path) -> None:
     layers: dict[str, Any] = {}
     head = {contents.inventory.head.name: contents.head} if contents.head else {}
     for linear, format in (contents.formats | head).items():
-        for name in _names(contents, linear):
+        for name in contents.names_of(linear):
             layers[f"{name}.quantization"] = format.modelopt
             layers[f"{name}.awq_block_size"] = format.weights.block[1] or 0
     quantization = process_layer_quant_config(layers) | {
@@ -112,7 +110,7 @@ def _exclusions(contents: Contents) -> list[str]:
         # Some engines match no globs.
         if not all(matches(f"{module}.child", listed[-1:]) for matches in matchers):
             listed.append(module)
-    for name in (name for linear in contents.unquantized for name in _names(contents, linear)):
+    for name in (name for linear in contents.unquantized for name in contents.names_of(linear)):
         # Some engines apply certain names to every layer, unless they are written as globs.
         elsewhere = f"elsewhere.{name.rpartition('.')[2]}"
         listed.append(f"{name}*" if any(m(elsewhere, [name]) for m in matchers) else name)
@@ -120,13 +118,3 @@ def _exclusions(contents: Contents) -> list[str]:
     if any(".conv1d." in name for name in contents.inventory.parameters):
         listed.append("*.conv1d")
     return list(dict.fromkeys(listed))
-
-
-def _names(contents: Contents, linear: str) -> list[str]:
-    """Return every name under which an engine may look up this linear layer.
-
-    Engines look up a fused matrix, or all of a layer's experts, as one module, and some rename it.
-    """
-    names = [*filter(None, [experts_name(linear) or fused_name(linear)]), linear]
-    renamed = (engine_aliases(e, contents.config, n) for e in contents.engines for n in names)
-    return [*names, *(alias for aliases in renamed for alias in aliases)]

@@ -46,8 +46,20 @@ class Format(Scheme):
         )
 
 
-FORMATS = {
-    format.name: format
+# MXFP4 without activation quantization, which is what `mxfp4` gives gpt-oss's experts. It can't be
+# asked for, because in the other layouts vLLM and TensorRT-LLM quantize the activations anyway.
+MXFP4A16 = Format("mxfp4a16", MXFP4, None, preset="MXFP4A16", modelopt="w4a16_mxfp4")
+
+
+class _Formats(dict[str, Format]):
+    """Lists the formats that users can ask for, and also looks up one that only plans hold."""
+
+    def __missing__(self, name: str) -> Format:
+        return {MXFP4A16.name: MXFP4A16}[name]
+
+
+FORMATS = _Formats(
+    (format.name, format)
     for format in (
         Format("fp8", FP8, FP8, preset="FP8", modelopt="fp8"),
         Format("nvfp4", NVFP4, NVFP4, preset="NVFP4", modelopt="nvfp4", wider="fp8"),
@@ -62,7 +74,7 @@ FORMATS = {
         Format("w4a8", INT4_FOR_FP8, FP8_TOKENS, preset="W4AFP8", modelopt="w4a8_awq",
                wider="fp8_dynamic", in_modelopt=W4A8_AWQ),
     )
-}  # fmt: skip
+)  # fmt: skip
 # The formats that `all` selects. Scripts and watch lists rely on this list, so don't extend it.
 ALL = ("fp8", "nvfp4", "int4_awq", "mxfp4", "mxfp8")
 

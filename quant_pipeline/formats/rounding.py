@@ -98,6 +98,12 @@ def in_blocks(x: Tensor, grid: tuple[int, ...]) -> Tensor:
     return x.unflatten(-1, (grid[-1], -1)).unflatten(-3, (grid[-2], -1))
 
 
+def with_whole_blocks(x: Tensor, quantizer: Quantizer) -> Tensor:
+    """Fill a partial last block of [..., row, column] with rows of zeros, which change no scale."""
+    missing = -x.shape[-2] % (quantizer.block[0] or 1)
+    return torch.nn.functional.pad(x, (0, 0, 0, missing)) if missing else x
+
+
 @shapes_decide_cost
 def round_to_nearest(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor | None]:
     """Return RTN codes and block scales for float32 [..., row, column].
@@ -140,7 +146,11 @@ def fake_quantize(x: Tensor, quantizer: Quantizer, scale: Tensor | None = None) 
     `scale` is the global scale, if there is one: a scalar, or one for each matrix or each row.
     """
     values = x.float() if scale is None else _divide(x.float(), scale, quantizer)
-    values = scale_blocks_(*round_to_nearest(values, quantizer))
+    if (quantizer.block[0] or 1) == 1:
+        values = scale_blocks_(*round_to_nearest(values, quantizer))
+    else:
+        values = scale_blocks_(*round_to_nearest(with_whole_blocks(values, quantizer), quantizer))
+        values = values[..., : x.shape[-2], :]
     return (values if scale is None else values.mul_(scale)).to(x.dtype)
 
 

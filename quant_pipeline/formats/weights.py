@@ -60,4 +60,7 @@ class QuantizedWeight:
         scale = self.tensor_scale
         if scale is not None and scale.ndim:
             scale = scale.to(self.codes.device, non_blocking=True)[:, None, None]
-        return dequantize(self.codes, self.block_scales, self.format.weights.element, scale)
+        scales, rows, down = self.block_scales, self.shape[-2], self.format.weights.block[0] or 1
+        if scales is not None and rows % down:  # The last block is partial.
+            scales = scales.repeat_interleave(down, -2)[..., :rows, :]
+        return dequantize(self.codes, scales, self.format.weights.element, scale)

@@ -68,8 +68,8 @@ def rtn_head(weight: Tensor, scheme: Scheme, input_scale: Tensor | None = None) 
 
 
 def round_matrix(weight: Tensor, quantizer: Quantizer, scale: Tensor | None) -> Tensor:
-    # Another tool's matrix may end in a partial block.
-    down, across = map(math.gcd, (size or 0 for size in quantizer.block), weight.shape[-2:])
+    # The rows of another tool's matrix may end in a partial block.
+    down, across = quantizer.block[0], math.gcd(quantizer.block[1] or 0, weight.shape[-1])
     return fake_quantize(weight, replace(quantizer, block=(down, across)), scale)
 
 

@@ -22,7 +22,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import Format, e4m3
 from quant_pipeline.formats.fused import require_kernels
 from quant_pipeline.formats.packing import pack_codes, pack_scales
-from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale
+from quant_pipeline.formats.rounding import round_to_nearest, static_input_scale, with_whole_blocks
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.inventory import Linear
@@ -59,6 +59,10 @@ def fit(
     `fisher` may be given only for a batch of one.
     """
     quantizer, rows = format.weights, [linear.rows for linear in groups[0]]
+    if any(count % (quantizer.block[0] or 1) for count in rows):
+        parts = [with_whole_blocks(part, quantizer) for part in weight.split(rows, 1)]
+        weight, rows = torch.cat(parts, 1), [part.shape[1] for part in parts]
+        del parts
     tensor_scales = global_scales(groups[0], weight.split(rows, 1), quantizer)
     if tensor_scales:
         weight = torch.cat(
@@ -83,7 +87,7 @@ def fit(
     return {
         linear.name: QuantizedWeight(
             format,
-            codes[i].split(rows)[j],
+            codes[i].split(rows)[j][: linear.rows],
             None if scales is None else scales[i].split(scale_rows)[j],
             tensor_scales[j][i, 0, 0] if tensor_scales else None,
             input_scale,

@@ -60,9 +60,9 @@ def _scheme(config: Config, leaves: Set[str]) -> Scheme:
     activations = config.get("activation_scheme", "dynamic")
     if activations not in ("static", "dynamic"):
         raise ValueError(f"activation_scheme is {activations!r}, and not static or dynamic")
-    usual = {"fmt": "e4m3", "store_dtype": "fp8", "expert_dtype": "fp8"}
-    for key, value in usual.items():
-        if (config.get(key) or value) != value:
+    usual = {"fmt": ("e4m3", "float8_e4m3fn"), "store_dtype": ("fp8",), "expert_dtype": ("fp8",)}
+    for key, values in usual.items():
+        if config.get(key) and config[key] not in values:
             return Scheme(f"fp8 with {key} {config[key]}")
     if {"scale", "qscale_weight"} & leaves and not {*WEIGHT_SCALES} & leaves:
         return Scheme("fp8 with nonstandard names for scales")

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.oracle import (
     fp8,
     int_wna16,
+    mxfp4,
     mxfp8,
     nvfp4,
     unquantized,
@@ -127,11 +128,13 @@ class Mxfp8Experts(Experts):
         return arithmetic.round_mxfp8
 
 
-class Mxfp4Experts(Experts):
+class Mxfp4WeightOnlyExperts(Experts):
     def decode(self, weight: Tensor, expert: int, which: int) -> Tensor:
         scales = self.setting("w{}_scale", which)[expert]
         return mxfp4_utils.dequantize_mxfp4_e8m0(weight, scales, torch.float32)
 
+
+class Mxfp4Experts(Mxfp4WeightOnlyExperts):
     def rounding(self, which: int) -> Rounding:
         return arithmetic.round_mxfp4
 
@@ -198,6 +201,8 @@ SELECTORS = {
     "wna16": lambda *_, **__: (int_wna16.WNA16MoEBackend.EMULATION, Int4EmulationTritonExperts),
     "w4a8": lambda *_, **__: (w4a8.W4A8MoeBackend.CUTLASS, W4A8Experts),
     "nvfp4": choose_nvfp4,
+    # This backend leaves gpt-oss's weights, scales and biases as they were loaded.
+    "mxfp4": lambda *_, **__: (mxfp4.Mxfp4MoeBackend.EMULATION, Mxfp4WeightOnlyExperts),
 }
 for name, module in list(sys.modules.items()):
     for kind, selector in SELECTORS.items():
