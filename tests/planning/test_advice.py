@@ -33,8 +33,8 @@ def followed(wanted, fix):
         for part in choice.split(" with "):
             name, values = re.search(r"--([\w-]+) ?(?:out of )?(.*)", part).groups()
             name = name.replace("-", "_")
-            dropped = [Request.model_fields[name].default]
-            options[name] = re.split(", | or ", values) if values else dropped
+            bare = [Request.model_fields[name].default if part.startswith("no ") else True]
+            options[name] = re.split(", | or ", values) if values else bare
         for values in product(*options.values()):
             yield Request(**wanted.model_dump() | dict(zip(options, values, strict=True)))
 
