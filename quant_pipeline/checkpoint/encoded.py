@@ -6,6 +6,7 @@ would be mistaken for the original.
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,9 +22,16 @@ from quant_pipeline.checkpoint.files import (
     tensor_names,
     tensor_shapes,
 )
+from quant_pipeline.checkpoint.integer_config import (
+    GPTQ,
+    INTEGER_METHODS,
+    INTEGER_PARTS,
+    IntegerConfig,
+    IntegerWeights,
+)
 from quant_pipeline.errors import Refusal
 
-METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt")
+METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt", *INTEGER_METHODS)
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 MODELOPT_CONFIG = "hf_quant_config.json"
 GIVE_ORIGINAL = (
@@ -61,6 +69,8 @@ class EncodedInfo(TensorInfo):
     block_sizes: frozenset[int]
     # gpt-oss packs its experts as [outputs, inputs], but dequantizes them to [inputs, outputs].
     transposed: bool = False
+    # Set for GPTQ's and AWQ's layouts.
+    integers: IntegerWeights | None = None
 
 
 def without_quantization(config: Config) -> dict[str, Any]:
@@ -90,6 +100,12 @@ def refuse_undecodable(model: str, config: Config, files: Collection[str]) -> No
         raise Refusal(cause, GIVE_ORIGINAL)
     declared = _declared(config) if method else None
     declared = declared if isinstance(declared, dict) else {}
+    # The hub's summary of a config may name only the method.
+    has_bits = method in INTEGER_METHODS and "bits" in declared
+    for weights in _integer_config(declared).all_weights() if has_bits else ():
+        if weights.unreadable:
+            cause = f"{model} is already quantized by {method}, with {weights.unreadable}."
+            raise Refusal(f"{cause} That can't be dequantized.", GIVE_ORIGINAL)
     unsupported = {
         "transform_config": any((declared.get("transform_config") or {}).values()),
         "sparsity_config": (declared.get("sparsity_config") or {}).get("format", "dense")
@@ -154,15 +170,19 @@ def plain_headers(folder: Path) -> dict[str, TensorInfo]:
     blocks, bits = frozenset(sizes), _integer_bits(declared["inline"] or {})
     floats = {DTYPES[dtype][1]: dtype for dtype in ("BF16", "F16", "F32")}
     dtype = floats.get(str(declared_dtype(config)), "BF16")
+    integers = _integer_config(declared["inline"]) if method in INTEGER_METHODS else None
     plain: dict[str, TensorInfo] = {}
     for name, part_names in _parts(headers).items():
         parts = {part: headers[stored] for part, stored in part_names.items()}
         codes = parts["codes"]
         is_matrix = len(codes.shape) > 1 and name.endswith(("weight", "_proj"))
-        if "scales" in parts:
+        if "scales" in parts and integers:
+            how = integers.weights([name.removesuffix(".weight")])
+            plain[name] = _decoded_integers(name, dtype, parts, how)
+        elif "scales" in parts:
             packing = _packing(name, parts, bits)
             plain[name] = _decoded(codes, dtype, parts, packing, blocks)
-        elif is_matrix and DTYPES[codes.dtype][0] == 8:
+        elif (is_matrix and DTYPES[codes.dtype][0] == 8) or name.endswith(".qweight"):
             raise Refusal(f"{name} is {codes.dtype}, and the files hold no scale.", GIVE_ORIGINAL)
         else:
             plain[name] = codes
@@ -196,6 +216,18 @@ def _declared(config: Config) -> Any:
     return next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), None)
 
 
+def _integer_config(declared: Config) -> IntegerConfig:
+    try:
+        (config := IntegerConfig(declared)).all_weights()
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+        cause = (
+            f"The model is already quantized by {declared['quant_method']}, and its "
+            f"quantization_config can't be read ({type(error).__name__}: {error})."
+        )
+        raise Refusal(cause, GIVE_ORIGINAL) from error
+    return config
+
+
 def _integer_bits(declared: Config) -> set[int]:
     groups = (declared.get("config_groups") or {}).values()
     weights = (group.get("weights") or {} for group in groups if isinstance(group, dict))
@@ -213,6 +245,10 @@ def _parts(names: Collection[str]) -> dict[str, dict[str, str]]:
             options += [
                 (part, weight[: -len("weight")] + leaf) for part, leaf in LAYER_SUFFIXES.items()
             ]
+        if name.endswith(".qweight"):
+            module = name.removesuffix("qweight")
+            weight = f"{module}weight"
+            options = [(part, module + leaf) for part, leaf in INTEGER_PARTS.items()]
         parts = {part: option for part, option in reversed(options) if option in stored}
         if "scales" in parts and weight.endswith((".weight", "_proj")):
             found[weight] = parts
@@ -223,9 +259,7 @@ def _parts(names: Collection[str]) -> dict[str, dict[str, str]]:
 def _packing(name: str, parts: dict[str, TensorInfo], bits: set[int]) -> Packing:
     """Work out from the dtypes how a weight's codes are packed, or refuse an unknown packing."""
     codes, has_float_scales = parts["codes"].dtype, DTYPES[parts["scales"].dtype][0] > 8
-    if "groups" in parts:
-        fault = "uses act order with reordered groups (g_idx)"
-    elif parts["scales"].dtype == "F8_E4M3" and not {"multiplier", "divisor"} & parts.keys():
+    if parts["scales"].dtype == "F8_E4M3" and not {"multiplier", "divisor"} & parts.keys():
         fault = "has no global scale"
     elif codes in ("F8_E4M3", "F8_E5M2") or (codes == "I8" and has_float_scales):
         return "none"
@@ -238,6 +272,28 @@ def _packing(name: str, parts: dict[str, TensorInfo], bits: set[int]) -> Packing
     else:
         fault = f"has a scale, but is stored as {codes}"
     raise Refusal(f"{name} {fault}, which is not supported in a source.", GIVE_ORIGINAL)
+
+
+def _decoded_integers(
+    name: str, dtype: str, parts: dict[str, TensorInfo], how: IntegerWeights | None
+) -> EncodedInfo:
+    """Describe a weight in GPTQ's or AWQ's layout, or refuse one that contradicts its config."""
+    codes = parts["codes"]
+    if how and len(codes.shape) == 2 and codes.dtype == "I32":
+        (columns, rows), per_word = codes.shape, 32 // how.bits
+        columns, rows = (
+            (columns * per_word, rows) if how.layout == GPTQ else (columns, rows * per_word)
+        )
+        groups = math.ceil(columns / (how.group_size or columns))
+        implied = {"scales": (groups, rows), "zeros": (groups, math.ceil(rows / per_word))}
+        implied |= {"groups": (columns,)} if how.act_order or "groups" in parts else {}
+        if all(part in parts and parts[part].shape == implied[part] for part in implied):
+            length = rows * columns * DTYPES[dtype][0] // 8
+            packing: Packing = "int4" if how.bits == 4 else "int8"
+            where = codes.file, dtype, (rows, columns), 0, length
+            return EncodedInfo(*where, parts, packing, frozenset(), integers=how)
+    cause = f"The tensors of {name} are not those that the quantization_config describes."
+    raise Refusal(cause, GIVE_ORIGINAL)
 
 
 def _decoded(

@@ -3,10 +3,18 @@
 Every entry has a `source`, which cites the file of the engine in which we read that behaviour.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.checkpoint.integer_config import (
+    AUTO_ROUND,
+    AWQ,
+    GPTQ,
+    IntegerConfig,
+    IntegerWeights,
+)
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.engines.architectures import Models, any_model, no_model
 from quant_pipeline.engines.mix import Mix, weights_of
@@ -42,6 +50,8 @@ class Serves:
     # number. Routed experts use `expert_multiple` instead.
     multiple: int = 1
     expert_multiple: int = 1
+    # A further limit on the columns of a weight that is not a routed expert's.
+    input_multiple: int = 1
     # The group size that the kernel requires, if it supports only one.
     group: int | None = None
     needs_bfloat16: bool = False
@@ -248,6 +258,56 @@ def only_dynamic_blocks(source: str) -> ConfigLimit:
         ),
         "supports block FP8 only with dynamic input scales",
         source,
+    )
+
+
+def integer_limit(
+    method: str, fails: Callable[[IntegerWeights], object], reason: str, source: str
+) -> ConfigLimit:
+    """Reject a config of GPTQ or AWQ if its default, or any per-layer rule, `fails`."""
+
+    def applies(config: Config) -> bool:
+        try:
+            return config["quant_method"] == method and any(
+                map(fails, IntegerConfig(config).all_weights())
+            )
+        except (AttributeError, KeyError, TypeError, ValueError, re.error):
+            return False  # Another rule reports a config that doesn't follow its schema.
+
+    return ConfigLimit(applies, reason, source)
+
+
+def marlin_limits(gptq: str, awq: str, auto_round: str) -> tuple[ConfigLimit, ...]:
+    """Return the limits that vLLM and SGLang share, each with its layout's source."""
+    keys = ("bits", "group_size", "desc_act", "sym")
+    packings = ("auto_gptq", "auto_awq", "llm_compressor", "fp8")
+    return (
+        ConfigLimit(
+            lambda config: config["quant_method"] == GPTQ and not config.keys() >= {*keys},
+            f"requires the keys {', '.join(keys)}",
+            gptq,
+        ),
+        integer_limit(
+            GPTQ,
+            lambda weights: weights.unreadable or not weights.symmetric,
+            "reads GPTQ's layout only with symmetric weights of 4 or 8 bits, in its plain packing",
+            gptq,
+        ),
+        integer_limit(
+            AWQ,
+            lambda weights: weights.unreadable,
+            "reads neither these bits nor a packing other than GEMM in AWQ's layout",
+            awq,
+        ),
+        ConfigLimit(
+            lambda config: (
+                config["quant_method"] == AUTO_ROUND
+                and config.get("packing_format")
+                not in (None, *map("auto_round:{}".format, packings))
+            ),
+            "does not read this packing_format",
+            auto_round,
+        ),
     )
 
 

@@ -33,9 +33,13 @@ def glob_regex_or_parent(name: str, patterns: Sequence[str]) -> bool:
     )
 
 
+def substring(name: str, patterns: Sequence[str]) -> bool:
+    return any(pattern in name for pattern in patterns)
+
+
 def substring_or_glob(name: str, patterns: Sequence[str]) -> bool:
     """Match a substring or a glob, so that `mlp.gate` also excludes `mlp.gate_up_proj`."""
-    return any(pattern in name for pattern in patterns) or glob(name, patterns)
+    return substring(name, patterns) or glob(name, patterns)
 
 
 def wildcard_on_any_part(name: str, patterns: Sequence[str]) -> bool:

@@ -1,6 +1,7 @@
 """SGLang's contract and server command, as of version 1.0.1."""
 
-from quant_pipeline.checkpoint.config import Config, has_experts
+from quant_pipeline.checkpoint.config import Config, declared_dtype, has_experts
+from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
 from quant_pipeline.engines import matching, sglang_models
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
 from quant_pipeline.engines.contract import (
@@ -16,6 +17,7 @@ from quant_pipeline.engines.contract import (
     built_unquantized,
     experts_in,
     heads_other_than,
+    marlin_limits,
     no_zero_points_in_w4a8,
     only_dynamic_blocks,
     only_methods,
@@ -31,6 +33,8 @@ from quant_pipeline.formats.scheme import (
     FP8_TOKENS,
     INT4_AWQ,
     INT4_BYTES,
+    INT8_BYTES,
+    INT8_PACKED,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -40,6 +44,8 @@ from quant_pipeline.formats.scheme import (
 )
 
 CONFIG = "SGLang 1.0.1, srt/configs/model_config.py"
+GPTQ_MARLIN = f"{LAYERS}gptq/gptq.py and marlin_utils.py"
+AWQ_CONFIG = f"{LAYERS}awq/awq.py"
 INDEXER = "SGLang 1.0.1, srt/layers/attention/dsa/dsa_indexer.py"
 
 _METHODS = """
@@ -61,6 +67,11 @@ _SKIPS_CACHE_SCALES = one_of("qwen2", "qwen2_moe", "qwen3_moe", "mixtral", "glm4
 _W4A8 = Scheme("", INT4_AWQ, FP8_TOKENS)
 _NEVER = float("inf")
 _NO_METHOD = Rejects("does not implement this quant_algo of ModelOpt's layout", CONFIG)
+
+
+def _is_awq_without_marlin(config: Config) -> bool:
+    declared = config.get("quantization_config") or {}
+    return declared.get("quant_method") == AWQ and declared.get("zero_point") is False
 
 
 CONTRACT = Contract(
@@ -86,6 +97,9 @@ CONTRACT = Contract(
                 group=128,
             ),
             INT4_BYTES: Rejects("loads only packed int4 weights", LAYERS),
+            INT8_PACKED: Serves(LAYERS, lowest_gpu=8.0),
+            # sgl-kernel's int8_scaled_mm has no branch for Blackwell.
+            INT8_BYTES: Serves(LAYERS, lowest_gpu=8.0, highest_gpu=9.0),
             MXFP4: Serves(LAYERS, lowest_gpu=8.0, activations_from=_NEVER),
             Scheme("", MXFP8, DYNAMIC_MXFP8): Rejects(
                 "runs this layout's mxfp8 on no NVIDIA GPU",
@@ -101,7 +115,15 @@ CONTRACT = Contract(
         },
     },
     foreign_schemes={
-        PLAIN_FP8: dict.fromkeys((FP8, FP8_BLOCKS), Serves(f"{LAYERS}fp8.py", lowest_gpu=8.0))
+        GPTQ: dict.fromkeys(
+            (INT4_AWQ, INT8_PACKED),
+            Serves(GPTQ_MARLIN, lowest_gpu=8.0, multiple=64, input_multiple=128),
+        ),
+        AWQ: {
+            INT4_AWQ: Serves(AWQ_CONFIG, lowest_gpu=7.5),
+            INT8_PACKED: Serves(AWQ_CONFIG, lowest_gpu=8.0),
+        },
+        PLAIN_FP8: dict.fromkeys((FP8, FP8_BLOCKS), Serves(f"{LAYERS}fp8.py", lowest_gpu=8.0)),
     },
     config_limits=(
         only_methods(_METHODS, f"{LAYERS}__init__.py"),
@@ -116,9 +138,10 @@ CONTRACT = Contract(
             CONFIG,
         ),
         only_dynamic_blocks(f"{LAYERS}fp8.py"),
+        *marlin_limits(GPTQ_MARLIN, AWQ_CONFIG, f"{LAYERS}auto_round.py"),
     ),
     mixes={
-        COMPRESSED_TENSORS: lambda weights: True,
+        **dict.fromkeys((COMPRESSED_TENSORS, GPTQ), lambda weights: True),
         # A mix without nvfp4 is sent to the unrelated w4afp8 loader.
         MODELOPT: lambda weights: NVFP4 in weights,
     },
@@ -127,6 +150,7 @@ CONTRACT = Contract(
         COMPRESSED_TENSORS: matching.exact_or_regex,
         MODELOPT: matching.wildcard_on_any_part,
         PLAIN_FP8: matching.run_of_parts,
+        **dict.fromkeys((GPTQ, AWQ), matching.substring),
     },
     uniform_excludes={(MODELOPT, MXFP8): matching.run_of_parts},
     excludes_source=LAYERS,
@@ -170,6 +194,27 @@ CONTRACT = Contract(
             "finds no parameter for this model's mxfp4 experts, and leaves them zero or raises",
             f"{MODELS}, and resolve_expert_param_name in srt/model_loader/weight_utils.py",
             model=lambda config: not _LOADS_MXFP4_EXPERTS(config),
+        ),
+        MixLimit(
+            experts_in(INT8_BYTES),
+            "has no kernel for W8A8 int8 experts on an NVIDIA GPU",
+            f"{LAYERS}compressed_tensors/compressed_tensors.py",
+        ),
+        MixLimit(
+            lambda mix: any(mix.experts),
+            "builds experts unquantized if an AWQ config has no zero points",
+            AWQ_CONFIG,
+            model=_is_awq_without_marlin,
+            layouts=(AWQ,),
+        ),
+        MixLimit(
+            lambda mix: True,
+            "runs an AWQ config without zero points only in float16",
+            AWQ_CONFIG,
+            model=lambda config: (
+                _is_awq_without_marlin(config) and declared_dtype(config) == "bfloat16"
+            ),
+            layouts=(AWQ,),
         ),
         *sglang_models.MIX_LIMITS,
     ),

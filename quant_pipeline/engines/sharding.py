@@ -54,21 +54,24 @@ def block_obstacle(
 
 
 def width_obstacle(
-    config: Config, linear: str, rows: int, columns: int, multiple: int, tp: int
+    config: Config, linear: str, rows: int, columns: int, multiple: int, tp: int, of_inputs: int = 1
 ) -> str | None:
-    """Return why one rank's shard doesn't fit a kernel with tiles of `multiple`, or None."""
+    """Return why one rank's shard doesn't fit a kernel with tiles of `multiple`, or None.
+
+    The shard's inputs must also be a multiple of `of_inputs`.
+    """
     leaf = linear.rpartition(".")[2]
     tp = _ranks(config, leaf, tp)
     shape = (
         rows // (tp if leaf in COLUMN_PARALLEL else 1),
         columns // (tp if leaf in ROW_PARALLEL else 1),
     )
-    if not any(size % multiple for size in shape):
+    if not any(size % multiple for size in shape) and not shape[1] % of_inputs:
         return None
     per_rank = " on each rank" if tp > 1 else ""
     return (
         f"it is {shape[0]} x {shape[1]}{per_rank}, and the kernel supports only multiples of "
-        f"{multiple}"
+        f"{multiple}{f' x {of_inputs}' if of_inputs > multiple else ''}"
     )
 
 

@@ -1,5 +1,6 @@
 """The contract of transformers with compressed-tensors, and its `transformers serve` command."""
 
+from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import any_model
 from quant_pipeline.engines.contract import (
@@ -24,6 +25,8 @@ from quant_pipeline.formats.scheme import (
     FP8_ROWS,
     INT4_AWQ,
     INT4_BYTES,
+    INT8_BYTES,
+    INT8_PACKED,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -42,6 +45,12 @@ _METHODS = """
     torchao bitnet vptq spqr gguf metal sinq gemma
 """
 _WEIGHTS = (FP8, FP8_ROWS, FP8_BLOCKS, NVFP4, INT4_AWQ, INT4_BYTES, MXFP4, MXFP8)
+_INT8 = (INT8_PACKED, INT8_BYTES)
+_THROUGH_A_PACKAGE = Serves(
+    "transformers 5.23.0, quantizers/quantizer_gptq.py, quantizer_awq.py and "
+    "quantizer_auto_round.py",
+    doubt="loads this layout only through gptqmodel or auto-round, whose limits are not checked",
+)
 _NO_LOADER = Rejects(
     "has no loader for ModelOpt's layout: it runs 8-bit weights with their scales discarded, "
     "and fails on the shapes of 4-bit ones",
@@ -54,15 +63,16 @@ CONTRACT = Contract(
     # transformers replaces linear layers in the same way for every architecture.
     studied=any_model,
     schemes={
-        COMPRESSED_TENSORS: dict.fromkeys(_WEIGHTS, Serves(QUANTIZER)),
+        COMPRESSED_TENSORS: dict.fromkeys((*_WEIGHTS, *_INT8), Serves(QUANTIZER)),
         MODELOPT: dict.fromkeys(_WEIGHTS, _NO_LOADER),
     },
     foreign_schemes={
+        **dict.fromkeys((GPTQ, AWQ), dict.fromkeys((INT4_AWQ, INT8_PACKED), _THROUGH_A_PACKAGE)),
         PLAIN_FP8: {
             FP8: Rejects("looks for this layout's scales only as weight_scale_inv", PLAIN),
             FP8_INV: Serves(PLAIN, activations_from=8.9),
             FP8_BLOCKS: Serves(PLAIN, activations_from=8.9),
-        }
+        },
     },
     config_limits=(
         only_methods(_METHODS, "transformers 5.23.0, quantizers/auto.py"),
@@ -70,11 +80,11 @@ CONTRACT = Contract(
     ),
     # See `PreTrainedModel.tie_weights`.
     unties_a_stored_head=True,
-    mixes={COMPRESSED_TENSORS: lambda weights: True},
+    mixes=dict.fromkeys((COMPRESSED_TENSORS, GPTQ), lambda weights: True),
     mixes_source=QUANTIZER,
     excludes={
         COMPRESSED_TENSORS: matching.exact_or_regex,
-        PLAIN_FP8: matching.regex_prefix_or_suffix,
+        **dict.fromkeys((PLAIN_FP8, GPTQ, AWQ), matching.regex_prefix_or_suffix),
     },
     excludes_source=f"{MATCH}; transformers 5.23.0, quantizers/quantizers_utils.py",
     # A plain `from_pretrained` ignores `transform_config`. The load test applies the rotation
@@ -114,7 +124,9 @@ CONTRACT = Contract(
             EXPERTS,
         ),
         MixLimit(
-            experts_in(INT4_BYTES), "dequantizes int4 experts only if they are packed", EXPERTS
+            lambda mix: bool({INT4_BYTES, INT8_BYTES} & weights_of(mix.experts)),
+            "dequantizes integer experts only if they are packed",
+            EXPERTS,
         ),
         MixLimit(
             lambda mix: len(weights_of(mix.experts)) > 1,

@@ -3,6 +3,7 @@
 import json
 
 from quant_pipeline.checkpoint.config import Config, has_experts, text_config
+from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.architectures import ORDINARY, any_model, one_of
 from quant_pipeline.engines.contract import (
@@ -17,6 +18,8 @@ from quant_pipeline.engines.contract import (
     Serves,
     built_unquantized,
     heads_other_than,
+    integer_limit,
+    marlin_limits,
     no_group_act_order,
     no_zero_points_in_w4a8,
     only_dynamic_blocks,
@@ -32,6 +35,8 @@ from quant_pipeline.formats.scheme import (
     FP8_TOKENS,
     INT4_AWQ,
     INT4_BYTES,
+    INT8_BYTES,
+    INT8_PACKED,
     MXFP4,
     MXFP8,
     NVFP4,
@@ -43,6 +48,9 @@ from quant_pipeline.formats.scheme import (
 MO = "vLLM 0.35.0, model_executor/layers/quantization/modelopt.py"
 CT = "vLLM 0.35.0, model_executor/layers/quantization/compressed_tensors/"
 PLAIN = "vLLM 0.35.0, model_executor/layers/quantization/fp8.py"
+AUTO_GPTQ = "vLLM 0.35.0, model_executor/layers/quantization/auto_gptq.py"
+AUTO_AWQ = "vLLM 0.35.0, model_executor/layers/quantization/auto_awq.py"
+INC = "vLLM 0.35.0, model_executor/layers/quantization/inc/inc.py"
 HEAD = "vLLM 0.35.0, model_executor/layers/vocab_parallel_embedding.py"
 METHODS = "vLLM 0.35.0, model_executor/layers/quantization/__init__.py and inc/"
 INDEXER = "vLLM 0.35.0, model_executor/layers/sparse_attn_indexer.py"
@@ -90,15 +98,27 @@ CONTRACT = Contract(
                 needs_bfloat16=True,
             ),
             INT4_BYTES: Rejects("loads only packed int4 weights, stored as weight_packed", CT),
+            INT8_PACKED: Serves(CT, lowest_gpu=7.5),
+            # It chooses CUTLASS on every GPU, whose int8 kernel raises on Blackwell (vllm#54311).
+            INT8_BYTES: Serves(
+                f"{CT}schemes/, and kernels/linear/scaled_mm/cutlass.py",
+                lowest_gpu=7.5,
+                highest_gpu=9.0,
+            ),
             MXFP4: Serves(CT, lowest_gpu=8.0, activations_from=10.0),
             MXFP8: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
         },
         MODELOPT: _MODELOPT_WEIGHTS | dict.fromkeys(_UNLISTED_WEIGHTS, _UNLISTED),
     },
     foreign_schemes={
+        GPTQ: dict.fromkeys((INT4_AWQ, INT8_PACKED), Serves(AUTO_GPTQ, lowest_gpu=6.0)),
+        AWQ: {
+            INT4_AWQ: Serves(AUTO_AWQ, lowest_gpu=7.5),
+            INT8_PACKED: Rejects("reads AWQ's layout only with 4 bits", AUTO_AWQ),
+        },
         PLAIN_FP8: dict.fromkeys(
             (FP8, FP8_BLOCKS), Serves(PLAIN, lowest_gpu=7.5, activations_from=8.9)
-        )
+        ),
     },
     config_limits=(
         only_methods(_METHODS, METHODS),
@@ -113,12 +133,10 @@ CONTRACT = Contract(
         ),
         only_dynamic_blocks(PLAIN),
         no_group_act_order(f"{CT}, through compressed-tensors' quantization/quant_args.py"),
-        ConfigLimit(
-            lambda config: (
-                "gptq" in config["quant_method"]
-                and bool(config.get("desc_act"))
-                and config.get("group_size") != -1
-            ),
+        *marlin_limits(AUTO_GPTQ, AUTO_AWQ, INC),
+        integer_limit(
+            GPTQ,
+            lambda weights: weights.act_order,
             "no longer supports act order with reordered groups (desc_act)",
             "vLLM 0.35.0, model_executor/layers/quantization/utils/gptq_utils.py",
         ),
@@ -149,7 +167,7 @@ CONTRACT = Contract(
         ),
     ),
     mixes={
-        COMPRESSED_TENSORS: lambda weights: True,
+        **dict.fromkeys((COMPRESSED_TENSORS, GPTQ), lambda weights: True),
         # In a mix, vLLM accepts an unknown algorithm and silently builds its layer unquantized.
         MODELOPT: lambda weights: weights <= _MODELOPT_WEIGHTS.keys(),
     },
@@ -158,6 +176,7 @@ CONTRACT = Contract(
         COMPRESSED_TENSORS: matching.exact_or_regex,
         MODELOPT: matching.substring_or_glob,
         PLAIN_FP8: matching.exact,
+        **dict.fromkeys((GPTQ, AWQ), matching.substring),
     },
     excludes_source=f"{MO}, compressed_tensors/utils.py and utils/quant_utils.py",
     rotation=Serves(f"{CT}transform/"),

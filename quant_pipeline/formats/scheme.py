@@ -28,6 +28,7 @@ class Element:
 E4M3 = Element(bits=8, mantissa=3, min_normal=2.0**-6, lowest=-448.0, highest=448.0)
 E2M1 = Element(bits=4, mantissa=1, min_normal=1.0, lowest=-6.0, highest=6.0)
 INT4 = Element(bits=4, mantissa=3, min_normal=8.0, lowest=-8.0, highest=7.0)
+INT8 = Element(bits=8, mantissa=7, min_normal=128.0, lowest=-128.0, highest=127.0)
 
 SCALE_BITS = {None: 0, "e4m3": 8, "e8m0": 8, "half": 16, "float32": 32}
 # Keeps the scale of an all-zero block positive, in every type that a scale is stored in.
@@ -56,10 +57,12 @@ class Quantizer:
     awq: bool = False
     # Weights only: the kernel holds block scales as E4M3 values times one scale per row.
     scales_in_fp8: bool = False
+    # Weights only: a `g_idx` tensor says which group each column is in.
+    act_order: bool = False
 
     @property
     def is_integer(self) -> bool:
-        return self.element is INT4
+        return self.element in (INT4, INT8)
 
     @property
     def bits(self) -> float:
@@ -91,7 +94,13 @@ MXFP8 = Quantizer("mxfp8", E4M3, (1, 32), "e8m0")
 FP8_INV = replace(FP8, name="fp8 with a scalar weight_scale_inv")
 # int4 with a byte for each code, as llm-compressor saves W4A8.
 INT4_BYTES = replace(INT4_AWQ, name="unpacked int4", awq=False)
-WEIGHTS = (FP8, FP8_INV, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, INT4_BYTES, MXFP4, MXFP8)
+# int8 is only read: four codes to a word for W8A16, and a byte for each for W8A8.
+INT8_PACKED = Quantizer("int8", INT8, (1, 128), "half")
+INT8_BYTES = Quantizer("unpacked int8", INT8, (1, None), "half")
+WEIGHTS = (
+    *(FP8, FP8_INV, FP8_ROWS, FP8_BLOCKS, NVFP4, NVFP4_AWQ, INT4_AWQ, INT4_BYTES, MXFP4, MXFP8),
+    *(INT8_PACKED, INT8_BYTES),
+)
 # Stands for weights whose description in a third-party config we can't interpret.
 UNKNOWN = Quantizer("unknown", Element(0, 0, 0, 0, 0))
 
@@ -99,6 +108,8 @@ UNKNOWN = Quantizer("unknown", Element(0, 0, 0, 0, 0))
 DYNAMIC_FP8, DYNAMIC_MXFP4, DYNAMIC_MXFP8 = (replace(q, dynamic=True) for q in (FP8, MXFP4, MXFP8))
 FP8_TOKENS = Quantizer("fp8_tokens", E4M3, (1, None), "float32", dynamic=True)
 FP8_GROUPS = Quantizer("fp8_groups", E4M3, (1, 128), "float32", dynamic=True)
+INT8_TOKENS = Quantizer("int8_tokens", INT8, (1, None), "float32", dynamic=True)
+STATIC_INT8 = Quantizer("static int8", INT8, global_scale=True)
 
 
 @dataclass(frozen=True)

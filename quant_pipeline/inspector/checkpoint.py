@@ -124,7 +124,8 @@ def _check_layout(stored: StoredCheckpoint) -> Iterator[Finding]:
     packed = [
         name
         for name, info in stored.headers.items()
-        if name.endswith((".weight", ".weight_packed")) and info.dtype not in (*FLOATS, "F64")
+        if name.endswith((".weight", ".weight_packed", ".qweight"))
+        and info.dtype not in (*FLOATS, "F64")
     ]
     if stored.method in LAYOUTS:
         try:

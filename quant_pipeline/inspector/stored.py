@@ -16,13 +16,15 @@ from quant_pipeline.checkpoint.files import (
     read_object,
     read_shards,
 )
+from quant_pipeline.checkpoint.integer_config import AUTO_ROUND, AWQ, GPTQ, INTEGER_METHODS
 from quant_pipeline.checkpoint.names import decoder_layer, experts_name, fused_name
 from quant_pipeline.checkpoint.source_files import ModelFiles, local_files
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8
 from quant_pipeline.formats.scheme import Scheme
-from quant_pipeline.inspector.layouts import compressed_tensors, fp8, modelopt
+from quant_pipeline.inspector.layouts import awq, compressed_tensors, fp8, gptq, modelopt
 from quant_pipeline.inspector.layouts.declaration import (
     FLOATS,
+    PACKED_CODES,
     WEIGHT_SCALES,
     Declaration,
     Expected,
@@ -32,6 +34,10 @@ LAYOUTS: dict[str, ModuleType] = {
     COMPRESSED_TENSORS: compressed_tensors,
     MODELOPT: modelopt,
     PLAIN_FP8: fp8,
+    GPTQ: gptq,
+    AWQ: awq,
+    # Its config says whether the tensors are in GPTQ's layout or in AWQ's.
+    AUTO_ROUND: gptq,
 }
 
 # Matches 2-D weights that are not linear layers: embeddings, and the matrices of transforms.
@@ -62,7 +68,7 @@ class StoredLinear:
 
     @property
     def codes(self) -> TensorInfo | None:
-        return self.tensors.get("weight_packed") or self.tensors.get("weight")
+        return next(filter(None, map(self.tensors.get, (*PACKED_CODES, "weight"))), None)
 
     @property
     def is_quantized(self) -> bool:
@@ -130,6 +136,9 @@ class StoredCheckpoint:
             if self.method == PLAIN_FP8:
                 leaves = {name.rpartition(".")[2] for name in self.headers}
                 return fp8.declare(self.inline_config, leaves)
+            if self.method in INTEGER_METHODS:
+                packed = {name for name, tensors in self.modules.items() if "qweight" in tensors}
+                return gptq.declare(self.inline_config, packed)
             return compressed_tensors.declare(self.inline_config)
         except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
             raise UnreadableConfig(f"{type(error).__name__}: {error}") from error
@@ -151,7 +160,7 @@ class StoredCheckpoint:
         """Every module that holds a weight matrix or weight scales, by name."""
         linears = {}
         for name, tensors in self.modules.items():
-            has_scales = {"weight_packed", *WEIGHT_SCALES} & tensors.keys()
+            has_scales = {*PACKED_CODES, *WEIGHT_SCALES} & tensors.keys()
             has_matrix = "weight" in tensors and len(tensors["weight"].shape) == 2
             if not _NOT_LINEAR.search(name) and (has_scales or has_matrix):
                 scheme = self.declared.scheme_for(other_names(name))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.encoded import GIVE_ORIGINAL, EncodedInfo, one_expert
 from quant_pipeline.checkpoint.files import DTYPES, TensorInfo, read_stack
+from quant_pipeline.checkpoint.integer_config import GPTQ, IntegerWeights
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import e4m3
 from quant_pipeline.formats.scheme import E2M1, E4M3, INT4, Element
@@ -30,7 +31,7 @@ class PrequantizedWeight:
     scales: Tensor
     block: tuple[int, int]
     whole: Tensor
-    # None if zero points or smoothing mean that the codes fit none of our element types.
+    # None if zero points, act order or smoothing mean that the codes fit none of our element types.
     element: Element | None
 
     def weight(self) -> Tensor:
@@ -87,7 +88,7 @@ def storage_of(info: TensorInfo) -> tuple[object, ...]:
     if not isinstance(info, EncodedInfo):
         return info.dtype, info.shape
     parts = ((name, storage_of(part)) for name, part in info.parts.items())
-    return info.dtype, info.shape, info.packing, info.transposed, *parts
+    return info.dtype, info.shape, info.packing, info.transposed, info.integers, *parts
 
 
 def element_of(info: TensorInfo | None) -> Element | None:
@@ -103,6 +104,54 @@ def read_prequantized(info: EncodedInfo, device: torch.device | str = "cpu") -> 
     return replace(stack, codes=stack.codes[0], scales=stack.scales[0], whole=stack.whole[0, 0, 0])
 
 
+def decode_integers(parts: dict[str, Tensor], how: IntegerWeights) -> PrequantizedWeight:
+    """Decode a stack of matrices in GPTQ's or AWQ's layout, for a source and for `check` alike."""
+    scales, middle = parts["scales"].float().mT, 2 ** (how.bits - 1)
+
+    def along_outputs(words: Tensor) -> Tensor:
+        values = _unpack_words(words, how.bits)
+        if how.layout != GPTQ:  # A word of AWQ's holds the even outputs, and then the odd ones.
+            values = values.unflatten(-1, (-1, 2, 16 // how.bits)).mT.flatten(-3)
+        return values.mT[:, : scales.shape[1]]
+
+    words = parts["codes"]
+    codes = _unpack_words(words.mT, how.bits) if how.layout == GPTQ else along_outputs(words)
+    zeros = None
+    # Marlin doesn't read the zero points of symmetric GPTQ, so tools don't always get them right.
+    if not (how.layout == GPTQ and how.symmetric):
+        zeros = (along_outputs(parts["zeros"]).float() + how.zero_offset) % (2 * middle) - middle
+    block = 1, how.group_size or codes.shape[2]
+    whole = torch.ones(len(codes), 1, 1, device=codes.device)
+    signed = codes.contiguous().float().sub_(middle)
+    plain = PrequantizedWeight(signed, scales, block, whole, INT4 if how.bits == 4 else None)
+    return _with_groups(plain, zeros, parts.get("groups"))
+
+
+def _with_groups(
+    stack: PrequantizedWeight, zeros: Tensor | None, groups: Tensor | None
+) -> PrequantizedWeight:
+    """Subtract each group's zero point. `groups` gives each column's group, as `g_idx` does."""
+    (down, across), columns = stack.block, stack.codes.shape[2]
+    in_order = torch.arange(columns, device=stack.codes.device) // across
+    is_reordered = groups is not None and bool((groups != in_order).any())
+    if groups is not None and is_reordered:
+        if ((groups < 0) | (groups >= stack.scales.shape[2])).any():
+            raise Refusal("A g_idx tensor names a group that has no scale.", GIVE_ORIGINAL)
+        in_order = groups.long()[:, None]
+    index = in_order.expand(*stack.scales.shape[:2], columns)
+    if zeros is not None and zeros.any():
+        stack = replace(stack, codes=stack.codes - zeros.gather(2, index), element=None)
+    if is_reordered:
+        stack = replace(stack, scales=stack.scales.gather(2, index), block=(down, 1), element=None)
+    return stack
+
+
+def _unpack_words(words: Tensor, bits: int) -> Tensor:
+    """Split the words along the last axis into unsigned values, the lowest bits first."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
 def _read_parts(infos: Sequence[Any], device: torch.device | str) -> dict[str, Tensor]:
     names = infos[0].parts
     return {name: read_plain_stack([info.parts[name] for info in infos], device) for name in names}
@@ -110,6 +159,8 @@ def _read_parts(infos: Sequence[Any], device: torch.device | str) -> dict[str, T
 
 def _decoded(parts: dict[str, Tensor], info: EncodedInfo) -> PrequantizedWeight:
     """Turn the stacked parts of some matrices that are stored like `info` into their stack."""
+    if info.integers:
+        return decode_integers(parts, info.integers)
     codes, element, scales = _unpacked(parts["codes"], info), element_of(info), parts["scales"]
     count = len(codes)
     whole = torch.ones(count, device=codes.device)
@@ -118,14 +169,12 @@ def _decoded(parts: dict[str, Tensor], info: EncodedInfo) -> PrequantizedWeight:
     scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     scales = scales.reshape(count, scales.shape[1] if scales.ndim > 1 else 1, -1)
     down, across = (_block(codes.shape[axis], scales.shape[axis], info) for axis in (1, 2))
-    if "zeros" in parts:
-        zeros = parts["zeros"]
+    if (zeros := parts.get("zeros")) is not None:
         zeros = _unpacked(zeros.mT, info).mT if zeros.dtype == torch.int32 else zeros.float()
-        zeros = zeros[:, : codes.shape[1]] if zeros.ndim > 1 else zeros
-        if (zeros := zeros.reshape(scales.shape)).any():
-            codes, element = codes - zeros.repeat_interleave(across, 2), None
+        zeros = (zeros[:, : codes.shape[1]] if zeros.ndim > 1 else zeros).reshape(scales.shape)
     element = None if "smoothing" in parts and (parts["smoothing"] != 1).any() else element
-    return PrequantizedWeight(codes, scales, (down, across), whole.float().view(-1, 1, 1), element)
+    stack = PrequantizedWeight(codes, scales, (down, across), whole.float().view(-1, 1, 1), element)
+    return _with_groups(stack, zeros, parts.get("groups"))
 
 
 def _unpacked(stored: Tensor, info: EncodedInfo) -> Tensor:

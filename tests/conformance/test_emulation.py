@@ -32,6 +32,7 @@ from tests.conformance.emulation import (
 )
 from tests.conformance.matrix import EXTRAS, FAULTS
 from tests.inspector.test_other_tools import in_peers_environment
+from tests.integer_layouts import publish
 from tests.loadtest.exports import make_export
 from tests.pairs import FULL_MATRIX, in_full_matrix
 from tests.tiny_models import build_tiny_model
@@ -231,6 +232,14 @@ def test_check_serves_a_strangers_checkpoint(configured, strangers, case):
     done = invoke("check", strangers[case].folder, "--engine", "vllm", "--deep", "--json")
     result = json.loads(done.stdout)
     assert (result["engines"], result["evidence"]) == ({"vllm": "emulated"}, {"vllm": EVIDENCE})
+
+
+@pytest.mark.parametrize(("layout", "symmetric"), [("awq", False), *in_full_matrix(("gptq", True))])
+def test_vllm_reads_an_integer_layout_as_we_do(configured, tmp_path, layout, symmetric):
+    source = build_tiny_model("llama", tmp_path / "source")
+    publish(source, tmp_path / layout, layout, symmetric=symmetric)
+    done = invoke("check", tmp_path / layout, "--engine", "vllm", "--deep", "--json")
+    assert json.loads(done.stdout)["engines"] == {"vllm": "emulated"}, done.stdout
 
 
 def test_check_keeps_its_findings_when_another_release_is_installed(configured, strangers):

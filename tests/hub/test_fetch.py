@@ -77,7 +77,7 @@ def test_content_follows_the_weights_and_not_the_card(hub, tmp_path):
 )
 def test_refusals(hub, text, words):
     hub.commit("org/gated", model_files(), gated=True)
-    hub.commit("org/quantized", model_files(quantization_config={"quant_method": "awq"}))
+    hub.commit("org/quantized", model_files(quantization_config={"quant_method": "hqq"}))
     hub.commit("org/pickled", {"config.json": b"{}", "pytorch_model.bin": b""})
     with pytest.raises(Refusal, match=words) as caught:
         fetch_config(resolve_model(text))

@@ -41,6 +41,7 @@ def llm_compressor(source, format, out):
     recipes = {
         "int4_awq": lambda: [GPTQModifier(targets="Linear", scheme="W4A16", ignore=ignore)],
         "w4a8": lambda: [nearest("W4AFP8")],
+        "w4_int8": lambda: [nearest("W4A8")],
         "fp8_cache": lambda: [nearest("FP8", kv_cache_scheme=cache)],
         "rotated": lambda: [
             QuIPModifier(rotations=["v"], transform_type="hadamard", transform_block_size=32),
@@ -65,7 +66,9 @@ def llm_compressor(source, format, out):
 def autoround(source, format, out):
     from auto_round import AutoRound
 
-    schemes = {"fp8": "FP8_STATIC", "int4_awq": "W4A16", "own_layout": "W4A16"}
+    # A format that names one of AutoRound's integer layouts, and whether it is symmetric.
+    integers = {"auto_round": True, "auto_gptq": False, "auto_awq": False}
+    schemes = {"fp8": "FP8_STATIC", "int4_awq": "W4A16"} | dict.fromkeys(integers, "W4A16")
     model, tokenizer = load(source)
     tokens = calibration_tokens()
     tool = AutoRound(
@@ -79,8 +82,9 @@ def autoround(source, format, out):
         batch_size=1,
         device_map="cpu",
         enable_torch_compile=False,
+        **({"sym": integers[format]} if format in integers else {}),
     )
-    layout = "auto_round" if format == "own_layout" else "llm_compressor"
+    layout = format if format in integers else "llm_compressor"
     scratch = out.with_name(f"{out.name}.parts")
     tool.quantize_and_save(str(scratch), format=layout)
     next(scratch.rglob("config.json")).parent.rename(out)

@@ -172,15 +172,3 @@ def test_groups_in_activation_order(checkpoint, engine, order, fails):
         for group in config["quantization_config"]["config_groups"].values():
             group["weights"]["actorder"] = order
     assert any("act order" in one.message for one in errors(made.check(engine))) == fails
-
-
-@pytest.mark.parametrize(("group", "fails"), [(128, True), (-1, False)])
-def test_gptqs_groups_in_activation_order(checkpoint, group, fails):
-    made = checkpoint("int4_awq")
-    with made.json() as config:
-        config["quantization_config"] = {
-            "quant_method": "gptq",
-            "desc_act": True,
-            "group_size": group,
-        }
-    assert bool(errors(made.check("vllm"))) == fails

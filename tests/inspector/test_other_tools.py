@@ -37,7 +37,9 @@ CORRUPT = ["qwen3_5:int4_awq", "qwen3_5_multimodal:int4_awq_cache"]
 LLM_COMPRESSOR = ["llama:nvfp4", "llama:int4_awq", "llama:mxfp4", "llama:mxfp8"]
 LLM_COMPRESSOR += ["qwen2:fp8_dynamic", "llama:w4a16_asym", "llama:nvfp4a16", "llama:fp8_cache"]
 LLM_COMPRESSOR += ["whole_heads:fp8_block", "gemma3:fp8", "qwen3_moe:fp8", "qwen3_moe:mxfp4"]
+LLM_COMPRESSOR += ["llama:w8a8", "llama:w8a16"]
 LLM_COMPRESSOR += in_full_matrix("llama:fp8", "llama:fp8_dynamic", "qwen2:fp8")
+INTEGER_LAYOUTS = ["llama:auto_round", "llama:auto_gptq", "llama:auto_awq"]
 UNPACKED = "whole_heads:w4a8"
 DEPLOYED = ["qwen2:fp8_dynamic", "whole_heads:fp8_block", "llama:nvfp4a16", UNPACKED]
 FAULTY = ["float32:mxfp8", "qwen3_moe:nvfp4", "mixtral:fp8", "qwen3_5_multimodal:fp8"]
@@ -67,13 +69,13 @@ def in_peers_environment(tool, models, tmp_path_factory, cases):
 
 @pytest.fixture(scope="module")
 def llm_compressor(models, tmp_path_factory):
-    cases = [*LLM_COMPRESSOR, *FAULTY, UNPACKED, "llama:rotated", "llama:w8a8"]
+    cases = [*LLM_COMPRESSOR, *FAULTY, UNPACKED, "llama:rotated", "llama:w4_int8"]
     return in_peers_environment("llm_compressor", models, tmp_path_factory, cases)
 
 
 @pytest.fixture(scope="module")
 def autoround(models, tmp_path_factory):
-    return in_peers_environment("autoround", models, tmp_path_factory, [*FIVE, "llama:own_layout"])
+    return in_peers_environment("autoround", models, tmp_path_factory, [*FIVE, *INTEGER_LAYOUTS])
 
 
 def sglang_for(made, case):
@@ -249,9 +251,24 @@ def test_autoround_raises_no_false_alarm(autoround, case):
 
 
 @pytest.mark.slow
-def test_unknown_schemes_are_unchecked(autoround, llm_compressor):
-    for made in (autoround["llama:own_layout"], llm_compressor["llama:w8a8"]):
-        assert status(made.check("vllm", source=True, deep=True)) == "unchecked"
+@pytest.mark.parametrize("case", INTEGER_LAYOUTS)
+def test_autorounds_integer_layouts_compute_what_the_source_does(autoround, case):
+    findings = autoround[case].check(source=True, deep=True)
+    assert status(findings) == "passed", findings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_w8a8_is_refused_on_blackwell(llm_compressor, engine):
+    made = llm_compressor["llama:w8a8"]
+    assert status(made.check(engine, gpu="h100")) == "passed"
+    assert "to 9.0" in caught(made.check(engine, gpu="b200"), "engine-format", "int8").message
+
+
+@pytest.mark.slow
+def test_an_unknown_scheme_is_unchecked(llm_compressor):
+    made = llm_compressor["llama:w4_int8"]
+    assert status(made.check("vllm", source=True, deep=True)) == "unchecked"
 
 
 @pytest.mark.slow

@@ -83,7 +83,10 @@ def test_int4_beside_fp8_is_not_taken_for_two_widths(wide, tmp_path):
 @pytest.mark.parametrize(
     ("declared", "words"),
     [
-        ({"quant_method": "gptq"}, "by gptq"),
+        ({"quant_method": "bitsandbytes"}, "by bitsandbytes"),
+        ({"quant_method": "gptq", "bits": "four"}, "can't be read"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "3 bits"),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "the gemv packing"),
         ({"bits": 4}, "an unnamed method"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
     ],

@@ -71,9 +71,8 @@ def check_formats(
             and (group or required_group)
             and group not in (groups or (group,))
         ):
-            yield RULE.error(
-                scheme.name, f"{engine} supports int4 group sizes of {groups}, but not {group}."
-            )
+            sizes = f"int{scheme.weights.element.bits} group sizes of {groups}"
+            yield RULE.error(scheme.name, f"{engine} supports {sizes}, but not {group}.")
     if checkpoint.declared.kv_cache:
         stored = {"quantization_config": {"quant_method": layout}}
         yield from cache_doubts(engine, checkpoint.config | stored)

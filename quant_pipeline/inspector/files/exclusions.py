@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from quant_pipeline.checkpoint.config import is_tied, text_config
+from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
 from quant_pipeline.checkpoint.names import experts_name, fused_name, is_router
 from quant_pipeline.engines import matching
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, Matcher
@@ -20,6 +21,7 @@ _DEFAULT_MATCHING: dict[str, Matcher] = {
     COMPRESSED_TENSORS: matching.exact_or_regex,
     MODELOPT: matching.glob,
     PLAIN_FP8: matching.regex_prefix_or_suffix,
+    **dict.fromkeys((GPTQ, AWQ), matching.substring),
 }
 
 

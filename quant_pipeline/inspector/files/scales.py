@@ -54,7 +54,9 @@ class Scales:
         self.scalars: dict[str, float] = {}
         self.findings: list[Finding] = []
         names = [name for name in checkpoint.headers if _is_scale(checkpoint, name)]
+        indices = [name for name in checkpoint.headers if name.endswith("g_idx")]
         with ThreadPoolExecutor(PARALLEL_READS) as pool:
+            self.findings += filter(None, pool.map(partial(_misplaced, checkpoint), indices))
             for findings in pool.map(partial(self._inspect, checkpoint), names):
                 self.findings += findings
         self.findings += self._fallbacks()
@@ -100,6 +102,24 @@ class Scales:
                         "This input scale is exactly 1, far from the other experts' scales, so it "
                         "was probably never calibrated.",
                     )
+
+
+def _misplaced(checkpoint: StoredCheckpoint, name: str) -> Finding | None:
+    """Report a `g_idx` that gives columns other scales than those that kernels would use."""
+    module, _, leaf = name.rpartition(".")
+    is_known = module in checkpoint.known and leaf in checkpoint.expected(module)
+    if not (is_known and is_well_formed(checkpoint, module)):
+        return None
+    info, weights = checkpoint.headers[name], checkpoint.known[module][1].weights
+    groups = np.frombuffer(read_bytes(info), "<i4" if info.dtype == "I32" else "<i8")
+    in_order = np.arange(len(groups)) // (weights.block[1] or len(groups))
+    if not np.array_equal(np.sort(groups), in_order):
+        message = "This tensor doesn't divide the columns into groups of the declared size."
+    elif not weights.act_order and not np.array_equal(groups, in_order):
+        message = "The groups are in act order, which the config denies, so servers ignore that."
+    else:
+        return None
+    return rules.TENSORS_MATCH_SCHEME.error(name, message)
 
 
 def _is_scale(checkpoint: StoredCheckpoint, name: str) -> bool:

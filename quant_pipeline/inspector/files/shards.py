@@ -53,7 +53,9 @@ def check_widths(
             continue
         (rows, columns), multiple = checkpoint.dimensions(name), support.multiple_for(name)
         tp = ranks_sharing(name, deployment)
-        if obstacle := width_obstacle(checkpoint.config, name, rows, columns, multiple, tp):
+        of_inputs = 1 if experts_name(name) else support.input_multiple
+        shape = rows, columns, multiple, tp, of_inputs
+        if obstacle := width_obstacle(checkpoint.config, name, *shape):
             # A fused matrix may add up to whole tiles although its members don't.
             severity: Severity = (
                 "warning" if fused_name(name) and not experts_name(name) else "error"

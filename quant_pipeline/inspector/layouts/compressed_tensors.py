@@ -19,12 +19,15 @@ from quant_pipeline.formats.scheme import (
     FP8_GROUPS,
     FP8_ROWS,
     FP8_TOKENS,
-    INT4,
     INT4_AWQ,
     INT4_BYTES,
+    INT8_BYTES,
+    INT8_PACKED,
+    INT8_TOKENS,
     MXFP4,
     MXFP8,
     NVFP4,
+    STATIC_INT8,
     Quantizer,
     Scheme,
 )
@@ -46,12 +49,20 @@ GLOBAL_SCALE, INPUT_GLOBAL_SCALE = "weight_global_scale", "input_global_scale"
 _PACKINGS = {
     **dict.fromkeys((FP8, FP8_ROWS, FP8_BLOCKS), (("float-quantized", "naive-quantized"), None)),
     NVFP4: (("nvfp4-pack-quantized",), "float8_e4m3fn"),
-    INT4_AWQ: (("pack-quantized",), None),
+    **dict.fromkeys((INT4_AWQ, INT8_PACKED), (("pack-quantized",), None)),
     INT4_BYTES: (("int-quantized",), None),
+    INT8_BYTES: (("int-quantized", "naive-quantized"), None),
     MXFP4: (("mxfp4-pack-quantized",), "uint8"),
     MXFP8: (("mxfp8-quantized",), "uint8"),
 }
 _KNOWN_PACKINGS = {packing for packings, _ in _PACKINGS.values() for packing in packings}
+# Maps an integer's bits, and whether it is packed, to its weights and their possible activations.
+_INTEGERS = {
+    (4, True): (INT4_AWQ, (None, FP8_TOKENS)),
+    (4, False): (INT4_BYTES, (None, FP8_TOKENS)),
+    (8, True): (INT8_PACKED, (None,)),
+    (8, False): (INT8_BYTES, (INT8_TOKENS, STATIC_INT8)),
+}
 # Maps the config's (type, num_bits, group_size) to quantizers for weights and activations.
 _BY_GROUP: dict[tuple[Any, ...], tuple[Quantizer, Quantizer]] = {
     ("float", 4, 16): (NVFP4, NVFP4),
@@ -99,19 +110,17 @@ def declare(config: Config) -> Declaration:
 
 def dimensions(scheme: Scheme, stored: tuple[int, int]) -> tuple[int, int]:
     """Return the rows and columns of a linear layer whose packed codes have this shape."""
-    if scheme.weights.kind is INT4_BYTES:
-        return stored
-    return stored[0], stored[1] * {INT4: 8, E2M1: 2}.get(scheme.weights.element, 1)
+    return stored[0], stored[1] * _codes_per_element(scheme.weights)
 
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
     """Return every tensor that a linear layer may have, with its codes first."""
-    weights = scheme.weights
-    if weights.kind is INT4_BYTES:
+    weights, count = scheme.weights, _codes_per_element(scheme.weights)
+    if weights.kind in (INT4_BYTES, INT8_BYTES):
         expected = {"weight": Expected(("I8",), ((rows, columns),))}
     elif weights.is_integer:
         expected = {
-            "weight_packed": Expected(("I32",), ((rows, columns // 8),)),
+            "weight_packed": Expected(("I32",), ((rows, columns // count),)),
             "weight_shape": Expected(("I64", "I32"), ((2,),)),
         }
     elif weights.element is E2M1:
@@ -120,15 +129,23 @@ def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Expected]:
         expected = {"weight": Expected(("F8_E4M3",), ((rows, columns),))}
     expected["weight_scale"] = expected_weight_scale(weights, rows, columns)
     if not weights.symmetric:
-        packed = (math.ceil(rows / 8), weights.scale_grid(rows, columns)[1])
+        packed = (math.ceil(rows / count), weights.scale_grid(rows, columns)[1])
         expected["weight_zero_point"] = Expected(("I32",), (packed,))
+    if weights.act_order:
+        expected["weight_g_idx"] = Expected(("I32", "I64"), ((columns,),))
     if weights is NVFP4:
         expected[GLOBAL_SCALE] = Expected(FLOATS, SCALAR)
     if scheme.inputs is NVFP4:
         expected[INPUT_GLOBAL_SCALE] = Expected(FLOATS, SCALAR)
-    if scheme.inputs is FP8:
+    if scheme.inputs in (FP8, STATIC_INT8):
         expected["input_scale"] = Expected(FLOATS, SCALAR)
     return expected
+
+
+def _codes_per_element(weights: Quantizer) -> int:
+    if weights.kind in (INT4_AWQ, INT8_PACKED):
+        return 32 // weights.element.bits
+    return 2 if weights.element is E2M1 else 1
 
 
 def _scheme_for(
@@ -148,18 +165,24 @@ def _scheme(group: Config, packing: str | None) -> Scheme:
     size = None if size == -1 else size
     strategy = weights.get("strategy") or ("group" if size else "tensor")
     activations = _activations(inputs) if inputs else None
-    # Act order adds a g_idx tensor, and other packings (dense, sparse) store other tensors.
-    exotic = weights.get("actorder") in ("group", "dynamic", True) or weights.get("dynamic")
+    # Act order by weight leaves the groups in place, and so stores nothing more.
+    act_order = weights.get("actorder") in ("group", "dynamic", True) and strategy == "group"
+    is_packed = packing not in _PACKINGS[INT8_BYTES if element[1] == 8 else INT4_BYTES][0]
+    symmetric = weights.get("symmetric", True)
+    # Other packings (dense, sparse) store other tensors.
+    exotic = weights.get("dynamic") or (act_order and packing != "pack-quantized")
     if exotic or packing not in _KNOWN_PACKINGS or (inputs and not activations):
         return Scheme(f"{label}, packed as {packing}")
-    if element == ("int", 4) and strategy in ("group", "channel"):
-        kind = INT4_BYTES if packing == "int-quantized" else INT4_AWQ
-        integers = replace(kind, block=(1, size), symmetric=weights.get("symmetric", True))
-        if activations in (None, FP8_TOKENS) and (integers.symmetric or kind is INT4_AWQ):
+    if element in (("int", 4), ("int", 8)) and (symmetric or is_packed):
+        kind, possible = _INTEGERS[element[1], is_packed]
+        if activations in possible and strategy in ("group", "channel"):
+            integers = replace(kind, block=(1, size), symmetric=symmetric, act_order=act_order)
             return Scheme(label, integers, activations)
+        if activations in possible and strategy == "tensor" and kind is INT8_BYTES:
+            return Scheme(label, replace(STATIC_INT8, name=kind.name), activations)
     if packing == "int-quantized" and element[0] == "int":
         return Scheme(f"{label}, packed as {packing}")
-    if not weights.get("symmetric", True):
+    if not symmetric:
         return Scheme(f"asymmetric {label}")
     if element == ("float", 8) and strategy == "tensor":
         return Scheme(label, FP8, activations)
@@ -179,6 +202,9 @@ def _activations(inputs: Config) -> Quantizer | None:
     size = inputs.get("group_size")
     if _is_static_fp8(inputs):
         return FP8
+    if _element(inputs) == ("int", 8) and inputs.get("symmetric", True):
+        how = bool(inputs.get("dynamic")), inputs.get("strategy") or "tensor"
+        return {(True, "token"): INT8_TOKENS, (False, "tensor"): STATIC_INT8}.get(how)
     if pair := _BY_GROUP.get((*_element(inputs), size)):
         return pair[1]
     if _element(inputs) != ("float", 8) or not inputs.get("dynamic"):

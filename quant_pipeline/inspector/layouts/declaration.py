@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from quant_pipeline.checkpoint.integer_config import IntegerConfig
 from quant_pipeline.formats.scheme import Quantizer, Scheme
 
 FLOATS = ("BF16", "F16", "F32")
 # A per-tensor scale may be stored in any of these shapes.
 SCALAR = ((), (1,), (1, 1))
 # The names that layouts give to the scales that multiply a layer's codes.
-WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scales")
+# The names that layouts give to packed codes, in place of `weight`.
+PACKED_CODES = ("weight_packed", "qweight")
 
 Shape = tuple[int, ...]
 
@@ -50,6 +53,8 @@ class Declaration:
     rotations: tuple[Rotation, ...] = ()
     # Messages about where the config contradicts itself, keyed by the finding's subject.
     contradictions: dict[str, str] = field(default_factory=dict)
+    # For GPTQ's and AWQ's layouts, how each layer is packed.
+    integers: IntegerConfig | None = None
 
 
 def patterns(listed: Any) -> tuple[str, ...]:

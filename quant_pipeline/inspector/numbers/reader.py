@@ -1,10 +1,11 @@
 """Dequantize the weights of any known layout from their bytes.
 
 This is written from the layouts' descriptions, and shares no arithmetic with the code that writes
-them, so that a bug in a packer can't be cancelled by the same bug here.
+them, so that a bug in a packer can't be cancelled by the same bug here. GPTQ's and AWQ's layouts
+are never written, so their decoder is the one that reads sources.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,17 +14,20 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.checkpoint.files import read_stack, read_tensor
+from quant_pipeline.checkpoint.integer_config import INTEGER_PARTS
 from quant_pipeline.devices.copies import to_device
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
-from quant_pipeline.formats.scheme import INT4_BYTES, Scheme
+from quant_pipeline.formats.scheme import INT4_BYTES, INT8_BYTES, INT8_PACKED, Quantizer, Scheme
 from quant_pipeline.inspector.layouts.declaration import WEIGHT_SCALES
-from quant_pipeline.inspector.stored import StoredCheckpoint
+from quant_pipeline.inspector.stored import StoredCheckpoint, other_names
+from quant_pipeline.models.decoding import decode_integers
 
 # The value of each nibble: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 TWOS_COMPLEMENT = (*range(8), *range(-8, 0))
 OFFSET_BY_EIGHT = tuple(range(-8, 8))
 E8M0_BIAS = 127
+OF_THE_INPUTS = ("input_scale", "input_global_scale", "activation_scale", "pre_quant_scale")
 
 
 @dataclass(frozen=True)
@@ -74,11 +78,8 @@ def read_linears(
     scheme, tensors = _load(checkpoint, names, device)
     # compressed-tensors divides by its global scales, and ModelOpt multiplies.
     divides = checkpoint.declared.layout == COMPRESSED_TENSORS
-    weight = _codes(checkpoint, scheme, tensors)
-    if not scheme.weights.symmetric:
-        zeros = _unpack(tensors["weight_zero_point"].mT, OFFSET_BY_EIGHT).mT[:, : weight.shape[1]]
-        weight -= _spread(zeros, scheme, weight)
-    weight *= _spread(_block_scales(scheme, tensors), scheme, weight)
+    weight, scales, blocks = _codes_and_scales(checkpoint, names[0], tensors)
+    weight *= _spread(scales, blocks, weight)
     if scheme.weights.scale_type == "e4m3":
         whole = tensors[checkpoint.layout.GLOBAL_SCALE].float().reshape(-1, 1, 1)
         weight = weight.div_(whole) if divides else weight.mul_(whole)
@@ -110,9 +111,8 @@ def read_cache_scales(checkpoint: StoredCheckpoint, attention: str) -> tuple[Ten
 
 def count_lost_blocks(checkpoint: StoredCheckpoint, name: str) -> int:
     """Count the blocks whose scale is zero although their codes are not."""
-    scheme, tensors = _load(checkpoint, [name], "cpu")
-    codes, scales = _codes(checkpoint, scheme, tensors), _block_scales(scheme, tensors)
-    numbers = _spread(torch.arange(scales.numel()), scheme, codes).expand_as(codes)
+    codes, scales, blocks = _codes_and_scales(checkpoint, name, _load(checkpoint, [name], "cpu")[1])
+    numbers = _spread(torch.arange(scales.numel()), blocks, codes).expand_as(codes)
     return int((scales.flatten()[numbers[codes != 0].unique()] == 0).sum())
 
 
@@ -130,23 +130,59 @@ def _load(
     return scheme, {
         leaf: to_device(read_stack([linear.tensors[leaf] for linear in linears], pin), device)
         for leaf in first.tensors
-        if with_weights or not leaf.startswith("weight")
+        if with_weights or leaf in OF_THE_INPUTS
     }
+
+
+def _codes_and_scales(
+    checkpoint: StoredCheckpoint, name: str, tensors: dict[str, Tensor]
+) -> tuple[Tensor, Tensor, Quantizer]:
+    """Return a stack's codes less their zero points, its scales, and the blocks that they cover."""
+    scheme, integers = checkpoint.known[name][1], checkpoint.declared.integers
+    if integers and (how := integers.weights(other_names(name))):
+        parts = {part: tensors[leaf] for part, leaf in INTEGER_PARTS.items() if leaf in tensors}
+        decoded = decode_integers(parts, how)
+        return decoded.codes, decoded.scales, replace(scheme.weights, block=decoded.block)
+    codes, blocks = _codes(checkpoint, scheme, tensors), scheme.weights
+
+    def by_block(by_group: Tensor) -> Tensor:
+        if not scheme.weights.act_order:
+            return by_group
+        return by_group.gather(2, tensors["weight_g_idx"].long()[:, None].expand_as(codes))
+
+    if blocks.act_order:
+        blocks = replace(blocks, block=(1, 1))
+    if not blocks.symmetric:
+        zeros = _unpack_offset(tensors["weight_zero_point"].mT, blocks).mT[:, : codes.shape[1]]
+        codes -= _spread(by_block(zeros), blocks, codes)
+    return codes, by_block(_block_scales(scheme, tensors)), blocks
 
 
 def _codes(checkpoint: StoredCheckpoint, scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
     stored = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
+    if scheme.weights.kind is INT8_PACKED:
+        return _unpack_offset(stored, scheme.weights)
+    if scheme.weights.kind in (INT4_BYTES, INT8_BYTES):
+        return stored.float()
     if scheme.weights.element.bits == 8 and stored.is_cpu and stored.numel() % 2 == 0:
         pairs = stored.reshape(-1).view(torch.uint16).int()
         return _fp8_pairs().index_select(0, pairs).view(torch.float32).view(stored.shape)
-    if scheme.weights.element.bits == 8 or scheme.weights.kind is INT4_BYTES:
+    if scheme.weights.element.bits == 8:
         return stored.float()
     if not scheme.weights.is_integer:
         return _unpack(stored, E2M1)
     if checkpoint.declared.layout == COMPRESSED_TENSORS:
-        return _unpack(stored, OFFSET_BY_EIGHT)
+        return _unpack_offset(stored, scheme.weights)
     # ModelOpt packs int4 from two adjacent rows into a byte. Other packings use adjacent columns.
     return _unpack(stored.mT, TWOS_COMPLEMENT).mT.contiguous()
+
+
+def _unpack_offset(packed: Tensor, integers: Quantizer) -> Tensor:
+    """Unpack compressed-tensors' integers, which it offsets to make them unsigned."""
+    if integers.element.bits == 4:
+        return _unpack(packed, OFFSET_BY_EIGHT)
+    octets = packed.reshape(-1).contiguous().view(torch.uint8)
+    return octets.view(*packed.shape[:-1], -1).float().sub_(128)
 
 
 @cache
@@ -181,11 +217,11 @@ def _block_scales(scheme: Scheme, tensors: dict[str, Tensor]) -> Tensor:
     return torch.exp2(stored - E8M0_BIAS) if scheme.weights.scale_type == "e8m0" else stored
 
 
-def _spread(per_block: Tensor, scheme: Scheme, stack: Tensor) -> Tensor:
+def _spread(per_block: Tensor, blocks: Quantizer, stack: Tensor) -> Tensor:
     """Repeat each block's value so that the result broadcasts over a stack of matrices."""
     count, rows, columns = stack.shape
-    spread = per_block.reshape(count, *scheme.weights.scale_grid(rows, columns))
-    for axis, size in enumerate(scheme.weights.block, 1):
+    spread = per_block.reshape(count, *blocks.scale_grid(rows, columns))
+    for axis, size in enumerate(blocks.block, 1):
         if size is not None and size > 1:
             spread = spread.repeat_interleave(size, axis)
     return spread[:, :rows, :columns]

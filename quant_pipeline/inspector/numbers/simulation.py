@@ -19,10 +19,13 @@ from quant_pipeline.inspector.numbers.reader import (
     read_cache_scales,
     read_inputs,
     read_linear,
+    read_linears,
 )
 from quant_pipeline.inspector.stored import StoredCheckpoint
-from quant_pipeline.runtime.layer import Head, HiddenStates, Layer, Overlay
-from quant_pipeline.runtime.lazy import LazyTensors
+from quant_pipeline.runtime.driver import run_model
+from quant_pipeline.runtime.images import Images
+from quant_pipeline.runtime.layer import Head, HiddenStates, Layer, Overlay, Transform
+from quant_pipeline.runtime.lazy import LazyTensors, Stackable
 from quant_pipeline.runtime.rtn import rtn_head, rtn_overlay
 from quant_pipeline.runtime.streaming import StreamedModel
 
@@ -97,13 +100,40 @@ def layer_overlay(
     def weight(name: str) -> Tensor:
         return read_linear(checkpoint, name, device).weight
 
+    def stack(names: list[str]) -> Tensor:
+        return read_linears(checkpoint, names, device)[0]
+
+    # Layers that treat their inputs alike share a transform, so that it runs once for all of them.
+    shared: dict[object, Transform] = {}
+    weights, transforms = {}, {}
+    for name, linear in linears.items():
+        scale = None if linear.input_scale is None else linear.input_scale.item()
+        alike = linear.scheme.inputs, scale, linear.rotation, id(linear.pre_quant_scale)
+        transforms[name] = shared.setdefault(alike, partial(linear_input, linear))
+        weights[f"{name}.weight"] = Stackable(weight, stack, name, checkpoint.dimensions(name))
     cached = attention_modules(checkpoint, index) if checkpoint.declared.kv_cache == "fp8" else []
-    transforms = {id(linear): partial(linear_input, linear) for linear in linears.values()}
-    return Overlay(
-        LazyTensors({f"{name}.weight": partial(weight, name) for name in linears}),
-        {name: transforms[id(linear)] for name, linear in linears.items()},
-        {name: read_cache_scales(checkpoint, name) for name in cached},
-    )
+    cache_scales = {name: read_cache_scales(checkpoint, name) for name in cached}
+    return Overlay(LazyTensors(weights), transforms, cache_scales)
+
+
+def run_checkpoint(
+    checkpoint: StoredCheckpoint, tokens: Tensor, device: str, images: Images | None = None
+) -> tuple[StreamedModel, HiddenStates]:
+    """Run a checkpoint as its config declares. Return it and its last hidden states."""
+    if not checkpoint.method:
+        model = StreamedModel(checkpoint.folder, device, images=images)
+        return model, run_model(model, tokens)
+    model = StreamedModel(checkpoint.folder, device, as_unquantized(checkpoint), images)
+
+    def overlays(index: int) -> Overlay:
+        return layer_overlay(checkpoint, index, read_layer(checkpoint, index, device), device)
+
+    states = run_model(model, tokens, overlays)
+    if name := checkpoint.quantized_head:
+        weight = read_linear(checkpoint, name).weight.to(model.inventory.dtype)
+        inputs = partial(linear_input, read_inputs(checkpoint, name, device))
+        states = replace(states, head=Head(weight.to(device), inputs))
+    return model, states
 
 
 def linear_input(linear: LinearInputs, x: Tensor) -> Tensor:

@@ -123,8 +123,10 @@ class Integers(Decoded, kernels.MPLinearKernel):
 
     def decode(self, layer: Any) -> Tensor:
         packed, scales, zeros = self._get_weight_params(layer)
-        if self.w_q_name != "weight_packed" or self.config.act_type is torch.int8:
-            raise NotEmulatedError("integer weights in this layout, or with integer inputs")
+        if self.config.act_type is torch.int8:
+            raise NotEmulatedError("integer weights with integer inputs")
+        if self.w_q_name == "qweight":  # GPTQ's layout, to which vLLM also converts AWQ's.
+            packed, scales = packed.data.T, scales.data.T
         if self.config.act_type is FP8:
             scales = arithmetic.w4a8_scales(scales.data, arithmetic.by_token())
         zeros = zeros.data if self.config.zero_points else None
