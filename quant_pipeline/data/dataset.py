@@ -176,6 +176,13 @@ def load_tokens(folder: Path, part: str) -> "Tensor":
         return file.get_tensor(part)
 
 
+def stored_parts(folder: Path) -> list[str]:
+    from safetensors import safe_open
+
+    with safe_open(folder / TOKENS_FILE, "pt") as file:
+        return [*file.keys()]
+
+
 def _prefix_tokens(part: "Part") -> int:
     return sum(
         len({position for span in spans for position in range(*span)})

@@ -84,7 +84,7 @@ EXPORT = Step(
 LOAD_TEST = Step(
     "Load test",
     "engine_load_test",
-    3,
+    4,
     {
         "loads_every_tensor": "Each engine consumes every tensor, with no warning of a fallback.",
         "generates_with_default_options": (
@@ -93,7 +93,8 @@ LOAD_TEST = Step(
         ),
         "agrees_with_reference": "Each engine's output matches the calibrated model's.",
         "within_quality_limit": (
-            "KL on held-out data is within the limit, and within 1.2 times that of RTN."
+            "KL on held-out data is within the limit, and within 1.2 times that of RTN. "
+            "It holds on long sequences, and tool calls still parse."
         ),
         "serves_under_load": "Concurrent requests succeed, within any limits on latency and speed.",
         "required_engines_ran": "With require_ran, every engine really ran.",
@@ -102,7 +103,7 @@ LOAD_TEST = Step(
 TASKS = Step(
     "Tasks",
     "engine_load_test",
-    3,
+    4,
     {
         "tasks_recover": "On each task, the score is shown to be at least min_recovery of the "
         "original's, on the same items.",
