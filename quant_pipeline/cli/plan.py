@@ -102,6 +102,7 @@ def _rehearse_and_forecast(
     with_costs: bool,
     on_assessed: OnAssessed,
 ) -> "Forecast":
+    from quant_pipeline.data.default import with_default_data
     from quant_pipeline.devices.gpus import visible_gpus
     from quant_pipeline.hub.fetch import model_name, weights_bytes
     from quant_pipeline.preflight.forecast import ConfigOnlyHub, forecast_run, holds_only_a_config
@@ -125,7 +126,11 @@ def _rehearse_and_forecast(
         given = parse_options(with_watched_options(format, options, entry))
         samples, length = DEFAULT_SIZE["cuda"]
         size = {"samples": given.samples or samples, "length": given.length or length}
-        chain = replace(chain, request=chain.request.model_copy(update=size))
+        request = chain.request.model_copy(update=size)
+        if "calibration" not in given.model_fields_set:
+            config = services.hub.fetch_config(chain.model)
+            request = with_default_data(request, config, "cuda", int(rented.memory))
+        chain = replace(chain, request=request)
     request, config = chain.request, services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
     tasks = list_tasks(request)

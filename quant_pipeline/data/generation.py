@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from rich.filesize import decimal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from quant_pipeline.data.chats import Chat
+from quant_pipeline.data.chats import TRACE, Chat
 from quant_pipeline.data.limits import too_large_to_generate
-from quant_pipeline.data.prompts import OPENINGS, REQUESTS, write_prompt
-from quant_pipeline.data.templates import Unrenderable
+from quant_pipeline.data.prompts import PROMPTS, REQUESTS, write_prompt, write_tool_chat
+from quant_pipeline.data.templates import TOOLS, Rendered, Unrenderable
 from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.devices.attempts import batch_size
 from quant_pipeline.devices.gpus import device_kind
@@ -30,10 +31,14 @@ from quant_pipeline.runtime.finite import refuse_unusable_weights
 
 SEED = 0
 TOP_K = 50
-# A sequence is joined from passages of this many tokens, which are generated as one batch. On a
-# CPU, attention over a long KV cache would take longer than the linear layers. On a GPU, a decoding
-# step takes about as long for hundreds of rows as for one, so fewer steps are faster.
-PASSAGE_TOKENS = {"cpu": 128, "cuda": 512}
+# The variables by which chat templates turn reasoning on.
+THINKING = {"enable_thinking": True, "thinking": True}
+# A chat with tools precedes one in this many of the other prompts.
+TOOLS_EVERY = 4
+# On a CPU, attention over a long KV cache would take longer than the linear layers, so a sequence
+# is joined from passages of this many tokens. That would cut off reasoning and tool calls, so a
+# model that has either writes whole sequences, as every model does on a GPU.
+PASSAGE_TOKENS = 128
 MAX_BATCH_SIZE = {"cpu": 128, "cuda": 1024}
 # The KV cache gets this many bytes, or on a GPU up to this share of the memory after the weights.
 MIN_KV_CACHE_BYTES, KV_CACHE_SHARE = 1 << 30, 0.4
@@ -41,13 +46,17 @@ MIN_KV_CACHE_BYTES, KV_CACHE_SHARE = 1 << 30, 0.4
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
-    """Refuse a model that is too large to load whole. This reads only the config, not weights."""
-    skeleton, target = build_skeleton(folder), torch.device(device_kind(device))
+def bytes_to_generate(folder: Path, kind: str) -> int:
+    """Return the least memory that generation takes. This reads only the config, not weights."""
+    skeleton = build_skeleton(folder)
     skeleton.tie_weights()
-    weights = skeleton.num_parameters() * _working_dtype(skeleton, target).itemsize
-    needed = weights + MIN_KV_CACHE_BYTES
-    total, free = device_memory(device)
+    dtype = _working_dtype(skeleton, kind)
+    return int(skeleton.num_parameters() * dtype.itemsize + MIN_KV_CACHE_BYTES)
+
+
+def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
+    target = device_kind(device)
+    needed, (total, free) = bytes_to_generate(folder, target), device_memory(device)
     if needed > free:
         # Memory that other processes hold may be freed, so that case is a transient error.
         kind = Refusal if needed > total else Unavailable
@@ -61,8 +70,10 @@ def generate_sequences(
     refuse_model_that_does_not_fit(source, device)
     model = _load(source, torch.device(device))
     refuse_unusable_weights(dict(model.named_parameters()))
-    per_sequence, passage = _passages(tokenizer, length, model.device.type)
-    prompts = _prompts(tokenizer, passage // 2)
+    reasons, calls_tools = _abilities(tokenizer)
+    is_whole = model.device.type != "cpu" or reasons or calls_tools
+    per_sequence, passage = (1, length) if is_whole else _passages(tokenizer, length)
+    prompts = _prompts(tokenizer, passage // 2, calls_tools)
     rng = torch.Generator(model.device).manual_seed(SEED)
     batch = _passages_per_batch(model, passage, model.device.type, device_memory(device).total)
     total = count * per_sequence
@@ -77,15 +88,23 @@ def generate_sequences(
             yield reduce(tokenizer.join, others, opening)[:length]
 
 
-def _passages(tokenizer: Tokenizer, length: int, kind: str) -> tuple[int, int]:
+def _abilities(tokenizer: Tokenizer) -> tuple[bool, bool]:
+    """Return whether the chat template has reasoning traces, and whether it has tools."""
+    rng, with_trace = random.Random(SEED), {"role": "assistant", "content": "So.", TRACE: "Hm."}
+    traced, with_tools = (
+        _rendered(tokenizer, chat, add_generation_prompt=False)
+        for chat in (Chat([{"role": "user", "content": "Why?"}, with_trace]), write_tool_chat(rng))
+    )
+    return bool(traced and "Hm." in traced.text), bool(
+        with_tools and TOOLS not in with_tools.left_out
+    )
+
+
+def _passages(tokenizer: Tokenizer, length: int) -> tuple[int, int]:
     """Return how many passages make a sequence, and the length of each."""
-    limit, start = min(length, PASSAGE_TOKENS[kind]), len(tokenizer.start)
-    if kind == "cpu":
-        # This may leave a passage unused, but stored recipes remake to the same bytes only with it.
-        return 1 + -(-(length - limit) // (limit - start)), limit
-    count = -(-length // limit)
-    # Joining puts a newline in the place of the start token of every passage but the first.
-    return count, -(-(length + (count - 1) * (start - len(tokenizer.newline))) // count)
+    limit, start = min(length, PASSAGE_TOKENS), len(tokenizer.start)
+    # This may leave a passage unused, but stored recipes remake to the same bytes only with it.
+    return 1 + -(-(length - limit) // (limit - start)), limit
 
 
 @torch.inference_mode()
@@ -147,24 +166,33 @@ def _sample(logits: torch.Tensor, rng: torch.Generator) -> list[int]:
     return top.indices.gather(1, chosen).flatten().tolist()
 
 
-def _prompts(tokenizer: Tokenizer, max_tokens: int) -> Iterator[list[int]]:
-    """Yield prompts in a seeded order: requests in the chat template, and plain-text openings."""
+def _prompts(tokenizer: Tokenizer, max_tokens: int, with_tools: bool) -> Iterator[list[int]]:
+    """Yield prompts in a seeded order: chats in the model's template, and plain-text openings."""
     rng = random.Random(SEED)
     while True:
-        for template in rng.sample(REQUESTS + OPENINGS, len(REQUESTS + OPENINGS)):
-            text = write_prompt(template, rng)
-            ids = _as_request(tokenizer, text) if template in REQUESTS else None
-            if not ids or len(ids) > 1.5 * max_tokens:
-                ids = tokenizer.encode(text, is_chat=False)[:max_tokens]
-            yield ids
+        for number, template in enumerate(rng.sample(PROMPTS, len(PROMPTS))):
+            if with_tools and number % TOOLS_EVERY == 0:
+                chat = write_tool_chat(rng, is_answered=number % (2 * TOOLS_EVERY) == 0)
+                if ids := _as_request(tokenizer, chat, max_tokens):
+                    yield ids
+            text, ids = write_prompt(template, rng), None
+            if template in REQUESTS:
+                ids = _as_request(tokenizer, Chat([{"role": "user", "content": text}]), max_tokens)
+            yield ids or tokenizer.encode(text, is_chat=False)[:max_tokens]
 
 
-def _as_request(tokenizer: Tokenizer, text: str) -> list[int] | None:
+def _as_request(tokenizer: Tokenizer, chat: Chat, max_tokens: int) -> list[int] | None:
+    """Return the tokens that ask for an answer, or None if they leave too little room for one."""
+    rendered = _rendered(tokenizer, replace(chat, variables=THINKING), add_generation_prompt=True)
+    ids = tokenizer.encode(rendered.text, is_chat=True) if rendered else []
+    return ids if 0 < len(ids) <= 1.5 * max_tokens else None
+
+
+def _rendered(tokenizer: Tokenizer, chat: Chat, add_generation_prompt: bool) -> Rendered | None:
     try:
-        chat = tokenizer.render(Chat([{"role": "user", "content": text}]), True)
+        return tokenizer.render(chat, add_generation_prompt)
     except Unrenderable:
         return None
-    return tokenizer.encode(chat.text, is_chat=True) if chat else None
 
 
 def _stop_tokens(model: Any, tokenizer: Tokenizer) -> set[int]:
@@ -174,12 +202,12 @@ def _stop_tokens(model: Any, tokenizer: Tokenizer) -> set[int]:
 
 
 def _load(source: Path, device: torch.device) -> Any:
-    dtype = _working_dtype(build_skeleton(source), device)
+    dtype = _working_dtype(build_skeleton(source), device.type)
     return load_whole(source, dtype=dtype, device_map=device)
 
 
-def _working_dtype(model: Any, device: torch.device) -> torch.dtype:
-    emulated = is_emulated(torch.empty(0, dtype=model.dtype, device=device))
+def _working_dtype(model: Any, kind: str) -> torch.dtype:
+    emulated = kind == "cpu" and is_emulated(torch.empty(0, dtype=model.dtype))
     return torch.float32 if emulated else model.dtype
 
 
@@ -187,7 +215,10 @@ def generation_workload(
     folder: Path, count: int, length: int, kind: str, memory: int
 ) -> tuple[int, int, int]:
     """Return the batch size, decoding steps and KV cache bytes of generation, for the estimator."""
-    skeleton, passage = build_skeleton(folder), min(length, PASSAGE_TOKENS[kind])
+    skeleton, passage = (
+        build_skeleton(folder),
+        min(length, PASSAGE_TOKENS) if kind == "cpu" else length,
+    )
     skeleton.tie_weights()
     passages = count * -(-length // passage)
     rows = min(passages, _passages_per_batch(skeleton, passage, kind, memory))

@@ -30,7 +30,9 @@ class HubDataset:
     split: str | None
 
     def identity(self) -> dict[str, Any]:
-        commit = self._commit()
+        # A commit pins the data already, so `plan` and a stored run don't need the hub.
+        is_pinned = re.fullmatch("[0-9a-f]{40}", self.revision or "")
+        commit = self.revision if is_pinned else self._commit()
         return {"hub": self.name, "commit": commit, "config": self.config, "split": self.split}
 
     @property

@@ -1,6 +1,9 @@
 """Varied prompts from which a model generates its own calibration data."""
 
+import json
 import random
+
+from quant_pipeline.data.chats import TRACE, Chat, Message
 
 SUBJECTS = (
     "volcanoes", "the Roman Empire", "jazz", "vaccines", "inflation", "chess", "black holes",
@@ -40,6 +43,35 @@ OPENINGS = (
     "Forum: {subject}\n\nI have been wondering about this for {c} years, and",
     "Biography\n\nBorn in {year}, the writer best known for books on {subject}",
 )
+PROMPTS = REQUESTS + OPENINGS
+# For each tool: what it does, its one parameter, a value for that, and a request that needs it.
+TOOLS = {
+    "search_library": ("Find books on a topic.", "topic", "{subject}", "Find me a book on {}."),
+    "calculate": ("Evaluate arithmetic.", "expression", "{a} * {b} + {c}", "What exactly is {}?"),
+    "list_events": ("List a year's events.", "year", "{year}", "What happened in {}? Look it up."),
+    "search_code": ("Search the repository.", "query", "{task}", "Where is the code that {}?"),
+}
+
+
+def write_tool_chat(rng: random.Random, is_answered: bool = False) -> Chat:
+    """Write a request that needs a tool. With `is_answered`, its call and the result follow."""
+    name, (description, parameter, value, request) = rng.choice([*TOOLS.items()])
+    value = write_prompt(value, rng)
+    properties = {parameter: {"type": "string", "description": f"The {parameter}."}}
+    schema = {"type": "object", "properties": properties, "required": [parameter]}
+    function = {"name": name, "description": description, "parameters": schema}
+    messages: list[Message] = [{"role": "user", "content": request.format(value)}]
+    if is_answered:
+        # Mistral's templates need an id of nine characters.
+        call_id, called = f"call{rng.randrange(10**4, 10**5)}", {parameter: value}
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": called}}
+        trace = f"The user asks about {value}, so I should call {name}."
+        result = json.dumps(called | {"status": rng.choice(("busy, try again", "nothing found"))})
+        messages += [
+            {"role": "assistant", "content": "", TRACE: trace, "tool_calls": [call]},
+            {"role": "tool", "name": name, "tool_call_id": call_id, "content": result},
+        ]
+    return Chat(messages, [{"type": "function", "function": function}])
 
 
 def write_prompt(template: str, rng: random.Random) -> str:

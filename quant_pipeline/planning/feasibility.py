@@ -90,6 +90,9 @@ def assess(request: Request, config_folder: Path) -> Outcome:
                 "info", "--engine", f"{message} {request.engine_reason}", fix
             )
         )
+    if request.calibration_reason:
+        fix = "Data like your own traffic is better. Name it with --calibration."
+        findings.append(rules.ENOUGH_TOKENS.info("--calibration", request.calibration_reason, fix))
     return Outcome(facts, {"request_is_feasible": findings})
 
 

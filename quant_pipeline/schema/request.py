@@ -75,7 +75,8 @@ class Options(BaseModel):
         default=["self"],
         min_length=1,
         description="The calibration data: self (text that the model generates), a file, a "
-        "folder, an s3:// URL or a Hugging Face data set. Several sources are mixed.",
+        "folder, an s3:// URL or a Hugging Face data set. Several sources are mixed. A model that "
+        "is too large to generate gets UltraChat 200k by default.",
     )
     column: str | None = Field(default=None, description="The data's column that holds the text.")
     samples: int | None = Field(
@@ -391,7 +392,14 @@ class Request(Options):
     format: str
     # Why the default engine can't serve the checkpoint, if another was chosen automatically.
     engine_reason: str | None = None
+    # Why the model doesn't write its own calibration data, if other data was chosen automatically.
+    calibration_reason: str | None = None
     fold: bool = False
+
+    @property
+    def chosen(self) -> set[str]:
+        """The options that weren't given, and whose usual default doesn't suit the model."""
+        return {name for name in ("engine", "calibration") if getattr(self, f"{name}_reason")}
 
     @model_validator(mode="before")
     @classmethod

@@ -50,7 +50,7 @@ _ENGINE = (*lib.RUNTIME, *lib.TOKENIZING, *lib.LOADING)
 READS = {
     "recipe": Reads(
         (steps.REHEARSAL,),
-        (*_PLANNING, *_SERVING, *_BUDGET, "engine_reason"),
+        (*_PLANNING, *_SERVING, *_BUDGET, "engine_reason", "calibration_reason"),
         libraries=lib.RUNTIME,
         device=False,
     ),

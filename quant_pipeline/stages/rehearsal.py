@@ -26,6 +26,8 @@ def check_request(services: Services, chain: Chain) -> list[Artifact]:
     request, config = chain.request, services.hub.fetch_config(chain.model)
     if request.engine_reason:
         announce(request.format, f"for {request.engine[0]}", request.engine_reason)
+    if request.calibration_reason:
+        announce(request.format, "calibration data", request.calibration_reason)
     refuse_mistakes(request, config, services.launchers)
     tasks = list_tasks(request)
     entry = services.watchlist.entry_for(request.model, request.format)

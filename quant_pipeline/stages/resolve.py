@@ -7,7 +7,9 @@ from typing import Any
 
 from quant_pipeline.checkpoint.config import has_experts
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.devices.gpus import refuse_unusable_gpus
+from quant_pipeline.data.default import with_default_data
+from quant_pipeline.devices.gpus import device_kind, refuse_unusable_gpus
+from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.engine import ignores_rotation
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef, model_name
@@ -64,7 +66,7 @@ def resolve_request(
     fetch_config: Callable[[ModelRef], Path],
     recorded: Collection[str] = (),
 ) -> Request:
-    """Freeze and validate the request, and choose an engine for it if none was named.
+    """Freeze and validate the request, and choose its engine and data if none were named.
 
     `entry` is the model's watch-list entry. `recorded` names the options in `given` that come from
     a `recipe.yaml`.
@@ -75,6 +77,9 @@ def resolve_request(
     refuse_ineffective_options(request, explicit)
     if "engine" not in with_watched_options(format, given, entry):
         request = _with_default_engine(request, fetch_config(model))
+    if "calibration" not in with_watched_options(format, given, entry):
+        kind, memory = device_kind(request.device), device_memory(request.device).total
+        request = with_default_data(request, fetch_config(model), kind, memory)
     if request.ep or request.context or request.engine_arg:
         refuse_mistaken_deployment(request, explicit, read_config(fetch_config(model)))
     if any(getattr(request, option) for option in explicit & {"exclude", "layer"}):

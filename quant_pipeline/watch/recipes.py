@@ -103,6 +103,6 @@ def moves_pointer(request: Request, entry: Entry | None) -> bool:
     except Refusal:
         # The watched recipe can't make this format, so this run isn't following it.
         return False
-    # An engine that was chosen automatically is the one that a watched run would also get.
-    compared = (name for name in RECIPE if not (name == "engine" and request.engine_reason))
+    # What was chosen automatically is what a watched run would also get.
+    compared = (name for name in RECIPE if name not in request.chosen)
     return all(getattr(request, name) == getattr(watched, name) for name in compared)

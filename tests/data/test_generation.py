@@ -43,6 +43,30 @@ def test_other_kinds_of_cache_and_dtype(build, tmp_path, architecture):
     assert outcome.facts["tokens"] == 4 * 24
 
 
+AGENT = """{% if tools %}[tools]{{ tools[0].function.name }}{% endif %}
+{%- for m in messages %}[{{ m.role }}]{{ m.reasoning_content or "" }}{{ m.content }}
+{%- for call in m.tool_calls or [] %}[call]{{ call.function.name }}{% endfor %}{% endfor %}
+{%- if add_generation_prompt %}[assistant]{{ "[think]" if enable_thinking }}{% endif %}"""
+
+
+def test_a_model_that_reasons_and_calls_tools_writes_whole_sequences(
+    build, model, tokenizer, tmp_path
+):
+    from transformers import AutoModelForCausalLM
+
+    agent = shutil.copytree(model, tmp_path / "agent")
+    (agent / "chat_template.jinja").write_text(AGENT)
+    ids = torch.tensor(build("self", model=agent, samples=8, length=400)[1]["calibration"])
+    texts = tokenizer.batch_decode(ids)
+    assert any("[think]" in text for text in texts)
+    assert any("I should call" in text and "[call]" in text and "[tool]" in text for text in texts)
+    assert any("[tools]" in text and "[call]" not in text for text in texts)
+    # Were they joined from passages, the later tokens would not follow from all of the earlier.
+    logits = AutoModelForCausalLM.from_pretrained(model)(ids).logits[:, 300:-1]
+    ranks = (logits > logits.gather(2, ids[:, 301:, None])).sum(-1)
+    assert (ranks <= TOP_K).float().mean(1).median() > 0.95
+
+
 def test_it_mixes_with_a_file(build, tokenizer, tmp_path):
     _, parts = build(write_jsonl(tmp_path / "a.jsonl", stories(8)), "self")
     assert ["#0." in tokenizer.decode(ids) for ids in parts["calibration"]] == [True, False] * 2

@@ -17,6 +17,7 @@ from tests.data.helpers import read, stories, write_jsonl
 from tests.mock_hub import serve
 from tests.servers import minio  # noqa: F401
 
+NAME = "org/texts"
 COMMIT = "c0ffee" + "0" * 34
 CARD = """---
 configs:
@@ -42,7 +43,7 @@ def answer(url):
     steps = unquote(urlsplit(url).path).strip("/").split("/")
     is_api = steps[0] == "api"
     _, owner, name, *rest = steps[is_api:]
-    if (owner, name) != ("org", "texts"):
+    if f"{owner}/{name}" != NAME:
         return 404, {"X-Error-Code": "RepoNotFound"}, b""
     if rest[1:2] not in ([], ["main"], [COMMIT]):
         return 404, {"X-Error-Code": "RevisionNotFound"}, b""
@@ -50,7 +51,7 @@ def answer(url):
         entries = [{"type": "file", "path": p, "size": len(c), "oid": p} for p, c in FILES.items()]
         return 200, {}, json.dumps(entries).encode()
     if is_api:
-        return 200, {}, json.dumps({"id": "org/texts", "sha": COMMIT}).encode()
+        return 200, {}, json.dumps({"id": NAME, "sha": COMMIT}).encode()
     if (content := FILES.get("/".join(rest[2:]))) is None:
         return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
     return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content

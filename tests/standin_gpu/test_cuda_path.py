@@ -136,7 +136,6 @@ def test_self_data_has_no_spare_passage(source, events, monkeypatch, start, leng
         generated.append(rows * tokens)
         return [tokenizer.start + [9] * (tokens - start)] * rows
 
-    monkeypatch.setitem(generation.PASSAGE_TOKENS, "cuda", 8)
     monkeypatch.setattr(generation, "_generate_batch", generate)
     (sequence,) = islice(generation.generate_sequences(source, tokenizer, 1, length, "cuda:0"), 1)
     assert len(sequence) == length and sum(generated) <= length + 4
