@@ -126,10 +126,9 @@ def types_among(served):
     )
 
 
-def real_config(model_type, classes=None):
-    config = AutoConfig.for_model(
-        model_type, **copy.deepcopy((PUBLISHED | COMPLETED).get(model_type, {}))
-    )
+def real_config(model_type, classes=None, **values):
+    values = (PUBLISHED | COMPLETED).get(model_type, {}) | values
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(values))
     config.architectures, config.dtype = [(classes or shared_types())[model_type]], "bfloat16"
     return config
 
@@ -138,6 +137,10 @@ def small_model(model_type, folder, classes=None, **changes):
     """A random model with the features of that config. `changes` go to its text part."""
     config = shrink_config(real_config(model_type, classes))
     config.get_text_config().update(changes)
+    return save_random_model(model_type, config, folder, classes)
+
+
+def save_random_model(model_type, config, folder, classes=None):
     (model := random_model(config)).save_pretrained(folder)
     model.config.architectures = [(classes or shared_types())[model_type]]
     model.config.save_pretrained(folder)

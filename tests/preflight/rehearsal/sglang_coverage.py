@@ -14,19 +14,17 @@ from pathlib import Path
 
 import torch
 
-from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.errors import Refusal
 from quant_pipeline.loadtest.on_loader import try_loader
-from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.twin_sizes import VOCABULARY
-from quant_pipeline.planning.feasibility import select
+from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.schema.request import Request
 from quant_pipeline.serving.launcher import configured_launchers, find_installation
 from tests.conformance.sglang_loader import quick_loader
 from tests.loadtest.exports import make_export
 from tests.preflight.rehearsal.coverage import PAGE, TARGET
-from tests.preflight.rehearsal.model_types import small_model, types_among
-from tests.preflight.rehearsal.sglang_types import BUILT_WITH, as_published
+from tests.preflight.rehearsal.model_types import types_among
+from tests.preflight.rehearsal.sglang_types import published_model
 
 TABLE = re.compile(r"(<!-- sglang coverage -->\n).*?(<!-- end of sglang coverage -->)", re.DOTALL)
 PROGRESS = PAGE.parents[1] / "build" / "sglang-coverage.json"
@@ -39,7 +37,7 @@ UNJUDGED = "It would be published as `contract`. "
 def obstacle(installed, source, format):
     """Why this model's export is not `loaded`, or None."""
     request = Request(model="m", revision="r", format=format, **OPTIONS)
-    layout = select(request, read_config(source), take_inventory(source)).layouts["sglang"]
+    layout = assess(request, source).facts["layouts"]["sglang"]
     (folder := source.with_name(format)).mkdir()
     export = make_export(source, folder, format, layout, TOKENS, **OPTIONS)
     outcome = try_loader(installed, request, export.checkpoint, folder)
@@ -52,10 +50,7 @@ def obstacle(installed, source, format):
 def obstacles(installed, model_type, classes, folder):
     found = {}
     try:
-        source = small_model(
-            model_type, folder / "source", classes, **BUILT_WITH.get(model_type, {})
-        )
-        as_published(model_type, source)
+        source = published_model(model_type, folder / "source", classes)
         for format in FORMATS:
             try:
                 found[format] = obstacle(installed, source, format)

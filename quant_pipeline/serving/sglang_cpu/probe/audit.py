@@ -16,6 +16,8 @@ OPTIONAL_IN = {
     "FalconH1ForCausalLM": r"\.[qk]_norm\.",
     "FlintForCausalLM": r"\.expert_bias$",
     "GlmOcrForConditionalGeneration": r"^visual\.(embeddings|post_conv_layernorm)\.",
+    # The model has no such biases, and they start as zeros.
+    "MllamaForConditionalGeneration": r"^vision_model\..*\.self_attn\.(qkv_)?proj\.bias$",
 }
 # Loaders skip these tensors on purpose.
 NEEDLESS = r"\.(weight_shape|inv_freq|g_idx)$"
