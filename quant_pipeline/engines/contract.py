@@ -128,12 +128,16 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class Alias:
-    """A renaming that the engine applies to modules, but not to the names in the config."""
+    """A renaming that the engine applies to modules, but not to the names in the config.
+
+    `old` is a regular expression. A model's renamings apply one after another.
+    """
 
     model: Models
     old: str
     new: str
     source: str
+    layouts: tuple[str, ...] = (COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8)
 
 
 @dataclass(frozen=True)

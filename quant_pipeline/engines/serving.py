@@ -1,5 +1,6 @@
 """Apply the engines' contracts to a request: choose layouts and exclusions, or refuse it."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
@@ -183,13 +184,16 @@ def required_placeholders(engine: Engine | str, config: Config) -> dict[str, str
     }
 
 
-def engine_aliases(engine: Engine | str, config: Config, linear: str) -> list[str]:
-    """Return the engine's own names for a layer, which the quantization config must also list."""
-    return [
-        linear.replace(alias.old, alias.new, 1)
-        for alias in parse_engine(engine).contract.aliases
-        if alias.model(config) and alias.old in linear
-    ]
+def engine_aliases(engines: Iterable[Engine], layout: str, config: Config, layer: str) -> list[str]:
+    """Return the engines' own names for a layer, which the quantization config must also list."""
+    names = []
+    for engine in engines:
+        name = layer
+        for alias in engine.contract.aliases:
+            if re.search(alias.old, name) and layout in alias.layouts and alias.model(config):
+                name = re.sub(alias.old, alias.new, name, count=1)
+        names.append(name)
+    return [name for name in names if name != layer]
 
 
 def refuse_unservable(

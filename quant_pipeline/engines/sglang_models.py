@@ -1,6 +1,6 @@
 """What SGLang's classes for particular models can't load, as found by running its loader."""
 
-from quant_pipeline.checkpoint.config import Config, text_config
+from quant_pipeline.checkpoint.config import Config, has_experts, text_config
 from quant_pipeline.engines.architectures import any_model, architecture, one_of
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
@@ -26,6 +26,16 @@ _LIKE_DEEPSEEK_V3 = one_of("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k
 _ALWAYS_FUSES = one_of("glm4_moe", "glm4v_moe", "glm5_next")
 _MAY_FUSE = one_of("glm4_moe_lite", "minimax_m3_sparse", "qwen3_next")
 _MINICPM_V = one_of("minicpmv4_6", "minicpmv4_7")
+_DEEPSEEK_V4 = one_of("deepseek_v4")
+# From the published names of the layers that DeepSeek-V4's class can quantize, to its own.
+_V4_NAMES = {
+    r"\.attn\.(wq_a|wkv)$": ".self_attn.wqkv_a",
+    r"\.attn\.(?=w[qo]_b|indexer\.wq_b)": ".self_attn.",
+    r"\.ffn\.shared_experts\.w(1|3|13)$": ".mlp.shared_experts.gate_up_proj",
+    r"\.ffn\.shared_experts\.w2$": ".mlp.shared_experts.down_proj",
+    r"\.ffn\.experts": ".mlp.experts",
+    r"^(?=layers\.\d+\.(self_attn|mlp)\.)": "model.",
+}
 _FUSED = "loads this model's shared experts as more routed experts, so both need the same format"
 _WITH_MANY_SCALES = tuple(weights for weights in WEIGHTS if weights is not FP8)
 
@@ -54,9 +64,15 @@ MTP_LAYER = MtpLayer(
     translated=((_DEEPSEEK, "model.layers.61"),),
 )
 ALIASES = (
-    Alias(any_model, ".fused_qkv_a_proj", ".fused_qkv_a_proj_with_mqa", DEEPSEEK),
-    Alias(_MINICPM_V, "model.vision_tower", "vpm", f"{MODELS}minicpmv.py"),
-    Alias(_MINICPM_V, "model.merger", "resampler", f"{MODELS}minicpmv.py"),
+    Alias(any_model, r"\.fused_qkv_a_proj$", ".fused_qkv_a_proj_with_mqa", DEEPSEEK),
+    Alias(_MINICPM_V, r"model\.vision_tower", "vpm", f"{MODELS}minicpmv.py"),
+    Alias(_MINICPM_V, r"model\.merger", "resampler", f"{MODELS}minicpmv.py"),
+    # The projector's layers are built with an empty name.
+    Alias(one_of("lfm2_vl"), r"^model\.multi_modal_projector$", "", f"{MODELS}lfm2_vl.py"),
+    *(
+        Alias(_DEEPSEEK_V4, old, new, f"{MODELS}deepseek_v4.py", (COMPRESSED_TENSORS, MODELOPT))
+        for old, new in _V4_NAMES.items()
+    ),
 )
 KV_CACHES = (
     (
@@ -133,6 +149,36 @@ MIX_LIMITS = (
         "builds this model's projector quantized, under no name that a config could exclude",
         f"{MODELS}lfm2_vl.py",
         one_of("lfm2_vl"),
+        layouts=(MODELOPT, PLAIN_FP8),
+    ),
+    MixLimit(
+        lambda mix: True,
+        "has a class for this model only if its decoder has experts",
+        f"{MODELS}cohere2_vision.py",
+        lambda config: one_of("cohere2_vision")(config) and not has_experts(config),
+    ),
+    MixLimit(
+        lambda mix: any(mix.experts),
+        "loads this model's routed experts only from stacked tensors",
+        f"{MODELS}step3p5.py",
+        one_of("step3p5", "step3p7"),
+        layouts=(COMPRESSED_TENSORS, MODELOPT),
+        # NVIDIA's release in ModelOpt's layout has them stacked.
+        inferred=True,
+    ),
+    MixLimit(
+        lambda mix: True,
+        "looks for this model's weights only in the subfolders of its release",
+        f"{MODELS}cosmos3_edge.py",
+        one_of("cosmos3_edge"),
+        inferred=True,
+    ),
+    MixLimit(
+        lambda mix: True,
+        "reads this model only with its publisher's own quantization config",
+        f"{MODELS}inkling2.py and inkling_common/quantization/config.py",
+        one_of("inkling", "inkling2"),
+        inferred=True,
     ),
 )
 EXCLUSIONS = (
@@ -176,13 +222,13 @@ EXCLUSIONS = (
     ),
     built_unquantized("*.gate.wg", f"{MODELS}hunyuan.py"),
     Exclusion(
-        one_of("deepseek_v4"),
+        _DEEPSEEK_V4,
         (NVFP4, MXFP4, INT4_AWQ),
         "*.wq_a",
         "joins this layer with wkv only if their weights are not packed",
         f"{MODELS}deepseek_v4.py",
     ),
-    built_unquantized("*.compressor.w*", f"{MODELS}deepseek_v4.py", one_of("deepseek_v4")),
+    built_unquantized("*.compressor.w*", f"{MODELS}deepseek_v4.py", _DEEPSEEK_V4),
     built_unquantized("*_hyper_connection.*", f"{MODELS}qwen4_exp.py", one_of("qwen4_exp")),
     built_unquantized("*.mamba.*_proj", f"{MODELS}falcon_h1.py", one_of("falcon_h1")),
     built_unquantized("*.self_attn.*_proj", MODELS, one_of("olmo", "stablelm")),

@@ -200,9 +200,9 @@ MIX_LIMITS = (
 )
 
 ALIASES = (
-    Alias(is_dense_qwen3_5, ".mlp.", ".mlp.mlp.", QWEN),
-    Alias(_is_gemma, ".experts", ".moe.experts", GEMMA),
-    Alias(_is_llama4, "language_model.", "", LLAMA),
+    Alias(is_dense_qwen3_5, r"\.mlp\.", ".mlp.mlp.", QWEN),
+    Alias(_is_gemma, r"\.experts", ".moe.experts", GEMMA),
+    Alias(_is_llama4, r"language_model\.", "", LLAMA),
 )
 
 # What differs in 1.3.0rc15.

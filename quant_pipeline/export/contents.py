@@ -45,6 +45,11 @@ class Contents:
     def stack(self) -> str:
         return self.inventory.stack
 
+    def aliases(self, names: Iterable[str]) -> list[str]:
+        """Return the other names under which the engines look up these modules."""
+        renamed = (engine_aliases(self.engines, self.layout, self.config, name) for name in names)
+        return [alias for aliases in renamed for alias in aliases]
+
     def linears(self, format: Format | None = None) -> list[Linear]:
         """Return the quantized linear layers, or only those in one format."""
         known = self.inventory.linears
@@ -57,8 +62,7 @@ class Contents:
         it.
         """
         names = [*filter(None, [experts_name(linear) or fused_name(linear)]), linear]
-        renamed = (engine_aliases(e, self.config, name) for e in self.engines for name in names)
-        return [*names, *(alias for aliases in renamed for alias in aliases)]
+        return [*names, *self.aliases(names)]
 
     @property
     def unquantized(self) -> list[str]:
@@ -90,8 +94,7 @@ class Contents:
         roots = (n if n.startswith("lm_head.") else _first_branch(n, trunk) for n in outside)
         # A tied head has no tensor in the files, but loaders still build it.
         modules = _unique(["lm_head", *(root for root in roots if "embed_tokens" not in root)])
-        renamed = (engine_aliases(e, self.config, name) for e in self.engines for name in modules)
-        modules = _unique([*modules, *(alias for aliases in renamed for alias in aliases)])
+        modules = _unique([*modules, *self.aliases(modules)])
         if any(layer.startswith(f"{self.stack}.") for layer in self.mtp_layers):
             modules += [mtp.name for engine in self.engines if (mtp := engine.contract.mtp_layer)]
         quantized = ("lm_head", self.inventory.head.name) if self.head else ()
