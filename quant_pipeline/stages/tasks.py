@@ -3,7 +3,8 @@
 The original's results are cached, and shared by every format and limit.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quant_pipeline.engines.engine import parse_engine
@@ -11,7 +12,7 @@ from quant_pipeline.preflight.estimates import estimate
 from quant_pipeline.process.progress import announce
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.serving.selection import engine_identity
-from quant_pipeline.stages.keys import READS
+from quant_pipeline.stages.keys import READS, Reads
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
 from quant_pipeline.store.chain import Chain
@@ -25,6 +26,17 @@ from quant_pipeline.tasks.evaluate import (
     scoring_engine,
 )
 from quant_pipeline.tasks.job import Listed
+
+
+@dataclass(frozen=True)
+class ScoredModel:
+    label: str
+    # This is called only if the scores aren't cached.
+    folder: Callable[[], Path]
+    # Whether it is loaded as the original is: dequantized, or on the original's GPUs.
+    as_original: bool
+    # What tells it from other models, in the cache key.
+    identity: dict[str, str | None]
 
 
 def prepare_tasks(services: Services, chain: Chain, listed: dict[str, Listed]) -> list[Artifact]:
@@ -55,9 +67,12 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
         request = request.model_copy(update={"answer_tokens": cap})
         chain = replace(chain, request=request)
     layout = chain.facts(store)["export"]["layouts"][task_facts["engine"]]
-    scores = [_score(services, chain, "original_tasks", None)]
+    scores = [score_original(services, chain)]
     if scores[0].outcome.passed:
-        scores.append(_score(services, chain, "checkpoint_tasks", layout))
+        export = ScoredModel(
+            "the export", lambda: chain.folder(store, "export") / layout, False, {"layout": layout}
+        )
+        scores.append(score_model(services, chain, "checkpoint_tasks", export))
     if not scores[-1].outcome.passed:
         return [task_list, *scores]
 
@@ -71,21 +86,24 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
     return [task_list, *scores, store.build("tasks", identity, compare)]
 
 
-def _score(services: Services, chain: Chain, stage: str, layout: str | None) -> Artifact:
-    """Score the export in this layout, or the original model if `layout` is None."""
+def score_original(services: Services, chain: Chain) -> Artifact:
+    model = ScoredModel("the original", lambda: services.inputs(chain)[0], True, {"layout": None})
+    return score_model(services, chain, "original_tasks", model)
+
+
+def score_model(
+    services: Services, chain: Chain, stage: str, model: ScoredModel, reads: Reads | None = None
+) -> Artifact:
+    """Score a model on the chain's task list."""
     request, launchers = chain.request, services.launchers
     task_facts = chain.outcome(services.store, "task_list").facts
     engine = task_facts["engine"]
     name, engines = parse_engine(engine).name, engine_identity(request, launchers)
 
     def make(out: Path) -> Outcome:
-        announce(
-            request.format, "tasks", f"scoring the {'export' if layout else 'original'} on {name}"
-        )
-        folder = (
-            chain.folder(services.store, "export") / layout if layout else services.inputs(chain)[0]
-        )
-        inputs = (request, engine, task_facts["tasks"], launchers, folder, not layout, out)
+        announce(request.format, "tasks", f"scoring {model.label} on {name}")
+        folder = model.folder()
+        inputs = (request, engine, task_facts["tasks"], launchers, folder, model.as_original, out)
         return services.gpus.run(
             lambda devices: evaluate(*inputs, devices),
             request.device,
@@ -94,10 +112,12 @@ def _score(services: Services, chain: Chain, stage: str, layout: str | None) -> 
 
     identity = {
         **chain.inputs("task_list"),
-        "layout": layout,
+        **model.identity,
         "answers": answer_size(request),
         "server": None
         if name == "transformers"
         else (engines["servers"] | engines["emulated"])[name],
     }
-    return services.build(chain, stage, identity, make, redo=lambda outcome: not outcome.passed)
+    return services.build(
+        chain, stage, identity, make, redo=lambda outcome: not outcome.passed, reads=reads
+    )
