@@ -41,9 +41,9 @@ GROUPS = {
     "Calibration data": "calibration column samples length evaluation",
     "Mixed precision": "bits max_kl scorer",
     "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "
-    "compare_original",
-    "Tasks and answers": "task task_path task_limit min_recovery answers answer_tokens "
-    "max_length_increase",
+    "compare_original original_tp",
+    "Tasks and answers": "task task_path task_limit task_repeats task_chat min_recovery answers "
+    "answer_tokens max_length_increase",
     "Where things go": "device ignore_estimates store output public trial promote as_json",
 }
 

@@ -30,9 +30,10 @@ from quant_pipeline.schema.output_names import parse_output
 
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
+MAX_REPEATS = 1024
 DEPLOYMENT = tuple(field.name for field in dataclasses.fields(Deployment))
 # These options have no effect without `--task`.
-FOR_TASKS = ("min_recovery", "task_limit", "task_path")
+FOR_TASKS = ("min_recovery", "task_limit", "task_path", "task_repeats", "task_chat")
 # These options decide whether a run starts and where its result goes. They never change a stage's
 # output, so they are in no cache key.
 UNREAD = {"ignore_estimates", "promote", "trial", "output", "public"}
@@ -185,6 +186,11 @@ class Options(BaseModel):
         default=None, description="Fail if the peak throughput is below this."
     )
     compare_original: bool = Field(default=False, description="Load-test the original model too.")
+    original_tp: PositiveInt | None = Field(
+        default=None,
+        description="The tensor-parallel size with which to serve the original, which may need "
+        "more GPUs than the checkpoint. The default is --tp.",
+    )
     task: list[str] = Field(
         default=[], description="lm-eval tasks on which to score the original and the checkpoint."
     )
@@ -193,6 +199,16 @@ class Options(BaseModel):
     )
     task_limit: PositiveInt | None = Field(
         default=None, description="Score at most this many items of each task."
+    )
+    task_repeats: PositiveInt | None = Field(
+        default=None,
+        le=MAX_REPEATS,
+        description="Sample this many answers to each item, and score their mean.",
+    )
+    task_chat: bool | None = Field(
+        default=None,
+        description="Put tasks to the model with its chat template and its own sampling settings, "
+        "and leave its reasoning out of the score. The default is to, if it has a template.",
     )
     min_recovery: Share | None = Field(
         default=None,
@@ -348,6 +364,10 @@ class Options(BaseModel):
     @property
     def deployment(self) -> Deployment:
         return Deployment(**{name: getattr(self, name) for name in DEPLOYMENT})
+
+    @property
+    def original_gpus(self) -> int:
+        return self.original_tp or self.tp
 
     @property
     def measures_answers(self) -> bool:

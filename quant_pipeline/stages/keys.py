@@ -44,7 +44,14 @@ _SERVING = ("engine", "gpu", "tp", "ep")
 _SERVER = ("context", "engine_arg")
 _PLANNING = ("format", "method", "fold", "kv_cache", "rotate", "exclude", "layer")
 _BUDGET = ("bits", "max_kl", "scorer")
-_LOAD = ("compare_original", "max_first_token_ms", "max_token_ms", "min_tokens_per_second")
+_LOAD = (
+    "compare_original",
+    "original_tp",
+    "max_first_token_ms",
+    "max_token_ms",
+    "min_tokens_per_second",
+)
+_SCORING = ("ep", *_SERVER, "concurrency", "task_limit", "task_repeats", "task_chat")
 _ENGINE = (*lib.RUNTIME, *lib.TOKENIZING, *lib.LOADING)
 
 READS = {
@@ -96,19 +103,19 @@ READS = {
     ),
     "original_tasks": Reads(
         (steps.TASKS,),
-        ("tp", "ep", *_SERVER, "concurrency", "task_limit"),
+        ("tp", "original_tp", *_SCORING),
         (),
         (*_ENGINE, *lib.SCORING),
     ),
     "checkpoint_tasks": Reads(
         (steps.TASKS,),
-        ("tp", "ep", *_SERVER, "concurrency", "task_limit", "kv_cache"),
+        ("tp", "kv_cache", *_SCORING),
         ("export",),
         (*_ENGINE, *lib.SCORING),
     ),
     "tasks": Reads(
         (steps.TASKS,),
-        ("min_recovery", "max_length_increase", "task_limit"),
+        ("min_recovery", "max_length_increase", "task_limit", "task_repeats"),
         ("original_tasks", "checkpoint_tasks"),
         ("numpy", "scipy"),
         weights=False,
