@@ -42,6 +42,12 @@ class RunningServer:
         answer = f"status {reply.status_code} and {reply.content[:300]!r}"
         raise self.failure(f"{path} answered with {answer}")
 
+    def get(self, path: str) -> str:
+        try:
+            return self._request("GET", path, None, REQUEST_TIMEOUT_SECONDS).text
+        except httpx2.RequestError as error:
+            raise self.failure(f"a request to {path} failed ({error!r})") from None
+
     def is_ready(self) -> bool:
         try:
             return self._request("GET", "/health", None, timeout=10).status_code == 200

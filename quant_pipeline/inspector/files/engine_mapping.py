@@ -29,7 +29,7 @@ def check_mapping(
     yield from _check_exclusions(checkpoint, engine, tp)
     yield from _check_model_class(checkpoint, engine)
     yield from _check_aliases(checkpoint, engine)
-    yield from _check_mtp_layer(checkpoint, engine)
+    yield from check_mtp_layer(checkpoint, engine)
     yield from _check_scalar_scales(checkpoint, engine)
 
 
@@ -145,7 +145,7 @@ def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
                 )
 
 
-def _check_mtp_layer(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
+def check_mtp_layer(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Finding]:
     """Report an MTP layer that the engine builds in another scheme than the one it is stored in."""
     declared, mtp = checkpoint.declared, engine.contract.mtp_layer
     matches = engine.contract.matcher(declared.layout, declared.schemes)

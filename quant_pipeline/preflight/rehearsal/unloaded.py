@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quant_pipeline.checkpoint.weight_files import SINGLE
 from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.source import Source
 
 _IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
@@ -23,10 +24,15 @@ _JOINING = re.compile(r"\.(eh_proj|fc|input_proj|mtp_linear_proj\.\d+)\.weight$"
 
 def add_unloaded_tensors(model: Inventory, folder: Path) -> None:
     twin, tensors = take_inventory(folder), load_file(folder / SINGLE)
+    # An MTP layer's experts may be stored one by one, even if the decoder's are stacked.
+    routed = (linear for linear in twin.linears.values() if linear.expert is not None)
+    shapes = tensors | {
+        x.weight: matrix.contiguous() for x, matrix in Source(folder).matrices(routed)
+    }
     # Index the twin's tensors by their name within a layer, to borrow their shapes.
     known = {
-        match[3]: tensors[name]
-        for name in tensors
+        match[3]: shapes[name]
+        for name in shapes
         if (match := _IN_A_LAYER.fullmatch(name)) and match[1] == twin.stack
     }
     experts = 1 + max(linear.expert or 0 for linear in twin.linears.values())

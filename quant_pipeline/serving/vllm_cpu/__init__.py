@@ -13,7 +13,7 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-KERNELS = ("batch", "attention", "state_space", "linears", "experts")
+KERNELS = ("batch", "attention", "state_space", "linears", "experts", "speculation")
 SETTINGS = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -66,7 +66,7 @@ def prepare_mrope_positions_cpu(positions: Tensor, known: Tensor, *args: Tensor)
 
 @replaces
 def combine_sampled_and_draft_tokens_cpu(ids: Tensor, requests: Tensor, *args: Any) -> Tensor:
-    """Fill in the last sampled tokens. With no speculative decoding, a request has one logit."""
+    """Fill in the last sampled tokens. Drafts are verified singly, so a request has one logit."""
     last, starts, lengths, prompts, *_ = args
     for row, (request, _, end) in enumerate(spans(requests, starts)):
         if lengths[row] > prompts[request]:
