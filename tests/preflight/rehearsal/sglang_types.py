@@ -51,6 +51,7 @@ def _mimo(text):
         "layernorm_epsilon": text["rms_norm_eps"],
         "sliding_window_size": text["sliding_window"],
         "add_swa_attention_sink_bias": True,
+        "rope_parameters": None,
     }
 
 
@@ -128,6 +129,7 @@ KEYS = {
     "hy_v3": lambda _: {"route_norm": True, "first_k_dense_replace": 1},
     "kimi_k25": lambda _: {"architectures": ["DeepseekV3ForCausalLM"]},
     "kimi_linear": _kda,
+    "longcat_flash": lambda _: {"rope_scaling": YARN},
     "mamba2": lambda text: {
         "intermediate_size": text["expand"] * text["hidden_size"],
         "rms_norm": True,

@@ -10,14 +10,21 @@ from torch import Tensor, nn
 
 from quant_pipeline.serving.sglang_cpu.probe.tracing import Tracer
 
+_NEMOTRON_VL = (
+    "NemotronH_Nano_VL_V2",
+    "NemotronH_Nano_Omni_Reasoning_V3",
+    "NemotronH_Omni_Reasoning_V3",
+)
 # SGLang has a default for these parameters, or doesn't use them.
 OPTIONAL = r"g_idx|deepstack|\.[kv]_scale$|\.w(13|2)_weight_bias$"
 OPTIONAL_IN = {
     "FalconH1ForCausalLM": r"\.[qk]_norm\.",
     "FlintForCausalLM": r"\.expert_bias$",
     "GlmOcrForConditionalGeneration": r"^visual\.(embeddings|post_conv_layernorm)\.",
-    # The model has no such biases, and they start as zeros.
+    "MiniMaxM3SparseForConditionalGeneration": r"^vision_tower\..*\.post_layernorm\.",
+    # The released models have no such biases or gains, which start as zeros and ones.
     "MllamaForConditionalGeneration": r"^vision_model\..*\.self_attn\.(qkv_)?proj\.bias$",
+    **dict.fromkeys(_NEMOTRON_VL, r"^vision_model\..*\.ls[12]$"),
 }
 # Loaders skip these tensors on purpose.
 NEEDLESS = r"\.(weight_shape|inv_freq|g_idx)$"
