@@ -211,6 +211,8 @@ class Contract:
     mtp_layer: MtpLayer | None = None
     # Where all of a checkpoint's weights are of one kind, these may override `excludes`.
     uniform_excludes: Mapping[tuple[str, Quantizer], Matcher] = field(default_factory=dict)
+    # The models whose config the engine reads only with the model's own code.
+    needs_remote_code: Models = no_model
     # The models whose shared experts the engine may load as more routed experts.
     fuses_shared_experts: Models = no_model
     # A fused group whose per-tensor scales must have no axes. The engine keeps only the first's.

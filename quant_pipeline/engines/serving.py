@@ -220,6 +220,11 @@ def served_layouts(
     layouts = layouts_for(request, mix, config)
     for text, layout in layouts.items():
         engine = parse_engine(text)
+        if engine.contract.needs_remote_code(config) and not request.trust_remote_code:
+            raise Conflict(
+                f"{engine} reads this model's config only with the model's own code.",
+                "Or read that code, and pass --trust-remote-code.",
+            )
         if request.rotate and (reason := rotation_obstacle(engine, layout, request.tp)):
             raise Conflict(f"{engine} {reason}.", "")
         if request.require_ran and ignores_rotation(engine, request):

@@ -155,6 +155,7 @@ CONTRACT = Contract(
     uniform_excludes={(MODELOPT, MXFP8): matching.run_of_parts},
     excludes_source=LAYERS,
     aliases=sglang_models.ALIASES,
+    needs_remote_code=sglang_models.NEEDS_REMOTE_CODE,
     mtp_layer=sglang_models.MTP_LAYER,
     fuses_shared_experts=sglang_models.fuses_shared_experts,
     shares_scalar_scales=("q_a_proj", "kv_a_proj_with_mqa"),

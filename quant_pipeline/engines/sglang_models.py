@@ -1,7 +1,7 @@
 """What SGLang's classes for particular models can't load, as found by running its loader."""
 
 from quant_pipeline.checkpoint.config import Config, has_experts, text_config
-from quant_pipeline.engines.architectures import any_model, architecture, one_of
+from quant_pipeline.engines.architectures import Models, any_model, architecture, one_of
 from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
@@ -57,6 +57,17 @@ def _misses_latent_cache_scales(config: Config) -> bool:
     return (_DEEPSEEK(config) or _LIKE_DEEPSEEK_V3(config)) and not method.startswith(MODELOPT)
 
 
+def _scales_rope(config: Config) -> bool:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return rope.get("rope_type", rope.get("type", "default")) != "default"
+
+
+def _never_loads(model: Models, reason: str, file: str, inferred: bool = False) -> MixLimit:
+    return MixLimit(lambda mix: True, reason, f"{MODELS}{file}", model, inferred=inferred)
+
+
+# transformers' config class gives it rotary parameters for each kind of layer, on which it fails.
+NEEDS_REMOTE_CODE = one_of("mimo_v2_flash")
 MTP_LAYER = MtpLayer(
     "model.decoder",
     f"{MODELS}deepseek_nextn.py and glm4_moe_nextn.py",
@@ -152,12 +163,6 @@ MIX_LIMITS = (
         layouts=(MODELOPT, PLAIN_FP8),
     ),
     MixLimit(
-        lambda mix: True,
-        "has a class for this model only if its decoder has experts",
-        f"{MODELS}cohere2_vision.py",
-        lambda config: one_of("cohere2_vision")(config) and not has_experts(config),
-    ),
-    MixLimit(
         lambda mix: any(mix.experts),
         "loads this model's routed experts only from stacked tensors",
         f"{MODELS}step3p5.py",
@@ -166,18 +171,37 @@ MIX_LIMITS = (
         # NVIDIA's release in ModelOpt's layout has them stacked.
         inferred=True,
     ),
-    MixLimit(
-        lambda mix: True,
-        "looks for this model's weights only in the subfolders of its release",
-        f"{MODELS}cosmos3_edge.py",
+    _never_loads(
+        lambda config: one_of("cohere2_vision")(config) and not has_experts(config),
+        "has a class for this model only if its decoder has experts",
+        "cohere2_vision.py",
+    ),
+    _never_loads(
+        lambda config: one_of("longcat_flash")(config) and not _scales_rope(config),
+        "fails to build this model unless its config has a `rope_scaling`",
+        "longcat_flash.py",
+    ),
+    _never_loads(
+        lambda config: NEEDS_REMOTE_CODE(config) and "auto_map" not in config,
+        "reads this model's config only with the model's own code, which the config doesn't name",
+        "mimo_v2.py",
+    ),
+    _never_loads(
+        one_of("DiffusionGemmaForBlockDiffusion"),
+        "loads this model only unquantized",
+        "gemma4_diffusion.py",
+    ),
+    # A publisher's own checkpoint of these does load.
+    _never_loads(
         one_of("cosmos3_edge"),
+        "looks for this model's weights only in the subfolders of its release",
+        "cosmos3_edge.py",
         inferred=True,
     ),
-    MixLimit(
-        lambda mix: True,
-        "reads this model only with its publisher's own quantization config",
-        f"{MODELS}inkling2.py and inkling_common/quantization/config.py",
+    _never_loads(
         one_of("inkling", "inkling2"),
+        "reads this model only with its publisher's own quantization config",
+        "inkling2.py and inkling_common/quantization/config.py",
         inferred=True,
     ),
 )

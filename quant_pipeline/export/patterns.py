@@ -21,7 +21,8 @@ def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
         linear = contents.inventory.linears.get(name)
         # Some of SGLang's model classes look up a fused matrix only under its fused name.
         known_as = (name, linear.module if linear else None, fused_name(name))
-        aliases = [_split(alias) for alias in (*known_as, *contents.aliases([name])) if alias]
+        renamed = contents.aliases(filter(None, (name, fused_name(name))))
+        aliases = [_split(alias) for alias in (*known_as, *renamed) if alias]
         paths = _either(path for _, path in aliases)
         layers[paths][aliases[0][0]] = None
     *wrappers, stack = contents.stack.split(".")

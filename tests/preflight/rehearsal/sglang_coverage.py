@@ -36,10 +36,11 @@ UNJUDGED = "It would be published as `contract`. "
 
 def obstacle(installed, source, format):
     """Why this model's export is not `loaded`, or None."""
-    request = Request(model="m", revision="r", format=format, **OPTIONS)
+    options = OPTIONS | {"trust_remote_code": any(source.glob("*.py"))}
+    request = Request(model="m", revision="r", format=format, **options)
     layout = assess(request, source).facts["layouts"]["sglang"]
     (folder := source.with_name(format)).mkdir()
-    export = make_export(source, folder, format, layout, TOKENS, **OPTIONS)
+    export = make_export(source, folder, format, layout, TOKENS, **options)
     outcome = try_loader(installed, request, export.checkpoint, folder)
     if outcome.facts["verdict"] == "loaded":
         return None

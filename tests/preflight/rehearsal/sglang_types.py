@@ -51,7 +51,7 @@ def _mimo(text):
         "layernorm_epsilon": text["rms_norm_eps"],
         "sliding_window_size": text["sliding_window"],
         "add_swa_attention_sink_bias": True,
-        "rope_parameters": None,
+        "auto_map": {"AutoConfig": "configuration.Config"},
     }
 
 
@@ -164,6 +164,12 @@ VISION_KEYS = {
     },
     "qwen2_vl": lambda _: {"in_chans": 3},
 }
+# A config class that comes with a model, and only keeps the keys.
+CONFIG_CODE = """from transformers import PreTrainedConfig
+class Config(PreTrainedConfig):
+    model_type = "{}"
+"""
+DROPPED_KEYS = {"mimo_v2_flash": ("rope_parameters",)}
 RENAMED_KEYS = {
     "nemotron_h_omni": {"text_config": "llm_config", "vision_hidden_size": "vit_hidden_size"}
 }
@@ -188,7 +194,10 @@ def published_model(model_type, folder, classes):
         else:
             setattr(config, key, value)
     save_random_model(model_type, config, folder, classes)
-    (folder / "config.json").write_text(json.dumps(_published_config(model_type, folder)))
+    published = _published_config(model_type, folder)
+    (folder / "config.json").write_text(json.dumps(published))
+    if "auto_map" in published:
+        (folder / "configuration.py").write_text(CONFIG_CODE.format(model_type))
     for old, new in RENAMINGS.get(model_type, {}).items():
         rename_tensors(folder, partial(re.sub, old, new))
     for name, (rows, like) in DROPPED.get(model_type, {}).items():
@@ -208,4 +217,6 @@ def _published_config(model_type, folder):
     text |= KEYS.get(model_type, lambda _: {})(text)
     if model_type in VISION_KEYS:
         config["vision_config"] |= VISION_KEYS[model_type](config)
+    for key in DROPPED_KEYS.get(model_type, ()):
+        del config[key]
     return {RENAMED_KEYS.get(model_type, {}).get(key, key): config[key] for key in config}
