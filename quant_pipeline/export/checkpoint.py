@@ -206,7 +206,7 @@ def _as_in_source(
         stored = inventory.linears[name.removesuffix(".weight")].source
         if stored not in tensors:
             tensors[stored] = read_plain(headers[stored])
-        view, whole = inventory.views[name], tensors[stored]
+        view, whole = inventory.views[name].inside(inventory.views[stored]), tensors[stored]
         is_flipped = view.view(whole).shape != tensor.shape
         view.view(whole.mT if is_flipped else whole).copy_(tensor)
     return tensors

@@ -1,5 +1,6 @@
 """List the linear layers of a model's decoder from its config and tensor names, without weights."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ from torch import nn
 
 from quant_pipeline.checkpoint.encoded import plain_names
 from quant_pipeline.checkpoint.files import read_config, weights_dtype
-from quant_pipeline.checkpoint.names import fused_groups
+from quant_pipeline.checkpoint.names import fused_groups, is_router
 from quant_pipeline.checkpoint.shards import refuse_errors
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.parameter_views import Conversion, ParameterView, Placement, saved_names
@@ -23,7 +24,11 @@ from quant_pipeline.models.skeleton import (
     output_head,
     remote_code_is_trusted,
 )
-from quant_pipeline.models.token_mixers import find_token_mixers, without_numbers
+from quant_pipeline.models.token_mixers import (
+    find_token_mixers,
+    find_uncalled_linears,
+    without_numbers,
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,16 @@ class Inventory:
 
     @cached_property
     def token_mixers(self) -> set[str]:
-        return find_token_mixers(self.config)
+        return _probed(find_token_mixers, self.config)
+
+    @cached_property
+    def uncalled(self) -> list[str]:
+        """The linear layers whose modules the model never calls, so that no input is observed."""
+        modules: set[str] = set()
+        with suppress(Exception):  # If a small model can't run, the rehearsal reports why.
+            modules = _probed(find_uncalled_linears, self.config)
+        dense = (x for x in self.linears.values() if x.expert is None and not x.kept)
+        return [linear.name for linear in dense if without_numbers(linear.module) in modules]
 
     @cached_property
     def parameters(self) -> set[str]:
@@ -91,6 +105,15 @@ class Inventory:
 # A rehearsal takes its twin's inventory between two uses of the model's.
 KEPT_INVENTORIES = 4
 _recent: dict[object, Inventory] = {}
+_probes: dict[object, set[str]] = {}
+
+
+def _probed(probe: Callable[[Any], set[str]], config: Any) -> set[str]:
+    """Run a probe once for each config, wherever that is stored."""
+    key = probe, type(config), repr(config.to_dict() | {"_name_or_path": ""})
+    if key not in _probes:
+        _probes[key] = probe(config)
+    return _probes[key]
 
 
 def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None = None) -> Inventory:
@@ -187,7 +210,7 @@ def _matrices(placement: Placement, source: str, view: ParameterView) -> dict[st
     path, _, leaf = view.parameter.rpartition(".")
     module = model.get_submodule(path)
     if parameter.ndim == 3 and _holds_experts(module) and path.endswith(".experts"):
-        return placement.split(source, view.parameter)
+        return placement.split(source, view)
     is_matrix = leaf == "weight" and parameter.ndim == 2
     if is_matrix and (isinstance(module, nn.Linear) or _is_router(model, path)):
         return {source.removesuffix(".weight"): view}
@@ -219,7 +242,16 @@ def _is_router(model: Any, path: str) -> bool:
         return True
     parent = model.get_submodule(path.rpartition(".")[0])
     is_layer = path.rpartition(".")[0].rpartition(".")[2].isdigit()
-    beside_experts = any(
-        _holds_experts(child) or name == "experts" for name, child in parent.named_children()
-    )
-    return beside_experts and not is_layer and not _holds_experts(model.get_submodule(path))
+    beside = [m for name, m in parent.named_children() if _holds_experts(m) or name == "experts"]
+    module = model.get_submodule(path)
+    if not beside or is_layer or _holds_experts(module):
+        return False
+    # A gate has at most one output for each expert. Projections to and from the experts' latent
+    # space, such as Nemotron 3's, have more.
+    is_projection = isinstance(module, nn.Linear) and module.out_features > _count(beside[0])
+    return is_router(path) or not is_projection
+
+
+def _count(experts: nn.Module) -> int:
+    stacks = (len(weight) for weight in experts.parameters(recurse=False) if weight.ndim == 3)
+    return next(stacks, 0) or len([*experts.children()])

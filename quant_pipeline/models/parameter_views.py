@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,12 +14,18 @@ from quant_pipeline.checkpoint.names import expert_number, in_first_expert
 STACKING = (loading.MergeModulelist, loading.Concatenate)
 # What each expert's matrices are called once a 3-D tensor has been split.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
+# Where transformers saves a tensor under another name than the published one, which is the only one
+# that servers know. For Kimi, it undoes in the decoder a renaming that was meant for the encoder.
+_PUBLISHED = {
+    "kimi_k25": [(r"language_model\.model\.blocks\.", "language_model.model.layers.")],
+    "deepseek_v4": [(r"^model\.", ""), (r"^embed_tokens\.", "embed.")],
+}
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)\.weight")
 
 
 @dataclass(frozen=True)
 class ParameterView:
-    """A whole parameter, or one of `parts` equal row slices of it or of one expert's matrix."""
+    """A whole parameter, or one of `parts` equal row slices of its matrices or of one expert's."""
 
     parameter: str
     expert: int | None = None
@@ -33,7 +39,11 @@ class ParameterView:
     def view(self, parameter: Tensor) -> Tensor:
         matrix = parameter if self.expert is None else parameter[self.expert]
         matrix = matrix.T if self.transposed else matrix
-        return matrix if self.parts == 1 else matrix.chunk(self.parts)[self.part]
+        return matrix if self.parts == 1 else matrix.chunk(self.parts, -2)[self.part]
+
+    def inside(self, stored: "ParameterView") -> "ParameterView":
+        """Return this view of a parameter as a view of the `stored` tensor that holds its rows."""
+        return self if stored.parts == 1 else replace(self, part=0, parts=1)
 
     def oriented(self, stored: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Return a stored tensor, transposed if needed to match the parameter's `shape`."""
@@ -88,14 +98,14 @@ class Placement:
         """Whether `from_pretrained` would load a tensor with this name."""
         return self._renamed(name)[0] in self.state
 
-    def split(self, stacked: str, parameter: str) -> dict[str, ParameterView]:
+    def split(self, stacked: str, view: ParameterView) -> dict[str, ParameterView]:
         """Return a view of each expert's linear layers in a 3-D tensor, by their exported names."""
+        parameter = view.parameter
         path, _, leaf = parameter.rpartition(".")
         if ".experts." in stacked:
             prefix = stacked.rpartition(".experts.")[0] + ".experts"
-        else:  # Granite's `input_linear` is a module of its own in the files.
-            layer = re.split(r"(\.\d+\.)", stacked, maxsplit=1)
-            prefix = "".join(layer[:2]) + re.split(r"\.\d+\.", path, maxsplit=1)[1]
+        else:  # In the files, Granite's `input_linear` and Step's `up_proj` are modules.
+            prefix = stacked.removesuffix(".weight").rpartition(".")[0] + ".experts"
         experts = self.model.get_submodule(path)
         # If gate and up rows are interleaved, engines treat the two as one matrix.
         is_split = getattr(experts, "is_concatenated", True)
@@ -106,6 +116,7 @@ class Placement:
             )
             for expert in range(len(self.state[parameter]))
             for part, name in enumerate(parts)
+            if view.parts == 1 or part == view.part
         }
 
     def _like_first_expert(
@@ -137,7 +148,7 @@ class Placement:
             return None
         if isinstance(first, loading.Transpose) and first.check_dims and dimensions == 3:
             return ParameterView(parameter, flips=True)
-        joins_rows = isinstance(first, loading.Concatenate) and first.dim == 0 and dimensions == 2
+        joins_rows = isinstance(first, loading.Concatenate) and first.dim == dimensions - 2 >= 0
         return ParameterView(parameter, None, part, parts) if joins_rows and parts == 2 else None
 
     def _split_expert(self, name: str) -> ParameterView | None:
@@ -145,21 +156,21 @@ class Placement:
         if not (match := _ONE_EXPERT.fullmatch(name)):
             return None
         wholes = [leaf for leaf, parts in EXPERT_PARTS.items() if match[3] in parts]
-        for leaf in (*wholes, match[3]):
-            parameter = self._renamed(f"{match[1]}.{leaf}")[0]
+        stacks = [f"{match[1]}.{leaf}" for leaf in (*wholes, match[3])]
+        for stack in (*stacks, f"{match[1].removesuffix('.experts')}.{match[3]}.weight"):
+            parameter = self._renamed(stack)[0]
             if parameter in self.state and self.state[parameter].ndim == 3:
-                return self.split(name, parameter).get(name.removesuffix(".weight"))
+                return self.split(name, ParameterView(parameter)).get(name.removesuffix(".weight"))
         return None
 
 
 def saved_names(model: Any, parameters: dict[str, Tensor]) -> list[str]:
+    """Return the names that the model's published files give to `parameters`."""
     meta = {name: tensor.to("meta") for name, tensor in parameters.items()}
-    # transformers renames the `blocks` of Kimi K2.5's vision encoder to `layers`. It undoes that in
-    # the decoder too, whose published name, and the only one that servers know, is `layers`.
-    return [
-        name.replace("language_model.model.blocks.", "language_model.model.layers.")
-        for name in loading.revert_weight_conversion(model, meta)
-    ]
+    names = list(loading.revert_weight_conversion(model, meta))
+    for saved, published in _PUBLISHED.get(model.config.model_type, ()):
+        names = [re.sub(saved, published, name) for name in names]
+    return names
 
 
 def _is_transposed(experts: nn.Module) -> bool:

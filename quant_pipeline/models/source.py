@@ -174,8 +174,9 @@ class Source:
             raise Refusal(f"The files in {self.folder} lack {linear.source}.", REFETCH)
         if len(info.shape) != 3 or linear.expert is None:
             return info, False, slice(None)
-        view, first = self.inventory.views[linear.weight], self.inventory.views[linear.source]
-        implied = self._state[view.parameter].shape
+        first = self.inventory.views[linear.source]
+        view = self.inventory.views[linear.weight].inside(first)
+        implied = first.view(self._state[view.parameter]).shape
         is_flipped = first.flips and info.shape != implied
         shape = (info.shape[0], *info.shape[:0:-1]) if is_flipped else info.shape
         _refuse_other_shape(linear.source, shape, implied)
@@ -187,10 +188,10 @@ class Source:
         view, first = self.inventory.views[linear.weight], self.inventory.views[linear.source]
         if first.expert is not None:
             return stored
-        implied = self._state[view.parameter].shape
+        implied = first.view(self._state[view.parameter]).shape
         stored = first.oriented(stored, implied)
         _refuse_other_shape(linear.source, stored.shape, implied)
-        return view.view(stored)
+        return view.inside(first).view(stored)
 
     @cached_property
     def _parts(self) -> dict[str, list[str]]:

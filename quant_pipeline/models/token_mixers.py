@@ -1,7 +1,7 @@
-"""Find the modules of a decoder layer that mix information between tokens, by running them.
+"""Learn what a decoder's modules do, by running a small random model of the same class.
 
-These modules are what the role `attention` means in any architecture, whether it uses softmax
-attention, linear attention or a state space model.
+The modules that mix information between tokens are what the role `attention` means in any
+architecture, whether it uses softmax attention, linear attention or a state space model.
 """
 
 import re
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import GenerationConfig
 
@@ -43,6 +44,35 @@ def find_token_mixers(config: Any) -> set[str]:
                 part.register_forward_hook(probe, with_kwargs=True)
         model(input_ids=torch.randint(3, VOCABULARY, (1, TOKENS)), use_cache=False)
     return found
+
+
+@torch.no_grad()
+def find_uncalled_linears(config: Any) -> set[str]:
+    """Return the names, without indices, of the `nn.Linear` modules that text never goes through.
+
+    Mamba, for example, multiplies by the weight of its `dt_proj` without calling the module.
+    """
+    with _small_random_model(config) as model, _LinearCalls() as calls:
+        model(input_ids=torch.randint(3, VOCABULARY, (1, PROMPT)), use_cache=False)
+    weights = {
+        name: module.weight.data_ptr()
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and ".experts." not in name
+    }
+    called = {without_numbers(name) for name in weights if weights[name] in calls.weights}
+    return {*map(without_numbers, weights)} - called
+
+
+class _LinearCalls(TorchFunctionMode):
+    """Records the weights of the products that `runtime/layer.py` intercepts."""
+
+    def __init__(self) -> None:
+        self.weights: set[int] = set()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (nn.functional.linear, torch.matmul, torch.Tensor.matmul) and len(args) > 1:
+            self.weights.add(args[1].data_ptr())
+        return function(*args, **(kwargs or {}))
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ WIDTHS = {
     r".*(head_?dim|d_head)|query_pre_attn_scalar|kv_channels": 1 / HEADS,
     r"(moe|shared)_.*intermediate_size|expert_ffn_hidden_size|share_expert_dim": 1,
     r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|n_inner": 2,
-    r".*hidden_(size|dim)|.*_lora_rank|n_embd|d_model|.*embed(_proj)?_dim": 1,
+    r".*(hidden|latent)_(size|dim)|.*_lora_rank|n_embd|d_model|.*embed(_proj)?_dim": 1,
     r"(.*_)?(projection|projector_input|output|out)_dim|adapter_(in_dim|input_size)": 1,
 }
 KEY_HEADS = r"(.*_)?(key_value|kv|key)_heads"

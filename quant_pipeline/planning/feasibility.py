@@ -45,6 +45,8 @@ from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
 
+UNCALLED = "the model never calls it as a linear layer, so it can't be calibrated"
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -79,6 +81,10 @@ def assess(request: Request, config_folder: Path) -> Outcome:
         facts["unloaded"] = value_digest(inventory.unloaded)
         facts["strays"] = stray_tensors(config, inventory.unloaded)[:1]
     findings = disagreements + selection.warnings + unreachable_weights(skeleton, inventory)
+    findings += [
+        rules.LAYERS_QUANTIZED.info(role, f"It stays unquantized, as {UNCALLED}.")
+        for role in sorted({inventory.linears[name].role for name in inventory.uncalled})
+    ]
     if method := prequantized_method(config_folder):
         facts["released_as"] = method
         findings += _warn_of_dequantized(method, encoded_names(config_folder), inventory, selection)
@@ -165,6 +171,7 @@ def _select(
     unquantized = {
         name: f"--layer {assignment.pins[name]}" for name in plan if plan[name] == SOURCE
     }
+    unquantized |= dict.fromkeys(inventory.uncalled, UNCALLED)
     unquantized = _with_their_groups(
         unquantized | _exclusions(request, config, linears, plan), linears
     )

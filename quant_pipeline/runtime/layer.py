@@ -225,7 +225,7 @@ class Layer:
         if self._is_stack(name):
             whole = torch.empty(self.shape(name), dtype=self.experts_dtype, device=self.device)
             for part in self._parts(name):
-                self.views[part].view(whole).copy_(self.tensor(part))
+                self.views[part].inside(self.views[name]).view(whole).copy_(self.tensor(part))
             return whole
         source = self.substitutes if name in self.substitutes else self.matrices
         return to_device(source[name], self.device).to(self.experts_dtype)
@@ -434,7 +434,7 @@ class Layer:
         """Replace any 3-D tensors of experts with their matrices."""
 
         def matrix(stack: str, part: str) -> Tensor:
-            return self.views[part].view(tensors[stack])
+            return self.views[part].inside(self.views[stack]).view(tensors[stack])
 
         stacks = [name for name in tensors if self._is_stack(name)]
         parts = {p: partial(matrix, stack, p) for stack in stacks for p in self._parts(stack)}

@@ -1,6 +1,7 @@
 """Layers that share state, and experts however they are stored."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -11,12 +12,15 @@ from quant_pipeline.calibration import calibrate as calibration
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS
 from quant_pipeline.errors import Refusal
 from quant_pipeline.inspector.checkpoint import status
+from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.models.shrink import shrink_config
 from quant_pipeline.models.source import Source
+from quant_pipeline.planning.feasibility import assess
 from quant_pipeline.preflight.rehearsal.layer_inputs import check_layer_inputs
+from quant_pipeline.preflight.rehearsal.rehearse import rehearse
 from quant_pipeline.runtime import layer as layers
 from tests.loadtest.exports import make_export
-from tests.preflight.rehearsal.helpers import text_file
+from tests.preflight.rehearsal.helpers import config_only, request, text_file
 from tests.preflight.rehearsal.model_types import real_config, small_model
 from tests.tiny_models import build_tiny_model
 
@@ -84,10 +88,13 @@ def transposed_in_the_files(folder):
     return source
 
 
-@pytest.mark.parametrize("model_type", ["granitemoe", "llama4_text", "qwen3_vl_moe"])
+@pytest.mark.parametrize("model_type", ["granitemoe", "llama4_text", "qwen3_vl_moe", "step3p7"])
 def test_stacked_experts_publish_for_an_engine_that_reads_them(tmp_path, model_type):
     is_qwen = model_type == "qwen3_vl_moe"
-    source = transposed_in_the_files(tmp_path) if is_qwen else small_model(model_type, tmp_path)
+    sparse = {"mlp_layer_types": ["sparse"] * 2} if model_type == "step3p7" else {}
+    source = (transposed_in_the_files if is_qwen else partial(small_model, model_type, **sparse))(
+        tmp_path
+    )
     # One layer's experts stay stacked, and what is folded into them must land in the right places.
     options = quick(tmp_path, layer=["layers.0.*experts=none"], fold=True)
     result = api.quantize(source, "nvfp4", options)
@@ -104,6 +111,25 @@ def test_experts_with_biases_are_refused_with_a_way_out(tmp_path):
     with pytest.raises(Refusal, match="experts have biases") as caught:
         api.quantize(small_model("gpt_oss", tmp_path), "fp8", quick(tmp_path))
     assert "--layer experts=none" in caught.value.fix
+
+
+def test_a_layer_that_is_never_called_is_left_alone(tmp_path):
+    folder = config_only(tmp_path, {"model_type": "jamba", "num_hidden_layers": 8})
+    wanted = request("fp8", engine="vllm")
+    assessed = assess(wanted, folder)
+    left = {row["name"] for row in assessed.facts["layers"] if "never calls" in str(row["left"])}
+    assert left == {"model.layers.*.mamba.dt_proj"} <= {x.subject for x in assessed.findings}
+    assert (outcome := rehearse(wanted, folder, tmp_path, "cpu")).passed, outcome.findings
+
+
+def test_latent_projections_are_quantized_and_their_router_is_not(tmp_path):
+    sizes = {"n_routed_experts": 8, "moe_latent_size": 1024, "hybrid_override_pattern": "M*E"}
+    folder = config_only(tmp_path, {"model_type": "nemotron_h"} | sizes)
+    linears = take_inventory(folder).linears.values()
+    assert {x.role.rpartition(".")[2] for x in linears if x.kept} == {"gate"}
+    outcome = rehearse(request(engine="vllm"), folder, tmp_path, "cpu")
+    assert outcome.passed, outcome.findings
+    assert sum("latent_proj" in name for name in outcome.facts["recipe"]["linears"]) == 2
 
 
 def test_kimi_k2_needs_none_of_its_own_code(tmp_path):

@@ -121,9 +121,10 @@ def _restacked_experts(lost: dict[str, Any], new: dict[str, Any]) -> set[str | N
 def _experts(name: str) -> str | None:
     """Return the parent module of an expert's tensor, or None for any other tensor.
 
-    Granite stacks its experts under the names `input_linear` and `output_linear`.
+    Granite stacks its experts under the names `input_linear` and `output_linear`, and Step under
+    names such as `moe.up_proj`.
     """
-    match = re.match(r"(.*?)\.(experts\.|(in|out)put_linear\.weight$)", name)
+    match = re.match(r"(.*?)\.(experts\.|((in|out)put_linear|(?<=\.moe\.)\w+_proj)\.weight$)", name)
     return match[1] if match else None
 
 
