@@ -12,9 +12,10 @@ from quant_pipeline.engines.serving import (
     required_placeholders,
     wider_candidate,
 )
-from quant_pipeline.engines.sharding import head_obstacles, shard_obstacle
+from quant_pipeline.engines.sharding import count_obstacles, shard_obstacle
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.request import Request
 
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8}
@@ -105,7 +106,7 @@ def test_division_among_ranks():
     assert not shard_obstacle("mlp.up_proj", 384, 128, 128, 2)
     assert shard_obstacle("mlp.up_proj", 385, 128, 128, 2)
     heads = {"num_attention_heads": 24, "num_key_value_heads": 6}
-    assert [list(head_obstacles(heads, tp)) for tp in (3, 4, 12)] == [
+    assert [list(count_obstacles(heads, Deployment(tp))) for tp in (3, 4, 12)] == [
         [],
         ["num_key_value_heads"],
         [],
