@@ -2,8 +2,8 @@
 
 A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate format, `source/TENSOR` for a folded
 weight that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding
-changed, and `cache/ATTENTION` for the KV cache scales. A quantized output head has its own file,
-and so have the baselines' results on the held-out data.
+changed, `fold/PRODUCER` for the scales that it used, and `cache/ATTENTION` for the KV cache scales.
+A quantized output head has its own file, and so have the baselines' results on the held-out data.
 
 Format 2 packs the codes and block scales, as `formats/packing.py` describes. Each tensor's dtype
 says whether it is packed, so a calibration that was begun in format 1 is finished in format 2.
@@ -12,7 +12,7 @@ says whether it is packed, so a calibration that was begun in format 1 is finish
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -22,6 +22,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from quant_pipeline.calibration.folding.folds import Fold, Link
 from quant_pipeline.calibration.stacks import stacked
 from quant_pipeline.checkpoint.files import read_ahead, read_header, read_tensor
 from quant_pipeline.checkpoint.writing import write_tensors
@@ -92,6 +93,8 @@ class FittedLayer:
     changed: dict[str, Tensor]
     cache_scales: dict[str, tuple[Tensor, Tensor]]
     facts: dict[str, Any]
+    # They are applied already, and are kept only to convert adapters.
+    folds: list[Fold] = field(default_factory=list)
 
 
 # Stores a fitted layer, given its index.
@@ -147,10 +150,15 @@ class Codes:
 
     def fitted(self, index: int) -> FittedLayer:
         """Read a layer's tensors for every candidate, whatever the plan."""
-        return self._read(index, lambda _: True)
+        return self._read(index, lambda key: not key.startswith("fold/"))
 
     def cache_scales(self, index: int) -> dict[str, tuple[Tensor, Tensor]]:
         return self._read(index, lambda key: key.startswith("cache/")).cache_scales
+
+    def folds(self, index: int) -> list[Fold]:
+        with safe_open(layer_file(self.folder, index), "pt") as file:
+            links = (Link(**link) for link in json.loads(file.metadata().get("links", "[]")))
+            return [Fold(link, file.get_tensor(f"fold/{link.producer}")) for link in links]
 
     def baselines(self) -> dict[str, Tensor]:
         """Return the baselines' results on the held-out data, if this plan's were stored."""
@@ -248,7 +256,9 @@ def write_layer(file: Path, layer: FittedLayer) -> None:
     tensors |= {f"{SOURCE}/{name}": tensor for name, tensor in layer.unquantized.items()}
     tensors |= {f"changed/{name}": tensor for name, tensor in layer.changed.items()}
     tensors |= {f"cache/{name}": torch.stack(pair) for name, pair in layer.cache_scales.items()}
-    write_tensors(file, tensors, {"facts": json.dumps(layer.facts)})
+    tensors |= {f"fold/{fold.link.producer}": fold.scale for fold in layer.folds}
+    links = {"links": json.dumps([asdict(x.link) for x in layer.folds])} if layer.folds else {}
+    write_tensors(file, tensors, {"facts": json.dumps(layer.facts), **links})
 
 
 def write_head(folder: Path, head: QuantizedWeight) -> None:

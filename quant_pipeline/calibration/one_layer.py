@@ -227,7 +227,9 @@ def _layer_to_store(
         for plan, found in zip(job.plans, _on_first(layer, *fitted.candidates), strict=True)
     ]
     unquantized, changed = _on_first(layer, unquantized, changed)
-    return FittedLayer(candidates, unquantized, changed, fitted.cache_scales, facts)
+    by_producer = {fold.link.producer: fold for fold in observed.folds.values()}
+    folds = [replace(fold, scale=to_host(fold.scale)) for fold in by_producer.values()]
+    return FittedLayer(candidates, unquantized, changed, fitted.cache_scales, facts, folds)
 
 
 def _on_first(layer: Layer, *tables: dict[str, Any]) -> list[dict[str, Any]]:

@@ -80,6 +80,10 @@ def decoder_layer(name: str) -> tuple[str, int] | None:
     return (match[0], int(match[1])) if match and not _OUTSIDE_DECODER.search(match[0]) else None
 
 
+def is_outside_decoder(name: str) -> bool:
+    return bool(_OUTSIDE_DECODER.search(name))
+
+
 def is_router(linear: str) -> bool:
     return linear.endswith((".gate", ".router"))
 

@@ -28,6 +28,7 @@ METAVARS = {
     "max_kl": "K",
     "gpu": "GPU",
     "engine_arg": "ARGS",
+    "adapter": "DIR",
     "device": "DEVICE",
     "task": "NAME[,NAME...]",
     "task_path": "DIR",
@@ -37,7 +38,7 @@ METAVARS = {
 # The sections of --help, as in docs/command-line.md. Any other option is listed last.
 GROUPS = {
     "What to make": "format layer method fold exclude kv_cache rotate trust_remote_code recipe",
-    "Deployment": "engine gpu tp ep context engine_arg",
+    "Deployment": "engine gpu tp ep context engine_arg adapter",
     "Calibration data": "calibration column samples length evaluation",
     "Mixed precision": "bits max_kl scorer",
     "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "

@@ -1,8 +1,8 @@
 """How an engine's server is started, by the load test and by users alike, and how it is queried."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from quant_pipeline.checkpoint.config import Config, has_experts, has_recurrent_state
 from quant_pipeline.schema.deployment import Deployment
@@ -10,6 +10,15 @@ from quant_pipeline.schema.request import Options
 
 # A function that posts JSON to a path on the running server, and returns the reply.
 Post = Callable[[str, dict[str, Any]], Any]
+
+
+class ServedAdapter(NamedTuple):
+    name: str
+    path: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.path}"
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Launch:
     tekken: bool = False
     # Skip the vision and audio encoders, whose processors a twin lacks.
     text_only: bool = False
+    adapters: Sequence[ServedAdapter] = ()
 
     @property
     def deployment(self) -> Deployment:
@@ -60,6 +70,8 @@ class Server:
     # that it generates greedily.
     score_prompt: Callable[[Post, str, list[int]], list[float]] | None = None
     probe: Callable[[Launch, list[list[int]]], list[str]] | None = None
+    # The field by which a request names its LoRA adapter, if the serve command takes adapters.
+    choose_adapter: str | None = None
     # The command of a loader probe, which has the engine's own loader read a checkpoint without a
     # GPU. serving/loader_probe.py describes what it prints.
     loader: Callable[[Launch], list[str]] | None = None

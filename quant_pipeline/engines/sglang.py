@@ -259,6 +259,8 @@ def serve(launch: Launch) -> list[str]:
         command += ["--ep-size", str(deployment.tp)]
     if deployment.context:
         command += ["--context-length", str(deployment.context)]
+    if launch.adapters:
+        command += ["--lora-paths", *map(str, launch.adapters), "--enable-lora"]
     if options.kv_cache:
         command += ["--kv-cache-dtype", "fp8_e4m3"]
     if options.trust_remote_code:
@@ -291,6 +293,7 @@ SERVER = Server(
     serve=serve,
     rounds_by_reciprocal=True,
     score_prompt=score_prompt,
+    choose_adapter="lora_path",
     loader=loader,
     loader_gpus=("b200", "h100"),
 )

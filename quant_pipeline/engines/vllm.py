@@ -235,6 +235,10 @@ CONTRACT = Contract(
 )
 
 
+# The values that --max-lora-rank takes (vLLM 0.35.0, config/lora.py).
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
 def serve(launch: Launch) -> list[str]:
     options, deployment = launch.options, launch.deployment
     # By default vLLM refuses to start if the model's full context length doesn't fit in memory.
@@ -244,6 +248,10 @@ def serve(launch: Launch) -> list[str]:
         command += ["--tensor-parallel-size", str(deployment.tp)]
     if deployment.ep:
         command += ["--enable-expert-parallel"]
+    if launch.adapters:
+        rank = min(size for size in LORA_RANKS if all(x.rank <= size for x in launch.adapters))
+        command += ["--enable-lora", "--lora-modules", *map(str, launch.adapters)]
+        command += ["--max-lora-rank", str(rank)]
     if options.kv_cache:
         command += ["--kv-cache-dtype", "fp8"]
     if options.trust_remote_code:
@@ -309,4 +317,5 @@ SERVER = Server(
     rounds_by_reciprocal=True,
     serves_twins=True,
     score_prompt=score_prompt,
+    choose_adapter="model",
 )

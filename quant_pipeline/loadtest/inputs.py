@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.checkpoint.adapter import Adapter
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema.request import Request
 
@@ -28,6 +29,8 @@ class EngineTestSetup:
     rehearsal: bool = False
     # A held-out sequence that has images, if any has.
     illustrated: Tensor | None = None
+    # The request's adapters, converted if the export is folded.
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def source(self) -> Path:

@@ -12,6 +12,11 @@ from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.contract import scheme_in, with_other_inputs
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.formats import FORMATS, SOURCE
+from quant_pipeline.loadtest.adapters import (
+    adapters_for_export,
+    measure_adapters,
+    unserved_adapters,
+)
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
 from quant_pipeline.loadtest.inputs import EngineTestSetup
@@ -70,8 +75,18 @@ def load_test(
     held_out, devices = held_out_states.tokens, tuple(server_devices) or (device,)
     text_only = images.text_only(held_out) if images else held_out
     illustrated = next((row for row in held_out if images and row in images), None)
+    adapters = tuple(adapters_for_export(request, model, calibrated, out))
     setup = EngineTestSetup(
-        request, model, calibrated, tokenizer, text_only, devices, out, rehearsal, illustrated
+        request,
+        model,
+        calibrated,
+        tokenizer,
+        text_only,
+        devices,
+        out,
+        rehearsal,
+        illustrated,
+        adapters,
     )
 
     reference = Reference(model, held_out, held_out_states.last[ORIGINAL])
@@ -86,6 +101,8 @@ def load_test(
         engine_tests[embedded].append(outcome)
     scores = scores or scorer()
     del scorer  # It holds any quantized output head on the GPU, which a server needs whole.
+
+    adapted = measure_adapters(setup, reference, scores.planned.kl)
 
     verdicts = {}
     for name, layout in layouts.items():
@@ -102,7 +119,8 @@ def load_test(
             if starts and (loader is None or loader.passed):
                 engine_tests[name].append(try_server(installed, setup, layout, checkpoint))
         verdict = give_verdict(engine, setup, checkpoint, runners[name], engine_tests[name], loader)
-        verdicts[engine.name] = join([served, verdict])
+        doubts = {"agrees_with_reference": unserved_adapters(engine.name, request, verdict)}
+        verdicts[engine.name] = join([served, verdict, Outcome({}, doubts)])
 
     quality = scores.engine or scores.planned
     facts: LoadTestFacts = {
@@ -123,7 +141,7 @@ def load_test(
     )
     unserved = [] if rehearsal or any(runner.server for runner in runners.values()) else [NO_SERVER]
     overall = Outcome({}, {"within_quality_limit": quality_findings, "serves_under_load": unserved})
-    return Outcome(facts, join([overall, *verdicts.values()]).checks)
+    return Outcome({**facts, **adapted.facts}, join([overall, adapted, *verdicts.values()]).checks)
 
 
 def _as_served(

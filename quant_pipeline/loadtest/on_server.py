@@ -9,9 +9,11 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.encoded import prequantized_method
 from quant_pipeline.engines.contract import scheme_in
+from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.engines.serving import is_weight_only
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.loadtest import correctness, speed
+from quant_pipeline.loadtest.adapters import judge_served_adapters
 from quant_pipeline.loadtest.checks import check_agreement, check_distance, check_own_deviation
 from quant_pipeline.loadtest.image_question import ask_about_image
 from quant_pipeline.loadtest.inputs import EngineTestSetup
@@ -50,6 +52,7 @@ def try_server(
         setup.out,
         setup.rehearsal,
         unload=setup.model.unload,
+        adapters=setup.adapters if SERVERS[installed.engine].choose_adapter else (),
     )
     facts: EngineFacts = {
         "verdict": "emulated" if server.emulated else "ran",
@@ -64,6 +67,7 @@ def try_server(
             image_outcome = ask_about_image(server, running, setup, checkpoint)
             levels = speed.measure(server, running, setup, checkpoint)
             unrounded = server.score_unrounded(running, checkpoint, tokens)
+            adapted = server.score_adapters(running, checkpoint, tokens)
         # The server has stopped by now, so its GPUs are free for the probe and the simulation.
         scores = server.probe(checkpoint, tokens) if scores is None else scores
     except EngineFailure as failure:
@@ -82,11 +86,15 @@ def try_server(
         judged = Outcome({"server_agreement": asdict(agreement)}, agrees)
     else:
         judged = _judge_scores(server, setup, overlays, tokens, scores, unrounded)
+    exact_inputs = partial(
+        _without_activation_quantization, setup.codes, keep_cache=server.emulated
+    )
     log_outcome = _judge_log(server, setup, layout)
     return join(
         [
             Outcome(facts),
             judged,
+            judge_served_adapters(server, setup, overlays, exact_inputs, tokens, adapted),
             log_outcome,
             image_outcome,
             speed.judge_speed(server, setup, levels),

@@ -9,6 +9,7 @@ from collections.abc import Set
 from functools import partial
 from pathlib import Path
 
+from quant_pipeline.checkpoint.adapter import read_adapters
 from quant_pipeline.checkpoint.config import Config, has_experts, longest_context
 from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.data.sources import SELF
@@ -24,11 +25,19 @@ from quant_pipeline.serving.selection import engine_identity
 
 
 def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:
-    """Refuse an engine that can't serve the request here, or a data source that is missing."""
+    """Refuse an engine that can't serve the request here, missing data, or a wrong adapter."""
     refuse_unservable_here(request, config, launchers)
     # Computing these two parts of the cache keys validates the engines and the data sources.
     engine_identity(request, launchers)
     dataset_identity(request, config)
+    if adapters := read_adapters(request.adapter):
+        from quant_pipeline.models.adapters import adapted_linears
+        from quant_pipeline.models.inventory import take_inventory
+        from quant_pipeline.models.skeleton import trusting_remote_code
+
+        with trusting_remote_code(request.trust_remote_code):
+            for adapter in adapters:
+                adapted_linears(adapter, take_inventory(config))
 
 
 def refuse_ineffective_options(request: Request, explicit: Set[str]) -> None:

@@ -25,6 +25,8 @@ def public_request(store: Store, chain: Chain) -> Request:
         "evaluation": evaluation,
         "column": alias(request.column) if request.column and is_private else request.column,
         "task_path": request.task_path and "DIR",
+        # Adapters don't change the weights.
+        "adapter": [],
         "engine_arg": [*map(without_paths, request.engine_arg)],
     }
     return request.model_copy(update=changes)

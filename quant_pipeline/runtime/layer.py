@@ -71,6 +71,8 @@ class Overlay:
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # Only the last layer has a head. Its hidden states carry it to where logits are computed.
     head: Head | None = None
+    # What an adapter adds to a linear layer's output, given its input before any transform.
+    added: dict[str, Transform] = field(default_factory=dict)
 
 
 # The overlay for each layer's index.
@@ -273,6 +275,7 @@ class Layer:
             self.overlay.inputs | overlay.inputs,
             self.overlay.cache_scales | overlay.cache_scales,
             overlay.head or self.overlay.head,
+            self.overlay.added | overlay.added,
         )
         layer = self._with_own_references(
             parameters=parameters,
@@ -482,7 +485,14 @@ class _Interception(TorchFunctionMode):
         self, fused: FusedLinears, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         def multiply(x: Tensor) -> Tensor:
-            return call_natively(F.linear, self.transformed(fused, x), weight, *args, **kwargs)
+            y = call_natively(F.linear, self.transformed(fused, x), weight, *args, **kwargs)
+            if self.overlay.added:
+                for linear, part in zip(
+                    fused, y.split([one.rows for one in fused], -1), strict=True
+                ):
+                    if add := self.overlay.added.get(linear.name):
+                        part += add(x)
+            return y
 
         return self.hook.linear(fused, x, multiply)
 

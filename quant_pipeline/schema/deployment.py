@@ -18,6 +18,7 @@ _RESERVED = {
     "Use --tp.": "tensor-parallel-size tp-size tp",
     "Use --ep.": "enable-expert-parallel expert-parallel-size moe-expert-parallel-size ep-size ep",
     "Use --context.": "max-model-len context-length max-seq-len",
+    "Use --adapter.": "lora-modules lora-paths",
     "Use --kv-cache.": "kv-cache-dtype",
     "Use --trust-remote-code.": "trust-remote-code",
     _NOT_IN_A_TEST: "host port uds model model-path served-model-name ssl-keyfile ssl-certfile",
@@ -38,6 +39,8 @@ class Deployment:
     context: int | None = None
     # As typed: flags and values, after an optional `ENGINE:`.
     engine_arg: Sequence[str] = ()
+    # The folders of LoRA adapters that were trained on the original.
+    adapter: Sequence[str] = ()
 
     def engine_words(self, engine: str) -> list[str]:
         """Return the words that --engine-arg adds to an engine's command.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -150,6 +151,11 @@ class Options(BaseModel):
         description="More arguments for the engine's server, such as '--reasoning-parser qwen3'. "
         "With several engines, start with the engine's name and a colon.",
     )
+    adapter: list[str] = Field(
+        default=[],
+        description="Folders of LoRA adapters that must work on the checkpoint. For a folded "
+        "checkpoint they are converted, and released beside the weights.",
+    )
     gpu: str | None = Field(
         default=None,
         description="The GPU that will serve the checkpoint, as a name or a compute capability.",
@@ -254,7 +260,7 @@ class Options(BaseModel):
     )
     public: bool = Field(default=False, description="Make the hf:// repository of --output public.")
 
-    @field_validator("calibration", "exclude", "engine_arg", mode="before")
+    @field_validator("calibration", "exclude", "engine_arg", "adapter", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         # A path or a glob may contain a comma, so these options are never split on commas.
@@ -276,6 +282,11 @@ class Options(BaseModel):
     def _normalize_pins(cls, texts: list[str]) -> list[str]:
         with _as_validation_error():
             return [str(parse_pin(text)) for text in texts]
+
+    @field_validator("adapter")
+    @classmethod
+    def _absolute_folders(cls, folders: list[str]) -> list[str]:
+        return [*dict.fromkeys(os.path.normpath(Path(x).expanduser().absolute()) for x in folders)]
 
     @field_validator("engine_arg")
     @classmethod

@@ -140,6 +140,10 @@ ENGINE_ARGUMENTS = Rule(
     "engine-arguments",
     "Correct or drop that --engine-arg. If it needs a GPU, run the load test on one.",
 )
+ADAPTER_WORKS = Rule(
+    "adapter-works",
+    "Use a higher-precision format, or merge the adapter into the original and quantize that.",
+)
 ENGINE_RAN = Rule("engine-ran")
 ENGINE_DEVIATES = Rule(
     "engine-deviates",

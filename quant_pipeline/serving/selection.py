@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 from rich.filesize import decimal
 
+from quant_pipeline.checkpoint.adapter import RELEASED, read_adapters
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.doubts import LOAD_TEST_IT
 from quant_pipeline.engines.engine import SERVERS, Engine, ignores_rotation, parse_engine
-from quant_pipeline.engines.server import Launch
+from quant_pipeline.engines.server import Launch, ServedAdapter
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.schema import rules
@@ -208,7 +209,15 @@ def serve_command(engine: str, folder: Path, options: Options) -> str:
     """
     if ignores_rotation(engine, options):
         return ""
-    launch = Launch(PLACEHOLDER, options, read_config(folder), relies_on_tekken(folder))
+    # A folded release holds its own, converted adapters.
+    adapters = [
+        ServedAdapter(
+            x.name, f"{PLACEHOLDER}/{RELEASED}/{x.name}" if options.fold else str(x.folder), x.rank
+        )
+        for x in read_adapters(options.adapter)
+    ]
+    config, tekken = read_config(folder), relies_on_tekken(folder)
+    launch = Launch(PLACEHOLDER, options, config, tekken, adapters=adapters)
     return shlex.join(SERVERS[engine].serve(launch))
 
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quant_pipeline.checkpoint.adapter import Adapter
 from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.devices.attempts import release_cached_memory
 from quant_pipeline.engines.engine import SERVERS
-from quant_pipeline.engines.server import Launch
+from quant_pipeline.engines.server import Launch, ServedAdapter
 from quant_pipeline.engines.serving import is_weight_only
 from quant_pipeline.formats.scheme import Quantizer, Scheme
 from quant_pipeline.schema.request import Options
@@ -52,6 +53,7 @@ class ServerUnderTest:
     context: int = CONTEXT
     # Drops the tensors that the caller keeps on the GPUs. It is called before each start.
     unload: Callable[[], None] = lambda: None
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def name(self) -> str:
@@ -90,13 +92,24 @@ class ServerUnderTest:
         with run_server(self._command(words), self.log(suffix)) as running:
             yield running
 
-    def score(self, running: RunningServer, folder: Path, tokens: Tensor) -> Tensor | None:
+    def score(
+        self, running: RunningServer, folder: Path, tokens: Tensor, **fields: str
+    ) -> Tensor | None:
         """Return each prompt token's log probability after the first, or None if unsupported."""
         if not (ask := SERVERS[self.name].score_prompt):
             return None
+
+        def post(path: str, body: dict[str, Any]) -> Any:
+            return running.post(path, body | fields)
+
         with running.expecting_usual_answers():
             model = str(folder.absolute())
-            return _as_tensor([ask(running.post, model, row) for row in tokens.tolist()], tokens)
+            return _as_tensor([ask(post, model, row) for row in tokens.tolist()], tokens)
+
+    def score_adapters(self, running: RunningServer, folder: Path, tokens: Tensor) -> list[Tensor]:
+        field = str(SERVERS[self.name].choose_adapter)
+        scores = (self.score(running, folder, tokens, **{field: x.name}) for x in self.adapters)
+        return [one for one in scores if one is not None]
 
     def probe(self, folder: Path, tokens: Tensor) -> Tensor | None:
         """Get the log probabilities from the engine's probe program, or None if it has none.
@@ -120,7 +133,7 @@ class ServerUnderTest:
 
     def score_original(self, source: Path, tokens: Tensor) -> Tensor:
         """Return the engine's log probabilities on the unquantized source."""
-        unquantized = self.with_options(kv_cache=None)
+        unquantized = replace(self.with_options(kv_cache=None), adapters=())
         if (scores := unquantized.probe(source, tokens)) is None:
             with unquantized.serving(source, "-unquantized") as running:
                 scores = unquantized.score(running, source, tokens)
@@ -142,7 +155,9 @@ class ServerUnderTest:
         # An emulation has one rank and no mistral-common, which it doesn't need to score token ids.
         options = self.with_options(tp=1).options if self.emulated else self.options
         tekken = relies_on_tekken(folder) and not self.emulated
-        return Launch(str(folder.absolute()), options, read_config(folder), tekken, self.text_only)
+        adapters = [ServedAdapter(x.name, str(x.folder.absolute()), x.rank) for x in self.adapters]
+        checkpoint = str(folder.absolute())
+        return Launch(checkpoint, options, read_config(folder), tekken, self.text_only, adapters)
 
     def _command(self, words: list[str]) -> list[str]:
         variables = QUIET | SERVERS[self.name].variables

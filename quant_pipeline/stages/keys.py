@@ -125,7 +125,7 @@ READS = {
 # Keys hold what these options resolve to, such as a file's digest or a GPU's model, and not their
 # values. A file can therefore move, and a GPU can be swapped for another of the same model.
 RESOLVED = {
-    *("model", "revision", "calibration", "evaluation", "device"),
+    *("model", "revision", "calibration", "evaluation", "device", "adapter"),
     *("task", "task_path", "answers", "answer_tokens"),
 }
 

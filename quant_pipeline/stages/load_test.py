@@ -11,6 +11,7 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.serving.selection import engine_identity
 from quant_pipeline.stages.export import export_checkpoint
+from quant_pipeline.stages.rehearsal import adapters_identity
 from quant_pipeline.stages.search import search_plan
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact
@@ -82,7 +83,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
             count=request.tp if engines["servers"] else 1,
         )
 
-    identity = {"engines": engines, "layouts": layouts}
+    identity = {"engines": engines, "layouts": layouts, **adapters_identity(request)}
     # A stored failure is reused, unless the machine or a server may have caused it.
     attempts = (
         services.build(chain, "load_test", identity | {"attempt": n}, make) for n in count()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from quant_pipeline.checkpoint.adapter import CONFIG, WEIGHTS
 from quant_pipeline.checkpoint.files import implied_dtype
 from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.loadtest.transient import server_crashed
@@ -10,6 +11,7 @@ from quant_pipeline.preflight.servers import server_shortages
 from quant_pipeline.process.progress import announce
 from quant_pipeline.release.publish import refuse_unusable_output
 from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.request import Request
 from quant_pipeline.serving.selection import installations
 from quant_pipeline.stages.services import Services
 from quant_pipeline.stages.tasks import prepare_tasks
@@ -79,6 +81,7 @@ def rehearse_request(services: Services, chain: Chain, assessment: Artifact) -> 
         **{key: facts[key] for key in ("recipe", "layouts", "unloaded") if key in facts},
         "has_budget": chain.request.has_budget,
         **implied_dtype(config),
+        **adapters_identity(chain.request),
         "servers": {
             name: installation.identity
             for name, installation in installations(chain.request, services.launchers).items()
@@ -86,6 +89,15 @@ def rehearse_request(services: Services, chain: Chain, assessment: Artifact) -> 
         },
     }
     return services.build(chain, "rehearsal", identity, rehearse, redo=_needs_retry)
+
+
+def adapters_identity(request: Request) -> dict[str, list[list[str]]]:
+    """Identify the adapters by their files, and by their paths, which the serve command holds."""
+    digests = [
+        [folder, *(file_digest(Path(folder, name)) for name in (CONFIG, WEIGHTS))]
+        for folder in request.adapter
+    ]
+    return {"adapters": digests} if digests else {}
 
 
 def _needs_retry(rehearsal: Outcome) -> bool:

@@ -80,6 +80,12 @@ class Settings(Options, Rules):
             return path
         return os.path.normpath(info.context / Path(path).expanduser())
 
+    @field_validator("adapter", mode="before")
+    @classmethod
+    def _folders_beside_list(cls, paths: Any, info: ValidationInfo) -> Any:
+        items = paths if isinstance(paths, list) else [paths]
+        return [cls._folder_beside_list(path, info) for path in items]
+
     # This validator comes last, so that it wraps all the others.
     @field_validator("*", mode="wrap")
     @classmethod

@@ -18,6 +18,7 @@ from quant_pipeline.schema.request import Options
 from quant_pipeline.stages.keys import READS, keyed_everywhere
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.tasks import evaluate
+from tests.lora import build_adapter
 from tests.serving.test_selection import with_package
 from tests.stages.replay import Replay, result_of
 from tests.tiny_models import build_tiny_model
@@ -48,6 +49,7 @@ OPTIONS = {
     "ep": [True],
     "context": [512],
     "engine_arg": ["transformers:--log-level=info"],
+    "adapter": ["adapter"],
     "gpu": ["b200"],
     "exclude": ["*.down_proj"],
     "layer": ["*.o_proj=fp8"],
@@ -159,6 +161,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     build_tiny_model("llama", folder / "model", **sizes)
+    build_adapter(folder / "model", folder / "adapter")
     (folder / "model/README.md").write_text("---\nlicense: apache-2.0\n---\n")
     (folder / "model/LICENSE").write_text("The terms.")
     write_chats(folder / "chats.jsonl", seed=0)

@@ -25,6 +25,7 @@ from quant_pipeline.models.twin_sizes import VOCABULARY
 from quant_pipeline.planning.feasibility import Selection, select
 from quant_pipeline.preflight.rehearsal.layer_inputs import check_layer_inputs
 from quant_pipeline.preflight.rehearsal.twin import build_twin
+from quant_pipeline.preflight.rehearsal.twin_adapter import twin_adapters
 from quant_pipeline.preflight.rehearsal.twin_spec import (
     LENGTH,
     SEQUENCES,
@@ -103,7 +104,8 @@ def _stages(
     yield "to be built", build
     inventory = take_inventory(twin)
     spec = twin_recipe(selection.spec, model, inventory)
-    request = twin_request(request, spec, inventory)
+    adapters = twin_adapters(request.adapter, model, inventory, twin.parent / "adapter")
+    request = twin_request(request, spec, inventory).model_copy(update={"adapter": adapters})
     generator = torch.Generator().manual_seed(0)
     tokens = {
         part: torch.randint(VOCABULARY, (count, LENGTH), generator=generator)

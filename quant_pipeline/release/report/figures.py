@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from quant_pipeline.checkpoint.adapter import RELEASED
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import INT4_AWQ
 from quant_pipeline.hub.names import ALIAS, short_name
@@ -95,13 +96,24 @@ def answers_text(answers: AnswerFacts | None) -> str:
 
 
 def task_texts(facts: Facts) -> dict[str, Any]:
-    """Return the template values for tasks and answers, for the model card and the report."""
+    """Return the template values for tasks, answers and adapters."""
     tasks = facts.get("tasks", {})
     return {
         "task_rows": task_rows(tasks.get("tasks", {})),
         "answers": answers_text(tasks.get("answers")),
         "task_engine": tasks.get("engine"),
+        "adapters": adapter_texts(facts),
     }
+
+
+def adapter_texts(facts: Facts) -> list[str]:
+    return [
+        f"{adapter['name']}: with it on both models, the mean KL is {adapter['kl']:.4f}. It moves "
+        f"the original by {adapter['effect']:.4f}."
+        + f" Its converted files are in {RELEASED}/{adapter['name']}."
+        * adapter["converted"]
+        for adapter in facts.get("load_test", {}).get("adapters", ())
+    ]
 
 
 def engines_of(facts: Facts) -> dict[str, EngineFacts]:

@@ -34,6 +34,7 @@ SUMMARIES = {
     rules.ENGINE_FORMAT.id: "An engine's support for this format is unconfirmed.",
     rules.ENGINE_ARCHITECTURE.id: "An engine's support for this architecture is unconfirmed.",
     rules.SHARD_GROUPS.id: "No engine ran at the requested tensor-parallel size.",
+    rules.ADAPTER_WORKS.id: "An engine did not serve the adapters, so they were only simulated.",
     rules.LOAD_ERRORS.id: "Some requests of a load test failed.",
 }
 WITHHELD = "The details are in the output of the run that made this release."
@@ -43,6 +44,7 @@ _DATASET_FACTS = ("sequences", "images", "prefix_tokens", "digest")
 _ENGINE_FACTS = (
     *("verdict", "evidence", "version", "layout", "serve_command", "unverified", "activations"),
     *("quality", "dtype", "weight_only", "load", "original_load", "speed_up"),
+    "served_adapters",
     # The samples answer the load test's fixed prompts, so they contain none of the user's data.
     "samples",
 )
@@ -50,7 +52,9 @@ _ENGINE_FACTS = (
 
 def without_paths(arguments: str) -> str:
     """Replace the paths and URLs among a server's arguments with the word PATH."""
-    return re.sub(r"""(?<![^\s="':])(\w+:/|~|\.{0,2})/[^\s"',}]+""", "PATH", arguments)
+    hidden = re.sub(r"""(?<![^\s="':])(\w+:/|~|\.{0,2})/[^\s"',}]+""", "PATH", arguments)
+    # An adapter that isn't released keeps its name private too. Its path may hold spaces.
+    return re.sub(r"(?<!\S)(\w[\w.-]*=PATH|'\w[\w.-]*=PATH[^']*')", "NAME=PATH", hidden)
 
 
 def public_outcomes(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
@@ -81,7 +85,11 @@ def _public_facts(stage: str, facts: Mapping[str, Any]) -> Mapping[str, Any]:
         return _only(facts, _DATASET_FACTS)
     if stage in ("load_test", "rehearsal") and "engines" in facts:
         engines = {name: _public_engine(engine) for name, engine in facts["engines"].items()}
-        return {**facts, "engines": engines}
+        adapters = [
+            adapter if adapter["converted"] else adapter | {"name": f"Adapter {number}"}
+            for number, adapter in enumerate(facts.get("adapters", ()), 1)
+        ]
+        return {**facts, "engines": engines, "adapters": adapters}
     return facts
 
 
