@@ -1,14 +1,8 @@
-"""The five assets, and what each shows in the UI. `stages/pipeline.py` has what they run."""
-
-from typing import Any
+"""The five assets, as the UI describes them. `stages/pipeline.py` has what they run."""
 
 import dagster as dg
 
-from quant_pipeline.assets.metadata import figures, plots
-from quant_pipeline.assets.result_metadata import describe_result
 from quant_pipeline.assets.stage import Events, run_stage, stage_asset
-from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.chain import Chain
 
 
 @stage_asset
@@ -19,7 +13,7 @@ def calibration_dataset(context: dg.AssetExecutionContext) -> Events:
     it rehearses the whole pipeline on a small random twin of the model. All formats share the
     same tokens.
     """
-    yield from run_stage(context, _describe_dataset)
+    yield from run_stage(context)
 
 
 @stage_asset
@@ -29,7 +23,7 @@ def calibrated_model(context: dg.AssetExecutionContext) -> Events:
     With `bits` or `max_kl`, each layer is also quantized to the higher-precision format. An
     interrupted run resumes from its last finished layer.
     """
-    yield from run_stage(context, _describe_calibration)
+    yield from run_stage(context)
 
 
 @stage_asset
@@ -39,7 +33,7 @@ def mixed_precision_search(context: dg.AssetExecutionContext) -> Events:
     Without `bits` or `max_kl` there is nothing to search. A run with a different budget reuses
     the layers' sensitivity scores.
     """
-    yield from run_stage(context, _describe_search)
+    yield from run_stage(context)
 
 
 @stage_asset
@@ -48,7 +42,7 @@ def exported_checkpoint(context: dg.AssetExecutionContext) -> Events:
 
     Export only packs the final codes, so the files hold exactly the weights that were measured.
     """
-    yield from run_stage(context, _describe_export)
+    yield from run_stage(context)
 
 
 @stage_asset
@@ -58,29 +52,4 @@ def engine_load_test(context: dg.AssetExecutionContext) -> Events:
     `ran` means that the engine generated text and agreed with the reference. `contract` means that
     the files meet the engine's known rules, but the engine isn't configured here and didn't run.
     """
-    yield from run_stage(context, describe_result)
-
-
-def _describe_dataset(store: Store, chain: Chain) -> dict[str, Any]:
-    return {
-        **figures(chain.facts(store).get("dataset", {})),
-        "calibration": ", ".join(chain.request.calibration),
-        "linear_layers": len(chain.facts(store)["recipe"]["recipe"]["linears"]),
-    }
-
-
-def _describe_calibration(store: Store, chain: Chain) -> dict[str, Any]:
-    return {"method": chain.request.method, **figures(chain.facts(store).get("calibration", {}))}
-
-
-def _describe_search(store: Store, chain: Chain) -> dict[str, Any]:
-    facts = chain.facts(store).get("search", {})
-    shares = {f"share/{format}": share for format, share in facts.get("formats", {}).items()}
-    # A uniform plan has nothing to plot.
-    return figures(facts) | shares | (plots(store, chain) if "curve" in facts else {})
-
-
-def _describe_export(store: Store, chain: Chain) -> dict[str, Any]:
-    facts = chain.facts(store).get("export", {})
-    layouts = {f"layout/{engine}": layout for engine, layout in facts["layouts"].items()}
-    return figures(facts) | layouts
+    yield from run_stage(context)

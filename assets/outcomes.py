@@ -17,12 +17,16 @@ TYPED_TAG = "quant-pipeline/typed"
 RECORDED_TAG = "quant-pipeline/from-recipe"
 # The status of a run that passed every check but moved no published pointer.
 TRIAL = "trial"
+# What is said of a failed run that left no message.
+CRASHED = "It was cut short by a crash."
 
 # Databases index tag values, and an index entry is limited in size.
 MAX_MESSAGE_LENGTH = 500
 
 
-def record_outcome(context: dg.AssetExecutionContext, status: str | None, message: str) -> None:
+def record_outcome(
+    context: dg.AssetExecutionContext | dg.OpExecutionContext, status: str | None, message: str
+) -> None:
     tags = {MESSAGE_TAG: " ".join(message.split())[:MAX_MESSAGE_LENGTH]}
     if status:
         tags[STATUS_TAG] = status

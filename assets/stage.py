@@ -13,18 +13,22 @@ import dagster as dg
 import psutil
 
 from quant_pipeline.assets.jobs import GROUP, run_config_hint
-from quant_pipeline.assets.metadata import DESCRIPTIONS, check_result, provenance
+from quant_pipeline.assets.metadata import DESCRIPTIONS, check_result, plots, provenance
 from quant_pipeline.assets.outcomes import TRIAL, TYPED_TAG, forget_copied_outcome, record_outcome
 from quant_pipeline.assets.partitions import partitions
 from quant_pipeline.assets.progress_log import logging_progress
+from quant_pipeline.assets.release_events import stage_event
+from quant_pipeline.assets.result_metadata import describe_result
+from quant_pipeline.assets.stage_metadata import ARTIFACTS, chain_up_to, describe_stage
 from quant_pipeline.assets.upstream import chain_so_far, latest_chain
 from quant_pipeline.devices.faults import explain_machine_faults
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.hub.fetch import left_behind
 from quant_pipeline.process.progress import announce
+from quant_pipeline.release.recipe_text import changes_from
 from quant_pipeline.release.report.check_status import findings_of_check, status_of
-from quant_pipeline.resources.dagster_private import allow_unreported_checks
-from quant_pipeline.resources.gpu import POOL
+from quant_pipeline.resources.dagster_private import allow_unreported_checks, give_back_slot
+from quant_pipeline.resources.gpu import POOL, PooledGpus
 from quant_pipeline.schema import rules, steps
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.schema.result import Status
@@ -33,10 +37,10 @@ from quant_pipeline.stages.pipeline import run_asset
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.chain import Chain
+from quant_pipeline.store.releases import current
+from quant_pipeline.watch.recipes import moves_pointer
 
 Events = Iterator[dg.MaterializeResult | dg.AssetCheckResult]
-# Builds an asset's metadata from the chain, after the asset's stage has run.
-Describe = Callable[[Store, Chain], dict[str, Any]]
 # A training run's folder may hold thousands of files.
 MAX_FILES_LISTED = 200
 
@@ -70,24 +74,30 @@ def stage_asset(body: Callable[..., Events]) -> dg.AssetsDefinition:
         )(body)
 
 
-def run_stage(context: dg.AssetExecutionContext, describe: Describe) -> Events:
+def run_stage(context: dg.AssetExecutionContext) -> Events:
     """Run the asset's steps for this partition, and report their findings as check results."""
     forget_copied_outcome(context)
     allow_unreported_checks()
+    # The pool decides when a step starts. From then on, only work on a device holds a slot.
+    give_back_slot(context)
     if not context.selected_asset_keys:
         yield from _report_stored_checks(context)
         return
+    asset = context.asset_key.to_user_string()
     started, cpu_started = time.monotonic(), _cpu_seconds()
     try:
         with explain_machine_faults(), logging_progress(context.log.info):
             services = _services(context)
-            chain = chain_so_far(context, services)
-            if context.asset_key.to_user_string() == steps.ASSETS[0]:
-                _log_omitted_files(context, chain)
-            artifacts = run_asset(services, chain, context.asset_key.to_user_string())
+            upstream = chain_so_far(context, services)
+            if asset == steps.ASSETS[0]:
+                _log_omitted_files(context, upstream)
+                _log_replacement(context, services, upstream)
+            artifacts = run_asset(services, upstream, asset)
             seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - cpu_started
-            chain = chain.extended(artifacts)
-            metadata, outcomes = describe(services.store, chain), chain.outcomes(services.store)
+            chain = upstream.extended(artifacts)
+            _report_corrections(context, services.store, upstream, chain)
+            metadata = _describe(services.store, chain, asset)
+            outcomes = chain.outcomes(services.store)
     except Refusal as refusal:
         yield from _refuse(context, refusal)
 
@@ -97,7 +107,7 @@ def run_stage(context: dg.AssetExecutionContext, describe: Describe) -> Events:
     built = [artifact for artifact in artifacts if artifact.stage not in ("gates", "delivery")]
     reused = all(artifact.reused for artifact in built)
     ending = "failed" if not last.outcome.passed else "reused" if reused else f"{seconds:.0f} s"
-    announce(chain.request.format, context.asset_key.to_user_string(), ending)
+    announce(chain.request.format, asset, ending)
     results = [*_check_results(context, chain, outcomes)]
     yield dg.MaterializeResult(
         metadata=metadata | provenance(chain, built[-1], reused, seconds, cpu_seconds),
@@ -106,6 +116,43 @@ def run_stage(context: dg.AssetExecutionContext, describe: Describe) -> Events:
     )
     if not last.outcome.passed and not any(map(_blocks, results)):
         raise dg.Failure("A check that this run didn't select has failed.", allow_retries=False)
+
+
+def _describe(store: Store, chain: Chain, asset: str) -> dict[str, Any]:
+    if asset not in ARTIFACTS:
+        return describe_result(store, chain)
+    return describe_stage(asset, chain.request, chain.facts(store)) | _plots(store, chain, asset)
+
+
+def _plots(store: Store, chain: Chain, asset: str) -> dict[str, Any]:
+    # Only a search has anything to plot, and a uniform plan has no curve.
+    has_curve = "search" in ARTIFACTS[asset] and "curve" in chain.facts(store).get("search", {})
+    return plots(store, chain) if has_curve else {}
+
+
+def _report_corrections(
+    context: dg.AssetExecutionContext, store: Store, before: Chain, after: Chain
+) -> None:
+    """Report each earlier asset whose result this step has made again, as `max_kl` may."""
+    for asset, (*_, stage) in ARTIFACTS.items():
+        if stage in before.keys and before.keys[stage] != after.keys[stage]:
+            place = {
+                "artifact": dg.MetadataValue.path(store.url_of(stage, after.keys[stage]) or "")
+            }
+            more = place | _plots(store, chain_up_to(asset, after), asset)
+            why = "The plan was corrected after the load test."
+            context.log_event(stage_event(store, after, asset, why, more))
+
+
+def _log_replacement(context: dg.AssetExecutionContext, services: Services, chain: Chain) -> None:
+    """Say which release the run would replace, while there is still time to stop it."""
+    request = chain.request
+    release = current(services.store, request.model, request.format)
+    if not (release and (changes := changes_from(release, request))):
+        return
+    if moves_pointer(request, services.watchlist.entry_for(request.model, request.format)):
+        announce(request.format, f"will replace release {release.number}", ", ".join(changes))
+        context.log.info(f"This will replace release {release.number}, with {', '.join(changes)}.")
 
 
 def _log_omitted_files(context: dg.AssetExecutionContext, chain: Chain) -> None:
@@ -161,7 +208,8 @@ def _check_results(
             for finding in findings_of_check(name, outcomes) or []
         ]
         # A check that only lacked its engine neither warns nor passes, so it shows as skipped.
-        if status in DESCRIPTIONS and (status != "unchecked" or findings):
+        has_doubts = any(finding.severity == "unchecked" for finding in findings)
+        if status in DESCRIPTIONS and (status != "unchecked" or has_doubts):
             yield check_result(name, status, findings)
 
 
@@ -174,7 +222,7 @@ def _hint(context: dg.AssetExecutionContext, message: str) -> str:
 def _services(context: dg.AssetExecutionContext) -> Services:
     resources = context.resources
     launchers = resources.engines.launchers()
-    return Services(resources.store.open(), resources.hub, resources.gpu, launchers)
+    return Services(resources.store.open(), resources.hub, PooledGpus(context), launchers)
 
 
 def _record_ending(context: dg.AssetExecutionContext, last: Artifact) -> None:

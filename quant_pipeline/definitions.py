@@ -3,6 +3,7 @@
 import dagster as dg
 
 from quant_pipeline.assets.automation import SCHEDULES, SENSORS
+from quant_pipeline.assets.delivery_job import deliver_job
 from quant_pipeline.assets.graph import (
     calibrated_model,
     calibration_dataset,
@@ -32,7 +33,7 @@ def build_definitions(executor: dg.ExecutorDefinition | None = None) -> dg.Defin
             exported_checkpoint,
             engine_load_test,
         ],
-        jobs=[quantize_job],
+        jobs=[quantize_job, deliver_job],
         sensors=[demo_model, *SENSORS],
         schedules=SCHEDULES,
         resources={

@@ -14,7 +14,7 @@ class Refusal(Exception):
 
 
 class Unavailable(Refusal):
-    """A service, disk or GPU can't be used right now. The nightly run tries again."""
+    """A service, disk or GPU can't be used right now. The automation tries again."""
 
 
 class SourceChanged(Unavailable):

@@ -2,6 +2,9 @@
 
 import json
 import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import dagster as dg
@@ -40,6 +43,33 @@ def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
     instance.event_log_storage.free_concurrency_slots_for_run(run_id)
 
 
+def give_back_slot(context: dg.AssetExecutionContext) -> None:
+    """Free the pool slot that Dagster claimed for the whole of this step."""
+    events = context.instance.event_log_storage
+    if events.supports_global_concurrency_limits:
+        events.free_concurrency_slot_for_step(context.run.run_id, _step_key(context))
+
+
+@contextmanager
+def pool_slot(context: dg.AssetExecutionContext, pool: str) -> Iterator[None]:
+    """Wait for a slot in the pool, and hold it for a part of this step."""
+    step = _step_key(context)
+    with InstanceConcurrencyContext(context.instance, context.run) as slots:
+        # Work that has begun goes ahead of the steps that wait to begin.
+        if not slots.claim(pool, step, step_priority=1):
+            context.log.info(f"Waiting for a slot in the {pool} pool.")
+            while not slots.claim(pool, step, step_priority=1):
+                time.sleep(POLL_SECONDS)
+        try:
+            yield
+        finally:
+            slots.free_step(step)
+
+
+def _step_key(context: dg.AssetExecutionContext) -> str:
+    return context.get_step_execution_context().step.key
+
+
 def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
     """Mark a dead run as failed. Normally only the run's process or its launcher does that."""
     instance.report_run_failed(run, message)
@@ -57,7 +87,9 @@ def read_value(instance: dg.DagsterInstance, key: str) -> Any:
     return json.loads(instance.daemon_cursor_storage.get_cursor_values({key}).get(key, "null"))
 
 
-def tag_run(context: dg.AssetExecutionContext, tags: dict[str, str]) -> None:
+def tag_run(
+    context: dg.AssetExecutionContext | dg.OpExecutionContext, tags: dict[str, str]
+) -> None:
     """Add tags to the current run.
 
     The public API sets tags only at launch, before the run's revision and outcome are known.
@@ -68,13 +100,12 @@ def tag_run(context: dg.AssetExecutionContext, tags: dict[str, str]) -> None:
 def materializations(instance: dg.DagsterInstance, run_id: str) -> dict[str, dict[str, Any]]:
     """Return the metadata of a run's materializations, in order. No public query filters by run."""
     events = instance.all_logs(run_id, of_type=dg.DagsterEventType.ASSET_MATERIALIZATION)
-    return {
-        record.asset_key.to_user_string(): {
-            key: entry.value for key, entry in record.metadata.items()
-        }
-        for event in events
-        if (record := event.asset_materialization)
-    }
+    found: dict[str, dict[str, Any]] = {}
+    for record in filter(None, (event.asset_materialization for event in events)):
+        # A corrected plan is a second event on its assets, which keeps the first one's timings.
+        values = {key: entry.value for key, entry in record.metadata.items()}
+        found.setdefault(record.asset_key.to_user_string(), {}).update(values)
+    return found
 
 
 def failure_details(event: dg.DagsterEvent) -> tuple[Any, dict[str, Any]]:
@@ -82,12 +113,3 @@ def failure_details(event: dg.DagsterEvent) -> tuple[Any, dict[str, Any]]:
     failure = getattr(event.event_specific_data, "user_failure_data", None)
     metadata = {key: entry.value for key, entry in failure.metadata.items()} if failure else {}
     return getattr(event.event_specific_data, "error", None), metadata
-
-
-def unsuccessful_partitions(instance: dg.DagsterInstance) -> set[str]:
-    """Return the partitions whose latest run did not succeed.
-
-    The public query loads every run, which can take longer than a tick may last.
-    """
-    latest = instance.get_run_partition_data(dg.RunsFilter())
-    return {run.partition for run in latest if run.status != dg.DagsterRunStatus.SUCCESS}

@@ -1,7 +1,8 @@
 """The resource that leases GPUs to a step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import dagster as dg
@@ -10,6 +11,7 @@ from pydantic import Field
 from quant_pipeline.devices.attempts import retry_smaller
 from quant_pipeline.devices.current import make_current
 from quant_pipeline.devices.gpus import lease_devices
+from quant_pipeline.resources.dagster_private import pool_slot
 from quant_pipeline.resources.liveness import heartbeat
 
 T = TypeVar("T")
@@ -33,10 +35,38 @@ class GpuResource(dg.ConfigurableResource):
         with heartbeat(context.instance, context.run.run_id):
             yield self
 
+    def lease(
+        self, device: str, count: int = 1, memory: int = 0
+    ) -> AbstractContextManager[list[str]]:
+        return lease_devices(device, count, memory, self.wait_seconds)
+
     def run(
         self, work: Callable[[list[str]], T], device: str, count: int = 1, memory: int = 0
     ) -> T:
         """Run `work` on `count` leased devices, with smaller batches if memory runs out."""
-        with lease_devices(device, count, memory, self.wait_seconds) as devices:
+        with self.lease(device, count, memory) as devices:
             make_current(devices[0])
             return retry_smaller(lambda: work(devices))
+
+
+@dataclass(frozen=True)
+class PooledGpus:
+    """Holds a slot in the pool for just as long as a step uses its devices.
+
+    The work must take no artifact's lock, whose holder may be waiting for the slot.
+    """
+
+    context: dg.AssetExecutionContext
+
+    @contextmanager
+    def lease(self, device: str, count: int = 1) -> Iterator[list[str]]:
+        gpus: GpuResource = self.context.resources.gpu
+        with pool_slot(self.context, POOL), gpus.lease(device, count) as devices:
+            yield devices
+
+    def run(
+        self, work: Callable[[list[str]], T], device: str, count: int = 1, memory: int = 0
+    ) -> T:
+        gpus: GpuResource = self.context.resources.gpu
+        with pool_slot(self.context, POOL):
+            return gpus.run(work, device, count, memory)

@@ -8,17 +8,16 @@ from typing import Any, Final
 import dagster as dg
 
 from quant_pipeline.assets.automation.launching import PARTITION_TAG
-from quant_pipeline.assets.automation.new_releases import INTERVAL_SECONDS, TICK_SECONDS
-from quant_pipeline.assets.outcomes import MESSAGE_TAG, REVISION_TAG, STATUS_TAG
+from quant_pipeline.assets.automation.new_releases import INTERVAL_SECONDS
+from quant_pipeline.assets.automation.reconcile import TICK_SECONDS
+from quant_pipeline.assets.outcomes import CRASHED, MESSAGE_TAG, REVISION_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.errors import Unavailable
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import history
-from quant_pipeline.watch.entries import comparable
-from quant_pipeline.watch.survey import load_survey
-from quant_pipeline.watch.watchlist import load_watchlist
+from quant_pipeline.watch.trouble import current_trouble
 from quant_pipeline.watch.webhook import is_configured, post, release_event
 
 ENDINGS: Final = (dg.DagsterEventType.RUN_SUCCESS, dg.DagsterEventType.RUN_FAILURE)
@@ -62,18 +61,12 @@ def webhook(context: dg.SensorEvaluationContext, store: StoreResource) -> dg.Sen
 
 
 def _problems(store: Store) -> list[dict[str, Any]]:
-    """Return an event for each problem that keeps runs from being launched at all."""
-    try:
-        watchlist = load_watchlist()
-        # A pattern is expected to match some models that can't be quantized.
-        named = {comparable(e.organisation if e.is_pattern else e.model) for e in watchlist.entries}
-        skipped = load_survey(store).problems() if named else {}
-    except Unavailable as error:
-        return [{"event": "stalled", "model": None, "message": str(error)}]
+    """Return an event for each problem that no run reports."""
     return [
-        {"event": "skipped", "model": model, "message": problem}
-        for model, problem in skipped.items()
-        if comparable(model) in named
+        {"event": trouble.kind, "model": trouble.model, "message": trouble.message}
+        | ({"format": trouble.format} if trouble.format else {})
+        for trouble in current_trouble(store)
+        if trouble.kind != "unpublished"
     ]
 
 
@@ -93,7 +86,7 @@ def _event_of_run(instance: dg.DagsterInstance, store: Store, run_id: str) -> di
     event = {"model": model, "format": format, "revision": run.tags.get(REVISION_TAG)}
     event["run_id"] = run_id
     if not run.is_success:
-        message = run.tags.get(MESSAGE_TAG) or "It was cut short by a crash."
+        message = run.tags.get(MESSAGE_TAG) or CRASHED
         return {"event": run.tags.get(STATUS_TAG) or "interrupted", "message": message, **event}
     for release in reversed(history(store, model, format)):
         published_at = datetime.fromisoformat(release.time).timestamp()

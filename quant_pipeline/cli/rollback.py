@@ -5,8 +5,7 @@ import click
 from quant_pipeline.cli.list import print_releases
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.formats import parse_format
-from quant_pipeline.release.delivery.outputs import deliver
-from quant_pipeline.schema.request import Request
+from quant_pipeline.release.delivery.following import follow_pointer
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import Release, history, published_name, publishing, roll_back
 from quant_pipeline.watch import webhook
@@ -46,20 +45,17 @@ def command(model: str, format: str, number: int | None, store: str | None, as_j
 def _deliver_again(store: Store, release: Release) -> None:
     """Deliver the restored release to the output in its watch-list entry, if it has one."""
     try:
-        entry = load_watchlist().entry_for(release.model, release.format)
+        watchlist = load_watchlist()
     except Refusal as error:  # A broken watch list must not prevent a rollback.
         return click.echo(f"The pointer has moved, but no output has. {error}", err=True)
     try:
-        if entry and "output" in entry.options:
-            output_options = {name: entry.options.get(name, False) for name in ("output", "public")}
-            request = Request.from_stored(release.request | output_options)
-            layouts = release.facts["layouts"]
-            delivered = deliver(store, request, store.open(release.stage, release.key), layouts)
-            click.echo(f"Released to {delivered['url']}.", err=True)
+        if url := follow_pointer(store, release, watchlist):
+            click.echo(f"Released to {url}.", err=True)
         elif output := history(store, release.model, release.format)[-2].request.get("output"):
             click.echo(f"Only the pointer has moved, and not the copy in {output}.", err=True)
     except Refusal as refusal:
-        again = f"Then run `rollback --to {release.restores or release.number}`."
+        number = release.restores or release.number
+        again = f"The sensor then delivers it, as does `rollback --to {number}`."
         cause = f"The pointer has moved, but no output has. {refusal.cause}"
         raise Refusal(cause, f"{refusal.fix} {again}") from None
     return None

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from quant_pipeline.cli.output import console, print_findings
+from quant_pipeline.release.recipe_text import replacement_text
 from quant_pipeline.release.report.figures import answers_text, task_rows
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -60,6 +61,7 @@ def _status(result: Result) -> Text:
 def _print_details(result: Result) -> None:
     """Print a result's paths, commands and measurements. Lines aren't wrapped, to ease copying."""
     lines = {
+        **({"replaces": replacement_text(result.replaces)} if result.replaces else {}),
         **result.checkpoints,
         **({"released to": result.output} if result.output and "://" in result.output else {}),
         **{f"serve on {engine}": command for engine, command in result.serve.items()},

@@ -3,10 +3,10 @@
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from quant_pipeline.devices.gpus import lease_devices
 from quant_pipeline.fs.digests import file_digest, value_digest
 from quant_pipeline.process import watchdog
 from quant_pipeline.schema import rules
@@ -15,18 +15,21 @@ from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.watch.entries import Entry
 
+# Holds a number of the devices that `--device` allows, and gives their names.
+Lease = Callable[[str, int], AbstractContextManager[list[str]]]
+
 
 class _Failed(Exception):
     """The command failed. Raising keeps that out of the cache, so the next run tries it again."""
 
 
 def run_command_gate(
-    store: Store, request: Request, checkpoint: Artifact, layout: str, entry: Entry
+    store: Store, request: Request, checkpoint: Artifact, layout: str, entry: Entry, lease: Lease
 ) -> list[Finding]:
     """Run the entry's command on the checkpoint, unless the same command has already passed it."""
 
     def make(_: Path) -> Outcome:
-        with lease_devices(request.device, request.tp) as devices:
+        with lease(request.device, request.tp) as devices:
             values = request.model_dump(include={"model", "revision", "format"})
             values |= {"checkpoint": str(checkpoint.folder / layout), "device": devices[0]}
             _run([_fill(word, values) for word in entry.rules.command], entry)

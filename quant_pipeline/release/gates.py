@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from quant_pipeline.release.gate_command import run_command_gate
+from quant_pipeline.devices.gpus import lease_devices
+from quant_pipeline.release.gate_command import Lease, run_command_gate
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.facts import ReleaseFacts
 from quant_pipeline.schema.findings import Finding, passed
@@ -33,6 +34,7 @@ def check_gates(
     checkpoint: Artifact,
     facts: ReleaseFacts,
     entry: Entry | None,
+    lease: Lease = lease_devices,
 ) -> list[Finding]:
     """Apply the gates of a watched model's entry. `content` is the digest of the source model."""
     releases = history(store, request.model, request.format) if entry else []
@@ -45,7 +47,7 @@ def check_gates(
         findings += _regressions(entry.rules, request, facts, releases[-1])
     if entry.rules.command and passed(findings):
         layout = facts["layouts"][request.engine[0]]
-        findings += run_command_gate(store, request, checkpoint, layout, entry)
+        findings += run_command_gate(store, request, checkpoint, layout, entry, lease)
     return findings
 
 

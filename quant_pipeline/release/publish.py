@@ -2,13 +2,16 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from quant_pipeline.fs.digests import keeping_digest, link_files
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.release import gates
 from quant_pipeline.release.delivery.outputs import check_output, deliver
+from quant_pipeline.release.gate_command import Lease
 from quant_pipeline.release.public_request import public_request
 from quant_pipeline.release.recipe_file import write_recipe
+from quant_pipeline.release.recipe_text import replaced_by
 from quant_pipeline.release.report.public import public_outcomes
 from quant_pipeline.release.stored_reports import (
     REPORT_FILE,
@@ -24,7 +27,7 @@ from quant_pipeline.schema.output_names import output_for
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
 from quant_pipeline.store.chain import Chain
-from quant_pipeline.store.releases import history, last_delivered, publish, publishing
+from quant_pipeline.store.releases import current, history, last_delivered, publish, publishing
 from quant_pipeline.watch.entries import Entry
 from quant_pipeline.watch.recipes import moves_pointer
 from quant_pipeline.watch.watchlist import load_watchlist
@@ -37,7 +40,7 @@ NO_OUTPUT = "Published releases go there, so this trial was not delivered."
 ASKED_TRIAL = "This checkpoint is a trial, so the published pointer stays where it was."
 
 
-def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
+def release_checkpoint(store: Store, chain: Chain, lease: Lease) -> list[Artifact]:
     """Assemble the release and record the gates' decision. If they pass, deliver and publish it."""
     request, facts = chain.request, headline_facts(chain.facts(store))
     release = _assemble(store, chain)
@@ -47,7 +50,7 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
     if undecided := gates.undecided_limits(request, findings_of(chain.outcomes(store))):
         findings = undecided
     elif moves:
-        findings = gates.check_gates(store, request, chain.content, release, facts, entry)
+        findings = gates.check_gates(store, request, chain.content, release, facts, entry, lease)
     elif request.trial:
         findings = [
             rules.TRIAL.info(request.model, ASKED_TRIAL, "Leave out --trial to publish it.")
@@ -61,7 +64,7 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
 
     artifacts = [release]
     with publishing(store, request.model, request.format):
-        # Deliver before moving the pointer, so that the nightly run retries an interrupted upload.
+        # Deliver before moving the pointer, so that an interrupted upload publishes nothing.
         if passed(findings) and delivers:
             where = deliver(store, request, release, facts["layouts"], is_trial=not moves)
             artifacts.append(
@@ -69,7 +72,10 @@ def release_checkpoint(store: Store, chain: Chain) -> list[Artifact]:
             )
 
         # The gates compare with whatever is published now, so they are recorded but never reused.
-        gate_facts = {"watched": moves and entry is not None}
+        gate_facts: dict[str, Any] = {"watched": moves and entry is not None}
+        before = current(store, request.model, request.format)
+        if moves and passed(findings) and before and before.key != release.key:
+            gate_facts["replaces"] = replaced_by(request, before)
         identity = {"release": release.key, "findings": [*map(asdict, findings)], **gate_facts}
         decision = Outcome(gate_facts, dict.fromkeys(steps.PUBLISHING.checks, findings))
         artifacts.append(store.build("gates", identity, lambda out: decision))

@@ -53,17 +53,14 @@ def summarize(store: Store, chain: Chain) -> Result:
         place = store.open("release", chain.keys["release"]).url
         checkpoints = {layout: f"{place}/{layout}" for layout in facts["layouts"].values()}
         checkpoints |= delivered.get("checkpoints", {})
-        commands = {name: engine.get("serve_command", "") for name, engine in engines.items()}
-        serve = {
-            engine: with_checkpoint(commands[engine.partition("@")[0]], checkpoints[layout])
-            for engine, layout in facts["layouts"].items()
-        }
+        serve = serve_commands(engines, facts["layouts"], checkpoints)
     report = report_url(store, chain) if "calibration" in chain.keys else None
-    output = delivered.get("url")
+    output, replaced = delivered.get("url"), by_stage.get("gates", {}).get("replaces")
     findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(engines)))
     return Result(
         report=f"{output}/{REPORT_FILE}" if output and not output.startswith(HUB) else report,
         output=output,
+        replaces=dict(replaced) if replaced else None,
         tasks={name: dict(score) for name, score in facts["tasks"].items()},
         answers=dict(facts["answers"]) if facts["answers"] else None,
         routing_changed=by_stage.get("load_test", {}).get("routing_changed"),
@@ -77,7 +74,7 @@ def summarize(store: Store, chain: Chain) -> Result:
         original_load=_by_engine(engines, "original_load"),
         speed_up=_by_engine(engines, "speed_up"),
         logs=store.url_of("load_test", chain.keys["load_test"]) if engines else None,
-        serve={engine: command for engine, command in serve.items() if command},
+        serve=serve,
         findings=findings,
         bits=facts["bits"],
         kl=facts["kl"],
@@ -86,6 +83,18 @@ def summarize(store: Store, chain: Chain) -> Result:
         bytes=facts["bytes"],
         source_bytes=facts["source_bytes"],
     )
+
+
+def serve_commands(
+    engines: Mapping[str, EngineFacts], layouts: Mapping[str, str], checkpoints: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the command that serves its layout's checkpoint, for each engine that has one."""
+    return {
+        engine: with_checkpoint(command, checkpoints[layout])
+        for engine, layout in layouts.items()
+        if (tested := engines.get(engine.partition("@")[0]))
+        and (command := tested.get("serve_command"))
+    }
 
 
 def _by_engine(engines: Mapping[str, Any], fact: str) -> dict[str, Any]:

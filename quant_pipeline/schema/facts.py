@@ -171,9 +171,20 @@ class TaskFacts(TypedDict, total=False):
     answers: AnswerFacts
 
 
+class Replaced(TypedDict):
+    """The release that was current until a run published another."""
+
+    number: int
+    bits: float
+    kl: float
+    # How the run's revision and recipe differ from that release's.
+    changes: list[str]
+
+
 class GateFacts(TypedDict, total=False):
     # Whether a watch list's gates applied.
     watched: bool
+    replaces: Replaced
 
 
 class DeliveryFacts(TypedDict, total=False):

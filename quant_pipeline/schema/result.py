@@ -54,3 +54,5 @@ class Result:
     routing_changed: float | None = None
     # Where --output put the release.
     output: str | None = None
+    # The release that this one replaced: its `number`, `bits` and `kl`, and the run's `changes`.
+    replaces: dict[str, Any] | None = None

@@ -36,7 +36,9 @@ STAGES: dict[steps.Step, Callable[[Services, Chain], list[Artifact]]] = {
     # Score the original and the checkpoint on any lm-eval tasks.
     steps.TASKS: score_tasks,
     # Assemble the release, apply the gates, deliver it and move the published pointer.
-    steps.PUBLISHING: lambda services, chain: release_checkpoint(services.store, chain),
+    steps.PUBLISHING: lambda services, chain: release_checkpoint(
+        services.store, chain, services.gpus.lease
+    ),
 }
 
 

@@ -1,7 +1,7 @@
 """The store, hub, devices and engines that the stages use. Dagster's resources provide them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,7 @@ class Hub(Protocol):
 
 
 class Gpus(Protocol):
+    def lease(self, device: str, count: int = 1) -> AbstractContextManager[list[str]]: ...
     def run(
         self, work: Callable[[list[str]], T], device: str, count: int = 1, memory: int = 0
     ) -> T: ...

@@ -6,9 +6,11 @@ Creating one file moves it, so a move is atomic on S3 too, and the log is the hi
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,13 @@ class Release:
     time: str = ""
     # Set by a rollback: the number of the release that this one repeats.
     restores: int | None = None
+
+
+@dataclass(frozen=True)
+class Pointer:
+    current: Release
+    # The release that a run last published. After a rollback, this is the one that was withdrawn.
+    last_made: Release
 
 
 _RELEASE = TypeAdapter(Release)
@@ -168,30 +177,51 @@ def _delivery_names(output: str) -> list[str]:
 def history(store: Store, model: str, format: str) -> list[Release]:
     """Return every release of a model in a format, oldest first."""
     with explain_storage_faults(store.url):
-        return [_read(path) for path in _entries(_model_folder(store, model) / format)]
+        return [_read(*entry) for entry in _entries(_model_folder(store, model) / format)]
 
 
 def current(store: Store, model: str, format: str) -> Release | None:
     with explain_storage_faults(store.url):
-        paths = _entries(_model_folder(store, model) / format)
-        return _read(paths[-1]) if paths else None
+        log = _entries(_model_folder(store, model) / format)
+        return _read(*log[-1]) if log else None
 
 
 def all_current(store: Store, model: str | None = None) -> list[Release]:
     """Return the current release in each format, for one model or for all models."""
     folder = _model_folder(store, model) if model else store.root / "published"
     with explain_storage_faults(store.url):
-        latest = {str(path.parent): path for path in _entries(folder)}
-        return [_read(path) for path in latest.values()]
+        return [_read(*log[-1]) for log in _logs(folder)]
+
+
+def all_pointers(store: Store) -> tuple[list[Pointer], list[Refusal]]:
+    """Return every pointer that can be read, and a refusal for each that is damaged."""
+    pointers, damaged = [], []
+    with explain_storage_faults(store.url):
+        for log in _logs(store.root / "published"):
+            made = (release for entry in reversed(log) if not (release := _read(*entry)).restores)
+            try:
+                latest = _read(*log[-1])
+                pointers.append(Pointer(latest, next(made, latest)))
+            except Refusal as refusal:
+                damaged.append(refusal)
+    return pointers, damaged
 
 
 def published_name(store: Store, text: str) -> str:
-    """Return the name under which a model is published. Hub names match in any letter case."""
+    """Return the name under which a model is published.
+
+    Hub names match in any letter case. So does the last part of any name, which reports show.
+    """
     name, _ = parse_model(text)
-    if not is_on_hub(name) or all_current(store, name):
+    if all_current(store, name):
         return name
-    names = (release.model for release in all_current(store))
-    return next((other for other in names if other.lower() == name.lower()), name)
+    names = sorted({release.model for release in all_current(store)})
+    matches = [other for other in names if is_on_hub(other) and other.lower() == name.lower()] or [
+        other for other in names if other.rpartition("/")[2].lower() == text.strip().lower()
+    ]
+    if len(matches) > 1:
+        raise Refusal(f"{text} could be {' or '.join(matches)}.", "Give the whole name.")
+    return matches[0] if matches else name
 
 
 def _model_folder(store: Store, model: str) -> Location:
@@ -200,11 +230,23 @@ def _model_folder(store: Store, model: str) -> Location:
     return store.root / "published" / f"{readable}-{value_digest(model)[:8]}"
 
 
-def _entries(folder: Location) -> list[Location]:
-    return [folder / name for name in list_files(folder) if re.search(r"(^|/)\d{6}\.json$", name)]
+def _entries(folder: Location) -> list[tuple[Location, str]]:
+    """Return the path and the stamp of each log entry below `folder`, in order."""
+    states = list_files(folder)
+    names = (name for name in states if re.search(r"(^|/)\d{6}\.json$", name))
+    return [(folder / name, states[name].stamp) for name in names]
 
 
-def _read(path: Location) -> Release:
+def _logs(folder: Location) -> list[list[tuple[Location, str]]]:
+    logs = defaultdict(list)
+    for path, stamp in _entries(folder):
+        logs[str(path.parent)].append((path, stamp))
+    return list(logs.values())
+
+
+# Every sensor tick reads every pointer. With the cache, that is one listing and no download.
+@lru_cache(maxsize=20_000)
+def _read(path: Location, stamp: str) -> Release:
     try:
         return _RELEASE.validate_python(read_json(path))
     except ValidationError as error:

@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -72,6 +72,8 @@ class Entry:
     folder: Path | None
     # The names of the settings that come from the list's `defaults`.
     inherited: frozenset[str]
+    # The line of the watch list on which the entry starts.
+    line: int = field(default=0, compare=False)
 
     @property
     def is_pattern(self) -> bool:
@@ -89,6 +91,8 @@ class Watchlist:
     max_active_runs: int = 10
     # How many models, or pages of an organisation's listing, one sensor tick checks.
     checks_per_tick: int = 50
+    # This changes whenever the file is saved.
+    stamp: str = field(default="", compare=False)
 
     def entries_for(self, model: str) -> list[Entry]:
         """Return the entries that name `model`, or else the patterns that match it, in order."""
@@ -102,6 +106,11 @@ class Watchlist:
         entries = self.entries_for(model)
         listing = (entry for entry in entries if format in entry.formats)
         return next(listing, entries[0]) if entries else None
+
+    def entry_listing(self, model: str, format: str) -> Entry | None:
+        """Return the entry that lists this format of the model, if there is one."""
+        entry = self.entry_for(model, format)
+        return entry if entry and format in entry.formats else None
 
     @cached_property
     def patterns(self) -> list[Entry]:

@@ -29,11 +29,25 @@ class Organisation(BaseModel):
     checked: float = 0
 
 
+class Stuck(BaseModel):
+    """Why a model's format is not as the watch list says."""
+
+    model: str
+    format: str
+    message: str
+    # If a run was refused or failed a check, the digest of its inputs.
+    inputs: str | None = None
+    # Whether the message is that of a run, which has told the webhook itself.
+    from_run: bool = False
+
+
 class Survey(BaseModel):
     sightings: dict[str, Sighting] = {}
     organisations: dict[str, Organisation] = {}
     # After the hub reports a rate limit, no requests are sent to it until this time.
     paused_until: float = 0
+    # What the latest tick could not put right.
+    stuck: list[Stuck] = []
 
     def watched(self, watchlist: Watchlist) -> dict[str, list[Entry]]:
         """Map the `comparable` name of each model that the list names or matches to its entries."""
@@ -64,18 +78,21 @@ def load_survey(store: Store) -> Survey:
 
 
 def update_survey(store: Store, watchlist: Watchlist, seconds: float) -> Survey:
-    """Check the least recently checked models, within `seconds` and `checks_per_tick`, and save."""
+    """Check the least recently checked models, within `seconds` and `checks_per_tick`."""
     survey, deadline = load_survey(store), time.monotonic() + seconds
     # Listings get half of the time and the checks at most, so that they never starve the models.
     pages = _list_organisations(survey, watchlist, time.monotonic() + seconds / 2)
     _check_models(survey, watchlist, max(1, watchlist.checks_per_tick - pages), deadline)
+    return survey
+
+
+def save_survey(store: Store, survey: Survey) -> None:
     with explain_storage_faults(store.url):
         stored = read_json(path := store.root / "survey.json")
         if stored is not None and not (isinstance(stored, dict) and "sightings" in stored):
             cause = f"{path} was not written by quant-pipeline, so it won't be replaced."
             raise Refusal(cause, "Move it, or choose another store.")
         write_json(path, survey.model_dump())
-    return survey
 
 
 def _list_organisations(survey: Survey, watchlist: Watchlist, deadline: float) -> int:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs.faults import explain_storage_faults
-from quant_pipeline.fs.files import Location, locate
+from quant_pipeline.fs.files import Location, file_state, locate
 from quant_pipeline.fs.home import home
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.schema.output_names import output_for, refuse_shared_repository
@@ -45,10 +46,11 @@ def read_watchlist(path: Location) -> Watchlist:
         if not (path.exists() and path.is_file()):
             raise Refusal(f"There is no watch list {path}.", "Check QUANT_PIPELINE_WATCHLIST.")
         mistakes: set[Mistake] = set()
+        stamp = file_state(path).stamp
         watchlist = _watchlist(load_yaml(path, mistakes), path.parent, mistakes)
     if mistakes:
         raise _refusal(path, sorted(mistakes))
-    return watchlist
+    return replace(watchlist, stamp=stamp)
 
 
 def _refusal(path: Location, mistakes: list[Mistake]) -> Refusal:
@@ -68,11 +70,11 @@ def _watchlist(document: Any, folder: Location, mistakes: set[Mistake]) -> Watch
     defaults = known_fields(top.pop("defaults", None), SETTINGS, mistakes)
     models = top.pop("models", None)
     items = models if isinstance(models, Items) else [] if models is None else [models]
-    entries = [(_entry(item, defaults, folder, mistakes), item.line) for item in items]
-    entries = [(entry, line) for entry, line in entries if entry.model]
+    entries = [_entry(item, defaults, folder, mistakes) for item in items]
+    entries = [entry for entry in entries if entry.model]
     mistakes.update(_overlaps(entries), _shared_outputs(entries))
     limits = validate(Limits, top, 1, folder, mistakes)
-    return Watchlist(tuple(entry for entry, _ in entries), **dict(limits))
+    return Watchlist(tuple(entries), **dict(limits))
 
 
 def _entry(item: Any, defaults: dict[str, Any], folder: Location, mistakes: set[Mistake]) -> Entry:
@@ -96,18 +98,18 @@ def _entry(item: Any, defaults: dict[str, Any], folder: Location, mistakes: set[
     rules = {name: valid[name] for name in Rules.model_fields if name in valid}
     local = folder if isinstance(folder, Path) else None
     gates, inherited = Rules.model_construct(**rules), frozenset(given.keys() - explicit.keys())
-    entry = Entry(model, revision, settings.format, options, gates, local, inherited)
+    entry = Entry(model, revision, settings.format, options, gates, local, inherited, item.line)
     # An empty value removes a default.
     lines = {name: value.line for name, value in given.items() if value is not None}
-    mistakes.update(_conflicts(entry, lines, item.line))
+    mistakes.update(_conflicts(entry, lines))
     return entry
 
 
-def _conflicts(entry: Entry, lines: dict[str, int], entry_line: int) -> Iterator[Mistake]:
+def _conflicts(entry: Entry, lines: dict[str, int]) -> Iterator[Mistake]:
     """Check an entry's settings together. `lines` has the line of each one that was given."""
     if entry.model and "format" not in lines:
         fix = "Add `formats: [fp8]` here or to defaults."
-        yield Mistake(entry_line, f"{entry.model} has no formats.", fix)
+        yield Mistake(entry.line, f"{entry.model} has no formats.", fix)
     for format in () if "layer" in lines else entry.formats:
         try:
             refuse_impossible_budget(format, entry.options.get("bits"))
@@ -132,9 +134,9 @@ def _conflicts(entry: Entry, lines: dict[str, int], entry_line: int) -> Iterator
             yield Mistake(lines[gate], cause, "Name that data with `evaluation`.")
 
 
-def _shared_outputs(entries: list[tuple[Entry, int]]) -> Iterator[Mistake]:
+def _shared_outputs(entries: list[Entry]) -> Iterator[Mistake]:
     owners: dict[str, str] = {}
-    for entry, line in entries:
+    for entry in entries:
         if (output := entry.options.get("output")) and not entry.is_pattern:
             places = (output_for(output, entry.model, format) for format in entry.formats)
             if others := {owners.setdefault(place, entry.model) for place in places} - {
@@ -142,18 +144,18 @@ def _shared_outputs(entries: list[tuple[Entry, int]]) -> Iterator[Mistake]:
             }:
                 cause = f"{entry.model} would be released where {min(others)} is."
                 fix = "Give each model its own output. {model} is only the last part of a name."
-                yield Mistake(line, cause, fix)
+                yield Mistake(entry.line, cause, fix)
 
 
-def _overlaps(entries: list[tuple[Entry, int]]) -> Iterator[Mistake]:
+def _overlaps(entries: list[Entry]) -> Iterator[Mistake]:
     """Report a model that is listed at two revisions, or twice in one format.
 
     A model may otherwise have several entries, to give its formats different options.
     """
     first_lines: dict[tuple[str, str], int] = {}
     revisions: dict[str, str | None] = {}
-    for entry, line in entries:
-        model = comparable(entry.model)
+    for entry in entries:
+        model, line = comparable(entry.model), entry.line
         if revisions.setdefault(model, entry.revision) != entry.revision:
             yield Mistake(line, f"{entry.model} is listed at two revisions.", "Keep one.")
         for format in entry.formats:

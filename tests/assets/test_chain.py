@@ -13,6 +13,7 @@ from quant_pipeline.api import Options, check, passed, quantize
 from quant_pipeline.assets.jobs import quantize_job, run_config
 from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
 from quant_pipeline.assets.partitions import add_model, partition_key
+from quant_pipeline.assets.release_events import shows_release
 from quant_pipeline.definitions import defs
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.export import checkpoint
@@ -105,6 +106,20 @@ def test_the_closing_table(model, quick, published):
     for text in ("published", "757.1 kB", "8.00", f"{published['kl']:.4f}", "transformers: ran"):
         assert text in shown
     assert f"transformers serve {folder}" in shown
+
+
+@pytest.mark.usefixtures("light_run")
+def test_a_run_says_which_release_it_replaces_and_how_it_differs(new_model, quick, published):
+    words = ["run", new_model, "--format", "fp8", *as_flags(quick)]
+    first = json_lines(invoke(*words, "--json").stdout)[0]
+    done = invoke(*words, "--layer", "attention=none")
+    change = "--layer attention=none (was not set)"
+    assert f"will replace release 1  {change}" in done.stderr
+    assert f"replaces: release 1 (8.00 bits, KL {first['kl']:.4f}), with {change}" in done.stdout
+    again = json_lines(invoke(*words, "--layer", "attention=none", "--json").stdout)[0]
+    assert first["replaces"] is again["replaces"] is None
+    with open_instance() as instance:
+        assert shows_release(instance, current(Store(), str(new_model), "fp8"))
 
 
 def test_output_is_a_copy_that_replaces_only_an_earlier_copy(model, quick, published, tmp_path):

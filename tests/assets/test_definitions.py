@@ -37,7 +37,9 @@ def test_five_assets_form_a_chain_with_blocking_partitioned_checks():
 
 def test_every_sensor_and_schedule_has_a_description_for_the_ui():
     described = {each.name for each in [*defs.sensors, *defs.schedules] if each.description}
-    assert described == {"dead_runs", "demo_model", "new_releases", "nightly", "webhook"}
+    assert described == {
+        *("dead_runs", "demo_model", "new_releases", "nightly", "watch_list_trouble", "webhook")
+    }
 
 
 def test_every_option_is_run_config_and_none_is_required():

@@ -1,19 +1,30 @@
 """The real daemon, with a real S3 server, and mocks of the hub and a webhook's receiver."""
 
 import json
+import logging
 import sys
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from dagster._core.remote_origin import InProcessCodeLocationOrigin
 from dagster._core.scheduler.instigation import TickStatus
+from dagster._core.test_utils import (
+    InProcessTestWorkspaceLoadTarget,
+    create_test_daemon_workspace_context,
+    freeze_time,
+)
+from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
+from dagster._scheduler.scheduler import launch_scheduled_runs
 from transformers import AutoModelForCausalLM
 
+from quant_pipeline.assets.release_events import shows_release
 from quant_pipeline.fs import files
 from quant_pipeline.instance import open_instance
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import history
-from tests.assets.helpers import as_flags, invoke, running_ui
+from quant_pipeline.store.releases import current, history
+from tests.assets.helpers import as_flags, invoke, json_lines, running_ui
 from tests.forked import exit_code, forked_command
-from tests.mock_hub import serve
+from tests.mock_hub import model_files, serve
 from tests.servers import minio as minio
 from tests.servers import wait_for
 from tests.tiny_models import build_tiny_model
@@ -31,7 +42,7 @@ def idle_ticks(instance):
 
 
 @pytest.mark.slow
-def test_a_new_revision_is_released_once_in_every_format(
+def test_a_pattern_is_released_rolled_back_and_restored(
     hub, minio, home, quick, tmp_path, monkeypatch
 ):
     def commit(seed):
@@ -45,8 +56,28 @@ def test_a_new_revision_is_released_once_in_every_format(
     def revisions():
         return [[each.revision for each in history(Store(), "org/tiny", f)] for f in FORMATS]
 
+    def served():
+        """Return the recipes that the hub and S3 serve."""
+        record = files.read_json(prefix / "current.json")
+        on_s3 = record and files.locate(record["checkpoints"]["compressed-tensors"])
+        on_hub = hub.files("me/tiny-fp8") if "me/tiny-fp8" in hub.repositories else {}
+        return [
+            on_hub.get("recipe.yaml", b"").decode(),
+            (on_s3 / "recipe.yaml").read_text() if record else "",
+        ]
+
+    def wait_until_all_show(revision, runs):
+        wait_for(lambda: all(revision in recipe for recipe in served()), pause=0.5)
+        releases = [current(Store(), "org/tiny", format) for format in FORMATS]
+        wait_for(lambda: all(shows_release(instance, each) for each in releases), pause=0.5)
+        wait_for(lambda: all(run.is_finished for run in instance.get_runs()), pause=0.5)
+        so_far = idle_ticks(instance)
+        wait_for(lambda: idle_ticks(instance) > so_far + 1, pause=0.5)
+        assert [run.is_success for run in instance.get_runs()] == [True] * runs
+
     home.mkdir()
     bucket = minio.new_bucket()
+    prefix = files.locate(f"{bucket}/tiny/nvfp4")
     entries = [
         {"model": "org/*", "formats": "fp8", "output": "hf://me/{model}-{format}"},
         {"model": "org/*", "formats": "nvfp4", "output": bucket + "/{model}"},
@@ -67,22 +98,52 @@ def test_a_new_revision_is_released_once_in_every_format(
             assert (instance.get_runs_count(), revisions()) == (3, [[first]] * 2)
 
             second = commit(1)
-            wait_for(lambda: len(heard) == 2, seconds=1800)
-            so_far = idle_ticks(instance)
-            wait_for(lambda: idle_ticks(instance) > so_far + 1, pause=0.5)
+            wait_for(lambda: len(heard) >= 2, seconds=1800)
+            wait_until_all_show(second, runs=5)
+            assert revisions() == [[first, second]] * 2
 
-        assert (instance.get_runs_count(), revisions()) == (5, [[first, second]] * 2)
-    assert sorted((e["event"], e["format"], e["revision"]) for e in heard) == [
-        ("published", format, second) for format in FORMATS
-    ]
-    assert second in hub.files("me/tiny-fp8")["recipe.yaml"].decode()
+            # With the list broken, only the sensor can move the outputs back, once it is mended.
+            (home / "watch.yaml").write_text("models: [")
+            for format in FORMATS:
+                assert invoke("rollback", "org/tiny", "--format", format).exit_code == 0
+            (home / "watch.yaml").write_text(json.dumps(watched))
+            wait_until_all_show(first, runs=7)
+
+            del hub.repositories["me/tiny-fp8"]
+            files.remove(prefix)
+            wait_until_all_show(first, runs=9)
+
+    published = [(e["format"], e["revision"]) for e in heard if e["event"] == "published"]
+    assert sorted(published) == [(format, second) for format in FORMATS]
     assert AutoModelForCausalLM.from_pretrained("me/tiny-fp8").config.quantization_config
-    current = files.read_json(files.locate(f"{bucket}/tiny/nvfp4/current.json"))["checkpoints"]
-    assert second in (files.locate(current["compressed-tensors"]) / "recipe.yaml").read_text()
-    assert invoke("check", current["compressed-tensors"]).exit_code == 0
+    checkpoints = files.read_json(prefix / "current.json")["checkpoints"]
+    assert invoke("check", checkpoints["compressed-tensors"]).exit_code == 0
+    listed = json_lines(invoke("list", "--json").stdout)
+    assert [each["output"]["in_step"] for each in listed] == [True, True]
 
-    assert invoke("rollback", "org/tiny", "--format", "fp8").exit_code == 0
-    assert first in hub.files("me/tiny-fp8")["recipe.yaml"].decode()
+
+@pytest.mark.slow
+def test_the_schedule_fires_by_itself(hub, home):
+    """Dagster's scheduler runs with its clock on either side of 02:00, and the sensor is off."""
+    hub.commit("org/model", model_files())
+    home.mkdir()
+    (home / "watch.yaml").write_text("models: [{model: org/model, format: fp8}]")
+    code = InProcessTestWorkspaceLoadTarget(
+        InProcessCodeLocationOrigin(
+            LoadableTargetOrigin(module_name="quant_pipeline.definitions", attribute="defs")
+        )
+    )
+    launched = {}
+    with (
+        open_instance() as instance,
+        create_test_daemon_workspace_context(code, instance) as loaded,
+    ):
+        for minute in (-2, -1, 1, 2):
+            now = datetime(2030, 1, 1, 2, tzinfo=UTC) + timedelta(minutes=minute)
+            with freeze_time(now):
+                assert not any(launch_scheduled_runs(loaded, logging.getLogger(), now, {}))
+            launched[minute] = [run.tags["dagster/partition"] for run in instance.get_runs()]
+    assert launched == {-2: [], -1: [], 1: ["fp8|org/model"], 2: ["fp8|org/model"]}
 
 
 @pytest.mark.slow

@@ -1,6 +1,10 @@
 from dataclasses import replace
 
+import pytest
+
+from quant_pipeline.instance import open_instance
 from quant_pipeline.loadtest import load_test
+from quant_pipeline.resources.dagster_private import materializations
 from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
@@ -27,3 +31,10 @@ def test_a_plan_that_the_engine_finds_over_the_limit_is_widened(
     assert result["status"] == "published" and 0.6 * limit < result["kl"] <= limit
     (note,) = (one for one in result["findings"] if one["rule"] == "plan-corrected")
     assert f"widened to {result['bits']:.2f}" in note["message"]
+    with open_instance() as instance:
+        shown = materializations(instance, result["run_id"])
+    assert shown["exported_checkpoint"]["bits"] == pytest.approx(result["bits"], rel=1e-3)
+    published = shown["engine_load_test"]["chain"]["keys"]
+    for asset, stage in (("mixed_precision_search", "search"), ("exported_checkpoint", "export")):
+        assert shown[asset]["chain"]["keys"][stage] == published[stage]
+        assert published[stage] in shown[asset]["artifact"]

@@ -2,90 +2,25 @@
 
 import json
 import time
-import uuid
 from pathlib import Path
 
 import dagster as dg
 import pytest
 from click.testing import CliRunner
 
-from quant_pipeline.assets.automation import new_releases, nightly, webhook
+from quant_pipeline.assets.automation import watch_list_trouble, webhook
 from quant_pipeline.assets.jobs import run_config
-from quant_pipeline.assets.outcomes import MESSAGE_TAG, STATUS_TAG
-from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.cli.main import main
-from quant_pipeline.definitions import defs
 from quant_pipeline.fs import files
-from quant_pipeline.hub.fetch import ModelRef, content_digest
-from quant_pipeline.resources.store import StoreResource
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import current, roll_back
 from quant_pipeline.watch.survey import load_survey
 from tests.mock_hub import hub as hub
 from tests.mock_hub import model_files, save_files, serve
 from tests.store.helpers import release
+from tests.watch.daemon import daemon as daemon
 
 DEFAULTS = "defaults: {formats: [fp8]}\n"
-
-
-class Daemon:
-    """Evaluates ticks and records their runs, which the test then ends as it likes."""
-
-    def __init__(self, instance):
-        self.instance, self.cursors, self.active = instance, {}, []
-        self.shared = {
-            "repository_def": defs.get_repository_def(),
-            "resources": {"store": StoreResource()},
-        }
-
-    def tick(self, sensor=new_releases):
-        cursor, reference = self.cursors.get(sensor.name), self.instance.get_ref()
-        with dg.build_sensor_context(
-            cursor=cursor, instance_ref=reference, **self.shared
-        ) as context:
-            result = sensor.evaluate_tick(context)
-        self.cursors[sensor.name] = result.cursor
-        return self.launch(result.run_requests)
-
-    def night(self):
-        with dg.build_schedule_context(self.instance, **self.shared) as context:
-            return self.launch(nightly.evaluate_tick(context).run_requests)
-
-    def launch(self, requests):
-        for request in requests:
-            run = dg.DagsterRun(
-                job_name="quantize",
-                run_id=str(uuid.uuid4()),
-                run_config=request.run_config,
-                tags=request.tags,
-                status=dg.DagsterRunStatus.STARTED,
-            )
-            self.active.append(self.instance.add_run(run))
-            self._report(run, "PIPELINE_START")
-        return sorted(request.tags["dagster/partition"] for request in requests)
-
-    def _report(self, run, event):
-        self.instance.report_dagster_event(dg.DagsterEvent(event, run.job_name), run.run_id)
-
-    def finish(self, status="published"):
-        """No status stands for a crash."""
-        while self.active:
-            run = self.active.pop()
-            if status:
-                self.instance.add_run_tags(run.run_id, {STATUS_TAG: status, MESSAGE_TAG: "<Why>"})
-            if status != "published":
-                self.instance.report_run_failed(run)
-                continue
-            model, format = parse_partition(run.tags["dagster/partition"])
-            revision = run.run_config["resources"]["options"]["config"]["revision"]
-            release(Store(), content_digest(ModelRef(model, revision)), model, format)
-            self._report(run, "PIPELINE_SUCCESS")
-
-
-@pytest.fixture
-def daemon(hub):
-    with dg.instance_for_test() as instance:
-        yield Daemon(instance)
 
 
 def test_the_life_of_a_watched_model(daemon, hub, watch):
@@ -181,26 +116,63 @@ def test_the_rate_limit_is_waited_out(daemon, hub, watch, monkeypatch):
 
 
 @pytest.mark.parametrize("status", ["refused", "failed"])
-def test_the_night_retries_a_crash_and_a_verdict_only_on_new_inputs(
-    daemon, hub, watch, tmp_path, status
-):
+def test_a_verdict_is_retried_only_on_new_inputs(daemon, hub, watch, tmp_path, monkeypatch, status):
     hub.commit("org/model", model_files())
     watch("models: [{model: org/model, format: fp8, calibration: ./text.txt}]")
     daemon.tick()
-    daemon.finish(None)
-    assert (daemon.tick(), daemon.night()) == ([], ["fp8|org/model"])
     daemon.finish(status)
-    assert daemon.tick() == daemon.night() == []
+    daemon.wait(7 * 86400)
+    assert daemon.tick() == daemon.tick() == daemon.night() == []
     (tmp_path / "text.txt").write_text("Here now.")
-    assert daemon.night() == ["fp8|org/model"]
+    assert daemon.tick() == ["fp8|org/model"]
+    daemon.finish(status)
+    monkeypatch.setenv("QUANT_PIPELINE_ENGINE_VLLM", "/configured/now")
+    assert daemon.tick() == ["fp8|org/model"]
 
 
-def test_the_night_retries_every_run_that_an_outage_ended(daemon, hub, watch):
+def test_retries_back_off_until_the_list_is_saved_or_the_night_comes(daemon, hub, watch):
     hub.commit("org/model", model_files())
-    watch("models: [{model: org/model, formats: [fp8, nvfp4]}]")
-    both = daemon.tick()
+    watch(DEFAULTS + "models: [org/model]")
+    launched_at = []
+    for minute in range(11):
+        launched_at += [minute] * len(daemon.tick())
+        daemon.finish(None)
+        daemon.wait(60)
+    assert launched_at == [0, 1, 2, 3, 5, 9]
+    assert daemon.night() == ["fp8|org/model"]
     daemon.finish(None)
-    assert daemon.night() == both and len(both) == 2
+    assert daemon.tick() == []
+    watch(DEFAULTS + "models: [org/model]")
+    assert daemon.tick() == ["fp8|org/model"]
+
+
+def test_a_canceled_run_stays_canceled_until_the_night(daemon, hub, watch):
+    hub.commit("org/model", model_files())
+    watch(DEFAULTS + "models: [org/model]")
+    daemon.tick()
+    daemon.instance.report_run_canceled(daemon.active.pop())
+    assert (daemon.tick(), daemon.night()) == ([], ["fp8|org/model"])
+
+
+def test_trouble_fails_a_sensor_that_names_the_model_and_its_line(daemon, hub, watch, tmp_path):
+    def trouble():
+        daemon.tick()
+        daemon.tick(watch_list_trouble)
+        with pytest.raises(dg.Failure) as failure:
+            daemon.tick(watch_list_trouble)
+        assert failure.value.description == daemon.cursors["watch_list_trouble"]
+        return failure.value.description
+
+    hub.commit("org/model", model_files())
+    watch(DEFAULTS + "models:\n- org/model\n- ./lama")
+    assert trouble().startswith(f"{tmp_path}/lama (line 4 of the watch list): ")
+    watch(DEFAULTS + "models:\n- org/model")
+    daemon.finish("refused")
+    assert trouble() == "org/model in fp8 (line 3 of the watch list): <Why>"
+    watch(DEFAULTS + "modles:\n- org/model")
+    assert "line 2: there is no setting 'modles'" in trouble()
+    watch(DEFAULTS + "models: []")
+    assert daemon.tick(watch_list_trouble) == daemon.tick(watch_list_trouble) == []
 
 
 def test_a_publication_by_hand_clears_a_failure(daemon, hub, watch):
@@ -214,20 +186,23 @@ def test_a_publication_by_hand_clears_a_failure(daemon, hub, watch):
     assert daemon.night() == []
 
     (Path(current(Store(), "org/model", "fp8").checkpoints["layout"]) / "weights").unlink()
-    assert daemon.night() == ["fp8|org/model"]
+    assert daemon.tick() == ["fp8|org/model"]
 
 
-def test_the_night_restores_a_lost_checkpoint_and_respects_a_rollback(daemon, hub, watch):
+def test_a_lost_checkpoint_is_made_again_and_a_rollback_is_respected(daemon, hub, watch):
     watch(DEFAULTS + "models: [org/model]")
     for seed in range(2):
         hub.commit("org/model", model_files(seed))
         daemon.tick()
         daemon.finish()
     files.remove(Store().root / "artifacts" / "release" / current(Store(), "org/model", "fp8").key)
-    assert daemon.night() == ["fp8|org/model"]
+    assert daemon.tick() == ["fp8|org/model"]
     daemon.finish()
-    roll_back(Store(), "org/model", "fp8")
+    restored = roll_back(Store(), "org/model", "fp8")
     assert daemon.tick() == daemon.night() == []
+    files.remove(Store().root / "artifacts" / "release" / restored.key)
+    assert daemon.tick() == [], "A run would publish the withdrawn revision again."
+    assert "rollback --to" in load_survey(Store()).stuck[0].message
     hub.commit("org/model", model_files(seed=2))
     assert daemon.tick() == ["fp8|org/model"]
 

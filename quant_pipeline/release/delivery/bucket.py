@@ -18,12 +18,15 @@ from quant_pipeline.fs.files import Location
 from quant_pipeline.fs.ownership import is_unchanged
 from quant_pipeline.process.progress import track
 from quant_pipeline.release.delivery.record import (
+    Record,
     Sender,
+    Served,
     changed,
     has_digests,
     new_record,
     refuse_other_files,
     refuse_other_release,
+    served_files,
 )
 from quant_pipeline.store.artifacts import Artifact
 
@@ -41,6 +44,14 @@ def check_prefix(url: str, sender: Sender) -> None:
         # Delivery needs no permission to delete, so the probe may have to stay.
         with suppress(PermissionError):
             files.remove(prefix / PROBE)
+
+
+def files_under_prefix(url: str, sender: Sender) -> Served:
+    """Return the released files that `current.json` points to, or refuse as a delivery would."""
+    prefix = files.locate(url)
+    with explain_storage_faults(url):
+        record, _ = _refuse_unless_ours(prefix, sender)
+        return served_files(record, files.list_files(_folder_of(prefix, record))) if record else {}
 
 
 def upload_release(release: Artifact, url: str, sender: Sender, layouts: list[str]) -> str:
@@ -86,9 +97,7 @@ def _refuse_unless_ours(prefix: Location, sender: Sender) -> tuple[Any, files.Fi
         return None, None
     record, written_at = files.read_json(prefix / CURRENT), states[CURRENT].modified
     refuse_other_release(prefix, CURRENT, record, sender)
-    if not (folders := re.findall(RELEASE, str(record["checkpoints"]))):
-        raise changed(prefix, CURRENT)
-    place = prefix / folders[-1].rstrip("/")
+    place = _folder_of(prefix, record)
     uploaded_files = files.list_files(place)
 
     def unchanged(name: str) -> bool:
@@ -101,3 +110,9 @@ def _refuse_unless_ours(prefix: Location, sender: Sender) -> tuple[Any, files.Fi
 
     refuse_other_files(place, uploaded_files, record.get("files", uploaded_files), unchanged)
     return record, states[CURRENT]
+
+
+def _folder_of(prefix: Location, record: Record) -> Location:
+    if not (folders := re.findall(RELEASE, str(record["checkpoints"]))):
+        raise changed(prefix, CURRENT)
+    return prefix / folders[-1].rstrip("/")

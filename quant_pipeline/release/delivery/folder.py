@@ -24,11 +24,13 @@ from quant_pipeline.release.delivery.record import (
     RECORD,
     Record,
     Sender,
+    Served,
     has_digests,
     is_intact,
     new_record,
     refuse_other_files,
     refuse_other_release,
+    served_files,
 )
 from quant_pipeline.store.artifacts import Artifact
 
@@ -37,13 +39,9 @@ logger = logging.getLogger(__name__)
 
 def check_folder(output: Path, sender: Sender) -> Path:
     """Check that a release can be copied to `output`, and return that path with links resolved."""
-    try:
+    with _writing(output):
         target = output.expanduser().resolve()
-        existing = next(path for path in (target, *target.parents) if path.exists())
-        if not existing.is_dir():
-            raise Refusal(f"{existing} is a file, not a folder.", ANOTHER)
-        if target.is_mount():
-            raise Refusal(f"{target} is a mount point, which a copy can't replace.", ANOTHER)
+        existing = _refuse_unless_folder(target)
         # A probe reveals missing permissions, read-only disks and names that are too long.
         parent = target.parent if existing == target else existing
         with tempfile.TemporaryDirectory(dir=parent) as probe:
@@ -51,10 +49,35 @@ def check_folder(output: Path, sender: Sender) -> Path:
         if target.parent.exists():
             with _locked(target, sender):
                 _refuse_unless_ours(target, sender)
+    return target
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError) as error:  # A loop of links is a RuntimeError.
         reason = getattr(error, "strerror", None) or error
         raise Refusal(f"{output} can't be written: {reason}.", ANOTHER) from error
-    return target
+
+
+def _refuse_unless_folder(target: Path) -> Path:
+    """Refuse a path that can't become a copy's folder. Return its nearest part that exists."""
+    existing = next(path for path in (target, *target.parents) if path.exists())
+    if not existing.is_dir():
+        raise Refusal(f"{existing} is a file, not a folder.", ANOTHER)
+    if target.is_mount():
+        raise Refusal(f"{target} is a mount point, which a copy can't replace.", ANOTHER)
+    return existing
+
+
+def files_in_folder(output: Path, sender: Sender) -> Served:
+    """Return the released files that `output` holds, or refuse as a delivery would."""
+    with _writing(output):
+        target = output.expanduser().resolve()
+        _refuse_unless_folder(target)
+        record = _refuse_unless_ours(target, sender)
+        return served_files(record, _entries(target))
 
 
 def copy_release(release: Artifact, output: Path, sender: Sender) -> Path:

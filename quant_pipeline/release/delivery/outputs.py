@@ -1,21 +1,41 @@
 """Checks an output, or delivers a release to it, whether it is a folder, S3 or the hub."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import short_name
-from quant_pipeline.release.delivery.bucket import check_prefix, upload_release
-from quant_pipeline.release.delivery.folder import check_folder, copy_release
-from quant_pipeline.release.delivery.record import Sender
-from quant_pipeline.release.delivery.repository import check_repository, commit_release
+from quant_pipeline.release.delivery.bucket import check_prefix, files_under_prefix, upload_release
+from quant_pipeline.release.delivery.folder import check_folder, copy_release, files_in_folder
+from quant_pipeline.release.delivery.record import Sender, Served
+from quant_pipeline.release.delivery.repository import (
+    check_repository,
+    commit_release,
+    files_in_repository,
+    repository_paths,
+)
 from quant_pipeline.schema.facts import DeliveryFacts
 from quant_pipeline.schema.output_names import HUB, S3, output_for
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Artifact, Store
-from quant_pipeline.store.releases import note_delivery
+from quant_pipeline.store.releases import Release, last_delivered, note_delivery
 
 
+@contextmanager
+def _as_transient() -> Iterator[None]:
+    """Mark an output's refusals as worth a retry, since it can be mended with no edit of a run."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except Refusal as refusal:
+        raise Unavailable(refusal.cause, refusal.fix) from None
+
+
+@_as_transient()
 def check_output(store: Store, request: Request, is_trial: bool) -> None:
     """Refuse an output that delivery would fail on, before any quantization is done."""
     place, sender = _place(request), _sender(store, request, is_trial)
@@ -27,6 +47,30 @@ def check_output(store: Store, request: Request, is_trial: bool) -> None:
         check_folder(Path(place), sender)
 
 
+def read_output(store: Store, request: Request) -> Served:
+    """Return the released files in the output, or refuse as a delivery would. Writes nothing."""
+    place, sender = _place(request), _sender(store, request, is_trial=False)
+    if place.startswith(HUB):
+        return files_in_repository(place.removeprefix(HUB), sender, request.public)
+    if place.startswith(S3):
+        return files_under_prefix(place, sender)
+    return files_in_folder(Path(place), sender)
+
+
+def is_delivered(store: Store, request: Request, release: Release) -> bool:
+    """Return whether the request's output holds the whole of `release`, and no other."""
+    place, served = _place(request), read_output(store, request)
+    manifest = store.manifest(release.stage, release.key)
+    if manifest is None or None in served.values():
+        # Without digests to compare, the store's record of its deliveries has to do.
+        return bool(served) and last_delivered(store, place) == release.key
+    if place.startswith(HUB):
+        paths = repository_paths(manifest.files, release.facts["layouts"][request.engine[0]])
+        return served == {path: manifest.files[file] for path, file in paths.items()}
+    return served == manifest.files
+
+
+@_as_transient()
 def deliver(
     store: Store,
     request: Request,

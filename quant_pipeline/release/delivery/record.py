@@ -16,6 +16,8 @@ ANOTHER = "Choose another --output."
 OWNER_KEYS = {"model", "format", "source"}
 
 Record = dict[str, Any]
+# The SHA-256 of each released file that an output holds. Version 0.1.0 recorded no digests.
+Served = dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ def new_record(sender: Sender, digests: dict[str, str], **more: Any) -> Record:
 
 def has_digests(record: Record) -> bool:
     return isinstance(record.get("files"), dict)
+
+
+def served_files(record: Record, found: Iterable[str]) -> Served:
+    """Return the files in `found` that `record` lists."""
+    names = set(found)
+    listed = names.intersection(record.get("files", names))
+    return {name: record["files"][name] if has_digests(record) else None for name in listed}
 
 
 def is_intact(record: Any) -> bool:

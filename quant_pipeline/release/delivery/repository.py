@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 
@@ -19,10 +19,12 @@ from quant_pipeline.release.delivery.record import (
     RECORD,
     Record,
     Sender,
+    Served,
     has_digests,
     new_record,
     refuse_other_files,
     refuse_other_release,
+    served_files,
 )
 from quant_pipeline.store.artifacts import Artifact
 
@@ -35,11 +37,29 @@ def check_repository(name: str, sender: Sender, public: bool) -> None:
     _open(name, sender, public)
 
 
+def files_in_repository(name: str, sender: Sender, public: bool) -> Served:
+    """Return the released files that the repository holds, or refuse as a delivery would."""
+    try:
+        info = hub_api.describe(name, None)
+    except Unavailable:
+        raise
+    except Refusal:  # The hub gives one answer for a missing repository and for a forbidden one.
+        return {}
+    record = _refuse_unless_ours(name, info, sender, public)
+    return {} if public and info.private else served_files(record, _files(info))
+
+
+def repository_paths(files: Iterable[str], layout: str) -> dict[str, str]:
+    """Map each path in a repository to the release's file. `layout` goes to the root."""
+    paths = {file.removeprefix(f"{layout}/"): file for file in files}
+    paths.pop(ATTRIBUTES, None)
+    return paths
+
+
 def commit_release(release: Artifact, name: str, sender: Sender, layout: str, public: bool) -> str:
     """Commit a release and return the commit id. `layout` goes to the root, where loaders look."""
     (info, written), api = _open(name, sender, public), HfApi()
-    paths = {file.removeprefix(f"{layout}/"): file for file in release.files}
-    paths.pop(ATTRIBUTES, None)
+    paths = repository_paths(release.files, layout)
     record = new_record(sender, {path: release.files[file] for path, file in paths.items()})
     with _writing(name), _made_public(name) if public and info.private else nullcontext():
         added = []
@@ -94,15 +114,18 @@ def _open(name: str, sender: Sender, public: bool) -> tuple[ModelInfo, set[str]]
         HfApi().create_repo(name, private=True, exist_ok=True)
         HfApi().auth_check(name, write=True)
     info = hub_api.describe(name, None)
-    head = str(info.sha)
+    return info, set(_refuse_unless_ours(name, info, sender, public)["files"])
+
+
+def _refuse_unless_ours(name: str, info: ModelInfo, sender: Sender, public: bool) -> Record:
     record: Record = {"files": {}}
     if RECORD in _files(info):
-        record = read_json(hub_api.download(name, head, RECORD))
+        record = read_json(hub_api.download(name, str(info.sha), RECORD))
         refuse_other_release(name, RECORD, record, sender)
     elif not (info.private or public or _files(info)):
         raise Refusal(f"{name} is public.", "Add --public, or make the repository private.")
     _refuse_other_files(name, info, record, sender)
-    return info, set(record["files"])
+    return record
 
 
 def _refuse_other_files(name: str, info: ModelInfo, record: Record, sender: Sender) -> None:

@@ -12,6 +12,7 @@ from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.fs.home import home
 from quant_pipeline.store.artifacts import Artifact, Store
+from quant_pipeline.store.releases import Release
 
 VARIABLE = "QUANT_PIPELINE_REPORT_URL"
 LOOPBACK = ("127.0.0.1", "localhost")
@@ -29,7 +30,7 @@ def base_url() -> str:
     return text or f"http://{LOOPBACK[0]}:{_own_port()}"
 
 
-def report_link(store: Store, report: Artifact) -> str:
+def report_link(store: Store, report: Artifact | Release) -> str:
     """Return a report's URL, and record its store so that the server can find it."""
     name = value_digest(store.url)
     files.write_note(home() / "stores" / name, store.url)  # A run may have had its own --store.

@@ -1,21 +1,22 @@
-"""Compares the watch list with the published releases, to find which runs are due."""
+"""The checkpoints that the watch list asks for, and whether a release is one of them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from quant_pipeline.engines.engine import SERVERS
 from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.process.libraries import EVERY, versions
-from quant_pipeline.schema.output_names import output_for
 from quant_pipeline.schema.request import Options, with_stored_fold
 from quant_pipeline.schema.steps import STEPS
-from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import Release, current, history, last_delivered
+from quant_pipeline.serving.launcher import launcher_variable
+from quant_pipeline.store.releases import Pointer, Release
 from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.recipes import RECIPE
 from quant_pipeline.watch.survey import Survey
@@ -41,7 +42,8 @@ class Target:
 
 def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
     state_of = cache(_state_of)
-    code = [versions(EVERY), *(step.version for step in STEPS)]
+    engines = [os.environ.get(launcher_variable(name)) for name in SERVERS]
+    code = [versions(EVERY), engines, *(step.version for step in STEPS)]
     for key, entries in survey.watched(watchlist).items():
         sighting = survey.sightings.get(key)
         if sighting is None or not sighting.content:
@@ -53,14 +55,14 @@ def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
                 state_of(data) for data in (*options.calibration, options.evaluation or "")
             ]
             file_states += [_state_of(options.task_path, TASK_FILES)] if options.task_path else []
-            inputs = [sighting.content, entry.options, entry.rules.model_dump(), file_states, code]
+            settings = [key, format, entry.options, entry.rules.model_dump()]
             yield Target(
                 sighting.name,
                 format,
                 sighting.revision,
                 sighting.content,
                 options,
-                value_digest(inputs),
+                value_digest([settings, sighting.content, file_states, code]),
             )
 
 
@@ -77,20 +79,10 @@ def _state_of(source: str, endings: tuple[str, ...] = ("",)) -> Any:
     return None
 
 
-def is_settled(store: Store, target: Target) -> bool:
-    """Return whether the target is published, or someone has rolled it back or promoted another."""
-    release = current(store, target.model, target.format)
-    if release is None or not store.holds(release.stage, release.key):
-        return False
-    if release.restores:
-        releases = history(store, target.model, target.format)
-        withdrawn = [earlier for earlier in releases if not earlier.restores][-1]
-        return _satisfies(withdrawn, target) or _satisfies(release, target)
-    if output := target.options.output:
-        place = output_for(output, target.model, target.format)
-        if last_delivered(store, place) != release.key:
-            return False
-    return _satisfies(release, target)
+def is_published(pointer: Pointer | None, target: Target) -> bool:
+    """Return whether the target is current, or someone has rolled it back or promoted another."""
+    releases = (pointer.current, pointer.last_made) if pointer else ()
+    return any(_satisfies(release, target) for release in releases)
 
 
 def _satisfies(release: Release, target: Target) -> bool:
