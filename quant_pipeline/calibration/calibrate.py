@@ -24,6 +24,7 @@ from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
+from quant_pipeline.calibration.mtp import calibrate_mtp, quantize_mtp
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.output_fisher import output_gradients
 from quant_pipeline.calibration.passes.streams import Streams
@@ -93,6 +94,8 @@ def _run(job: Job, tokens: Tensor, held_out: Tensor | None = None) -> Outcome:
 
         if job.spec.data_free:
             quantize_data_free(job, keep)
+            if job.spec.mtp and ranks().is_first:
+                keep(job.model.inventory.layer_count, quantize_mtp(job))
         else:
             _calibrate_on_data(job, tokens, held_out, keep)
     checked = {index: found for own in ranks().gather(checked) for index, found in own.items()}
@@ -154,3 +157,7 @@ def _calibrate_on_data(job: Job, tokens: Tensor, held_out: Tensor | None, keep: 
         head = calibrate_head(job, job.spec.scheme(job.spec.head), last, streams.tokens)
         if ranks().is_first:
             write_head(job.out, head)
+    if job.spec.mtp:
+        fitted = calibrate_mtp(job, tracer, streams)
+        if ranks().is_first:
+            keep(model.inventory.layer_count, fitted)

@@ -51,7 +51,7 @@ def check_calibration(
     """Run every check. The files of the layers in `checked` are not read again."""
     layers = [
         checked[index] if checked and index in checked else check_layer(codes.fitted(index))
-        for index in range(codes.layer_count)
+        for index in range(codes.layer_count + bool(codes.spec.mtp))
     ]
     if head := codes.head():
         layers.append(check_layer(FittedLayer([{HEAD: head}], {}, {}, {}, {})))

@@ -4,6 +4,7 @@ A layer's file holds `FORMAT/LINEAR/FIELD` for each candidate format, `source/TE
 weight that a plan may leave unquantized, `changed/TENSOR` for the other tensors that folding
 changed, `fold/PRODUCER` for the scales that it used, and `cache/ATTENTION` for the KV cache scales.
 A quantized output head has its own file, and so have the baselines' results on the held-out data.
+A quantized MTP layer is stored as one more layer.
 
 Format 2 packs the codes and block scales, as `formats/packing.py` describes. Each tensor's dtype
 says whether it is packed, so a calibration that was begun in format 1 is finished in format 2.
@@ -205,6 +206,11 @@ class Codes:
         found = {part: read_tensor(info) for part, info in stored.items()}
         return self._weight(self.spec.head, found)
 
+    def mtp(self) -> dict[str, QuantizedWeight]:
+        """Return the codes of the MTP layer's quantized linear layers, by checkpoint name."""
+        candidates = self.fitted(self.layer_count).candidates if self.spec.mtp else []
+        return dict(sorted(pair for weights in candidates for pair in weights.items()))
+
     def _weight(self, format: str, parts: dict[str, Tensor]) -> QuantizedWeight:
         return QuantizedWeight(self.spec.scheme(format), **dict.fromkeys(FIELDS) | parts)  # type: ignore[arg-type]
 
@@ -222,7 +228,7 @@ class Codes:
         from quant_pipeline.fs.digests import link_with_digest
 
         folder.mkdir(parents=True, exist_ok=True)
-        for index in range(self.layer_count):
+        for index in range(self.layer_count + bool(self.spec.mtp)):
             link_with_digest(layer_file(self.folder, index), layer_file(folder, index))
         if self.spec.head:
             link_with_digest(self.folder / HEAD_FILE, folder / HEAD_FILE)

@@ -22,6 +22,8 @@ class Mix:
     searched: Set[str] = frozenset()
     # The schemes of the routed and of the shared experts, for each layer in which they differ.
     unlike_experts: Set[tuple[Scheme | None, Scheme | None]] = frozenset()
+    # Whether the MTP layer is quantized. Its schemes are then among `dense` and `experts`.
+    quantizes_mtp: bool = False
 
     @property
     def schemes(self) -> set[Scheme]:
@@ -36,7 +38,9 @@ class Mix:
         experts = {scheme and change(scheme) for scheme in self.experts}
         unlike = {(a and change(a), b and change(b)) for a, b in self.unlike_experts}
         head = self.head and change(self.head)
-        return Mix({*map(change, self.dense)}, experts, head, unlike_experts=unlike)
+        return Mix(
+            {*map(change, self.dense)}, experts, head, frozenset(), unlike, self.quantizes_mtp
+        )
 
     def widened(self, format: Format) -> "Mix":
         """Return the mix with `format` added wherever the mixed-precision search may assign it."""

@@ -1,5 +1,6 @@
 """How an engine's server is started, by the load test and by users alike, and how it is queried."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from quant_pipeline.schema.request import Options
 
 # A function that posts JSON to a path on the running server, and returns the reply.
 Post = Callable[[str, dict[str, Any]], Any]
+# A function that returns the text at a path on the running server.
+Get = Callable[[str], str]
 
 
 class ServedAdapter(NamedTuple):
@@ -51,6 +54,20 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    """How an engine is told to draft with the model's MTP layer, and how its drafts are counted."""
+
+    # A pattern for those arguments.
+    arguments: str
+    # This generates greedily, given the model's name, prompts and a length. It returns the number
+    # of drafts that the server verified, and of their tokens that it accepted.
+    count: Callable[[Post, Get, str, list[list[int]], int], tuple[int, int]]
+
+    def is_on(self, words: Sequence[str]) -> bool:
+        return bool(re.search(self.arguments, " ".join(words), re.IGNORECASE | re.DOTALL))
+
+
+@dataclass(frozen=True)
 class Server:
     package: str
     # The command that is printed for users. The load test adds only the host and the port.
@@ -78,3 +95,7 @@ class Server:
     # The GPUs on which the loader takes different branches. Unless --gpu names the target, the
     # probe runs with each of them that can serve the checkpoint as its --gpu.
     loader_gpus: tuple[str, ...] = ()
+    speculation: Speculation | None = None
+
+    def drafts_with_mtp(self, words: Sequence[str]) -> bool:
+        return bool(self.speculation and self.speculation.is_on(words))

@@ -23,7 +23,7 @@ from quant_pipeline.engines.contract import (
     only_methods,
 )
 from quant_pipeline.engines.gpus import parse_gpu
-from quant_pipeline.engines.server import Launch, Post, Server
+from quant_pipeline.engines.server import Get, Launch, Post, Server, Speculation
 from quant_pipeline.engines.sglang_models import LAYERS, MODELS
 from quant_pipeline.formats.scheme import (
     DYNAMIC_MXFP8,
@@ -288,11 +288,29 @@ def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
     return [log_probability for log_probability, _token, _text in positions[1:]]
 
 
+def count_drafts(
+    post: Post, get: Get, model: str, prompts: list[list[int]], length: int
+) -> tuple[int, int]:
+    """The counts are those of srt/speculative/spec_decoding_metrics.py."""
+    sampling = {"max_new_tokens": length, "temperature": 0, "ignore_eos": True}
+    answers = post("/generate", {"input_ids": prompts, "sampling_params": sampling})
+    drafts, accepted = (
+        sum(answer["meta_info"].get(key, 0) for answer in answers)
+        for key in ("spec_verify_ct", "spec_num_correct_drafts")
+    )
+    return drafts, accepted
+
+
 SERVER = Server(
     package="sglang",
     serve=serve,
     rounds_by_reciprocal=True,
     score_prompt=score_prompt,
+    # Without a draft model of its own, EAGLE uses the MTP layer too.
+    speculation=Speculation(
+        r"^(?!.*--speculative-draft-model(-path)?[ =]).*--speculative-algo\w*\W+(NEXTN|EAGLE)\b",
+        count_drafts,
+    ),
     choose_adapter="lora_path",
     loader=loader,
     loader_gpus=("b200", "h100"),

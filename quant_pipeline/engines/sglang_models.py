@@ -92,6 +92,12 @@ KV_CACHES = (
     ),
 )
 MIX_LIMITS = (
+    MixLimit(
+        lambda mix: mix.quantizes_mtp and weights_of(mix.schemes) == {NVFP4},
+        "builds the MTP layer unquantized if this layout holds only NVFP4",
+        f"{MTP_LAYER.source} and qwen3_5_mtp.py",
+        layouts=(MODELOPT,),
+    ),
     MixLimit(lambda mix: bool(mix.unlike_experts), _FUSED, f"{MODELS}glm4_moe.py", _ALWAYS_FUSES),
     # In this layout it notices only that one of the two is unquantized.
     MixLimit(

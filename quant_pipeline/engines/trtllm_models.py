@@ -142,6 +142,12 @@ EXCLUSIONS = (
 
 MIX_LIMITS = (
     MixLimit(
+        lambda mix: mix.quantizes_mtp and weights_of(mix.schemes) != {FP8_BLOCKS},
+        "is known to load a quantized MTP layer only in a checkpoint that is all block FP8",
+        DEEPSEEK,
+        inferred=True,
+    ),
+    MixLimit(
         heads_other_than(FP8, NVFP4),
         "is known to read a quantized lm_head only in fp8, nvfp4 or nvfp4a16",
         HEAD,

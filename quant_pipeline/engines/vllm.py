@@ -1,6 +1,7 @@
 """vLLM's contract and server command, as of version 0.35.0."""
 
 import json
+import re
 
 from quant_pipeline.checkpoint.config import Config, has_experts, text_config
 from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
@@ -27,7 +28,7 @@ from quant_pipeline.engines.contract import (
 )
 from quant_pipeline.engines.mix import weights_of
 from quant_pipeline.engines.model_classes import NOT_REGISTERED, RUNS_TRANSFORMERS, vllm_class
-from quant_pipeline.engines.server import Launch, Post, Server
+from quant_pipeline.engines.server import Get, Launch, Post, Server, Speculation
 from quant_pipeline.formats.scheme import (
     FP8,
     FP8_BLOCKS,
@@ -309,6 +310,21 @@ def score_prompt(post: Post, model: str, tokens: list[int]) -> list[float]:
     return [candidates[str(token)]["logprob"] for token, candidates in pairs]
 
 
+def count_drafts(
+    post: Post, get: Get, model: str, prompts: list[list[int]], length: int
+) -> tuple[int, int]:
+    """The counters are those of v1/spec_decode/metrics.py, and cover the server's whole life."""
+    body = {"prompt": prompts, "max_tokens": length, "temperature": 0, "ignore_eos": True}
+    post("/v1/completions", body | {"model": model})
+    metrics = get("/metrics")
+
+    def total(name: str) -> int:
+        values = re.findall(rf"(?m)^vllm:spec_decode_num_{name}_total\b.* (\S+)$", metrics)
+        return round(sum(map(float, values)))
+
+    return total("drafts"), total("accepted_tokens")
+
+
 SERVER = Server(
     package="vllm",
     serve=serve,
@@ -317,5 +333,7 @@ SERVER = Server(
     rounds_by_reciprocal=True,
     serves_twins=True,
     score_prompt=score_prompt,
+    # The method may be in --speculative-config's JSON, in a dotted flag, or in --spec-method.
+    speculation=Speculation(r"method\W+\w*mtp\b", count_drafts),
     choose_adapter="model",
 )

@@ -49,7 +49,7 @@ Headers = dict[str, TensorInfo]
 class Written:
     """A part of an export that is on the disk. The decoder layers come first, in order."""
 
-    # The layer's codes, or None for tensors that were copied from the source.
+    # A decoder or MTP layer's codes, or None for tensors that were copied from the source.
     codes: LayerCodes | None
     # Where the part's tensors are, for each layout's folder.
     headers: dict[Path, Headers]
@@ -104,7 +104,10 @@ def compare_with_plan(
         states, part = expected, next(parts, Written(None, {}))
     while part.headers:
         for folder, files in layouts.items():
-            _compare_copied(model, files, part.headers[folder])
+            if part.codes:
+                _compare_mtp(files, part.headers[folder], part.codes, model.device)
+            else:
+                _compare_copied(model, files, part.headers[folder])
         part = next(parts, Written(None, {}))
     for files in (files for files in layouts.values() if files.is_decodable):
         _compare_logits(model, codes, files, tokens, states)
@@ -184,6 +187,18 @@ def _compare_layer(
     files.output = replace(output, head=expected.head)
     if expected.head and other_head.shape == expected.head.weight.shape:
         files.output = replace(output, head=expected.head._replace(weight=other_head))
+
+
+def _compare_mtp(
+    files: _Files, headers: Headers, planned: LayerCodes, device: torch.device
+) -> None:
+    checkpoint, weights = files.checkpoint.part(headers), planned.weights
+    formats = {name: weight.format for name, weight in weights.items()}
+    if not is_decodable(checkpoint) or any(departures(checkpoint, formats)):
+        files.findings.append(undecodable(checkpoint.folder))
+        return
+    for names in in_stacks(weights, device):
+        _compare_stack(files, checkpoint, names, stacked([weights[name] for name in names], device))
 
 
 def _compare_stack(

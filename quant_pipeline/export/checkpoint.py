@@ -40,6 +40,7 @@ from quant_pipeline.export.small_files import (
 from quant_pipeline.fs.background import Background
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.inventory import Inventory, take_inventory
+from quant_pipeline.models.mtp import stored_weights
 from quant_pipeline.models.parameter_views import EXPERT_PARTS
 from quant_pipeline.models.skeleton import model_class
 from quant_pipeline.planning.bits import modelopt_extra_bits, plan_bits
@@ -126,6 +127,12 @@ def write_parts(
                 del remaining[name]
             del layer, changed
             yield from written()
+        if mtp := codes.mtp():
+            waiting.append(layer := LayerCodes(mtp))
+            for writer, (layout, contents) in zip(shards, layouts, strict=True):
+                writer.add(_quantized_tensors(layout, contents, layer, codes.device))
+            for name in stored_weights(mtp, remaining):
+                del remaining[name]
         for name in sorted(remaining):
             waiting.append(None)
             copied = {name: read_plain(remaining[name])}
@@ -161,8 +168,9 @@ def _begin(
         for part in EXPERT_PARTS.get(leaf, (leaf,))
     ]
     formats = codes.spec.schemes(codes.plan)
+    mtp = {name: weight.format for name, weight in codes.mtp().items()}
     contents = Contents(
-        config, inventory, codes.spec, formats, matrices, target.engines, target.layout
+        config, inventory, codes.spec, formats, matrices, target.engines, target.layout, mtp=mtp
     )
     if contents.head or (is_tied(config) and own_head(headers)):
         # If the config stayed tied, some loaders would replace the head with the embeddings.
@@ -215,11 +223,10 @@ def _as_in_source(
 def _quantized_tensors(
     layout: ModuleType, contents: Contents, layer: LayerCodes, device: torch.device
 ) -> dict[str, Tensor]:
-    weights, linears = dict(layer.weights), contents.inventory.linears
-    fused = defaultdict(list)
+    weights, fused = dict(layer.weights), defaultdict(list)
     for name, weight in weights.items():
-        fused[linears[name].fused].append(weight)
-    siblings = {name: fused[linears[name].fused] for name in weights}
+        fused[contents.fused(name)].append(weight)
+    siblings = {name: fused[contents.fused(name)] for name in weights}
     if layer.head:
         head = contents.inventory.head.name
         weights[head], siblings[head] = layer.head, [layer.head]

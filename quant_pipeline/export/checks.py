@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from quant_pipeline.calibration.codes import Codes
+from quant_pipeline.calibration.codes import Codes, LayerCodes
 from quant_pipeline.checkpoint.config import declared_dtype
 from quant_pipeline.checkpoint.encoded import plain_headers
 from quant_pipeline.engines.engine import Engine
@@ -49,13 +49,15 @@ def check_export(
     original, model = StoredCheckpoint(source, plain_headers(source)), StreamedModel(source, device)
     compared = compare_with_plan(model, codes, parts or _finished_parts(model, codes, readers))
     head = {model.inventory.head.name: codes.spec.head} if codes.spec.head else {}
+    formats = codes.spec.schemes(codes.plan | head)
+    formats |= {name: weight.format for name, weight in codes.mtp().items()}
     findings: list[Finding] = []
     for folder, engines in readers.items():
         checkpoint = StoredCheckpoint(folder)
         findings += check_files(checkpoint, engines, request.deployment)
         findings += compare_files(checkpoint, original)
         findings += _note_dtype(checkpoint, model)
-        findings += (departed := [*departures(checkpoint, codes.spec.schemes(codes.plan | head))])
+        findings += (departed := [*departures(checkpoint, formats)])
         if departed or not is_decodable(checkpoint):
             findings.append(undecodable(folder))
     findings += compared
@@ -80,16 +82,23 @@ def _note_dtype(checkpoint: StoredCheckpoint, model: StreamedModel) -> Iterator[
 def _finished_parts(
     model: StreamedModel, codes: Codes, folders: Collection[Path]
 ) -> Iterator[Written]:
-    """Divide finished checkpoints into their decoder layers and the rest."""
+    """Divide finished checkpoints into their decoder layers, the MTP layer's codes and the rest."""
     count, inventory = codes.layer_count, model.inventory
     layers = {f"{inventory.stack}.{index}.": index for index in range(count)}
     layers |= {f"{inventory.head.name}.": count - 1} if codes.spec.head else {}
+    mtp = codes.mtp()
     parts: list[dict[Path, Headers]] = [
-        {folder: {} for folder in folders} for _ in range(count + 1)
+        {folder: {} for folder in folders} for _ in range(count + 2)
     ]
     for folder in folders:
         for name, info in StoredCheckpoint(folder).headers.items():
-            index = next((layers[start] for start in layers if name.startswith(start)), count)
+            index = next((layers[start] for start in layers if name.startswith(start)), None)
+            module, _, leaf = name.rpartition(".")
+            if index is None:
+                index = count if module in mtp and leaf != "bias" else count + 1
             parts[index][folder][name] = info
-    for index, headers in enumerate(parts):
-        yield Written(codes.layer(index) if index < count else None, headers)
+    for index in range(count):
+        yield Written(codes.layer(index), parts[index])
+    if mtp:
+        yield Written(LayerCodes(mtp), parts[count])
+    yield Written(None, parts[count + 1])

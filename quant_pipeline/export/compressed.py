@@ -20,7 +20,12 @@ from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_m
 from torch import Tensor
 
 from quant_pipeline.export.contents import Contents
-from quant_pipeline.export.patterns import head_pattern, layer_patterns, module_pattern
+from quant_pipeline.export.patterns import (
+    exact_patterns,
+    head_pattern,
+    layer_patterns,
+    module_pattern,
+)
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.packing import code_values, pack_codes
@@ -118,6 +123,7 @@ def write_config(contents: Contents, folder: Path) -> None:
         ignore=[
             *map(module_pattern, contents.outer_modules),
             *layer_patterns(contents, contents.unquantized),
+            *exact_patterns(contents.unquantized_in_mtp),
         ],
         kv_cache_scheme=cache_scheme if contents.spec.kv_cache else None,
         quantization_status=QuantizationStatus.COMPRESSED,
@@ -134,11 +140,15 @@ def _schemes(contents: Contents) -> list[QuantizationScheme]:
         format: layer_patterns(contents, (linear.name for linear in contents.linears(format)))
         for format in formats
     }
+    for format in dict.fromkeys(contents.mtp.values()):
+        names = (name for name in contents.mtp if contents.mtp[name] == format)
+        aliases = (alias for name in names for alias in contents.mtp_names(name))
+        targets.setdefault(format, []).extend(exact_patterns(aliases))
     if contents.head:
         # The head is a Linear in transformers but not in a server, so all targets are given by
         # name.
         targets.setdefault(contents.head, []).append(head_pattern(contents))
-    elif len(formats) == 1:
+    elif len(targets) == 1:
         targets[formats[0]] = ["Linear"]
     return [_scheme(format, patterns) for format, patterns in targets.items()]
 

@@ -32,7 +32,10 @@ def linear_tensors(
 def write_config(contents: Contents, folder: Path) -> None:
     # vLLM matches only whole names in this layout, so every unquantized matrix is listed.
     outside = (name for name in contents.matrices if not name.startswith(f"{contents.stack}."))
-    names = (n for matrix in (*outside, *contents.unquantized) for n in contents.names_of(matrix))
+    matrices = (*outside, *contents.unquantized, *contents.unquantized_in_mtp)
+    names = (
+        n for matrix in matrices if matrix not in contents.mtp for n in contents.names_of(matrix)
+    )
     quantization = {
         "quant_method": "fp8",
         "fmt": "e4m3",

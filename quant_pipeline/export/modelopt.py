@@ -85,7 +85,8 @@ def write_config(contents: Contents, folder: Path) -> None:
     """TensorRT-LLM prefers hf_quant_config.json and vLLM config.json, so write both."""
     layers: dict[str, Any] = {}
     head = {contents.inventory.head.name: contents.head} if contents.head else {}
-    for linear, format in (contents.formats | head).items():
+    mtp = {alias: contents.mtp[name] for name in contents.mtp for alias in contents.mtp_names(name)}
+    for linear, format in (contents.formats | head | mtp).items():
         for name in contents.names_of(linear):
             layers[f"{name}.quantization"] = format.modelopt
             layers[f"{name}.awq_block_size"] = format.weights.block[1] or 0
@@ -110,7 +111,8 @@ def _exclusions(contents: Contents) -> list[str]:
         # Some engines match no globs.
         if not all(matches(f"{module}.child", listed[-1:]) for matches in matchers):
             listed.append(module)
-    for name in (name for linear in contents.unquantized for name in contents.names_of(linear)):
+    unquantized = (*contents.unquantized, *contents.unquantized_in_mtp)
+    for name in (name for linear in unquantized for name in contents.names_of(linear)):
         # Some engines apply certain names to every layer, unless they are written as globs.
         elsewhere = f"elsewhere.{name.rpartition('.')[2]}"
         listed.append(f"{name}*" if any(m(elsewhere, [name]) for m in matchers) else name)

@@ -30,6 +30,17 @@ def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
     return [rf"re:{start}\.{_either(indices)}\.{paths}$" for paths, indices in layers.items()]
 
 
+def exact_patterns(names: Iterable[str]) -> list[str]:
+    """Return patterns for modules that no loader moves, such as those of an MTP layer."""
+    paths = (
+        rf"{re.escape(experts)}(\..*)?"
+        if (experts := experts_name(name))
+        else _either(re.escape(alias) for alias in (name, fused_name(name)) if alias)
+        for name in names
+    )
+    return [f"re:{path}$" for path in dict.fromkeys(paths)]
+
+
 def _split(name: str) -> tuple[str, str]:
     """Split a module's name into its layer index and a pattern for its path within the layer."""
     _, layer, path = re.split(r"\.(\d+)\.", name, maxsplit=1)

@@ -8,6 +8,8 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE, parse_format
 
 HEAD = "lm_head"
+# This names the first MTP layer, and `mtp.WHICH` some of its linear layers.
+MTP = "mtp"
 ROLES = ("attention", "mlp", "experts", "shared_experts", HEAD)
 # The command-line name of SOURCE, which leaves a layer unquantized.
 NONE = "none"
@@ -21,6 +23,12 @@ class Pin(NamedTuple):
     # One of ROLES, `first:N`, `last:N`, or a glob.
     which: str
     format: str
+
+    @property
+    def within_mtp(self) -> str | None:
+        """The role or glob that this pin selects in the MTP layer, or None for any other pin."""
+        first, _, rest = self.which.partition(".")
+        return rest or "*" if first.lower().rstrip("*") == MTP else None
 
     def __str__(self) -> str:
         return f"{self.which}={NONE if self.format == SOURCE else self.format}"

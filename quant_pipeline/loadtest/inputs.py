@@ -29,6 +29,8 @@ class EngineTestSetup:
     rehearsal: bool = False
     # A held-out sequence that has images, if any has.
     illustrated: Tensor | None = None
+    # How often the export's MTP layer drafts the model's own choice, once that is measured.
+    draft_agreement: float | None = None
     # The request's adapters, converted if the export is folded.
     adapters: tuple[Adapter, ...] = ()
 

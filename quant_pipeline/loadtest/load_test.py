@@ -1,7 +1,7 @@
 """The load test: measure the export's quality, and test it on every engine that can run here."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -18,6 +18,7 @@ from quant_pipeline.loadtest.adapters import (
     unserved_adapters,
 )
 from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
+from quant_pipeline.loadtest.draft import try_mtp_layers
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
 from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.on_loader import try_loader
@@ -104,6 +105,8 @@ def load_test(
 
     adapted = measure_adapters(setup, reference, scores.planned.kl)
 
+    drafts = try_mtp_layers(setup, held_out_states, layouts, checkpoints)
+    setup = replace(setup, draft_agreement=drafts.facts.get("draft_agreement"))
     verdicts = {}
     for name, layout in layouts.items():
         engine, served = parse_engine(name), _as_served(setup, reference, held_out_states, layout)
@@ -141,7 +144,8 @@ def load_test(
     )
     unserved = [] if rehearsal or any(runner.server for runner in runners.values()) else [NO_SERVER]
     overall = Outcome({}, {"within_quality_limit": quality_findings, "serves_under_load": unserved})
-    return Outcome({**facts, **adapted.facts}, join([overall, adapted, *verdicts.values()]).checks)
+    checks = join([overall, adapted, drafts, *verdicts.values()]).checks
+    return Outcome({**facts, **adapted.facts, **drafts.facts}, checks)
 
 
 def _as_served(

@@ -18,6 +18,7 @@ from quant_pipeline.loadtest.checks import check_agreement, check_distance, chec
 from quant_pipeline.loadtest.image_question import ask_about_image
 from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.simulation import Simulated, simulate
+from quant_pipeline.loadtest.speculation import judge_speculation, speculate
 from quant_pipeline.loadtest.verdict import join
 from quant_pipeline.process.progress import track
 from quant_pipeline.runtime.layer import Overlay, Overlays
@@ -36,7 +37,7 @@ from quant_pipeline.serving.logs import (
 )
 from quant_pipeline.serving.runner import RunningServer
 from quant_pipeline.serving.selection import emulation_obstacle
-from quant_pipeline.serving.server import ServerUnderTest
+from quant_pipeline.serving.server import DRAFT_SCORES, ServerUnderTest
 
 
 def try_server(
@@ -54,6 +55,10 @@ def try_server(
         unload=setup.model.unload,
         adapters=setup.adapters if SERVERS[installed.engine].choose_adapter else (),
     )
+    if server.drafts_with_mtp and server.emulated and server.name not in DRAFT_SCORES:
+        message = f"The emulation has no speculative decoding, so {server.name} did not run."
+        fix = f"Load-test it with {server.name} on a GPU, or without that --engine-arg."
+        return _not_run(rules.ENGINE_NOT_RUN.unchecked(server.name, message, fix))
     facts: EngineFacts = {
         "verdict": "emulated" if server.emulated else "ran",
         "version": installed.version,
@@ -67,6 +72,7 @@ def try_server(
             image_outcome = ask_about_image(server, running, setup, checkpoint)
             levels = speed.measure(server, running, setup, checkpoint)
             unrounded = server.score_unrounded(running, checkpoint, tokens)
+            speculated = speculate(server, running, setup, checkpoint)
             adapted = server.score_adapters(running, checkpoint, tokens)
         # The server has stopped by now, so its GPUs are free for the probe and the simulation.
         scores = server.probe(checkpoint, tokens) if scores is None else scores
@@ -89,6 +95,12 @@ def try_server(
     exact_inputs = partial(
         _without_activation_quantization, setup.codes, keep_cache=server.emulated
     )
+    if speculated:
+        noise = judged.facts.get("unrounded_agreement", {}).get("distance_limit", 0)
+        drafts = judge_speculation(
+            server.name, speculated, setup, checkpoint, tokens, exact_inputs, noise
+        )
+        judged = join([judged, drafts])
     log_outcome = _judge_log(server, setup, layout)
     return join(
         [
@@ -115,6 +127,8 @@ def _without_arguments(
     for arguments that the engine rejects outright.
     """
     name, rejection = installed.engine, rejected_argument(failure.log)
+    if installed.emulated and not rejection and (gap := emulation_gap(name, failure)):
+        return _not_run(gap)
     if not rejection:
         (logs := setup.out / "without-engine-arg").mkdir(exist_ok=True)
         request = setup.request.model_copy(update={"engine_arg": []})

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from quant_pipeline.checkpoint.encoded import prequantized_method
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.templates import as_template_reads
 from quant_pipeline.loadtest.checks import (
     check_agreement,
@@ -20,6 +21,7 @@ from quant_pipeline.loadtest.checks import (
 )
 from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
+from quant_pipeline.models.mtp import mtp_tensors
 from quant_pipeline.runtime.images import QUESTION
 from quant_pipeline.runtime.layer import HiddenStates
 from quant_pipeline.runtime.reference import Reference
@@ -184,6 +186,9 @@ def _load(
     # shows that they are the same.
     if setup.request.rotate:
         report["unexpected"] = [n for n in report["unexpected"] if not n.endswith("_input.weight")]
+    # It never loads MTP layers, which have a check of their own.
+    in_mtp = set(mtp_tensors(report["unexpected"], read_config(folder)))
+    report["unexpected"] = [name for name in report["unexpected"] if name not in in_mtp]
     return Loading(**report, warnings=[line.strip()[:500] for line in lines if line.strip()])
 
 

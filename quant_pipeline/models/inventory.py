@@ -77,6 +77,8 @@ class Inventory:
     conversions: list[Conversion] = field(default_factory=list)
     # Whether transformers can load experts from one tensor per expert, as the export writes them.
     restacks_experts: bool = True
+    # False if the tensors' names were unknown, and inferred from the config.
+    has_files: bool = True
 
     @cached_property
     def token_mixers(self) -> set[str]:
@@ -187,6 +189,7 @@ def _inventory(model: Any, names: list[str] | None) -> Inventory:
         model.config,
         conversions,
         restacks,
+        has_files=bool(names),
     )
 
 

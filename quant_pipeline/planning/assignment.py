@@ -32,7 +32,7 @@ def assign(request: Request, named: Named, inventory: Inventory) -> Assignment:
     for pin in request.pins:
         if pin.which in (HEAD, inventory.head.name):
             head = None if pin.format == SOURCE else pin.format
-        else:
+        elif pin.within_mtp is None:
             linears = named(pin.which)
             by_name |= {linear.name: pin for linear in linears}
             by_group |= {linear.group: pin for linear in linears}

@@ -30,12 +30,14 @@ from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import INT4_AWQ
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
+from quant_pipeline.models.mtp import mtp_path
 from quant_pipeline.models.reconcile import reconcile_source
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning import refusals
 from quant_pipeline.planning.assignment import assign, is_routed, linears_named, matching
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
+from quant_pipeline.planning.mtp import assign_mtp, mtp_mix, without_misfits
 from quant_pipeline.planning.patterns import Named
 from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfits
 from quant_pipeline.schema import rules
@@ -178,6 +180,7 @@ def _select(
     requested = [linear for linear in linears if linear.name not in unquantized]
     grouped = [linear for linear in requested if FORMATS[plan[linear.name]].weights == INT4_AWQ]
     source_groups = prequantized_groups(config)
+    mtp = assign_mtp(request, config, inventory, named, partial(_exclusions, request, config))
     spec = QuantSpec(
         format=request.format,
         method=request.method,
@@ -190,6 +193,7 @@ def _select(
         },
         head=assignment.head,
         fold=request.fold,
+        mtp={mtp_path(linear.name): format for linear, format in mtp.formats.items()},
     )
 
     refusals.refuse_unloadable(request, config, inventory, requested)
@@ -210,7 +214,8 @@ def _select(
         raise Conflict(f"No layer is left to quantize: {reasons}.", "")
     pinned = {name: format for name, format in spec.pinned.items() if name not in unfit}
     spec = replace(spec, linears=tuple(linear.name for linear in chosen), pinned=pinned)
-    if any(map(routed_beside, unfit)) or any(map(experts_name, unfit)):
+    spec, unfit_in_mtp = without_misfits(spec, [*mtp.formats], layouts, config, request.deployment)
+    if any(map(routed_beside, unfit)) or any(map(experts_name, unfit)) or unfit_in_mtp:
         layouts = served_layouts(request, _mix(spec, linears), config, servers)
     if request.has_budget:
         if any(parse_engine(e).contract.fuses_shared_experts(config) for e in request.engine):
@@ -232,7 +237,8 @@ def _select(
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, spec, request.bits)
     spec = replace(spec, data_free=not _needs_data(spec, layouts.values()))
-    warnings = assignment.warnings + _warnings(request, spec, layouts, unfit)
+    warnings = assignment.warnings + mtp.warnings
+    warnings += _warnings(request, spec, layouts, unfit | unfit_in_mtp)
     return Selection(spec, layouts, unquantized, warnings)
 
 
@@ -287,7 +293,7 @@ def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
     places = {linear.name: "experts" if is_routed(linear) else "dense" for linear in linears}
     plan = spec.plan()
     used = {(places[name], format) for name, format in plan.items()}
-    return Mix(
+    decoder = Mix(
         {FORMATS[format] for place, format in used if place == "dense"},
         {FORMATS[format] for place, format in used if place == "experts"},
         FORMATS[spec.head] if spec.head else None,
@@ -296,6 +302,7 @@ def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
             {x.name: FORMATS.get(plan.get(x.name, SOURCE)) for x in linears if not x.expert}
         ),
     )
+    return mtp_mix(decoder, spec, linears)
 
 
 def _with_tied_experts(spec: QuantSpec) -> QuantSpec:
@@ -308,7 +315,7 @@ def _with_tied_experts(spec: QuantSpec) -> QuantSpec:
 
 def _needs_data(spec: QuantSpec, layouts: Collection[str]) -> bool:
     """Return whether calibration data is needed: for fitting, a search, folds or static scales."""
-    formats = [FORMATS[name] for name in spec.formats]
+    formats = [FORMATS[name] for name in spec.all_formats]
     stored = (scheme_in(layout, format) for layout in layouts for format in formats)
     return (
         spec.method != "rtn"

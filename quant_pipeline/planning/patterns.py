@@ -33,7 +33,7 @@ def unmatched_patterns(options: Options, named: Named, inventory: Inventory) -> 
         if not _names_a_module(glob, inventory):
             yield Unmatched("exclude", f"--exclude {glob}", glob)
     for pin in options.pins:
-        if pin.which in (HEAD, inventory.head.name) or named(pin.which):
+        if pin.which in (HEAD, inventory.head.name) or pin.within_mtp or named(pin.which):
             continue
         is_glob = pin.which not in ROLES
         if not (pin.format == SOURCE and is_glob and _names_a_module(pin.which, inventory)):
@@ -60,7 +60,9 @@ def advice_for(unmatched: Unmatched, named: Named, inventory: Inventory) -> str:
             return f"--exclude takes only globs. Use --layer {pattern}={NONE}."
         return f"The roles that this model has are {', '.join(_roles(named))}."
     if is_pin and _names_a_module(pattern, inventory):
-        return "Only a text decoder's linear layers and lm_head can be quantized, and no router."
+        return (
+            "Only a text decoder's linear layers, lm_head and mtp can be quantized, and no router."
+        )
     if numbered := re.search(r"(^|\.)\d+(\.|$)", pattern):
         example += f" They are numbered from 0 to {inventory.layer_count - 1}."
     known = _name_parts(inventory, pattern.strip("*.").count(".") + 1)

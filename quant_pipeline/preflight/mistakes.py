@@ -11,6 +11,7 @@ from pathlib import Path
 
 from quant_pipeline.checkpoint.adapter import read_adapters
 from quant_pipeline.checkpoint.config import Config, has_experts, longest_context
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.data.sources import SELF
 from quant_pipeline.engines.engine import parse_engine
@@ -97,6 +98,7 @@ def refuse_mistaken_patterns(request: Request, explicit: Set[str], config_folder
     from quant_pipeline.models.inventory import take_inventory
     from quant_pipeline.models.skeleton import trusting_remote_code
     from quant_pipeline.planning.assignment import assign, linears_named
+    from quant_pipeline.planning.mtp import unmatched_mtp_pins
     from quant_pipeline.planning.patterns import advice_for, unmatched_patterns
 
     with trusting_remote_code(request.trust_remote_code):
@@ -110,6 +112,11 @@ def refuse_mistaken_patterns(request: Request, explicit: Set[str], config_folder
                     f"{unmatched.typed} matches no linear layer of this model.",
                     advice_for(unmatched, named, inventory),
                 )
+        for pin, cause, fix in unmatched_mtp_pins(
+            request, read_config(config_folder), inventory, named
+        ):
+            if "layer" in explicit:
+                raise Refusal(f"--layer {pin} matches nothing. {cause}", fix)
         pins = assign(request, named, inventory).pins
     linears = (name for name, linear in inventory.linears.items() if not linear.kept)
     formats = {pins[name].format if name in pins else request.format for name in linears} - {SOURCE}

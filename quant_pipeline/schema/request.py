@@ -164,7 +164,7 @@ class Options(BaseModel):
     layer: list[str] = Field(
         default=[],
         description="Give some layers another format, or none, as WHICH=FORMAT. WHICH is a glob, "
-        f"{', '.join(ROLES)}, first:N or last:N. The last match wins.",
+        f"{', '.join(ROLES)}, first:N, last:N, mtp or mtp.WHICH. The last match wins.",
     )
     device: str = Field(
         default="auto",

@@ -133,6 +133,7 @@ LONG_CONTEXT = Rule("long-context")
 TOOL_CALLS = Rule(
     "tool-calls", "Calibrate on chats with tool calls, or spend more bits with --bits or --layer."
 )
+MTP_LAYER = Rule("mtp-layer", "Export again, and report it if the fault remains.")
 LOAD_ERRORS = Rule("load-errors")
 LOAD_LIMIT = Rule("load-limit")
 LOAD_NOT_TESTED = Rule("load-not-tested")

@@ -35,6 +35,9 @@ class QuantSpec:
     fold: bool = False
     # Whether the search must give a layer's shared experts the format of its routed experts.
     ties_experts: bool = False
+    # The format of each quantized linear layer of the first MTP layer, by its path in that layer.
+    # The routed experts have one path, such as `mlp.experts`.
+    mtp: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -49,7 +52,7 @@ class QuantSpec:
 
         `fold` is omitted only if a calibration that was stored without it has the same weights.
         """
-        optional = ("pinned", "head", "data_free", "ties_experts")
+        optional = ("pinned", "head", "data_free", "ties_experts", "mtp")
         fields = {key: value for key, value in asdict(self).items() if value or key not in optional}
         if self.fold == former_equivalent(self.method, self.calibrated_formats):
             del fields["fold"]
@@ -66,8 +69,13 @@ class QuantSpec:
 
     @property
     def formats(self) -> set[str]:
-        """The formats that the checkpoint holds, before any search."""
+        """The formats of the decoder and the head, before any search."""
         return {*self.plan().values(), *filter(None, [self.head])}
+
+    @property
+    def all_formats(self) -> set[str]:
+        """The formats that the checkpoint holds before any search, with the MTP layer's."""
+        return self.formats | {*self.mtp.values()}
 
     @property
     def calibrated_formats(self) -> set[str]:

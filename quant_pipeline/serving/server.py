@@ -39,6 +39,8 @@ STOP_ROUNDING: dict[str, tuple[str, dict[str, Any]]] = {
     "vllm": ("/collective_rpc", {"method": "stop_rounding"}),
     "sglang": ("/stop_rounding", {}),
 }
+# The request for the MTP layer's log probabilities, for each CPU plugin that can speculate.
+DRAFT_SCORES = {"vllm": ("/collective_rpc", {"method": "draft_scores"})}
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,10 @@ class ServerUnderTest:
     def proves_deviations(self) -> bool:
         """Whether a deviation on the unquantized model would show on a GPU too."""
         return not self.emulated or CPU_ENGINES[self.name].proves_deviations
+
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return SERVERS[self.name].drafts_with_mtp(self.options.deployment.engine_words(self.name))
 
     def rounds(self, layout: str, scheme: Scheme) -> Quantizer | None:
         """Return a scheme's activation quantizer with this engine's own rounding arithmetic."""
@@ -130,6 +136,12 @@ class ServerUnderTest:
             return None
         running.post(*STOP_ROUNDING[self.name])
         return self.score(running, folder, tokens)
+
+    def draft_scores(self, running: RunningServer) -> Tensor | None:
+        """Return the draft's log probabilities of the prompts so far. Only an emulation can."""
+        if not self.emulated:
+            return None
+        return torch.tensor(running.post(*DRAFT_SCORES[self.name])["results"][0])
 
     def score_original(self, source: Path, tokens: Tensor) -> Tensor:
         """Return the engine's log probabilities on the unquantized source."""

@@ -8,6 +8,7 @@ from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.mtp import find_mtp, mtp_path
 from quant_pipeline.models.twin_sizes import WIDTH
 from quant_pipeline.planning.bits import bit_range
 from quant_pipeline.planning.shapes import misfit
@@ -20,7 +21,7 @@ SEQUENCES = {"calibration": 8, "search": 2, "held_out": 8}
 
 def twin_width(spec: QuantSpec) -> int:
     """Return the twin's hidden size. Tiled kernels need it doubled, as keys are half as wide."""
-    weights = [FORMATS[name].weights for name in spec.formats]
+    weights = [FORMATS[name].weights for name in spec.all_formats]
     return WIDTH * (
         2 if any(quantizer is FP8_BLOCKS or quantizer.scales_in_fp8 for quantizer in weights) else 1
     )
@@ -63,8 +64,12 @@ def twin_recipe(spec: QuantSpec, model: Inventory, twin: Inventory) -> QuantSpec
         if linear.kept or not fits(linear, by_group[linear.group] or spec.format):
             by_group[linear.group] = SOURCE
     chosen = {name: by_group[linear.group] for name, linear in twin.linears.items()}
+    in_mtp = ((linear, spec.mtp.get(mtp_path(linear.name))) for linear in twin.linears.values())
+    unfit = {linear.group for linear, format in in_mtp if format and not fits(linear, format)}
+    unfit = {mtp_path(linear.name) for linear in twin.linears.values() if linear.group in unfit}
     return replace(
         spec,
+        mtp={path: spec.mtp[path] for path in spec.mtp if path not in unfit and find_mtp(twin)},
         linears=tuple(name for name in chosen if chosen[name] != SOURCE),
         pinned={name: format for name, format in chosen.items() if format and format != SOURCE},
         head=spec.head if spec.head and fits(twin.head, spec.head) else None,

@@ -42,6 +42,9 @@ MEASURES = {
     "original_perplexity": Measure("Original's perplexity", "{:,.2f}".format),
     "top1_agreement": Measure("Top-1 agreement", "{:.1%}".format),
     "routing_changed": Measure("Router's choices changed", "{:.1%}".format),
+    "draft_agreement": Measure("MTP draft agreement", "{:.1%}".format),
+    "original_draft_agreement": Measure("Original's MTP draft agreement", "{:.1%}".format),
+    "draft_kl": Measure("KL of the MTP draft", "{:.4f}".format),
 }
 
 
