@@ -1,38 +1,128 @@
-"""`quant-pipeline compare`, which shows a model's releases side by side."""
+"""`quant-pipeline compare`, which sets releases and anyone's checkpoints side by side."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich import box
 from rich.table import Table
 
-from quant_pipeline.cli.output import console
+from quant_pipeline.cli.options import option_for, typed_options
+from quant_pipeline.cli.output import console, json_lines
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.names import short_name
+from quant_pipeline.process.progress import show_progress
 from quant_pipeline.release.comparison import published_entries, stored_entries
 from quant_pipeline.release.report.figures import MEASURES, recovery_text
 from quant_pipeline.schema.facts import AnswerFacts, TaskScore, cap_hides_growth
-from quant_pipeline.schema.request import flag
+from quant_pipeline.schema.request import FOR_TASKS, flag
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import published_name
+
+if TYPE_CHECKING:
+    from quant_pipeline.comparison.rows import Comparison
+
+# The options that mean the same as in `run`.
+AS_IN_RUN = (
+    *("column", "length", "device", "trust_remote_code", "task"),
+    *(name for name in FOR_TASKS if name != "min_recovery"),
+    *("tp", "original_tp", "ep", "context", "engine_arg", "concurrency"),
+)
+
+
+def _options_of_run(function: Callable[..., None]) -> Callable[..., None]:
+    for name in reversed(AS_IN_RUN):
+        function = option_for(name)(function)
+    return function
 
 
 @click.command("compare")
 @click.argument("model")
+@click.option(
+    "--with",
+    "checkpoints",
+    multiple=True,
+    metavar="CHECKPOINT",
+    help="Also score this checkpoint of MODEL: a folder, a hub id or an s3:// URL. Repeatable.",
+)
+@click.option(
+    "--evaluation",
+    metavar="SOURCE",
+    help="The data on which to measure KL. The default is text that the model generates, or "
+    "UltraChat's test split if the model is too large for that.",
+)
+@click.option(
+    "--samples",
+    metavar="N",
+    help="The number of evaluation sequences. The default is 64 on a GPU and 16 on a CPU.",
+)
+@_options_of_run
+@click.option(
+    "--engine",
+    multiple=True,
+    metavar="E[,E...]",
+    help="The engine that scores tasks. The default is the one that can load the most checkpoints.",
+)
 @click.option("--all", "show_all", is_flag=True, help="Show every stored recipe, including trials.")
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object per format.")
-def command(model: str, show_all: bool, store: str | None, as_json: bool) -> None:
-    """Compare MODEL's published formats side by side, with the smallest first."""
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object per checkpoint.")
+def command(
+    model: str,
+    checkpoints: tuple[str, ...],
+    show_all: bool,
+    store: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Compare MODEL's published formats, and anyone's checkpoints of it, side by side.
+
+    By itself, this shows the figures that the releases recorded. With --with, --evaluation or
+    --task, it scores every release and checkpoint on the same data, and says which ones differ.
+    """
+    if not ((given := typed_options(options)) or checkpoints):
+        _show_releases(model, show_all, store, as_json)
+        return
+    from quant_pipeline.comparison.compare import compare_checkpoints
+    from quant_pipeline.resources.services import local_services
+
+    with json_lines() as emit, show_progress():
+        found = compare_checkpoints(local_services(store), model, checkpoints, given, show_all)
+        for row in found.as_json() if as_json else ():
+            emit(row)
+    if not as_json:
+        _print_comparison(found)
+
+
+def _print_comparison(comparison: "Comparison") -> None:
+    from quant_pipeline.comparison import tables
+
+    console.print(f"{comparison.model}, on {comparison.data}", style="bold", soft_wrap=True)
+    for number, name, size, contents in tables.listing(comparison.rows).lines:
+        console.print(f"{number}: {name}\n   {size}; {contents}", soft_wrap=True)
+    for measure in tables.measures(comparison.rows):
+        console.print(f"\n{measure.title}", style="bold", soft_wrap=True)
+        table = Table(*measure.header, box=None, pad_edge=False, header_style="dim")
+        for line in measure.lines:
+            table.add_row(*line)
+        console.print(table)
+        if measure.ties:
+            console.print(measure.ties, style="cyan", soft_wrap=True)
+    console.print(f"\n{tables.HOW_TO_READ}", style="dim")
+    for note in (*comparison.warnings, *tables.notes(comparison.rows)):
+        console.print(note, style="yellow", soft_wrap=True)
+    console.print(f"Report: {comparison.report}", soft_wrap=True)
+
+
+def _show_releases(model: str, show_all: bool, store: str | None, as_json: bool) -> None:
     artifacts = Store(store)
     name = published_name(artifacts, model)
     entries = (stored_entries if show_all else published_entries)(artifacts, name)
     if not entries:
         raise Refusal(
             f"Nothing is {'stored' if show_all else 'published'} for {name} in {artifacts.url}.",
-            "`quant-pipeline list` shows what is, and `quant-pipeline run` publishes.",
+            "`quant-pipeline list` shows what is, `quant-pipeline run` publishes, and --with "
+            "compares anyone's checkpoints.",
         )
     if as_json:
         for entry in entries:

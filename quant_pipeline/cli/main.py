@@ -19,7 +19,7 @@ COMMANDS = {
     "check": "Find the faults in anyone's quantized checkpoint.",
     "data": "Show the calibration data that a run would use.",
     "engine": "Install an inference engine for testing checkpoints.",
-    "compare": "Compare a model's published formats side by side.",
+    "compare": "Compare a model's releases, and anyone's checkpoints of it.",
     "list": "List the published checkpoints.",
     "rollback": "Publish an earlier checkpoint again.",
     "gc": "Remove stored artifacts that are no longer needed.",

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import click
-from pydantic.fields import FieldInfo
 
 from quant_pipeline.formats import ALL, FORMATS
 from quant_pipeline.schema.request import Options, flag, parse_formats
@@ -105,7 +104,7 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
         **options: Any,
     ) -> None:
         extra = {name: options.pop(name) for name in options.keys() - Options.model_fields.keys()}
-        typed = {name: value for name, value in options.items() if _was_typed(name, value)}
+        typed = typed_options(options)
         if model is None and recipe is None:
             raise click.UsageError("Missing argument 'MODEL'.")
         function(Invocation(model or "", format, typed, store, recipe, as_json), **extra)
@@ -119,7 +118,7 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
             help=f"The formats to make: {', '.join(FORMATS)}. `all` stands for {', '.join(ALL)}.  "
             f"[default: the watch list's, or {DEFAULT_FORMAT}]",
         ),
-        *(_option(name, field) for name, field in Options.model_fields.items()),
+        *map(option_for, Options.model_fields),
         click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),
         click.option(
             "--recipe",
@@ -135,14 +134,19 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def typed_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _was_typed(name, value)}
+
+
 def _was_typed(name: str, value: Any) -> bool:
     """Tell a typed option from an omitted one. An omitted `--x/--no-x` is None, not false."""
     has_no_form = Options.model_fields[name].annotation == bool | None
     return value is not None if has_no_form else value not in (None, False, ())
 
 
-def _option(name: str, field: FieldInfo) -> Callable[..., Any]:
+def option_for(name: str) -> Callable[..., Any]:
     """Build a click option. Values stay strings, because `Options` does all the validation."""
+    field = Options.model_fields[name]
     if field.annotation is bool:
         return click.option(flag(name), is_flag=True, help=field.description)
     if field.annotation == bool | None:

@@ -84,11 +84,14 @@ def build_dataset(
     device: str,
     data_free: bool = False,
     quote_data: bool = False,
+    only_evaluation: bool = False,
 ) -> Outcome:
     """Tokenize the data into `out`, and check it. With `data_free`, keep only the held-out part.
 
     With `quote_data`, the facts include samples of the data and the names of its files. That is for
     the terminal only, since a run's facts are published in its release.
+
+    With `only_evaluation`, the held-out part has all of the `samples`, from the evaluation data.
     """
     import numpy as np
     import torch
@@ -101,7 +104,8 @@ def build_dataset(
     from quant_pipeline.runtime.unscored import save_unscored
 
     samples, length = _size(request)
-    sizes = part_sizes(samples)
+    sizes = part_sizes(samples) | ({"held_out": samples} if only_evaluation else {})
+    data_free = data_free or only_evaluation
     needed = {"held_out": sizes["held_out"]} if data_free else sizes
     # A data-free run still splits the data into all three parts where that decides which documents
     # are held out, so that it is scored on the same data as other methods.
@@ -109,7 +113,9 @@ def build_dataset(
         needed if data_free and (request.evaluation or generates_own_data(request)) else sizes
     )
     tokenizer = Tokenizer(source, request.trust_remote_code)
-    parts, tallies = gather_parts(request, split_sizes, length, source, tokenizer, device)
+    # Another seed keeps generated evaluation data apart from what releases were calibrated on.
+    seed = int(only_evaluation)
+    parts, tallies = gather_parts(request, split_sizes, length, source, tokenizer, device, seed)
     parts = {name: parts[name] if name in needed else Part([], frozenset()) for name in sizes}
     ids = {name: np.array(parts[name].sequences, dtype="<i8").reshape(-1, length) for name in sizes}
     save_tokens(out, {name: torch.from_numpy(array) for name, array in ids.items()})
@@ -125,6 +131,8 @@ def build_dataset(
         "digest": _digest(*ids.values()),
         "held_out_digest": _digest(ids["held_out"]),
     }
+    if only_evaluation:
+        facts["documents"] = [*parts["held_out"].bundles]
     if quote_data:
         openings = ids["calibration"][:EXAMPLES, :EXAMPLE_TOKENS]
         facts["examples"] = [tokenizer.decode(row.tolist()) for row in openings]

@@ -11,6 +11,8 @@ from quant_pipeline.schema.request import Request
 
 # UltraChat 200k (Ding et al., 2023, as filtered by Hugging Face), under the MIT licence.
 PUBLIC_CHATS = "HuggingFaceH4/ultrachat_200k@8049631c405ae6576f93f445c6b8166f76f5505a::train_sft"
+# Its test split, on which no run calibrates by default.
+PUBLIC_TEST_CHATS = PUBLIC_CHATS.replace("::train_sft", "::test_sft")
 # The share of a device's memory that generation may count on.
 USABLE = 0.9
 # An int32 may pack eight weights, each of which may be loaded as a float32.

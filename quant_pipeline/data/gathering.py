@@ -29,8 +29,12 @@ def gather_parts(
     model: Path,
     tokenizer: Tokenizer,
     device: str,
+    seed: int = 0,
 ) -> tuple[dict[str, Part], list[Tally]]:
-    """Return the parts by name, and a tally of the rows of each source."""
+    """Return the parts by name, and a tally of the rows of each source.
+
+    `seed` is that of the text that the model generates.
+    """
     jobs = [(list(dict.fromkeys(options.calibration)), dict(sizes))]
     if options.evaluation:
         jobs.append(([options.evaluation], {"held_out": jobs[0][1].pop("held_out")}))
@@ -41,7 +45,7 @@ def gather_parts(
         # A single source must have the --column. In a mix, it applies to the sources that have it.
         required = is_single_source and "calibration" in part_sizes
         total = sum(part_sizes.values())
-        mix = _Mix(sources, total, length, options.column, required, model, tokenizer, device)
+        mix = _Mix(sources, total, length, options.column, required, model, tokenizer, device, seed)
         parts |= fill_parts(mix.read, part_sizes)
         if "calibration" not in part_sizes and mix.prefixes.shared:
             # The first document with a shared prefix treats it as ordinary text, so calibration
@@ -71,6 +75,7 @@ class _Mix:
     model: Path
     tokenizer: Tokenizer
     device: str
+    seed: int
     tallies: list[Tally] = field(default_factory=list)
     known_prefixes: list[str] = field(default_factory=list)
     prefixes: Prefixes = field(default_factory=Prefixes)
@@ -119,7 +124,9 @@ class _Mix:
 
         self.tallies.append(tally := Tally(SELF))
         share = -(-self.sequence_count // len(self.sources))
-        generated = generate_sequences(self.model, self.tokenizer, share, self.length, self.device)
+        generated = generate_sequences(
+            self.model, self.tokenizer, share, self.length, self.device, self.seed
+        )
         for sequence in unseen(
             islice(generated, MAX_GENERATION_FACTOR * self.sequence_count), seen
         ):

@@ -64,7 +64,7 @@ def refuse_model_that_does_not_fit(folder: Path, device: str) -> None:
 
 
 def generate_sequences(
-    source: Path, tokenizer: Tokenizer, count: int, length: int, device: str
+    source: Path, tokenizer: Tokenizer, count: int, length: int, device: str, seed: int = SEED
 ) -> Iterator[list[int]]:
     """Yield seeded sequences without end, generating `count` of them at a time."""
     refuse_model_that_does_not_fit(source, device)
@@ -73,8 +73,8 @@ def generate_sequences(
     reasons, calls_tools = _abilities(tokenizer)
     is_whole = model.device.type != "cpu" or reasons or calls_tools
     per_sequence, passage = (1, length) if is_whole else _passages(tokenizer, length)
-    prompts = _prompts(tokenizer, passage // 2, calls_tools)
-    rng = torch.Generator(model.device).manual_seed(SEED)
+    prompts = _prompts(tokenizer, passage // 2, calls_tools, seed)
+    rng = torch.Generator(model.device).manual_seed(seed)
     batch = _passages_per_batch(model, passage, model.device.type, device_memory(device).total)
     total = count * per_sequence
     while True:
@@ -166,9 +166,11 @@ def _sample(logits: torch.Tensor, rng: torch.Generator) -> list[int]:
     return top.indices.gather(1, chosen).flatten().tolist()
 
 
-def _prompts(tokenizer: Tokenizer, max_tokens: int, with_tools: bool) -> Iterator[list[int]]:
+def _prompts(
+    tokenizer: Tokenizer, max_tokens: int, with_tools: bool, seed: int = SEED
+) -> Iterator[list[int]]:
     """Yield prompts in a seeded order: chats in the model's template, and plain-text openings."""
-    rng = random.Random(SEED)
+    rng = random.Random(seed)
     while True:
         for number, template in enumerate(rng.sample(PROMPTS, len(PROMPTS))):
             if with_tools and number % TOOLS_EVERY == 0:

@@ -24,6 +24,8 @@ class Part:
     illustrated: tuple[Bundle, ...] = ()
     # The spans of shared prefixes, which are not scored, keyed by the sequence's index.
     unscored: "dict[int, list[Span]]" = field(default_factory=dict)
+    # The number of each sequence's bundle. Sequences with the same number share a document.
+    bundles: tuple[int, ...] = ()
 
 
 def part_sizes(samples: int) -> dict[str, int]:
@@ -95,4 +97,6 @@ def _take(bundles: list[Bundle], skip: int, count: int) -> Part:
     unscored = {
         number: sequence_spans for number, sequence_spans in enumerate(spans) if sequence_spans
     }
-    return Part([sequence for sequence, _ in taken], fingerprints, illustrated, unscored)
+    numbers = {id(bundle): number for number, bundle in enumerate(bundles)}
+    origins = tuple(numbers[id(bundle)] for _, bundle in taken)
+    return Part([sequence for sequence, _ in taken], fingerprints, illustrated, unscored, origins)

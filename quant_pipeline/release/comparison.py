@@ -25,10 +25,8 @@ def stored_entries(store: Store, model: str) -> list[Entry]:
     Each entry also has the `options` in which the recipes differ, and whether it is `published`.
     """
     current = all_current(store, model)
-    releases = {
-        _recipe_of(release): release for release in (*_stored_releases(store, model), *current)
-    }
-    requests = [Request.from_stored(release.request) for release in releases.values()]
+    releases = stored_releases(store, model)
+    requests = [Request.from_stored(release.request) for release in releases]
     differing = [
         name for name in RECIPE if len({repr(getattr(request, name)) for request in requests}) > 1
     ]
@@ -36,12 +34,18 @@ def stored_entries(store: Store, model: str) -> list[Entry]:
         [
             _describe(store, release)
             | {"published": release in current, "options": request.model_dump(include={*differing})}
-            for release, request in zip(releases.values(), requests, strict=True)
+            for release, request in zip(releases, requests, strict=True)
         ]
     )
 
 
-def _stored_releases(store: Store, model: str) -> list[Release]:
+def stored_releases(store: Store, model: str) -> list[Release]:
+    """Return one release for each stored recipe, and the published one where there is one."""
+    releases = (*_assembled_releases(store, model), *all_current(store, model))
+    return [*{_recipe_of(release): release for release in releases}.values()]
+
+
+def _assembled_releases(store: Store, model: str) -> list[Release]:
     found = []
     for key in store.keys("release"):
         manifest = store.manifest("release", key)
@@ -89,5 +93,6 @@ def _describe(store: Store, release: Release) -> Entry:
         "text": facts.get("dataset", {}).get("held_out_digest") or release.artifacts.get("dataset"),
         "tasks": release.facts.get("tasks", {}),
         "answers": release.facts.get("answers"),
+        "checkpoint": next(iter(release.checkpoints.values()), None),
         "checkpoints": release.checkpoints,
     }

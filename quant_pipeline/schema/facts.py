@@ -41,6 +41,8 @@ class DatasetFacts(TypedDict, total=False):
     examples: list[str]
     digest: str
     held_out_digest: str
+    # Only for `compare`: the number of the document that each held-out sequence comes from.
+    documents: list[int]
     # The number of images in each part of the data (calibration, held-out), if there are any.
     images: dict[str, int]
     # For each part, the number of tokens that repeat an earlier document's prefix. Those tokens are

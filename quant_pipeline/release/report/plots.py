@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # A format, its bytes and its KL.
 Point = tuple[str, float, float]
+# A checkpoint's number in a table, its bytes, its KL and the ends of that KL's interval.
+NumberedPoint = tuple[int, float, float, list[float]]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
@@ -52,6 +54,10 @@ def comparison_as_markdown(points: list[Point]) -> str:
     return f"![size against KL]({_drawn(_formats, points, (5.6, 3.4), 'png')})"
 
 
+def intervals_as_svg(points: list[NumberedPoint]) -> str | None:
+    return _drawn(_numbered, points, (5.6, 3.4), "svg")
+
+
 def _drawn(
     draw: Callable[["Figure", Any], bool], values: Any, size: tuple[float, float], kind: str
 ) -> str | None:
@@ -76,6 +82,19 @@ def _formats(figure: "Figure", points: list[Point]) -> bool:
     axes.margins(0.15)
     axes.set(xlabel="Size (MB)", ylabel="KL (nats per token)", ylim=(0, None))
     figure.legend(loc="outside right upper")
+    return True
+
+
+def _numbered(figure: "Figure", points: list[NumberedPoint]) -> bool:
+    if not points:
+        return False
+    axes = figure.subplots()
+    for (number, size, kl, interval), colour in zip(points, cycle(PALETTE)):
+        axes.vlines(size / 1e6, *interval, color=colour)
+        axes.plot(size / 1e6, kl, **_dots("o", colour, 7))
+        axes.annotate(f"#{number}", (size / 1e6, kl), (7, -3), textcoords="offset points")
+    axes.margins(0.15)
+    axes.set(xlabel="Size (MB)", ylabel="KL (nats per token)", ylim=(0, None))
     return True
 
 
