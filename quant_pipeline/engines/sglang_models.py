@@ -26,6 +26,7 @@ _LIKE_DEEPSEEK_V3 = one_of("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k
 _ALWAYS_FUSES = one_of("glm4_moe", "glm4v_moe", "glm5_next")
 _MAY_FUSE = one_of("glm4_moe_lite", "minimax_m3_sparse", "qwen3_next")
 _MINICPM_V = one_of("minicpmv4_6", "minicpmv4_7")
+_MINIMAX_M3 = one_of("minimax_m3_sparse")
 _DEEPSEEK_V4 = one_of("deepseek_v4")
 # From the published names of the layers that DeepSeek-V4's class can quantize, to its own.
 _V4_NAMES = {
@@ -78,6 +79,7 @@ ALIASES = (
     Alias(any_model, r"\.fused_qkv_a_proj$", ".fused_qkv_a_proj_with_mqa", DEEPSEEK),
     Alias(_MINICPM_V, r"model\.vision_tower", "vpm", f"{MODELS}minicpmv.py"),
     Alias(_MINICPM_V, r"model\.merger", "resampler", f"{MODELS}minicpmv.py"),
+    Alias(_MINIMAX_M3, r"\.index_[qk]_proj$", ".index_qkv_proj", f"{MODELS}minimax_m3.py"),
     # The projector's layers are built with an empty name.
     Alias(one_of("lfm2_vl"), r"^model\.multi_modal_projector$", "", f"{MODELS}lfm2_vl.py"),
     *(
@@ -257,6 +259,22 @@ EXCLUSIONS = (
         "*.wq_a",
         "joins this layer with wkv only if their weights are not packed",
         f"{MODELS}deepseek_v4.py",
+    ),
+    # ModelOpt's layout keeps the name `weight`, and loads.
+    Exclusion(
+        one_of("mimo_v2_flash"),
+        (NVFP4, MXFP4, INT4_AWQ),
+        "*.self_attn.o_proj",
+        "looks for this layer's `weight`, and fails if that is stored as `weight_packed`",
+        f"{MODELS}mimo_v2.py",
+        inferred=True,
+    ),
+    Exclusion(
+        _MINIMAX_M3,
+        (FP8, NVFP4),
+        "*.index_q_proj",
+        "takes the largest of three scales for the indexer, and leaves that of its values unset",
+        f"{MODELS}minimax_m3.py",
     ),
     built_unquantized("*.compressor.w*", f"{MODELS}deepseek_v4.py", _DEEPSEEK_V4),
     built_unquantized("*_hyper_connection.*", f"{MODELS}qwen4_exp.py", one_of("qwen4_exp")),
