@@ -133,8 +133,9 @@ def _rehearse_and_forecast(
         chain = replace(chain, request=request)
     request, config = chain.request, services.hub.fetch_config(chain.model)
     refuse_mistakes(request, config, services.launchers)
-    tasks = list_tasks(request)
-    if not config_only:  # Checking that the prompts fit the context needs the tokenizer.
+    # Checking that the prompts fit the context needs the tokenizer.
+    tasks = list_tasks(request, None if config_only else config)
+    if not config_only:
         fitting_cap(request, config)
     if "://" not in str(request.output):  # Checking a remote output would write to it.
         refuse_unusable_output(services.store, request, entry)

@@ -80,8 +80,11 @@ def _compare_original(
     server: ServerUnderTest, setup: EngineTestSetup, levels: list[LoadFigures]
 ) -> Outcome:
     """Time the original too. A failure is only a warning, as the original may not fit in memory."""
+    request = setup.request
     try:
-        with server.serving(setup.source, "-original") as running:
+        with server.with_options(tp=request.original_gpus).serving(
+            setup.source, "-original"
+        ) as running:
             original = measure(server, running, setup, setup.source)
             if original[-1].errors:
                 raise running.failure(f"a request failed ({original[-1].first_error})")
@@ -91,5 +94,7 @@ def _compare_original(
     quantized_peak, original_peak = (
         max(level.tokens_per_second for level in run) for run in (levels, original)
     )
+    # Throughput is compared for each GPU, as the original may have more of them.
+    quantized_peak *= request.original_gpus / request.tp
     speed_up = round(quantized_peak / original_peak, 2) if original_peak else None
     return Outcome({"original_load": [asdict(level) for level in original], "speed_up": speed_up})

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rich.filesize import decimal
 
+from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices.gpus import allowed_gpus
 from quant_pipeline.engines.advice import Conflict
 from quant_pipeline.engines.serving import refuse_unservable
+from quant_pipeline.engines.sharding import count_obstacles
 from quant_pipeline.errors import Refusal
 from quant_pipeline.preflight.estimates import estimate
 from quant_pipeline.schema.facts import RecipeFacts
@@ -21,6 +24,7 @@ from quant_pipeline.serving.selection import installations
 def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:
     """Refuse a request that a configured engine can't serve on this machine's GPU."""
     config, gpus = read_config(folder), allowed_gpus(request.device)
+    _refuse_uneven_original(request, config)
     gpu = gpus and (gpus[0].capability or gpus[0].name)
     servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
     # Checking mixed formats, or giving advice on a conflict, needs the model's layers and their
@@ -45,26 +49,39 @@ def server_shortages(
     if not gpus or not (servers := " and ".join(_on_gpus(request, launchers))):
         return
     elsewhere = f"a machine on which {servers} is not configured, for the verdict `contract`"
-    if len(gpus) < request.tp:
-        yield Refusal(
-            f"--tp {request.tp} needs as many GPUs to load-test {servers}, and this run may use "
-            f"{len(gpus)}.",
-            f"Use a smaller --tp, more GPUs, or {elsewhere}.",
-        )
-        return
     needs, gpu_bytes = estimate(request, facts), max(gpu.total_bytes for gpu in gpus)
-    compared = request.compare_original or request.has_tasks_or_answers
-    size = needs.source_bytes if compared else needs.bytes
-    if size > gpu_bytes * request.tp and not request.ignore_estimates:
-        what = "original, to compare with," if compared else "export"
-        larger = (2**power for power in range(len(gpus).bit_length()))
-        choices = [f"--tp {tp}" for tp in larger if size <= gpu_bytes * tp][:1]
-        yield Refusal(
-            f"The {what} takes about {decimal(size)}, and {servers} would have "
-            f"{decimal(gpu_bytes * request.tp)} on {request.tp} GPU(s) to load it.",
-            f"Use {', or '.join([*choices, 'larger GPUs', elsewhere])}. "
-            "--ignore-estimates tries anyway.",
-        )
+    loads = [("export", "--tp", request.tp, needs.bytes)]
+    if request.compare_original or request.has_tasks_or_answers or request.original_tp:
+        original = "original, to compare with,"
+        loads.append((original, "--original-tp", request.original_gpus, needs.source_bytes))
+    for what, flag, count, size in loads:
+        if len(gpus) < count:
+            yield Refusal(
+                f"{flag} {count} needs as many GPUs to load-test {servers}, and this run may use "
+                f"{len(gpus)}.",
+                f"Use a smaller {flag}, more GPUs, or {elsewhere}.",
+            )
+            return
+        if size > gpu_bytes * count and not request.ignore_estimates:
+            larger = (2**power for power in range(len(gpus).bit_length()))
+            choices = [f"{flag} {tp}" for tp in larger if size <= gpu_bytes * tp][:1]
+            yield Refusal(
+                f"The {what} takes about {decimal(size)}, and {servers} would have "
+                f"{decimal(gpu_bytes * count)} on {count} GPU(s) to load it.",
+                f"Use {', or '.join([*choices, 'larger GPUs', elsewhere])}. "
+                "--ignore-estimates tries anyway.",
+            )
+            return
+
+
+def _refuse_uneven_original(request: Request, config: Config) -> None:
+    if request.original_tp:
+        deployment = replace(request.deployment, tp=request.original_tp)
+        for reason in count_obstacles(config, deployment).values():
+            raise Refusal(
+                f"With --original-tp {request.original_tp}, the model's {reason}.",
+                "Choose a size that divides that number.",
+            )
 
 
 def _on_gpus(request: Request, launchers: Launchers) -> list[str]:

@@ -98,6 +98,24 @@ class Evidence(TypedDict):
     kernels: str | None
 
 
+class ToolCallFacts(TypedDict):
+    # The number of requests with an expected call, and the shares of them whose call still parses
+    # and still names that function.
+    calls: int
+    parse: float
+    same_function: float
+    # Whose calls were expected: the original's, or those that the requests were written for.
+    against: Literal["original", "requests"]
+
+
+class PositionKl(TypedDict):
+    start: int
+    end: int
+    kl: float
+    # For a long sequence, the KL of the same tokens in sequences of the data's own length.
+    short_kl: NotRequired[float]
+
+
 class EngineFacts(TypedDict, total=False):
     verdict: Verdict
     evidence: Evidence
@@ -112,6 +130,7 @@ class EngineFacts(TypedDict, total=False):
     # the quality that a simulation of it gives.
     activations: str
     quality: Record
+    tool_calls: ToolCallFacts
     # These are measured on the embedded engine (transformers).
     dtype: str
     tried_dtypes: list[str]
@@ -139,6 +158,7 @@ class LoadTestFacts(TypedDict, total=False):
     simulated_kl: float
     nearest_kl: float | None
     layer_error: list[float]
+    kl_by_position: list[PositionKl]
     # For a mixture of experts, the share of routing choices that differ from the original's.
     routing_changed: float | None
     engines: dict[str, EngineFacts]
@@ -154,6 +174,10 @@ class TaskScore(TypedDict):
     interval: list[float] | None
     # The share of items on which the two models' answers differ.
     flipped: float
+    # How both models were prompted. Empty `sampling` means the task's own settings.
+    chat_template: NotRequired[bool]
+    sampling: NotRequired[dict[str, Any]]
+    repeats: NotRequired[int]
 
 
 class AnswerFacts(TypedDict):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.checkpoint.adapter import Adapter
-from quant_pipeline.checkpoint.config import context_length
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.data.mistral import relies_on_tekken
 from quant_pipeline.devices.attempts import release_cached_memory
@@ -90,6 +89,10 @@ class ServerUnderTest:
     def with_options(self, **changes: Any) -> "ServerUnderTest":
         return replace(self, options=self.options.model_copy(update=changes))
 
+    def for_original(self) -> "ServerUnderTest":
+        """Return the server for the unquantized model, with its own number of GPUs."""
+        return self.with_options(kv_cache=None, tp=self.options.original_gpus)
+
     @contextmanager
     def serving(self, folder: Path, suffix: str = "") -> Iterator[RunningServer]:
         words = SERVERS[self.name].serve(self._launch(folder))
@@ -145,18 +148,13 @@ class ServerUnderTest:
 
     def score_original(self, source: Path, tokens: Tensor) -> Tensor:
         """Return the engine's log probabilities on the unquantized source."""
-        unquantized = replace(self.with_options(kv_cache=None), adapters=())
+        unquantized = replace(self.for_original(), adapters=())
         if (scores := unquantized.probe(source, tokens)) is None:
             with unquantized.serving(source, "-unquantized") as running:
                 scores = unquantized.score(running, source, tokens)
         if scores is None:
             raise EngineFailure("it gives no log probabilities", "")
         return scores
-
-    def context_for(self, folder: Path) -> int:
-        """Return the length of the longest request, capped at the served context length."""
-        served = self.options.context or context_length(read_config(folder))
-        return min(self.context, served or self.context)
 
     def _free_gpus(self) -> None:
         """An engine takes a fixed share of a GPU's memory, and won't start if less is free."""

@@ -60,7 +60,7 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
     store = services.store
     # A task may have been edited since the first asset listed it, hours or days ago.
     task_facts = dict(chain.outcome(store, "task_list").facts)
-    task_facts["tasks"] = list_tasks(chain.request)
+    task_facts["tasks"] = list_tasks(chain.request, services.hub.fetch_config(chain.model))
     task_list = store.build("task_list", task_facts, lambda _: Outcome(task_facts))
     chain, request = chain.extended([task_list]), chain.request
     if cap := task_facts.get("cap"):
@@ -77,7 +77,7 @@ def score_tasks(services: Services, chain: Chain) -> list[Artifact]:
         return [task_list, *scores]
 
     def compare(_: Path) -> Outcome:
-        original, quantized = (load_scored(artifact.folder) for artifact in scores)
+        original, quantized = (load_scored(one.folder, scores[0].folder) for one in scores)
         cap = answer_size(request)[1]
         return judge(request, task_facts["engine"], task_facts["tasks"], original, quantized, cap)
 
@@ -102,12 +102,12 @@ def score_model(
 
     def make(out: Path) -> Outcome:
         announce(request.format, "tasks", f"scoring {model.label} on {name}")
-        folder = model.folder()
+        folder, gpus = model.folder(), request.original_gpus if model.as_original else request.tp
         inputs = (request, engine, task_facts["tasks"], launchers, folder, model.as_original, out)
         return services.gpus.run(
             lambda devices: evaluate(*inputs, devices),
             request.device,
-            count=request.tp if name in engines["servers"] else 1,
+            count=gpus if name in engines["servers"] else 1,
         )
 
     identity = {

@@ -10,14 +10,15 @@ from lm_eval.models.utils_hf import stop_sequences_criteria
 from torch import Tensor
 
 from quant_pipeline.tasks.batch_sizes import BatchSizes, retry_smaller_batches
+from quant_pipeline.tasks.deployed import SKIP_SPECIAL
 
 
 class BatchedLM(HFLM):
     """lm-eval's own `batch_size="auto"` allows for the model's whole context, so it picks 1."""
 
-    def __init__(self, model: Any, tokenizer: Any, sizes: BatchSizes) -> None:
-        super().__init__(model, tokenizer=tokenizer, backend="causal")
-        self.sizes = sizes
+    def __init__(self, model: Any, tokenizer: Any, sizes: BatchSizes, **options: Any) -> None:
+        super().__init__(model, tokenizer=tokenizer, backend="causal", **options)
+        self.sizes, self.skips_special = sizes, True
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
         tokens = self._longest(["".join(request.args) for request in requests])
@@ -32,6 +33,9 @@ class BatchedLM(HFLM):
         return self._run(
             super().generate_until, requests, lambda: self.sizes.for_generating(prompt + answer)
         )
+
+    def tok_decode(self, tokens: Any, skip_special_tokens: bool = True) -> Any:
+        return super().tok_decode(tokens, skip_special_tokens and self.skips_special)
 
     def _longest(self, texts: list[str]) -> int:
         return min(self.max_length, max(len(self.tok_encode(text)) for text in {*texts}))
@@ -51,6 +55,7 @@ class BatchedLM(HFLM):
         lm-eval lets a row run on until every row has met the same string. That is slow, and what
         follows a special token would stay in the answer, because decoding drops that token.
         """
+        self.skips_special = options.pop(SKIP_SPECIAL, True)
         criteria = stop_sequences_criteria(self.tokenizer, stop, context.shape[1], len(context))
 
         def has_stopped(tokens: Tensor, scores: Any, **_: Any) -> Tensor:

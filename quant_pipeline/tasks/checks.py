@@ -11,6 +11,7 @@ from quant_pipeline.tasks.job import Answer, Item, Listed, Scored
 from quant_pipeline.tasks.paired import Ratio
 
 MORE_ACCURATE = "Spend more bits with --bits or --layer, or use --method max."
+UNFINISHED_WARNING = 0.05
 
 
 def judge(
@@ -28,7 +29,13 @@ def judge(
         pair = original["tasks"][name], quantized["tasks"][name]
         x_ref, x_quant = ([item["score"] for item in items] for items in pair)
         ratio = Ratio.of(x_ref, x_quant, identical=pair[0] == pair[1])
-        facts["tasks"][name] = _task_score(task["metric"], *pair, ratio)
+        metric = original.get("metrics", {}).get(name, task["metric"])
+        score = facts["tasks"][name] = _task_score(metric, *pair, ratio)
+        if settings := task.get("settings"):
+            score["chat_template"] = settings["chat"]
+            score["sampling"] = settings["sampling"] if task["generates"] else {}
+            score["repeats"] = (options.task_repeats or 1) if task["generates"] else 1
+        recovery += _check_context(name, task, *pair)
         if options.min_recovery is not None:
             recovery += _check_recovery(name, ratio, options.min_recovery, options.task_limit)
     if quantized["answers"]:
@@ -73,6 +80,26 @@ def _answer_facts(
         "increase": ratio.value - 1,
         "interval": [end - 1 for end in ratio.interval],
     }
+
+
+def _check_context(
+    name: str, task: Listed, original: list[Item], quantized: list[Item]
+) -> Iterator[Finding]:
+    if too_long := task.get("too_long"):
+        message = (
+            f"{len(too_long):,} of {len(too_long) + len(original):,} items were left out, because "
+            f"their prompts don't fit in the context of {task['settings']['context']:,} tokens."
+        )
+        yield rules.TASK_CONTEXT.warning(name, message)
+    before, after = (
+        fmean(item.get("unfinished", 0) for item in items) for items in (original, quantized)
+    )
+    if max(before, after) > UNFINISHED_WARNING:
+        message = (
+            f"{before:.0%} of the original's replies and {after:.0%} of the checkpoint's ended "
+            "while still reasoning, and were scored as empty answers."
+        )
+        yield rules.TASK_CONTEXT.warning(name, message)
 
 
 def _check_recovery(

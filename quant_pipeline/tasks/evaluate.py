@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from quant_pipeline.checkpoint.config import context_length
@@ -22,14 +23,16 @@ from quant_pipeline.serving.logs import READ_THE_LOG, EngineFailure, explain_fai
 from quant_pipeline.serving.runner import HOST, run_probe
 from quant_pipeline.serving.selection import emulation_obstacle, how_to_run, runners_for
 from quant_pipeline.tasks.answers import prompt_texts
-from quant_pipeline.tasks.job import Job, Listed, Scored
+from quant_pipeline.tasks.decoding import REASONING_TOKENS, sampling_settings
+from quant_pipeline.tasks.job import Item, Job, Listed, Scored
 
 SCORES = "scores.json"
 # The default number of prompts and token limit for each answer, by kind of device.
 DEFAULT_ANSWERS = {"cuda": (256, 4096), "cpu": (32, 256)}
-# The server's context for prompts, on top of the answers' limit. lm-eval truncates longer prompts
-# from the left.
-CONTEXT = 4096
+# A server's context is rounded up to this, which leaves room for another checkpoint's template.
+CONTEXT_STEP = 1024
+# A task is scored by the first filter with which the original reaches this share of its best score.
+FILTER_SHARE = 0.9
 TIMEOUT_SECONDS = 7 * 24 * 3600
 # Without these, lm-eval's client would send loopback traffic, and any OpenAI key, to a proxy.
 ENVIRONMENT = {
@@ -53,14 +56,14 @@ def fitting_cap(request: Request, folder: Path) -> int:
     The default limit is lowered to fit. A limit that the user gave is refused if it doesn't fit.
     """
     count, cap = answer_size(request)
-    context = context_length(read_config(folder))
+    context = _context(request, folder)
     if not (count and context):
         return cap
     longest = max(map(len, _prompts(request, folder)))
     room = context - longest - 1  # SGLang also rejects a request that fills the context exactly.
     if room < (request.answer_tokens or 1):
         cause = (
-            f"Answers of {cap} tokens don't fit in the model's context of {context}, "
+            f"Answers of {cap} tokens don't fit in the context of {context}, "
             f"after prompts of up to {longest}."
         )
         fix = f"Give --answer-tokens {room} or less." if room > 0 else "Leave answers unmeasured."
@@ -68,8 +71,12 @@ def fitting_cap(request: Request, folder: Path) -> int:
     return min(cap, room)
 
 
-def list_tasks(request: Request) -> dict[str, Listed]:
-    """Describe the request's tasks, refusing any that is unknown, broken or lacks a metric."""
+def list_tasks(request: Request, original: Path | None = None) -> dict[str, Listed]:
+    """Describe the request's tasks, refusing any that is unknown, broken or lacks a metric.
+
+    `original` holds the original model's config and tokenizer, which decide how the tasks are
+    prompted. Without it, they can be described but not scored.
+    """
     if not request.task:
         return {}
     if not find_spec("lm_eval"):
@@ -77,14 +84,42 @@ def list_tasks(request: Request) -> dict[str, Listed]:
     if request.task_path and not Path(request.task_path).is_dir():
         cause = f"--task-path {request.task_path} is not a folder."
         raise Refusal(cause, "Give the folder that holds the tasks' YAML files.")
+    settings = _settings(request, original) if original else {}
+    job = replace(_job(request), original=original and str(original.absolute()), **settings)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return _run(_job(request), Path(folder), {})
+            listed = _run(job, Path(folder), {})
         except EngineFailure as failure:
             cause = explain_failure("lm-eval", failure).message.rpartition("Its log says: ")[2]
             kind = Unavailable if "ConnectionError" in cause else Refusal
             fix = "Check the task's YAML file, and that its data set can be read from here."
             raise kind(f"lm-eval can't build {', '.join(request.task)}: {cause}.", fix) from None
+    if job.repeats > 1 and not any(task["generates"] for task in listed.values()):
+        raise Refusal(
+            "--task-repeats samples generated answers, and these tasks only rank given choices.",
+            "Leave it out, or add a task that generates.",
+        )
+    return {name: task | {"settings": settings} for name, task in listed.items()}
+
+
+def _settings(request: Request, original: Path) -> dict[str, Any]:
+    """Return the fields of `Job` that depend on the original model."""
+    from quant_pipeline.data.tokenizer import Tokenizer
+
+    has_template = bool(Tokenizer(original, request.trust_remote_code).inner.chat_template)
+    if request.task_chat and not has_template:
+        raise Refusal("--task-chat is set, but the model has no chat template.", "Leave it out.")
+    chat, repeated = has_template and request.task_chat is not False, _job(request).repeats > 1
+    return {
+        "chat": chat,
+        "sampling": sampling_settings(original, repeated) if chat or repeated else {},
+        "context": _context(request, original) or Job.context,
+        "reasoning_tokens": request.context or REASONING_TOKENS[device_kind(request.device)],
+    }
+
+
+def _context(request: Request, folder: Path) -> int | None:
+    return request.context or context_length(read_config(folder))
 
 
 def scoring_engine(
@@ -138,7 +173,8 @@ def evaluate(
     name, cap = parse_engine(engine).name, answer_size(request)[1]
     prompts = _prompts(request, folder)
     job = replace(_job(request), listed=listed, folder=str(folder.absolute()))
-    job = replace(job, prompts=prompts, answer_tokens=cap)
+    settings = next((task["settings"] for task in listed.values()), {})
+    job = replace(job, prompts=prompts, answer_tokens=cap, **settings)
     try:
         if name == "transformers":
             # Dequantize a pre-quantized source ourselves: transformers can't read some, and
@@ -150,14 +186,13 @@ def evaluate(
             _run(job, out, {})
         else:
             installed = find_installation(name, launchers[name])
-            server = ServerUnderTest(installed, request, tuple(devices), out, context=CONTEXT + cap)
-            server = server.with_options(kv_cache=None) if is_original else server
+            context = _served_context(job, _context(request, folder))
+            server = ServerUnderTest(installed, request, tuple(devices), out, context=context)
+            server = server.with_options(context=request.context or context)
+            server = server.for_original() if is_original else server
             with server.serving(folder) as running:
-                server_limits = {
-                    "context": server.context_for(folder),
-                    "concurrency": max(request.concurrency),
-                }
-                _run(replace(job, port=running.port, **server_limits), out, ENVIRONMENT)  # type: ignore[arg-type]
+                job = replace(job, port=running.port, concurrency=max(request.concurrency))
+                _run(job, out, ENVIRONMENT)
     except EngineFailure as failure:
         subject = "the original" if is_original else "the checkpoint"
         message = f"It could not be scored. {explain_failure(name, failure).message}"
@@ -167,8 +202,30 @@ def evaluate(
     return Outcome()
 
 
-def load_scored(folder: Path) -> Scored:
-    return json.loads((folder / SCORES).read_text())
+def load_scored(folder: Path, original: Path) -> Scored:
+    """Read a model's scores, under the filters that the original's scores in `original` choose.
+
+    A task's first filter often wants a phrase that only few-shot examples teach, and then scores
+    every model near 0.
+    """
+    ours, theirs = (json.loads((path / SCORES).read_text()) for path in (folder, original))
+    metrics = {name: _fitting_filter(by_filter) for name, by_filter in theirs["tasks"].items()}
+    tasks = {name: ours["tasks"][name][metric] for name, metric in metrics.items()}
+    return {"tasks": tasks, "metrics": metrics, "answers": ours["answers"]}
+
+
+def _fitting_filter(by_filter: dict[str, list[Item]]) -> str:
+    means = {label: fmean(item["score"] for item in items) for label, items in by_filter.items()}
+    best = max(means.values())
+    return next(label for label in means if best - means[label] <= (1 - FILTER_SHARE) * abs(best))
+
+
+def _served_context(job: Job, limit: int | None) -> int:
+    """Return the context that the longest request needs, as more would only take GPU memory."""
+    needs = [task["tokens"] for task in job.listed.values()]
+    needs += [len(prompt) + job.answer_tokens + 1 for prompt in job.prompts]
+    rounded = (max(needs) // CONTEXT_STEP + 2) * CONTEXT_STEP
+    return min(rounded, limit or rounded)
 
 
 def _prompts(request: Request, folder: Path) -> list[list[int]]:
@@ -181,8 +238,10 @@ def _prompts(request: Request, folder: Path) -> list[list[int]]:
 
 
 def _job(request: Request) -> Job:
-    trust = request.trust_remote_code
-    return Job(request.task, request.task_path, request.task_limit, trust_remote_code=trust)
+    job = Job(
+        request.task, request.task_path, request.task_limit, repeats=request.task_repeats or 1
+    )
+    return replace(job, trust_remote_code=request.trust_remote_code)
 
 
 def _run(job: Job, out: Path, variables: dict[str, str]) -> Any:

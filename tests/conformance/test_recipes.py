@@ -74,7 +74,7 @@ def test_tasks_and_answers_go_through_the_server(tmp_path):
     source = tiny_model("llama", tmp_path / "source", max_position_embeddings=256)
     scored = {"task": "letters,next_letter", "task_path": write_tasks(tmp_path / "tasks", source)}
     quick = {"calibration": text_file(tmp_path), "samples": 8, "length": 64, "method": "rtn"}
-    options = Options(engine="vllm", answers=4, task_limit=30, **scored, **quick)
+    options = Options(engine="vllm", answers=4, task_limit=30, task_chat=False, **scored, **quick)
 
     result = api.quantize(source, "fp8", options)
 

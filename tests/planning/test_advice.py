@@ -106,6 +106,10 @@ def test_an_export_too_large_for_the_servers_gpus_is_refused(tmp_path, four_h100
         return "".join(map(str, server_shortages(wanted, facts, {configured: Launcher()})))
 
     assert "80.0 GB on 1 GPU(s)" in said() and "Use --tp 2" in said()
-    assert "Use --tp 4" in said(tp=2, compare_original=True)
+    assert "Use --original-tp 4" in said(tp=2, compare_original=True)
+    assert not said(tp=2, original_tp=4, task="gsm8k")
+    assert "--original-tp 8 needs as many GPUs" in said(tp=2, original_tp=8)
+    with pytest.raises(Refusal, match="--original-tp 3, the model's 64 heads do not divide"):
+        refuse_unservable_here(request("fp8", original_tp=3), tmp_path, {})
     assert "may use 4" in said(tp=8)
     assert not said(tp=2) and not said("sglang") and not said(ignore_estimates=True)

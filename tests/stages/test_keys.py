@@ -147,11 +147,12 @@ def without_lm_eval(job, out, variables):
     """The evaluation's process knows only its job, so the job stands for what it computes."""
     if job.folder is None:
         listed = {"metric": "acc", "items": job.limit or 4, "needs_log_probabilities": True}
+        listed |= {"generates": True}
         return {name: listed | {"digest": job.task_path} for name in job.tasks}
     (out / "job.json").write_text(json.dumps(asdict(job)))
     items = [{"score": 1.0, "answer": "", "response": ""}] * (job.limit or 4)
     answers = [{"tokens": 1, "capped": False, "looping": False}] * len(job.prompts)
-    scored = {"tasks": dict.fromkeys(job.tasks, items), "answers": answers}
+    scored = {"tasks": {name: {"acc": items} for name in job.tasks}, "answers": answers}
     (out / evaluate.SCORES).write_text(json.dumps(scored))
     return scored
 

@@ -1,9 +1,5 @@
 """The real lm-eval, on a local task."""
 
-import json
-import runpy
-import sys
-from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -16,9 +12,9 @@ from tests.assets.conftest import model as model
 from tests.assets.conftest import quick as quick
 from tests.assets.conftest import text as text
 from tests.assets.helpers import as_flags, invoke, json_lines
-from tests.forked import exit_code, forked
 from tests.local_tasks import forked_workers as forked_workers
 from tests.local_tasks import write_task, write_tasks
+from tests.tasks.by_hand import lm_eval_scores
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("light_runs")]
 
@@ -57,13 +53,13 @@ def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tas
     """Its workers are new processes, which must all find the task unchanged."""
     asked = {"task": ["letters"], "task_path": str(tasks), "min_recovery": "100%", "device": "cpu"}
     request = Request(model=str(model), revision="one", format="mxfp4", **asked)
-    listed, scores = list_tasks(request), []
+    listed, scores = list_tasks(request, model), []
     for is_original in (True, False):
         out = tmp_path / str(is_original)
         assert evaluate(
             request, "transformers", listed, {}, model, is_original, out, ["cpu"]
         ).passed
-        scores.append(load_scored(out))
+        scores.append(load_scored(out, out))
 
     outcome = judge(request, "transformers", listed, *scores, cap=0)
 
@@ -73,7 +69,15 @@ def test_the_original_scored_as_a_checkpoint_passes_the_tightest_gate(model, tas
 
 @pytest.mark.usefixtures("forked_workers")
 def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, tasks, tmp_path):
-    asked = ["--task", "letters,next_letter", "--answers", 4, "--answer-tokens", 8]
+    asked = [
+        "--task",
+        "letters,next_letter",
+        "--no-task-chat",
+        "--answers",
+        4,
+        "--answer-tokens",
+        8,
+    ]
     # A promotion overrides the task whose six items decide nothing, and never the one that fails.
     failed = run(*asked, "--min-recovery", "99%", "--promote")
     assert failed["status"] == "failed" and not failed["checkpoints"]
@@ -102,13 +106,5 @@ def test_the_gate_stops_a_worse_checkpoint_on_lm_evals_own_scores(run, model, ta
         assert f"{letters['recovery']:.1%}" in page
 
     by_hand = ["--model", "hf", "--model_args", f"pretrained={checkpoint}", "--device", "cpu"]
-    by_hand += ["--tasks", tasks / "letters.yaml", "--output_path", tmp_path]
-
-    def run_lm_eval():
-        sys.argv = ["lm_eval", *map(str, by_hand)]
-        runpy.run_module("lm_eval", run_name="__main__")
-
-    with chdir(tmp_path), forked(run_lm_eval, tmp_path / "log") as process:
-        assert exit_code(process) == 0
-    (theirs,) = (json.loads(file.read_text()) for file in tmp_path.rglob("results*.json"))
-    assert letters["quantized"] == theirs["results"]["letters"]["acc,none"]
+    theirs = lm_eval_scores(tmp_path, *by_hand, "--tasks", tasks / "letters.yaml")
+    assert letters["quantized"] == theirs["letters"]

@@ -84,6 +84,7 @@ def twin_request(request: Request, spec: QuantSpec, twin: Inventory) -> Request:
         "bits": bits,
         "max_kl": None,
         "tp": 1,
+        "original_tp": None,
         "rotate": spec.rotate,
         "exclude": [],
         "layer": [],
