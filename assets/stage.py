@@ -77,7 +77,7 @@ def stage_asset(body: Callable[..., Events]) -> dg.AssetsDefinition:
 def run_stage(context: dg.AssetExecutionContext) -> Events:
     """Run the asset's steps for this partition, and report their findings as check results."""
     forget_copied_outcome(context)
-    allow_unreported_checks()
+    allow_unreported_checks(context)
     # The pool decides when a step starts. From then on, only work on a device holds a slot.
     give_back_slot(context)
     if not context.selected_asset_keys:

@@ -1,5 +1,6 @@
 """Finds a step's chain: the frozen request and the cache keys of the upstream artifacts."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import dagster as dg
@@ -9,7 +10,7 @@ from quant_pipeline.assets.outcomes import RECORDED_TAG, REVISION_TAG
 from quant_pipeline.assets.partitions import parse_partition
 from quant_pipeline.errors import Refusal
 from quant_pipeline.resources.dagster_private import materializations, tag_run
-from quant_pipeline.stages.resolve import pin_model, refuse_conflicts, start_chain
+from quant_pipeline.stages.resolve import continue_request, pin_model, start_chain
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.chain import Chain
 
@@ -33,17 +34,24 @@ def chain_so_far(context: dg.AssetExecutionContext, services: Services) -> Chain
         Chain.from_json(from_this_run[CHAIN]) if from_this_run else latest_chain(context, upstream)
     )
     chain.refuse_if_failed(services.store)
-    if not from_this_run:
-        refuse_conflicts(chain.request, options.given(), options.revision)
-    return chain
+    if from_this_run:
+        return chain
+    return replace(
+        chain, request=continue_request(chain.request, options.given(), options.revision)
+    )
 
 
 def latest_chain(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> Chain:
-    partition = dg.AssetRecordsFilter(asset, asset_partitions=[context.partition_key])
+    """Return the chain of the asset's latest result, in the run's partition if it has one.
+
+    The UI launches checks with no partition.
+    """
+    keys = [context.partition_key] if context.has_partition_key else None
+    partition = dg.AssetRecordsFilter(asset, asset_partitions=keys)
     for record in context.instance.fetch_materializations(partition, limit=1).records:
         if record.asset_materialization and CHAIN in record.asset_materialization.metadata:
             return Chain.from_json(cast(Any, record.asset_materialization.metadata[CHAIN].value))
     raise Refusal(
-        f"{asset.to_user_string()} has not been made for {context.partition_key}.",
+        f"{asset.to_user_string()} has not been made for {keys[0] if keys else 'any partition'}.",
         "Select all five assets.",
     )

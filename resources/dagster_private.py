@@ -28,9 +28,10 @@ def sleep_between_claims() -> None:
     )
 
 
-def allow_unreported_checks() -> None:
-    """Silence Dagster's warning on standard error about each blocking check that a run skips."""
+def allow_unreported_checks(context: dg.AssetExecutionContext) -> None:
+    """Silence Dagster's two complaints, on standard error and in the log, about skipped checks."""
     logging.getLogger("dagster._core.execution.plan.active").setLevel(logging.ERROR)
+    context.log.addFilter(lambda record: "did not yield or return expected" not in str(record.msg))
 
 
 def slot_holders(instance: dg.DagsterInstance) -> set[str]:

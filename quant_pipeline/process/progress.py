@@ -20,17 +20,29 @@ BAR = "{desc}: {percentage:3.0f}%|{bar:30}| {n_fmt}/{total_fmt}, {remaining} lef
 # The file in which the innermost loop records its progress. It is a file so that a rank, which is
 # another process, can write it too.
 note_file: ContextVar[Path | None] = ContextVar("note_file", default=None)
+# What the loops are working on, if it is not the user's model.
+subject: ContextVar[str | None] = ContextVar("subject", default=None)
 
 
 def track(
-    steps: Iterable[T], description: str, total: int | None = None, unit: str = "steps"
+    steps: Iterable[T],
+    description: str,
+    total: int | None = None,
+    unit: str = "steps",
+    earlier: int = 0,
 ) -> Iterator[T]:
-    """Iterate with a progress bar, which is drawn only on a terminal and erased at the end."""
-    total, started = len(steps) if isinstance(steps, Sized) else total, time.time()
-    bar = tqdm(steps, description, total, leave=False, disable=None, bar_format=BAR)
+    """Iterate with a progress bar, which is drawn only on a terminal and erased at the end.
+
+    `earlier` is the number of steps that came before these, as in a resumed run.
+    """
+    total, started = earlier + len(steps) if isinstance(steps, Sized) else total, time.time()
+    description += f" ({subject.get()})" if subject.get() else ""
+    bar = tqdm(
+        steps, description, total, leave=False, disable=None, bar_format=BAR, initial=earlier
+    )
     try:
         for done, step in enumerate(bar):
-            _note([description, done, total, unit, started, time.time()])
+            _note([description, earlier, earlier + done, total, unit, started, time.time()])
             yield step
     finally:
         _note(None)
@@ -48,12 +60,12 @@ def noted_progress(file: Path) -> tuple[str, str] | None:
     Returns None between loops, or if the file is only half written.
     """
     try:
-        description, done, total, unit, started, noted = json.loads(file.read_text())
+        description, earlier, done, total, unit, started, noted = json.loads(file.read_text())
     except (OSError, ValueError, TypeError):
         return None
-    if not (done and total):
+    if done == earlier or not total:
         return f"{description} starts", f"{description}: {done} of {total or 'some'} {unit} done."
-    remaining = (noted - started) / done * (total - done) - (time.time() - noted)
+    remaining = (noted - started) / (done - earlier) * (total - done) - (time.time() - noted)
     return (
         description,
         f"{description}: {done} of {total} {unit} done, about {duration(remaining)} left.",

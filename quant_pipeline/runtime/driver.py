@@ -31,8 +31,9 @@ def each_layer(
     model: StreamedModel, title: str, overlays: Overlays | None = None, part: slice = slice(None)
 ) -> Iterator[Layer]:
     indices = range(model.inventory.layer_count)[part]
+    tracked = track(indices, title, unit="layers", earlier=indices.start if indices.step > 0 else 0)
     with Background() as reader:
-        for index in track(indices, title, unit="layers") if ranks().is_first else indices:
+        for index in tracked if ranks().is_first else indices:
             overlay = overlays(index) if overlays else None
             with model.layer(index, overlay) as layer:
                 # The next layer's overlay most likely leaves the same kinds of weights to be read.

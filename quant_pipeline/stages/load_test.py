@@ -56,7 +56,7 @@ def load_test_export(services: Services, chain: Chain) -> list[Artifact]:
 def _note_correction(services: Services, bits: float, kl: float, new_bits: float) -> Artifact:
     message = (
         f"At {bits:.2f} bits the engine's KL was {kl:.4g}, so the plan was widened to "
-        f"{new_bits:.2f}. The assets upstream show the first plan."
+        f"{new_bits:.2f}."
     )
     note = Outcome({}, {"within_quality_limit": [rules.PLAN_CORRECTED.info("plan", message)]})
     return services.store.build("correction", {"note": message}, lambda _: note)

@@ -8,7 +8,8 @@ from quant_pipeline.fs.digests import file_digest
 from quant_pipeline.loadtest.transient import server_crashed
 from quant_pipeline.preflight.mistakes import refuse_mistakes
 from quant_pipeline.preflight.servers import server_shortages
-from quant_pipeline.process.progress import announce
+from quant_pipeline.process.context import set_to
+from quant_pipeline.process.progress import announce, subject
 from quant_pipeline.release.publish import refuse_unusable_output
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.schema.request import Request
@@ -70,9 +71,11 @@ def rehearse_request(services: Services, chain: Chain, assessment: Artifact) -> 
         from quant_pipeline.preflight.rehearsal.rehearse import rehearse
 
         announce(chain.request.format, "rehearsal", "on a small twin of the model")
-        return services.on_device(
-            chain, lambda device: rehearse(chain.request, config, out, device, services.launchers)
-        )
+        with set_to(subject, "the rehearsal's twin"):
+            return services.on_device(
+                chain,
+                lambda device: rehearse(chain.request, config, out, device, services.launchers),
+            )
 
     facts = assessment.outcome.facts
     twin_files = (file for pattern in TWIN_FILES for file in config.glob(pattern))

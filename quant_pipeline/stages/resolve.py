@@ -13,12 +13,13 @@ from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.engine import ignores_rotation
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef, model_name
+from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.preflight.mistakes import (
     refuse_ineffective_options,
     refuse_mistaken_deployment,
     refuse_mistaken_patterns,
 )
-from quant_pipeline.schema.request import Request, flag, parse_options
+from quant_pipeline.schema.request import UNREAD, Request, flag, parse_options
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.chain import Chain
 from quant_pipeline.watch.entries import Entry
@@ -40,6 +41,11 @@ def pin_model(services: Services, model: str, revision: str | None, format: str)
     """Resolve a model's name and revision, without asking the hub if the launcher already has."""
     if revision and COMMIT_OR_DIGEST.fullmatch(revision):
         return ModelRef(model_name(model), revision)
+    if revision and not is_on_hub(model_name(model)):
+        raise Refusal(
+            f"`revision` is {revision!r}, but only a model on the hub has branches and tags.",
+            "Leave it out, to use the folder's files as they are now.",
+        )
     if revision:
         return services.hub.resolve(f"{model}@{revision}")
     return services.hub.resolve(with_watched_revision(model, format, services.watchlist))
@@ -87,10 +93,18 @@ def resolve_request(
     return request
 
 
-def refuse_conflicts(request: Request, given: Mapping[str, Any], revision: str | None) -> None:
-    """Refuse options that differ from the frozen request that a partial run would continue."""
+def continue_request(request: Request, given: Mapping[str, Any], revision: str | None) -> Request:
+    """Return the frozen request that a partial run continues, and refuse options that differ.
+
+    Only the options that no stage reads may change, such as whether the result is a trial.
+    """
     options = parse_options(given)
-    requested = {name: getattr(options, name) for name in given}
+    requested = {name: getattr(options, name) for name in given if name not in UNREAD}
+    changed = {name: getattr(options, name) for name in UNREAD.intersection(given)}
+    if options.trial or options.promote:  # Either one replaces the other.
+        changed |= {"trial": options.trial, "promote": options.promote}
+    if options.output:  # Making one repository public says nothing about another.
+        changed["public"] = options.public
     if "engine" in requested:
         requested["engine"] = engine_names(options.engine)
     if revision is not None:
@@ -102,6 +116,7 @@ def refuse_conflicts(request: Request, given: Mapping[str, Any], revision: str |
                 f"with {getattr(request, name)!r}.",
                 "Select all five assets; work that the change doesn't affect is reused.",
             )
+    return request.model_copy(update=changed)
 
 
 def _with_default_engine(request: Request, config_folder: Path) -> Request:

@@ -23,9 +23,17 @@ NO_BACKGROUND_TRAFFIC = [
 
 
 @contextmanager
+def chromium():
+    program = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=NO_BACKGROUND_TRAFFIC)
+        yield browser
+        browser.close()
+
+
+@contextmanager
 def ui_page(folder, model):
     """With an empty home that knows `model`."""
-    chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANT_PIPELINE_HOME", str(folder))
@@ -33,10 +41,7 @@ def ui_page(folder, model):
         with open_instance() as instance:
             add_model(instance, str(model))
         program = [sys.executable, "-m", "quant_pipeline"]
-        with running_ui(program, folder / "ui.log") as url, sync_playwright() as playwright:
-            browser = playwright.chromium.launch(
-                executable_path=chromium, args=NO_BACKGROUND_TRAFFIC
-            )
+        with chromium() as browser, running_ui(program, folder / "ui.log") as url:
             # Wide enough for the graph to show each asset's checks.
             context = browser.new_context(base_url=url, viewport={"width": 2500, "height": 1200})
             context.set_default_timeout(PATIENCE_MS)
@@ -44,7 +49,6 @@ def ui_page(folder, model):
                 lambda to: not to.startswith("http://127.0.0.1:"), lambda route: route.abort()
             )
             yield context.new_page()
-            browser.close()
 
 
 def finished_runs(page, count):

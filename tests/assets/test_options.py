@@ -5,7 +5,7 @@ import pytest
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.schema.request import Options, parse_formats, parse_options
-from quant_pipeline.stages.resolve import refuse_conflicts
+from quant_pipeline.stages.resolve import continue_request, pin_model
 from quant_pipeline.watch.recipes import freeze_request, with_watched_revision
 from quant_pipeline.watch.watchlist import load_watchlist
 
@@ -93,13 +93,33 @@ def test_freezing_fills_in_the_size_for_the_device():
 
 def test_a_later_run_may_repeat_the_request_but_not_change_it():
     request = freeze_request(MODEL, "nvfp4", {"bits": 5, "engine": "vllm"}, None)
-    refuse_conflicts(request, {"bits": 5.0, "engine": ["VLLM"]}, MODEL.revision)
+    continue_request(request, {"bits": 5.0, "engine": ["VLLM"]}, MODEL.revision)
     with pytest.raises(Refusal, match=r"--bits to 6\.0"):
-        refuse_conflicts(request, {"bits": 6}, None)
+        continue_request(request, {"bits": 6}, None)
     with pytest.raises(Refusal, match="revision"):
-        refuse_conflicts(request, {}, "1" * 40)
+        continue_request(request, {}, "1" * 40)
 
 
 def test_sources_may_be_paths(tmp_path):
     options = Options(calibration=[tmp_path / "a", "self"], evaluation=tmp_path / "b")
     assert (options.calibration, options.evaluation) == ([f"{tmp_path}/a", "self"], f"{tmp_path}/b")
+
+
+def test_a_later_run_may_change_what_becomes_of_the_result():
+    request = freeze_request(
+        MODEL, "fp8", {"trial": True, "output": "hf://a/b", "public": True}, None
+    )
+    assert continue_request(request, {}, None) == request
+    later = continue_request(request, {"promote": True, "output": "hf://a/c"}, None)
+    assert (later.trial, later.promote, later.output, later.public) == (
+        False,
+        True,
+        "hf://a/c",
+        False,
+    )
+    assert continue_request(later, {"trial": True}, None).trial
+
+
+def test_a_branch_of_a_folder_is_refused_as_such(tmp_path):
+    with pytest.raises(Refusal, match="only a model on the hub has branches"):
+        pin_model(None, str(tmp_path), "main", "fp8")

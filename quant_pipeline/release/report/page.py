@@ -63,6 +63,7 @@ def write_report(
     doubted = [
         row for rows in steps.values() for row in rows if row.status in ("warning", "unchecked")
     ]
+    test = facts.get("load_test", {})
     page = render(
         "report.html",
         request=request,
@@ -72,6 +73,9 @@ def write_report(
             f for outcome in outcomes.values() for f in outcome.findings if f.severity == "error"
         ],
         shown=figures.headline_texts(facts),
+        simulated_kl=test.get("simulated_kl")
+        if test.get("quality_from") == "transformers"
+        else None,
         how_measured=figures.how_measured(request, facts),
         plots=draw_plots(facts, "svg"),
         engines=figures.engines_of(facts),

@@ -80,6 +80,7 @@ def _formats(figure: "Figure", points: list[Point]) -> bool:
     for (format, size, kl), colour, marker in zip(points, cycle(PALETTE), cycle("osD^v")):
         axes.plot(size / 1e6, kl, label=format, **_dots(marker, colour, 8))
     axes.margins(0.15)
+    axes.locator_params(axis="x", nbins=4)  # Sizes have many digits, and would run together.
     axes.set(xlabel="Size (MB)", ylabel="KL (nats per token)", ylim=(0, None))
     figure.legend(loc="outside right upper")
     return True

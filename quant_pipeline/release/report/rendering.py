@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 
 def render(template: str, **values: Any) -> str:
@@ -16,8 +17,13 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"text": markdown_text, "fenced": markdown_block}
+    environment.filters |= {"text": markdown_text, "fenced": markdown_block, "coded": html_code}
     return environment.get_template(template).render(version=version("quant-pipeline"), **values)
+
+
+def html_code(message: str) -> Markup:
+    """Escape a message as HTML, with the parts in backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
 
 
 def markdown_text(value: Any) -> str:
