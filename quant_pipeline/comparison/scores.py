@@ -31,7 +31,7 @@ class TaskScorer:
     ) -> None:
         """Of `engines`, the first that can run here and load the most candidates is chosen."""
         self._services, self._chain = services, chain
-        self._listed = list_tasks(chain.request)
+        self._listed = list_tasks(chain.request, services.hub.fetch_config(chain.model))
         options: dict[str, dict[str, str]] = {}
         for engine in self._runnable(engines):
             found = {one.name: self._obstacle(one, engine) for one in candidates}
@@ -60,7 +60,7 @@ class TaskScorer:
         reference, artifact = self._original.folder, self._score(measured.candidate)
         if not artifact.outcome.passed:
             return unscored(f"{artifact.outcome.findings[0].message} See {artifact.url}.")
-        original, quantized = (load_scored(one) for one in (reference, artifact.folder))
+        original, quantized = (load_scored(one, reference) for one in (reference, artifact.folder))
         outcome = judge(self._chain.request, self._engine, self._listed, original, quantized, 0)
         items = {name: [i["score"] for i in items] for name, items in quantized["tasks"].items()}
         notes = [*measured.notes, *(f"{f.subject}: {f.message}" for f in outcome.findings)]

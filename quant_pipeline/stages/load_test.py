@@ -80,7 +80,7 @@ def _load_test(services: Services, chain: Chain) -> Artifact:
             ),
             request.device,
             # Only a server spreads the model over several GPUs.
-            count=request.tp if engines["servers"] else 1,
+            count=max(request.tp, request.original_gpus) if engines["servers"] else 1,
         )
 
     identity = {"engines": engines, "layouts": layouts, **adapters_identity(request)}

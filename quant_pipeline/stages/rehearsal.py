@@ -32,7 +32,7 @@ def check_request(services: Services, chain: Chain) -> list[Artifact]:
     if request.calibration_reason:
         announce(request.format, "calibration data", request.calibration_reason)
     refuse_mistakes(request, config, services.launchers)
-    tasks = list_tasks(request)
+    tasks = list_tasks(request, config)
     entry = services.watchlist.entry_for(request.model, request.format)
     refuse_unusable_output(services.store, request, entry)
     assessment = assess_request(services, chain)

@@ -71,7 +71,7 @@ def fitting_cap(request: Request, folder: Path) -> int:
     return min(cap, room)
 
 
-def list_tasks(request: Request, original: Path | None = None) -> dict[str, Listed]:
+def list_tasks(request: Request, original: Path | None) -> dict[str, Listed]:
     """Describe the request's tasks, refusing any that is unknown, broken or lacks a metric.
 
     `original` holds the original model's config and tokenizer, which decide how the tasks are

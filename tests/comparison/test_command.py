@@ -172,7 +172,13 @@ def test_generated_evaluation_data_is_not_the_calibration_data(model, others, tm
 @pytest.mark.usefixtures("forked_workers")
 def test_tasks_are_scored_only_where_the_engine_reads_the_files(compare, model, others, tmp_path):
     unscaled = make_export(model, tmp_path, "fp8", "modelopt").checkpoint
-    more = ["--task", "letters", "--task-path", write_tasks(tmp_path / "tasks", model)]
+    more = [
+        "--task",
+        "letters",
+        "--no-task-chat",
+        "--task-path",
+        write_tasks(tmp_path / "tasks", model),
+    ]
     more += ["--no-task-chat", "--engine", "transformers"]
     wrecked = changed(others["gptq"], tmp_path / "wrecked")
     with wrecked.tensors() as tensors:
