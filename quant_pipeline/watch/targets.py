@@ -13,7 +13,7 @@ from quant_pipeline.fs import files
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.process.libraries import EVERY, versions
-from quant_pipeline.schema.request import Options, with_stored_fold
+from quant_pipeline.schema.request import Options, Request
 from quant_pipeline.schema.steps import STEPS
 from quant_pipeline.serving.launcher import launcher_variable
 from quant_pipeline.store.releases import Pointer, Release
@@ -89,9 +89,9 @@ def _satisfies(release: Release, target: Target) -> bool:
     """Return whether a release has the target's source files and recipe, or was promoted."""
     # If the list sets no calibration size, any size matches, since it depends on the machine.
     names = [n for n in RECIPE if n not in ("samples", "length") or getattr(target.options, n)]
-    published = Options.model_construct(**with_stored_fold(release.request))
-    if release.request.get("engine_reason") and "engine" not in target.options.model_fields_set:
-        names.remove("engine")  # The list names no engine, so the run chose one itself.
+    published = Request.from_stored(release.request)
+    # Where the list says nothing, the run may have chosen something other than the usual default.
+    names = [n for n in names if n not in published.chosen - target.options.model_fields_set]
     fold = settled_fold(target.options.fold, target.format)
     listed = target.options.model_copy(update={"fold": fold})
     same_recipe = all(getattr(published, name) == getattr(listed, name) for name in names)

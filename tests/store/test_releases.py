@@ -7,7 +7,14 @@ from quant_pipeline.cli import rollback
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
 from quant_pipeline.schema.request import Request
-from quant_pipeline.store.releases import all_current, current, history, publish, roll_back
+from quant_pipeline.store.releases import (
+    all_current,
+    current,
+    history,
+    publish,
+    published_name,
+    roll_back,
+)
 from tests.store.helpers import FAILED, release, writes
 
 
@@ -44,6 +51,16 @@ def test_rolling_back_twice_goes_back_twice(store):
     with pytest.raises(Refusal, match="no earlier release"):
         roll_back(store, "org/model", "fp8")
     assert roll_back(store, "org/model", "fp8", number=3).revision == "c"
+
+
+def test_a_model_is_found_by_the_last_part_of_its_name(store):
+    for model in ("/models/llama", "org/Qwen", "other/qwen"):
+        release(store, "a", model)
+    assert published_name(store, "llama") == "/models/llama"
+    assert published_name(store, "ORG/qwen") == "org/Qwen"
+    assert published_name(store, "else/llama") == "else/llama"
+    with pytest.raises(Refusal, match="org/Qwen or other/qwen"):
+        published_name(store, "qwen")
 
 
 def test_no_rollback_to_a_damaged_checkpoint(store):

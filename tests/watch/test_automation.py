@@ -12,6 +12,8 @@ from quant_pipeline.assets.automation import watch_list_trouble, webhook
 from quant_pipeline.assets.jobs import run_config
 from quant_pipeline.cli.main import main
 from quant_pipeline.fs import files
+from quant_pipeline.hub.fetch import ModelRef, content_digest
+from quant_pipeline.schema.request import Options
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import current, roll_back
 from quant_pipeline.watch.survey import load_survey
@@ -49,6 +51,16 @@ def test_the_life_of_a_watched_model(daemon, hub, watch):
         "models: [{model: org/model, formats: [fp8]}, {model: org/model, format: nvfp4, bits: 6}]"
     )
     assert daemon.tick() == ["nvfp4|Org/model"]
+
+
+@pytest.mark.parametrize(("option", "value"), [("engine", "vllm"), ("calibration", "org/chats")])
+def test_a_default_that_the_run_chose_is_what_the_list_asks_for(daemon, hub, watch, option, value):
+    content = content_digest(ModelRef("org/model", hub.commit("org/model", model_files())))
+    release(Store(), content, **{option: [value], f"{option}_reason": "The model needs it."})
+    watch(DEFAULTS + "models: [org/model]")
+    assert daemon.tick() == []
+    watch(f"{DEFAULTS}models: [{{model: org/model, {option}: {getattr(Options(), option)}}}]")
+    assert daemon.tick() == ["fp8|org/model"]
 
 
 def test_a_folder_is_taken_once_it_is_whole(daemon, watch, tmp_path):
