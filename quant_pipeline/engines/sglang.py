@@ -1,5 +1,7 @@
 """SGLang's contract and server command, as of version 1.0.1."""
 
+import re
+
 from quant_pipeline.checkpoint.config import Config, declared_dtype, has_experts
 from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
 from quant_pipeline.engines import matching, sglang_models
@@ -74,6 +76,20 @@ def _is_awq_without_marlin(config: Config) -> bool:
     return declared.get("quant_method") == AWQ and declared.get("zero_point") is False
 
 
+def _hides_integer_experts(config: Config) -> bool:
+    groups = config.get("config_groups")
+    return (
+        config["quant_method"] == COMPRESSED_TENSORS
+        and config.get("format") != "pack-quantized"
+        and any(
+            isinstance(group, dict)
+            and group.get("format") == "pack-quantized"
+            and re.search("(?<!shared_)experts", str(group.get("targets")))
+            for group in (groups.values() if isinstance(groups, dict) else ())
+        )
+    )
+
+
 CONTRACT = Contract(
     name="sglang",
     version="1.0.1",
@@ -138,6 +154,11 @@ CONTRACT = Contract(
             CONFIG,
         ),
         only_dynamic_blocks(f"{LAYERS}fp8.py"),
+        ConfigLimit(
+            _hides_integer_experts,
+            "loads integer experts only if the config's top-level `format` is pack-quantized",
+            f"{LAYERS}compressed_tensors/schemes/compressed_tensors_wNa16_moe.py",
+        ),
         *marlin_limits(GPTQ_MARLIN, AWQ_CONFIG, f"{LAYERS}auto_round.py"),
     ),
     mixes={
@@ -237,17 +258,20 @@ CONTRACT = Contract(
 )
 
 
-def _has_weight_only_nvfp4_experts(config: Config) -> bool:
-    """Whether the experts are ModelOpt's W4A16_NVFP4, and Marlin can serve all that are NVFP4.
+def _needs_marlin(config: Config) -> bool:
+    """Whether SGLang would choose a wrong kernel for ModelOpt's NVFP4 experts, and Marlin is right.
 
-    On Blackwell, SGLang's default kernel would quantize their activations to FP4 with a scale of 1.
+    On Blackwell, it would quantize the activations of W4A16_NVFP4 to FP4 with a scale of 1. It
+    takes DeepSeek-V4's packed experts for mxfp4, unless the config has the key of NVIDIA's release.
     """
     settings = config.get("quantization_config") or {}
     layers = settings.get("quantized_layers") or {}
     algorithms = {one.get("quant_algo") for name, one in layers.items() if ".experts" in name}
     if not layers and has_experts(config):
         algorithms = {settings.get("quant_algo")}
-    return "W4A16_NVFP4" in algorithms and algorithms <= {"W4A16_NVFP4", "FP8"}
+    is_mistaken = one_of("deepseek_v4")(config) and "moe_quant_algo" not in settings
+    wrong = {"W4A16_NVFP4", *["NVFP4"] * is_mistaken}
+    return bool(algorithms & wrong) and algorithms <= {*wrong, "FP8"}
 
 
 def serve(launch: Launch) -> list[str]:
@@ -265,7 +289,7 @@ def serve(launch: Launch) -> list[str]:
         command += ["--kv-cache-dtype", "fp8_e4m3"]
     if options.trust_remote_code:
         command += ["--trust-remote-code"]
-    if _has_weight_only_nvfp4_experts(launch.config):
+    if _needs_marlin(launch.config):
         command += ["--moe-runner-backend", "marlin"]
     command += launch.batch_limit("--max-running-requests")
     return [*command, *deployment.engine_words(CONTRACT.name)]

@@ -255,9 +255,9 @@ EXCLUSIONS = (
     built_unquantized("*.gate.wg", f"{MODELS}hunyuan.py"),
     Exclusion(
         _DEEPSEEK_V4,
-        (NVFP4, MXFP4, INT4_AWQ),
+        (FP8, NVFP4, MXFP4, INT4_AWQ),
         "*.wq_a",
-        "joins this layer with wkv only if their weights are not packed",
+        "joins this layer with wkv only if neither has packed weights or a per-tensor scale",
         f"{MODELS}deepseek_v4.py",
     ),
     # ModelOpt's layout keeps the name `weight`, and loads.

@@ -19,6 +19,7 @@ from compressed_tensors.transform import TransformArgs, TransformConfig, Transfo
 from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
 from torch import Tensor
 
+from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.patterns import (
     exact_patterns,
@@ -119,7 +120,7 @@ def write_config(contents: Contents, folder: Path) -> None:
     cache_scheme = QuantizationArgs(num_bits=8, type="float", strategy="tensor", dynamic=False)
     quantization = QuantizationConfig(
         config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes)},
-        format=schemes[0].format if len(schemes) == 1 else CompressionFormat.mixed_precision.value,
+        format=_top_level_format(contents, schemes),
         ignore=[
             *map(module_pattern, contents.outer_modules),
             *layer_patterns(contents, contents.unquantized),
@@ -129,6 +130,16 @@ def write_config(contents: Contents, folder: Path) -> None:
         quantization_status=QuantizationStatus.COMPRESSED,
     )
     ModelCompressor(quantization, _rotation(contents)).update_config(str(folder))
+
+
+def _top_level_format(contents: Contents, schemes: list[QuantizationScheme]) -> str | None:
+    # Loaders prefer each group's own format. Only for integer experts, SGLang reads this one.
+    if any(engine.name == "sglang" for engine in contents.engines) and any(
+        format.weights.is_integer and experts_name(name)
+        for name, format in (contents.formats | contents.mtp).items()
+    ):
+        return PACKINGS[INT4_AWQ]
+    return schemes[0].format if len(schemes) == 1 else CompressionFormat.mixed_precision.value
 
 
 def _schemes(contents: Contents) -> list[QuantizationScheme]:

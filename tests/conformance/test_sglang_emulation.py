@@ -100,7 +100,7 @@ def test_a_scale_that_the_loader_reads_as_stored_fails_if_it_is_wrong(serve):
 
 def test_sound_files_fail_if_the_command_picks_a_kernel_that_quantizes_more(serve, monkeypatch):
     """Without the flag that we print, SGLang quantizes the activations of weight-only experts."""
-    monkeypatch.setattr(sglang, "_has_weight_only_nvfp4_experts", lambda config: False)
+    monkeypatch.setattr(sglang, "_needs_marlin", lambda config: False)
     engine, _ = serve("qwen3_moe", "nvfp4a16", layout=MODELOPT)
     assert engine["verdict"] == "failed"
     exact = engine["unrounded_agreement"]
