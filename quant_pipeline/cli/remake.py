@@ -119,6 +119,9 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
         yield from _former_folds(recipe)
         if checkpoint and Path(checkpoint, FILE).exists():
             yield from _former_experts(Path(checkpoint))
+            if "nvfp4" in _calibrated_formats(recipe):
+                message = "They now have more headroom than the recipe's, so the files differ."
+                yield rules.RECIPE_DIFFERS.warning("NVFP4's input scales", message)
 
 
 def _images_digest(recipe: RecipeFile) -> str:

@@ -17,6 +17,9 @@ EXPONENT_BITS = 0x7F800000
 # Static input scales leave headroom for activations larger than any seen in calibration. In a
 # floating-point format this costs range at the small end, but no precision.
 HEADROOM = 1.5
+# NVFP4's block scales have range to spare, so its input scale gets this much more. It stops at
+# 1, beyond which the block scales of ordinary tokens, beside a massive activation, would underflow.
+BLOCK_SCALED_HEADROOM = 16
 
 
 def floor_power_of_two(x: Tensor) -> Tensor:
@@ -90,7 +93,12 @@ def global_scale(amax: Tensor, quantizer: Quantizer) -> Tensor:
 
 
 def static_input_scale(amax: Tensor | None, quantizer: Quantizer | None) -> Tensor | None:
-    return global_scale(amax * HEADROOM, quantizer) if quantizer and amax is not None else None
+    if not quantizer or amax is None:
+        return None
+    scale = global_scale(amax * HEADROOM, quantizer)
+    if quantizer.scale_type != "e4m3":
+        return scale
+    return scale.maximum((BLOCK_SCALED_HEADROOM * scale).clamp(max=1))
 
 
 def in_blocks(x: Tensor, grid: tuple[int, ...]) -> Tensor:

@@ -21,6 +21,7 @@ from quant_pipeline.loadtest.checks import NO_SERVER, check_quality
 from quant_pipeline.loadtest.draft import try_mtp_layers
 from quant_pipeline.loadtest.held_out import PLANNED, UNROUNDED, HeldOut, run_held_out
 from quant_pipeline.loadtest.inputs import EngineTestSetup
+from quant_pipeline.loadtest.long_context import kl_by_position, try_long_context
 from quant_pipeline.loadtest.on_loader import try_loader
 from quant_pipeline.loadtest.on_server import try_server
 from quant_pipeline.loadtest.on_transformers import try_embedded
@@ -105,6 +106,7 @@ def load_test(
 
     adapted = measure_adapters(setup, reference, scores.planned.kl)
 
+    on_long = try_long_context(setup, dataset, next(iter(checkpoints.values())))
     drafts = try_mtp_layers(setup, held_out_states, layouts, checkpoints)
     setup = replace(setup, draft_agreement=drafts.facts.get("draft_agreement"))
     verdicts = {}
@@ -132,6 +134,7 @@ def load_test(
         "simulated_kl": scores.planned.kl,
         "nearest_kl": scores.nearest.kl if scores.nearest else None,
         "layer_error": held_out_states.layer_error,
+        "kl_by_position": kl_by_position(scores.token_kl, scores.positions, held_out.shape[1]),
         "routing_changed": held_out_states.routing_changed,
         "engines": {name: cast(EngineFacts, outcome.facts) for name, outcome in verdicts.items()},
     }
@@ -144,8 +147,8 @@ def load_test(
     )
     unserved = [] if rehearsal or any(runner.server for runner in runners.values()) else [NO_SERVER]
     overall = Outcome({}, {"within_quality_limit": quality_findings, "serves_under_load": unserved})
-    checks = join([overall, adapted, drafts, *verdicts.values()]).checks
-    return Outcome({**facts, **adapted.facts, **drafts.facts}, checks)
+    checks = join([overall, on_long, adapted, drafts, *verdicts.values()]).checks
+    return Outcome({**facts, **on_long.facts, **adapted.facts, **drafts.facts}, checks)
 
 
 def _as_served(

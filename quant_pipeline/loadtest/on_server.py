@@ -19,6 +19,7 @@ from quant_pipeline.loadtest.image_question import ask_about_image
 from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.simulation import Simulated, simulate
 from quant_pipeline.loadtest.speculation import judge_speculation, speculate
+from quant_pipeline.loadtest.tool_calls import ToolProbe, judge_served_calls
 from quant_pipeline.loadtest.verdict import join
 from quant_pipeline.process.progress import track
 from quant_pipeline.runtime.layer import Overlay, Overlays
@@ -65,11 +66,13 @@ def try_server(
         "evidence": installed.evidence(setup.device),
     }
     tokens = correctness.scored_prompts(setup.held_out, server.emulated)
+    tools = ToolProbe.of(setup, server.emulated)
     try:
         with server.serving(checkpoint) as running:
             scores = server.score(running, checkpoint, tokens)
             choices = _greedy_choices(server, running, setup, checkpoint)
             image_outcome = ask_about_image(server, running, setup, checkpoint)
+            calls = tools.ask_server(running, checkpoint) if tools else []
             levels = speed.measure(server, running, setup, checkpoint)
             unrounded = server.score_unrounded(running, checkpoint, tokens)
             speculated = speculate(server, running, setup, checkpoint)
@@ -109,6 +112,7 @@ def try_server(
             judge_served_adapters(server, setup, overlays, exact_inputs, tokens, adapted),
             log_outcome,
             image_outcome,
+            judge_served_calls(server, tools, calls) if tools else Outcome(),
             speed.judge_speed(server, setup, levels),
         ]
     )

@@ -21,6 +21,7 @@ from quant_pipeline.loadtest.checks import (
 )
 from quant_pipeline.loadtest.inputs import EngineTestSetup
 from quant_pipeline.loadtest.scoring import Scores, original_distance, weights_distance
+from quant_pipeline.loadtest.tool_calls import ToolProbe, judge_calls
 from quant_pipeline.models.mtp import mtp_tensors
 from quant_pipeline.runtime.images import QUESTION
 from quant_pipeline.runtime.layer import HiddenStates
@@ -76,7 +77,7 @@ def try_embedded(
         "evidence": own_evidence(transformers.__version__, setup.device),
     }
     checks = {}
-    scores = None
+    scores, tools = None, ToolProbe.of(setup)
     try:
         # Load the original first. Warnings that it gets too, such as about unused vision weights,
         # are not the export's fault.
@@ -86,6 +87,7 @@ def try_embedded(
             loader = None if prequantized_method(setup.source) else _loader(setup)
             baseline = _load(process, setup, setup.source, loader)
             originals = _answers(process, setup)
+            expected_calls = tools.ask_embedded(process, setup.source) if tools else []
             # Every other figure is relative to our own reading of the source, so verify that
             # reading.
             facts["original_distance"] = original_distance(reference, process.logits)
@@ -98,6 +100,7 @@ def try_embedded(
                 [line for line in loading.warnings if line not in baseline.warnings],
             )
             answers = _answers(process, setup)
+            calls = tools.ask_embedded(process, checkpoint) if any(expected_calls) and tools else []
             scores = score(process.logits)
             process.call("stop_rounding")
             distance = weights_distance(setup.model, unrounded, process.logits)
@@ -133,7 +136,8 @@ def try_embedded(
             )
         ],
     }
-    return Outcome(facts, checks), scores
+    judged = judge_calls(ENGINE, expected_calls, calls) if tools else Outcome()
+    return Outcome({**facts, **judged.facts}, checks | judged.checks), scores
 
 
 def _answers(process: FreshProcess, setup: EngineTestSetup) -> list[list[int]]:

@@ -22,6 +22,9 @@ class Scores:
     nearest: Quality | None
     engine: Quality | None
     agreement: Agreement | None
+    # Each scored token's KL and position, on the engine if there is one.
+    token_kl: Tensor
+    positions: Tensor
 
 
 @torch.no_grad()
@@ -33,10 +36,12 @@ def score(
 ) -> Scores:
     """Make every comparison in one pass, because the output head is the expensive part."""
     columns: dict[str, list[Tensor]] = defaultdict(list)
+    positions = []
     for tokens, original, planned, *rtn in reference.beside(
         *filter(None, (calibrated_states, nearest))
     ):
         labels = reference.model.labels(tokens)
+        positions.append((labels[1:] >= 0).nonzero()[:, 0].cpu())
         columns["planned"].append(measure_tokens(original, planned, labels))
         if rtn:
             columns["nearest"].append(measure_tokens(original, rtn[0], labels))
@@ -49,9 +54,9 @@ def score(
     if engine_logits:
         kls = (torch.cat(columns[name], dim=1)[0] for name in ("planned", "engine", "distance"))
         agreement = Agreement.from_tokens("kl", *kls)
-    return Scores(
-        qualities["planned"], qualities.get("nearest"), qualities.get("engine"), agreement
-    )
+    token_kl = torch.cat(columns["engine" if engine_logits else "planned"], dim=1)[0].cpu()
+    others = qualities.get("nearest"), qualities.get("engine")
+    return Scores(qualities["planned"], *others, agreement, token_kl, torch.cat(positions))
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from quant_pipeline.formats.rounding import (
     round_inputs,
     round_to_grid,
     round_to_nearest,
+    static_input_scale,
     storable_scales,
 )
 from quant_pipeline.formats.scheme import E2M1, E4M3, FP8_BLOCKS, INT4, W4A8_MXFP4
@@ -87,3 +88,20 @@ def test_w4a8_scales_a_whole_input_by_its_own_largest_value():
     scale = x.abs().max() / 448
     expected = (x / scale).to(torch.float8_e4m3fn).float() * scale
     assert torch.equal(round_inputs(x, W4A8_MXFP4.inputs, torch.tensor(64.0)), expected)
+
+
+@pytest.mark.parametrize(("outlier", "growth"), [(10, 16), (3000, 1)])
+def test_nvfp4s_headroom_stops_clipping_and_costs_no_accuracy(outlier, growth):
+    """Beside a massive activation, more headroom would round ordinary tokens to zero."""
+    inputs = FORMATS["nvfp4"].inputs
+    x = 0.2 * torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    x[0, 0] = outlier
+
+    def error(x, scale):
+        return ((round_inputs(x, inputs, scale) - x).norm(dim=1) / x.norm(dim=1)).mean().item()
+
+    scale = static_input_scale(x.max(), inputs)
+    assert error(x, scale) == pytest.approx(error(x, global_scale(1.5 * x.max(), inputs)), rel=0.01)
+    assert round_inputs(growth * x, inputs, scale).max() == pytest.approx(
+        growth * outlier, rel=0.07
+    )
