@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import parse_format
-from quant_pipeline.hub.fetch import resolve_model
+from quant_pipeline.hub.fetch import fetch_config, resolve_model
 from quant_pipeline.schema.findings import Finding, passed
 from quant_pipeline.schema.request import Options
 from quant_pipeline.schema.result import Result
@@ -20,7 +20,7 @@ Location = str | os.PathLike[str]
 
 def quantize(
     model: Location,
-    format: str = "nvfp4",
+    format: str | None = None,
     options: Options | None = None,
     *,
     store: Location | None = None,
@@ -30,15 +30,20 @@ def quantize(
 
     `model` is a hub id[@revision], a folder or an s3:// URL. `output` is a folder, or an hf:// or
     s3:// URL. The result's status is "published" or "failed", and a request that can't work raises
-    `Refusal`.
+    `Refusal`. The default format is that of `options.like`, or else nvfp4.
     """
     from quant_pipeline.launch import run_partition
+    from quant_pipeline.stages.resolve import read_like
 
-    format, watchlist = parse_format(format), load_watchlist()
+    options, watchlist = options or Options(), load_watchlist()
+    chosen = parse_format("nvfp4" if format is None else format)
+    source = resolve_model(with_watched_revision(os.fspath(model), chosen, watchlist))
+    if options.like and format is None:
+        chosen = read_like(options, fetch_config(source)).format
     result = run_partition(
-        model=resolve_model(with_watched_revision(os.fspath(model), format, watchlist)),
-        format=format,
-        options=options or Options(),
+        model=source,
+        format=chosen,
+        options=options,
         store=Store(os.fspath(store) if store else None),
         watchlist=watchlist,
         output=os.fspath(output) if output else None,

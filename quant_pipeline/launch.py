@@ -121,6 +121,8 @@ def _portable(options: Options) -> dict[str, Any]:
         given["calibration"] = [absolute(source) for source in options.calibration]
     if options.evaluation:
         given["evaluation"] = absolute(options.evaluation)
+    if options.like:
+        given["like"] = absolute(options.like)
     if options.task_path:
         given["task_path"] = absolute(options.task_path)
     if options.output and "://" not in options.output:

@@ -22,6 +22,7 @@ METAVARS = {
     "column": "NAME",
     "exclude": "GLOB",
     "layer": "WHICH=FORMAT",
+    "like": "CHECKPOINT",
     "concurrency": "N[,N...]",
     "bits": "B",
     "max_kl": "K",
@@ -36,7 +37,8 @@ METAVARS = {
 }
 # The sections of --help, as in docs/command-line.md. Any other option is listed last.
 GROUPS = {
-    "What to make": "format layer method fold exclude kv_cache rotate trust_remote_code recipe",
+    "What to make": "format layer like method fold exclude kv_cache rotate "
+    "trust_remote_code recipe",
     "Deployment": "engine gpu tp ep context engine_arg adapter",
     "Calibration data": "calibration column samples length evaluation",
     "Mixed precision": "bits max_kl scorer",
@@ -116,7 +118,7 @@ def run_options(function: Callable[..., None]) -> Callable[..., None]:
             multiple=True,
             metavar="F[,F...]",
             help=f"The formats to make: {', '.join(FORMATS)}. `all` stands for {', '.join(ALL)}.  "
-            f"[default: the watch list's, or {DEFAULT_FORMAT}]",
+            f"[default: that of --like, the watch list's, or {DEFAULT_FORMAT}]",
         ),
         *map(option_for, Options.model_fields),
         click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL."),

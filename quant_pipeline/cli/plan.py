@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from itertools import groupby
@@ -13,9 +13,10 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Table
 
-from quant_pipeline.cli.options import GroupedCommand, Invocation, run_options
+from quant_pipeline.cli.options import DEFAULT_FORMAT, GroupedCommand, Invocation, run_options
 from quant_pipeline.cli.output import console, print_findings, reserved_stdout
 from quant_pipeline.errors import Refusal
+from quant_pipeline.formats import parse_format
 from quant_pipeline.preflight.estimator.machines import GPUS, Machine, parse_machine
 from quant_pipeline.process.progress import show_progress
 from quant_pipeline.release.report.figures import evidence_text
@@ -45,8 +46,6 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
     """
     from quant_pipeline.resources.services import local_services
 
-    if invocation.recipe:
-        raise Refusal("`plan` takes no --recipe.", "Give it the recipe's model and options.")
     is_refused = False
     with reserved_stdout() as stdout, show_progress():
 
@@ -55,11 +54,8 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
                 with redirect_stdout(stdout):
                     _print_layers(request, facts)
 
-        services, model = local_services(invocation.store), invocation.model
-        for format in invocation.typed_formats or invocation.default_formats(services.watchlist):
-            result = forecast(
-                services, model, format, invocation.options, calibrate_on, on_assessed=show_layers
-            )
+        services = local_services(invocation.store)
+        for result in _forecasts(services, invocation, calibrate_on, show_layers):
             if invocation.as_json:
                 print(json.dumps(asdict(result)), file=stdout, flush=True)
             if result.status == "refused":
@@ -71,6 +67,62 @@ def command(invocation: Invocation, calibrate_on: str | None) -> None:
     sys.exit(2 if is_refused else 0)
 
 
+def _forecasts(
+    services: "Services", invocation: Invocation, calibrate_on: str | None, on_assessed: OnAssessed
+) -> Iterator["Forecast"]:
+    """Yield a forecast for each format that the command names, or that its recipe is for."""
+    try:
+        model, formats, options = _what_to_plan(services, invocation)
+    except Refusal as refusal:
+        yield _refused(invocation.model, ",".join(invocation.format) or DEFAULT_FORMAT, refusal)
+        return
+    recorded = options.keys() - invocation.options.keys()
+    for format in formats:
+        yield forecast(services, model, format, options, calibrate_on, True, on_assessed, recorded)
+
+
+def _what_to_plan(
+    services: "Services", invocation: Invocation
+) -> tuple[str, list[str], dict[str, Any]]:
+    """Return the model, the formats and the options, given any --recipe or --like."""
+    from quant_pipeline.cli.remake import recipe_request, refuse_other_recipe
+    from quant_pipeline.hub.names import is_on_hub
+    from quant_pipeline.release.recipe_file import read_recipe
+    from quant_pipeline.schema.request import parse_options
+    from quant_pipeline.stages.resolve import pin_model, read_like
+
+    model, typed, watchlist = invocation.model, invocation.options, services.watchlist
+    if path := invocation.recipe:
+        refuse_other_recipe(recipe := read_recipe(path), invocation)
+        # A folder with only a config has none of the files that the recipe's revision covers.
+        is_config = model and (hub := _for_model(services, model).hub) is not services.hub
+        instead = hub.resolve(model) if is_config else None
+        source, options = recipe_request(recipe, path, model or None, typed, watchlist, instead)
+        model = f"{source.name}@{source.revision}" if is_on_hub(source.name) else source.name
+        recorded = options.model_dump(exclude_unset=True, exclude_none=True)
+        return model, [parse_format(recipe.format)], recorded
+    if "like" in typed and not invocation.format:
+        services = _for_model(services, model)
+        config = services.hub.fetch_config(pin_model(services, model, None, DEFAULT_FORMAT))
+        return model, [read_like(parse_options(typed), config).format], typed
+    return model, invocation.typed_formats or invocation.default_formats(watchlist), typed
+
+
+def _for_model(services: "Services", model: str) -> "Services":
+    from quant_pipeline.hub.fetch import model_name
+    from quant_pipeline.preflight.forecast import ConfigOnlyHub, holds_only_a_config
+
+    is_config = holds_only_a_config(model_name(model))
+    return replace(services, hub=ConfigOnlyHub()) if is_config else services
+
+
+def _refused(model: str, format: str, refusal: Refusal) -> "Forecast":
+    from quant_pipeline.preflight.forecast import Forecast
+
+    reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
+    return Forecast(model, format, "refused", [reason])
+
+
 def forecast(
     services: "Services",
     model: str,
@@ -79,18 +131,19 @@ def forecast(
     calibrate_on: str | None = None,
     with_costs: bool = True,
     on_assessed: OnAssessed = lambda request, facts: None,
+    recorded: Collection[str] = (),
 ) -> "Forecast":
-    """Rehearse here, and forecast the run on this machine or on the one `calibrate_on` names."""
-    from quant_pipeline.preflight.forecast import Forecast
+    """Rehearse here, and forecast the run on this machine or on the one `calibrate_on` names.
 
+    `recorded` names the options that come from a `recipe.yaml`.
+    """
     try:
         rented = None if calibrate_on is None else parse_machine(calibrate_on)
         return _rehearse_and_forecast(
-            services, model, format, options, rented, with_costs, on_assessed
+            services, model, format, options, rented, with_costs, on_assessed, recorded
         )
     except Refusal as refusal:
-        reason = rules.REQUEST.error(model, refusal.cause, refusal.fix)
-        return Forecast(model, format, "refused", [reason])
+        return _refused(model, format, refusal)
 
 
 def _rehearse_and_forecast(
@@ -101,11 +154,12 @@ def _rehearse_and_forecast(
     rented: Machine | None,
     with_costs: bool,
     on_assessed: OnAssessed,
+    recorded: Collection[str],
 ) -> "Forecast":
     from quant_pipeline.data.default import with_default_data
     from quant_pipeline.devices.gpus import visible_gpus
-    from quant_pipeline.hub.fetch import model_name, weights_bytes
-    from quant_pipeline.preflight.forecast import ConfigOnlyHub, forecast_run, holds_only_a_config
+    from quant_pipeline.hub.fetch import weights_bytes
+    from quant_pipeline.preflight.forecast import ConfigOnlyHub, forecast_run
     from quant_pipeline.preflight.mistakes import refuse_mistakes
     from quant_pipeline.process.fork_server import warm_up
     from quant_pipeline.release.publish import refuse_unusable_output
@@ -116,11 +170,12 @@ def _rehearse_and_forecast(
     from quant_pipeline.tasks.evaluate import fitting_cap, list_tasks
     from quant_pipeline.watch.recipes import DEFAULT_SIZE, with_watched_options
 
-    if config_only := holds_only_a_config(model_name(model)):
-        services = replace(services, hub=ConfigOnlyHub())
+    services = _for_model(services, model)
+    config_only = isinstance(services.hub, ConfigOnlyHub)
     if rented and not visible_gpus():  # --device then describes the rented machine, not this one.
         options = {**options, "device": "cpu"}
-    chain = start_chain(services, pin_model(services, model, None, format), format, options)
+    source = pin_model(services, model, None, format)
+    chain = start_chain(services, source, format, options, recorded)
     entry = services.watchlist.entry_for(chain.request.model, format)
     if rented:  # The rented machine would use a GPU's default amount of calibration data.
         given = parse_options(with_watched_options(format, options, entry))
@@ -182,6 +237,8 @@ def _print_layers(request: "Request", facts: "RecipeFacts") -> None:
     ]
     console.print(f"{request.model} as {request.format}", style="bold")
     console.print(", ".join(recipe))
+    if request.like:
+        console.print(f"like {request.like}: {request.spelled_out}", soft_wrap=True)
     layers = Table("layers", "count", "shape", "becomes", box=box.SIMPLE_HEAD)
     layers.columns[0].overflow = "fold"
     for row in facts["layers"]:

@@ -1,4 +1,4 @@
-"""`run --recipe`, which rebuilds the request that made a release from its recipe.yaml."""
+"""`--recipe`, which rebuilds the request that made a release from its recipe.yaml."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice, repeat
@@ -7,6 +7,7 @@ from typing import Any
 
 from quant_pipeline.checkpoint.config import has_experts
 from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.cli.options import Invocation
 from quant_pipeline.data.dataset import source_identity
 from quant_pipeline.data.hub import HubDataset
 from quant_pipeline.data.rows import normalize_name
@@ -38,17 +39,26 @@ RUNS_CODE = ("trust_remote_code", "task_path", "engine_arg")
 ROWS_SEARCHED = 100
 
 
+def refuse_other_recipe(recipe: RecipeFile, invocation: Invocation) -> None:
+    if invocation.typed_formats not in ([], [recipe.format]):
+        raise Refusal(f"The recipe is for {recipe.format}.", "Leave out --format.")
+    if "like" in invocation.options:
+        raise Refusal("--recipe and --like each choose the formats.", "Leave one of them out.")
+
+
 def recipe_request(
     recipe: RecipeFile,
     path: Path,
     model: str | None,
     typed: Mapping[str, Any],
     watchlist: Watchlist,
+    source: ModelRef | None = None,
 ) -> tuple[ModelRef, Options]:
     """Return the model and options that reproduce `recipe`. The `typed` options take precedence.
 
     A recipe names private files only by aliases, so they are looked for in the working folder and
-    beside the recipe. If they are elsewhere, the user has to type their paths.
+    beside the recipe. If they are elsewhere, the user has to type their paths. `source` replaces
+    the recipe's model, without a comparison of their files.
     """
     for name in RUNS_CODE:
         if recipe.options.get(name) and name not in typed:
@@ -83,7 +93,7 @@ def recipe_request(
     options = parse_options(recipe.options | found | budget | dict(typed))
     if ALIAS.fullmatch(options.column or ""):
         options = options.model_copy(update={"column": _column(options)})
-    source = _find_model(recipe, model, beside)
+    source = source or _find_model(recipe, model, beside)
     entry = watchlist.entry_for(source.name, recipe.format)
     watched = freeze_request(source, recipe.format, options.model_dump(exclude_none=True), entry)
     for name in RECIPE:

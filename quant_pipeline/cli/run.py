@@ -26,6 +26,7 @@ Examples:
   quant-pipeline run Qwen/Qwen3-8B --format fp8_dynamic --engine vllm
   quant-pipeline run Qwen/Qwen3-8B --bits 5.5 --calibration chats.jsonl
   quant-pipeline run Qwen/Qwen3-8B --layer attention=fp8 --trial
+  quant-pipeline run Qwen/Qwen3-8B --like nvidia/Qwen3-8B-NVFP4
   quant-pipeline run Qwen/Qwen3-8B --task gsm8k --min-recovery 97%
   quant-pipeline run Qwen/Qwen3-8B --output 'hf://my-org/{model}-{format}'
   quant-pipeline run --recipe checkpoint/recipe.yaml
@@ -55,6 +56,7 @@ def command(invocation: Invocation) -> None:
 def _run(invocation: Invocation) -> Iterator[Result]:
     """Yield a result for each format. A format that is refused or fails doesn't stop the rest."""
     from quant_pipeline.hub.fetch import fetch_config, resolve_model
+    from quant_pipeline.stages.resolve import read_like
     from quant_pipeline.store.artifacts import Store
     from quant_pipeline.watch.recipes import with_watched_revision
     from quant_pipeline.watch.watchlist import load_watchlist
@@ -68,7 +70,9 @@ def _run(invocation: Invocation) -> Iterator[Result]:
         refuse_shared_repository(options.output or "", formats)
         model = resolve_model(with_watched_revision(invocation.model, formats[0], watchlist))
         # This refuses a gated or unusable model before it is added to the UI's partitions.
-        fetch_config(model)
+        config = fetch_config(model)
+        if options.like and not invocation.format:
+            formats = [read_like(options, config).format]
     except Refusal as refusal:
         yield from (_refused(invocation.model, format, refusal) for format in formats)
         return
@@ -84,7 +88,7 @@ def _run(invocation: Invocation) -> Iterator[Result]:
 
 
 def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
-    from quant_pipeline.cli.remake import differences, recipe_request
+    from quant_pipeline.cli.remake import differences, recipe_request, refuse_other_recipe
     from quant_pipeline.launch import run_partition
     from quant_pipeline.release.recipe_file import read_recipe
     from quant_pipeline.store.artifacts import Store
@@ -92,8 +96,7 @@ def _remake(invocation: Invocation, path: Path) -> Iterator[Result]:
 
     recipe = read_recipe(path)
     try:
-        if invocation.typed_formats not in ([], [recipe.format]):
-            raise Refusal(f"The recipe is for {recipe.format}.", "Leave out --format.")
+        refuse_other_recipe(recipe, invocation)
         watchlist = load_watchlist()
         model, options = recipe_request(
             recipe, path, invocation.model or None, invocation.options, watchlist

@@ -136,7 +136,11 @@ def _describe(request: Request, changes: list[Change]) -> str:
     parts = []
     for option in changes[0]:
         values = [change[option] for change in changes]
-        if option in _DROPPABLE or not values[0]:
+        if request.like and option == "kv_cache":
+            parts.append("--kv-cache none")
+        elif request.like and option == "layer" and not values[0]:
+            parts.append("no --like")
+        elif option in _DROPPABLE or not values[0]:
             parts.append(f"no {flag(option)}")
         elif values[0] is True:
             parts.append(flag(option))

@@ -8,8 +8,10 @@ from typing import Any
 
 from upath import UPath
 
+from quant_pipeline.checkpoint.encoded import MODELOPT_CONFIG
 from quant_pipeline.checkpoint.files import read_header
 from quant_pipeline.checkpoint.source_files import model_files, refuse_unusable_files
+from quant_pipeline.checkpoint.weight_files import INDEX
 from quant_pipeline.errors import Refusal
 from quant_pipeline.fs import files
 from quant_pipeline.fs.faults import explain_storage_faults
@@ -25,9 +27,7 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
     """
     name, revision = parse_model(text)
     if name.startswith("/"):
-        if not Path(name).is_dir():
-            raise Refusal(f"There is no folder {name}.", "Give the folder that holds config.json.")
-        yield StoredCheckpoint(Path(name))
+        yield StoredCheckpoint(_existing(name))
         return
     opener = _open_on_hub(name, revision) if is_on_hub(name) else _open_on_s3(name)
     with TemporaryDirectory() as scratch, opener as (remote, names, download):
@@ -45,6 +45,29 @@ def open_checkpoint(text: str, weights: bool) -> Iterator[StoredCheckpoint]:
             if file in names and (weights or not file.endswith(".safetensors")):
                 fetch(file)
         yield StoredCheckpoint(Path(scratch), None, found, None if weights else remote)
+
+
+@contextmanager
+def open_configs(text: str) -> Iterator[Path]:
+    """Yield a folder with a checkpoint's configs and its index. No weight file is downloaded."""
+    name, revision = parse_model(text)
+    if name.startswith("/"):
+        yield _existing(name)
+        return
+    opener = _open_on_hub(name, revision) if is_on_hub(name) else _open_on_s3(name)
+    with TemporaryDirectory() as scratch:
+        with opener as (_, names, download):
+            if "config.json" not in names:
+                raise Refusal(f"{name} has no config.json.", "Give a model's checkpoint.")
+            for file in {"config.json", MODELOPT_CONFIG, INDEX}.intersection(names):
+                download(file, Path(scratch, file))
+        yield Path(scratch)
+
+
+def _existing(folder: str) -> Path:
+    if not Path(folder).is_dir():
+        raise Refusal(f"There is no folder {folder}.", "Give the folder that holds config.json.")
+    return Path(folder)
 
 
 @contextmanager

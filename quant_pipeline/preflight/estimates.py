@@ -40,7 +40,7 @@ def estimate(
     """
     model, spec = Dimensions.of(facts), QuantSpec.from_json(facts["recipe"])
     described = model.weights * model.weight_bytes
-    source_bytes = source_bytes or described
+    source_bytes = source_bytes or described - facts.get("released_savings", 0)
     loaded_bytes = described if "released_as" in facts else source_bytes
     # Older manifests have no `quantized_bits`.
     quantized_bits = model.quantized_bits or model.quantized * spec.scheme(spec.format).weights.bits

@@ -57,6 +57,8 @@ class Forecast:
     status: Literal["feasible", "refused"]
     findings: list[Finding]
     scheme: str = ""
+    # The options that choose the formats, with any --like spelled out.
+    options: str = ""
     layers: list[dict[str, Any]] = field(default_factory=list)
     # For each engine: its layout, the best verdict that a run could reach here with the reason,
     # and the twin's verdict with its evidence.
@@ -145,6 +147,7 @@ def forecast_run(
         "feasible",
         findings,
         scheme=scheme_text(QuantSpec.from_json(facts["recipe"])),
+        options=request.spelled_out,
         layers=facts["layers"],
         engines=engines,
         device=rented.name if rented else device_kind(request.device),

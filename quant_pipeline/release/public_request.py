@@ -21,6 +21,8 @@ def public_request(store: Store, chain: Chain) -> Request:
     evaluation = request.evaluation and _public_source(request.evaluation, pins["evaluation"])
     is_private = sources != request.calibration or evaluation != request.evaluation
     changes = {
+        # It is spelled out in the other options, and may name a private folder.
+        "like": None,
         "calibration": sources,
         "evaluation": evaluation,
         "column": alias(request.column) if request.column and is_private else request.column,

@@ -26,6 +26,8 @@ class RecipeFacts(TypedDict):
     strays: NotRequired[list[str]]
     # The `quant_method` of a pre-quantized source.
     released_as: NotRequired[str]
+    # The bytes by which its config says that it is smaller than its dequantized weights.
+    released_savings: NotRequired[int]
 
 
 class DatasetFacts(TypedDict, total=False):

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -126,8 +127,9 @@ class Options(BaseModel):
         default="streamed",
         description="How the mixed-precision search scores each layer's sensitivity.",
     )
-    kv_cache: Literal["fp8"] | None = Field(
-        default=None, description="Calibrate scales for a quantized KV cache."
+    kv_cache: Literal["fp8", "none"] | None = Field(
+        default=None,
+        description="Calibrate scales for a quantized KV cache. none overrides --like.",
     )
     rotate: int | None = Field(
         default=None, description="The block size of an online Hadamard rotation."
@@ -165,6 +167,11 @@ class Options(BaseModel):
         default=[],
         description="Give some layers another format, or none, as WHICH=FORMAT. WHICH is a glob, "
         f"{', '.join(ROLES)}, first:N, last:N, mtp or mtp.WHICH. The last match wins.",
+    )
+    like: str | None = Field(
+        default=None,
+        description="Take the format, each layer's format and the KV cache from the config of a "
+        "quantized checkpoint: a hub id, a folder or an s3:// URL. Other options override it.",
     )
     device: str = Field(
         default="auto",
@@ -318,7 +325,7 @@ class Options(BaseModel):
         with _as_validation_error():
             return text if text is None else parse_output(text)
 
-    @field_validator("evaluation", "task_path", "output", mode="before")
+    @field_validator("evaluation", "like", "task_path", "output", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         # Make the path absolute, so that a file named `self` isn't taken for that keyword.
@@ -423,6 +430,10 @@ class Request(Options):
     format: str
     # Why the default engine can't serve the checkpoint, if another was chosen automatically.
     engine_reason: str | None = None
+    # The values that were given for the options that --like has since filled in.
+    given: dict[str, Any] = {}
+    # Where the checkpoint that --like names uses something that no option gives.
+    like_notes: list[str] = []
     # Why the model doesn't write its own calibration data, if other data was chosen automatically.
     calibration_reason: str | None = None
     fold: bool = False
@@ -440,6 +451,17 @@ class Request(Options):
     @classmethod
     def from_stored(cls, fields: Mapping[str, Any]) -> Self:
         return cls(**with_stored_fold(fields))
+
+    @property
+    def as_given(self) -> Self:
+        """The request before --like was read, which is what compares with a watch list's entry."""
+        return self.model_copy(update=self.given)
+
+    @property
+    def spelled_out(self) -> str:
+        """The options that choose the formats, as they would be typed without --like."""
+        words = ["--format", self.format, *(word for x in self.layer for word in ("--layer", x))]
+        return shlex.join(words + (["--kv-cache", self.kv_cache] if self.kv_cache else []))
 
 
 def with_stored_fold(fields: Mapping[str, Any]) -> dict[str, Any]:

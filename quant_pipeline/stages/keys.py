@@ -57,7 +57,7 @@ _ENGINE = (*lib.RUNTIME, *lib.TOKENIZING, *lib.LOADING)
 READS = {
     "recipe": Reads(
         (steps.REHEARSAL,),
-        (*_PLANNING, *_SERVING, *_BUDGET, "engine_reason", "calibration_reason"),
+        (*_PLANNING, *_SERVING, *_BUDGET, "engine_reason", "like_notes", "calibration_reason"),
         libraries=lib.RUNTIME,
         device=False,
     ),
@@ -125,6 +125,7 @@ READS = {
 # Keys hold what these options resolve to, such as a file's digest or a GPU's model, and not their
 # values. A file can therefore move, and a GPU can be swapped for another of the same model.
 RESOLVED = {
+    *("like", "given"),
     *("model", "revision", "calibration", "evaluation", "device", "adapter"),
     *("task", "task_path", "answers", "answer_tokens"),
 }

@@ -31,6 +31,8 @@ def check_request(services: Services, chain: Chain) -> list[Artifact]:
         announce(request.format, f"for {request.engine[0]}", request.engine_reason)
     if request.calibration_reason:
         announce(request.format, "calibration data", request.calibration_reason)
+    if request.like:
+        announce(request.format, f"like {request.like}", request.spelled_out)
     refuse_mistakes(request, config, services.launchers)
     tasks = list_tasks(request, config)
     entry = services.watchlist.entry_for(request.model, request.format)

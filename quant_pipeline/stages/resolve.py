@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quant_pipeline.checkpoint.config import has_experts
 from quant_pipeline.checkpoint.files import read_config
@@ -11,7 +11,8 @@ from quant_pipeline.data.default import with_default_data
 from quant_pipeline.devices.gpus import device_kind, refuse_unusable_gpus
 from quant_pipeline.devices.memory import device_memory
 from quant_pipeline.engines.engine import ignores_rotation
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, Unavailable
+from quant_pipeline.formats.pins import NONE
 from quant_pipeline.hub.fetch import ModelRef, model_name
 from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.preflight.mistakes import (
@@ -19,7 +20,7 @@ from quant_pipeline.preflight.mistakes import (
     refuse_mistaken_deployment,
     refuse_mistaken_patterns,
 )
-from quant_pipeline.schema.request import UNREAD, Request, flag, parse_options
+from quant_pipeline.schema.request import UNREAD, Options, Request, flag, parse_options
 from quant_pipeline.stages.services import Services
 from quant_pipeline.store.chain import Chain
 from quant_pipeline.watch.entries import Entry
@@ -30,6 +31,9 @@ from quant_pipeline.watch.recipes import (
     with_watched_options,
     with_watched_revision,
 )
+
+if TYPE_CHECKING:
+    from quant_pipeline.planning.like import Likeness
 
 COMMIT_OR_DIGEST = re.compile(r"[0-9a-f]{24,}")
 # The default engine is the first of these that can serve the result. transformers needs no set-up,
@@ -81,6 +85,8 @@ def resolve_request(
     explicit = explicit_options(given, entry) - {*recorded}
     refuse_unusable_gpus(request.device)
     refuse_ineffective_options(request, explicit)
+    if request.like or request.kv_cache == NONE:
+        request = _filled_in(request, fetch_config(model))
     if "engine" not in with_watched_options(format, given, entry):
         request = _with_default_engine(request, fetch_config(model))
     if "calibration" not in with_watched_options(format, given, entry):
@@ -88,7 +94,7 @@ def resolve_request(
         request = with_default_data(request, fetch_config(model), kind, memory)
     if request.ep or request.context or request.engine_arg:
         refuse_mistaken_deployment(request, explicit, read_config(fetch_config(model)))
-    if any(getattr(request, option) for option in explicit & {"exclude", "layer"}):
+    if any(getattr(request.as_given, option) for option in explicit & {"exclude", "layer"}):
         refuse_mistaken_patterns(request, explicit, fetch_config(model))
     return request
 
@@ -110,13 +116,48 @@ def continue_request(request: Request, given: Mapping[str, Any], revision: str |
     if revision is not None:
         requested["revision"] = revision
     for name, value in requested.items():
-        if value != getattr(request, name):
+        if value != getattr(request.as_given, name):
             raise Refusal(
                 f"This run sets {flag(name)} to {value!r}, but the assets upstream were made "
-                f"with {getattr(request, name)!r}.",
+                f"with {getattr(request.as_given, name)!r}.",
                 "Select all five assets; work that the change doesn't affect is reused.",
             )
     return request.model_copy(update=changed)
+
+
+def read_like(options: Options, config_folder: Path) -> "Likeness":
+    """Return the options that --like stands for on the model in `config_folder`."""
+    from quant_pipeline.inspector.locate import open_configs
+    from quant_pipeline.models.inventory import take_inventory
+    from quant_pipeline.models.skeleton import trusting_remote_code
+    from quant_pipeline.planning.like import read_likeness
+
+    with open_configs(str(options.like)) as published:
+        with trusting_remote_code(options.trust_remote_code):
+            inventory = take_inventory(config_folder)
+        try:
+            return read_likeness(published, read_config(config_folder), inventory)
+        except Unavailable:
+            raise
+        except Refusal as refusal:
+            raise Refusal(f"--like {options.like}: {refusal.cause}", refusal.fix) from None
+
+
+def _filled_in(request: Request, config_folder: Path) -> Request:
+    """Spell out --like and `--kv-cache none`, so that no later step needs to know of them."""
+    layer, kv_cache, notes = request.layer, request.kv_cache, []
+    if request.like:
+        likeness = read_like(request, config_folder)
+        # The last pin that matches a layer wins, so those that were given come last.
+        layer, notes = [*map(str, likeness.pins), *layer], likeness.notes
+        kv_cache = kv_cache or ("fp8" if likeness.kv_cache else None)
+    changes = {
+        "given": {"layer": request.layer, "kv_cache": request.kv_cache},
+        "layer": layer,
+        "kv_cache": None if kv_cache == NONE else kv_cache,
+        "like_notes": notes,
+    }
+    return request.model_copy(update=changes)
 
 
 def _with_default_engine(request: Request, config_folder: Path) -> Request:

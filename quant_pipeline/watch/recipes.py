@@ -20,6 +20,7 @@ from quant_pipeline.watch.entries import Entry, Watchlist
 INCIDENTAL = {"device", "promote", "trial", "require_ran", "compare_original", "ignore_estimates"}
 INCIDENTAL |= {"output", "public"}
 RECIPE = [name for name in Options.model_fields if name not in INCIDENTAL]
+SET_BY_LIKE = ("layer", "exclude", "kv_cache")
 # The default number of calibration sequences and their length, by the kind of device.
 DEFAULT_SIZE = {"cuda": (256, 2048), "cpu": (16, 512)}
 
@@ -40,7 +41,7 @@ def freeze_request(
     }
     partition = {"model": model.name, "revision": model.revision, "format": format}
     request = Request.model_validate(options.model_dump() | filled_in | partition)
-    if not request.layer:
+    if not (request.layer or request.like):
         refuse_impossible_budget(format, request.bits)
     if not request.task:
         for name in FOR_TASKS:
@@ -65,6 +66,8 @@ def with_watched_options(
     watched = dict(entry.options)
     if given.keys() & {"bits", "max_kl"}:
         watched |= {"bits": None, "max_kl": None}
+    if given.get("like"):  # It replaces the entry's choice of layers, and not only its `like`.
+        watched = {name: value for name, value in watched.items() if name not in SET_BY_LIKE}
     follows = format in entry.formats and not (given.keys() & set(RECIPE) or given.get("trial"))
     if "output" in given:  # The entry's `public` applies only to the entry's own output.
         watched.pop("public", None)
@@ -105,4 +108,4 @@ def moves_pointer(request: Request, entry: Entry | None) -> bool:
         return False
     # What was chosen automatically is what a watched run would also get.
     compared = (name for name in RECIPE if name not in request.chosen)
-    return all(getattr(request, name) == getattr(watched, name) for name in compared)
+    return all(getattr(request.as_given, name) == getattr(watched, name) for name in compared)

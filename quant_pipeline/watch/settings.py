@@ -66,7 +66,7 @@ class Settings(Options, Rules):
     def _engine_names(cls, engines: list[str]) -> list[str]:
         return list(dict.fromkeys(str(parse_engine(engine)) for engine in engines))
 
-    @field_validator("calibration", "evaluation")
+    @field_validator("calibration", "evaluation", "like")
     @classmethod
     def _sources_beside_list(cls, sources: Any, info: ValidationInfo) -> Any:
         if isinstance(sources, str):

@@ -55,6 +55,7 @@ def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
                 state_of(data) for data in (*options.calibration, options.evaluation or "")
             ]
             file_states += [_state_of(options.task_path, TASK_FILES)] if options.task_path else []
+            file_states += [_state_of(options.like, (".json",))] if options.like else []
             settings = [key, format, entry.options, entry.rules.model_dump()]
             yield Target(
                 sighting.name,
@@ -89,7 +90,7 @@ def _satisfies(release: Release, target: Target) -> bool:
     """Return whether a release has the target's source files and recipe, or was promoted."""
     # If the list sets no calibration size, any size matches, since it depends on the machine.
     names = [n for n in RECIPE if n not in ("samples", "length") or getattr(target.options, n)]
-    published = Request.from_stored(release.request)
+    published = Request.from_stored(release.request).as_given
     # Where the list says nothing, the run may have chosen something other than the usual default.
     names = [n for n in names if n not in published.chosen - target.options.model_fields_set]
     fold = settled_fold(target.options.fold, target.format)

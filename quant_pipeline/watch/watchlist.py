@@ -110,7 +110,7 @@ def _conflicts(entry: Entry, lines: dict[str, int]) -> Iterator[Mistake]:
     if entry.model and "format" not in lines:
         fix = "Add `formats: [fp8]` here or to defaults."
         yield Mistake(entry.line, f"{entry.model} has no formats.", fix)
-    for format in () if "layer" in lines else entry.formats:
+    for format in () if lines.keys() & {"layer", "like"} else entry.formats:
         try:
             refuse_impossible_budget(format, entry.options.get("bits"))
         except Refusal as refusal:

@@ -24,7 +24,9 @@ def _accepts_more(old, new):
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
     lone_too = re.sub(r"^Noneable\.ScalarUnion\.(?:String|Int)-(Array\.)", r"Noneable.\1", new)
-    return new == old.removesuffix(", required") or lone_too == old
+    # `quantize` still defaults to nvfp4, unless the newer option `like` gives another format.
+    by_like = (old, new) == ("place 1, default 'nvfp4'", "place 1, default None")
+    return new == old.removesuffix(", required") or lone_too == old or by_like
 
 
 def keys_of(value):

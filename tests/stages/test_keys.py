@@ -11,6 +11,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.devices import gpus
 from quant_pipeline.process import libraries
 from quant_pipeline.release.recipe_file import FILE, write_recipe
@@ -19,6 +20,7 @@ from quant_pipeline.stages.keys import READS, keyed_everywhere
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.tasks import evaluate
 from tests.lora import build_adapter
+from tests.preflight.rehearsal.helpers import config_only
 from tests.serving.test_selection import with_package
 from tests.stages.replay import Replay, result_of
 from tests.tiny_models import build_tiny_model
@@ -53,6 +55,7 @@ OPTIONS = {
     "gpu": ["b200"],
     "exclude": ["*.down_proj"],
     "layer": ["*.o_proj=fp8"],
+    "like": ["published"],
     "device": ["cpu,cpu"],
     "require_ran": [True],
     "concurrency": ["2", "1,32"],
@@ -165,6 +168,9 @@ def folder(tmp_path_factory):
     build_adapter(folder / "model", folder / "adapter")
     (folder / "model/README.md").write_text("---\nlicense: apache-2.0\n---\n")
     (folder / "model/LICENSE").write_text("The terms.")
+    # It asks for what the first run has, so it changes no key.
+    published = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    config_only(folder / "published", read_config(folder / "model"), **published)
     write_chats(folder / "chats.jsonl", seed=0)
     write_chats(folder / "other.jsonl", seed=2)
     with pytest.MonkeyPatch.context() as patch:
