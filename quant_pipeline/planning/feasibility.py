@@ -36,6 +36,7 @@ from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning import refusals
 from quant_pipeline.planning.assignment import assign, is_routed, linears_named, matching
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
+from quant_pipeline.planning.declared import bytes_saved
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
 from quant_pipeline.planning.mtp import assign_mtp, mtp_mix, without_misfits
 from quant_pipeline.planning.patterns import Named
@@ -87,8 +88,10 @@ def assess(request: Request, config_folder: Path) -> Outcome:
         rules.LAYERS_QUANTIZED.info(role, f"It stays unquantized, as {UNCALLED}.")
         for role in sorted({inventory.linears[name].role for name in inventory.uncalled})
     ]
+    findings += [rules.LAYERS_QUANTIZED.warning("--like", note, "") for note in request.like_notes]
     if method := prequantized_method(config_folder):
         facts["released_as"] = method
+        facts["released_savings"] = bytes_saved(config_folder, inventory)
         findings += _warn_of_dequantized(method, encoded_names(config_folder), inventory, selection)
     if request.engine_reason:
         message = f"No engine was named, so the checkpoint is for {request.engine[0]}."
