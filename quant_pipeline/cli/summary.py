@@ -11,6 +11,7 @@ from rich.text import Text
 
 from quant_pipeline.cli.output import console, print_findings
 from quant_pipeline.release.recipe_text import replacement_text
+from quant_pipeline.release.report.beyond_kl import position_rows, tool_call_texts
 from quant_pipeline.release.report.figures import answers_text, task_rows
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -85,6 +86,11 @@ def _print_details(result: Result) -> None:
             console.print(table)
         if result.answers:
             console.print(f"  {answers_text(cast(Any, result.answers))}", soft_wrap=True)
+        if ranges := position_rows(cast(Any, result.kl_by_position)):
+            by_position = ", ".join(f"{row['KL']} at {row['Positions']}" for row in ranges)
+            console.print(f"  KL by position: {by_position}.", soft_wrap=True)
+        for text in tool_call_texts(cast(Any, result.tool_calls)):
+            console.print(f"  {text}", soft_wrap=True)
         if result.routing_changed is not None:
             console.print(f"  {result.routing_changed:.1%} of the routers' choices changed.")
         for engine, levels in result.load.items():
@@ -92,7 +98,9 @@ def _print_details(result: Result) -> None:
             if original := result.original_load.get(engine):
                 console.print(_load_table("the original", original))
             if ratio := result.speed_up.get(engine):
-                console.print(f"  Peak throughput on {engine} is {ratio:g} times the original's.")
+                console.print(
+                    f"  Peak throughput per GPU on {engine} is {ratio:g} times the original's."
+                )
         print_findings(notes)
         console.print()
 

@@ -63,6 +63,8 @@ def summarize(store: Store, chain: Chain) -> Result:
         replaces=dict(replaced) if replaced else None,
         tasks={name: dict(score) for name, score in facts["tasks"].items()},
         answers=dict(facts["answers"]) if facts["answers"] else None,
+        kl_by_position=[*map(dict, by_stage.get("load_test", {}).get("kl_by_position", []))],
+        tool_calls=_by_engine(engines, "tool_calls"),
         routing_changed=by_stage.get("load_test", {}).get("routing_changed"),
         trial=any(finding.rule == rules.TRIAL.id for finding in findings),
         model=request.model,

@@ -32,7 +32,7 @@ class Result:
     # For each engine that served the checkpoint, latency and throughput at each concurrency.
     load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     original_load: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    # For each engine, the checkpoint's peak throughput divided by the original's.
+    # For each engine, the checkpoint's peak throughput per GPU, divided by the original's.
     speed_up: dict[str, float] = field(default_factory=dict)
     # The folder of the engines' logs.
     logs: str | None = None
@@ -56,3 +56,7 @@ class Result:
     output: str | None = None
     # The release that this one replaced: its `number`, `bits` and `kl`, and the run's `changes`.
     replaces: dict[str, Any] | None = None
+    # The KL in each range of positions: `start`, `end`, `kl`, and on a long sequence `short_kl`.
+    kl_by_position: list[dict[str, Any]] = field(default_factory=list)
+    # For each engine that generated tool calls: `calls`, `parse`, `same_function` and `against`.
+    tool_calls: dict[str, dict[str, Any]] = field(default_factory=dict)

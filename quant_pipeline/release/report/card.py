@@ -12,7 +12,7 @@ from quant_pipeline.checkpoint.file_names import CARD, is_licence
 from quant_pipeline.checkpoint.parts import engine_plugins
 from quant_pipeline.fs.files import list_files, replacing
 from quant_pipeline.hub.names import is_on_hub, short_name
-from quant_pipeline.release.report import figures
+from quant_pipeline.release.report import beyond_kl, figures
 from quant_pipeline.release.report.rendering import render
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.facts import Facts
@@ -57,6 +57,7 @@ def write_card(
         verdicts=figures.VERDICTS,
         evidence=figures.evidence_text,
         **figures.task_texts(facts),
+        **beyond_kl.template_values(facts),
         warnings=[
             finding
             for finding in findings

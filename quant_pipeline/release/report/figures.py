@@ -105,8 +105,24 @@ def task_texts(facts: Facts) -> dict[str, Any]:
         "task_rows": task_rows(tasks.get("tasks", {})),
         "answers": answers_text(tasks.get("answers")),
         "task_engine": tasks.get("engine"),
+        "task_settings": _settings_text([*tasks.get("tasks", {}).values()]),
         "adapters": adapter_texts(facts),
     }
+
+
+def _settings_text(tasks: list[TaskScore]) -> str:
+    """Say how the tasks were prompted and sampled. Older scores don't record that."""
+    if not tasks or "chat_template" not in tasks[0]:
+        return ""
+    text = "Prompts are plain text."
+    if tasks[0]["chat_template"]:
+        text = "Prompts use the chat template, and reasoning is not scored."
+    if sampled := next((task for task in tasks if task["sampling"]), None):
+        settings = ((name, sampled["sampling"][name]) for name in ("temperature", "top_p", "top_k"))
+        shown = ", ".join(f"{name} {value}" for name, value in settings if value)
+        times = f" {sampled['repeats']} times" if sampled["repeats"] > 1 else ""
+        text += f" Each generated answer is sampled{times}, with {shown}."
+    return text
 
 
 def adapter_texts(facts: Facts) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quant_pipeline.hub.names import short_name
 from quant_pipeline.process.progress import duration
-from quant_pipeline.release.report import figures
+from quant_pipeline.release.report import beyond_kl, figures
 from quant_pipeline.release.report.check_status import findings_of_check, status_of
 from quant_pipeline.release.report.plots import draw_plots
 from quant_pipeline.release.report.rendering import render
@@ -88,6 +88,7 @@ def write_report(
         times={label: seconds[stage] for stage, label in TIMED.items() if stage in seconds},
         duration=duration,
         **figures.task_texts(facts),
+        **beyond_kl.template_values(facts),
         recipe=figures.recipe_texts(request, facts),
     )
     file.write_text(page, encoding="utf-8", errors="replace")

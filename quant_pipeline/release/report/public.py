@@ -21,7 +21,8 @@ QUOTED_RULES = {
     rule.id
     for rule in (
         *(rules.QUALITY_LIMIT, rules.BEATS_NEAREST, rules.PLAN_CORRECTED, rules.LOAD_NOT_TESTED),
-        *(rules.TASK_RECOVERY, rules.ANSWER_LENGTH, rules.TOO_FEW_ITEMS),
+        *(rules.TASK_RECOVERY, rules.ANSWER_LENGTH, rules.TOO_FEW_ITEMS, rules.TASK_CONTEXT),
+        *(rules.LONG_CONTEXT, rules.TOOL_CALLS),
     )
 }
 SUMMARIES = {
@@ -44,7 +45,7 @@ _DATASET_FACTS = ("sequences", "images", "prefix_tokens", "digest")
 _ENGINE_FACTS = (
     *("verdict", "evidence", "version", "layout", "serve_command", "unverified", "activations"),
     *("quality", "dtype", "weight_only", "load", "original_load", "speed_up"),
-    "served_adapters",
+    *("served_adapters", "tool_calls"),
     # The samples answer the load test's fixed prompts, so they contain none of the user's data.
     "samples",
 )
