@@ -18,6 +18,7 @@ from quant_pipeline.runtime.layer import Overlays
 from quant_pipeline.runtime.reference import Reference
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
+from quant_pipeline.schema.facts import AdapterFacts
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
 from quant_pipeline.serving.server import ServerUnderTest
@@ -40,7 +41,7 @@ def measure_adapters(setup: EngineTestSetup, plain: Reference, plain_kl: float) 
     """Measure the KL from the original with each adapter to the export with that adapter."""
     model, tokens, request = setup.model, plain.tokens, setup.request
     limit = min(KL_RATIO * plain_kl + KL_FLOOR, request.max_kl or float("inf"))
-    measured = []
+    measured: list[AdapterFacts] = []
     findings = []
     for theirs, ours in zip(read_adapters(request.adapter), setup.adapters, strict=True):
         title = f"Running the adapter {ours.name}"

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from quant_pipeline.checkpoint.adapter import RELEASED
 from quant_pipeline.fs.digests import keeping_digest, link_files
 from quant_pipeline.fs.files import list_files
 from quant_pipeline.release import gates
@@ -123,6 +124,10 @@ def _assemble(store: Store, chain: Chain) -> Artifact:
         link_files(export.folder, out, export.files)
         request, outcomes = public_request(store, chain), public_outcomes(chain.outcomes(store))
         for layout in out.iterdir():
+            if request.fold and chain.request.adapter:
+                tested = store.open("load_test", chain.keys["load_test"])
+                converted = (name for name in tested.files if name.startswith(f"{RELEASED}/"))
+                link_files(tested.folder, layout, converted)
             write_card(layout, request, facts_of(outcomes), findings_of(outcomes))
             write_recipe(layout, store, chain)
         write_report(out / REPORT_FILE, request, outcomes, seconds_taken(store, chain))

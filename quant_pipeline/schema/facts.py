@@ -152,6 +152,16 @@ class EngineFacts(TypedDict, total=False):
     load: list[Record]
     original_load: list[Record]
     speed_up: float | None
+    served_adapters: bool
+
+
+class AdapterFacts(TypedDict):
+    name: str
+    # The KL with the adapter on both models, and the KL by which it moves the original.
+    kl: float
+    effect: float
+    # Whether it was converted for a folded export, and so is part of the release.
+    converted: bool
 
 
 class LoadTestFacts(TypedDict, total=False):
@@ -164,6 +174,7 @@ class LoadTestFacts(TypedDict, total=False):
     # For a mixture of experts, the share of routing choices that differ from the original's.
     routing_changed: float | None
     engines: dict[str, EngineFacts]
+    adapters: list[AdapterFacts]
 
 
 class TaskScore(TypedDict):

@@ -51,6 +51,7 @@ NOT_EMULATED = (
     r"NotEmulatedError|not supported .*on CPU|'_OpNamespace'|'function' object is not subscriptable"
     r"|ModuleNotFoundError: No module named '(?!torchcodec|triton_kernels)"
     r"|Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
+    r"|requires a CUDA or other accelerator"
     r"|NameError: "
 )
 # What argparse, click and vLLM's own checks say of a wrong flag or value.

@@ -36,6 +36,9 @@ class TorchCpuPlatform(CpuSRTPlatform):
         args.disable_cuda_graph = True
         # A cached prefix would outlive the switch that turns activation quantization off.
         args.disable_radix_cache = True
+        if args.enable_lora:
+            importlib.import_module(f"{__package__}.lora")
+            args.lora_backend = "torch_native"
         # Images need torchvision, and a twin has no processor.
         args.disable_multimodal = True
         # The distributed group needs no port, and SGLang would search for one on every interface.
