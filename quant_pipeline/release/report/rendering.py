@@ -23,7 +23,7 @@ def render(template: str, **values: Any) -> str:
 
 def html_code(message: str) -> Markup:
     """Escape a message as HTML, with the parts in backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(message)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(message))))
 
 
 def markdown_text(value: Any) -> str:
