@@ -22,10 +22,10 @@ from torch import Tensor
 from quant_pipeline.checkpoint.names import experts_name
 from quant_pipeline.export.contents import Contents
 from quant_pipeline.export.patterns import (
-    exact_patterns,
     head_pattern,
     layer_patterns,
     module_pattern,
+    mtp_patterns,
 )
 from quant_pipeline.export.scales import stored_block_scales
 from quant_pipeline.formats import Format
@@ -124,7 +124,7 @@ def write_config(contents: Contents, folder: Path) -> None:
         ignore=[
             *map(module_pattern, contents.outer_modules),
             *layer_patterns(contents, contents.unquantized),
-            *exact_patterns(contents.unquantized_in_mtp),
+            *mtp_patterns(contents, contents.unquantized_in_mtp),
         ],
         kv_cache_scheme=cache_scheme if contents.spec.kv_cache else None,
         quantization_status=QuantizationStatus.COMPRESSED,
@@ -153,8 +153,8 @@ def _schemes(contents: Contents) -> list[QuantizationScheme]:
     }
     for format in dict.fromkeys(contents.mtp.values()):
         names = (name for name in contents.mtp if contents.mtp[name] == format)
-        aliases = (alias for name in names for alias in contents.mtp_names(name))
-        targets.setdefault(format, []).extend(exact_patterns(aliases))
+        aliases = [alias for name in names for alias in contents.mtp_names(name)]
+        targets.setdefault(format, []).extend(mtp_patterns(contents, aliases))
     if contents.head:
         # The head is a Linear in transformers but not in a server, so all targets are given by
         # name.

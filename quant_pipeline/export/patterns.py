@@ -8,7 +8,7 @@ there, and the weights would be dropped without an error. A bare suffix would al
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from quant_pipeline.checkpoint.names import experts_name, fused_name
 from quant_pipeline.export.contents import Contents
@@ -30,15 +30,17 @@ def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
     return [rf"re:{start}\.{_either(indices)}\.{paths}$" for paths, indices in layers.items()]
 
 
-def exact_patterns(names: Iterable[str]) -> list[str]:
-    """Return patterns for modules that no loader moves, such as those of an MTP layer."""
+def mtp_patterns(contents: Contents, names: Collection[str]) -> list[str]:
+    """Return patterns for modules of an MTP layer, which may be numbered or have its own name."""
+    numbered = dict.fromkeys(name for name in names if name.startswith(f"{contents.stack}."))
     paths = (
         rf"{re.escape(experts)}(\..*)?"
         if (experts := experts_name(name))
-        else _either(re.escape(alias) for alias in (name, fused_name(name)) if alias)
+        else _either(map(re.escape, contents.names_of(name)))
         for name in names
+        if name not in numbered
     )
-    return [f"re:{path}$" for path in dict.fromkeys(paths)]
+    return [*layer_patterns(contents, numbered), *(f"re:{path}$" for path in dict.fromkeys(paths))]
 
 
 def _split(name: str) -> tuple[str, str]:

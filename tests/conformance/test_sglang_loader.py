@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from quant_pipeline.api import check
+from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.errors import Refusal
@@ -113,6 +114,25 @@ def test_a_mix_loads(sglang, source, exported, model, gpu, layer):
     export = exported(source(model), "nvfp4", layer, gpu=gpu)
     assert export.layout == (MODELOPT if gpu == "h100" else COMPRESSED_TENSORS)
     assert not judge(sglang, export)
+
+
+@pytest.mark.parametrize(
+    ("model", "format", "gpu", "layer"),
+    [
+        ("glm4_moe", "nvfp4", "b200", "mtp=fp8_dynamic"),
+        *in_full_matrix(
+            ("glm4_moe", "nvfp4", "h100", "mtp=fp8"),
+            ("deepseek_v3", "fp8_block", "h100", "mtp=fp8_block"),
+            ("deepseek_v3", "nvfp4", "h100", "mtp=fp8"),
+            ("qwen3_5", "fp8", "h100", "mtp=fp8"),
+            ("qwen3_5_moe", "nvfp4", "b200", "mtp.experts=nvfp4"),
+            ("qwen3_5_moe", "nvfp4", "h100", "mtp=fp8"),
+        ),
+    ],
+)
+def test_a_quantized_mtp_layer_loads(sglang, source, exported, model, format, gpu, layer):
+    export = exported(source(model), format, layer, gpu=gpu)
+    assert Codes(export.codes).mtp() and not judge(sglang, export)
 
 
 def rename(old, new):

@@ -4,7 +4,8 @@ import pytest
 
 from quant_pipeline import api
 from quant_pipeline.engines.contract import MODELOPT
-from quant_pipeline.schema.request import Options
+from quant_pipeline.preflight.rehearsal.rehearse import rehearse
+from quant_pipeline.schema.request import Options, Request
 from quant_pipeline.serving.launcher import find_installation
 from quant_pipeline.serving.server import ServerUnderTest
 from tests.conformance.test_emulation import configured, launcher, serving_only_the_model  # noqa: F401
@@ -88,3 +89,12 @@ def test_speculation_changes_no_answer(launcher, model_type, tmp_path):  # noqa:
             reply = running.post("/v1/completions", body | {"temperature": 0, "ignore_eos": True})
         answers.append([choice["text"] for choice in reply["choices"]])
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("model_type", in_full_matrix("qwen3_5_moe", "glm4_moe"))
+def test_the_twin_is_served_with_its_mtp_layer(launcher, model_type, tmp_path):  # noqa: F811
+    source = build_drafting_model(model_type, tmp_path / "source")
+    options = {"engine": ["vllm"], "engine_arg": speculating(2), "layer": ["mtp=fp8"]}
+    request = Request(model="m", revision="r", format="fp8", method="rtn", **options)
+    outcome = rehearse(request, source, tmp_path, "cpu", {"vllm": launcher})
+    assert outcome.passed and "draft_distance" in outcome.facts["engines"]["vllm"], outcome
