@@ -86,6 +86,7 @@ def names_release(release: Release) -> dict[str, Any]:
 def _headline(result: Result) -> dict[str, Any]:
     status = "Trial: the published pointer did not move" if result.trial else result.status.title()
     warnings = sum(finding.severity == "warning" for finding in result.findings)
+    drafts = "Agrees with the model on {:.1%} of tokens, and the original's on {:.1%}"
     # Dagster shows a path value with a copy button.
     copyable = {
         **{f"Checkpoint, {layout}": place for layout, place in result.checkpoints.items()},
@@ -97,6 +98,11 @@ def _headline(result: Result) -> dict[str, Any]:
         "Size": f"{decimal(result.bytes or 0)}, from {decimal(result.source_bytes or 0)}, at "
         f"{result.bits:.2f} bits per weight",
         "KL": f"{result.kl:.4f} nats per token",
+        **(
+            {"MTP draft": drafts.format(result.draft_agreement, result.original_draft_agreement)}
+            if result.draft_agreement is not None
+            else {}
+        ),
         "Verdicts": ", ".join(f"{name}: {verdict}" for name, verdict in result.engines.items()),
         **{f"Serve on {name}": dg.MetadataValue.path(text) for name, text in result.serve.items()},
         **({"Replaces": replacement_text(result.replaces)} if result.replaces else {}),

@@ -93,6 +93,12 @@ def _print_details(result: Result) -> None:
             console.print(f"  {text}", soft_wrap=True)
         if result.routing_changed is not None:
             console.print(f"  {result.routing_changed:.1%} of the routers' choices changed.")
+        if result.draft_agreement is not None:
+            console.print(
+                f"  The MTP layer's draft agrees with the model on {result.draft_agreement:.1%} of "
+                f"tokens, and the original's on {result.original_draft_agreement:.1%}.",
+                soft_wrap=True,
+            )
         for engine, levels in result.load.items():
             console.print(_load_table(engine, levels))
             if original := result.original_load.get(engine):

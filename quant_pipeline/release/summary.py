@@ -57,6 +57,7 @@ def summarize(store: Store, chain: Chain) -> Result:
     report = report_url(store, chain) if "calibration" in chain.keys else None
     output, replaced = delivered.get("url"), by_stage.get("gates", {}).get("replaces")
     findings = list(dict.fromkeys(findings_of(outcomes) + _how_to_run(engines)))
+    tested = by_stage.get("load_test", {})
     return Result(
         report=f"{output}/{REPORT_FILE}" if output and not output.startswith(HUB) else report,
         output=output,
@@ -65,7 +66,9 @@ def summarize(store: Store, chain: Chain) -> Result:
         answers=dict(facts["answers"]) if facts["answers"] else None,
         kl_by_position=[*map(dict, by_stage.get("load_test", {}).get("kl_by_position", []))],
         tool_calls=_by_engine(engines, "tool_calls"),
-        routing_changed=by_stage.get("load_test", {}).get("routing_changed"),
+        routing_changed=tested.get("routing_changed"),
+        draft_agreement=tested.get("draft_agreement"),
+        original_draft_agreement=tested.get("original_draft_agreement"),
         trial=any(finding.rule == rules.TRIAL.id for finding in findings),
         model=request.model,
         format=request.format,

@@ -147,6 +147,10 @@ class EngineFacts(TypedDict, total=False):
     # off. The second is the distance between a server and our reference on the unquantized source.
     unrounded_agreement: Record
     original_agreement: Record
+    # With speculative decoding: the tokens accepted for each draft, and an emulation's distance
+    # from our own draft.
+    accepted_per_draft: float
+    draft_distance: Record
     weight_only: bool
     image_answer: str
     load: list[Record]
@@ -173,6 +177,11 @@ class LoadTestFacts(TypedDict, total=False):
     kl_by_position: list[PositionKl]
     # For a mixture of experts, the share of routing choices that differ from the original's.
     routing_changed: float | None
+    # How often the MTP layer's draft is the model's own choice, in the export and in the original,
+    # and the KL between the two drafts.
+    draft_agreement: float
+    original_draft_agreement: float
+    draft_kl: float
     engines: dict[str, EngineFacts]
     adapters: list[AdapterFacts]
 

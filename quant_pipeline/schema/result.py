@@ -54,6 +54,9 @@ class Result:
     routing_changed: float | None = None
     # Where --output put the release.
     output: str | None = None
+    # How often the MTP layer's draft is the model's own choice, in the export and in the original.
+    draft_agreement: float | None = None
+    original_draft_agreement: float | None = None
     # The release that this one replaced: its `number`, `bits` and `kl`, and the run's `changes`.
     replaces: dict[str, Any] | None = None
     # The KL in each range of positions: `start`, `end`, `kl`, and on a long sequence `short_kl`.
