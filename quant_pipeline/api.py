@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import parse_format
@@ -13,7 +14,7 @@ from quant_pipeline.store.artifacts import Store
 from quant_pipeline.watch.recipes import with_watched_revision
 from quant_pipeline.watch.watchlist import load_watchlist
 
-__all__ = ["Finding", "Options", "Refusal", "Result", "check", "passed", "quantize"]
+__all__ = ["Finding", "Options", "Refusal", "Result", "check", "compare", "passed", "quantize"]
 
 Location = str | os.PathLike[str]
 
@@ -52,6 +53,27 @@ def quantize(
         reason = next(finding for finding in result.findings if finding.severity == "error")
         raise Refusal(reason.message, reason.fix)
     return result
+
+
+def compare(
+    model: Location,
+    checkpoints: Sequence[Location] = (),
+    options: Options | None = None,
+    *,
+    store: Location | None = None,
+) -> list[dict[str, Any]]:
+    """Score anyone's checkpoints and the model's releases, as `quant-pipeline compare --with` does.
+
+    The result has that command's JSON object for each checkpoint, with the lowest KL first.
+    """
+    from quant_pipeline.comparison.compare import compare_checkpoints
+    from quant_pipeline.resources.services import local_services
+
+    listed = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
+    given = options.model_dump(exclude_unset=True, exclude_none=True) if options else {}
+    services = local_services(os.fspath(store) if store else None)
+    names = [*map(os.fspath, listed)]
+    return compare_checkpoints(services, os.fspath(model), names, given).as_json()
 
 
 def check(

@@ -10,30 +10,36 @@ from rich.table import Table
 
 from quant_pipeline.cli.options import option_for, typed_options
 from quant_pipeline.cli.output import console, json_lines
+from quant_pipeline.comparison.options import FOR_KL, WITH_TASKS
 from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.names import short_name
 from quant_pipeline.process.progress import show_progress
 from quant_pipeline.release.comparison import published_entries, stored_entries
 from quant_pipeline.release.report.figures import MEASURES, recovery_text
 from quant_pipeline.schema.facts import AnswerFacts, TaskScore, cap_hides_growth
-from quant_pipeline.schema.request import FOR_TASKS, flag
+from quant_pipeline.schema.request import flag
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import published_name
 
 if TYPE_CHECKING:
     from quant_pipeline.comparison.rows import Comparison
 
-# The options that mean the same as in `run`.
-AS_IN_RUN = (
-    *("column", "length", "device", "trust_remote_code", "task"),
-    *(name for name in FOR_TASKS if name != "min_recovery"),
-    *("tp", "original_tp", "ep", "context", "engine_arg", "concurrency"),
-)
+# The options whose defaults or meaning differ from those of `run`.
+HELP = {
+    "evaluation": "The data on which to measure KL. The default is text that the model generates, "
+    "or UltraChat's test split if the model is too large for that.",
+    "samples": "The number of evaluation sequences. The default is 64 on a GPU and 16 on a CPU.",
+    "device": "Where to compute: auto (one free GPU), cpu or cuda:N.",
+    "engine": "The engine that scores tasks, as NAME[@VERSION]. The default is the one that can "
+    "load the most checkpoints.",
+    "tp": "The tensor-parallel size with which the engine serves each checkpoint.",
+    "concurrency": "The number of a task's requests that the engine gets at once.",
+}
 
 
 def _options_of_run(function: Callable[..., None]) -> Callable[..., None]:
-    for name in reversed(AS_IN_RUN):
-        function = option_for(name)(function)
+    for name in reversed((*FOR_KL, *WITH_TASKS)):
+        function = option_for(name, HELP.get(name))(function)
     return function
 
 
@@ -46,24 +52,7 @@ def _options_of_run(function: Callable[..., None]) -> Callable[..., None]:
     metavar="CHECKPOINT",
     help="Also score this checkpoint of MODEL: a folder, a hub id or an s3:// URL. Repeatable.",
 )
-@click.option(
-    "--evaluation",
-    metavar="SOURCE",
-    help="The data on which to measure KL. The default is text that the model generates, or "
-    "UltraChat's test split if the model is too large for that.",
-)
-@click.option(
-    "--samples",
-    metavar="N",
-    help="The number of evaluation sequences. The default is 64 on a GPU and 16 on a CPU.",
-)
 @_options_of_run
-@click.option(
-    "--engine",
-    multiple=True,
-    metavar="E[,E...]",
-    help="The engine that scores tasks. The default is the one that can load the most checkpoints.",
-)
 @click.option("--all", "show_all", is_flag=True, help="Show every stored recipe, including trials.")
 @click.option("--store", metavar="URL", help="The artifact store: a folder or s3:// URL.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object per checkpoint.")

@@ -146,7 +146,7 @@ def _was_typed(name: str, value: Any) -> bool:
     return value is not None if has_no_form else value not in (None, False, ())
 
 
-def option_for(name: str) -> Callable[..., Any]:
+def option_for(name: str, help: str | None = None) -> Callable[..., Any]:
     """Build a click option. Values stay strings, because `Options` does all the validation."""
     field = Options.model_fields[name]
     if field.annotation is bool:
@@ -162,9 +162,12 @@ def option_for(name: str) -> Callable[..., Any]:
         flag(name),
         multiple=many,
         metavar=METAVARS.get(name) or "|".join(_choices(field.annotation)) or "N",
-        help=f"{field.description}  [default: {default}]"
-        if default and name != "engine"
-        else field.description,
+        help=help
+        or (
+            f"{field.description}  [default: {default}]"
+            if default and name != "engine"
+            else field.description
+        ),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quant_pipeline.checkpoint.config import text_config
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.errors import Refusal
+from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.hub.names import is_on_hub
 from quant_pipeline.hub.pinned import unchanged
@@ -49,15 +49,25 @@ class Candidate:
 
 def find_candidates(
     hub: Hub, model: ModelRef, names: Sequence[str], releases: Sequence[Release]
-) -> list[Candidate]:
-    """Describe the releases and the named checkpoints, each of them once."""
+) -> tuple[list[Candidate], list[str]]:
+    """Describe the releases and the named checkpoints, each of them once.
+
+    A release that can't be scored is left out, since the user didn't ask for it. The second list
+    says why.
+    """
     listed = [(next(iter(release.checkpoints.values())), release) for release in releases]
     found: dict[ModelRef, Candidate] = {}
+    original, left_out = hub.fetch_config(model), []
     for name, release in (*listed, *((name, None) for name in names)):
-        if (ref := hub.resolve(name)) not in found:
-            with open_checkpoint(_address(ref), weights=False) as stored:
-                found[ref] = _describe(name, ref, release, stored, hub.fetch_config(model), model)
-    return [*found.values()]
+        try:
+            if (ref := hub.resolve(name)) not in found:
+                with open_checkpoint(_address(ref), weights=False) as stored:
+                    found[ref] = _describe(name, ref, release, stored, original, model)
+        except Refusal as refusal:
+            if not release or isinstance(refusal, Unavailable):
+                raise
+            left_out.append(f"The {release.format} release is left out. {refusal.cause}")
+    return [*found.values()], left_out
 
 
 def _address(ref: ModelRef) -> str:

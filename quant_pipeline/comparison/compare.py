@@ -7,6 +7,7 @@ from typing import Any
 
 from quant_pipeline.comparison import divergence
 from quant_pipeline.comparison.candidates import Candidate, find_candidates
+from quant_pipeline.comparison.options import refuse_ineffective
 from quant_pipeline.comparison.report import write_report
 from quant_pipeline.comparison.rows import Comparison, Measured, build_comparison
 from quant_pipeline.comparison.scores import TaskScorer
@@ -29,7 +30,7 @@ from quant_pipeline.release.comparison import stored_releases
 from quant_pipeline.release.report.server import FILE as REPORT_FILE
 from quant_pipeline.schema import steps
 from quant_pipeline.schema.findings import Outcome
-from quant_pipeline.schema.request import flag, parse_options
+from quant_pipeline.schema.request import parse_options
 from quant_pipeline.stages.keys import READS, Reads
 from quant_pipeline.stages.resolve import PREFERRED_ENGINES
 from quant_pipeline.stages.services import Services
@@ -42,8 +43,6 @@ from quant_pipeline.watch.recipes import freeze_request
 VERSION = 1
 # The default number of evaluation sequences, by the kind of device.
 DEFAULT_SAMPLES = {"cuda": 64, "cpu": 16}
-# KL is computed from the files, so every other option concerns only tasks and their engine.
-FOR_KL = ("evaluation", "column", "samples", "length", "device", "trust_remote_code")
 _FORWARD_PASS = Reads((steps.LOAD_TEST,), (), ("dataset", "reference"), libraries.RUNTIME)
 
 
@@ -57,9 +56,9 @@ def compare_checkpoints(
     """Score `checkpoints` and the model's releases against the model. `given` holds the options."""
     chain, store = _start_chain(services, model, given), services.store
     releases = (stored_releases if with_trials else all_current)(store, chain.model.name)
-    candidates = find_candidates(services.hub, chain.model, checkpoints, releases)
+    candidates, left_out = find_candidates(services.hub, chain.model, checkpoints, releases)
     if not candidates:
-        cause = f"Nothing is published for {chain.model.name} in {store.url}."
+        cause = " ".join(left_out) or f"Nothing is published for {chain.model.name} in {store.url}."
         raise Refusal(cause, "Name a checkpoint with --with.")
     engines = chain.request.engine if "engine" in given else [*PREFERRED_ENGINES]
     scorer = TaskScorer(services, chain, candidates, engines) if chain.request.task else None
@@ -69,7 +68,9 @@ def compare_checkpoints(
         for one in candidates
     ]
     measured = [*map(scorer.add_scores, measured)] if scorer else measured
-    comparison = build_comparison(chain.request, chain.outcome(store, "dataset"), measured)
+    comparison = build_comparison(
+        chain.request, chain.outcome(store, "dataset"), measured, left_out
+    )
 
     def make(out: Path) -> Outcome:
         write_report(out / REPORT_FILE, comparison)
@@ -83,8 +84,7 @@ def compare_checkpoints(
 def _start_chain(services: Services, model: str, given: Mapping[str, Any]) -> Chain:
     options = parse_options(given)
     refuse_unusable_gpus(options.device)
-    for name in (name for name in given if name not in FOR_KL and not options.task):
-        raise Refusal(f"{flag(name)} is set, but no task is.", "Name one with --task.")
+    refuse_ineffective(given, has_task=bool(options.task))
     ref, kind = services.hub.resolve(model), device_kind(options.device)
     defaults = {"evaluation": SELF, "samples": DEFAULT_SAMPLES[kind]}
     # No step here reads the request's format.

@@ -36,7 +36,7 @@ class Measured:
 class Comparison:
     model: str
     revision: str
-    # A description of the evaluation data, and warnings about it.
+    # A description of the evaluation data.
     data: str
     warnings: list[str]
     # The lowest KL comes first.
@@ -48,14 +48,16 @@ class Comparison:
         return [row | shared for row in self.rows]
 
 
-def build_comparison(request: Request, dataset: Outcome, measured: list[Measured]) -> Comparison:
+def build_comparison(
+    request: Request, dataset: Outcome, measured: list[Measured], left_out: list[str]
+) -> Comparison:
     documents = dataset.facts["documents"]
     count, name = len({*documents}), short_name(str(request.evaluation))
     origin = "the model's own text" if request.evaluation == SELF else name
     data = f"{len(documents)} x {request.length} tokens of {origin}"
     # The description says how many sequences there are, so a shortfall needs no warning.
-    warnings = [f.message for f in dataset.findings if f.severity == "warning" and f.subject]
-    warnings = [text for text in warnings if "sequences of" not in text or "context" in text]
+    findings = (finding for finding in dataset.findings if finding.subject != "held_out")
+    warnings = [*left_out, *(f.message for f in findings if f.severity == "warning")]
     if count == 1 and len(documents) > 1:
         documents = [*range(len(documents))]
         warnings.append("The data is one document, so the intervals speak only for that document.")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from quant_pipeline import api
 from quant_pipeline.comparison import divergence
 from quant_pipeline.data.dataset import load_tokens
 from quant_pipeline.runtime.arithmetic import NativeArithmetic
@@ -67,6 +68,14 @@ def test_checkpoints_are_ranked_and_ties_are_named(compare, model, others):
     assert "This data can't tell apart #2 and #3." in printed and printed.count("worse") >= 2
     page = Path(printed.rpartition("Report: ")[2].strip()).read_text()
     assert str(others["awq"]) in page and "data:image/svg" in page
+
+
+def test_the_python_api_returns_the_rows(compare, model, text, others, tmp_path):
+    options = api.Options(evaluation=text, samples=6, length=48, device="cpu")
+    rows = api.compare(model, [others["awq"]], options, store=tmp_path / "store")
+    assert rows == [*compare(others["awq"]).values()]
+    with pytest.raises(api.Refusal, match="--method has no effect"):
+        api.compare(model, [others["awq"]], api.Options(method="rtn"))
 
 
 def test_only_what_is_new_is_run(compare, others, tmp_path):
@@ -153,6 +162,9 @@ def test_a_release_is_scored_again_and_its_overlap_is_named(compare, model, text
     assert json_lines(done.stdout)[0]["status"] == "published"
     _, ours = compare(others["int8"]).values()
     assert ours["format"] == "nvfp4" and "calibrated on 4 of the 6" in ours["notes"][0]
+    shutil.rmtree(ours["checkpoint"])
+    (row,) = compare(others["int8"]).values()
+    assert "The nvfp4 release is left out" in row["warnings"][0]
 
 
 @pytest.mark.slow

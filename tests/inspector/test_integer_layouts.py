@@ -12,6 +12,7 @@ from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.source import Source
 from tests.inspector.helpers import Checkpoint, caught, errors
 from tests.integer_layouts import publish
+from tests.loadtest.exports import make_export
 from tests.tiny_models import build_tiny_model
 
 CT = "compressed-tensors"
@@ -81,6 +82,14 @@ def test_experts_of_a_source_are_read_in_stacks(published):
     experts = [x for x in source.inventory.linears.values() if x.name.endswith("down_proj")]
     expected = torch.stack([made.facts[linear.weight] for linear in experts])
     assert torch.equal(source.stack(experts), expected.bfloat16())
+
+
+def test_a_source_is_quantized_again_without_its_own_config(published, tmp_path):
+    source = published("gptq", **ACT_ORDER).folder
+    (source / "quantize_config.json").write_text('{"bits": 4}')
+    made = Checkpoint(make_export(source, tmp_path, "fp8_dynamic").checkpoint, source)
+    assert status(findings := made.check("vllm", source=True, deep=True)) == "passed", findings
+    assert not (made.folder / "quantize_config.json").exists()
 
 
 def test_per_layer_rules_decide_each_layers_bits(published, tmp_path):
