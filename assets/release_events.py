@@ -53,8 +53,7 @@ def stage_event(
 ) -> dg.AssetMaterialization:
     """Build the event of an asset before the last, from a chain that has gone beyond it."""
     chain = chain_up_to(asset, chain)
-    outcomes = {stage: store.outcome(stage, key) for stage, key in chain.keys.items()}
-    facts = facts_of({stage: outcome for stage, outcome in outcomes.items() if outcome})
+    facts = facts_of(chain.remaining_outcomes(store))
     metadata = describe_stage(asset, chain.request, facts) | (more or {})
     return _event(asset, chain, chain.keys.get(ARTIFACTS[asset][-1], ""), why, metadata)
 

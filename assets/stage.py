@@ -178,7 +178,7 @@ def _report_stored_checks(context: dg.AssetExecutionContext) -> Events:
     asset = next(iter(context.selected_asset_check_keys)).asset_key
     try:
         chain = latest_chain(context, asset)
-        outcomes = chain.outcomes(context.resources.store.open())
+        outcomes = chain.remaining_outcomes(context.resources.store.open())
     except Refusal as refusal:
         raise dg.Failure(str(refusal), allow_retries=False) from None
     yield from _check_results(context, chain, outcomes)

@@ -51,6 +51,11 @@ class Chain:
     def outcomes(self, store: Store) -> dict[str, Outcome]:
         return {stage: self.outcome(store, stage) for stage in self.keys}
 
+    def remaining_outcomes(self, store: Store) -> dict[str, Outcome]:
+        """Return the outcomes of the artifacts that `gc` has not removed."""
+        found = {stage: store.outcome(stage, key) for stage, key in self.keys.items()}
+        return {stage: outcome for stage, outcome in found.items() if outcome}
+
     def facts(self, store: Store) -> Facts:
         return facts_of(self.outcomes(store))
 

@@ -178,6 +178,9 @@ def test_a_downstream_run_continues_the_frozen_request(model, quick, published):
     assert made.metadata["artifact"].value == str(Path(published["report"]).parent)
     assert made.metadata["verdict/transformers"].value == "ran"
 
+    trial = materialize(model, "fp8", ASSETS[4:], {"trial": True})
+    assert trial.dagster_run.tags[STATUS_TAG] == "trial"
+
     changed = materialize(model, "fp8", ASSETS[2:], {"method": "gptq"}).dagster_run.tags
     assert changed[STATUS_TAG] == "refused"
     assert changed[MESSAGE_TAG].endswith(" In run config, --method is `method`.")

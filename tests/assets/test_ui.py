@@ -13,11 +13,12 @@ import pytest
 from playwright.sync_api import expect
 
 from quant_pipeline.assets.partitions import DEMO_MODEL
+from quant_pipeline.assets.release_events import shows_release
 from quant_pipeline.fs.home import home
 from quant_pipeline.instance import open_instance
 from quant_pipeline.schema.steps import STEPS
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import all_current
+from quant_pipeline.store.releases import all_current, current
 from tests.assets.browser import finished_runs, latest_verdict, metadata, ui_page
 from tests.assets.helpers import ASSETS, as_flags, invoke, json_lines
 from tests.servers import wait_for
@@ -80,6 +81,9 @@ def test_the_log_shows_progress(page, runs):
     page.goto(f"/runs/{runs[-1].run_id}?logs=done")
     progress = re.compile(r": \d+ of \w+ \w+ done")
     expect(page.get_by_text(progress).first).to_be_visible()
+    with open_instance() as instance:
+        log = "\n".join(event.message for event in instance.all_logs(runs[-1].run_id))
+    assert progress.search(log) and "did not yield" not in log
 
 
 def test_the_result_comes_first_rounded_and_with_units(page):
@@ -95,6 +99,24 @@ def test_the_formats_are_compared_in_a_table_and_a_plot(page):
     assert re.search(r"(?s)KL.*nvfp4.*4\.50.*fp8.*8\.00", metadata(page)["Formats compared"])
     page.locator("tr", has_text="Size against KL").get_by_text("Show Markdown").click()
     expect(page.get_by_role("dialog").get_by_alt_text("size against KL")).to_be_visible()
+
+
+def test_the_formats_kl_is_in_view_on_a_laptop(page):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    metadata(page)
+    box = page.get_by_text("KL, mean").bounding_box()
+    page.set_viewport_size({"width": 2500, "height": 1200})
+    assert box["x"] + box["width"] < 1280
+
+
+def test_the_filled_editor_is_where_the_docs_say(page):
+    page.goto("/asset-groups")
+    page.get_by_text("engine_load_test").first.wait_for()
+    button = page.get_by_role("button", name="Materialize all")
+    expect(button).to_be_enabled()
+    button.locator("xpath=following::button[1]").click()
+    page.get_by_text("Open launchpad").click()
+    expect(page.get_by_role("dialog").locator(".CodeMirror").last).to_contain_text("calibration:")
 
 
 def test_the_report_opens_and_reads_well_on_a_phone(page):
@@ -197,18 +219,42 @@ def test_a_watched_model_with_other_options_is_a_trial(page, run, model, tmp_pat
     assert shown["Result"].startswith("Trial") and shown["published"] == "false"
 
 
-def test_the_sensor_says_what_it_does_and_where_the_watch_list_is_wrong(page):
-    (home() / "watch.yaml").write_text(
-        "models:\n  - model: /absent\n    formats: fp8\n    bitz: 4\n"
-    )
-    page.goto(f"{LOCATION}/sensors/new_releases")
-    expect(page.get_by_text("Launches each listed format")).to_be_visible()
+def test_a_second_engine_that_is_not_installed_fails_no_check(page, run):
+    run("--format", "nvfp4", "--engine", "transformers,trtllm", "--layer", "attention=none")
+    assert latest_verdict(page, "engine_load_test", "generates_with_default_options") == "Skipped"
+    shown = metadata(page)
+    assert "nvfp4 mix" in shown["Formats compared"] and shown["Replaces"].startswith("release 1")
 
-    def latest_tick_says_it():
-        page.reload()
-        page.get_by_text("0 runs requested").first.hover()
-        page.get_by_text("No models are watched").or_(mistake).first.wait_for()
-        return mistake.count()
 
-    mistake = page.get_by_text("line 4: there is no setting 'bitz' here. Did you mean bits?")
-    wait_for(latest_tick_says_it, pause=2)
+def test_a_rollback_shows_the_restored_release(page, model):
+    (restored,) = json_lines(invoke("rollback", model, "--format", "nvfp4", "--json").stdout)
+    with open_instance() as instance:
+        wait_for(lambda: shows_release(instance, current(Store(), str(model), "nvfp4")), pause=1)
+    shown = metadata(page)
+    assert shown["Result"] == "Rolled back to release 1"
+    assert shown["KL"] == f"{restored['facts']['kl']:.4f} nats per token"
+    assert restored["key"] in shown["report"] and restored["key"] in shown["Serve on transformers"]
+
+
+def test_executing_the_checks_alone_reports_them_again(page):
+    with open_instance() as instance:
+        count = instance.get_runs_count()
+    page.goto("/assets/engine_load_test?view=checks")
+    page.get_by_role("button", name="Execute all").click()
+    assert finished_runs(page, count + 1)[0].is_success
+    assert latest_verdict(page, "engine_load_test", "generates_with_default_options") == "Succeeded"
+
+
+def test_automation_shows_a_mistake_or_an_unusable_model_without_a_hover(page):
+    def is_on_the_sensors_page(text):
+        page.goto(f"{LOCATION}/sensors/watch_list_trouble")
+        page.get_by_text("Fails while the watch list is broken").wait_for()
+        return text in page.locator("body").inner_text()
+
+    listed = "models:\n  - model: /absent\n    formats: fp8\n"
+    (home() / "watch.yaml").write_text(listed + "    bitz: 4\n")
+    wait_for(lambda: is_on_the_sensors_page("line 4: there is no setting 'bitz' here."), pause=5)
+    (home() / "watch.yaml").write_text(listed)
+    wait_for(lambda: is_on_the_sensors_page("/absent (line 2 of the watch list): There"), pause=5)
+    page.goto("/automation")
+    expect(page.get_by_role("img", name="warning", exact=True)).to_have_count(1)
