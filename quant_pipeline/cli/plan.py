@@ -243,6 +243,8 @@ def _print_layers(request: "Request", facts: "RecipeFacts") -> None:
     layers.columns[0].overflow = "fold"
     for row in facts["layers"]:
         fate = f"left: {row['left']}" if row["left"] else row["pinned"] or scheme
+        if reason := row.get("as_released"):
+            fate = f"as released, in {fate}: {reason}"
         name = row["name"]
         if sum(other["name"] == name for other in facts["layers"]) > 1:
             name = name.replace("*", f"[{_ranges(row['layers'])}]", 1)

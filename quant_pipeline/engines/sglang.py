@@ -10,6 +10,7 @@ from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
     PLAIN_FP8,
+    PLAIN_MXFP4,
     ConfigLimit,
     Contract,
     Exclusion,
@@ -98,7 +99,7 @@ CONTRACT = Contract(
         COMPRESSED_TENSORS: {
             FP8: Serves(LAYERS),
             FP8_ROWS: Serves(LAYERS, lowest_gpu=8.0, activations_from=8.9),
-            FP8_BLOCKS: Serves(LAYERS, lowest_gpu=8.9),
+            FP8_BLOCKS: Serves(LAYERS, lowest_gpu=8.9, partial_blocks=True),
             NVFP4: Serves(LAYERS, lowest_gpu=10.0),
             Scheme("", NVFP4): Serves(LAYERS, lowest_gpu=8.0, expert_multiple=64),
             INT4_AWQ: Serves(LAYERS, lowest_gpu=8.0),
@@ -130,7 +131,9 @@ CONTRACT = Contract(
             MXFP8: Serves(f"{LAYERS}fp8.py", lowest_gpu=10.0),
         },
     },
+    fallback_layouts=(PLAIN_MXFP4,),
     foreign_schemes={
+        PLAIN_MXFP4: {MXFP4: Serves(f"{LAYERS}mxfp4.py", lowest_gpu=8.0)},
         GPTQ: dict.fromkeys(
             (INT4_AWQ, INT8_PACKED),
             Serves(GPTQ_MARLIN, lowest_gpu=8.0, multiple=64, input_multiple=128),
@@ -139,7 +142,9 @@ CONTRACT = Contract(
             INT4_AWQ: Serves(AWQ_CONFIG, lowest_gpu=7.5),
             INT8_PACKED: Serves(AWQ_CONFIG, lowest_gpu=8.0),
         },
-        PLAIN_FP8: dict.fromkeys((FP8, FP8_BLOCKS), Serves(f"{LAYERS}fp8.py", lowest_gpu=8.0)),
+        PLAIN_FP8: dict.fromkeys(
+            (FP8, FP8_BLOCKS), Serves(f"{LAYERS}fp8.py", lowest_gpu=8.0, partial_blocks=True)
+        ),
     },
     config_limits=(
         only_methods(_METHODS, f"{LAYERS}__init__.py"),
@@ -171,6 +176,7 @@ CONTRACT = Contract(
         COMPRESSED_TENSORS: matching.exact_or_regex,
         MODELOPT: matching.wildcard_on_any_part,
         PLAIN_FP8: matching.run_of_parts,
+        PLAIN_MXFP4: matching.exact,
         **dict.fromkeys((GPTQ, AWQ), matching.substring),
     },
     uniform_excludes={(MODELOPT, MXFP8): matching.run_of_parts},

@@ -15,6 +15,7 @@ from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
     PLAIN_FP8,
+    PLAIN_MXFP4,
     ConfigLimit,
     Contract,
     MixLimit,
@@ -31,6 +32,7 @@ from quant_pipeline.formats.scheme import (
     FP8_ROWS,
     INT4_AWQ,
     INT4_BYTES,
+    MXFP4,
     MXFP8,
     NVFP4,
     NVFP4_AWQ,
@@ -89,12 +91,14 @@ _CURRENT = Contract(
             MXFP8: _NOT_PARSED,
         },
     },
+    fallback_layouts=(PLAIN_FP8, PLAIN_MXFP4),
     foreign_schemes={
+        PLAIN_MXFP4: {MXFP4: Serves(HF_CONFIG, lowest_gpu=9.0)},
         PLAIN_FP8: {
             FP8: _ONLY_BLOCKS,
             FP8_INV: _ONLY_BLOCKS,
-            FP8_BLOCKS: Serves(SUPPORT, lowest_gpu=9.0),
-        }
+            FP8_BLOCKS: Serves(SUPPORT, lowest_gpu=9.0, partial_blocks=True),
+        },
     },
     config_limits=(
         only_methods("modelopt compressed-tensors fp8 mxfp4 mxfp8 nvfp4", HF_CONFIG),
@@ -110,7 +114,7 @@ _CURRENT = Contract(
     mixes={MODELOPT: lambda weights: True},
     mixes_source=CONFIG,
     excludes=dict.fromkeys(
-        (MODELOPT, COMPRESSED_TENSORS, PLAIN_FP8), matching.glob_regex_or_parent
+        (MODELOPT, COMPRESSED_TENSORS, PLAIN_FP8, PLAIN_MXFP4), matching.glob_regex_or_parent
     ),
     excludes_source="TensorRT-LLM (undated), models/modeling_utils.py",
     rotation=Rejects("never reads transform_config, so it would skip the rotation", CT_CONFIG),

@@ -11,6 +11,7 @@ from quant_pipeline.engines.contract import (
     COMPRESSED_TENSORS,
     MODELOPT,
     PLAIN_FP8,
+    PLAIN_MXFP4,
     ConfigLimit,
     Contract,
     Exclusion,
@@ -52,6 +53,7 @@ PLAIN = "vLLM 0.35.0, model_executor/layers/quantization/fp8.py"
 AUTO_GPTQ = "vLLM 0.35.0, model_executor/layers/quantization/auto_gptq.py"
 AUTO_AWQ = "vLLM 0.35.0, model_executor/layers/quantization/auto_awq.py"
 INC = "vLLM 0.35.0, model_executor/layers/quantization/inc/inc.py"
+GPT_OSS = "vLLM 0.35.0, model_executor/layers/quantization/mxfp4.py and models/gpt_oss.py"
 HEAD = "vLLM 0.35.0, model_executor/layers/vocab_parallel_embedding.py"
 METHODS = "vLLM 0.35.0, model_executor/layers/quantization/__init__.py and inc/"
 INDEXER = "vLLM 0.35.0, model_executor/layers/sparse_attn_indexer.py"
@@ -70,7 +72,7 @@ _UNLISTED_WEIGHTS = (INT4_AWQ, MXFP4, NVFP4_AWQ)
 _MODELOPT_WEIGHTS = {
     FP8: Serves(MO, lowest_gpu=8.0, activations_from=8.9),
     FP8_ROWS: Serves(MO, lowest_gpu=8.0, activations_from=8.9),
-    FP8_BLOCKS: Serves(MO, lowest_gpu=8.0),
+    FP8_BLOCKS: Serves(MO, lowest_gpu=8.0, partial_blocks=True),
     NVFP4: Serves(MO, lowest_gpu=7.5, activations_from=10.0),
     MXFP8: Serves(MO, lowest_gpu=8.0, activations_from=10.0),
 }
@@ -84,7 +86,7 @@ CONTRACT = Contract(
         COMPRESSED_TENSORS: {
             FP8: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
             FP8_ROWS: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
-            FP8_BLOCKS: Serves(CT, lowest_gpu=7.5, activations_from=8.9),
+            FP8_BLOCKS: Serves(CT, lowest_gpu=7.5, activations_from=8.9, partial_blocks=True),
             NVFP4: Serves(CT, lowest_gpu=7.5, activations_from=10.0),
             Scheme("", NVFP4, FP8): _NEEDS_NVFP4_INPUTS,
             Scheme("", NVFP4, FP8_TOKENS): _NEEDS_NVFP4_INPUTS,
@@ -111,14 +113,17 @@ CONTRACT = Contract(
         },
         MODELOPT: _MODELOPT_WEIGHTS | dict.fromkeys(_UNLISTED_WEIGHTS, _UNLISTED),
     },
+    fallback_layouts=(PLAIN_MXFP4,),
     foreign_schemes={
+        PLAIN_MXFP4: {MXFP4: Serves(GPT_OSS, lowest_gpu=8.0, needs_bfloat16=True)},
         GPTQ: dict.fromkeys((INT4_AWQ, INT8_PACKED), Serves(AUTO_GPTQ, lowest_gpu=6.0)),
         AWQ: {
             INT4_AWQ: Serves(AUTO_AWQ, lowest_gpu=7.5),
             INT8_PACKED: Rejects("reads AWQ's layout only with 4 bits", AUTO_AWQ),
         },
         PLAIN_FP8: dict.fromkeys(
-            (FP8, FP8_BLOCKS), Serves(PLAIN, lowest_gpu=7.5, activations_from=8.9)
+            (FP8, FP8_BLOCKS),
+            Serves(PLAIN, lowest_gpu=7.5, activations_from=8.9, partial_blocks=True),
         ),
     },
     config_limits=(
@@ -177,6 +182,7 @@ CONTRACT = Contract(
         COMPRESSED_TENSORS: matching.exact_or_regex,
         MODELOPT: matching.substring_or_glob,
         PLAIN_FP8: matching.exact,
+        PLAIN_MXFP4: matching.exact,
         **dict.fromkeys((GPTQ, AWQ), matching.substring),
     },
     excludes_source=f"{MO}, compressed_tensors/utils.py and utils/quant_utils.py",

@@ -19,9 +19,9 @@ from quant_pipeline.checkpoint.files import (
 from quant_pipeline.checkpoint.integer_config import AUTO_ROUND, AWQ, GPTQ, INTEGER_METHODS
 from quant_pipeline.checkpoint.names import decoder_layer, experts_name, fused_name
 from quant_pipeline.checkpoint.source_files import ModelFiles, local_files
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, PLAIN_MXFP4
 from quant_pipeline.formats.scheme import Scheme
-from quant_pipeline.inspector.layouts import awq, compressed_tensors, fp8, gptq, modelopt
+from quant_pipeline.inspector.layouts import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from quant_pipeline.inspector.layouts.declaration import (
     FLOATS,
     PACKED_CODES,
@@ -34,6 +34,7 @@ LAYOUTS: dict[str, ModuleType] = {
     COMPRESSED_TENSORS: compressed_tensors,
     MODELOPT: modelopt,
     PLAIN_FP8: fp8,
+    PLAIN_MXFP4: mxfp4,
     GPTQ: gptq,
     AWQ: awq,
     # Its config says whether the tensors are in GPTQ's layout or in AWQ's.
@@ -96,6 +97,8 @@ class StoredCheckpoint:
         self.files = files or local_files(folder)
         self._weights_folder = remote or folder
         self.headers = merged(self.files.found, self.shards) if headers is None else headers
+        if self.method == PLAIN_MXFP4:
+            self.headers = mxfp4.by_expert(self.headers)
 
     def part(self, headers: dict[str, TensorInfo]) -> "StoredCheckpoint":
         """Return a checkpoint with the same configs, but only these tensors."""
@@ -133,6 +136,8 @@ class StoredCheckpoint:
         try:
             if self.method == MODELOPT:
                 return modelopt.declare(*filter(None, (self.modelopt_config, self.inline_config)))
+            if self.method == PLAIN_MXFP4:
+                return mxfp4.declare(self.inline_config)
             if self.method == PLAIN_FP8:
                 leaves = {name.rpartition(".")[2] for name in self.headers}
                 return fp8.declare(self.inline_config, leaves)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -79,6 +79,8 @@ class Inventory:
     restacks_experts: bool = True
     # False if the tensors' names were unknown, and inferred from the config.
     has_files: bool = True
+    # The folder that holds the model's config.
+    folder: Path = field(default=Path(), compare=False)
 
     @cached_property
     def token_mixers(self) -> set[str]:
@@ -129,6 +131,7 @@ def take_inventory(folder: Path, skeleton: Any = None, names: list[str] | None =
     key = folder, config, tuple(names or ())
     if (inventory := _recent.pop(key, None)) is None:
         inventory = _inventory(build_skeleton(folder) if skeleton is None else skeleton, names)
+        inventory = replace(inventory, folder=folder)
     _recent[key] = inventory
     for old in list(_recent)[:-KEPT_INVENTORIES]:
         _recent.pop(old, None)

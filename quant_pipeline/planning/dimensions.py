@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from quant_pipeline.errors import Refusal
@@ -21,12 +22,13 @@ MAX_UNREACHABLE_SHARE = 0.25
 
 
 def describe_layers(
-    inventory: Inventory, spec: QuantSpec, unquantized: dict[str, str]
+    inventory: Inventory, spec: QuantSpec, unquantized: dict[str, str], released: Mapping[str, str]
 ) -> list[dict[str, Any]]:
     """Return a row for each kind of linear layer and its treatment.
 
     A row's `left` is the reason why it stays unquantized, or None. Its `pinned` is the format that
-    `--layer` gave it, or None for the spec's base format.
+    `--layer` gave it, or None for the spec's base format. A layer that stays as a pre-quantized
+    source holds it has that format there, and the reason in `as_released`.
     """
     pinned, linears = dict(spec.pinned), [*inventory.linears.values()]
     if spec.head:
@@ -34,7 +36,7 @@ def describe_layers(
         linears.append(inventory.head)
     layers = defaultdict(list)
     for linear in linears:
-        fate = unquantized.get(linear.name), pinned.get(linear.name)
+        fate = unquantized.get(linear.name), pinned.get(linear.name), released.get(linear.name)
         layers[linear.role, linear.rows, linear.columns, *fate].append(linear.layer)
     return [
         {
@@ -44,8 +46,9 @@ def describe_layers(
             "layers": sorted({*indices}),
             "left": reason,
             "pinned": format,
+            **({"as_released": left_alone} if left_alone else {}),
         }
-        for (role, rows, columns, reason, format), indices in layers.items()
+        for (role, rows, columns, reason, format, left_alone), indices in layers.items()
     ]
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.checkpoint.encoded import (
-    encoded_names,
     prequantized_groups,
     prequantized_method,
 )
@@ -15,7 +14,7 @@ from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.checkpoint.names import experts_name, in_first_expert, routed_beside
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
-from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, scheme_in
+from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, PLAIN_FP8, scheme_in
 from quant_pipeline.engines.doubts import stray_tensors
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.kernels import slow_kernels
@@ -26,8 +25,8 @@ from quant_pipeline.engines.serving import (
     wider_candidate,
 )
 from quant_pipeline.errors import Refusal
-from quant_pipeline.formats import FORMATS, SOURCE
-from quant_pipeline.formats.scheme import INT4_AWQ
+from quant_pipeline.formats import FORMATS, MXFP4A16, SOURCE
+from quant_pipeline.formats.scheme import INT4_AWQ, Scheme
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
 from quant_pipeline.models.mtp import mtp_path
@@ -40,7 +39,16 @@ from quant_pipeline.planning.declared import bytes_saved
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
 from quant_pipeline.planning.mtp import assign_mtp, mtp_mix, without_misfits
 from quant_pipeline.planning.patterns import Named
-from quant_pipeline.planning.shapes import INT4_GROUPS, int4_group, misfits
+from quant_pipeline.planning.released import (
+    BESIDE_STACKED_EXPERTS,
+    ONLY_IN_MXFP4,
+    exact_formats,
+    keep_released,
+    source_int4_group,
+    source_schemes,
+    stacked_experts,
+)
+from quant_pipeline.planning.shapes import int4_group, misfits
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.facts import RecipeFacts
@@ -59,6 +67,8 @@ class Selection:
     # For each linear layer that is not in the spec: the reason why it stays unquantized.
     unquantized: dict[str, str]
     warnings: list[Finding]
+    # For each linear layer that stays as a pre-quantized source holds it: why it is left alone.
+    released: dict[str, str]
 
 
 def make_spec(request: Request, config_folder: Path) -> QuantSpec:
@@ -77,7 +87,9 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     facts: RecipeFacts = {
         "recipe": selection.spec.as_json(),
         "layouts": selection.layouts,
-        "layers": describe_layers(inventory, selection.spec, selection.unquantized),
+        "layers": describe_layers(
+            inventory, selection.spec, selection.unquantized, selection.released
+        ),
         "dimensions": asdict(measure(skeleton, inventory, selection.spec)),
     }
     if inventory.unloaded:
@@ -92,7 +104,7 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     if method := prequantized_method(config_folder):
         facts["released_as"] = method
         facts["released_savings"] = bytes_saved(config_folder, inventory)
-        findings += _warn_of_dequantized(method, encoded_names(config_folder), inventory, selection)
+        findings += [] if request.dequantize else _warn_of_dequantized(method, inventory, selection)
     if request.engine_reason:
         message = f"No engine was named, so the checkpoint is for {request.engine[0]}."
         fix = "Name others with --engine."
@@ -107,17 +119,14 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     return Outcome(facts, {"request_is_feasible": findings})
 
 
-def _warn_of_dequantized(
-    method: str, encoded: set[str] | None, inventory: Inventory, selection: Selection
-) -> list[Finding]:
+def _warn_of_dequantized(method: str, inventory: Inventory, selection: Selection) -> list[Finding]:
     """Warn if layers that are quantized in the source will be written unquantized."""
-    linears = (inventory.linears[name] for name in selection.unquantized)
-    unquantized = [
-        x.name for x in linears if not x.kept and (encoded is None or x.source in encoded)
-    ]
+    schemes = source_schemes(inventory)
+    unquantized = [name for name in selection.unquantized if name in schemes]
     message = (
         f"The plan leaves {len(unquantized):,} linear layers that the source holds in {method} "
-        "unquantized. They are written dequantized, and so take more room than in the source."
+        "unquantized, because this deployment can't serve them as released. They are written "
+        "dequantized, and so take more room than in the source."
     )
     fix = "`quant-pipeline plan` shows why each is skipped, and the size of the result."
     return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in unquantized[:1]]
@@ -126,7 +135,7 @@ def _warn_of_dequantized(
 def obstacle(request: Request, config: Config, inventory: Inventory) -> str | None:
     """Return why `select` would refuse the request, or None. This skips its search for advice."""
     try:
-        _select(request, config, inventory, _names_in(inventory), {})
+        _select(request, config, inventory, _names_in(inventory), source_schemes(inventory), {})
     except Refusal as refusal:
         return refusal.cause
     return None
@@ -139,12 +148,19 @@ def select(
 
     `servers` maps each engine that the load test would start on this machine to its GPU.
     """
-    servers = servers or {}
+    servers, schemes = servers or {}, source_schemes(inventory)
     first_experts = {
         name: linear for name, linear in inventory.linears.items() if not linear.expert
     }
     whole, sample = (
-        partial(_select, config=config, inventory=scope, named=_names_in(scope), servers=servers)
+        partial(
+            _select,
+            config=config,
+            inventory=scope,
+            named=_names_in(scope),
+            schemes=schemes,
+            servers=servers,
+        )
         for scope in (inventory, replace(inventory, linears=first_experts))
     )
 
@@ -168,8 +184,15 @@ def _names_in(inventory: Inventory) -> Named:
 
 
 def _select(
-    request: Request, config: Config, inventory: Inventory, named: Named, servers: Mapping[str, str]
+    request: Request,
+    config: Config,
+    inventory: Inventory,
+    named: Named,
+    schemes: Mapping[str, Scheme],
+    servers: Mapping[str, str],
+    layout: str | None = None,
 ) -> Selection:
+    """`schemes` are a pre-quantized source's. `layout` is that of all engines, if it is known."""
     linears, assignment = list(inventory.linears.values()), assign(request, named, inventory)
     plan = dict.fromkeys(inventory.linears, request.format)
     plan |= {name: pin.format for name, pin in assignment.pins.items()}
@@ -178,8 +201,15 @@ def _select(
     }
     unquantized |= dict.fromkeys(inventory.uncalled, UNCALLED)
     unquantized = _with_their_groups(
-        unquantized | _exclusions(request, config, linears, plan), linears
+        unquantized | _exclusions(request, config, linears, plan, layout), linears
     )
+    source_group = source_int4_group(schemes)
+    exact = exact_formats(request, schemes, inventory, source_group)
+    stacked = stacked_experts(request, config, plan | dict.fromkeys(unquantized, SOURCE), exact)
+    if stacked:
+        plan |= stacked
+        others = (name for name in plan if name not in stacked)
+        unquantized = {name: unquantized.get(name, BESIDE_STACKED_EXPERTS) for name in others}
     requested = [linear for linear in linears if linear.name not in unquantized]
     grouped = [linear for linear in requested if FORMATS[plan[linear.name]].weights == INT4_AWQ]
     source_groups = prequantized_groups(config)
@@ -188,18 +218,19 @@ def _select(
         format=request.format,
         method=request.method,
         linears=tuple(linear.name for linear in requested),
-        int4_group=int4_group(request, grouped, source_groups) if grouped else INT4_GROUPS[0],
+        int4_group=int4_group(request, grouped, source_groups) if grouped else source_group,
         rotate=request.rotate,
         kv_cache=request.kv_cache is not None,
         pinned={
             linear.name: plan[linear.name] for linear in requested if linear.name in assignment.pins
-        },
+        }
+        | stacked,
         head=assignment.head,
         fold=request.fold,
         mtp={mtp_path(linear.name): format for linear, format in mtp.formats.items()},
     )
 
-    refusals.refuse_unloadable(request, config, inventory, requested)
+    refusals.refuse_unloadable(request, config, inventory, [] if stacked else requested)
     layouts = served_layouts(request, _mix(spec, linears), config, servers)
     unfit = _with_their_groups(misfits(spec, requested, layouts, config, Deployment()), requested)
     unquantized |= unfit
@@ -220,6 +251,19 @@ def _select(
     spec, unfit_in_mtp = without_misfits(spec, [*mtp.formats], layouts, config, request.deployment)
     if any(map(routed_beside, unfit)) or any(map(experts_name, unfit)) or unfit_in_mtp:
         layouts = served_layouts(request, _mix(spec, linears), config, servers)
+    asked, released = spec.formats, dict.fromkeys(stacked.keys() & exact.keys(), ONLY_IN_MXFP4)
+    if spec.int4_group != source_group:
+        exact = exact_formats(request, schemes, inventory, spec.int4_group)
+    if exact and not stacked:
+        left = [linear for linear in linears if linear.name in unquantized]
+        spec = _with_released(request, config, inventory, spec, left, exact, layout)
+        released = {name: unquantized.pop(name) for name in spec.pinned if name in unquantized}
+        chosen = [linear for linear in linears if linear.name not in unquantized]
+        unfit = {name: reason for name, reason in unfit.items() if name in unquantized}
+        layouts = served_layouts(request, _mix(spec, linears), config, servers)
+    if not layout and {*layouts.values()} == {PLAIN_FP8}:
+        # Engines take more layers quantized in this layout, and may need them so.
+        return _select(request, config, inventory, named, schemes, servers, PLAIN_FP8)
     if request.has_budget:
         if any(parse_engine(e).contract.fuses_shared_experts(config) for e in request.engine):
             spec = _with_tied_experts(spec)
@@ -241,12 +285,51 @@ def _select(
         refuse_budget_out_of_range(inventory, spec, request.bits)
     spec = replace(spec, data_free=not _needs_data(spec, layouts.values()))
     warnings = assignment.warnings + mtp.warnings
-    warnings += _warnings(request, spec, layouts, unfit | unfit_in_mtp)
-    return Selection(spec, layouts, unquantized, warnings)
+    warnings += _warnings(request, asked, layouts, unfit | unfit_in_mtp)
+    return Selection(spec, layouts, unquantized, warnings, released)
+
+
+def _with_released(
+    request: Request,
+    config: Config,
+    inventory: Inventory,
+    spec: QuantSpec,
+    left: list[Linear],
+    exact: Mapping[str, str],
+    layout: str | None,
+) -> QuantSpec:
+    """Add those of the `left` layers that the engines can serve in their `exact` formats."""
+    linears = list(inventory.linears.values())
+    formats = {linear.name: exact.get(linear.name, SOURCE) for linear in left}
+    of_group = {linear.group: formats[linear.name] for linear in left}
+    barred = _exclusions(request.model_copy(update={"exclude": []}), config, left, formats, layout)
+    barred |= dict.fromkeys(inventory.uncalled, UNCALLED)
+    barred_groups = {
+        linear.group
+        for linear in left
+        if linear.name in barred or not SOURCE != formats[linear.name] == of_group[linear.group]
+    }
+
+    def unfit(candidate: QuantSpec) -> Mapping[str, str]:
+        quantized = [inventory.linears[name] for name in candidate.linears]
+        refusals.refuse_unloadable(request, config, inventory, quantized)
+        plain = dict.fromkeys(inventory.linears.keys() - {*candidate.linears}, SOURCE)
+        refusals.refuse_unquantized_experts(request, candidate, linears, plain)
+        # This machine's GPU must not change the plan, so its servers are left out.
+        layouts = served_layouts(request, _mix(candidate, linears), config, {})
+        found = misfits(candidate, quantized, layouts, config, request.deployment)
+        return _with_their_groups(found, quantized)
+
+    keepable = [linear for linear in left if linear.group not in barred_groups]
+    return keep_released(spec, keepable, exact, inventory, unfit)
 
 
 def _exclusions(
-    request: Request, config: Config, linears: list[Linear], plan: Mapping[str, str]
+    request: Request,
+    config: Config,
+    linears: list[Linear],
+    plan: Mapping[str, str],
+    layout: str | None,
 ) -> dict[str, str]:
     """Return why each excluded linear layer is excluded.
 
@@ -257,7 +340,8 @@ def _exclusions(
         unquantized |= {linear.name: f"--exclude {glob}" for linear in matching(glob, linears)}
     for engine in reversed(request.engine):
         for format in {*plan.values()} - {SOURCE}:
-            for glob, reason in required_exclusions(engine, format, config, request.tp).items():
+            required = required_exclusions(engine, format, config, request.tp, layout)
+            for glob, reason in required.items():
                 in_format = (linear for linear in linears if plan[linear.name] == format)
                 unquantized = {
                     linear.name: reason for linear in matching(glob, in_format)
@@ -302,7 +386,11 @@ def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
         FORMATS[spec.head] if spec.head else None,
         {places[name] for name in spec.searched},
         unlike_experts(
-            {x.name: FORMATS.get(plan.get(x.name, SOURCE)) for x in linears if not x.expert}
+            {
+                x.name: FORMATS[plan[x.name]] if x.name in plan else None
+                for x in linears
+                if not x.expert
+            }
         ),
     )
     return mtp_mix(decoder, spec, linears)
@@ -330,17 +418,18 @@ def _needs_data(spec: QuantSpec, layouts: Collection[str]) -> bool:
 
 
 def _warnings(
-    request: Request, spec: QuantSpec, layouts: Mapping[str, str], unfit: dict[str, str]
+    request: Request, formats: set[str], layouts: Mapping[str, str], unfit: dict[str, str]
 ) -> list[Finding]:
     rule, fix = rules.LAYERS_QUANTIZED, "Only fp8 and fp8_dynamic fit every width."
     warnings = rules.summarized(
         rule.warning(name, f"It stays unquantized, as {reason}.", fix)
         for name, reason in unfit.items()
     )
-    if request.format not in spec.formats:
+    names = sorted("mxfp4" if name == MXFP4A16.name else name for name in formats)
+    if request.format not in names:
         message = "No layer is left in this format, but the result is published under its name."
-        fix = f"Give --format one that it holds: {', '.join(sorted(spec.formats))}."
+        fix = f"Give --format one that it holds: {', '.join(names)}."
         warnings.append(rule.warning(f"--format {request.format}", message, fix))
-    for name in sorted(spec.formats) if request.gpu else ():
+    for name in sorted(formats) if request.gpu else ():
         warnings += slow_kernels(FORMATS[name], layouts, str(request.gpu))
     return warnings

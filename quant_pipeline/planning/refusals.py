@@ -99,15 +99,14 @@ def refuse_unloadable(
     """Refuse what an engine's loader cannot read in any quantized format."""
     experts = next((linear for linear in quantized if linear.expert is not None), None)
     skip_experts = (
-        "Or quantize only the rest, with --layer experts=none. Experts that the source holds in 4 "
-        "bits are then written in 16."
+        "Or quantize only the rest, with --layer experts=none, which writes the experts in 16 bits."
     )
     if experts and f"{inventory.views[experts.weight].parameter}_bias" in inventory.parameters:
         # vLLM 0.35.0's methods in compressed_tensors_moe/ and modelopt.py drop expert biases. The
         # exception is int4, but gpt_oss.py accepts its tensors only under vLLM's internal names.
         raise Conflict(
-            "These experts have biases, and no engine is known to load such experts from either "
-            "layout that is written.",
+            "These experts have biases. Engines load such experts quantized only for gpt-oss, and "
+            "only if all of them are in mxfp4.",
             skip_experts,
         )
     if all(parse_engine(engine).name != "transformers" for engine in request.engine):

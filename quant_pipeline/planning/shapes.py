@@ -13,7 +13,7 @@ from quant_pipeline.engines.sharding import (
     shard_obstacle,
     width_obstacle,
 )
-from quant_pipeline.formats import FORMATS
+from quant_pipeline.formats import FORMATS, MXFP4A16
 from quant_pipeline.formats.scheme import Quantizer
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.schema.deployment import Deployment
@@ -21,6 +21,9 @@ from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
 
 INT4_GROUPS = (128, 64, 32)
+# Engines are known to take a partial block of rows only in this layer. It comes last in its fused
+# group, every rank holds all of it, and DeepSeek ships it so.
+PARTIAL_BLOCKS = (".kv_a_proj_with_mqa",)
 
 
 def int4_group(request: Request, linears: list[Linear], source_groups: Collection[int] = ()) -> int:
@@ -51,7 +54,8 @@ def misfit(
     name, rows, columns, (down, across) = linear.name, linear.rows, linear.columns, quantizer.block
     if reason := shard_obstacle(name, rows, columns, across, tp):
         return reason
-    if rows % (down or 1):
+    may_be_partial = name.endswith(PARTIAL_BLOCKS) and all(k.partial_blocks for k in kernels)
+    if rows % (down or 1) and not may_be_partial:
         return f"its {rows} outputs do not make whole blocks of {down}"
     if quantizer.is_integer and rows % 2:
         return f"its {rows} outputs cannot be packed in pairs"
@@ -76,7 +80,8 @@ def misfits(
         format = formats[linear.name]
         kind = in_first_expert(linear.name), linear.rows, linear.columns, format.name
         if kind not in reasons:
-            tp = ranks_sharing(linear.name, deployment)
+            # Engines pad each rank's part of such experts to whole blocks.
+            tp = 1 if format is MXFP4A16 else ranks_sharing(linear.name, deployment)
             reasons[kind] = misfit(linear, format.weights, kernels[format.name], config, tp)
         if reason := reasons[kind]:
             unfit[linear.name] = reason

@@ -162,7 +162,12 @@ class Options(BaseModel):
         default=None,
         description="The GPU that will serve the checkpoint, as a name or a compute capability.",
     )
-    exclude: list[str] = Field(default=[], description="Globs of layers to keep unquantized.")
+    exclude: list[str] = Field(default=[], description="Globs of layers to leave alone.")
+    dequantize: bool = Field(
+        default=False,
+        description="Write the layers that are left alone in 16 bits, even if the source holds "
+        "them quantized. By default they stay as released.",
+    )
     layer: list[str] = Field(
         default=[],
         description="Give some layers another format, or none, as WHICH=FORMAT. WHICH is a glob, "

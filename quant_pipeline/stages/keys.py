@@ -42,7 +42,7 @@ class Reads:
 _SERVING = ("engine", "gpu", "tp", "ep")
 # These change only the serve command.
 _SERVER = ("context", "engine_arg")
-_PLANNING = ("format", "method", "fold", "kv_cache", "rotate", "exclude", "layer")
+_PLANNING = ("format", "method", "fold", "kv_cache", "rotate", "exclude", "layer", "dequantize")
 _BUDGET = ("bits", "max_kl", "scorer")
 _LOAD = (
     "compare_original",

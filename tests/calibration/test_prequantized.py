@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from quant_pipeline import api
 from quant_pipeline.calibration.calibrate import calibrate
@@ -15,10 +15,14 @@ from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.formats.scheme import E2M1
 from quant_pipeline.inspector.checkpoint import status
+from quant_pipeline.inspector.numbers.reader import read_linear
+from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.models.decoding import PrequantizedWeight
 from quant_pipeline.models.source import Source
 from quant_pipeline.planning.feasibility import assess
+from quant_pipeline.schema.findings import passed
 from quant_pipeline.schema.spec import QuantSpec
+from tests.conformance.released_models import build_released_model
 from tests.loadtest.exports import make_export
 from tests.pairs import pairs
 from tests.preflight.rehearsal.helpers import request, text_file
@@ -43,18 +47,18 @@ def block_fp8(tmp_path_factory):
 
 
 def test_a_block_fp8_source_gives_the_export_of_its_decoded_copy(block_fp8, tmp_path):
-    options = {"method": "best", "engine": ["vllm"], "layer": ["last:1=none"]}
+    options = {"method": "best", "engine": ["vllm"], "layer": ["last:1=none"], "dequantize": True}
     a, b = (make_export(one, tmp_path / one.name, "nvfp4", **options) for one in block_fp8)
     files = [{f.name: f.read_bytes() for f in one.checkpoint.iterdir()} for one in (a, b)]
     assert files[0] == files[1]
 
 
-def test_pinned_layers_keep_their_bytes_through_a_whole_run(block_fp8, tmp_path):
+def test_layers_that_are_left_alone_keep_their_bytes_through_a_whole_run(block_fp8, tmp_path):
     options = api.Options(
         calibration=[text_file(tmp_path)],
         samples=8,
         length=64,
-        layer=["attention=fp8_block"],
+        layer=["attention=none"],
         fold=True,
     )
     result = api.quantize(block_fp8[0], "nvfp4", options)
@@ -87,6 +91,39 @@ def test_only_layers_that_grow_are_warned_of(tmp_path):
     outcome = assess(request("fp8", layer=["experts=none"], exclude=["o_proj"]), released)
     (finding,) = outcome.findings
     assert "leaves 16 linear layers that the source holds in mxfp4" in finding.message
+
+
+@pytest.mark.parametrize("method", ["rtn", "best"])
+def test_a_partial_block_has_a_scale_of_its_own(tmp_path, method):
+    source = build_released_model("deepseek_v3", tmp_path / "source")
+    name, stored = "model.layers.0.self_attn.kv_a_proj_with_mqa", tensors(source)
+    stored = {key: tensor.clone() for key, tensor in stored.items()}
+    stored[f"{name}.weight"][128:] *= 2.0**-4
+    save_file(stored, source / "model.safetensors", {"format": "pt"})
+    export = make_export(source, tmp_path, "fp8_block", "fp8", engine=["trtllm"], method=method)
+    whole, partial = tensors(export.checkpoint)[f"{name}.weight_scale_inv"]
+    assert (partial < whole / 8).all()
+    written = read_linear(StoredCheckpoint(export.checkpoint), name).weight
+    assert torch.equal(written, Codes(export.codes).layer(0).weights[name].dequantize())
+    for block, original in zip(written.split(64), stored[f"{name}.weight"].split(64), strict=True):
+        assert (block - original).norm() < 0.06 * original.float().norm()
+    assert passed(api.check(export.checkpoint, ["trtllm", "vllm"], source=source))
+
+
+def test_gpt_oss_in_16_bits_gets_openais_layout(tmp_path):
+    source = build_tiny_model("gpt_oss", tmp_path / "source")
+    theirs = tensors(release(source, as_gpt_oss, {"quant_method": "mxfp4"})[0])
+    export = make_export(source, tmp_path, "mxfp4", "mxfp4", engine=["vllm"], method="gptq")
+    ours = tensors(export.checkpoint)
+    assert {n: (t.dtype, t.shape) for n, t in ours.items()} == {
+        n: (t.dtype, t.shape) for n, t in theirs.items()
+    }
+    assert passed(api.check(export.checkpoint, ["vllm"], source=source, deep=True))
+
+    def double(stored):
+        stored["model.layers.1.mlp.experts.down_proj_scales"] += 1
+
+    assert not passed(api.check(export.damaged(tmp_path / "x", double).checkpoint, source=source))
 
 
 def test_gpt_oss_experts_cast_to_nvfp4_exactly(tmp_path):

@@ -126,5 +126,5 @@ def _refuse_unreached(layer: Layer, wiring: Wiring, planned: set[str]) -> None:
         raise Refusal(
             f"{layer.name} never calls {unreached[0]} as a linear layer on the calibration data, "
             "so it can't be calibrated.",
-            "Exclude it with --exclude. If the source holds it quantized, add --dequantize.",
+            "Exclude it with --exclude, and add --dequantize if the source holds it quantized.",
         )

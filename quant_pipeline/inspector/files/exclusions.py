@@ -7,7 +7,13 @@ from quant_pipeline.checkpoint.config import is_tied, text_config
 from quant_pipeline.checkpoint.integer_config import AWQ, GPTQ
 from quant_pipeline.checkpoint.names import experts_name, fused_name, is_router
 from quant_pipeline.engines import matching
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, Matcher
+from quant_pipeline.engines.contract import (
+    COMPRESSED_TENSORS,
+    MODELOPT,
+    PLAIN_FP8,
+    PLAIN_MXFP4,
+    Matcher,
+)
 from quant_pipeline.engines.engine import CONTRACTS, Engine
 from quant_pipeline.formats.scheme import Scheme
 from quant_pipeline.inspector.layouts.declaration import FLOATS
@@ -20,6 +26,7 @@ RULE = rules.EXCLUSIONS_MATCH
 _DEFAULT_MATCHING: dict[str, Matcher] = {
     COMPRESSED_TENSORS: matching.exact_or_regex,
     MODELOPT: matching.glob,
+    PLAIN_MXFP4: matching.glob,
     PLAIN_FP8: matching.regex_prefix_or_suffix,
     **dict.fromkeys((GPTQ, AWQ), matching.substring),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quant_pipeline.checkpoint.names import ROW_PARALLEL, experts_name, fused_name
-from quant_pipeline.engines.contract import Serves
+from quant_pipeline.engines.contract import PLAIN_MXFP4, Serves
 from quant_pipeline.engines.engine import Engine
 from quant_pipeline.engines.sharding import (
     block_obstacle,
@@ -29,7 +29,8 @@ def check_shards(checkpoint: StoredCheckpoint, deployment: Deployment) -> Iterat
             "Use a tensor-parallel size that divides that number.",
         )
     for name, (_, scheme) in checkpoint.known.items():
-        if not decoder_layer(name):
+        # In the mxfp4 layout, engines pad each rank's part of the experts to whole blocks.
+        if not decoder_layer(name) or checkpoint.declared.layout == PLAIN_MXFP4:
             continue
         (rows, columns), (down, across) = checkpoint.dimensions(name), scheme.weights.block
         tp = ranks_sharing(name, deployment)

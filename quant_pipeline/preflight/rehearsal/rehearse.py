@@ -103,7 +103,7 @@ def _stages(
 
     yield "to be built", build
     inventory = take_inventory(twin)
-    spec = twin_recipe(selection.spec, model, inventory)
+    spec = twin_recipe(selection.spec, model, inventory, selection.layouts)
     adapters = twin_adapters(request.adapter, model, inventory, twin.parent / "adapter")
     request = twin_request(request, spec, inventory).model_copy(update={"adapter": adapters})
     generator = torch.Generator().manual_seed(0)

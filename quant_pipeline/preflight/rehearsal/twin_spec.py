@@ -1,10 +1,12 @@
 """Adapt the quantization spec and the request so that the twin takes the model's code paths."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from quant_pipeline.engines.engine import SERVERS, parse_engine
+from quant_pipeline.engines.serving import supports
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.scheme import FP8_BLOCKS
 from quant_pipeline.models.inventory import Inventory, Linear
@@ -36,7 +38,9 @@ def loader_ranks(request: Request) -> int:
     return min(request.tp, 2) if has_probe else 1
 
 
-def twin_recipe(spec: QuantSpec, model: Inventory, twin: Inventory) -> QuantSpec:
+def twin_recipe(
+    spec: QuantSpec, model: Inventory, twin: Inventory, layouts: Mapping[str, str] = {}
+) -> QuantSpec:
     """Give each kind of linear layer in the twin the formats that this kind has in the model.
 
     If a kind has several formats, they are assigned in turn, from the twin's last layer backwards.
@@ -57,7 +61,12 @@ def twin_recipe(spec: QuantSpec, model: Inventory, twin: Inventory) -> QuantSpec
         return turns[sum(layer > linear.layer for layer in layers[linear.role]) % len(turns)]
 
     def fits(linear: Linear, format: str) -> bool:
-        return format != SOURCE and not misfit(linear, spec.scheme(format).weights, (), {}, 1)
+        if format == SOURCE:
+            return False
+        kernels = [
+            replace(k, multiple=1, expert_multiple=1) for k in supports(layouts, FORMATS[format])
+        ]
+        return not misfit(linear, spec.scheme(format).weights, kernels, {}, 1)
 
     by_group = {linear.group: format_for(linear) for linear in twin.linears.values()}
     for linear in twin.linears.values():

@@ -174,7 +174,8 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
     """Return the rows of the recipe table. Data sources are named without their parent folders."""
     spec = facts["recipe"]["recipe"] if "recipe" in facts else {}
     shares = facts.get("search", {}).get("formats", {})
-    reasons = {row["left"] for row in facts["recipe"]["layers"]} if "recipe" in facts else set()
+    rows = facts["recipe"]["layers"] if "recipe" in facts else []
+    reasons = {row["left"] or row.get("as_released") for row in rows}
     sources = ", ".join(dict.fromkeys(map(_source_name, request.calibration)))
     calibration = f"{request.samples} x {request.length} tokens of {sources}"
     formats = {request.format, *spec.get("pinned", {}).values()}

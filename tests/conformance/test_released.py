@@ -1,0 +1,82 @@
+"""Pre-quantized sources, from a request to a checkpoint that kept their bytes and was served."""
+
+from pathlib import Path
+
+import pytest
+
+from quant_pipeline import api
+from tests.calibration.test_prequantized import same_bytes, tensors
+from tests.conformance.released_models import build_released_model
+from tests.conformance.test_emulation import configured, launcher, serving_only_the_model  # noqa: F401
+from tests.conformance.test_sglang_loader import exported, judge, sglang  # noqa: F401
+from tests.loadtest.exports import make_export
+from tests.preflight.rehearsal.helpers import text_file
+from tests.preflight.rehearsal.model_types import small_model
+from tests.released_models import as_deepseek_v3, as_gpt_oss, release
+
+pytestmark = pytest.mark.slow
+ONLY_EXPERTS = ["*=none", "experts=nvfp4"]
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    """Its `kv_a_proj_with_mqa` has 192 rows, which end in half a block."""
+    source = build_released_model("deepseek_v3", tmp_path_factory.mktemp("deepseek") / "source")
+    return release(source, lambda n, w: None if "eh_proj" in n else as_deepseek_v3(n, w))[0]
+
+
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    source = small_model("gpt_oss", tmp_path_factory.mktemp("gpt_oss"))
+    return release(Path(source), as_gpt_oss, {"quant_method": "mxfp4"})[0]
+
+
+def publish(source, format, folder, **options):
+    text = {"calibration": [text_file(folder)], "samples": 8, "length": 64}
+    result = api.quantize(source, format, api.Options(engine=["vllm"], **text, **options))
+    assert result.status == "published", result.findings
+    assert result.engines == {"vllm": "emulated"}
+    (checkpoint,) = result.checkpoints.values()
+    return tensors(source), tensors(checkpoint)
+
+
+@pytest.mark.usefixtures("serving_only_the_model")
+def test_vllm_serves_nvfp4_experts_with_the_rest_as_released(deepseek, tmp_path):
+    before, after = publish(deepseek, "nvfp4", tmp_path, layer=ONLY_EXPERTS)
+    scales = [name for name in before if name.endswith("_inv") and ".layers.2." not in name]
+    kept = [name.removesuffix("_scale_inv") for name in scales if ".experts." not in name]
+    assert len(kept) == 16 and "model.layers.1.mlp.experts.0.up_proj.weight_packed" in after
+    for name in kept:
+        assert same_bytes(before[name], after[name])
+        assert same_bytes(before[f"{name}_scale_inv"], after[f"{name}_scale"])
+
+
+@pytest.mark.usefixtures("serving_only_the_model")
+def test_vllm_serves_gpt_oss_with_its_experts_in_4_bits(gpt_oss, tmp_path):
+    before, after = publish(gpt_oss, "mxfp4", tmp_path)
+    assert before.keys() == after.keys()
+    assert all(same_bytes(before[name], after[name]) for name in before)
+
+
+def test_vllm_notices_experts_that_are_stacked_out_of_order(gpt_oss, launcher, tmp_path):  # noqa: F811
+    def reverse(stored):
+        stored |= {name: stored[name].flip(0) for name in stored if name.endswith("_blocks")}
+
+    export = make_export(gpt_oss, tmp_path, "mxfp4", "mxfp4", engine=["vllm"])
+    outcome = export.damaged(tmp_path / "x", reverse).load_test(tmp_path, {"vllm": launcher})
+    assert outcome.facts["engines"]["vllm"]["verdict"] == "failed"
+
+
+def test_vllm_serves_the_fp8_layout(deepseek, launcher, tmp_path):  # noqa: F811
+    export = make_export(deepseek, tmp_path, "fp8_block", "fp8", engine=["vllm"])
+    outcome = export.load_test(tmp_path, {"vllm": launcher})
+    assert outcome.facts["engines"]["vllm"]["verdict"] == "emulated", outcome.findings
+
+
+def test_sglang_loads_them(sglang, exported, deepseek, gpt_oss):  # noqa: F811
+    for export in (
+        exported(deepseek, "nvfp4", *ONLY_EXPERTS, gpu="b200"),
+        exported(deepseek, "fp8_block", layout="fp8", gpu="b200"),
+        exported(gpt_oss, "mxfp4", gpu="b200"),
+    ):
+        assert not judge(sglang, export)
