@@ -189,6 +189,8 @@ class Contract:
     config_limits: tuple[ConfigLimit, ...] = ()
     # Whether the engine loads a stored lm_head even if the config ties it to the embeddings.
     unties_a_stored_head: bool = False
+    # Whether it takes FP8's block size from the config group that has `Linear` among its targets.
+    block_size_from_linear: bool = False
     # Whether projections that share an input are loaded as one matrix.
     fuses: bool = True
     asserts_one_input_scale: bool = False

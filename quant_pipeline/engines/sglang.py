@@ -91,6 +91,21 @@ def _hides_integer_experts(config: Config) -> bool:
     )
 
 
+def _hides_block_size(config: Config) -> bool:
+    """Whether attention or a fused MLP is in FP8 blocks, in a group that doesn't target Linear."""
+    groups = config.get("config_groups")
+    targets = [
+        str(target)
+        for group in (groups.values() if isinstance(groups, dict) else ())
+        if isinstance(group, dict) and isinstance(group.get("weights"), dict)
+        if group["weights"].get("block_structure") and isinstance(group.get("targets"), list)
+        for target in group["targets"]
+    ]
+    dense = (target for target in targets if not re.search(r"\bexperts", target))
+    needs_size = any(re.search("attn|gate_(up_)?proj", target) for target in dense)
+    return config["quant_method"] == COMPRESSED_TENSORS and needs_size and "Linear" not in targets
+
+
 CONTRACT = Contract(
     name="sglang",
     version="1.0.1",
@@ -160,12 +175,18 @@ CONTRACT = Contract(
         ),
         only_dynamic_blocks(f"{LAYERS}fp8.py"),
         ConfigLimit(
+            _hides_block_size,
+            "takes FP8's block size only from a config group that has Linear among its targets",
+            f"{LAYERS}compressed_tensors/compressed_tensors.py",
+        ),
+        ConfigLimit(
             _hides_integer_experts,
             "loads integer experts only if the config's top-level `format` is pack-quantized",
             f"{LAYERS}compressed_tensors/schemes/compressed_tensors_wNa16_moe.py",
         ),
         *marlin_limits(GPTQ_MARLIN, AWQ_CONFIG, f"{LAYERS}auto_round.py"),
     ),
+    block_size_from_linear=True,
     mixes={
         **dict.fromkeys((COMPRESSED_TENSORS, GPTQ), lambda weights: True),
         # A mix without nvfp4 is sent to the unrelated w4afp8 loader.

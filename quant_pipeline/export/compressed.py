@@ -161,6 +161,10 @@ def _schemes(contents: Contents) -> list[QuantizationScheme]:
         targets.setdefault(contents.head, []).append(head_pattern(contents))
     elif len(targets) == 1:
         targets[formats[0]] = ["Linear"]
+    if any(engine.contract.block_size_from_linear for engine in contents.engines):
+        # Loaders match a layer's name before its class, so this target changes no layer's scheme.
+        for format in (format for format in targets if format.weights is FP8_BLOCKS):
+            targets[format] = [*dict.fromkeys([*targets[format], "Linear"])]
     return [_scheme(format, patterns) for format, patterns in targets.items()]
 
 

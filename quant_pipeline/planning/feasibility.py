@@ -213,7 +213,8 @@ def _select(
     requested = [linear for linear in linears if linear.name not in unquantized]
     grouped = [linear for linear in requested if FORMATS[plan[linear.name]].weights == INT4_AWQ]
     source_groups = prequantized_groups(config)
-    mtp = assign_mtp(request, config, inventory, named, partial(_exclusions, request, config))
+    exclusions = partial(_exclusions, request, config, layout=layout)
+    mtp = assign_mtp(request, config, inventory, named, exclusions)
     spec = QuantSpec(
         format=request.format,
         method=request.method,

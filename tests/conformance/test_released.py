@@ -73,10 +73,24 @@ def test_vllm_serves_the_fp8_layout(deepseek, launcher, tmp_path):  # noqa: F811
     assert outcome.facts["engines"]["vllm"]["verdict"] == "emulated", outcome.findings
 
 
-def test_sglang_loads_them(sglang, exported, deepseek, gpt_oss):  # noqa: F811
-    for export in (
-        exported(deepseek, "nvfp4", *ONLY_EXPERTS, gpu="b200"),
-        exported(deepseek, "fp8_block", layout="fp8", gpu="b200"),
-        exported(gpt_oss, "mxfp4", gpu="b200"),
-    ):
-        assert not judge(sglang, export)
+@pytest.mark.parametrize(
+    ("model", "format", "layer", "layout"),
+    [
+        ("deepseek", "nvfp4", ONLY_EXPERTS, None),
+        ("deepseek", "fp8_block", [], None),
+        ("deepseek", "fp8_block", [], "fp8"),
+        ("gpt_oss", "mxfp4", [], None),
+    ],
+)
+def test_sglang_loads_it(sglang, exported, request, model, format, layer, layout):  # noqa: F811
+    source = request.getfixturevalue(model)
+    assert not judge(sglang, exported(source, format, *layer, layout=layout, gpu="b200"))
+
+
+def test_sglang_needs_the_block_size_under_linear(sglang, exported, deepseek, tmp_path):  # noqa: F811
+    def by_name_only(config):
+        for group in config["quantization_config"]["config_groups"].values():
+            group["targets"] = [target for target in group["targets"] if target != "Linear"]
+
+    export = exported(deepseek, "nvfp4", *ONLY_EXPERTS, layout=None, gpu="b200")
+    assert judge(sglang, export.damaged(tmp_path / "x", config=by_name_only))
