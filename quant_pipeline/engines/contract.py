@@ -138,6 +138,8 @@ class Alias:
     new: str
     source: str
     layouts: tuple[str, ...] = (COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8)
+    # True if the engine finds some layers without it. We list the name, but `check` doesn't ask to.
+    optional: bool = False
 
 
 @dataclass(frozen=True)

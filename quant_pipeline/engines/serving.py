@@ -184,13 +184,16 @@ def required_placeholders(engine: Engine | str, config: Config) -> dict[str, str
     }
 
 
-def engine_aliases(engines: Iterable[Engine], layout: str, config: Config, layer: str) -> list[str]:
+def engine_aliases(
+    engines: Iterable[Engine], layout: str, config: Config, layer: str, optional: bool = True
+) -> list[str]:
     """Return the engines' own names for a layer, which the quantization config must also list."""
     names = []
     for engine in engines:
         name = layer
         for alias in engine.contract.aliases:
-            if re.search(alias.old, name) and layout in alias.layouts and alias.model(config):
+            applies = layout in alias.layouts and (optional or not alias.optional)
+            if applies and re.search(alias.old, name) and alias.model(config):
                 name = re.sub(alias.old, alias.new, name, count=1)
         names.append(name)
     return [name for name in names if name != layer]

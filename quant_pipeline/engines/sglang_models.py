@@ -37,6 +37,18 @@ _V4_NAMES = {
     r"\.ffn\.experts": ".mlp.experts",
     r"^(?=layers\.\d+\.(self_attn|mlp)\.)": "model.",
 }
+_DECODER = r"^(model\.language_model|language_model\.model)\."
+# ModelOpt's layout lists whole names, so it needs the place at which each class builds a module.
+_PLACES = (
+    (one_of("glm4v", "glm_ocr", "llava", "mistral3", "cohere2_vision"), _DECODER, "model."),
+    (one_of("glm4v_moe"), _DECODER, "language_model."),
+    # These rename the config's entries to names that they don't build. A glob escapes that.
+    (one_of("qwen3_vl", "qwen3_vl_moe"), _DECODER, "*language_model."),
+    (one_of("glm4v", "glm4v_moe", "glm_ocr"), r"^model\.visual$", "visual"),
+    (one_of("gemma4"), r"\.experts", ".moe.experts"),
+    (one_of("hy_v3"), r"^model\.layers\.", ".model.layers."),
+    (one_of("kimi_linear"), r"\.block_sparse_moe\.", ".mlp."),
+)
 _FUSED = "loads this model's shared experts as more routed experts, so both need the same format"
 _WITH_MANY_SCALES = tuple(weights for weights in WEIGHTS if weights is not FP8)
 
@@ -86,6 +98,7 @@ ALIASES = (
         Alias(_DEEPSEEK_V4, old, new, f"{MODELS}deepseek_v4.py", (COMPRESSED_TENSORS, MODELOPT))
         for old, new in _V4_NAMES.items()
     ),
+    *(Alias(*place, MODELS, (MODELOPT,), optional=True) for place in _PLACES),
 )
 KV_CACHES = (
     (
@@ -259,6 +272,14 @@ EXCLUSIONS = (
         "*.wq_a",
         "joins this layer with wkv only if neither has packed weights or a per-tensor scale",
         f"{MODELS}deepseek_v4.py",
+    ),
+    Exclusion(
+        one_of("qwen3_next"),
+        (NVFP4,),
+        "*.self_attn.q_proj",
+        "builds this layer unquantized in ModelOpt's nvfp4, whatever the config says",
+        f"{MODELS}qwen3_next.py",
+        loads=(NVFP4,),
     ),
     # ModelOpt's layout keeps the name `weight`, and loads.
     Exclusion(

@@ -133,7 +133,7 @@ def _check_aliases(checkpoint: StoredCheckpoint, engine: Engine) -> Iterator[Fin
     declared = checkpoint.declared
     matches = engine.contract.excludes[declared.layout]
     for name, linear in checkpoint.linears.items():
-        aliases = engine_aliases([engine], declared.layout, checkpoint.config, name)
+        aliases = engine_aliases([engine], declared.layout, checkpoint.config, name, optional=False)
         for alias in aliases if decoder_layer(name) else ():
             built = None if matches(alias, declared.excluded) else declared.scheme_for([alias])
             if built != (linear.scheme if linear.is_quantized else None):
