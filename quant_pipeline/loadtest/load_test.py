@@ -88,7 +88,7 @@ def load_test(
         out,
         rehearsal,
         illustrated,
-        adapters,
+        adapters=adapters,
     )
 
     reference = Reference(model, held_out, held_out_states.last[ORIGINAL])
