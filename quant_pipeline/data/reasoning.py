@@ -13,6 +13,7 @@ from quant_pipeline.data.templates import (
     as_template_reads,
     render_chat,
     template_variables,
+    with_fixed_date,
 )
 
 QUESTION, THOUGHT, ANSWER = (f"QuantPipeline{part}" for part in ("Question", "Thought", "Answer"))
@@ -59,13 +60,15 @@ def find_reasoning(tokenizer: Any) -> Reasoning | None:
 
 def render_prompt(tokenizer: Any, chat: Chat, continues: bool = False) -> str:
     """Render a prompt for the assistant's next turn, or with `continues` for its last one."""
+    template = tokenizer.get_chat_template(tools=chat.tools)
     return str(
         tokenizer.apply_chat_template(
             as_template_reads(tokenizer, chat.messages, chat.tools),
+            chat_template=with_fixed_date(template),
             tokenize=False,
             add_generation_prompt=not continues,
             continue_final_message=continues,
-            **template_variables(tokenizer.get_chat_template(tools=chat.tools), chat),
+            **template_variables(template, chat),
         )
     )
 

@@ -79,7 +79,13 @@ def template_variables(template: str, chat: Chat) -> dict[str, Any]:
         for name, value in chat.variables.items()
         if name not in _reserved_names() and re.search(rf"\b{re.escape(name)}\b", template)
     }
-    return from_row | {"tools": chat.tools, "strftime_now": FIXED_DATE.strftime}
+    return from_row | {"tools": chat.tools}
+
+
+def with_fixed_date(template: str) -> str:
+    """Write the date into the template, as transformers passes it only data and no functions."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: f"{found[1]}{FIXED_DATE:{found[2]}}{found[1]}", template)
 
 
 def _render(tokenizer: Any, chat: Chat, add_generation_prompt: bool) -> str:
@@ -89,6 +95,7 @@ def _render(tokenizer: Any, chat: Chat, add_generation_prompt: bool) -> str:
         return str(
             tokenizer.apply_chat_template(
                 as_template_reads(tokenizer, messages, chat.tools),
+                chat_template=with_fixed_date(template),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 **template_variables(template, chat),

@@ -3,7 +3,8 @@
 import pytest
 
 from quant_pipeline.data.chats import Chat
-from quant_pipeline.data.reasoning import find_reasoning, render_direct_prompt
+from quant_pipeline.data.reasoning import find_reasoning, render_direct_prompt, render_prompt
+from quant_pipeline.data.templates import render_chat
 from quant_pipeline.data.tool_syntax import find_call_parser
 from tests import chat_templates as styles
 from tests.chat_templates import template, tokenizer_with
@@ -32,6 +33,13 @@ def test_the_answer_is_what_follows_the_reasoning(style, opening, end, direct):
 @pytest.mark.parametrize("style", [template(), template(styles.THINK, "", "<think></think>"), None])
 def test_a_model_that_answers_at_once_has_no_reasoning(style):
     assert find_reasoning(tokenizer_with(style)) is None
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one():
+    dated = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}"
+    tokenizer, chat = tokenizer_with(dated + template()), Chat([{"role": "user", "content": "Hi"}])
+    prompt = render_prompt(tokenizer, chat)
+    assert prompt == render_chat(tokenizer, chat, True).text and prompt.startswith("01 Jan 2025<s>")
 
 
 XML_CALL = (
