@@ -13,7 +13,7 @@ from quant_pipeline.engines.contract import (
     Rejects,
     built_unquantized,
 )
-from quant_pipeline.engines.mix import weights_of
+from quant_pipeline.engines.mix import Mix, weights_of
 from quant_pipeline.formats.scheme import FP8, FP8_ROWS, INT4_AWQ, MXFP4, MXFP8, NVFP4, WEIGHTS
 
 LAYERS = "SGLang 1.0.1, srt/layers/quantization/"
@@ -26,6 +26,7 @@ _LIKE_DEEPSEEK_V3 = one_of("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k
 _ALWAYS_FUSES = one_of("glm4_moe", "glm4v_moe", "glm5_next")
 _MAY_FUSE = one_of("glm4_moe_lite", "minimax_m3_sparse", "qwen3_next")
 _MINICPM_V = one_of("minicpmv4_6", "minicpmv4_7")
+_QWEN3_VL = one_of("qwen3_vl", "qwen3_vl_moe")
 _MINIMAX_M3 = one_of("minimax_m3_sparse")
 _DEEPSEEK_V4 = one_of("deepseek_v4")
 # From the published names of the layers that DeepSeek-V4's class can quantize, to its own.
@@ -42,11 +43,12 @@ _DECODER = r"^(model\.language_model|language_model\.model)\."
 _PLACES = (
     (one_of("glm4v", "glm_ocr", "llava", "mistral3", "cohere2_vision"), _DECODER, "model."),
     (one_of("glm4v_moe"), _DECODER, "language_model."),
-    # These rename the config's entries to names that they don't build. A glob escapes that.
-    (one_of("qwen3_vl", "qwen3_vl_moe"), _DECODER, "*language_model."),
+    # This class rewrites the config's entries: it moves the decoder, which a glob escapes, and it
+    # appends `_proj` to `qkv`.
+    (_QWEN3_VL, _DECODER, "*language_model."),
+    (_QWEN3_VL, r"\.qkv_proj$", ".qkv"),
     (one_of("glm4v", "glm4v_moe", "glm_ocr"), r"^model\.visual$", "visual"),
     (one_of("gemma4"), r"\.experts", ".moe.experts"),
-    (one_of("hy_v3"), r"^model\.layers\.", ".model.layers."),
     (one_of("kimi_linear"), r"\.block_sparse_moe\.", ".mlp."),
 )
 _FUSED = "loads this model's shared experts as more routed experts, so both need the same format"
@@ -92,6 +94,7 @@ ALIASES = (
     Alias(_MINICPM_V, r"model\.vision_tower", "vpm", f"{MODELS}minicpmv.py"),
     Alias(_MINICPM_V, r"model\.merger", "resampler", f"{MODELS}minicpmv.py"),
     Alias(_MINIMAX_M3, r"\.index_[qk]_proj$", ".index_qkv_proj", f"{MODELS}minimax_m3.py"),
+    Alias(one_of("hy_v3"), r"^(?=model\.layers\.)", ".", f"{MODELS}hunyuan_v3.py", optional=True),
     # The projector's layers are built with an empty name.
     Alias(one_of("lfm2_vl"), r"^model\.multi_modal_projector$", "", f"{MODELS}lfm2_vl.py"),
     *(
@@ -190,6 +193,21 @@ MIX_LIMITS = (
         one_of("step3p5", "step3p7"),
         layouts=(COMPRESSED_TENSORS, MODELOPT),
         # NVIDIA's release in ModelOpt's layout has them stacked.
+        inferred=True,
+    ),
+    MixLimit(
+        Mix.is_mixed,
+        "doesn't find this model's fused attention layers in a mix of formats in this layout",
+        f"{MODELS}qwen3_vl.py",
+        _QWEN3_VL,
+        layouts=(MODELOPT,),
+        inferred=True,
+    ),
+    MixLimit(
+        lambda mix: bool(mix.unlike_experts or mix.searched) or mix.is_mixed(),
+        "builds this model's shared experts without a name, so all layers need the same format",
+        f"{MODELS}kimi_linear.py",
+        one_of("kimi_linear"),
         inferred=True,
     ),
     _never_loads(

@@ -27,6 +27,8 @@ def layer_patterns(contents: Contents, names: Iterable[str]) -> list[str]:
         layers[paths][aliases[0][0]] = None
     *wrappers, stack = contents.stack.split(".")
     start = rf"({_either(map(re.escape, ['model', *wrappers]))}\.)*{re.escape(stack)}"
+    if any(alias.startswith(".") for alias in contents.aliases([f"{contents.stack}.0"])):
+        start = rf"\.?{start}"
     return [rf"re:{start}\.{_either(indices)}\.{paths}$" for paths, indices in layers.items()]
 
 

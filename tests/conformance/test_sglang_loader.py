@@ -27,6 +27,8 @@ from tests.conformance.released_models import CONFIGS, build_released_model
 from tests.conformance.sglang_loader import ENVIRONMENT, quick_loader
 from tests.loadtest.exports import make_export
 from tests.pairs import FULL_MATRIX, in_full_matrix
+from tests.preflight.rehearsal.model_types import shared_types
+from tests.preflight.rehearsal.sglang_types import published_model
 
 pytestmark = pytest.mark.slow
 
@@ -133,6 +135,40 @@ def test_a_mix_loads(sglang, source, exported, model, gpu, layer):
 def test_a_quantized_mtp_layer_loads(sglang, source, exported, model, format, gpu, layer):
     export = exported(source(model), format, layer, gpu=gpu)
     assert Codes(export.codes).mtp() and not judge(sglang, export)
+
+
+def test_int4_experts_load_in_a_mix_only_with_their_format_at_the_top(
+    sglang, source, exported, tmp_path
+):
+    def edit(config):
+        config["quantization_config"]["format"] = "mixed-precision"
+
+    export = exported(source("qwen3_5_moe"), "int4_awq", "attention=fp8", gpu="h100")
+    assert not judge(sglang, export, tp=1)
+    assert judge(sglang, export.damaged(tmp_path / "x", config=edit), tp=1)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "gpu", "layer"),
+    [
+        ("deepseek_v4", "nvfp4", "h100", "attention=fp8"),
+        ("glm4v_moe", "nvfp4", "h100", "last:1=none"),
+        *in_full_matrix(
+            ("deepseek_v4", "nvfp4", "b200", "attention=fp8_dynamic"),
+            ("hy_v3", "nvfp4", "b200", "attention=none"),
+            ("qwen3_vl_moe", "nvfp4", "h100", "attention=none"),
+            *(
+                (model_type, "nvfp4", "h100", "last:1=none")
+                for model_type in ("gemma4", "mistral3", "qwen3_next", "qwen3_vl")
+            ),
+        ),
+    ],
+)
+def test_layers_are_listed_under_the_names_that_the_class_builds(
+    sglang, exported, model_type, format, gpu, layer, tmp_path
+):
+    folder = published_model(model_type, tmp_path, shared_types())
+    assert not judge(sglang, exported(folder, format, layer, gpu=gpu, tp=1))
 
 
 def rename(old, new):

@@ -5,6 +5,7 @@ from transformers import AutoConfig
 
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.engines.contract import COMPRESSED_TENSORS, MODELOPT
+from quant_pipeline.engines.serving import refuse_unservable
 from quant_pipeline.errors import Refusal
 from quant_pipeline.models.inventory import take_inventory
 from quant_pipeline.planning.feasibility import select
@@ -48,3 +49,31 @@ def test_the_search_moves_fused_experts_together(plan, engine, is_tied):
 def test_pinning_the_shared_experts_pins_the_routed_ones_for_the_search(plan):
     selection, _ = plan("glm4_moe", "nvfp4", layer=["shared_experts=nvfp4"], bits=5)
     assert not any("experts" in name for name in selection.spec.searched)
+
+
+def config_of(name, **values):
+    return {"architectures": [name], **values}
+
+
+MIMO = config_of("MiMoV2FlashForCausalLM", auto_map={})
+
+
+@pytest.mark.parametrize(
+    ("config", "reason", "cure"),
+    [
+        (config_of("Cohere2VisionForConditionalGeneration"), "has experts", {"num_experts": 8}),
+        (config_of("LongcatFlashForCausalLM"), "rope_scaling", {"rope_scaling": {"type": "yarn"}}),
+        (config_of("MiMoV2FlashForCausalLM"), "doesn't name", MIMO),
+    ],
+)
+def test_a_model_that_sglang_cannot_build_is_refused(config, reason, cure):
+    wanted = request("fp8_dynamic", engine="sglang", trust_remote_code=True)
+    with pytest.raises(Refusal, match=reason):
+        refuse_unservable(wanted, config)
+    refuse_unservable(wanted, config | cure)
+
+
+def test_a_config_that_sglang_reads_only_with_its_code_needs_trust():
+    with pytest.raises(Refusal, match="own code") as refused:
+        refuse_unservable(request("fp8_dynamic", engine="sglang"), MIMO)
+    assert "--trust-remote-code" in refused.value.fix

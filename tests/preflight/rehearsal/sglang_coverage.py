@@ -31,6 +31,8 @@ PROGRESS = PAGE.parents[1] / "build" / "sglang-coverage.json"
 FORMATS = ("fp8_dynamic", "nvfp4")
 OPTIONS = {"engine": ["sglang"], "gpu": "b200"}
 TOKENS = torch.randint(VOCABULARY, (6, 32), generator=torch.Generator().manual_seed(0))
+# Two draft models, which need another model's states, and a classifier.
+NOT_STAND_ALONE = {"gemma4_assistant", "gemma4_unified_assistant", "shieldgemma2"}
 UNJUDGED = "It would be published as `contract`. "
 
 
@@ -49,6 +51,8 @@ def obstacle(installed, source, format):
 
 
 def obstacles(installed, model_type, classes, folder):
+    if model_type in NOT_STAND_ALONE:
+        return dict.fromkeys(FORMATS, "It is not a stand-alone language model.")
     found = {}
     try:
         source = published_model(model_type, folder / "source", classes)
@@ -64,13 +68,18 @@ def obstacles(installed, model_type, classes, folder):
 
 
 def table(results):
-    types = defaultdict(list)
+    types, apart = defaultdict(list), sorted(NOT_STAND_ALONE & {*results})
+    types["They are not stand-alone language models."] = [f"`{name}`" for name in apart]
     for model_type, reasons in results.items():
+        if model_type in apart:
+            continue
         failed = {format: reason for format, reason in reasons.items() if reason}
         where = f" (only in `{next(iter(failed))}`)" if len(failed) == 1 else ""
         types[next(iter(failed.values()), None)].append(f"`{model_type}`{where}")
     loading = types.pop(None, [])
-    lines = [f"{len(loading)} of {len(results)} load in both: {', '.join(loading)}.", ""]
+    count, models = len(loading), len(results) - len(apart)
+    shares = f"{count / len(results):.0%}, or {count / models:.0%} of the {models} that stand alone"
+    lines = [f"{count} of {len(results)} load in both ({shares}): {', '.join(loading)}.", ""]
     lines += ["| Not published | Why |", "|---|---|"]
     lines += [f"| {', '.join(own)} | {reason} |" for reason, own in sorted(types.items())]
     return "\n".join(lines) + "\n"
