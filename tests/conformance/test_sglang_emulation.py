@@ -117,10 +117,13 @@ def test_a_model_that_it_gets_wrong_unquantized_is_only_loaded(launcher, loader_
     assert "even unquantized" in engine["unverified"]
 
 
-def test_a_kernel_that_the_plugin_lacks_leaves_it_loaded(serve):
-    engine, findings = serve("deepseek_v3", "fp8_dynamic", kv_cache="fp8")
-    assert engine["verdict"] == "loaded"
-    assert any("emulation lacks" in finding.message for finding in findings)
+def test_a_kernel_that_the_plugin_lacks_leaves_it_loaded(launcher, loader_passes, tmp_path):
+    """The export is for vLLM, as a run for SGLang refuses this model's FP8 KV cache."""
+    source = tiny_model("deepseek_v3", tmp_path / "source")
+    export = make_export(source, tmp_path, "fp8_dynamic", engine=["vllm"], kv_cache="fp8")
+    outcome = export.load_test(tmp_path / "logs", {"sglang": launcher}, engine=["sglang"])
+    assert outcome.facts["engines"]["sglang"]["verdict"] == "loaded"
+    assert any("emulation lacks" in finding.message for finding in outcome.findings)
 
 
 def test_check_serves_a_checkpoint(configured, loader_passes, tmp_path):
