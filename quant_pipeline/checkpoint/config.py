@@ -8,6 +8,7 @@ Config = Mapping[str, Any]
 
 
 DTYPE_KEYS = ("dtype", "torch_dtype")
+_CHOSEN_EXPERTS = r"(.*_)?(experts_per_tok(en)?|top_k_experts)|moe_(k|top_?k)"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -29,6 +30,13 @@ def is_qwen3_5(config: Config) -> bool:
 def expert_count(config: Config) -> int:
     counts = (text_config(config).get(key) for key in _EXPERT_COUNTS)
     return next((count for count in counts if count and isinstance(count, int)), 0)
+
+
+def experts_per_token(config: Config) -> int | None:
+    """Return the number of routed experts that a router chooses for each token."""
+    text = text_config(config)
+    counts = (text[key] for key in text if re.fullmatch(_CHOSEN_EXPERTS, key))
+    return next((count for count in counts if count and isinstance(count, int)), None)
 
 
 def has_experts(config: Config) -> bool:

@@ -25,6 +25,7 @@ METAVARS = {
     "like": "CHECKPOINT",
     "concurrency": "N[,N...]",
     "bits": "B",
+    "active_bits": "B",
     "max_kl": "K",
     "gpu": "GPU",
     "engine_arg": "ARGS",
@@ -41,7 +42,7 @@ GROUPS = {
     "trust_remote_code recipe",
     "Deployment": "engine gpu tp ep context engine_arg adapter",
     "Calibration data": "calibration column samples length evaluation",
-    "Mixed precision": "bits max_kl scorer",
+    "Mixed precision": "bits active_bits max_kl scorer",
     "Load test": "require_ran concurrency max_first_token_ms max_token_ms min_tokens_per_second "
     "compare_original original_tp",
     "Tasks and answers": "task task_path task_limit task_repeats task_chat min_recovery answers "

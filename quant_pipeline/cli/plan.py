@@ -230,6 +230,7 @@ def _print_layers(request: "Request", facts: "RecipeFacts") -> None:
         f"by {spec.method}",
         "without calibration data" if spec.data_free else data,
         *([f"within {request.bits:g} bits per weight"] if request.bits else []),
+        *([f"within {request.active_bits:g} active bits"] if request.active_bits else []),
         *([f"within a KL of {request.max_kl:g}"] if request.max_kl else []),
         *([f"rotated in blocks of {spec.rotate}"] if spec.rotate else []),
         *([f"with an {request.kv_cache} KV cache"] if request.kv_cache else []),

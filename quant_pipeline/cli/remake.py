@@ -30,7 +30,7 @@ from quant_pipeline.release.recipe_file import (
 )
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
-from quant_pipeline.schema.request import Options, flag, parse_options
+from quant_pipeline.schema.request import BUDGETS, Options, flag, parse_options
 from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.recipes import RECIPE, freeze_request
 
@@ -89,7 +89,7 @@ def recipe_request(
             beside,
             "evaluation",
         )
-    budget = dict.fromkeys(["bits", "max_kl"]) if typed.keys() & {"bits", "max_kl"} else {}
+    budget = dict.fromkeys(BUDGETS) if typed.keys() & {*BUDGETS} else {}
     options = parse_options(recipe.options | found | budget | dict(typed))
     if ALIAS.fullmatch(options.column or ""):
         options = options.model_copy(update={"column": _column(options)})

@@ -14,11 +14,11 @@ from quant_pipeline.engines.engine import CONTRACTS, ignores_rotation, parse_eng
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE
 from quant_pipeline.formats.pins import Pin
-from quant_pipeline.schema.request import Request, flag
+from quant_pipeline.schema.request import BUDGETS, Request, flag
 
 T = TypeVar("T")
 Change = dict[str, Any]
-_DROPPABLE = ("rotate", "kv_cache", "bits", "max_kl", "exclude", "tp")
+_DROPPABLE = ("rotate", "kv_cache", *BUDGETS, "exclude", "tp")
 _MAX_CHOICES = 4
 _MAX_MIXES = 48
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from quant_pipeline.calibration.codes import Codes, LayerCodes
 from quant_pipeline.calibration.stacks import in_stacks, stacked
-from quant_pipeline.checkpoint.config import is_tied
+from quant_pipeline.checkpoint.config import experts_per_token, is_tied
 from quant_pipeline.checkpoint.encoded import plain_headers, without_quantization
 from quant_pipeline.checkpoint.files import TensorInfo, read_config, read_headers
 from quant_pipeline.checkpoint.tied_head import own_head
@@ -84,6 +84,8 @@ def export(
         "source_bytes": _weight_bytes(source),
         "layouts": layouts,
     }
+    if experts_per_token(inventory.config.to_dict()):
+        facts["active_bits"] = plan_bits(inventory, fitted.spec, fitted.plan, active=True) + extra
     return Outcome(facts, checks)
 
 

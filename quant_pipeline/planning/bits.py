@@ -1,11 +1,15 @@
-"""Count the bits that a plan stores, and refuse `--bits` budgets that are impossible."""
+"""Count the bits that a plan stores, and refuse `--bits` budgets that are impossible.
+
+With `active`, a function counts what decoding one token reads, as `--active-bits` does.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from quant_pipeline.checkpoint.config import experts_per_token
 from quant_pipeline.engines.trtllm import needs_pre_quant_scale
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, SOURCE, Format
@@ -21,6 +25,24 @@ SCALAR_BITS = 32
 SHAPE_BITS = 128
 
 
+def multiplicity(inventory: Inventory, active: bool) -> Callable[[Linear], int]:
+    """Return how many times each linear layer counts toward a mean.
+
+    Of every `count` tokens, a routed expert gets `chosen` on average. Uneven routing doesn't
+    change the mean, because all of a layer's experts have one shape and one format.
+    """
+    if not active:
+        return lambda _: 1
+    count = 1 + max(linear.expert or 0 for linear in inventory.linears.values())
+    chosen = experts_per_token(inventory.config.to_dict())
+    if count > 1 and not chosen:
+        raise Refusal(
+            "The config doesn't say how many experts a token is routed to.",
+            "Use --bits in place of --active-bits.",
+        )
+    return lambda linear: count if linear.expert is None else min(chosen or 1, count)
+
+
 def stored_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_name: str) -> int:
     """Return the bits of one linear layer's codes and all its scales."""
     bits = matrix_bits(inventory, spec, linear, format_name)
@@ -30,7 +52,9 @@ def stored_bits(inventory: Inventory, spec: QuantSpec, linear: Linear, format_na
     return bits + SCALAR_BITS * (format.weights.global_scale + format.has_input_scale)
 
 
-def layout_extras(inventory: Inventory, spec: QuantSpec, integers_only: bool = False) -> int:
+def layout_extras(
+    inventory: Inventory, spec: QuantSpec, integers_only: bool = False, active: bool = False
+) -> int:
     """Return the most bits that either layout adds to codes and scales. A budget reserves them."""
 
     def extra(linear: Linear, format: Format) -> int:
@@ -41,8 +65,9 @@ def layout_extras(inventory: Inventory, spec: QuantSpec, integers_only: bool = F
         # layers.
         return _input_scale_bits(linear, format) or SHAPE_BITS
 
-    plan = spec.plan()
-    return sum(extra(inventory.linears[name], FORMATS[plan[name]]) for name in plan)
+    plan, times = spec.plan(), multiplicity(inventory, active)
+    linears = map(inventory.linears.__getitem__, plan)
+    return sum(times(linear) * extra(linear, FORMATS[plan[linear.name]]) for linear in linears)
 
 
 def modelopt_extra_bits(inventory: Inventory, plan: Mapping[str, str]) -> float:
@@ -71,38 +96,50 @@ def counted_linears(inventory: Inventory) -> list[Linear]:
     return [linear for linear in inventory.linears.values() if linear.kept is None]
 
 
-def counted_weights(inventory: Inventory) -> int:
-    return sum(linear.rows * linear.columns for linear in counted_linears(inventory))
-
-
-def total_bits(inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str]) -> int:
+def counted_weights(inventory: Inventory, active: bool = False) -> int:
+    times = multiplicity(inventory, active)
     return sum(
-        stored_bits(inventory, spec, linear, plan.get(linear.name, SOURCE))
+        times(linear) * linear.rows * linear.columns for linear in counted_linears(inventory)
+    )
+
+
+def total_bits(
+    inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str], active: bool = False
+) -> int:
+    times = multiplicity(inventory, active)
+    return sum(
+        times(linear) * stored_bits(inventory, spec, linear, plan.get(linear.name, SOURCE))
         for linear in counted_linears(inventory)
     )
 
 
-def plan_bits(inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str]) -> float:
+def plan_bits(
+    inventory: Inventory, spec: QuantSpec, plan: Mapping[str, str], active: bool = False
+) -> float:
     """Return the plan's mean bits per weight."""
-    return total_bits(inventory, spec, plan) / counted_weights(inventory)
+    return total_bits(inventory, spec, plan, active) / counted_weights(inventory, active)
 
 
-def bit_range(inventory: Inventory, spec: QuantSpec) -> tuple[float, float]:
+def bit_range(inventory: Inventory, spec: QuantSpec, active: bool = False) -> tuple[float, float]:
     """Return the mean bits with no group in the higher-precision format, and with all of them.
 
     Per-tensor scalars are ignored here, so that `--bits 4.5` is valid for nvfp4. The layouts'
     extras for int4 are counted, because they are whole vectors.
     """
+    times, weights = multiplicity(inventory, active), counted_weights(inventory, active)
 
     def mean(format: str) -> float:
         plan = spec.plan(format)
-        return sum(
-            matrix_bits(inventory, spec, linear, plan.get(linear.name, SOURCE))
-            for linear in counted_linears(inventory)
-        ) / counted_weights(inventory)
+        return (
+            sum(
+                times(linear) * matrix_bits(inventory, spec, linear, plan.get(linear.name, SOURCE))
+                for linear in counted_linears(inventory)
+            )
+            / weights
+        )
 
-    extras = layout_extras(inventory, spec, integers_only=True)
-    low = mean(spec.format) + extras / counted_weights(inventory)
+    extras = layout_extras(inventory, spec, integers_only=True, active=active)
+    low = mean(spec.format) + extras / weights
     return low, max(low, mean(spec.wider or spec.format))
 
 
@@ -118,20 +155,25 @@ def refuse_impossible_budget(format_name: str, bits: float | None) -> None:
         _refuse_outside(bits, format.weights.bits, high, format_name)
 
 
-def refuse_budget_out_of_range(inventory: Inventory, spec: QuantSpec, bits: float | None) -> None:
+def refuse_budget_out_of_range(
+    inventory: Inventory, spec: QuantSpec, bits: float | None, active: bool = False
+) -> None:
     """Refuse a budget outside this model's range, given its exclusions, group size and engines."""
-    low, high = bit_range(inventory, spec)
+    low, high = bit_range(inventory, spec, active)
     pins = ", with the layers that --layer pins" if spec.pinned else ""
-    _refuse_outside(bits, low, high, f"{spec.format} on this model{pins}")
+    _refuse_outside(bits, low, high, f"{spec.format} on this model{pins}", active)
 
 
-def _refuse_outside(bits: float | None, low: float, high: float, subject: str) -> None:
+def _refuse_outside(
+    bits: float | None, low: float, high: float, subject: str, active: bool = False
+) -> None:
     if bits is None or low <= bits <= high:
         return
     # Round the limits inward, so that both can be requested exactly as printed.
     low, high = math.ceil(low * 1000) / 1000, math.floor(high * 1000) / 1000
+    option = "--active-bits" if active else "--bits"
     raise Refusal(
-        f"--bits {bits:.12g} is impossible for {subject}: with its scales it takes a minimum of "
+        f"{option} {bits:.12g} is impossible for {subject}: with its scales it takes a minimum of "
         f"{low:g} bits per weight, and a maximum of {high:g}.",
-        f"Choose a budget from {low:g} to {high:g}, or leave --bits out for a uniform plan.",
+        f"Choose a budget from {low:g} to {high:g}, or leave {option} out for a uniform plan.",
     )

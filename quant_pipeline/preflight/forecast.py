@@ -152,7 +152,7 @@ def forecast_run(
         engines=engines,
         device=rented.name if rented else device_kind(request.device),
         bits=needs.bits,
-        size_is_minimum=request.max_kl is not None,
+        size_is_minimum=request.has_budget and not request.bits,
         source_bytes=needs.source_bytes,
         bytes=needs.bytes,
         disk_bytes=needs.disk_bytes,

@@ -139,7 +139,7 @@ class Needs:
             parts["held_out"],
             sizes.bytes,
             len({*self.facts["layouts"].values()}),
-            1 if request.bits else KL_MEASUREMENTS if request.max_kl else 0,
+            KL_MEASUREMENTS if request.max_kl else int(request.has_budget),
             "transformers" in engines and holds(sizes.loaded_bytes, kind, machine.memory),
             writing,
             # The config's folder has weights only if it is the source itself.

@@ -84,6 +84,8 @@ class SearchFacts(TypedDict, total=False):
 
 class ExportFacts(TypedDict, total=False):
     bits: float
+    # For a mixture of experts, the mean bits of the weights that one token reads.
+    active_bits: float
     bytes: int
     source_bytes: int
     layouts: dict[str, str]

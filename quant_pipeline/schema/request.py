@@ -33,6 +33,8 @@ from quant_pipeline.schema.output_names import parse_output
 MAX_SAMPLES = 65_536
 MAX_LENGTH = 262_144
 MAX_REPEATS = 1024
+# Each of these starts a search. Giving any of them replaces all that a default or a recipe set.
+BUDGETS = ("bits", "active_bits", "max_kl")
 DEPLOYMENT = tuple(field.name for field in dataclasses.fields(Deployment))
 # These options have no effect without `--task`.
 FOR_TASKS = ("min_recovery", "task_limit", "task_path", "task_repeats", "task_chat")
@@ -117,6 +119,12 @@ class Options(BaseModel):
         default=None,
         description="Search for the best mixed-precision plan within this many bits per weight, "
         "on average.",
+    )
+    active_bits: Positive | None = Field(
+        default=None,
+        description="Search for the best plan within this many bits per weight that decoding one "
+        "token reads. A routed expert counts by its share of the tokens. It may be combined with "
+        "--bits.",
     )
     max_kl: Positive | None = Field(
         default=None,
@@ -376,8 +384,9 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _reject_conflicts(self) -> Self:
-        if self.bits is not None and self.max_kl is not None:
-            raise ValueError("--bits and --max-kl each choose the plan, so only one can be given")
+        if self.max_kl and (self.bits or self.active_bits):
+            size = "--bits" if self.bits else "--active-bits"
+            raise ValueError(f"{size} and --max-kl each choose the plan, so only one can be given")
         if self.trial and self.promote:
             raise ValueError(
                 "--trial moves no pointer and --promote does, so only one can be given"
@@ -402,7 +411,7 @@ class Options(BaseModel):
 
     @property
     def has_budget(self) -> bool:
-        return self.bits is not None or self.max_kl is not None
+        return any(getattr(self, name) is not None for name in BUDGETS)
 
     @property
     def pins(self) -> list[Pin]:

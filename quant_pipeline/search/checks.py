@@ -29,11 +29,11 @@ def check_loss(loss: float | None, gains: Mapping[str, float]) -> list[Finding]:
     )
 
 
-def check_bits(bits: float, budget: float | None) -> list[Finding]:
+def check_bits(bits: float, budget: float | None, option: str = "--bits") -> list[Finding]:
     if budget is None or bits <= budget:
         return []
     message = f"The plan takes {bits:.4f} bits per weight, and the budget is {budget:g}."
-    return [rules.BIT_BUDGET.error("plan", message, "Raise --bits, or exclude less.")]
+    return [rules.BIT_BUDGET.error("plan", message, f"Raise {option}, or exclude less.")]
 
 
 def check_kl(kl: float, bits: float, limit: float | None) -> list[Finding]:

@@ -17,6 +17,21 @@ def choose(gains: Sequence[float], costs: Sequence[int], capacity: int) -> list[
     return taken.tolist()
 
 
+def choose_within_all(
+    gains: Sequence[float], costs: Sequence[Sequence[int]], capacities: Sequence[int]
+) -> list[bool]:
+    """Select the items with the most total gain within several capacities, each with its costs."""
+    gain, cost = np.array(gains, dtype=np.float64), np.array(costs, dtype=np.int64)
+    for own_costs, capacity in zip(costs, capacities, strict=True):
+        taken = np.array(choose(gains, own_costs, capacity))
+        if (cost @ taken <= capacities).all():
+            return [*map(bool, taken)]
+    order = np.argsort(-gain, kind="stable")[: int((gain > 0).sum())]
+    taken[:] = False
+    taken[order] = _solve(gain[order], cost[:, order], np.array(capacities))
+    return [*map(bool, taken)]
+
+
 def _choose_in_order(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
     """Solve for items that are sorted by descending gain per bit, and that each fit alone."""
     taken = np.cumsum(cost) <= capacity
@@ -25,7 +40,7 @@ def _choose_in_order(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.nd
     in_doubt = _in_doubt(gain, cost, taken, capacity)
     if in_doubt.any():
         room = capacity - int(cost[taken & ~in_doubt].sum())
-        taken[in_doubt] = _solve(gain[in_doubt], cost[in_doubt], room)
+        taken[in_doubt] = _solve(gain[in_doubt], cost[None, in_doubt], np.array([room]))
     return taken
 
 
@@ -55,36 +70,40 @@ def _in_doubt(gain: np.ndarray, cost: np.ndarray, greedy: np.ndarray, capacity: 
     return forfeit <= shortfall + 1e-9 * gain.max()
 
 
-def _solve(gain: np.ndarray, cost: np.ndarray, capacity: int) -> np.ndarray:
+def _solve(gain: np.ndarray, cost: np.ndarray, capacity: np.ndarray) -> np.ndarray:
     """Solve a MILP over how many items of each size to take, and take the best of each size.
 
     A model has few sizes and many layers, and branching on single items would try them all.
+    `cost` has a row for each capacity, and items of one size come in order of descending gain.
     """
-    sizes, size_of = np.unique(cost, return_inverse=True)
-    members = sparse.coo_array((np.ones(len(cost)), (size_of, np.arange(len(cost)))))
-    counts_match = sparse.hstack([members, -sparse.eye_array(len(sizes))])
-    no_items, no_sizes = np.zeros(len(cost)), np.zeros(len(sizes))
+    sizes, size_of = np.unique(cost, axis=1, return_inverse=True)
+    items, kinds = len(gain), sizes.shape[1]
+    members = sparse.coo_array((np.ones(items), (size_of, np.arange(items))))
+    counts_match = sparse.hstack([members, -sparse.eye_array(kinds)])
+    no_items, no_sizes = np.zeros(items), np.zeros(kinds)
     # HiGHS's tolerances are absolute, so rescale gains and costs to a moderate magnitude.
-    unit = cost.max() / 1e3
+    unit = cost.max(1) / 1e3
+    spending = np.hstack([np.zeros(cost.shape), sizes / unit[:, None]])
     limit = capacity
     while True:
         solution = milp(
             np.r_[-gain * (1e6 / gain.max()), no_sizes],
             constraints=[
                 LinearConstraint(counts_match, 0, 0),
-                LinearConstraint(np.r_[no_items, sizes / unit], ub=limit / unit),
+                LinearConstraint(spending, ub=limit / unit),
             ],
             integrality=np.r_[no_items, no_sizes + 1],
             bounds=Bounds(0, np.r_[no_items + 1, np.bincount(size_of)]),
             options={"mip_rel_gap": 0, "presolve": False},
         )
-        counts = solution.x[len(cost) :].round().astype(np.int64)
-        excess = int(counts @ sizes) - capacity
-        if excess <= 0:
+        counts = solution.x[items:].round().astype(np.int64)
+        excess = sizes @ counts - capacity
+        if (excess <= 0).all():
             break
         # The excess is within the solver's tolerance, so tighten the limit and solve again.
-        limit = max(0, capacity - 4 * (capacity - limit + excess))
-    taken = np.zeros(len(cost), dtype=bool)
+        tighter = np.maximum(0, capacity - 4 * (capacity - limit + excess))
+        limit = np.where(excess > 0, tighter, limit)
+    taken = np.zeros(items, dtype=bool)
     for size, count in enumerate(counts):
         taken[np.flatnonzero(size_of == size)[:count]] = True
     return taken

@@ -15,7 +15,7 @@ from quant_pipeline.runtime.reference import Reference
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.runtime.unscored import load_unscored
 from quant_pipeline.schema.facts import GroupFacts, Record, SearchFacts
-from quant_pipeline.schema.findings import Outcome
+from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
 from quant_pipeline.search import max_kl
 from quant_pipeline.search.checks import (
@@ -46,7 +46,7 @@ def search(
     `aim` is a KL target below `max_kl`, for when an engine measured an earlier plan over the limit.
     """
     calibrated = Codes(codes, device=device)
-    if scores is not None and (request.bits is not None or request.max_kl is not None):
+    if scores is not None and request.has_budget:
         model = StreamedModel(
             source, device, images=load_images(source, dataset), unscored=load_unscored(dataset)
         )
@@ -54,7 +54,7 @@ def search(
     space = Space(take_inventory(source), calibrated.spec)
     calibrated.with_plan(space.uniform).save(out)
     checks = search_checks(
-        budget_holds=check_bits(space.charged_bits(space.uniform), request.bits),
+        budget_holds=_check_sizes(request, space, space.uniform),
         fused_members_agree=check_groups(space.inventory, space.uniform),
     )
     return Outcome(_describe(space, space.uniform), checks)
@@ -102,10 +102,9 @@ def _search_mixed(
         return best
 
     facts: SearchFacts = {"scorer": request.scorer}
-    if request.bits is not None:
-        chosen = attempt(space.best_within(request.bits, scored.gains))
+    if request.max_kl is None:
+        chosen = attempt(space.best_within(request.bits or inf, scored.gains, request.active_bits))
     else:
-        assert request.max_kl is not None
         facts["margin"] = max_kl.MARGIN
         target = (aim or request.max_kl) * (1 - max_kl.MARGIN)
         chosen = max_kl.smallest_within(target, curve, uniform, widest, attempt)
@@ -126,11 +125,18 @@ def _search_mixed(
             group["gain"] = curve.shares[group["name"]] * curve.drop
     checks = search_checks(
         loss_is_finite=check_loss(chosen.kl, {}),
-        budget_holds=check_bits(space.charged_bits(chosen.codes.plan), request.bits)
+        budget_holds=_check_sizes(request, space, chosen.codes.plan)
         + check_kl(chosen.kl, facts["bits"], request.max_kl),
         fused_members_agree=check_groups(space.inventory, chosen.codes.plan),
     )
     return Outcome(facts, checks)
+
+
+def _check_sizes(request: Request, space: Space, plan: Plan) -> list[Finding]:
+    findings = check_bits(space.charged_bits(plan), request.bits)
+    if budget := request.active_bits:
+        findings += check_bits(space.charged_bits(plan, active=True), budget, "--active-bits")
+    return findings
 
 
 def _describe(space: Space, plan: Plan) -> SearchFacts:

@@ -11,12 +11,13 @@ from quant_pipeline.planning.bits import (
     bit_range,
     counted_weights,
     layout_extras,
+    multiplicity,
     plan_bits,
     stored_bits,
     total_bits,
 )
 from quant_pipeline.schema.spec import QuantSpec
-from quant_pipeline.search.knapsack import choose
+from quant_pipeline.search.knapsack import choose, choose_within_all
 
 # The format of each linear layer, by its name.
 Plan = dict[str, str]
@@ -53,35 +54,46 @@ class Space:
         self.weights = counted_weights(inventory)
         self.uniform = self.widening(())
 
-    def bits(self, plan: Plan) -> float:
-        return plan_bits(self.inventory, self.spec, plan)
+    def bits(self, plan: Plan, active: bool = False) -> float:
+        return plan_bits(self.inventory, self.spec, plan, active)
 
-    def charged_bits(self, plan: Plan) -> float:
+    def charged_bits(self, plan: Plan, active: bool = False) -> float:
         """Return the bits per weight that count against a budget.
 
         A uniform plan counts as the minimum of the allowed range, and any other at its true size.
         """
         if plan == self.uniform:
-            return bit_range(self.inventory, self.spec)[0]
-        return self.bits(plan)
+            return bit_range(self.inventory, self.spec, active)[0]
+        return self.bits(plan, active)
 
     def widening(self, groups: Collection[str]) -> Plan:
         widened = (group for group in self.groups if group.name in groups)
         return self.spec.plan() | {linear.name: self.wide for g in widened for linear in g.members}
 
-    def room(self, bits: float) -> int:
-        """Return how many bits a budget leaves for promoting groups."""
-        spent = total_bits(self.inventory, self.spec, self.uniform)
-        spent += layout_extras(self.inventory, self.spec)
-        # An engine needs at least one quantized layer in a quantized checkpoint.
-        max_spend = sum(group.cost for group in self.groups) - (
-            self.wide == SOURCE and not self.pinned
-        )
-        return max(0, math.floor(min(bits * self.weights - spent, max_spend)))
+    def costs(self, active: bool = False) -> list[int]:
+        if not active:
+            return [group.cost for group in self.groups]
+        times = multiplicity(self.inventory, active)
+        return [sum(times(x) * self._cost(x) for x in group.members) for group in self.groups]
 
-    def best_within(self, bits: float, gains: Mapping[str, float]) -> Plan:
-        costs = [group.cost for group in self.groups]
-        taken = choose([gains[group.name] for group in self.groups], costs, self.room(bits))
+    def room(self, bits: float, active: bool = False) -> int:
+        """Return how many bits a budget leaves for promoting groups."""
+        spent = total_bits(self.inventory, self.spec, self.uniform, active)
+        spent += layout_extras(self.inventory, self.spec, active=active)
+        # An engine needs at least one quantized layer in a quantized checkpoint.
+        max_spend = sum(self.costs(active)) - (self.wide == SOURCE and not self.pinned)
+        weights = counted_weights(self.inventory, active) if active else self.weights
+        return max(0, math.floor(min(bits * weights - spent, max_spend)))
+
+    def best_within(
+        self, bits: float, gains: Mapping[str, float], active_bits: float | None = None
+    ) -> Plan:
+        values = [gains[group.name] for group in self.groups]
+        if active_bits is None:
+            taken = choose(values, self.costs(), self.room(bits))
+        else:
+            rooms = self.room(bits), self.room(active_bits, active=True)
+            taken = choose_within_all(values, (self.costs(), self.costs(active=True)), rooms)
         return self.widening({g.name for g, take in zip(self.groups, taken, strict=True) if take})
 
     def _cost(self, linear: Linear) -> int:

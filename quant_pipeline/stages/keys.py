@@ -14,7 +14,7 @@ from quant_pipeline.devices.gpus import device_kind, device_models, device_names
 from quant_pipeline.fs.digests import value_digest
 from quant_pipeline.process import libraries as lib
 from quant_pipeline.schema import steps
-from quant_pipeline.schema.request import UNREAD, Request
+from quant_pipeline.schema.request import BUDGETS, UNREAD, Request
 from quant_pipeline.store.artifacts import MissingArtifact, Store
 from quant_pipeline.store.chain import Chain
 
@@ -43,7 +43,7 @@ _SERVING = ("engine", "gpu", "tp", "ep")
 # These change only the serve command.
 _SERVER = ("context", "engine_arg")
 _PLANNING = ("format", "method", "fold", "kv_cache", "rotate", "exclude", "layer", "dequantize")
-_BUDGET = ("bits", "max_kl", "scorer")
+_BUDGET = (*BUDGETS, "scorer")
 _LOAD = (
     "compare_original",
     "original_tp",

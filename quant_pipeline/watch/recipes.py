@@ -13,7 +13,7 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.hub.names import parse_model
 from quant_pipeline.planning.bits import refuse_impossible_budget
-from quant_pipeline.schema.request import FOR_TASKS, Options, Request, flag, parse_options
+from quant_pipeline.schema.request import BUDGETS, FOR_TASKS, Options, Request, flag, parse_options
 from quant_pipeline.watch.entries import Entry, Watchlist
 
 # A run that differs from the watch list only in these options still follows its recipe.
@@ -64,8 +64,8 @@ def with_watched_options(
     if entry is None:
         return dict(given)
     watched = dict(entry.options)
-    if given.keys() & {"bits", "max_kl"}:
-        watched |= {"bits": None, "max_kl": None}
+    if given.keys() & {*BUDGETS}:
+        watched |= dict.fromkeys(BUDGETS)
     if given.get("like"):  # It replaces the entry's choice of layers, and not only its `like`.
         watched = {name: value for name, value in watched.items() if name not in SET_BY_LIKE}
     follows = format in entry.formats and not (given.keys() & set(RECIPE) or given.get("trial"))

@@ -12,7 +12,7 @@ from quant_pipeline.fs.files import Location, file_state, locate
 from quant_pipeline.fs.home import home
 from quant_pipeline.planning.bits import refuse_impossible_budget
 from quant_pipeline.schema.output_names import output_for, refuse_shared_repository
-from quant_pipeline.schema.request import FOR_TASKS
+from quant_pipeline.schema.request import BUDGETS, FOR_TASKS
 from quant_pipeline.watch.entries import Entry, Rules, Watchlist, comparable, is_pattern
 from quant_pipeline.watch.settings import (
     OPTIONS,
@@ -85,8 +85,7 @@ def _entry(item: Any, defaults: dict[str, Any], folder: Location, mistakes: set[
     if explicit.get("model") is None:
         fix = "Start it with `- model: org/name`."
         mistakes.add(Mistake(item.line, "this entry names no model.", fix))
-    # An entry's `bits` or `max_kl` overrides both in the defaults, since only one can be set.
-    replaced = {"bits", "max_kl"} if explicit.keys() & {"bits", "max_kl"} else set()
+    replaced = {*BUDGETS} if explicit.keys() & {*BUDGETS} else set()
     named = validate(Settings, {"model": explicit.pop("model", None)}, item.line, folder, mistakes)
     model, revision = named.model
     if is_pattern(model):

@@ -43,6 +43,7 @@ OPTIONS = {
     "method": ["rtn", "best", "max"],
     "fold": [True],
     "bits": [7.5, 8],
+    "active_bits": [6, 6.5],
     "max_kl": [5, 10],
     "scorer": ["auto_quantize"],
     "kv_cache": ["fp8"],
@@ -83,7 +84,7 @@ OPTIONS = {
 LOAD_FIGURES = {"compare_original", "max_first_token_ms", "max_token_ms", "min_tokens_per_second"}
 # A request can't have both sides of one of these.
 CONFLICTS = [
-    ({"bits"}, {"max_kl"}),
+    ({"bits", "active_bits"}, {"max_kl"}),
     ({"trial"}, {"promote"}),
     ({"rotate"}, {"tp", "engine", "engine_arg", "require_ran", *LOAD_FIGURES}),
     ({"layer"}, {"format", "rotate", "engine"}),

@@ -91,6 +91,7 @@ def twin_request(request: Request, spec: QuantSpec, twin: Inventory) -> Request:
     bits = sum(bit_range(twin, spec)) / 2 if request.has_budget else None
     changes: dict[str, Any] = {
         "bits": bits,
+        "active_bits": None,
         "max_kl": None,
         "tp": 1,
         "original_tp": None,

@@ -35,6 +35,7 @@ MEASURES = {
     "bytes": Measure("Size", lambda size: decimal(int(size))),
     "source_bytes": Measure("Original's size", lambda size: decimal(int(size))),
     "bits": Measure("Bits per weight", "{:.2f}".format),
+    "active_bits": Measure("Bits per weight that a token reads", "{:.2f}".format),
     "kl": Measure("KL, mean", "{:.4f}".format),
     "kl_p99": Measure("KL, p99", "{:.3f}".format),
     "nearest_kl": Measure("KL of RTN", "{:.4f}".format),
@@ -186,6 +187,7 @@ def recipe_texts(request: Request, facts: Facts) -> dict[str, str]:
         "Group size": any(FORMATS[name].weights == INT4_AWQ for name in formats)
         and spec.get("int4_group"),
         "Budget": request.bits and f"{request.bits:g} bits per weight",
+        "Active budget": request.active_bits and f"{request.active_bits:g} bits per weight read",
         "Quality limit": request.max_kl and f"KL {request.max_kl:g}",
         "Share of weights": len(shares) > 1
         and ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
