@@ -56,6 +56,7 @@ def list_targets(watchlist: Watchlist, survey: Survey) -> Iterator[Target]:
             ]
             file_states += [_state_of(options.task_path, TASK_FILES)] if options.task_path else []
             file_states += [_state_of(options.like, (".json",))] if options.like else []
+            file_states += map(_state_of, options.adapter)
             settings = [key, format, entry.options, entry.rules.model_dump()]
             yield Target(
                 sighting.name,

@@ -93,21 +93,22 @@ def test_an_unconverted_adapter_fails_on_a_folded_export(llama, tmp_path, monkey
 
 @pytest.mark.parametrize("fold", [True, False])
 def test_only_a_converted_adapter_is_released(llama, text, tmp_path, light_run, fold):
-    folder = build_adapter(llama, tmp_path / "private place" / "client-x")
+    folder = build_adapter(llama, tmp_path / "secret folder" / "client-x")
     data = {"calibration": text, "samples": 4, "length": 32, "method": "gptq"}
     options = api.Options(engine="vllm", adapter=folder, fold=fold, **data)
     result = api.quantize(llama, "int4_awq", options, output=tmp_path / "out")
     assert result.status == "published", result.findings
     (served,) = (word for word in shlex.split(result.serve["vllm"]) if "client-x=" in word)
-    released = tmp_path / "out/adapters/client-x"
+    checkpoint = Path(*result.checkpoints.values())
+    released = checkpoint / "adapters/client-x"
     assert Path(served.partition("=")[2]) == (released if fold else folder)
-    assert released.exists() == fold and api.passed(api.check(tmp_path / "out", "vllm"))
+    assert released.exists() == fold and api.passed(api.check(checkpoint, "vllm"))
     files = [
-        file for file in (tmp_path / "out").rglob("*") if file.suffix in (".md", ".yaml", ".json")
+        file for file in (tmp_path / "out").rglob("*") if file.suffix in (".md", ".yaml", ".html")
     ]
     public = "".join(file.read_text() for file in files)
     assert "with it on both models" in public and ("client-x" in public) == fold
-    assert "private" not in public.replace("private data", "") and str(llama) not in public
+    assert "secret" not in public and "folder/client" not in public and str(llama) not in public
 
 
 def with_tensors(**more):
