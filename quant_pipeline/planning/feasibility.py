@@ -11,16 +11,14 @@ from quant_pipeline.checkpoint.encoded import (
     prequantized_method,
 )
 from quant_pipeline.checkpoint.files import read_config
-from quant_pipeline.checkpoint.names import experts_name, in_first_expert, routed_beside
+from quant_pipeline.checkpoint.names import experts_name, routed_beside
 from quant_pipeline.checkpoint.source_files import refuse_unmerged_adapter
 from quant_pipeline.engines.advice import Conflict, advised
-from quant_pipeline.engines.contract import BUILT_UNQUANTIZED, PLAIN_FP8, scheme_in
+from quant_pipeline.engines.contract import PLAIN_FP8, scheme_in
 from quant_pipeline.engines.doubts import stray_tensors
 from quant_pipeline.engines.engine import parse_engine
 from quant_pipeline.engines.kernels import slow_kernels
-from quant_pipeline.engines.mix import Mix, unlike_experts
 from quant_pipeline.engines.serving import (
-    required_exclusions,
     served_layouts,
     wider_candidate,
 )
@@ -28,25 +26,33 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, MXFP4A16, SOURCE
 from quant_pipeline.formats.scheme import INT4_AWQ, Scheme
 from quant_pipeline.fs.digests import value_digest
-from quant_pipeline.models.inventory import Inventory, Linear, take_inventory
+from quant_pipeline.models.inventory import Inventory, take_inventory
 from quant_pipeline.models.mtp import mtp_path
 from quant_pipeline.models.reconcile import reconcile_source
 from quant_pipeline.models.skeleton import build_skeleton
 from quant_pipeline.planning import refusals
-from quant_pipeline.planning.assignment import assign, is_routed, linears_named, matching
+from quant_pipeline.planning.assignment import assign, linears_named
 from quant_pipeline.planning.bits import refuse_budget_out_of_range
 from quant_pipeline.planning.declared import bytes_saved
 from quant_pipeline.planning.dimensions import describe_layers, measure, unreachable_weights
-from quant_pipeline.planning.mtp import assign_mtp, mtp_mix, without_misfits
+from quant_pipeline.planning.exclusions import (
+    UNCALLED,
+    excluded_layers,
+    must_skip_any,
+    with_their_groups,
+)
+from quant_pipeline.planning.mixes import mix_of
+from quant_pipeline.planning.mtp import assign_mtp, without_misfits
 from quant_pipeline.planning.patterns import Named
 from quant_pipeline.planning.released import (
     BESIDE_STACKED_EXPERTS,
     ONLY_IN_MXFP4,
     exact_formats,
-    keep_released,
     source_int4_group,
     source_schemes,
     stacked_experts,
+    warn_of_dequantized,
+    with_released,
 )
 from quant_pipeline.planning.shapes import int4_group, misfits
 from quant_pipeline.schema import rules
@@ -55,8 +61,6 @@ from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
-
-UNCALLED = "the model never calls it as a linear layer, so it can't be calibrated"
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,8 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     if method := prequantized_method(config_folder):
         facts["released_as"] = method
         facts["released_savings"] = bytes_saved(config_folder, inventory)
-        findings += [] if request.dequantize else _warn_of_dequantized(method, inventory, selection)
+        if not request.dequantize:
+            findings += warn_of_dequantized(method, config, inventory, selection.spec)
     if request.engine_reason:
         message = f"No engine was named, so the checkpoint is for {request.engine[0]}."
         fix = "Name others with --engine."
@@ -119,23 +124,12 @@ def assess(request: Request, config_folder: Path) -> Outcome:
     return Outcome(facts, {"request_is_feasible": findings})
 
 
-def _warn_of_dequantized(method: str, inventory: Inventory, selection: Selection) -> list[Finding]:
-    """Warn if layers that are quantized in the source will be written unquantized."""
-    schemes = source_schemes(inventory)
-    unquantized = [name for name in selection.unquantized if name in schemes]
-    message = (
-        f"The plan leaves {len(unquantized):,} linear layers that the source holds in {method} "
-        "unquantized, because this deployment can't serve them as released. They are written "
-        "dequantized, and so take more room than in the source."
-    )
-    fix = "`quant-pipeline plan` shows why each is skipped, and the size of the result."
-    return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in unquantized[:1]]
-
-
 def obstacle(request: Request, config: Config, inventory: Inventory) -> str | None:
     """Return why `select` would refuse the request, or None. This skips its search for advice."""
     try:
-        _select(request, config, inventory, _names_in(inventory), source_schemes(inventory), {})
+        _select(
+            request, config, inventory, _names_in(inventory), source_schemes(config, inventory), {}
+        )
     except Refusal as refusal:
         return refusal.cause
     return None
@@ -148,7 +142,7 @@ def select(
 
     `servers` maps each engine that the load test would start on this machine to its GPU.
     """
-    servers, schemes = servers or {}, source_schemes(inventory)
+    servers, schemes = servers or {}, source_schemes(config, inventory)
     first_experts = {
         name: linear for name, linear in inventory.linears.items() if not linear.expert
     }
@@ -200,8 +194,8 @@ def _select(
         name: f"--layer {assignment.pins[name]}" for name in plan if plan[name] == SOURCE
     }
     unquantized |= dict.fromkeys(inventory.uncalled, UNCALLED)
-    unquantized = _with_their_groups(
-        unquantized | _exclusions(request, config, linears, plan, layout), linears
+    unquantized = with_their_groups(
+        unquantized | excluded_layers(request, config, linears, plan, layout), linears
     )
     source_group = source_int4_group(schemes)
     exact = exact_formats(request, schemes, inventory, source_group)
@@ -213,7 +207,7 @@ def _select(
     requested = [linear for linear in linears if linear.name not in unquantized]
     grouped = [linear for linear in requested if FORMATS[plan[linear.name]].weights == INT4_AWQ]
     source_groups = prequantized_groups(config)
-    exclusions = partial(_exclusions, request, config, layout=layout)
+    exclusions = partial(excluded_layers, request, config, layout=layout)
     mtp = assign_mtp(request, config, inventory, named, exclusions)
     spec = QuantSpec(
         format=request.format,
@@ -232,8 +226,8 @@ def _select(
     )
 
     refusals.refuse_unloadable(request, config, inventory, [] if stacked else requested)
-    layouts = served_layouts(request, _mix(spec, linears), config, servers)
-    unfit = _with_their_groups(misfits(spec, requested, layouts, config, Deployment()), requested)
+    layouts = served_layouts(request, mix_of(spec, linears), config, servers)
+    unfit = with_their_groups(misfits(spec, requested, layouts, config, Deployment()), requested)
     unquantized |= unfit
     chosen = [linear for linear in requested if linear.name not in unfit]
     if not requested and all(linear.kept or plan[linear.name] == SOURCE for linear in linears):
@@ -251,17 +245,16 @@ def _select(
     spec = replace(spec, linears=tuple(linear.name for linear in chosen), pinned=pinned)
     spec, unfit_in_mtp = without_misfits(spec, [*mtp.formats], layouts, config, request.deployment)
     if any(map(routed_beside, unfit)) or any(map(experts_name, unfit)) or unfit_in_mtp:
-        layouts = served_layouts(request, _mix(spec, linears), config, servers)
+        layouts = served_layouts(request, mix_of(spec, linears), config, servers)
     asked, released = spec.formats, dict.fromkeys(stacked.keys() & exact.keys(), ONLY_IN_MXFP4)
     if spec.int4_group != source_group:
         exact = exact_formats(request, schemes, inventory, spec.int4_group)
     if exact and not stacked:
-        left = [linear for linear in linears if linear.name in unquantized]
-        spec = _with_released(request, config, inventory, spec, left, exact, layout)
+        spec = with_released(request, config, inventory, spec, exact, layout)
         released = {name: unquantized.pop(name) for name in spec.pinned if name in unquantized}
         chosen = [linear for linear in linears if linear.name not in unquantized]
         unfit = {name: reason for name, reason in unfit.items() if name in unquantized}
-        layouts = served_layouts(request, _mix(spec, linears), config, servers)
+        layouts = served_layouts(request, mix_of(spec, linears), config, servers)
     if not layout and {*layouts.values()} == {PLAIN_FP8}:
         # Engines take more layers quantized in this layout, and may need them so.
         return _select(request, config, inventory, named, schemes, servers, PLAIN_FP8)
@@ -270,9 +263,9 @@ def _select(
             spec = _with_tied_experts(spec)
         if not spec.searched:
             raise Conflict("--layer pins every layer, so a budget has nothing to decide.", "")
-        mix = _mix(spec, linears)
+        mix = mix_of(spec, linears)
         wider = wider_candidate(request.engine, request.format, mix, config, request.gpu)
-        if wider != SOURCE and _must_skip_any(request, config, wider, spec, inventory):
+        if wider != SOURCE and must_skip_any(request, config, wider, spec, inventory):
             wider = SOURCE
         spec = replace(spec, wider=wider)
         if wider != SOURCE:
@@ -288,113 +281,6 @@ def _select(
     warnings = assignment.warnings + mtp.warnings
     warnings += _warnings(request, asked, layouts, unfit | unfit_in_mtp)
     return Selection(spec, layouts, unquantized, warnings, released)
-
-
-def _with_released(
-    request: Request,
-    config: Config,
-    inventory: Inventory,
-    spec: QuantSpec,
-    left: list[Linear],
-    exact: Mapping[str, str],
-    layout: str | None,
-) -> QuantSpec:
-    """Add those of the `left` layers that the engines can serve in their `exact` formats."""
-    linears = list(inventory.linears.values())
-    formats = {linear.name: exact.get(linear.name, SOURCE) for linear in left}
-    of_group = {linear.group: formats[linear.name] for linear in left}
-    barred = _exclusions(request.model_copy(update={"exclude": []}), config, left, formats, layout)
-    barred |= dict.fromkeys(inventory.uncalled, UNCALLED)
-    barred_groups = {
-        linear.group
-        for linear in left
-        if linear.name in barred or not SOURCE != formats[linear.name] == of_group[linear.group]
-    }
-
-    def unfit(candidate: QuantSpec) -> Mapping[str, str]:
-        quantized = [inventory.linears[name] for name in candidate.linears]
-        refusals.refuse_unloadable(request, config, inventory, quantized)
-        plain = dict.fromkeys(inventory.linears.keys() - {*candidate.linears}, SOURCE)
-        refusals.refuse_unquantized_experts(request, candidate, linears, plain)
-        # This machine's GPU must not change the plan, so its servers are left out.
-        layouts = served_layouts(request, _mix(candidate, linears), config, {})
-        found = misfits(candidate, quantized, layouts, config, request.deployment)
-        return _with_their_groups(found, quantized)
-
-    keepable = [linear for linear in left if linear.group not in barred_groups]
-    return keep_released(spec, keepable, exact, inventory, unfit)
-
-
-def _exclusions(
-    request: Request,
-    config: Config,
-    linears: list[Linear],
-    plan: Mapping[str, str],
-    layout: str | None,
-) -> dict[str, str]:
-    """Return why each excluded linear layer is excluded.
-
-    If several reasons apply, the one that the user can do least about is given.
-    """
-    unquantized: dict[str, str] = {}
-    for glob in reversed(request.exclude):
-        unquantized |= {linear.name: f"--exclude {glob}" for linear in matching(glob, linears)}
-    for engine in reversed(request.engine):
-        for format in {*plan.values()} - {SOURCE}:
-            required = required_exclusions(engine, format, config, request.tp, layout)
-            for glob, reason in required.items():
-                in_format = (linear for linear in linears if plan[linear.name] == format)
-                unquantized = {
-                    linear.name: reason for linear in matching(glob, in_format)
-                } | unquantized
-        is_plain = cache(parse_engine(engine).contract.model_class(config).leaves_unquantized)
-        plain = (linear.name for linear in linears if is_plain(in_first_expert(linear.name)))
-        unquantized |= dict.fromkeys(plain, f"{engine} {BUILT_UNQUANTIZED}")
-    return unquantized | {linear.name: linear.kept for linear in linears if linear.kept}
-
-
-def _must_skip_any(
-    request: Request, config: Config, format: str, spec: QuantSpec, inventory: Inventory
-) -> bool:
-    """Return whether an engine can't load one of the searched linear layers in `format`."""
-    searched = [inventory.linears[name] for name in spec.searched]
-    return any(
-        matching(glob, searched)
-        for engine in request.engine
-        for glob in required_exclusions(engine, format, config, request.tp)
-    )
-
-
-def _with_their_groups(unquantized: dict[str, str], linears: list[Linear]) -> dict[str, str]:
-    """Extend exclusions to whole fused groups, because engines load a group as one matrix."""
-    reasons = {
-        linear.group: unquantized[linear.name] for linear in linears if linear.name in unquantized
-    }
-    return {
-        linear.name: unquantized.get(linear.name) or f"fused with an unquantized layer: {reason}"
-        for linear in linears
-        if (reason := reasons.get(linear.group))
-    }
-
-
-def _mix(spec: QuantSpec, linears: list[Linear]) -> Mix:
-    places = {linear.name: "experts" if is_routed(linear) else "dense" for linear in linears}
-    plan = spec.plan()
-    used = {(places[name], format) for name, format in plan.items()}
-    decoder = Mix(
-        {FORMATS[format] for place, format in used if place == "dense"},
-        {FORMATS[format] for place, format in used if place == "experts"},
-        FORMATS[spec.head] if spec.head else None,
-        {places[name] for name in spec.searched},
-        unlike_experts(
-            {
-                x.name: FORMATS[plan[x.name]] if x.name in plan else None
-                for x in linears
-                if not x.expert
-            }
-        ),
-    )
-    return mtp_mix(decoder, spec, linears)
 
 
 def _with_tied_experts(spec: QuantSpec) -> QuantSpec:

@@ -40,7 +40,7 @@ def assign_mtp(
     pins = [pin for pin in request.pins if pin.within_mtp]
     if all(pin.format == SOURCE for pin in pins):
         return MtpAssignment({}, [])
-    linears = _linears(config, inventory)
+    linears = mtp_linears(config, inventory)
     by_group = {x.group: pin.format for pin in pins for x in _selected(pin, linears, named)}
     plan = {linear.name: by_group.get(linear.group, SOURCE) for linear in linears}
     excluded = {*exclusions(linears, plan)}
@@ -60,7 +60,7 @@ def unmatched_mtp_pins(
 ) -> Iterator[tuple[Pin, str, str]]:
     """Yield each pin that would quantize nothing in the MTP layer, with the cause and the fix."""
     for pin in (pin for pin in request.pins if pin.within_mtp and pin.format != SOURCE):
-        if _selected(pin, linears := _linears(config, inventory), named):
+        if _selected(pin, linears := mtp_linears(config, inventory), named):
             continue
         if linears:
             paths = ", ".join(dict.fromkeys(mtp_path(x.name) for x in linears if not x.kept))
@@ -105,7 +105,7 @@ def mtp_mix(decoder: Mix, spec: QuantSpec, linears: list[Linear]) -> Mix:
     )
 
 
-def _linears(config: Config, inventory: Inventory) -> list[Linear]:
+def mtp_linears(config: Config, inventory: Inventory) -> list[Linear]:
     """Return the block's linear layers. A config alone implies those of the last layer."""
     layout, depth = find_mtp(inventory), inventory.layer_count
     if not layout and (inventory.has_files or not OptionalParts(config).mtp_layers):

@@ -5,7 +5,7 @@ source's codes, and every later stage treats it as any other pinned layer.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
@@ -13,33 +13,68 @@ from itertools import combinations
 import torch
 
 from quant_pipeline.checkpoint.config import Config
-from quant_pipeline.checkpoint.encoded import prequantized_method
+from quant_pipeline.checkpoint.encoded import encoded_names, prequantized_method
 from quant_pipeline.checkpoint.names import routed_beside
 from quant_pipeline.engines.advice import Conflict
-from quant_pipeline.engines.contract import COMPRESSED_TENSORS
+from quant_pipeline.engines.contract import COMPRESSED_TENSORS, PLAIN_FP8
 from quant_pipeline.engines.layouts import stacks_experts
+from quant_pipeline.engines.serving import served_layouts
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import FORMATS, MXFP4A16, SOURCE
 from quant_pipeline.formats.scheme import E2M1, FP8, FP8_INV, INT4_AWQ, MXFP4, Scheme
 from quant_pipeline.models.inventory import Inventory, Linear
+from quant_pipeline.models.mtp import find_mtp, mtp_path
+from quant_pipeline.planning import refusals
 from quant_pipeline.planning.assignment import is_routed
 from quant_pipeline.planning.declared import declared_schemes
-from quant_pipeline.planning.shapes import INT4_GROUPS
+from quant_pipeline.planning.exclusions import excluded_layers, with_their_groups
+from quant_pipeline.planning.mixes import mix_of
+from quant_pipeline.planning.mtp import mtp_linears, without_misfits
+from quant_pipeline.planning.shapes import INT4_GROUPS, misfits
+from quant_pipeline.schema import rules
+from quant_pipeline.schema.findings import Finding
 from quant_pipeline.schema.request import Request
 from quant_pipeline.schema.spec import QuantSpec
 
 BESIDE_STACKED_EXPERTS = "engines build it unquantized beside this model's 4-bit experts"
 ONLY_IN_MXFP4 = "engines load these experts quantized in no other format"
-# Returns the layers of a spec whose shapes don't fit, or refuses a spec that can't be served.
-Unfit = Callable[[QuantSpec], Mapping[str, str]]
 
 
-def source_schemes(inventory: Inventory) -> dict[str, Scheme]:
-    """Return the scheme of each linear layer that the source holds quantized."""
+def source_schemes(config: Config, inventory: Inventory) -> dict[str, Scheme]:
+    """Return the scheme of each quantized linear layer of the source's decoder and MTP layer."""
     try:
-        return declared_schemes(inventory.folder, inventory)
+        schemes = declared_schemes(inventory.folder, inventory)
     except Refusal:  # Weights are dequantized by their names and shapes, whatever the config says.
         return {}
+    schemes.pop(inventory.head.name, None)
+    if not schemes or not (block := mtp_linears(config, inventory)):
+        return schemes
+    # The block is stored like its template or not quantized. Without files to tell which, assume
+    # what publishers do: they quantize it only in the fp8 layout.
+    if layout := find_mtp(inventory):
+        encoded = encoded_names(inventory.folder) or set()
+        block = [linear for linear in block if layout.in_block(linear.source) in encoded]
+    elif prequantized_method(inventory.folder) != PLAIN_FP8:
+        return schemes
+    depth = f".{inventory.layer_count}."
+    templates = {x.name: x.name.replace(depth, f".{x.layer}.", 1) for x in block}
+    return schemes | {name: schemes[like] for name, like in templates.items() if like in schemes}
+
+
+def warn_of_dequantized(
+    method: str, config: Config, inventory: Inventory, spec: QuantSpec
+) -> list[Finding]:
+    """Warn if layers that are quantized in the source will be written unquantized."""
+    quantized = {*spec.linears}
+    quantized |= {x.name for x in mtp_linears(config, inventory) if mtp_path(x.name) in spec.mtp}
+    names = [name for name in source_schemes(config, inventory) if name not in quantized]
+    message = (
+        f"The plan leaves {len(names):,} linear layers that the source holds in {method} "
+        "unquantized, because they can't be served as released in this checkpoint. They are "
+        "written dequantized, and so take more room than in the source."
+    )
+    fix = "`quant-pipeline plan` shows why each is skipped, and the size of the result."
+    return [rules.LAYERS_QUANTIZED.warning(name, message, fix) for name in names[:1]]
 
 
 def exact_formats(
@@ -101,25 +136,75 @@ def stacked_experts(
     return dict.fromkeys(experts, MXFP4A16.name)
 
 
-def keep_released(
+def with_released(
+    request: Request,
+    config: Config,
+    inventory: Inventory,
     spec: QuantSpec,
+    exact: Mapping[str, str],
+    layout: str | None,
+) -> QuantSpec:
+    """Add as many of the layers that the spec omits as the engines can serve as released."""
+    linears, planned = list(inventory.linears.values()), {*spec.linears}
+    block = mtp_linears(config, inventory)
+
+    def layouts(candidate: QuantSpec) -> dict[str, str]:
+        quantized = [inventory.linears[name] for name in candidate.linears]
+        refusals.refuse_unloadable(request, config, inventory, quantized)
+        plain = dict.fromkeys(inventory.linears.keys() - {*candidate.linears}, SOURCE)
+        refusals.refuse_unquantized_experts(request, candidate, linears, plain)
+        # This machine's GPU must not change the plan, so its servers are left out.
+        return served_layouts(request, mix_of(candidate, linears), config, {})
+
+    def in_decoder(added: list[Linear]) -> QuantSpec:
+        pinned = {**spec.pinned, **{linear.name: exact[linear.name] for linear in added}}
+        quantized = [x for x in linears if x.name in planned or x.name in pinned]
+        candidate = replace(spec, linears=tuple(x.name for x in quantized), pinned=pinned)
+        unfit = misfits(candidate, quantized, layouts(candidate), config, request.deployment)
+        if not planned.isdisjoint(unfit):
+            raise Conflict("The layers that were asked for don't fit.", "")
+        unfit = with_their_groups(unfit, added)
+        return in_decoder([x for x in added if x.name not in unfit]) if unfit else candidate
+
+    def in_mtp(added: list[Linear]) -> QuantSpec:
+        formats = {**spec.mtp, **{mtp_path(linear.name): exact[linear.name] for linear in added}}
+        candidate = replace(spec, mtp=formats)
+        candidate, _ = without_misfits(
+            candidate, added, layouts(candidate), config, request.deployment
+        )
+        layouts(candidate)
+        return candidate
+
+    for add, left in (
+        (in_decoder, [linear for linear in linears if linear.name not in planned]),
+        (in_mtp, [linear for linear in block if mtp_path(linear.name) not in spec.mtp]),
+    ):
+        for added in _largest_first(
+            _loadable(request, config, inventory, left, exact, layout), exact
+        ):
+            with suppress(Refusal):
+                spec = add(added)
+                break
+    return spec
+
+
+def _loadable(
+    request: Request,
+    config: Config,
+    inventory: Inventory,
     left: list[Linear],
     exact: Mapping[str, str],
-    inventory: Inventory,
-    unfit: Unfit,
-) -> QuantSpec:
-    """Add as many of the `left` layers as the engines can serve in their `exact` formats."""
-    for linears in _largest_first(left, exact):
-        with suppress(Refusal):
-            while linears:
-                pinned = {**spec.pinned, **{linear.name: exact[linear.name] for linear in linears}}
-                names = tuple(filter({*spec.linears, *pinned}.__contains__, inventory.linears))
-                candidate = replace(spec, linears=names, pinned=pinned)
-                if not (misfits := unfit(candidate)):
-                    return candidate
-                fitting = [linear for linear in linears if linear.name not in misfits]
-                linears = fitting if len(fitting) < len(linears) else []
-    return spec
+    layout: str | None,
+) -> list[Linear]:
+    """Select the fused groups that have one exact format, from which no engine excludes them."""
+    formats = {linear.name: exact.get(linear.name, SOURCE) for linear in left}
+    of_group = {linear.group: formats[linear.name] for linear in left}
+    by_engines = excluded_layers(
+        request.model_copy(update={"exclude": []}), config, left, formats, layout
+    )
+    excluded = {*by_engines, *inventory.uncalled, *(formats.keys() - exact.keys())}
+    barred = {x.group for x in left if x.name in excluded or formats[x.name] != of_group[x.group]}
+    return [linear for linear in left if linear.group not in barred]
 
 
 def _largest_first(left: list[Linear], exact: Mapping[str, str]) -> Iterator[list[Linear]]:

@@ -40,7 +40,8 @@ def estimate(
     """
     model, spec = Dimensions.of(facts), QuantSpec.from_json(facts["recipe"])
     described = model.weights * model.weight_bytes
-    source_bytes = source_bytes or described - facts.get("released_savings", 0)
+    described_as_released = described - facts.get("released_savings", 0)
+    source_bytes = source_bytes or described_as_released
     loaded_bytes = described if "released_as" in facts else source_bytes
     # Older manifests have no `quantized_bits`.
     quantized_bits = model.quantized_bits or model.quantized * spec.scheme(spec.format).weights.bits
@@ -49,6 +50,8 @@ def estimate(
     bits = request.bits or (quantized_bits + unquantized_bits) / model.counted
     size = round(loaded_bytes + model.counted * (bits / 8 - model.weight_bytes))
     size += model.head_bytes
+    if "released_savings" in facts:  # The files may hold more, such as an MTP layer.
+        size += max(0, source_bytes - described_as_released)
     exports = len({*facts["layouts"].values()}) * size
     return Estimate(
         bits=bits,

@@ -33,6 +33,7 @@ ONLY_EXPERTS = ["*=none", "experts=nvfp4"]
 def models(tmp_path_factory):
     configs = {
         "fp8": (DEEPSEEK, BLOCK_FP8),
+        "mtp": (DEEPSEEK | {"num_nextn_predict_layers": 1}, BLOCK_FP8),
         "bf16": (DEEPSEEK, None),
         "int4": (DEEPSEEK, INT4_EXPERTS),
         "256 experts": (DEEPSEEK | {"n_routed_experts": 256}, BLOCK_FP8),
@@ -71,6 +72,16 @@ def test_the_rest_stays_in_block_fp8_and_is_counted_so(models):
     weights = sum(row["count"] * row["shape"][0] * row["shape"][1] for row in rows)
     sizes = [estimate(request(), one.facts).bytes for one in (outcome, plain)]
     assert sizes[1] - sizes[0] == pytest.approx(weights, rel=1e-3)
+
+
+def test_the_mtp_layer_stays_as_released_where_the_engine_loads_that(models):
+    _, outcome = planned(models["mtp"], "nvfp4", layer=["mtp.o_proj=fp8"])
+    formats = outcome.facts["recipe"]["mtp"]
+    assert formats.pop("self_attn.o_proj") == "fp8" and formats["mlp.experts"] == "fp8_block"
+    assert {*formats.values()} == {"fp8_block"} and not warnings(outcome)
+
+    _, outcome = planned(models["mtp"], "nvfp4", "trtllm")
+    assert "mtp" not in outcome.facts["recipe"] and "written dequantized" in warnings(outcome)
 
 
 def test_an_unquantized_source_has_nothing_to_keep(models):

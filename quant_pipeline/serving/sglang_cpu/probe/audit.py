@@ -42,7 +42,7 @@ def unfilled(model: nn.Module, tracer: Tracer, mtp: bool) -> Iterator[dict[str, 
             continue
         if mtp and re.search(BORROWED, name):
             continue
-        if (share := _filled_share(parameter, tracer)) < 1:
+        if (share := _filled_share(parameter, tracer)) < 1 and not _is_padded(model, name, tracer):
             part = f"{1 - share:.0%} of " if share else ""
             whose = "its MTP layer's" if mtp else "its"
             yield fault("unfilled", name, f"It left {part}{whose} parameter {name} unfilled.")
@@ -61,6 +61,15 @@ def _is_unread(model: nn.Module, name: str) -> bool:
     if getattr(parent, "is_kv_shared_layer", False):
         return path[-1] == "k_norm" or (path[-1] == "qkv_proj" and getattr(module, leaf).ndim > 1)
     return bool(re.search(OPTIONAL_IN.get(type(model).__name__, "(?!)"), name))
+
+
+def _is_padded(model: nn.Module, name: str, tracer: Tracer) -> bool:
+    """Return whether all experts came as one tensor, which their kernel pads to its tiles."""
+    method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+    stack = model.get_parameter(name)
+    shapes = (write.target.shape for write in tracer.history(stack).writes if write.is_loaded)
+    is_stacked = any(len(shape) == stack.ndim and shape[0] == len(stack) for shape in shapes)
+    return type(method).__name__ == "Mxfp4MoEMethod" and is_stacked
 
 
 def _filled_share(parameter: Tensor, tracer: Tracer) -> float:

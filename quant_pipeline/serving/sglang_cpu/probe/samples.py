@@ -20,6 +20,7 @@ E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 RANDOM_WEIGHTS = 6
 # The first and the last experts of a layer, which include a fused shared expert.
 EXPERTS_AT_EACH_END = 2
+BYTES_IN_MXFP4_BLOCK = 16
 
 
 def samples(model: nn.Module, tracer: Tracer) -> Iterator[dict[str, Any]]:
@@ -40,7 +41,10 @@ class _Layer:
 
     def samples(self) -> Iterator[dict[str, Any]]:
         for index in self._chosen_indices():
-            if (origin := self.tracer.origin(self.codes, index)) and len(origin[1]) == 2:
+            origin = self.tracer.origin(self.codes, index)
+            if origin and origin[0].endswith("_blocks"):
+                origin = _in_one_expert(*origin)
+            if origin and len(origin[1]) == 2:
                 yield {
                     "tensor": origin[0],
                     "index": origin[1],
@@ -129,6 +133,13 @@ class _Layer:
     def _parameter(self, *names: str) -> Tensor | None:
         found = (self.module._parameters.get(self.prefix + name) for name in names)
         return next((parameter for parameter in found if parameter is not None), None)
+
+
+def _in_one_expert(tensor: str, index: Index) -> tuple[str, Index]:
+    """Name a byte of gpt-oss's stacked codes as the checks do, by its expert's own matrix."""
+    (experts, _, projection), (expert, row, block, octet) = tensor.rpartition("."), index
+    name = f"{experts}.{expert}.{projection.removesuffix('_blocks')}.weight"
+    return name, (row, block * BYTES_IN_MXFP4_BLOCK + octet)
 
 
 def _block_size(size: int, count: int) -> int:
