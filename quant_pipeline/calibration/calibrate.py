@@ -24,7 +24,7 @@ from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.head import calibrate_head
 from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import Method, method_for
-from quant_pipeline.calibration.mtp import calibrate_mtp, quantize_mtp
+from quant_pipeline.calibration.mtp import calibrate_mtp, quantize_mtp, refuse_other_shapes
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.output_fisher import output_gradients
 from quant_pipeline.calibration.passes.streams import Streams
@@ -76,6 +76,8 @@ def refit(
 
 @torch.no_grad()
 def _run(job: Job, tokens: Tensor, held_out: Tensor | None = None) -> Outcome:
+    if job.spec.mtp:
+        refuse_other_shapes(job)
     job.out.mkdir(parents=True, exist_ok=True)
     if ranks().is_first:
         write_description(job.out, job.spec, job.plans[0], job.model.inventory.layer_count)

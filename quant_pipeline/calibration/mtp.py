@@ -9,10 +9,24 @@ from quant_pipeline.calibration.job import Job
 from quant_pipeline.calibration.methods import method_for
 from quant_pipeline.calibration.one_layer import calibrate_layer
 from quant_pipeline.calibration.passes.streams import Streams
+from quant_pipeline.errors import Refusal
 from quant_pipeline.models.mtp import find_mtp, mtp_path
 from quant_pipeline.runtime.finite import refuse_unusable_weights
 from quant_pipeline.runtime.mtp import MtpModel
 from quant_pipeline.schema.spec import QuantSpec
+
+
+def refuse_other_shapes(job: Job) -> None:
+    """Refuse a block that only has its template's names, before the decoder is calibrated."""
+    model, _ = _job_for_mtp(job)
+    for linear in model.inventory.linears.values():
+        info = model.headers.get(linear.weight)
+        if info and info.shape != (linear.rows, linear.columns):
+            raise Refusal(
+                f"{model.layout.in_block(linear.name)} has other dimensions than {linear.name}, "
+                "so the MTP layer can't be quantized.",
+                "Leave out --layer mtp. For a pre-quantized source, add --dequantize.",
+            )
 
 
 def calibrate_mtp(job: Job, tracer: Tracer, streams: Streams) -> FittedLayer:

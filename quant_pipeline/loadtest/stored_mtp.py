@@ -18,12 +18,12 @@ from quant_pipeline.engines.engine import Engine
 from quant_pipeline.inspector.files.all_rules import is_decodable
 from quant_pipeline.inspector.files.engine_mapping import check_mtp_layer
 from quant_pipeline.inspector.files.exclusions import check_exclusions
-from quant_pipeline.inspector.numbers.reader import read_linear
+from quant_pipeline.inspector.numbers.reader import read_inputs
 from quant_pipeline.inspector.numbers.simulation import as_unquantized, linear_input
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.mtp import mtp_tensors, stored_weights
-from quant_pipeline.runtime.layer import Overlay
+from quant_pipeline.runtime.layer import Overlay, Transform
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema import rules
 from quant_pipeline.schema.findings import Finding
@@ -40,10 +40,9 @@ def stored_mtp(model: StreamedModel, folder: Path) -> StoredCheckpoint:
 
 def as_overlay(stored: StoredCheckpoint, device: str, rounds_inputs: bool = True) -> Overlay:
     """Return the overlay that makes an `MtpModel` compute what these files define."""
-    inputs = {}
+    inputs: dict[str, Transform] = {}
     for name in stored.known if rounds_inputs else ():
-        linear = replace(read_linear(stored, name, device), weight=torch.empty(0))
-        inputs[name] = partial(linear_input, linear)
+        inputs[name] = partial(linear_input, read_inputs(stored, name, device))
     # An MTP layer has no KV cache scales of its own, so engines use 1.
     cache = {"": (torch.ones(()), torch.ones(()))} if stored.declared.kv_cache == "fp8" else {}
     return Overlay(as_unquantized(stored), inputs, cache)

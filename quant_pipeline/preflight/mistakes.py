@@ -11,10 +11,11 @@ from pathlib import Path
 
 from quant_pipeline.checkpoint.adapter import read_adapters
 from quant_pipeline.checkpoint.config import Config, has_experts, longest_context
-from quant_pipeline.checkpoint.files import read_config
+from quant_pipeline.checkpoint.files import read_config, tensor_names
+from quant_pipeline.checkpoint.optional_parts import OptionalParts
 from quant_pipeline.data.dataset import dataset_identity
 from quant_pipeline.data.sources import SELF
-from quant_pipeline.engines.engine import parse_engine
+from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.formats import SOURCE
 from quant_pipeline.preflight.servers import refuse_unservable_here
@@ -90,6 +91,23 @@ def refuse_mistaken_deployment(request: Request, explicit: Set[str], config: Con
                 f"Start it with the engine's name, as in '{servers[0]}:{text}'."
                 if servers
                 else "Add --engine vllm, sglang or trtllm.",
+            )
+
+
+def refuse_speculation_without_mtp(request: Request, config_folder: Path) -> None:
+    """Refuse arguments that draft with an MTP layer which the source lacks."""
+    from quant_pipeline.models.mtp import mtp_tensors
+
+    config, names = read_config(config_folder), tensor_names(config_folder)
+    if mtp_tensors(names, config) if names else OptionalParts(config).mtp_layers:
+        return
+    for engine in (parse_engine(engine).name for engine in request.engine):
+        words = request.deployment.engine_words(engine)
+        # Gemma 4's MTP layers are a model of their own, which the arguments then name.
+        if SERVERS[engine].drafts_with_mtp(words) and "model" not in " ".join(words):
+            raise Refusal(
+                f"--engine-arg has {engine} draft with the MTP layer, but this model has none.",
+                "Leave that argument out, or choose another speculative method.",
             )
 
 

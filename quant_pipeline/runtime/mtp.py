@@ -62,7 +62,11 @@ class MtpModel(StreamedModel):
         embedding_norm = self._norm(modules.embedding_norm, changed)
         hidden_norm = self._norm(modules.hidden_norm, changed)
         projection = self._weight(modules.projection, changed, (width, 2 * width))
-        embeddings = self._embeddings(changed)
+        # Some files hold copies of the embeddings and the head, but engines use the model's own.
+        module = self.skeleton.get_input_embeddings()
+        embeddings = self._outer(
+            next(n for n, one in self.skeleton.named_modules() if one is module)
+        )
 
         def join(batch: Batch) -> Batch:
             following = embeddings[batch.tokens.roll(-1, 1).to(self.device)]
@@ -86,16 +90,6 @@ class MtpModel(StreamedModel):
             {layout.in_template(name): transform for name, transform in overlay.inputs.items()},
             overlay.cache_scales,
         )
-
-    def _embeddings(self, changed: Mapping[str, Tensor]) -> Tensor:
-        """Return the MTP layer's own copy of the embeddings, which vLLM prefers, or the model's."""
-        module, own = (
-            self.skeleton.get_input_embeddings(),
-            f"{self.layout.modules.block}.embed_tokens",
-        )
-        if f"{own}.weight" in self.model.headers:
-            return self._weight(own, changed, module.weight.shape)
-        return self._outer(next(n for n, one in self.skeleton.named_modules() if one is module))
 
     def _norm(self, name: str, changed: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
         """Return one of the MTP layer's norms. They are of the class of the model's final norm."""

@@ -19,6 +19,7 @@ from quant_pipeline.preflight.mistakes import (
     refuse_ineffective_options,
     refuse_mistaken_deployment,
     refuse_mistaken_patterns,
+    refuse_speculation_without_mtp,
 )
 from quant_pipeline.schema.request import UNREAD, Options, Request, flag, parse_options
 from quant_pipeline.stages.services import Services
@@ -94,6 +95,8 @@ def resolve_request(
         request = with_default_data(request, fetch_config(model), kind, memory)
     if request.ep or request.context or request.engine_arg:
         refuse_mistaken_deployment(request, explicit, read_config(fetch_config(model)))
+    if request.engine_arg:
+        refuse_speculation_without_mtp(request, fetch_config(model))
     if any(getattr(request.as_given, option) for option in explicit & {"exclude", "layer"}):
         refuse_mistaken_patterns(request, explicit, fetch_config(model))
     return request

@@ -59,4 +59,7 @@ def _stand_in(name: str, twin: Inventory) -> Tensor:
     if not name.endswith(".weight") or "norm" in name:
         return torch.ones(width, dtype=twin.dtype)
     rows = vocabulary if _TO_TOKENS.search(name) else width
-    return torch.eye(rows, width * (2 if _JOINING.search(name) else 1), dtype=twin.dtype)
+    columns = width * (2 if _JOINING.search(name) else 1)
+    # The values are random, so that the draft depends on both the token and the hidden state.
+    weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(0))
+    return (weight / columns**0.5).to(twin.dtype)

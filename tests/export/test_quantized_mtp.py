@@ -1,6 +1,7 @@
 """`--layer mtp=FORMAT`, from the plan to the files."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.checkpoint.files import read_config
@@ -105,6 +106,16 @@ def test_it_is_written_declared_and_checked(
     damaged = export.damaged(tmp_path / "damaged", scale_weights(f"{block}.self_attn.o_proj", 2))
     assert [error.subject for error in errors(damaged)] == [f"{block}.self_attn.o_proj"]
     assert not damaged.load_test(tmp_path / "logs").passed
+
+
+def test_a_block_of_other_dimensions_is_refused_before_calibration(tmp_path):
+    file = build_drafting_model("glm4_moe", tmp_path / "source") / "model.safetensors"
+    tensors, name = load_file(file), "model.layers.2.mlp.shared_experts.up_proj.weight"
+    file.unlink()
+    save_file(tensors | {name: tensors[name].repeat(2, 1)}, file)
+    with pytest.raises(Refusal, match="other dimensions"):
+        make_export(file.parent, tmp_path, "fp8", engine=["vllm"], layer=["mtp=fp8"])
+    assert not (tmp_path / "candidates").exists()
 
 
 @pytest.mark.slow
