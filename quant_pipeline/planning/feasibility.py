@@ -59,7 +59,7 @@ from quant_pipeline.schema import rules
 from quant_pipeline.schema.deployment import Deployment
 from quant_pipeline.schema.facts import RecipeFacts
 from quant_pipeline.schema.findings import Finding, Outcome
-from quant_pipeline.schema.request import Request
+from quant_pipeline.schema.request import BUDGETS, Request
 from quant_pipeline.schema.spec import QuantSpec
 
 
@@ -162,11 +162,9 @@ def select(
         # The search for advice tries hundreds of requests. Most can be refused more cheaply on an
         # inventory with one expert per layer.
         if candidate is not request and len(first_experts) < len(inventory.linears):
-            sample(
-                candidate.model_copy(
-                    update={"bits": None, "max_kl": candidate.bits or candidate.max_kl}
-                )
-            )
+            # A budget in bits would have another range there, so a limit on KL stands in for it.
+            budget = dict.fromkeys(BUDGETS) | {"max_kl": 1 if candidate.has_budget else None}
+            sample(candidate.model_copy(update=budget))
         return whole(candidate)
 
     refusals.refuse_uneven_ranks(request, config, inventory, attempt)
@@ -277,6 +275,8 @@ def _select(
     refusals.refuse_unquantized_experts(request, spec, linears, unquantized)
     if request.bits is not None:
         refuse_budget_out_of_range(inventory, spec, request.bits)
+    if request.active_bits is not None:
+        refuse_budget_out_of_range(inventory, spec, request.active_bits, active=True)
     spec = replace(spec, data_free=not _needs_data(spec, layouts.values()))
     warnings = assignment.warnings + mtp.warnings
     warnings += _warnings(request, asked, layouts, unfit | unfit_in_mtp)
