@@ -38,7 +38,7 @@ METAVARS = {
 }
 # The sections of --help, as in docs/command-line.md. Any other option is listed last.
 GROUPS = {
-    "What to make": "format layer like method fold exclude kv_cache rotate "
+    "What to make": "format layer like method fold exclude dequantize kv_cache rotate "
     "trust_remote_code recipe",
     "Deployment": "engine gpu tp ep context engine_arg adapter",
     "Calibration data": "calibration column samples length evaluation",

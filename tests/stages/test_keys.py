@@ -55,6 +55,7 @@ OPTIONS = {
     "adapter": ["adapter"],
     "gpu": ["b200"],
     "exclude": ["*.down_proj"],
+    "dequantize": [True],
     "layer": ["*.o_proj=fp8"],
     "like": ["published"],
     "device": ["cpu,cpu"],
