@@ -72,7 +72,7 @@ def compare(
     listed = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     given = options.model_dump(exclude_unset=True, exclude_none=True) if options else {}
     services = local_services(os.fspath(store) if store else None)
-    names = [*map(os.fspath, listed)]
+    names = [os.fspath(name) for name in listed]
     return compare_checkpoints(services, os.fspath(model), names, given).as_json()
 
 

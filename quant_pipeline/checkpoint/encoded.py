@@ -285,7 +285,10 @@ def _decoded_integers(
             (columns * per_word, rows) if how.layout == GPTQ else (columns, rows * per_word)
         )
         groups = math.ceil(columns / (how.group_size or columns))
-        implied = {"scales": (groups, rows), "zeros": (groups, math.ceil(rows / per_word))}
+        implied: dict[str, tuple[int, ...]] = {
+            "scales": (groups, rows),
+            "zeros": (groups, math.ceil(rows / per_word)),
+        }
         implied |= {"groups": (columns,)} if how.act_order or "groups" in parts else {}
         if all(part in parts and parts[part].shape == implied[part] for part in implied):
             length = rows * columns * DTYPES[dtype][0] // 8

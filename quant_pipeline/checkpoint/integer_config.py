@@ -40,9 +40,9 @@ class IntegerConfig:
 
     def weights(self, names: Sequence[str] = ()) -> IntegerWeights | None:
         """Describe the layer with these names, or return None if a rule leaves it unquantized."""
-        exact = (self._by_name[name] for name in names if name in self._by_name)
+        exact = [self._by_name[name] for name in names if name in self._by_name]
         matched = (changes for matches, changes in self._rules if any(map(matches, names)))
-        return self._with(next(exact, None) or next(matched, {}))
+        return self._with(exact[0] if exact else next(matched, {}))
 
     def all_weights(self) -> list[IntegerWeights]:
         """Describe the default, and each other way in which a rule says that layers are stored."""

@@ -77,14 +77,14 @@ class TaskScorer:
     def _score(self, candidate: Candidate) -> Artifact:
         services, is_plain = self._services, _is_loaded_plain(candidate, self._engine)
         chain = _with_options(self._chain, kv_cache="fp8" if candidate.kv_cache == "fp8" else None)
-        identity = {"checkpoint": services.hub.content_digest(candidate.ref)}
+        digest = services.hub.content_digest(candidate.ref)
         reads = replace(READS["checkpoint_tasks"], upstream=())
         with ExitStack() as stack:
 
             def folder() -> Path:
                 return stack.enter_context(candidate.opened(services.hub)).folder
 
-            model = ScoredModel(candidate.name, folder, is_plain, identity)
+            model = ScoredModel(candidate.name, folder, is_plain, {"checkpoint": digest})
             return score_model(services, chain, "checkpoint_tasks", model, reads)
 
     def _runnable(self, engines: list[str]) -> list[str]:

@@ -90,8 +90,8 @@ def _numbered(figure: "Figure", points: list[NumberedPoint]) -> bool:
     if not points:
         return False
     axes = figure.subplots()
-    for (number, size, kl, interval), colour in zip(points, cycle(PALETTE)):
-        axes.vlines(size / 1e6, *interval, color=colour)
+    for (number, size, kl, (low, high)), colour in zip(points, cycle(PALETTE)):
+        axes.vlines(size / 1e6, low, high, color=colour)
         axes.plot(size / 1e6, kl, **_dots("o", colour, 7))
         axes.annotate(f"#{number}", (size / 1e6, kl), (7, -3), textcoords="offset points")
     axes.margins(0.15)
