@@ -1,5 +1,7 @@
 """The emulated vLLM with speculative decoding on, whose MTP layer is compared with ours."""
 
+from pathlib import Path
+
 import pytest
 
 from quant_pipeline import api
@@ -30,6 +32,8 @@ def test_a_run_serves_and_prints_the_speculating_command(tmp_path):
     assert result.engines == {"vllm": "emulated"}, result.findings
     assert result.status == "published" and "--speculative-config" in result.serve["vllm"]
     assert 0.4 < result.draft_agreement <= result.original_draft_agreement + 0.05
+    report = Path(result.report).read_text()
+    assert f"{result.draft_agreement:.1%}" in report and "tokens per draft" in report
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from quant_pipeline.preflight.rehearsal.rehearse import rehearse
 from quant_pipeline.schema.request import Request
 from tests.loadtest.exports import make_export, scale_weights
 from tests.mtp_models import build_drafting_model
+from tests.pairs import in_full_matrix
 from tests.tiny_models import build_tiny_model
 
 
@@ -121,7 +122,10 @@ def test_a_block_of_other_dimensions_is_refused_before_calibration(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("qwen3_5_moe", {"bits": 6.0}), ("glm4_moe", {"method": "max", "engine": "sglang"})],
+    [
+        ("qwen3_5_moe", {"bits": 6.0}),
+        *in_full_matrix(("glm4_moe", {"method": "max", "engine": "sglang"})),
+    ],
 )
 def test_the_rehearsal_quantizes_the_twins(sources, model, options, tmp_path):
     outcome = rehearse(

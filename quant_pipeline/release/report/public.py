@@ -22,7 +22,7 @@ QUOTED_RULES = {
     for rule in (
         *(rules.QUALITY_LIMIT, rules.BEATS_NEAREST, rules.PLAN_CORRECTED, rules.LOAD_NOT_TESTED),
         *(rules.TASK_RECOVERY, rules.ANSWER_LENGTH, rules.TOO_FEW_ITEMS, rules.TASK_CONTEXT),
-        *(rules.LONG_CONTEXT, rules.TOOL_CALLS),
+        *(rules.LONG_CONTEXT, rules.TOOL_CALLS, rules.MTP_LAYER),
     )
 }
 SUMMARIES = {
@@ -45,7 +45,7 @@ _DATASET_FACTS = ("sequences", "images", "prefix_tokens", "digest")
 _ENGINE_FACTS = (
     *("verdict", "evidence", "version", "layout", "serve_command", "unverified", "activations"),
     *("quality", "dtype", "weight_only", "load", "original_load", "speed_up"),
-    *("served_adapters", "tool_calls"),
+    *("served_adapters", "tool_calls", "accepted_per_draft"),
     # The samples answer the load test's fixed prompts, so they contain none of the user's data.
     "samples",
 )
