@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from quant_pipeline.calibration.adapters import convert_adapter
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.folding.adapters import convert_adapter
 from quant_pipeline.checkpoint.adapter import RELEASED, Adapter, read_adapters
 from quant_pipeline.loadtest.checks import check_distance
 from quant_pipeline.loadtest.correctness import distance_from

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quant_pipeline import api
+from quant_pipeline.calibration.adapters import convert_adapter
 from quant_pipeline.calibration.codes import Codes
-from quant_pipeline.calibration.folding.adapters import convert_adapter
 from quant_pipeline.calibration.folding.folds import folded_tensors
 from quant_pipeline.checkpoint.adapter import CONFIG, WEIGHTS, read_adapter, read_adapters
 from quant_pipeline.errors import Refusal
