@@ -53,6 +53,8 @@ NOT_EMULATED = (
     r"|Torch not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
     r"|requires a CUDA or other accelerator"
     r"|NameError: "
+    # SGLang reads GPTQ's layout only by converting it for Marlin, which it does only on a GPU.
+    r"|Unknown quantization method: gptq\."
 )
 # What argparse, click and vLLM's own checks say of a wrong flag or value.
 BAD_ARGUMENT = (

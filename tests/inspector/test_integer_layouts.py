@@ -10,6 +10,7 @@ from quant_pipeline.inspector.numbers.reader import read_linears
 from quant_pipeline.inspector.stored import StoredCheckpoint
 from quant_pipeline.models.decoding import read_plain
 from quant_pipeline.models.source import Source
+from quant_pipeline.serving.logs import EngineFailure, emulation_gap
 from tests.inspector.helpers import Checkpoint, caught, errors
 from tests.integer_layouts import publish
 from tests.loadtest.exports import make_export
@@ -158,6 +159,14 @@ def test_a_wrong_g_idx_is_an_error(published, edit, words):
     with made.tensors() as tensors:
         tensors[f"{DOWN}.g_idx"] = edit(tensors[f"{DOWN}.g_idx"])
     assert words in caught(made.check(), "tensors-match-scheme", "g_idx").message
+
+
+def test_gptq_is_not_blamed_for_sglangs_emulation_lacking_marlin():
+    def gap(method):
+        log = f"ValueError: Unknown quantization method: {method}. Must be one of ['fp8', 'awq']"
+        return emulation_gap("sglang", EngineFailure("its server exited with status 1", log))
+
+    assert gap("gptq").severity == "unchecked" and gap("hqq") is None
 
 
 def test_three_bits_are_unchecked(published):
