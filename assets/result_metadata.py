@@ -52,7 +52,7 @@ def describe_release(store: Store, release: Release) -> dict[str, Any]:
     """Describe a release from its pointer, since `gc` may have removed its stages' artifacts."""
     kept = release.facts
     test = store.outcome("load_test", release.artifacts.get("load_test", "")) or Outcome()
-    measured = {"quality": kept["quality"]} | test.facts
+    measured = {"quality": kept["quality"], **test.facts}
     facts = facts_of({"export": Outcome(kept), "load_test": Outcome(measured)})
     result = Result(
         release.model,

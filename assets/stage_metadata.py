@@ -28,7 +28,7 @@ def describe_stage(asset: str, request: Request, facts: Facts) -> dict[str, Any]
     """Return an asset's figures. `facts` may lack any stage, since `gc` may have removed it."""
     own: Any = facts.get(ARTIFACTS[asset][-1], {})
     linears = facts["recipe"]["recipe"]["linears"] if "recipe" in facts else None
-    more = {
+    more: dict[str, dict[str, Any]] = {
         "calibration_dataset": {
             "calibration": ", ".join(request.calibration),
             "linear_layers": linears and len(linears),

@@ -69,6 +69,8 @@ def context_length(config: Config) -> int | None:
 def longest_context(config: Config) -> int | None:
     """Return the context length that the config's RoPE scaling, if any, extends the model to."""
     text, length = text_config(config), context_length(config)
+    if not length:
+        return None
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     trained = rope.get("original_max_position_embeddings") or length
-    return length and max(length, int(trained * (rope.get("factor") or 1)))
+    return max(length, int(trained * (rope.get("factor") or 1)))

@@ -10,7 +10,7 @@ from quant_pipeline.checkpoint.adapter import Adapter
 from quant_pipeline.checkpoint.files import read_tensor
 from quant_pipeline.models.adapters import adapted_linears
 from quant_pipeline.models.inventory import Linear
-from quant_pipeline.runtime.layer import Overlay, Overlays
+from quant_pipeline.runtime.layer import Overlay, Overlays, Transform
 from quant_pipeline.runtime.lazy import LazyTensors, merged
 from quant_pipeline.runtime.streaming import StreamedModel
 
@@ -34,7 +34,8 @@ def with_adapter(model: StreamedModel, adapter: Adapter, overlays: Overlays | No
         return weight.to(model.device).float() + b @ a
 
     def overlay(index: int) -> Overlay:
-        base, added, weights = overlays(index) if overlays else Overlay(), {}, {}
+        base, weights = overlays(index) if overlays else Overlay(), {}
+        added: dict[str, Transform] = {}
         for module, linear in linears.items():
             if linear.layer == index and (linear.kept or linear.expert is not None):
                 weights[linear.weight] = partial(summed, base, module, linear)

@@ -85,7 +85,9 @@ def list_tasks(request: Request, original: Path | None) -> dict[str, Listed]:
         cause = f"--task-path {request.task_path} is not a folder."
         raise Refusal(cause, "Give the folder that holds the tasks' YAML files.")
     settings = _settings(request, original) if original else {}
-    job = replace(_job(request), original=original and str(original.absolute()), **settings)
+    job = replace(
+        _job(request), original=str(original.absolute()) if original else None, **settings
+    )
     with tempfile.TemporaryDirectory() as folder:
         try:
             listed = _run(job, Path(folder), {})
