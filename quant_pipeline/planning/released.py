@@ -68,6 +68,10 @@ def warn_of_dequantized(
     quantized = {*spec.linears}
     quantized |= {x.name for x in mtp_linears(config, inventory) if mtp_path(x.name) in spec.mtp}
     names = [name for name in source_schemes(config, inventory) if name not in quantized]
+    # Tensors that no plan reaches, such as those of an MTP layer of another design.
+    first_mtp = find_mtp(inventory)
+    copied = (encoded_names(inventory.folder) or set()).intersection(inventory.unloaded)
+    names += sorted(name for name in copied if not (first_mtp and first_mtp.is_in_block(name)))
     message = (
         f"The plan leaves {len(names):,} linear layers that the source holds in {method} "
         "unquantized, because they can't be served as released in this checkpoint. They are "

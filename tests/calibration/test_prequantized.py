@@ -26,7 +26,7 @@ from tests.conformance.released_models import build_released_model
 from tests.loadtest.exports import make_export
 from tests.pairs import pairs
 from tests.preflight.rehearsal.helpers import request, text_file
-from tests.released_models import as_gpt_oss, release
+from tests.released_models import as_deepseek_v3, as_gpt_oss, release
 from tests.tiny_models import build_tiny_model
 
 WHOLE_BLOCKS = {"num_key_value_heads": 4}
@@ -110,6 +110,17 @@ def test_a_partial_block_has_a_scale_of_its_own(tmp_path, method):
     assert passed(api.check(export.checkpoint, ["trtllm", "vllm"], source=source))
 
 
+def test_trtllm_gets_a_block_fp8_mixture_of_experts_back_as_it_was(tmp_path):
+    source = build_released_model("deepseek_v3", tmp_path / "source")
+    released, _ = release(source, lambda n, w: None if "eh_proj" in n else as_deepseek_v3(n, w))
+    text = {"calibration": [text_file(tmp_path)], "samples": 8, "length": 64}
+    result = api.quantize(released, "fp8_block", api.Options(engine="trtllm", method="rtn", **text))
+    assert result.status == "published", result.findings
+    before, after = tensors(released), tensors(result.checkpoints["fp8"])
+    assert before.keys() == after.keys()
+    assert all(same_bytes(before[name], after[name]) for name in before)
+
+
 def test_gpt_oss_in_16_bits_gets_openais_layout(tmp_path):
     source = build_tiny_model("gpt_oss", tmp_path / "source")
     theirs = tensors(release(source, as_gpt_oss, {"quant_method": "mxfp4"})[0])
@@ -124,6 +135,20 @@ def test_gpt_oss_in_16_bits_gets_openais_layout(tmp_path):
         stored["model.layers.1.mlp.experts.down_proj_scales"] += 1
 
     assert not passed(api.check(export.damaged(tmp_path / "x", double).checkpoint, source=source))
+
+
+def test_an_mtp_layer_of_another_design_is_warned_of(tmp_path):
+    def with_stranger(name, weight):
+        parts, values = as_deepseek_v3(name, weight) or ({name: weight}, weight)
+        if "layers.0.self_attn.o_proj" in name:
+            parts |= {key.replace("model.layers", "mtp"): parts[key].clone() for key in parts}
+        return parts, values
+
+    source = build_tiny_model("llama", tmp_path / "source", **WHOLE_BLOCKS)
+    findings = assess(request("fp8_block"), release(source, with_stranger)[0]).findings
+    assert [f.subject for f in findings if "written dequantized" in f.message] == [
+        "mtp.0.self_attn.o_proj.weight"
+    ]
 
 
 def test_gpt_oss_experts_cast_to_nvfp4_exactly(tmp_path):

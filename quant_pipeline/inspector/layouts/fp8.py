@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from quant_pipeline.checkpoint.config import Config
 from quant_pipeline.engines.contract import PLAIN_FP8
-from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_INV, FP8_TOKENS, Scheme
+from quant_pipeline.formats.scheme import FP8, FP8_BLOCKS, FP8_GROUPS, FP8_INV, FP8_TOKENS, Scheme
 from quant_pipeline.inspector.layouts.declaration import (
     FLOATS,
     SCALAR,
@@ -74,5 +74,5 @@ def _scheme(config: Config, leaves: Set[str]) -> Scheme:
     down, across = map(int, config["weight_block_size"])
     if min(down, across) < 1:
         raise ValueError("weight_block_size is not positive")
-    inputs = FP8 if activations == "static" else replace(FP8_TOKENS, block=(1, across))
+    inputs = FP8 if activations == "static" else replace(FP8_GROUPS, block=(1, across))
     return Scheme(f"fp8 by {down} x {across}", replace(FP8_BLOCKS, block=(down, across)), inputs)
