@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 from transformers import core_model_loading
 
-from quant_pipeline.checkpoint.config import Config
+from quant_pipeline.checkpoint.config import DTYPE_KEYS, Config
 from quant_pipeline.checkpoint.encoded import without_quantization
 from quant_pipeline.checkpoint.files import read_config, weights_dtype
 from quant_pipeline.errors import Refusal
@@ -71,6 +71,11 @@ def load_config(folder: Path) -> Any:
         config = borrowed.config_class.from_dict(without_quantization(values))
     else:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=not known)
+    if "text_config" not in raw and {"text_config", "hidden_size"} <= vars(config).keys():
+        # A multimodal class would ignore a decoder's sizes at the top level, and use its defaults.
+        outer = {key: raw[key] for key in raw if key in ("architectures", *DTYPE_KEYS)}
+        text = {key: raw[key] for key in raw if key not in ("architectures", "model_type")}
+        config = type(config).from_dict(outer | {"text_config": text})
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     if not (config.dtype or config.get_text_config().dtype) and (dtype := weights_dtype(folder)):

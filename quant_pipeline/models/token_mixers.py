@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import GenerationConfig
 
 from quant_pipeline.models.shrink import shrink_config
-from quant_pipeline.models.skeleton import decoder_layers, model_class
+from quant_pipeline.models.skeleton import decoder_layers, model_class, refusing_bad_config
 from quant_pipeline.models.twin_sizes import VOCABULARY
 
 TOKENS = 8
@@ -32,6 +32,7 @@ def without_numbers(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
+@refusing_bad_config()
 @torch.no_grad()
 def find_token_mixers(config: Any) -> set[str]:
     """Return the names, without indices, of all modules in token mixers. No weights are read."""

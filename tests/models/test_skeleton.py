@@ -1,6 +1,7 @@
 import pytest
 
 from quant_pipeline.errors import Refusal
+from quant_pipeline.models.skeleton import load_config
 from quant_pipeline.planning.feasibility import assess
 from tests.preflight.rehearsal.helpers import LLAMA_8B, config_only, request
 
@@ -22,3 +23,10 @@ from tests.preflight.rehearsal.helpers import LLAMA_8B, config_only, request
 def test_a_config_that_transformers_cannot_build_is_refused(tmp_path, config):
     with pytest.raises(Refusal, match=r"can't build a model from this config.json \(\w+: "):
         assess(request(), config_only(tmp_path, config))
+
+
+@pytest.mark.parametrize("model_type", ["step3p7", "qwen2_5_vl"])
+def test_a_decoders_sizes_count_at_the_top_of_a_multimodal_config(tmp_path, model_type):
+    sizes = {"model_type": model_type, "hidden_size": 256, "num_hidden_layers": 4}
+    text = load_config(config_only(tmp_path, sizes)).get_text_config()
+    assert (text.hidden_size, text.num_hidden_layers) == (256, 4)
