@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import click
 import pytest
 import yaml
-from quant_pipeline.watch.reconcile import Target, _satisfies
+from quant_pipeline.watch.targets import Target, _satisfies
 
 from quant_pipeline.cli.options import run_options
 from quant_pipeline.cli.remake import differences, recipe_request

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import torch
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto as auto
 
@@ -129,7 +130,8 @@ def types_among(served):
 def real_config(model_type, classes=None, **values):
     values = (PUBLISHED | COMPLETED).get(model_type, {}) | values
     config = AutoConfig.for_model(model_type, **copy.deepcopy(values))
-    config.architectures, config.dtype = [(classes or shared_types())[model_type]], "bfloat16"
+    name = (classes or shared_types())[model_type]
+    config.architectures, config.dtype = [name], torch.bfloat16
     return config
 
 
