@@ -242,7 +242,7 @@ def test_executing_the_checks_alone_reports_them_again(page):
     page.goto("/assets/engine_load_test?view=checks")
     page.get_by_role("button", name="Execute all").click()
     assert finished_runs(page, count + 1)[0].is_success
-    assert latest_verdict(page, "engine_load_test", "generates_with_default_options") == "Succeeded"
+    assert latest_verdict(page, "engine_load_test", "generates_with_default_options") == "Passed"
 
 
 def test_automation_shows_a_mistake_or_an_unusable_model_without_a_hover(page):
