@@ -22,7 +22,7 @@ def run(folder, architecture, format, bits, engines):
 @pytest.mark.parametrize(
     ("architecture", "format", "least", "bits", "verdicts"),
     [
-        ("qwen3_5", "nvfp4", 4.6, 6, EVERY_ENGINE),
+        ("qwen3_5", "nvfp4", 6.3, 7.5, EVERY_ENGINE),
         *in_full_matrix(("qwen3_moe", "nvfp4", 4.6, 6, SERVERS)),
         ("qwen3_moe", "fp8", 8.1, 13, EVERY_ENGINE),
     ],
