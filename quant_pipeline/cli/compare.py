@@ -186,4 +186,6 @@ def _length_text(answers: AnswerFacts) -> str:
 def _option_text(value: Any) -> str:
     if isinstance(value, list):
         return "\n".join(map(_option_text, value))
-    return "yes" if value is True else short_name(str(value)) if value else ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return short_name(str(value)) if value else ""

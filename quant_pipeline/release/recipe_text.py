@@ -6,7 +6,7 @@ from typing import Any
 
 from quant_pipeline.formats.folding import settled_fold
 from quant_pipeline.schema.facts import Replaced
-from quant_pipeline.schema.request import Options, Request, flag
+from quant_pipeline.schema.request import Options, Request, flag, flag_for
 from quant_pipeline.store.releases import Release
 from quant_pipeline.watch.recipes import RECIPE
 
@@ -45,6 +45,7 @@ def replacement_text(replaced: Mapping[str, Any]) -> str:
 
 def _flags(name: str, value: Any) -> str:
     if isinstance(value, bool):
-        return flag(name) if value else "--no-fold" if name == "fold" else ""
+        can_be_negated = Options.model_fields[name].annotation is not bool
+        return flag_for(name, value) if value or can_be_negated else ""
     items = value if isinstance(value, list) else [] if value is None else [value]
     return " ".join(f"{flag(name)} {shlex.quote(str(item))}" for item in items)

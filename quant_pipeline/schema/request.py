@@ -524,6 +524,11 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+def flag_for(option: str, value: Any) -> str:
+    """Return the flag that gives an option this value, which is `--no-fold` for a false `fold`."""
+    return flag(f"no_{option}" if value is False else option)
+
+
 def split_commas(values: Sequence[Any]) -> list[str]:
     """Return the distinct lower-case items of values such as `["a,B", "c"]`, in order."""
     items = (item.strip().lower() for value in values for item in str(value).split(","))

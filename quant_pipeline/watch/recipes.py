@@ -13,7 +13,14 @@ from quant_pipeline.errors import Refusal
 from quant_pipeline.hub.fetch import ModelRef
 from quant_pipeline.hub.names import parse_model
 from quant_pipeline.planning.bits import refuse_impossible_budget
-from quant_pipeline.schema.request import BUDGETS, FOR_TASKS, Options, Request, flag, parse_options
+from quant_pipeline.schema.request import (
+    BUDGETS,
+    FOR_TASKS,
+    Options,
+    Request,
+    flag_for,
+    parse_options,
+)
 from quant_pipeline.watch.entries import Entry, Watchlist
 
 # A run that differs from the watch list only in these options still follows its recipe.
@@ -45,8 +52,9 @@ def freeze_request(
         refuse_impossible_budget(format, request.bits)
     if not request.task:
         for name in FOR_TASKS:
-            if getattr(request, name) is not None:
-                raise Refusal(f"{flag(name)} is set, but no task is.", "Name one with --task.")
+            if (value := getattr(request, name)) is not None:
+                cause = f"{flag_for(name, value)} is set, but no task is."
+                raise Refusal(cause, "Name one with --task.")
     if request.gpu:
         parse_gpu(request.gpu)
     return request

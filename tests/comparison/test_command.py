@@ -122,6 +122,7 @@ def test_windows_of_one_document_count_once(compare, others, text, tmp_path):
         ({"vocab_size": 999}, [], "vocabulary of 999"),
         ({}, ["--with", "./nowhere"], "There is no folder"),
         ({}, ["--engine", "vllm"], "--engine is set, but no task is"),
+        ({}, ["--no-task-chat"], "--no-task-chat is set, but no task is"),
         ({}, ["--length", 100_000], "doesn't fill one sequence"),
     ],
 )
