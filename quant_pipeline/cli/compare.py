@@ -97,7 +97,7 @@ def _print_comparison(comparison: "Comparison") -> None:
         console.print(table)
         if measure.ties:
             console.print(measure.ties, style="cyan", soft_wrap=True)
-    console.print(f"\n{tables.HOW_TO_READ}", style="dim")
+    console.print(f"\n{tables.how_to_read(comparison.rows)}", style="dim")
     for note in (*comparison.warnings, *tables.notes(comparison.rows)):
         console.print(note, style="yellow", soft_wrap=True)
     console.print(f"Report: {comparison.report}", soft_wrap=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_pipeline.checkpoint.config import text_config
+from quant_pipeline.checkpoint.config import Config, expert_count, text_config
 from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.hub.fetch import ModelRef
@@ -85,9 +85,8 @@ def _describe(
     if reason := _why_unreadable(stored):
         cause = f"{name} can't be dequantized. {reason}"
         raise Refusal(cause, "Leave it out. `quant-pipeline check` says more about it.")
-    ours, theirs = (
-        text_config(config).get("vocab_size") for config in (read_config(original), stored.config)
-    )
+    configs = read_config(original), stored.config
+    ours, theirs = (text_config(config).get("vocab_size") for config in configs)
     if ours and theirs and ours != theirs:
         cause = f"{name} has a vocabulary of {theirs:,} tokens, and {model.name} one of {ours:,}."
         raise Refusal(cause, "Give checkpoints that were made from MODEL.")
@@ -96,6 +95,8 @@ def _describe(
         for finding in compare_tokenizers(stored.folder, original)
         if finding.severity == "error"
     ]
+    if changes := ", and ".join(_changed_sizes(*configs)):
+        notes.append(f"It is not a quantization of this model: {changes}.")
     if release and release.revision != model.revision:
         notes.append(f"It was made from revision {release.revision[:8]} of the model.")
     size = sum(info.end - info.start for info in stored.headers.values())
@@ -108,6 +109,21 @@ def _describe(
     schemes = [*dict.fromkeys(scheme.name for scheme in used)]
     declaration = declared.layout, schemes, declared.kv_cache, not changes_inputs
     return Candidate(name, ref, release, size, *declaration, bool(declared.rotations), notes)
+
+
+def _changed_sizes(original: Config, checkpoint: Config) -> Iterator[str]:
+    """Name the sizes that no quantization changes, if both configs give them and they differ."""
+    ours, theirs = (
+        {
+            "number of layers": text_config(config).get("num_hidden_layers"),
+            "hidden size": text_config(config).get("hidden_size"),
+            "number of experts": expert_count(config),
+        }
+        for config in (original, checkpoint)
+    )
+    for name in ours:
+        if None not in (ours[name], theirs[name]) and ours[name] != theirs[name]:
+            yield f"its {name} is {theirs[name]}, not {ours[name]}"
 
 
 def _why_unreadable(stored: StoredCheckpoint) -> str | None:

@@ -21,7 +21,7 @@ def write_report(file: Path, comparison: Comparison) -> None:
         listing=tables.listing(rows),
         measures=[*tables.measures(rows)],
         notes=[*comparison.warnings, *tables.notes(rows)],
-        how_to_read=tables.HOW_TO_READ,
+        how_to_read=tables.how_to_read(rows),
         plot=intervals_as_svg(points),
     )
     file.write_text(page, encoding="utf-8", errors="replace")

@@ -136,6 +136,7 @@ def _differences(one: Measured, other: Measured, models: int, documents: list[in
     tasks = {}
     for name in (name for name in one.items if name in other.items):
         first, second = Sample.of_items(one.items[name]), Sample.of_items(other.items[name])
-        full_marks = max(first.totals.max(), second.totals.max())
+        # The best score seen may be 0, or a small mean of repeats, which would claim certainty.
+        full_marks = max(1.0, first.totals.max(), second.totals.max())
         tasks[name] = difference(first, second, models, unseen=float(full_marks))
     return {**found, "tasks": tasks}

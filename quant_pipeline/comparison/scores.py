@@ -5,12 +5,17 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from quant_pipeline.checkpoint.files import read_config
 from quant_pipeline.comparison.candidates import Candidate
 from quant_pipeline.comparison.rows import Measured
+from quant_pipeline.data.tokenizer import Tokenizer
 from quant_pipeline.engines.engine import SERVERS, parse_engine
 from quant_pipeline.errors import Refusal
 from quant_pipeline.inspector.checkpoint import check_checkpoint
+from quant_pipeline.inspector.locate import open_checkpoint
 from quant_pipeline.models.skeleton import build_skeleton, trusting_remote_code
+from quant_pipeline.preflight.mistakes import refuse_mistaken_deployment
+from quant_pipeline.preflight.servers import refuse_uneven_original
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.stages.keys import READS
 from quant_pipeline.stages.services import Services
@@ -31,19 +36,30 @@ class TaskScorer:
     ) -> None:
         """Of `engines`, the first that can run here and load the most candidates is chosen."""
         self._services, self._chain = services, chain
-        self._listed = list_tasks(chain.request, services.hub.fetch_config(chain.model))
+        original = services.hub.fetch_config(chain.model)
+        self._listed = list_tasks(chain.request, original)
+        untokenized = {one.name: self._tokenizer_obstacle(one) for one in candidates}
         options: dict[str, dict[str, str]] = {}
         for engine in self._runnable(engines):
-            found = {one.name: self._obstacle(one, engine) for one in candidates}
+            found = {
+                one.name: untokenized[one.name] or self._obstacle(one, engine) for one in candidates
+            }
             options[engine] = {name: reason for name, reason in found.items() if reason}
-            if not options[engine]:
+            if found == untokenized:
                 break
         self._engine = min(options, key=lambda engine: len(options[engine]))
         self._obstacles = options[self._engine]
+        deployed, config = (
+            _with_options(chain, engine=[self._engine]).request,
+            read_config(original),
+        )
+        refuse_mistaken_deployment(deployed, {"ep"}, config)
+        refuse_uneven_original(deployed, config)
         if len(self._obstacles) == len(candidates):
             name, reason = next(iter(self._obstacles.items()))
             cause = f"No checkpoint can be scored on {self._engine}. {name}: {reason}"
-            raise Refusal(cause, "Install an engine that serves them, or leave --task out.")
+            fix = "Correct that" if untokenized[name] else "Install an engine that serves them"
+            raise Refusal(cause, f"{fix}, or leave --task out.")
         # These facts are those of a run, with which the original's scores are therefore shared.
         facts = {"tasks": self._listed, "engine": self._engine, "cap": 0}
         task_list = services.store.build("task_list", facts, lambda _: Outcome(facts))
@@ -99,6 +115,18 @@ class TaskScorer:
         if not runnable:
             raise refusals[0]
         return runnable
+
+    def _tokenizer_obstacle(self, candidate: Candidate) -> str | None:
+        """Say why a checkpoint's own tokenizer, which any engine would use, can't put the tasks."""
+        with open_checkpoint(candidate.address, weights=False) as stored:
+            try:
+                tokenizer = Tokenizer(stored.folder, self._chain.request.trust_remote_code)
+            except Refusal as refusal:
+                return f"Its tokenizer can't be used. {refusal.fix}"
+        is_chat = any(task["settings"]["chat"] for task in self._listed.values())
+        if is_chat and not tokenizer.inner.chat_template:
+            return "It lacks the original's chat template, so it needs --no-task-chat."
+        return None
 
     def _obstacle(self, candidate: Candidate, engine: str) -> str | None:
         """Say why the engine would fail on a checkpoint, or would misread it and still score it."""

@@ -7,7 +7,7 @@ from itertools import combinations
 
 from quant_pipeline.comparison.intervals import Difference
 from quant_pipeline.comparison.rows import Row
-from quant_pipeline.release.report.figures import MEASURES, recovery_text
+from quant_pipeline.release.report.figures import MEASURES, recovery_text, settings_text
 
 HOW_TO_READ = (
     "Brackets hold 95% intervals, which count documents and items, not tokens. Differences are "
@@ -81,6 +81,11 @@ def measures(rows: list[Row]) -> Iterator[Table]:
             f"The original scores {score['original']:.3f}"
         )
         yield _ranking(title, ["Score", "Recovery"], entries, ".3f")
+
+
+def how_to_read(rows: list[Row]) -> str:
+    scores = [score for row in rows for score in row["tasks"].values()]
+    return f"{HOW_TO_READ} {settings_text(scores)}".strip()
 
 
 def notes(rows: list[Row]) -> list[str]:

@@ -24,7 +24,7 @@ from quant_pipeline.serving.selection import installations
 def refuse_unservable_here(request: Request, folder: Path, launchers: Launchers) -> None:
     """Refuse a request that a configured engine can't serve on this machine's GPU."""
     config, gpus = read_config(folder), allowed_gpus(request.device)
-    _refuse_uneven_original(request, config)
+    refuse_uneven_original(request, config)
     gpu = gpus and (gpus[0].capability or gpus[0].name)
     servers = dict.fromkeys(_on_gpus(request, launchers), gpu) if gpu else {}
     # Checking mixed formats, or giving advice on a conflict, needs the model's layers and their
@@ -74,7 +74,7 @@ def server_shortages(
             return
 
 
-def _refuse_uneven_original(request: Request, config: Config) -> None:
+def refuse_uneven_original(request: Request, config: Config) -> None:
     if request.original_tp:
         deployment = replace(request.deployment, tp=request.original_tp)
         for reason in count_obstacles(config, deployment).values():

@@ -203,3 +203,34 @@ def test_tasks_are_scored_only_where_the_engine_reads_the_files(compare, model, 
     assert gap["distinguishable"] and gap["difference"] < -0.5
     assert not rows[unscaled.name]["tasks"] and "no task scores" in rows[unscaled.name]["notes"][0]
     assert "letters: acc on 60 items" in compare(others["int8"], more=more, rows=False).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
+def test_what_would_stop_a_task_is_found_before_any_model_runs(compare, model, others, tmp_path):
+    more = ["--task", "letters", "--task-path", write_tasks(tmp_path / "tasks", model, 4)]
+    more += ["--engine", "transformers"]
+    for mistake, words in (
+        (["--context", 1_000_000], "longer than this model's"),
+        (["--original-tp", 3], "do not divide among 3 ranks"),
+        (["--engine-arg", "--enforce-eager"], "which engine --engine-arg"),
+    ):
+        done = compare(others["gptq"], more=more + mistake, rows=False)
+        assert done.exit_code == 2 and words in done.stderr and "running" not in done.stderr
+    bare, plain = (shutil.copytree(others["awq"], tmp_path / name) for name in ("bare", "plain"))
+    for file in (*bare.glob("tokenizer*"), plain / "chat_template.jinja"):
+        file.unlink()
+    rows = compare(others["gptq"], bare, plain, more=more)
+    assert rows["gptq"]["tasks"] and "tokenizer can't be used" in rows["bare"]["notes"][-1]
+    assert "needs --no-task-chat" in rows["plain"]["notes"][-1]
+    assert "Prompts use the chat template" in Path(rows["gptq"]["report"]).read_text()
+
+
+def test_a_checkpoint_of_another_model_is_named_as_one(compare, others, tmp_path):
+    rows = compare(
+        others["gptq"], build_tiny_model("llama", tmp_path / "deep", num_hidden_layers=3)
+    )
+    assert not rows["gptq"]["notes"]
+    assert rows["deep"]["notes"] == [
+        "It is not a quantization of this model: its number of layers is 3, not 2."
+    ]

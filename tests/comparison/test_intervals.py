@@ -7,6 +7,7 @@ import pytest
 import scipy.stats
 
 from quant_pipeline.comparison.intervals import Sample, difference
+from quant_pipeline.comparison.rows import Measured, _differences
 
 DRAWS, TOKENS = 200, 64
 
@@ -75,3 +76,11 @@ def test_a_few_items_that_differ_prove_nothing():
 def test_one_unit_gives_no_interval():
     found = difference(Sample.of_items([1.0]), Sample.of_items([0.0]))
     assert found == {"difference": 1.0, "interval": None, "distinguishable": False}
+
+
+@pytest.mark.parametrize("score", [0.0, 0.25])
+def test_a_few_low_scores_leave_room_for_one_right_answer(score):
+    one, other = (Measured(None, None, [], items={"task": [score] * 6}) for _ in range(2))
+    half_width = scipy.stats.t.ppf(0.975, 5) / 6
+    interval = _differences(one, other, 2, [])["tasks"]["task"]["interval"]
+    assert interval == pytest.approx([-half_width, half_width])

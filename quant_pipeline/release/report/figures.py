@@ -106,12 +106,12 @@ def task_texts(facts: Facts) -> dict[str, Any]:
         "task_rows": task_rows(tasks.get("tasks", {})),
         "answers": answers_text(tasks.get("answers")),
         "task_engine": tasks.get("engine"),
-        "task_settings": _settings_text([*tasks.get("tasks", {}).values()]),
+        "task_settings": settings_text([*tasks.get("tasks", {}).values()]),
         "adapters": adapter_texts(facts),
     }
 
 
-def _settings_text(tasks: list[TaskScore]) -> str:
+def settings_text(tasks: list[TaskScore]) -> str:
     """Say how the tasks were prompted and sampled. Older scores don't record that."""
     if not tasks or "chat_template" not in tasks[0]:
         return ""
