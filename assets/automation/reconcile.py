@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import dagster as dg
+from filelock import Timeout
 
 from quant_pipeline.assets.automation.launching import Launches, Memory
 from quant_pipeline.assets.partitions import partition_key
@@ -27,7 +28,7 @@ from quant_pipeline.release.delivery.outputs import is_delivered, read_output
 from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.request import Request
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import Pointer, Release, all_pointers
+from quant_pipeline.store.releases import Pointer, Release, all_pointers, current, publishing
 from quant_pipeline.watch.deadlines import within
 from quant_pipeline.watch.entries import Watchlist
 from quant_pipeline.watch.survey import Stuck, Survey, save_survey, update_survey
@@ -52,6 +53,8 @@ class Inspection:
     is_delivered: bool = True
     # Why the output can't be read, or can't take a release.
     obstacle: str | None = None
+    # A run or a rollback is updating the output and the pointer, so they are bound to differ.
+    is_moving: bool = False
 
 
 @dataclass
@@ -121,6 +124,8 @@ def _follow_pointers(tick: Tick, releases: list[Release], memory: Memory) -> set
         release = by_fingerprint[fingerprint]
         name = (release.model, release.format)
         verified.pop(fingerprint, None)
+        if found.is_moving:
+            continue
         if found.obstacle:
             tick.obstacles[name] = found.obstacle
         elif not found.is_stored and release.restores:
@@ -153,9 +158,21 @@ def _inspect(tick: Tick, release: Release) -> Inspection:
     try:
         with _minding_rate_limit(tick, request):
             is_there = request is None or is_delivered(tick.store, request, release)
+        if not is_there and _is_moving(tick.store, release):
+            return Inspection(is_moving=True)
         return Inspection(tick.store.holds(release.stage, release.key), is_there)
     except (Refusal, OSError) as error:
         return Inspection(obstacle=str(error))
+
+
+def _is_moving(store: Store, release: Release) -> bool:
+    """Return whether this machine is publishing now, or the pointer has moved since it was read."""
+    name = (release.model, release.format)
+    try:
+        with publishing(store, *name).acquire(blocking=False):
+            return current(store, *name) != release
+    except Timeout:
+        return True
 
 
 @contextmanager

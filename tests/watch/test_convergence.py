@@ -9,9 +9,10 @@ from pathlib import Path
 import dagster as dg
 import pytest
 
+from quant_pipeline.assets.automation import reconcile
 from quant_pipeline.errors import Refusal
 from quant_pipeline.store.artifacts import Store
-from quant_pipeline.store.releases import current
+from quant_pipeline.store.releases import current, publishing
 from quant_pipeline.watch.trouble import current_trouble
 from tests.assets.helpers import invoke, json_lines
 from tests.mock_hub import model_files
@@ -184,6 +185,31 @@ def test_a_lost_output_is_restored_while_the_next_revision_is_quantized(two_rele
     world.delete_output()
     assert world.tick() == [f"deliver {PARTITION}"]
     assert world.tick() == []
+
+
+def test_no_delivery_is_launched_between_a_runs_upload_and_its_publication(two_releases):
+    world = two_releases
+    world.new_revision()
+    assert world.tick() == [PARTITION]
+    with publishing(Store(), MODEL, "fp8"):
+        world.daemon.work(*world.daemon.active, dies_before_publishing=True)
+        assert world.tick() == []
+    world.kill_runs()
+    assert world.tick() == [f"deliver {PARTITION}", PARTITION]
+
+
+def test_no_delivery_is_launched_if_a_run_publishes_during_the_tick(two_releases, monkeypatch):
+    def read_and_be_overtaken(store):
+        pointers = read(store)
+        world.finish_runs()
+        return pointers
+
+    world, read = two_releases, reconcile.all_pointers
+    world.new_revision()
+    assert world.tick() == [PARTITION]
+    monkeypatch.setattr(reconcile, "all_pointers", read_and_be_overtaken)
+    assert world.tick() == world.tick() == []
+    assert world.assert_all_agree().number == 3
 
 
 def test_a_file_in_the_way_is_named_and_its_removal_lets_the_next_revision_through(two_releases):
