@@ -37,6 +37,12 @@ class World:
     def output(self):
         return Path(self.entry["output"], "fp8")
 
+    def state(self):
+        """Return a value that changes unless an event had nothing to act on."""
+        asked = len(self.revisions), dict(self.entry), self.is_broken
+        served = sorted(self.output.rglob("*"))
+        return asked, served, current(Store(), MODEL, "fp8"), len(self.daemon.active)
+
     def new_revision(self):
         self.revisions.append(self.hub.commit(MODEL, model_files(len(self.revisions))))
 
@@ -112,19 +118,32 @@ def two_releases(world):
     return world
 
 
-EVENTS = [
+MISHAPS = [
     *(World.new_revision, World.rollback, World.edit_recipe, World.edit_output, World.typo),
-    *(World.mend_list, World.delete_output, World.delete_a_file, World.kill_runs),
-    *(World.kill_runs_after_their_upload, *[World.finish_runs] * 3, *[World.tick] * 6),
+    *(World.delete_output, World.delete_a_file),
+    *(World.kill_runs, World.kill_runs_after_their_upload),
 ]
+EVENTS = [*MISHAPS, *[World.mend_list] * 2, *[World.finish_runs] * 3, *[World.tick] * 6]
+
+
+def apply_events(world, chance):
+    """Apply random events until every mishap has changed something, and then a few more."""
+    owed = [*MISHAPS]
+    while owed:
+        event, before = chance.choice([*EVENTS, *owed, *owed]), world.state()
+        print(event.__name__)
+        event(world)
+        if event in owed and world.state() != before:
+            owed.remove(event)
+    for event in chance.choices(EVENTS, k=chance.randrange(4)):
+        print(event.__name__)
+        event(world)
 
 
 @pytest.mark.parametrize("seed", [*range(6), *in_full_matrix(*range(6, 200))])
 def test_everything_agrees_within_three_ticks_of_any_sequence(two_releases, seed):
-    world, events = two_releases, random.Random(seed).choices(EVENTS, k=30)
-    print(*(event.__name__ for event in events))
-    for event in events:
-        event(world)
+    world = two_releases
+    apply_events(world, random.Random(seed))
     if world.is_broken:
         world.mend_list()
     world.settle()
