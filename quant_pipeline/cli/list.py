@@ -127,8 +127,11 @@ def _print_watched(store: Store, model: str | None, as_json: bool) -> None:
     for lack in dict.fromkeys(lack for entry in entries for lack in missing_here(entry)):
         click.echo(f"Warning, on this machine: {lack}", err=True)
     survey = load_survey(store)
+    troubles = trouble_in(survey, watchlist)
+    named = {trouble.model for trouble in troubles if trouble.kind == "skipped"}
     for name, problem in survey.problems().items():
-        click.echo(f"Skipped {name}: {problem}", err=True)
-    for trouble in trouble_in(survey, watchlist):
-        if trouble.kind != "skipped":
-            click.echo(f"Held back: {trouble}", err=True)
+        if name not in named:  # Only a pattern matches it, so it has no line of its own.
+            click.echo(f"Skipped {name}: {problem}", err=True)
+    for trouble in troubles:
+        label = "Skipped" if trouble.kind == "skipped" else "Held back:"
+        click.echo(f"{label} {trouble}", err=True)

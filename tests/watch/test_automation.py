@@ -17,6 +17,7 @@ from quant_pipeline.schema.request import Options
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import current, roll_back
 from quant_pipeline.watch.survey import load_survey
+from tests.assets.helpers import invoke
 from tests.mock_hub import hub as hub
 from tests.mock_hub import model_files, save_files, serve
 from tests.store.helpers import release
@@ -100,6 +101,7 @@ def test_a_quantized_model_is_taken_only_by_name(daemon, hub, watch):
     watch(f"{DEFAULTS}models: [org/*, org/named]")
     assert daemon.tick() == ["fp8|org/named"]
     assert "List it by name" in load_survey(Store()).problems()["org/matched"]
+    assert invoke("list", "--watched").stderr.startswith("Skipped org/matched: ")
 
 
 def test_a_new_organisation_is_paged_through_and_trickles_in(daemon, hub, watch):
@@ -177,10 +179,12 @@ def test_trouble_fails_a_sensor_that_names_the_model_and_its_line(daemon, hub, w
 
     hub.commit("org/model", model_files())
     watch(DEFAULTS + "models:\n- org/model\n- ./lama")
-    assert trouble().startswith(f"{tmp_path}/lama (line 4 of the watch list): ")
+    assert (named := trouble()).startswith(f"{tmp_path}/lama (line 4 of the watch list): ")
+    assert invoke("list", "--watched").stderr == f"Skipped {named}\n"
     watch(DEFAULTS + "models:\n- org/model")
     daemon.finish("refused")
-    assert trouble() == "org/model in fp8 (line 3 of the watch list): <Why>"
+    assert (named := trouble()) == "org/model in fp8 (line 3 of the watch list): <Why>"
+    assert invoke("list", "--watched").stderr == f"Held back: {named}\n"
     watch(DEFAULTS + "modles:\n- org/model")
     assert "line 2: there is no setting 'modles'" in trouble()
     watch(DEFAULTS + "models: []")
