@@ -20,6 +20,7 @@ from quant_pipeline.export import checkpoint
 from quant_pipeline.hub import fetch
 from quant_pipeline.instance import open_instance
 from quant_pipeline.preflight.rehearsal import rehearse
+from quant_pipeline.release import publish
 from quant_pipeline.store.artifacts import Store
 from quant_pipeline.store.releases import current
 from tests.assets.helpers import ASSETS, as_flags, invoke, invoke_without_torch, json_lines
@@ -213,6 +214,24 @@ def test_a_watched_pointer_moves_only_through_the_gates(
         and "exported_checkpoint" in watched.reused
     )
     assert current(Store(), str(new_model), "fp8").checkpoints == watched.checkpoints
+
+
+def test_a_typo_saved_during_a_run_is_named_and_leaves_no_verdict(
+    model, quick, published, tmp_path, monkeypatch
+):
+    """A broken list may be meant to watch the model, so the run can't be a release or a trial."""
+
+    def save_a_typo_first(*arguments):
+        (tmp_path / "watch.yaml").write_text("models: []\nmodles: []")
+        return assemble(*arguments)
+
+    (tmp_path / "watch.yaml").write_text("models: []")
+    monkeypatch.setenv("QUANT_PIPELINE_WATCHLIST", str(tmp_path / "watch.yaml"))
+    assemble = publish._assemble
+    monkeypatch.setattr(publish, "_assemble", save_a_typo_first)
+    run = materialize(model, "fp8", options=quick).dagster_run
+    assert run.is_failure and STATUS_TAG not in run.tags
+    assert "line 2: there is no setting 'modles'" in run.tags[MESSAGE_TAG]
 
 
 @pytest.mark.slow

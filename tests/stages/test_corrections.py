@@ -38,3 +38,5 @@ def test_a_plan_that_the_engine_finds_over_the_limit_is_widened(
     for asset, stage in (("mixed_precision_search", "search"), ("exported_checkpoint", "export")):
         assert shown[asset]["chain"]["keys"][stage] == published[stage]
         assert published[stage] in shown[asset]["artifact"]
+    shares = [v for name, v in shown["mixed_precision_search"].items() if name.startswith("share/")]
+    assert len(shares) > 1 and all(share == float(f"{share:.4g}") for share in shares)

@@ -2,13 +2,14 @@ import base64
 import io
 import math
 import re
+from itertools import pairwise
 
 import pytest
 from PIL import Image
 
 from quant_pipeline.loadtest.checks import NO_SERVER
 from quant_pipeline.release.report.page import write_report
-from quant_pipeline.release.report.plots import plots_as_markdown
+from quant_pipeline.release.report.plots import comparison_as_markdown, plots_as_markdown
 from quant_pipeline.schema.findings import Finding, Outcome
 from quant_pipeline.schema.steps import STEPS
 from tests.release.report.conftest import MARKUP
@@ -75,3 +76,16 @@ def test_dagster_gets_the_plots_that_the_facts_allow(facts):
     ring_around_the_chosen_plan = (0xE6, 0x9F, 0x00)
     assert ring_around_the_chosen_plan in {colour for _, colour in colours}
     assert plots_as_markdown({}) == {}
+
+
+@pytest.mark.parametrize("sizes", [(0.4651e6, 0.4683e6), (5.7e9, 9.1e9), (395e9, 688e9)])
+def test_the_comparisons_labels_do_not_run_together(sizes, monkeypatch):
+    def measure(figure, kind):
+        figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+        gaps.extend(right.x0 - left.x1 for left, right in pairwise(boxes))
+
+    gaps = []
+    monkeypatch.setattr("quant_pipeline.release.report.plots.as_data_uri", measure)
+    comparison_as_markdown([("nvfp4 mix", sizes[0], 0.08), ("fp8_dynamic", sizes[1], 0.01)])
+    assert min(gaps) > 20
