@@ -234,6 +234,8 @@ def test_a_rollback_shows_the_restored_release(page, model):
     assert shown["Result"] == "Rolled back to release 1"
     assert shown["KL"] == f"{restored['facts']['kl']:.4f} nats per token"
     assert restored["key"] in shown["report"] and restored["key"] in shown["Serve on transformers"]
+    # The withdrawn release's passes are not shown as the restored one's.
+    assert latest_verdict(page, "engine_load_test", "within_quality_limit") == "Not"
 
 
 def test_executing_the_checks_alone_reports_them_again(page):
