@@ -18,6 +18,8 @@ RELEASED = "adapters"
 MAX_RANK = 512
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _NOT_PLAIN = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens")
+# These ways to initialize an adapter also change the weights that it is then trained on.
+_CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _MERGE = "Merge it into the original with PEFT's merge_and_unload, and quantize that."
 
 
@@ -78,6 +80,12 @@ def read_adapter(folder: Path) -> Adapter:
         raise Refusal(f"{folder} holds a {config['peft_type']} adapter, not a LoRA one.", _MERGE)
     for key in filter(config.get, (*_NOT_PLAIN, "target_parameters")):
         raise Refusal(f"{folder} sets {key}, and only LoRA on linear layers is tested.", _MERGE)
+    if (start := str(config.get("init_lora_weights"))).lower().startswith(_CHANGES_BASE):
+        raise Refusal(
+            f"{folder} was initialized by {start}, so it was trained on other weights than the "
+            "original's, and a server would apply it wrongly.",
+            f"{_MERGE} Or save it with path_initial_model_for_weight_conversion, if PEFT can.",
+        )
     if not isinstance(config.get("lora_alpha"), int | float):
         raise Refusal(f"{folder / CONFIG} has no lora_alpha.", "Save the adapter again.")
     pairs = [pair for pair in adapter.factors.values() if len(pair) == 2]

@@ -13,7 +13,6 @@ def adapted_linears(adapter: Adapter, inventory: Inventory) -> dict[str, Linear]
     """
     linears = inventory.linears.values()
     by_name = {linear.module: linear for linear in linears} | inventory.linears
-    another = "Give an adapter that was trained on this model."
     found = {}
     for module, pair in adapter.factors.items():
         if is_outside_decoder(module):
@@ -21,14 +20,15 @@ def adapted_linears(adapter: Adapter, inventory: Inventory) -> dict[str, Linear]
         if not (linear := by_name.get(module)):
             raise Refusal(
                 f"{adapter.folder} adapts {module}, which is not a linear layer of the decoder.",
-                f"{another} Merge one that adapts the embeddings or the output head.",
+                f"Give an adapter of this model's class, whose layers have names like "
+                f"{min(by_name)}. Merge one that adapts the embeddings or the output head.",
             )
         (rank, columns), (rows, inner) = (adapter.headers[pair[part]].shape for part in "AB")
         if (rows, inner, columns) != (linear.rows, rank, linear.columns):
             raise Refusal(
                 f"{adapter.folder} adapts {module} as {rows} x {columns}, and in this model it is "
                 f"{linear.rows} x {linear.columns}.",
-                another,
+                "Give an adapter that was trained on this model.",
             )
         found[module] = linear
     if not found:

@@ -5,6 +5,7 @@ no effect: a watch list's defaults serve models of many kinds, and a `recipe.yam
 defaults gave.
 """
 
+import re
 from collections.abc import Set
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,9 @@ from quant_pipeline.schema.output_names import HUB
 from quant_pipeline.schema.request import Request
 from quant_pipeline.serving.launcher import Launchers
 from quant_pipeline.serving.selection import engine_identity
+
+# The engines' flags that override a model's config, or name a file of options that could.
+_MAY_EXTEND = re.compile(r"hf.overrides|model.override|rope|--config\b|llm.api.options")
 
 
 def refuse_mistakes(request: Request, config: Path, launchers: Launchers) -> None:
@@ -71,7 +75,8 @@ def refuse_mistaken_deployment(request: Request, explicit: Set[str], config: Con
         raise Refusal("--ep divides the experts among --tp ranks, and there is one.", "Add --tp.")
     longest = longest_context(config)
     # An engine's arguments may extend the context, and then the engine itself decides.
-    if longest and (request.context or 0) > longest and not request.engine_arg:
+    may_extend = any(map(_MAY_EXTEND.search, request.engine_arg))
+    if longest and (request.context or 0) > longest and not may_extend:
         raise Refusal(
             f"--context {request.context} is longer than this model's {longest:,} tokens.",
             "Give a shorter one, or have --engine-arg extend the model's positions.",
@@ -91,6 +96,13 @@ def refuse_mistaken_deployment(request: Request, explicit: Set[str], config: Con
                 f"Start it with the engine's name, as in '{servers[0]}:{text}'."
                 if servers
                 else "Add --engine vllm, sglang or trtllm.",
+            )
+    for engine in engines:
+        words = request.deployment.engine_words(engine)
+        if words and not words[0].startswith("-"):
+            raise Refusal(
+                f"--engine-arg starts with {words[0]!r}, which is not a flag.",
+                "Type the flag with its hyphens, as in '--reasoning-parser qwen3'.",
             )
 
 

@@ -68,7 +68,10 @@ def parse_engine_arg(text: str) -> tuple[str | None, list[str]]:
     if not words:
         raise Refusal("--engine-arg is empty.", "Give it a value, or leave it out.")
     for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
+        name = flag.lstrip("-").replace("_", "-")
         for fix, names in _RESERVED.items():
-            if flag.lstrip("-").replace("_", "-") in names.split():
+            # argparse takes the start of a long flag for all of it, as in --tensor-parallel.
+            is_short_for = flag.startswith("--") and f" {name}-" in f" {names}"
+            if is_short_for or name in names.split():
                 raise Refusal(f"--engine-arg can't set {flag}.", fix)
     return prefix[1].lower() if prefix else None, words

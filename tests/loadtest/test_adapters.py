@@ -136,6 +136,7 @@ def pair(module, rows, columns):
         (lambda folder: (folder / CONFIG).unlink(), "save_pretrained"),
         (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "never opened"),
         (with_config(use_dora=True), "sets use_dora"),
+        (with_config(init_lora_weights="pissa_niter_4"), "trained on other weights"),
         (with_config(peft_type="IA3"), "not a LoRA one"),
         (with_tensors(**{"base_model.model.lm_head.weight": torch.ones(2, 2)}), "not half of"),
         (with_tensors(**pair("model.layers.99.mlp.up_proj", 8, 8)), "not a linear layer"),
