@@ -63,8 +63,15 @@ def load_config(folder: Path) -> Any:
         )
     if not known and not _trusted.get():
         raise Refusal(
-            f"The model type {raw.get('model_type')!r} needs the model's own code.",
+            f"transformers {transformers.__version__} has no model type "
+            f"{raw.get('model_type')!r}, so it needs the model's own code.",
             "Read that code, then pass --trust-remote-code.",
+        )
+    if not known and not any(folder.rglob("*.py")) and "--" not in str(raw["auto_map"]):
+        raise Refusal(
+            f"The model type {raw.get('model_type')!r} needs the model's own code, and there are "
+            "no Python files beside its config.json.",
+            "Add the files that its `auto_map` names.",
         )
     if borrowed:
         values = {key: raw[key] for key in raw if key not in ("model_type", "auto_map")}

@@ -43,7 +43,7 @@ def read_likeness(published: Path, config: Config, target: Inventory) -> Likenes
     declaration = read_declaration(published, target)
     # A config lists layers by number, so for another model it is read against its own layers.
     is_alike = _shape(read_config(published)) == _shape(config)
-    whole = target if is_alike else take_inventory(published)
+    whole = target if is_alike else _own_inventory(published)
     inventory = _first_experts(whole)
     schemes = declared_schemes(published, inventory)
     nearest = {scheme: _nearest_format(scheme) for scheme in {*schemes.values()}}
@@ -70,6 +70,17 @@ def read_likeness(published: Path, config: Config, target: Inventory) -> Likenes
         notes.append("Its rotations are not copied. --rotate adds one.")
     pins += [Pin(HEAD, nearest[head])] if head else []
     return Likeness(main, pins, bool(declaration.kv_cache), notes)
+
+
+def _own_inventory(published: Path) -> Inventory:
+    """List a checkpoint's own layers. Its code is never downloaded or run, even if trusted."""
+    try:
+        return take_inventory(published)
+    except Refusal as refusal:
+        raise Refusal(
+            f"It is a model of another shape, whose layers can't be listed. {refusal.cause}",
+            "Give --like a release of this model, or type the --layer options.",
+        ) from None
 
 
 def _shape(config: Config) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 import pytest
 
 from quant_pipeline.errors import Refusal
-from quant_pipeline.models.skeleton import load_config
+from quant_pipeline.models.skeleton import load_config, trusting_remote_code
 from quant_pipeline.planning.feasibility import assess
 from tests.preflight.rehearsal.helpers import LLAMA_8B, config_only, request
 
@@ -30,3 +30,9 @@ def test_a_decoders_sizes_count_at_the_top_of_a_multimodal_config(tmp_path, mode
     sizes = {"model_type": model_type, "hidden_size": 256, "num_hidden_layers": 4}
     text = load_config(config_only(tmp_path, sizes)).get_text_config()
     assert (text.hidden_size, text.num_hidden_layers) == (256, 4)
+
+
+def test_a_models_own_code_must_be_there(tmp_path):
+    folder = config_only(tmp_path, {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}})
+    with trusting_remote_code(True), pytest.raises(Refusal, match="no Python files"):
+        load_config(folder)

@@ -223,6 +223,12 @@ def test_an_unusable_checkpoint_is_refused(model, tmp_path, published, cause):
         resolved(model, publish(tmp_path / "like", published))
 
 
+def test_another_model_that_needs_its_own_code_is_refused(model, tmp_path):
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}
+    with pytest.raises(Refusal, match="layers can't be listed"):
+        resolved(model, publish(tmp_path / "like", modelopt("FP8"), own))
+
+
 def test_only_configs_are_downloaded(model, hub):
     files = files_of(RELEASES["ModelOpt's globs"][0])
     contents = {name: json.dumps(value).encode() for name, value in files.items()}
