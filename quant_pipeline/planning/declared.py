@@ -35,7 +35,15 @@ def read_declaration(folder: Path, inventory: Inventory) -> Declaration:
             return gptq.declare(inline, inventory.linears.keys())
         if stored.method in LAYOUTS:
             return stored.declared
-    except (UnreadableConfig, AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+    except (
+        UnreadableConfig,
+        AttributeError,
+        KeyError,
+        OverflowError,
+        TypeError,
+        ValueError,
+        re.error,
+    ) as error:
         cause = f"Its quantization config is malformed ({str(error)[:200]})."
         raise Refusal(cause, "`quant-pipeline check` says more.") from None
     cause = f"It is quantized by {stored.method}, whose config can't be read."

@@ -214,6 +214,7 @@ def test_what_no_option_gives_is_replaced_with_a_warning(model, tmp_path):
         ({"inline": {"quant_method": "bitsandbytes"}}, "quantized by bitsandbytes"),
         (modelopt("W8A8_SQ_PER_CHANNEL"), "layers in W8A8_SQ_PER_CHANNEL"),
         (modelopt("FP8", exclude_modules="lm_head"), "malformed"),
+        (modelopt("NVFP4", group_size=float("inf")), "malformed"),
         (compressed(NVFP4 | {"targets": ["re:("]}), "malformed"),
         (mixed({"blocks.0.attention": "FP8"}), "quantizes none"),
     ],
