@@ -154,7 +154,8 @@ def refused(page, model):
     for asset in ASSETS[:2]:
         checks = [name for step in STEPS if step.asset == asset for name in step.checks]
         page.goto(f"/assets/{asset}?view=checks")
-        page.get_by_text(checks[-1]).first.wait_for()
+        for name in checks:
+            page.get_by_text(name, exact=True).first.wait_for()
         lines = page.locator("body").inner_text().splitlines()
         states |= {
             name: next(one for one in lines[lines.index(name) :] if one != name) for name in checks
