@@ -133,7 +133,8 @@ def _by_serving(
         ep = " --ep" * setup.request.ep
         witness = "its loader vouches" if has_loaded else "the rules vouch"
         message = f"The emulation has one rank, so only {witness} for --tp {tp}{ep}."
-        doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, how_to_run(engine)))
+        fix = f"Run again where {engine.name} has {tp} GPUs. {how_to_run(engine)}"
+        doubts.append(rules.SHARD_GROUPS.unchecked(str(engine), message, fix))
     return join([common, *engine_tests, verdict, _unverified(doubts)])
 
 
