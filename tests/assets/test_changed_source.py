@@ -88,7 +88,7 @@ def test_what_was_stored_in_another_dtype_is_not_reused(tmp_path, quick):
         return read_config(Path(result.checkpoints["compressed-tensors"]))["dtype"]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("checkpoint.files", "models.skeleton"):
+        for module in ("checkpoint.files", "models.inventory", "models.skeleton"):
             patch.setattr(f"quant_pipeline.{module}.weights_dtype", lambda _: None)
         assert published_dtype() == "bfloat16"
     assert published_dtype() == "float16"

@@ -129,7 +129,8 @@ def test_a_new_calibration_is_stored_under_the_old_ones_names(then):
     # Old codes and manifests hold asdict(QuantSpec), so its fields can't be renamed.
     assert not changes(old_recipe, recipe)
     # The codes are stored under the names of QuantizedWeight's fields.
-    assert tensors.keys() == old_tensors.keys()
+    # Format 1 lacks the folds' scales, which only the conversion of adapters reads.
+    assert {key for key in tensors if not key.startswith("fold/")} == old_tensors.keys()
     # Format 2 packs two codes into a byte, and stores NVFP4's block scales as E4M3.
     for key, (dtype, shape) in old_tensors.items():
         if key.startswith("nvfp4/") and key.endswith("/codes"):

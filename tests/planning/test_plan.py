@@ -141,9 +141,9 @@ def test_plan_estimates_for_a_machine_that_is_yet_to_be_rented(tmp_path):
     assert (one["device"], eight["device"]) == ("h100", "8xh100")
     assert 20e9 < one["device_bytes"] < 70e9 and 2e9 < one["copied_bytes"] < 10e9
     assert eight["stage_seconds"]["calibration"] < one["stage_seconds"]["calibration"] / 2
-    # The default text is the model's own, which it is too large to write there.
-    (warning,) = [each for each in one["findings"] if each["rule"] == "resources"]
-    assert warning["subject"] == "h100" and "--calibration" in warning["fix"]
+    # The model is too large to write its own calibration data there, so it gets public chats.
+    (note,) = [each for each in one["findings"] if each["subject"] == "--calibration"]
+    assert note["severity"] == "info" and "UltraChat" in note["message"]
     unknown = invoke("plan", folder, "--calibrate-on", "1-6xh100", "--json")
     assert json.loads(unknown.stdout)["status"] == "refused"
     assert unknown.exit_code == 2 and "8xh100" in unknown.stderr

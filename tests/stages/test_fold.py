@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import click
 import pytest
 import yaml
-from quant_pipeline.watch.targets import Target, _satisfies
 
 from quant_pipeline.cli.options import run_options
 from quant_pipeline.cli.remake import differences, recipe_request
@@ -17,6 +16,7 @@ from quant_pipeline.schema.request import Options, Request
 from quant_pipeline.schema.spec import QuantSpec
 from quant_pipeline.store.chain import Chain
 from quant_pipeline.watch.entries import Watchlist
+from quant_pipeline.watch.targets import Target, _satisfies
 
 MODEL = {"model": "org/model", "revision": "a" * 40}
 # A format, a method and another format for one layer; whether that changed any basis; and the

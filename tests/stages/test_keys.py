@@ -43,7 +43,7 @@ OPTIONS = {
     "method": ["rtn", "best", "max"],
     "fold": [True],
     "bits": [7.5, 8],
-    "active_bits": [6, 6.5],
+    "active_bits": [7.25, 7.75],
     "max_kl": [5, 10],
     "scorer": ["auto_quantize"],
     "kv_cache": ["fp8"],
@@ -325,7 +325,9 @@ def test_the_kind_of_device_counts_and_its_number_does_not(first, replay, redone
     on_device = {stage for stage, reads in READS.items() if reads.device}
 
     assert one.changed_from(zero) == set()
-    assert other.changed_from(zero) == zero.changed_from(first) == on_device
+    assert other.changed_from(zero) == on_device
+    # A task's default limit on reasoning tokens is lower on a CPU.
+    assert zero.changed_from(first) == on_device | {"task_list", "tasks", "release"}
     assert redone["device"] == {stage for stage, reads in READS.items() if reads.ranks}
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     assert replay(device="cuda:0").changed_from(zero) == on_device
