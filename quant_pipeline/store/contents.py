@@ -109,10 +109,12 @@ def remove_work(work: Location) -> None:
 
 def make_room(root: Location, path: Location, digest: str) -> bool:
     """Return whether `path` has to be written. If it has other content, move it to `changed/`."""
+    # In the other order, a file that another worker uploads meanwhile would be taken as changed.
+    if not path.exists():
+        return True
     if is_unchanged(path, digest):
         return False
-    if path.exists():
-        backup = root / "changed" / uuid.uuid4().hex[:8] / path.name
-        files.move(path, backup)
-        logger.warning("%s had been changed, so it was moved to %s.", path, backup)
+    backup = root / "changed" / uuid.uuid4().hex[:8] / path.name
+    files.move(path, backup)
+    logger.warning("%s had been changed, so it was moved to %s.", path, backup)
     return True

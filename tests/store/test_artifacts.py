@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import json
 import os
 import threading
@@ -9,9 +10,11 @@ import pytest
 
 from quant_pipeline.errors import Refusal, Unavailable
 from quant_pipeline.fs import digests, files
+from quant_pipeline.fs.ownership import is_unchanged
 from quant_pipeline.schema.findings import Outcome
 from quant_pipeline.store import work
 from quant_pipeline.store.artifacts import FailedArtifact, MissingArtifact, Store
+from quant_pipeline.store.contents import make_room
 from tests.servers import wait_for
 from tests.store.helpers import FAILED, WEIGHTS, never, writes
 
@@ -106,6 +109,17 @@ def test_two_machines_agree_on_one_artifact(minio, tmp_path, contents):
         one, other = pool.map(build, range(2))
     assert weights(one) == weights(other) == weights(Store(url).open("stage", one.key))
     assert sum(name.endswith("weights") for name in files.list_files(files.locate(url))) == 1
+
+
+def test_a_file_that_another_worker_writes_meanwhile_is_not_moved_aside(tmp_path, monkeypatch):
+    def written_just_after(path, digest):
+        found = is_unchanged(path, digest)
+        path.write_bytes(WEIGHTS)
+        return found
+
+    monkeypatch.setattr("quant_pipeline.store.contents.is_unchanged", written_just_after)
+    make_room(tmp_path, tmp_path / "weights", hashlib.sha256(WEIGHTS).hexdigest())
+    assert not (tmp_path / "changed").exists()
 
 
 @pytest.mark.slow
