@@ -9,6 +9,7 @@ from typing import Any
 
 import dagster as dg
 from dagster._core.execution.plan.instance_concurrency_context import InstanceConcurrencyContext
+from dagster._core.storage.event_log.sql_event_log import SqlEventLogStorage
 
 POLL_SECONDS = 0.5
 # Capturing a step's output would take the terminal away from the progress bars.
@@ -26,6 +27,18 @@ def sleep_between_claims() -> None:
     InstanceConcurrencyContext.interval_to_next_pending_claim_check = (  # type: ignore[method-assign]
         lambda self: POLL_SECONDS
     )
+
+
+def assign_idle_slots(instance: dg.DagsterInstance) -> None:
+    """Give each pool's free slot to the step that is first in its queue.
+
+    Dagster 1.13 does so only at the moment when a slot is freed. A step that finds the pool full,
+    and joins the queue just after that moment, would wait for ever.
+    """
+    events = instance.event_log_storage
+    if isinstance(events, SqlEventLogStorage) and events.supports_global_concurrency_limits:
+        pools = events.get_concurrency_keys()
+        events.assign_pending_steps([*filter(events.has_unassigned_slots, pools)])
 
 
 def allow_unreported_checks(context: dg.AssetExecutionContext) -> None:

@@ -53,6 +53,7 @@ def free_dead_runs(instance: dg.DagsterInstance) -> list[str]:
     ended = [run.run_id for run in holders if run and run.is_finished]
     for run_id in ended:
         dagster_private.free_slots(instance, run_id)
+    dagster_private.assign_idle_slots(instance)
     return ended
 
 

@@ -28,7 +28,7 @@ def forked(work, output):
 
 
 def exit_code(process):
-    process.join(1800)
+    process.join(600)
     return process.exitcode
 
 

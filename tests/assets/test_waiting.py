@@ -71,3 +71,13 @@ def test_a_waiting_step_sleeps_between_tries(busy):
     with heartbeat(busy, run.run_id), InstanceConcurrencyContext(busy, run) as slots:
         assert not slots.claim("gpu", "step")
         assert slots.interval_to_next_pending_claim_check() > 0
+
+
+def test_a_step_that_joins_the_queue_just_after_the_slot_is_freed_gets_it(busy):
+    events, (holder,) = busy.event_log_storage, slot_holders(busy)
+    run = busy.add_run(dg.DagsterRun("quantize", str(uuid.uuid4())))
+    events.free_concurrency_slots_for_run(holder)
+    events.add_pending_step("gpu", run.run_id, "step", should_assign=False)
+    assert not events.claim_concurrency_slot("gpu", run.run_id, "step").is_claimed
+    with heartbeat(busy, run.run_id):
+        assert events.claim_concurrency_slot("gpu", run.run_id, "step").is_claimed
