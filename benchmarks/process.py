@@ -1,9 +1,12 @@
 """Run one command, and measure it with everything that it starts."""
 
 import os
+import platform
+import re
 import subprocess
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks.protocol import Protocol
 
@@ -12,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 def measure(
     command: list[str], protocol: Protocol, folder: Path, **variables: str
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Run the command with its output in `folder`, and return its exit status and resource usage.
 
     Peak memory is that of its largest process.
@@ -34,4 +37,13 @@ def measure(
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
         "wall_seconds": time.perf_counter() - start,
         "peak_gigabytes": usage.ru_maxrss * 1024 / 1e9,
+        "processor": _processor(),
     }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    named = re.search(r"model name\s*: (.+)", text)
+    has_bfloat16 = re.search(r"\b(avx512_|amx_)?bf16\b", text)
+    return (named[1] if named else platform.machine()) + " with bfloat16" * bool(has_bfloat16)

@@ -7,10 +7,12 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from quant_pipeline.errors import Refusal
 
-# The file in a work folder that holds the original model's predictions.
+# The file in a work folder that holds the original model's logits.
 EXPECTED = "expected.safetensors"
 
 
@@ -21,51 +23,51 @@ class Protocol:
     evaluation: str
     samples: int = 16
     length: int = 512
-    windows: int = 8
+    windows: int = 40
     int4_group: int = 64
     device: str = "cpu"
     threads: int = 1
+    # The number of rows that run at once, which affects their times.
+    jobs: int = 1
     widen: bool = False
     fuse: bool = False
 
     def calibration_tokens(self) -> list[list[int]]:
         """Return the tokens that `run` would use: each document's start, then later windows."""
-        from quant_pipeline.data.gathering import gather_parts
-        from quant_pipeline.data.parts import part_sizes
-        from quant_pipeline.data.tokenizer import Tokenizer
+        return self._tokens("calibration", calibration=[self.calibration], samples=self.samples)
+
+    def evaluation_tokens(self) -> list[list[int]]:
+        """Return the tokens that `compare` would score."""
+        return self._tokens("held_out", evaluation=self.evaluation, samples=self.windows)
+
+    def development_tokens(self) -> list[list[int]]:
+        """Return tuning data from the calibration file's later documents.
+
+        The evaluation file is never used for tuning.
+        """
+        later = Path(self.calibration).read_text(encoding="utf-8").splitlines()[self.samples :]
+        with TemporaryDirectory() as folder:
+            file = Path(folder, "development.jsonl")
+            file.write_text("\n".join(later), encoding="utf-8")
+            return self._tokens("held_out", evaluation=str(file), samples=self.windows)
+
+    def _tokens(self, part: str, **settings: Any) -> list[list[int]]:
+        from quant_pipeline.data.dataset import build_dataset, load_tokens
         from quant_pipeline.hub.fetch import fetch_config, resolve_model
         from quant_pipeline.schema.request import Options
 
-        folder, sizes = fetch_config(resolve_model(self.model)), part_sizes(self.samples)
-        options, tokenizer = Options(calibration=[self.calibration]), Tokenizer(folder, False)
-        parts, _ = gather_parts(options, sizes, self.length, folder, tokenizer, "cpu")
-        return [sequence.tolist() for sequence in parts["calibration"].sequences]
-
-    def evaluation_tokens(self) -> list[list[int]]:
-        return self._openings(Path(self.evaluation), self.windows)
-
-    def development_tokens(self) -> list[list[int]]:
-        """Return tuning data from the calibration file's later documents, never the evaluation
-        data.
-        """
-        return self._openings(Path(self.calibration), self.samples + self.windows)[self.samples :]
-
-    def _openings(self, file: Path, count: int) -> list[list[int]]:
-        """Return the first `length` tokens of the first `count` documents that are long enough."""
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(self.model)
-        openings = []
-        for line in file.read_text(encoding="utf-8").splitlines():
-            ids = tokenizer(json.loads(line)["text"], truncation=True, max_length=self.length)
-            if len(ids.input_ids) == self.length:
-                openings.append(ids.input_ids)
-            if len(openings) == count:
-                return openings
-        raise Refusal(
-            f"{file} has {len(openings)} documents of {self.length} tokens, not {count}.",
-            "Give a longer file, or lower --length.",
-        )
+        config = fetch_config(resolve_model(self.model))
+        options = Options(length=self.length, **settings)
+        with TemporaryDirectory() as folder:
+            build_dataset(options, config, Path(folder), "cpu", only_evaluation=part == "held_out")
+            tokens = load_tokens(Path(folder), part).tolist()
+        if len(tokens) < settings["samples"]:
+            raise Refusal(
+                f"The data fills {len(tokens)} windows of {self.length} tokens, "
+                f"not {settings['samples']}.",
+                "Give a longer file, or lower --length.",
+            )
+        return tokens
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from quant_pipeline.formats.folding import settled_fold
 
 OURS = "quant-pipeline"
 FOUR_BIT_FORMATS = ("nvfp4", "int4_awq", "mxfp4")
-RIVALRY_FORMATS, MORE_SAMPLES, SEEDS = ("nvfp4", "int4_awq"), 128, 3
+# The formats of the suites that take too long to run in every format.
+MAIN_FORMATS = ("nvfp4", "int4_awq")
+MORE_SAMPLES, SEEDS = 128, 3
 BUDGETS = {"nvfp4": (5, 5.5, 6.5), "mxfp4": (5, 6), "int4_awq": (5,)}
 
 
@@ -31,6 +33,11 @@ class Row:
     @property
     def mixed(self) -> bool:
         return self.bits is not None or self.max_kl is not None
+
+    @property
+    def group(self) -> tuple[str, int | None]:
+        """Rows are compared with those of the same group."""
+        return self.format, self.rotate
 
     @property
     def spec(self) -> str:
@@ -65,13 +72,22 @@ def uniform_rows(format: str) -> Iterator[Row]:
     yield Row("llm-compressor", "gptq", format)
     if format in FOUR_BIT_FORMATS:
         yield Row("llm-compressor", "autoround", format)
-    usual = [by_default("gptq", format), by_default("best", format), tuned("best", format)]
-    yield from dict.fromkeys(usual)
-    if FORMATS[format].weights.element.bits == 4:
-        yield tuned("max", format)
+    if format == "fp8":
+        yield by_default("gptq", format)
+    # At 8 bits, `max` is the same as `best`.
+    for method in ("best", "max") if FORMATS[format].weights.element.bits == 4 else ("best",):
+        yield from dict.fromkeys([by_default(method, format), tuned(method, format)])
     if format == "mxfp4":
-        yield Row("llm-compressor", "gptq", format, rotate=32)
-        yield from (tuned(method, format, rotate=32) for method in ("gptq", "best"))
+        yield from (
+            Row("llm-compressor", "gptq", format, 32),
+            by_default("best", format, rotate=32),
+        )
+
+
+def expert_rows(format: str) -> Iterator[Row]:
+    if format in MAIN_FORMATS:
+        yield Row("llm-compressor", "gptq", format)
+        yield from (by_default(method, format) for method in ("best", "max"))
 
 
 def mixed_rows(format: str) -> Iterator[Row]:
@@ -91,7 +107,7 @@ def mixed_rows(format: str) -> Iterator[Row]:
 
 def rival_rows(format: str) -> Iterator[Row]:
     """Yield the peers at their strongest: with all of AutoRound's steps, and with more data."""
-    if format not in RIVALRY_FORMATS:
+    if format not in MAIN_FORMATS:
         return
     yield from (Row("llm-compressor", "autoround_defaults", format), tuned("max", format))
     for method in ("gptq", "autoround"):
@@ -100,10 +116,15 @@ def rival_rows(format: str) -> Iterator[Row]:
 
 
 def noise_rows(format: str) -> Iterator[Row]:
-    if format in RIVALRY_FORMATS:
+    if format in MAIN_FORMATS:
         yield from (tuned("best", format, seed=seed) for seed in range(SEEDS))
 
 
-# Each suite has a section of docs/benchmarks.md, and can be run without the others.
-SUITES = {"uniform": uniform_rows, "mixed": mixed_rows, "rivals": rival_rows, "noise": noise_rows}
-USUAL_SUITES = ["uniform", "mixed"]
+# Each suite has a section of the docs, and can be run without the others.
+SUITES = {
+    "uniform": uniform_rows,
+    "experts": expert_rows,
+    "rivals": rival_rows,
+    "noise": noise_rows,
+    "mixed": mixed_rows,
+}

@@ -1,8 +1,10 @@
-"""Score a checkpoint as a user would load it, through a plain `from_pretrained`.
+"""Score a model in memory, or a checkpoint through a plain `from_pretrained`.
 
-For some models that fails to load quantized experts, and for the others it skips the experts'
-activation quantization. So every tool's mixture of experts is instead run from its files, as `check
---deep` does.
+The benchmark scores checkpoints with `compare --with`. This scores the same tokens by other code,
+as a check on that, and for the rows that have no checkpoint.
+
+transformers can't load some models' quantized experts, and doesn't quantize the others'
+activations. So a mixture of experts is instead run from its files, as `check --deep` does.
 
 python -m benchmarks.score WORK [CHECKPOINT]
 """
@@ -15,7 +17,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from benchmarks.protocol import EXPECTED, Protocol
 from quant_pipeline.checkpoint.names import experts_name
@@ -28,22 +30,22 @@ from quant_pipeline.runtime.streaming import StreamedModel
 
 @torch.no_grad()
 def predict(model: Any, ids: torch.Tensor, device: str) -> torch.Tensor:
-    """Return the log probabilities of each next token."""
+    """Return the logits of each next token."""
     # On a CPU without bfloat16 instructions, this gives the same sums several times faster.
     with NativeArithmetic():
         logits = model(ids[None].to(device)).logits
-    return logits[0, :-1].float().log_softmax(-1).cpu()
+    return logits[0, :-1].cpu()
 
 
 def prepare(work: Path, protocol: Protocol) -> None:
-    """Save the original model's predictions, once for the whole benchmark."""
+    """Save the original model's logits, once for the whole benchmark."""
     if (work / EXPECTED).exists():
         return
     windows = torch.tensor(protocol.evaluation_tokens())
     original = AutoModelForCausalLM.from_pretrained(protocol.model).to(protocol.device)
     expected = torch.stack([predict(original, ids, protocol.device) for ids in windows])
     partial = work / f"{EXPECTED}.partial"
-    save_file({"log_probabilities": expected, "tokens": windows}, partial)
+    save_file({"logits": expected, "tokens": windows}, partial)
     partial.rename(work / EXPECTED)
 
 
@@ -62,9 +64,8 @@ def score_files(checkpoint: StoredCheckpoint, expected: Path, device: str) -> di
 def score_predictions(predictions: Iterable[torch.Tensor], expected: Path) -> dict[str, float]:
     """Return mean KL(original || model) in nats per token, perplexity and top-1 agreement."""
     stored, measures = load_file(expected), []
-    for ids, reference, predicted in zip(
-        stored["tokens"], stored["log_probabilities"], predictions, strict=True
-    ):
+    for ids, *logits in zip(stored["tokens"], stored["logits"], predictions, strict=True):
+        reference, predicted = (one.float().log_softmax(-1) for one in logits)
         kl = (reference - predicted).mul_(reference.exp()).sum(-1).mean()
         loss = torch.nn.functional.nll_loss(predicted, ids[1:])
         agreement = (predicted.argmax(-1) == reference.argmax(-1)).float().mean()
@@ -87,26 +88,6 @@ def load(checkpoint: Path) -> Any:
     return model
 
 
-def bits_in_files(checkpoint: Path, original: str) -> float:
-    """Return the bits per weight that the files store for the decoder's linear layers."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(original))
-    weights = {
-        name: module.weight.numel()
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
-    }
-    experts = sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
-    size = sum(
-        tensor.nbytes
-        for file in checkpoint.glob("*.safetensors")
-        for name, tensor in load_file(file).items()
-        if (name.rpartition(".")[0] in weights or ".experts." in name)
-        and not name.endswith(".bias")
-    )
-    return 8 * size / (sum(weights.values()) + experts)
-
-
 def main(work: Path, checkpoint: Path | None = None) -> None:
     protocol = Protocol(**json.loads((work / "protocol.json").read_text()))
     prepare(work, protocol)
@@ -116,7 +97,7 @@ def main(work: Path, checkpoint: Path | None = None) -> None:
             score = score_files(stored, *setting)
         else:
             score = score_model(load(checkpoint).to(protocol.device), *setting)
-        print(json.dumps({"score": score, "bits": bits_in_files(checkpoint, protocol.model)}))
+        print(json.dumps(score))
 
 
 if __name__ == "__main__":

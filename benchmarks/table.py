@@ -1,15 +1,16 @@
 """Render the benchmark tables that the docs show."""
 
-import platform
 import re
 import statistics
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from benchmarks.protocol import Protocol
-from benchmarks.rows import OURS, Row, tuned
+from benchmarks.rows import OURS, Row, by_default, tuned
 
 Results = dict[Row, dict[str, Any]]
 NAMES = {
@@ -19,27 +20,35 @@ NAMES = {
     ("auto-round", "autoscheme"): "AutoRound AutoScheme",
     ("modelopt", "auto_quantize"): "ModelOpt `auto_quantize`",
 }
-# The peers that each of our methods is compared with. GPTQ is used where AutoRound has no row.
-STRONGEST_FIRST = ("autoround_defaults", "autoround", "gptq")
-RIVALS = {"gptq": ("gptq",), "best": STRONGEST_FIRST, "max": STRONGEST_FIRST}
+# The suites whose rows get paired intervals.
+PAIRED = ("uniform", "experts", "rivals")
+# The page that holds each section.
+PAGES = dict.fromkeys([*PAIRED, "noise"], "docs/benchmarks.md") | {
+    "mixed": "docs/mixed-precision.md",
+    "headline": "README.md",
+}
+COSTS = ["Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
 
 
-def render(suite: str, protocol: Protocol, results: Results) -> str:
+def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return [*groups.values()]
+
+
+def render(suite: str, protocol: Protocol, results: Results) -> dict[str, str]:
+    """Return the text of each section that a suite fills."""
     scored = {row: result for row, result in results.items() if "score" in result}
-    counts = sorted({row.samples or protocol.samples for row in results} or {protocol.samples})
-    samples = " or ".join(map(str, counts))
     parts = [
-        f"{protocol.model}, calibrated on {samples} x {protocol.length} tokens of "
-        f"`{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
-        f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
-        f"({_processor()}). Threads: {protocol.threads}."
-        + " The peers multiply in float32 if the CPU emulates bfloat16." * protocol.widen
-        + " AutoRound's NVFP4 rounding is compiled." * protocol.fuse,
-        {"mixed": _mixed_table, "noise": _noise_table}.get(suite, _uniform_table)(scored),
+        _method(protocol, results),
+        {"mixed": _mixed_table, "noise": _noise_table}.get(suite, _paired_table)(scored),
+        _ties(scored) if suite in PAIRED else "",
         *(_plans_table(row, result) for row, result in results.items() if "plans" in result),
         *(f"`{row.name}` stopped: {r['error']}" for row, r in results.items() if "error" in r),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    sections = {suite: "\n\n".join(filter(None, parts)) + "\n"}
+    return sections | ({"headline": _headline(scored) + "\n"} if suite == "uniform" else {})
 
 
 def write_into(page: Path, suite: str, tables: str) -> None:
@@ -47,23 +56,62 @@ def write_into(page: Path, suite: str, tables: str) -> None:
     page.write_text(re.sub(section, lambda _: tables, page.read_text()))
 
 
-def _uniform_table(results: Results) -> str:
-    def cells(row: Row) -> list[str]:
-        result, ratios = results[row], ["", "", ""]
-        peer = replace(row, tool="llm-compressor", fold=False)
-        rivals = [replace(peer, method=method) for method in RIVALS.get(row.method, ())]
-        rival = next((candidate for candidate in rivals if candidate in results), None)
-        if row.tool == OURS and rival is not None:
-            theirs = results[rival]
-            ratios = [
-                _name(rival),
-                f"{result['score']['kl'] / theirs['score']['kl']:.2f}",
-                f"{result['quantize_cpu_seconds'] / theirs['quantize_cpu_seconds']:.2f}",
-            ]
-        return [_format(row), _name(row), _kl(result["score"]), *_costs(result), *ratios]
+def _method(protocol: Protocol, results: Results) -> str:
+    samples = sorted({row.samples or protocol.samples for row in results})
+    processors = sorted({result["processor"] for result in results.values()})
+    return (
+        f"{protocol.model}, calibrated on {' or '.join(map(str, samples))} x {protocol.length} "
+        f"tokens of `{Path(protocol.calibration).name}` and scored on {protocol.windows} x "
+        f"{protocol.length} of `{Path(protocol.evaluation).name}`. Device: {protocol.device} "
+        f"({', '.join(processors)}). Threads: {protocol.threads}. Rows at once: {protocol.jobs}."
+        + " The peers multiply in float32 if the CPU emulates bfloat16." * protocol.widen
+        + " AutoRound's NVFP4 rounding is compiled." * protocol.fuse
+    )
 
-    columns = ["Format", "Method", "KL", "Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
-    return _table([*columns, "Against", "KL ratio", "Time ratio"], list(map(cells, results)))
+
+def _paired_table(results: Results) -> str:
+    def cells(row: Row) -> list[str]:
+        score, ratio = results[row]["score"], ""
+        peers = [
+            results[one]["score"] for one in results if one.group == row.group and one.tool != OURS
+        ]
+        if row.tool == OURS and peers:
+            peer = min(peers, key=lambda theirs: theirs["kl"])
+            gaps = score["against"][peer["checkpoint"]]["kl"]["interval"]
+            ratios = [1 + gap / peer["kl"] for gap in gaps or ()]
+            ratio = _with_interval(score["kl"] / peer["kl"], ratios, ".2f")
+        kl = _with_interval(score["kl"], score["kl_interval"], "#.3g")
+        return [_format(row), _name(row), kl, ratio, *_costs(results[row])]
+
+    columns = ["Format", "Method", "KL", "Ratio to the best peer", *COSTS]
+    return _table(columns, list(map(cells, results)))
+
+
+def _ties(results: Results) -> str:
+    def are_tied(first: Row, second: Row) -> bool:
+        against = results[first]["score"]["against"][results[second]["score"]["checkpoint"]]
+        return not against["kl"]["distinguishable"]
+
+    ties = [
+        f"- {_format(first)}: {_name(first)} and {_name(second)}".replace("**", "")
+        for group in grouped(results, lambda row: row.group)
+        for first, second in combinations(group, 2)
+        if are_tied(first, second)
+    ]
+    return "\n".join(["This data can't tell these pairs apart:", "", *ties]) if ties else ""
+
+
+def _headline(results: Results) -> str:
+    """Return the README's table, which has a column for each format."""
+    plain = [row for row in results if not row.rotate]
+    formats, lines = [*dict.fromkeys(row.format for row in plain)], {}
+    for row in sorted(plain, key=lambda row: row.tool == OURS):
+        folds = row.fold and row != by_default(row.method, row.format)
+        ours = f"quant-pipeline `--method {row.method}{' --fold' * folds}`"
+        line = lines.setdefault(ours if row.tool == OURS else _name(row), {})
+        line[row.format] = _kl(results[row]["score"])
+    cells = [[name, *(line.get(one, "") for one in formats)] for name, line in lines.items()]
+    return _table(["Method", *(f"`{format}`" for format in formats)], cells)
 
 
 def _mixed_table(results: Results) -> str:
@@ -86,8 +134,7 @@ def _mixed_table(results: Results) -> str:
         ]
 
     columns = ["Format", "Budget", "Method", "Bits", "KL", "Of uniform", "Reported KL"]
-    costs = ["Quantizing, CPU s", "Whole run, CPU s", "Peak GB"]
-    return _table(columns + costs, list(map(cells, results)))
+    return _table(columns + COSTS, list(map(cells, results)))
 
 
 def _noise_table(results: Results) -> str:
@@ -141,7 +188,6 @@ def _costs(result: dict[str, Any]) -> list[str]:
     return [*seconds, f"{result['peak_gigabytes']:.1f}"]
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()
+def _with_interval(value: float, interval: list[float] | None, style: str) -> str:
+    ends = f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else ""
+    return f"{value:{style}}{ends}"

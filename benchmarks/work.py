@@ -5,8 +5,10 @@ import random
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Lock
 from typing import Any
 
 from benchmarks.peers.job import Job
@@ -28,6 +30,8 @@ SCRIPTS = {
 class Work:
     folder: Path
     protocol: Protocol
+    # Held while writing the files that rows share.
+    _shared: Lock = field(default_factory=Lock)
 
     def __post_init__(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -52,22 +56,35 @@ class Work:
         folder.mkdir(parents=True)
         result = self._run_ours(row) if row.tool == OURS else self._run_script(row)
         if result["exit_status"] != 0:
-            lines = (folder / "stderr").read_text().strip().splitlines()
-            result.setdefault("error", lines[-1] if lines else "no message")
+            result.setdefault("error", _last_line(folder))
         self._keep(row, result)
 
     def score(self, row: Row) -> None:
-        """Score a row in a separate process, as later children inherit this one's peak memory."""
         result = self.result(row)
         if result is None or "checkpoint" not in result or result.keys() & {"score", "error"}:
             return
-        folder = self._folder(row) / "scoring"
-        folder.mkdir(exist_ok=True)
-        if measure(self._scorer(result["checkpoint"]), self.protocol, folder)["exit_status"]:
-            result["error"] = "Loading: " + (folder / "stderr").read_text().splitlines()[-1]
+        try:
+            result["score"] = self.compare([row])[row]
+        except Refusal as refusal:
+            result["error"] = refusal.cause
         else:
-            result |= json.loads((folder / "stdout").read_text().splitlines()[-1])
+            result["bits"] = float(_call("bits", self.protocol.model, result["checkpoint"]))
         self._keep(row, result)
+
+    def compare(self, rows: list[Row]) -> dict[Row, dict[str, Any]]:
+        """Return what `compare --with` prints for each row. It runs only the new checkpoints."""
+        protocol = self.protocol
+        by_checkpoint = {(self.result(row) or {})["checkpoint"]: row for row in rows}
+        command = [sys.executable, "-m", "quant_pipeline", "compare", protocol.model, "--json"]
+        command += [f"--evaluation={protocol.evaluation}", f"--samples={protocol.windows}"]
+        command += [f"--length={protocol.length}", f"--device={protocol.device}"]
+        command += [f"--with={checkpoint}" for checkpoint in by_checkpoint]
+        with TemporaryDirectory() as name:
+            folder, home = Path(name), str(self.folder / "homes" / "compare")
+            if measure(command, protocol, folder, QUANT_PIPELINE_HOME=home)["exit_status"]:
+                raise Refusal(f"Scoring: {_last_line(folder)}", "Run its rows again with --redo.")
+            printed = map(json.loads, (folder / "stdout").read_text().splitlines())
+        return {by_checkpoint[one["checkpoint"]]: one for one in printed}
 
     def _protocol(self, row: Row) -> Protocol:
         """Return the protocol with the row's own sample count and shuffled calibration data."""
@@ -75,7 +92,7 @@ class Work:
         if row.seed:
             lines = text.read_text(encoding="utf-8").splitlines()
             random.Random(row.seed).shuffle(lines)
-            text = self.folder / f"calibration-{row.seed}.jsonl"
+            text = self._folder(row) / "calibration.jsonl"
             text.write_text("\n".join(lines), encoding="utf-8")
         samples = row.samples or self.protocol.samples
         return replace(self.protocol, calibration=str(text), samples=samples)
@@ -84,20 +101,19 @@ class Work:
         """Return the row's calibration tokens, which rows with the same data share."""
         protocol = self._protocol(row)
         file = self.folder / f"tokens-{protocol.samples}-{row.seed}.json"
-        if not file.exists():
-            command = [sys.executable, "-m", "benchmarks.protocol", json.dumps(asdict(protocol))]
-            file.write_bytes(subprocess.check_output(command, cwd=ROOT))
+        with self._shared:
+            if not file.exists():
+                file.write_text(_call("protocol", json.dumps(asdict(protocol))))
         return json.loads(file.read_text())
-
-    def _scorer(self, *checkpoint: str) -> list[str]:
-        return [sys.executable, "-m", "benchmarks.score", str(self.folder), *checkpoint]
 
     def _run_script(self, row: Row) -> dict[str, Any]:
         protocol, folder = self._protocol(row), self._folder(row)
         script, needs_peers = SCRIPTS[row.tool]
-        # The scripts may score against the original's predictions.
-        if not (self.folder / EXPECTED).exists():
-            subprocess.run(self._scorer(), cwd=ROOT, check=True)
+        with self._shared:
+            # The scripts that run in our environment score their models in memory.
+            if not (needs_peers or (self.folder / EXPECTED).exists()):
+                _call("score", str(self.folder))
+            python = peers_python() if needs_peers else sys.executable
         job = Job(
             protocol.model,
             row.method,
@@ -112,7 +128,6 @@ class Work:
             protocol.fuse,
         )
         (folder / "job.json").write_text(json.dumps(asdict(job)))
-        python = peers_python() if needs_peers else sys.executable
         command = [python, "-m", f"benchmarks.peers.{script}", str(folder / "job.json")]
         result: dict[str, Any] = measure(command, protocol, folder)
         if result["exit_status"] == 0:
@@ -168,6 +183,16 @@ class Work:
 
     def _keep(self, row: Row, result: dict[str, Any]) -> None:
         (self._folder(row) / "run.json").write_text(json.dumps(result, indent=1))
+
+
+def _last_line(folder: Path) -> str:
+    return (folder / "stderr").read_text().strip().rpartition("\n")[2] or "no message"
+
+
+def _call(module: str, *arguments: str) -> str:
+    """Run a module in its own process, as later children inherit this one's peak memory."""
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+    return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
 def peers_python() -> str:

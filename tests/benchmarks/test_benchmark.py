@@ -1,11 +1,12 @@
 import json
 import random
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import table
+from benchmarks import score, table
 from benchmarks.__main__ import main
 from benchmarks.process import ROOT, measure
 from benchmarks.protocol import Protocol
@@ -18,44 +19,56 @@ from tests.tiny_models import build_tiny_model
 PROTOCOL = Protocol("org/model", "calibration.jsonl", "evaluation.jsonl")
 
 
-def result(kl, seconds):
-    costs = {"quantize_cpu_seconds": seconds, "cpu_seconds": seconds + 9, "peak_gigabytes": 1}
-    return {"score": {"kl": kl}} | costs
+def results(kls):
+    """Stand in for `compare`, with every paired interval 0.02 to either side."""
+
+    def result(row):
+        gaps = {other.name: kls[row] - kls[other] for other in kls if other != row}
+        against = {
+            name: {"kl": {"interval": [gap - 0.02, gap + 0.02], "distinguishable": abs(gap) > 0.02}}
+            for name, gap in gaps.items()
+        }
+        score = {"checkpoint": row.name, "kl": kls[row], "kl_interval": None, "against": against}
+        costs = {"quantize_cpu_seconds": 5, "cpu_seconds": 9, "peak_gigabytes": 1}
+        return {"score": score, "processor": "A"} | costs
+
+    return {row: result(row) for row in kls}
 
 
 @pytest.mark.parametrize(
     ("samples", "said"), [([None], "16"), ([128], "128"), ([128, None], "16 or 128")]
 )
 def test_the_heading_counts_the_samples_that_its_rows_used(samples, said):
-    results = {Row(OURS, "best", "nvfp4", samples=count): result(0.2, 100) for count in samples}
-    assert f"calibrated on {said} x 512 tokens" in table.render("rivals", PROTOCOL, results)
+    rows = results({Row(OURS, "best", "nvfp4", samples=count): 0.2 for count in samples})
+    assert f"calibrated on {said} x 512 tokens" in table.render("rivals", PROTOCOL, rows)["rivals"]
 
 
-def test_each_method_is_held_against_its_own_peer():
-    lines = table.render(
-        "uniform",
-        PROTOCOL,
-        {
-            Row("llm-compressor", "gptq", "nvfp4"): result(0.4, 100),
-            Row("llm-compressor", "autoround", "nvfp4"): result(0.25, 500),
-            Row(OURS, "gptq", "nvfp4"): result(0.3, 40),
-            Row(OURS, "best", "nvfp4"): result(0.2, 100),
-            Row("llm-compressor", "gptq", "fp8"): {"error": "RuntimeError: no kernel"},
-        },
-    ).splitlines()
+def test_our_rows_are_held_against_the_best_peer_of_their_format():
+    kls = dict(zip(SUITES["uniform"]("nvfp4"), (0.4, 0.25, 0.24, 0.2, 0.15, 0.1), strict=True))
+    rows = results(kls | {Row("llm-compressor", "gptq", "mxfp8"): 0.03})
+    rows[Row("llm-compressor", "gptq", "fp8")] = {"error": "No kernel.", "processor": "B"}
+    text = table.render("uniform", PROTOCOL, rows)["uniform"]
 
-    assert lines[-4].endswith("| llm-compressor GPTQ | 0.75 | 0.40 |")
-    assert lines[-3].endswith("| AutoRound | 0.80 | 0.20 |")
-    assert lines[-1] == "`llm-compressor-gptq-fp8` stopped: RuntimeError: no kernel"
+    assert "Device: cpu (A, B)." in text
+    assert "| **`best`** | 0.240 | 0.96 (0.88 to 1.04) |" in text
+    assert "| **`max`**, folded | 0.100 | 0.40 (0.32 to 0.48) |" in text
+    assert text.endswith(
+        "apart:\n\n- `nvfp4`: AutoRound and `best`\n\n"
+        "`llm-compressor-gptq-fp8` stopped: No kernel.\n"
+    )
 
 
-def test_a_folded_row_is_labelled_and_stands_beside_the_default():
-    rows = [row for row in SUITES["uniform"]("nvfp4") if row.method in ("autoround", "best")]
-    results = {row: result(kl, 100) for row, kl in zip(rows, (0.25, 0.2, 0.15), strict=True)}
-    default, folded = table.render("uniform", PROTOCOL, results).splitlines()[-2:]
-    assert "| **`best`** | 0.200 |" in default and "| AutoRound | 0.80 |" in default
-    assert "| **`best`**, folded | 0.150 |" in folded and "| AutoRound | 0.60 |" in folded
-    assert all(row.fold for row in SUITES["uniform"]("int4_awq") if row.tool == OURS)
+def test_the_headline_names_each_row_by_the_options_that_a_user_gives():
+    rows = [*SUITES["uniform"]("int4_awq"), *SUITES["uniform"]("mxfp4")]
+    kls = {row: (number + 1) / 100 for number, row in enumerate(rows)}
+    assert table.render("uniform", PROTOCOL, results(kls))["headline"].splitlines()[2:] == [
+        "| llm-compressor GPTQ | 0.0100 | 0.0500 |",
+        "| AutoRound | 0.0200 | 0.0600 |",
+        "| quant-pipeline `--method best` | 0.0300 | 0.0700 |",
+        "| quant-pipeline `--method max` | 0.0400 | 0.0900 |",
+        "| quant-pipeline `--method best --fold` |  | 0.0800 |",
+        "| quant-pipeline `--method max --fold` |  | 0.100 |",
+    ]
 
 
 def test_a_suite_replaces_only_its_own_section_of_the_page(tmp_path):
@@ -85,7 +98,7 @@ def test_a_command_is_measured_with_its_children(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
+def test_a_run_is_scored_from_its_files_and_continued(tmp_path, capsys):
     letters = random.Random(0)
     for name in ("calibration", "evaluation"):
         rows = [{"text": "".join(letters.choices("etaoin shrdlu", k=200))} for _ in range(32)]
@@ -97,6 +110,8 @@ def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
         "work": tmp_path / "work",
         "length": 64,
         "samples": 8,
+        "windows": 8,
+        "suite": "mixed",
     }
 
     def bench(only):
@@ -110,6 +125,9 @@ def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
     (ours,) = bench(f"{OURS}-gptq-nvfp4-5.5bits").values()
     assert 5 < ours["bits"] <= 5.5
     assert ours["score"]["kl"] == pytest.approx(ours["reported_kl"], rel=0.3)
+    score.main(tmp_path / "work", Path(ours["checkpoint"]))
+    loaded_whole = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert loaded_whole["kl"] == pytest.approx(ours["score"]["kl"], rel=0.05)
 
     assert bench("modelopt-*")["modelopt-auto_quantize-nvfp4-5.5bits"]["bits"] < 5.51
     rows = bench("plans-gptq-*")
@@ -119,9 +137,9 @@ def test_a_run_is_scored_from_its_files_and_continued(tmp_path):
     assert len(plans) == 8 and all(plan["bits"] < 5.51 for plan in plans.values())
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", table.PAGES)
 def test_the_docs_have_a_place_for_each_suite(suite, tmp_path):
     page = tmp_path / "page.md"
-    page.write_text((ROOT / "docs/benchmarks.md").read_text())
+    page.write_text((ROOT / table.PAGES[suite]).read_text())
     table.write_into(page, suite, "the new tables\n")
     assert "the new tables" in page.read_text()
