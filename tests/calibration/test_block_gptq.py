@@ -28,6 +28,16 @@ def test_it_beats_scales_that_are_fixed_first_with_codes_that_can_be_stored(form
     assert (error @ hessian * error).sum() < 0.95 * loss(weight, hessian, format, DESCENT)
 
 
+@each_format
+def test_the_compiled_search_agrees_with_the_torch_one(format, monkeypatch):
+    weight, hessian = problem(batch=2)
+    weight = weight[:, :100]  # The last tile of rows is partial.
+    compiled = solve(weight, hessian, format)
+    monkeypatch.setattr("quant_pipeline.calibration.solvers.cpu_loop.HAS_NUMBA", False)
+    for ours, expected in zip(compiled, solve(weight, hessian, format), strict=True):
+        assert (ours == expected).float().mean() > 0.99
+
+
 def test_each_expert_of_a_batch_has_its_own_order():
     weight, hessian = problem(batch=3)
     together = solve(weight, hessian, FORMATS["nvfp4"])

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from quant_pipeline.calibration.solvers import launchers
 from quant_pipeline.calibration.solvers.cholesky import upper_factor
+from quant_pipeline.calibration.solvers.cpu_loop import best_rounding
 from quant_pipeline.calibration.solvers.gptq import (
     BATCH_ON_GPU,
     lazy_batches,
-    quantize_columns,
     reordered,
     take_rows,
 )
@@ -155,16 +155,8 @@ def _round_block(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Quantize a [batch, column, row] block. Return its values, and each row's scale and loss."""
     covering = range_scales(optimum.abs().amax(1, keepdim=True), quantizer)
-    # All candidate scales are solved at once, as extra rows.
-    scales = storable_scales(
-        torch.cat([covering * multiple for multiple in multiples], 2), quantizer
-    )
-    target = optimum.repeat(1, 1, len(multiples))
-    feedback = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT
-    values = quantize_columns(target, target, scales.expand_as(target), feedback, quantizer.element)
-    loss, best = _loss(target - values, factor).unflatten(2, (len(multiples), -1)).min(2)
-    chosen = best * optimum.shape[2] + torch.arange(optimum.shape[2], device=best.device)
-    return values.gather(2, chosen.expand_as(optimum)), scales.gather(2, chosen), loss
+    scales = storable_scales(covering * optimum.new_tensor(multiples)[:, None], quantizer)
+    return best_rounding(optimum, scales, factor, quantizer.element)
 
 
 def _loss(distance: Tensor, factor: Tensor) -> Tensor:
