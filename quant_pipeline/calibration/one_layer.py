@@ -35,6 +35,7 @@ from quant_pipeline.formats import SOURCE
 from quant_pipeline.formats.rounding import static_input_scale
 from quant_pipeline.formats.scheme import FP8
 from quant_pipeline.formats.weights import QuantizedWeight
+from quant_pipeline.models.experts import SECOND
 from quant_pipeline.runtime.experts import Routed, run_experts
 from quant_pipeline.runtime.finite import refuse_overflow
 from quant_pipeline.runtime.layer import Batch, HiddenStates, Layer, Overlay
@@ -130,6 +131,9 @@ def _choose_folds(job: Job, schedule: Schedule, streams: Streams, original: _Ori
     formats = job.formats(spec.plan(), schedule.planned)
     fishers = _fishers(job, layer, wiring, streams)
     rows = {name: w for fisher in fishers.values() for name, w in fisher.row_weights().items()}
+    if fishers and layer.experts:  # The experts share the weights of their outputs.
+        downs = [down.name for (down,) in layer.routed.products[SECOND]]
+        rows |= dict.fromkeys(downs, rows[downs[0]])
     observed = fold_layer(
         layer, wiring, original.inputs, formats, job.method_for, spec.rotate, rows
     )

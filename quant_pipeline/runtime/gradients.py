@@ -5,6 +5,7 @@ Fisher matrix there. A random vector whose covariance is the Fisher matrix of th
 through the model, arrives as a gradient with covariance `F`. No label is needed.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -64,11 +65,16 @@ def earlier_gradients(
 
 
 def through_experts(
-    layer: Layer, inputs: HiddenStates, gradients: list[Tensor], hook: LayerHook
+    layer: Layer,
+    inputs: HiddenStates,
+    gradients: list[Tensor],
+    hook: LayerHook,
+    observe: Callable[[Tensor], None] = lambda gradient: None,
 ) -> HiddenStates:
     """Run the routed experts forward and backward, and supply each batch with the results.
 
-    All ranks must call this together, before `backward` takes their batches.
+    All ranks must call this together, before `backward` takes their batches. `observe` gets each
+    batch's gradient at the experts' output.
     """
     if not layer.experts:
         return inputs
@@ -78,7 +84,8 @@ def through_experts(
     for index, batch in enumerate(layer.supply(inputs, output)):
         leaf = to_device(output[spans[index]], layer.device).detach().requires_grad_()
         batch = replace(batch, supplied=Supplied(leaf))
-        at_output[spans[index]] = _gradient_at(leaf, layer, batch, gradients[index], LayerHook())
+        observe(gradient := _gradient_at(leaf, layer, batch, gradients[index], LayerHook()))
+        at_output[spans[index]] = gradient
     return layer.supply(inputs, output, backpropagate_experts(layer, routed, at_output, hook))
 
 

@@ -46,7 +46,7 @@ DATA = Step(
 CALIBRATION = Step(
     "Calibration",
     "calibrated_model",
-    3,
+    4,
     {
         "folding_kept_function": "Each layer computes what it did before scales were folded "
         "into it.",

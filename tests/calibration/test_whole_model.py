@@ -10,7 +10,9 @@ from quant_pipeline.calibration.codes import Codes
 from quant_pipeline.calibration.folding.tracing import Tracer
 from quant_pipeline.calibration.methods import method_for
 from quant_pipeline.calibration.passes import output_fisher
+from quant_pipeline.calibration.passes.expert_fisher import neuron_of_each_row
 from quant_pipeline.formats import FORMATS
+from quant_pipeline.models.experts import SECOND
 from quant_pipeline.runtime.routing import changed_share
 from quant_pipeline.runtime.streaming import StreamedModel
 from tests.calibration.test_calibrate import TOKENS, calibrated, kl, recipe_for
@@ -27,6 +29,36 @@ def test_max_beats_best(tmp_path, monkeypatch, architecture):
     model = tiny(architecture, tmp_path)
     best, most = (calibrated(model, tmp_path / m, "int4_awq", m) for m in ("best", "max"))
     assert kl(model, most.overlay) < 0.95 * kl(model, best.overlay)
+
+
+def gain_of_the_loss(model, tokens, out):
+    """The ratio of `max`'s KL with and without gradients, if only the experts are quantized."""
+    experts = [name for name, one in model.inventory.linears.items() if one.expert is not None]
+    spec = replace(recipe_for(model, "int4_awq", "max", fold=False), linears=tuple(experts))
+    method, kls = method_for("max", FORMATS["int4_awq"], False), []
+    for one in (method, replace(method, weigh_rows=False, saliency=False, two_sided=False)):
+        calibrate(model.folder, tokens, spec, out / str(len(kls)), "cpu", one)
+        kls.append(kl(model, Codes(out / str(len(kls))).overlay))
+    return kls[0] / kls[1]
+
+
+@pytest.mark.parametrize("architecture", ["granitemoe", "gpt_oss"])
+def test_experts_gain_by_the_whole_models_loss(tmp_path, architecture):
+    assert gain_of_the_loss(tiny(architecture, tmp_path), TOKENS, tmp_path) < 0.96
+
+
+def test_the_loss_does_not_harm_experts_with_few_tokens(tmp_path):
+    assert gain_of_the_loss(tiny("granitemoe", tmp_path), TOKENS[:1, :16], tmp_path) < 1.05
+
+
+@pytest.mark.parametrize(
+    ("architecture", "neurons"),
+    [("granitemoe", lambda n: n.repeat(2)), ("gpt_oss", lambda n: n.repeat_interleave(2))],
+)
+def test_each_row_of_an_expert_is_matched_to_its_neuron(tmp_path, architecture, neurons):
+    layer = tiny(architecture, tmp_path).layer(0)
+    numbers = torch.arange(layer.routed.products[SECOND][0][0].columns)
+    assert neuron_of_each_row(layer, 2 * len(numbers)).equal(neurons(numbers))
 
 
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "gpt_oss"])

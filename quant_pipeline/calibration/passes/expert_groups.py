@@ -10,6 +10,7 @@ from quant_pipeline.calibration.passes.observed import ObservedLayer
 from quant_pipeline.calibration.passes.observer import row_weights, weighted
 from quant_pipeline.calibration.solvers.fitting import SOLVER_COPIES, fit
 from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, damped, symmetric_
+from quant_pipeline.calibration.solvers.two_sided import OutputFisher
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.weights import QuantizedWeight
 from quant_pipeline.models.experts import FIRST, SECOND, FusedLinears
@@ -20,7 +21,7 @@ from quant_pipeline.runtime.memory import how_many
 from quant_pipeline.runtime.ranks import Ranks, acting_as, ranks
 
 # The limit on weight and Hessian entries in one group of experts. Groups save kernel launches.
-MAX_GROUP_ON_CPU, MAX_GROUP_ON_GPU = 1 << 21, 1 << 30
+MAX_GROUP_ON_CPU, MAX_GROUP_ON_GPU = 1 << 23, 1 << 30
 
 Fitted = dict[str, QuantizedWeight]
 
@@ -66,10 +67,16 @@ def group_size(layer: Layer) -> int:
     return min(ranks().gather(size))
 
 
-def fit_group(group: Group, target: Target, weight: Tensor, hessian: Tensor | None) -> Fitted:
+def fit_group(
+    group: Group,
+    target: Target,
+    weight: Tensor,
+    hessian: Tensor | None,
+    fisher: OutputFisher | None = None,
+) -> Fitted:
     linears = [list(fused) for fused in target.fused(group)]
     with acting_as(Ranks()):
-        fitted = fit(linears, weight, hessian, target.peak, target.format, target.method)
+        fitted = fit(linears, weight, hessian, target.peak, target.format, target.method, fisher)
     # The codes of the others are reused from a pre-quantized source.
     return {name: codes for name, codes in fitted.items() if name in target.names}
 

@@ -8,7 +8,8 @@
 3. Each expert's second matrix (down) is regressed onto the original expert's output under the same
    routing, and corrects its share of the residual stream's drift.
 
-A token has more weight in an expert's fit if the router gives that expert more weight.
+A token has more weight in an expert's fit if the router gives that expert more weight. `max`
+also weights tokens by the whole model's loss, and compensates for errors across rows.
 
 One pass over the batches does step 1, and keeps what the experts are given. Steps 2 and 3 then take
 one group of experts at a time with all of its tokens, so no other expert's Hessian is in memory.
@@ -23,6 +24,7 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import LayerCodes
 from quant_pipeline.calibration.methods import Method, Methods
 from quant_pipeline.calibration.passes.both_models import BothModels
+from quant_pipeline.calibration.passes.expert_fisher import first_fishers
 from quant_pipeline.calibration.passes.expert_groups import (
     Fitted,
     Target,
@@ -35,6 +37,7 @@ from quant_pipeline.calibration.passes.observer import row_weights, token_weight
 from quant_pipeline.calibration.passes.partial_forward import ROUTING
 from quant_pipeline.calibration.passes.regression import Regression
 from quant_pipeline.calibration.solvers.gptq import accumulate_hessian, damped, symmetric_
+from quant_pipeline.calibration.solvers.two_sided import OutputFisher
 from quant_pipeline.formats import Format
 from quant_pipeline.formats.rounding import input_transform, static_input_scale
 from quant_pipeline.models.experts import FIRST, SECOND
@@ -53,7 +56,7 @@ from quant_pipeline.runtime.layer import Layer
 from quant_pipeline.runtime.ranks import Ranks, acting_as
 
 # An expert's inner activations are sparser than a dense MLP's, so their Hessian is noisier.
-MORE_DAMPING = 2.0
+MORE_DAMPING = 8.0
 
 
 class _Tokens(NamedTuple):
@@ -78,16 +81,31 @@ class _Pool(NamedTuple):
     hessian: Tensor
 
 
-def fit_experts(both: BothModels, formats: dict[str, Format], methods: Methods) -> Routed:
-    """Fit this rank's experts, and return the routing of the quantized model."""
+def fit_experts(
+    both: BothModels, formats: dict[str, Format], methods: Methods, fisher: OutputFisher | None
+) -> Routed:
+    """Fit this rank's experts, and return the routing of the quantized model.
+
+    `fisher` is the Fisher matrix at the experts' output, if the method measures it.
+    """
     observed, fitted = both.observed, Fitted()
     first, second = (target_for(observed, which, formats, methods) for which in (FIRST, SECOND))
     tokens, pool = _collect(both, first)
+    if fisher and any(target.method.saliency for target in (first, second) if target):
+        # Only the first batches have gradients.
+        spans = token_spans(both.layer, both.quantized)
+        for span, saliency in zip(spans, fisher.saliency, strict=False):
+            tokens.shares[span] *= saliency
+    at_output = fisher.after_folding({}) if fisher else None
     for group in tokens.routed.dispatch.groups(group_size(both.layer), fitted):
-        codes = _fit_first(observed, group, tokens, pool, first) if first and pool else {}
+        codes = Fitted()
+        if first and pool:
+            codes |= _fit_first(observed, group, tokens, pool, first, at_output)
         if second:
             overlay = LayerCodes(codes).overlay(observed.rotation, both.layer.device)
-            codes |= _fit_second(observed, both.layer.with_overlay(overlay), group, tokens, second)
+            codes |= _fit_second(
+                observed, both.layer.with_overlay(overlay), group, tokens, second, at_output
+            )
         fitted |= codes
     both.adopt(fitted)
     return tokens.routed
@@ -143,8 +161,16 @@ def _solved(regression: Regression) -> _Pool:
 
 
 def _fit_first(
-    observed: ObservedLayer, group: Group, tokens: _Tokens, pool: _Pool, target: Target
+    observed: ObservedLayer,
+    group: Group,
+    tokens: _Tokens,
+    pool: _Pool,
+    target: Target,
+    at_output: OutputFisher | None,
 ) -> Fitted:
+    fisher = None
+    if at_output and target.method.two_sided:
+        fisher = first_fishers(observed, group, tokens.x_ref, tokens.shares, at_output)
     columns, weights = len(pool.hessian), tokens.shares * tokens.input_weights
     upper = pool.hessian.new_zeros(len(group.experts), columns, columns)
     for rows in group.steps():
@@ -161,11 +187,16 @@ def _fit_first(
     del upper
     weight = observed.expert_weights(target.fused(group))
     weight += linear(weight.bfloat16().flatten(0, 1), pool.correction).view(weight.shape)
-    return fit_group(group, target, weight, hessian)
+    return fit_group(group, target, weight, hessian, fisher)
 
 
 def _fit_second(
-    observed: ObservedLayer, quantized: Layer, group: Group, tokens: _Tokens, target: Target
+    observed: ObservedLayer,
+    quantized: Layer,
+    group: Group,
+    tokens: _Tokens,
+    target: Target,
+    at_output: OutputFisher | None,
 ) -> Fitted:
     routed, fused, regression = tokens.routed, target.fused(group), None
     method: Method = replace(target.method, damping=MORE_DAMPING * target.method.damping)
@@ -190,4 +221,4 @@ def _fit_second(
     with acting_as(Ranks()):
         weight, hessian = regression.solve(torch.tensor(group.tokens, device=quantized.device))
     del regression
-    return fit_group(group, target, weight, hessian)
+    return fit_group(group, target, weight, hessian, at_output if method.two_sided else None)

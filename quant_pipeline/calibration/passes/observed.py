@@ -52,6 +52,11 @@ class ObservedLayer:
         linears = {linear.name: linear for linear in self.original.linears}
         return [[linears[name] for name in group] for group in self.wiring.inputs]
 
+    @cached_property
+    def output_scales(self) -> dict[str, Tensor]:
+        """The scales by which the folds divide the outputs of norms and linear layers."""
+        return {fold.link.producer: fold.scale for fold in self.folds.values()}
+
     def fold_input(self, leader: Linear, x: Tensor) -> Tensor:
         """Map the original's activations into the folded and rotated basis that the codes use."""
         folded = self.folds[leader.name].activations(x) if leader.name in self.folds else x

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from quant_pipeline.calibration.solvers.two_sided import OutputFisher
+from quant_pipeline.models.experts import SECOND
 from quant_pipeline.models.inventory import Linear
 from quant_pipeline.runtime.driver import each_layer, run_layers
 from quant_pipeline.runtime.gradients import (
@@ -72,10 +73,19 @@ def set_aside(gradients: list[Tensor]) -> list[Tensor]:
 def output_fishers(
     layer: Layer, matrices: list[list[Linear]], inputs: HiddenStates, gradients: list[Tensor]
 ) -> dict[str, OutputFisher]:
-    """Return the Fisher matrix of each weight matrix, keyed by its first linear layer."""
+    """Return the Fisher matrix of each weight matrix, keyed by its first linear layer.
+
+    Routed experts add their outputs together, so they share one, under the name of their module.
+    """
     inputs = replace(inputs, batches=inputs.batches[: len(gradients)])
     tokens = sum(ranks().gather(inputs.token_count))
-    fishers = {matrix[0].name: _empty(matrix, tokens, layer.device) for matrix in matrices}
+    fishers = {matrix[0].name: empty_fisher([matrix], [tokens], layer) for matrix in matrices}
+    if layer.experts:
+        down = [*layer.routed.products[SECOND][0]]
+        fishers[layer.routed.name] = empty_fisher([down], [tokens], layer)
+
+    def add_experts(gradient: Tensor) -> None:
+        _add(fishers[layer.routed.name], gradient)
 
     def add(batch: Batch, gradient: Tensor) -> None:
         backward(layer, batch, gradient, hook := _Gradients())
@@ -83,35 +93,36 @@ def output_fishers(
             parts = [hook.found.get(linear.name) for linear in matrix]
             # A linear layer gets no gradient if it only feeds a selection, as in sparse attention.
             if len(found := [part for part in parts if part is not None]) == len(parts):
-                _add(fishers[matrix[0].name], torch.cat(found, 1).float().nan_to_num(0, 0, 0))
+                _add(fishers[matrix[0].name], torch.cat(found, 1))
 
-    for index, batch in enumerate(through_experts(layer, inputs, gradients, LayerHook())):
+    supplied = through_experts(layer, inputs, gradients, LayerHook(), add_experts)
+    for index, batch in enumerate(supplied):
         add(batch, gradients[index])
     for fisher in fishers.values():
         ranks().sum_(fisher.blocks)
     return fishers
 
 
-def _empty(matrix: list[Linear], tokens: int, device: torch.device) -> OutputFisher:
-    sizes = [linear.rows for linear in matrix]
+def empty_fisher(matrices: list[list[Linear]], tokens: list[int], layer: Layer) -> OutputFisher:
+    sizes, device = [linear.rows for linear in matrices[0]], layer.device
     divisor = math.gcd(*sizes)
     counts = range(math.ceil(sum(sizes) / MAX_BLOCK_ROWS), divisor)
     count = next((n for n in counts if divisor % n == 0), divisor)
     parts = torch.arange(sum(sizes), device=device).split(sizes)
     rows = torch.cat([part.view(count, -1) for part in parts], 1)
-    return OutputFisher(
-        matrix, tokens, rows, torch.zeros(*rows.shape, rows.shape[1], device=device)
-    )
+    blocks = torch.zeros(len(matrices), *rows.shape, rows.shape[1], device=device)
+    return OutputFisher(matrices, tokens, rows, blocks)
 
 
 def _add(fisher: OutputFisher, gradient: Tensor) -> None:
+    gradient = gradient.float().nan_to_num(0, 0, 0)
     sizes = gradient.norm(dim=1, keepdim=True)
     sizes = (sizes / sizes.median()).nan_to_num(1.0)
     # In theory a token's error costs its squared gradient norm. That is too noisy, so it is
     # softened.
     fisher.saliency.append(sizes.clamp(max=MAX_SALIENCY).sqrt())
     blocks = (gradient * (MAX_GRADIENT_NORM / sizes).clamp(max=1)).T[fisher.rows]
-    fisher.blocks.baddbmm_(blocks, blocks.mT)
+    fisher.blocks[0].baddbmm_(blocks, blocks.mT)
 
 
 class _Gradients(LayerHook):

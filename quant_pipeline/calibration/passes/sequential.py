@@ -60,14 +60,17 @@ def fit_sequentially(
         for group in groups:
             for format, linears in split_by_format(group, formats).items():
                 fisher = fishers.get(linears[0].name)
-                if not (fisher and fisher.linears == linears and format.weights.element.bits == 4):
+                if fisher and fisher.linears != [linears]:
                     fisher = None
                 both.adopt(_fit_matrix(both, group[0], linears, format, methods, fisher))
 
     later = observed.wiring.after_experts
     fit_dense([group for group in dense if group[0].name not in later])
     if both.layer.experts:
-        routed = fit_experts(both, formats, methods) if experts else both.layer.route(quantized)
+        if experts:
+            routed = fit_experts(both, formats, methods, fishers.get(both.layer.routed.name))
+        else:
+            routed = both.layer.route(quantized)
         supplied = both.layer.supply(quantized, run_experts(both.layer, routed, LayerHook()))
         for forward, batch in zip(forwards, supplied.batches, strict=True):
             forward.batch = batch
@@ -115,6 +118,5 @@ def _fit_matrix(
     regression.join()
     (weight, hessian), amax = regression.solve(), regression.amax
     del regression
-    output_scales = {fold.link.producer: fold.scale for fold in observed.folds.values()}
-    fisher = fisher.after_folding(output_scales) if fisher and method.two_sided else None
+    fisher = fisher.after_folding(observed.output_scales) if fisher and method.two_sided else None
     return fit([linears], weight[None], hessian[None], amax, format, method, fisher)

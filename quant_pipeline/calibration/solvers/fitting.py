@@ -56,7 +56,6 @@ def fit(
 
     `weight[i]` stacks the rows of all of `groups[i]`, whose input Hessian is `hessian[i]`. Each
     rank quantizes a share of the rows, and every rank gets all the codes, packed in host memory.
-    `fisher` may be given only for a batch of one.
     """
     quantizer, rows = format.weights, [linear.rows for linear in groups[0]]
     if any(count % (quantizer.block[0] or 1) for count in rows):
