@@ -29,6 +29,10 @@ class Row:
     seed: int = 0
     # For quant-pipeline's rows: whether they run with --fold or with --no-fold.
     fold: bool = False
+    # Replaces `bits` by --active-bits, at the active bits that the row without it reached.
+    active: bool = False
+    # An engine that isn't configured only has its rules checked.
+    engine: str | None = None
 
     @property
     def mixed(self) -> bool:
@@ -43,17 +47,16 @@ class Row:
     def spec(self) -> str:
         """The row's name without its budget. Rows that share it can share a calibration."""
         rotation = f"-rotate{self.rotate}" if self.rotate else ""
-        text = f"-{self.samples}samples" * bool(self.samples) + f"-seed{self.seed}" * bool(
-            self.seed
-        )
-        method = self.method + "-folded" * self.fold
-        return f"{self.tool}-{method}-{self.format}{rotation}{text}"
+        samples = f"-{self.samples}samples" if self.samples else ""
+        seed = f"-seed{self.seed}" if self.seed else ""
+        method, engine = self.method + "-folded" * self.fold, f"-{self.engine}" * bool(self.engine)
+        return f"{self.tool}-{method}-{self.format}{rotation}{samples}{seed}{engine}"
 
     @property
     def name(self) -> str:
         bits = f"-{self.bits:g}bits" if self.bits else ""
         limit = f"-{self.max_kl:g}kl" if self.max_kl else ""
-        return self.spec + bits + limit
+        return self.spec + bits + limit + "-active" * self.active
 
 
 def by_default(method: str, format: str, **settings: Any) -> Row:
@@ -78,16 +81,19 @@ def uniform_rows(format: str) -> Iterator[Row]:
     for method in ("best", "max") if FORMATS[format].weights.element.bits == 4 else ("best",):
         yield from dict.fromkeys([by_default(method, format), tuned(method, format)])
     if format == "mxfp4":
-        yield from (
-            Row("llm-compressor", "gptq", format, 32),
-            by_default("best", format, rotate=32),
-        )
+        # Rotated rows are timed with the same load test as the others.
+        yield by_default("best", format, rotate=32, engine="transformers")
 
 
 def expert_rows(format: str) -> Iterator[Row]:
     if format in MAIN_FORMATS:
-        yield Row("llm-compressor", "gptq", format)
-        yield from (by_default(method, format) for method in ("best", "max"))
+        yield from (by_default(method, format, engine="vllm") for method in ("best", "max"))
+
+
+def active_rows(format: str) -> Iterator[Row]:
+    if format == "nvfp4":
+        for active in (False, True):
+            yield by_default("gptq", format, bits=5, active=active, engine="vllm")
 
 
 def mixed_rows(format: str) -> Iterator[Row]:
@@ -124,6 +130,7 @@ def noise_rows(format: str) -> Iterator[Row]:
 SUITES = {
     "uniform": uniform_rows,
     "experts": expert_rows,
+    "active": active_rows,
     "rivals": rival_rows,
     "noise": noise_rows,
     "mixed": mixed_rows,

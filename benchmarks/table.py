@@ -21,9 +21,10 @@ NAMES = {
     ("modelopt", "auto_quantize"): "ModelOpt `auto_quantize`",
 }
 # The suites whose rows get paired intervals.
-PAIRED = ("uniform", "experts", "rivals")
+PAIRED = ("uniform", "experts", "active", "rivals")
 # The page that holds each section.
 PAGES = dict.fromkeys([*PAIRED, "noise"], "docs/benchmarks.md") | {
+    "active": "docs/mixed-precision.md",
     "mixed": "docs/mixed-precision.md",
     "headline": "README.md",
 }
@@ -40,10 +41,11 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
 def render(suite: str, protocol: Protocol, results: Results) -> dict[str, str]:
     """Return the text of each section that a suite fills."""
     scored = {row: result for row, result in results.items() if "score" in result}
+    tables = {"mixed": _mixed_table, "noise": _noise_table, "active": _active_table}
     parts = [
         _method(protocol, results),
-        {"mixed": _mixed_table, "noise": _noise_table}.get(suite, _paired_table)(scored),
-        _ties(scored) if suite in PAIRED else "",
+        tables.get(suite, _paired_table)(scored),
+        _ties(scored) if suite not in tables else "",
         *(_plans_table(row, result) for row, result in results.items() if "plans" in result),
         *(f"`{row.name}` stopped: {r['error']}" for row, r in results.items() if "error" in r),
     ]
@@ -70,21 +72,45 @@ def _method(protocol: Protocol, results: Results) -> str:
 
 
 def _paired_table(results: Results) -> str:
+    """Hold each of our rows against its format's best peer or, if no peer ran, against `best`."""
+    has_peers = any(row.tool != OURS for row in results)
+
+    def is_yardstick(row: Row) -> bool:
+        return row.tool != OURS if has_peers else row.method == "best"
+
     def cells(row: Row) -> list[str]:
-        score, ratio = results[row]["score"], ""
-        peers = [
-            results[one]["score"] for one in results if one.group == row.group and one.tool != OURS
+        score = results[row]["score"]
+        others = [
+            results[one]["score"] for one in results if one.group == row.group and is_yardstick(one)
         ]
-        if row.tool == OURS and peers:
-            peer = min(peers, key=lambda theirs: theirs["kl"])
-            gaps = score["against"][peer["checkpoint"]]["kl"]["interval"]
-            ratios = [1 + gap / peer["kl"] for gap in gaps or ()]
-            ratio = _with_interval(score["kl"] / peer["kl"], ratios, ".2f")
+        ratio = ""
+        if others and not is_yardstick(row):
+            ratio = _ratio(score, min(others, key=lambda other: other["kl"]))
         kl = _with_interval(score["kl"], score["kl_interval"], "#.3g")
         return [_format(row), _name(row), kl, ratio, *_costs(results[row])]
 
-    columns = ["Format", "Method", "KL", "Ratio to the best peer", *COSTS]
-    return _table(columns, list(map(cells, results)))
+    against = "the best peer" if has_peers else "`best`"
+    return _table(["Format", "Method", "KL", f"Ratio to {against}", *COSTS], [*map(cells, results)])
+
+
+def _active_table(results: Results) -> str:
+    def cells(row: Row) -> list[str]:
+        result, by_size = results[row], results[replace(row, active=False)]
+        budget = f"active-bits {by_size['active_bits']:.3f}" if row.active else f"bits {row.bits:g}"
+        ratio = _ratio(result["score"], by_size["score"]) if row.active else ""
+        bits = (f"{result[key]:.3f}" for key in ("bits", "active_bits"))
+        return [_format(row), _name(row), f"`--{budget}`", *bits, _kl(result["score"]), ratio]
+
+    columns = ["Format", "Method", "Budget", "Bits", "Active bits", "KL", "Ratio"]
+    return _table(columns, [*map(cells, results)])
+
+
+def _ratio(score: dict[str, Any], other: dict[str, Any]) -> str:
+    """Return the ratio of two KLs, with the interval of their paired difference."""
+    gaps = score["against"][other["checkpoint"]]["kl"]["interval"]
+    return _with_interval(
+        score["kl"] / other["kl"], [1 + gap / other["kl"] for gap in gaps or ()], ".2f"
+    )
 
 
 def _ties(results: Results) -> str:

@@ -140,9 +140,9 @@ class Work:
             "format": row.format,
             "method": row.method,
             "rotate": row.rotate,
-            # Rotated rows are timed with the same load test as the others.
-            "engine": "transformers" if row.rotate else None,
-            "bits": row.bits,
+            "engine": row.engine,
+            "bits": None if row.active else row.bits,
+            "active-bits": self._active_budget(row) if row.active else None,
             "max-kl": row.max_kl,
             "calibration": protocol.calibration,
             "samples": protocol.samples,
@@ -160,6 +160,7 @@ class Work:
             finding["message"] for finding in run["findings"] if finding["severity"] == "error"
         ]:
             return result | {"error": errors[0]}
+        export = json.loads(_newest(home, "artifacts/export/*/manifest.json").read_text())
         stages = ("calibrated_model", *["mixed_precision_search"] * row.mixed)
         return result | {
             # The compressed-tensors layout, if there are two.
@@ -169,20 +170,29 @@ class Work:
             "reused": run["reused"],
             "routing_changed": run["routing_changed"],
             "reported_kl": run["kl"],
-            "codes": str(max(home.rglob("codes.json"), key=lambda f: f.stat().st_mtime).parent),
+            "codes": str(_newest(home, "codes.json").parent),
+            "active_bits": export["outcome"]["facts"].get("active_bits"),
         }
+
+    def _active_budget(self, row: Row) -> float:
+        other = replace(row, active=False)
+        if "active_bits" not in (result := self.result(other) or {}):
+            raise Refusal(f"{row.name} takes its budget from {other.name}.", "Run that row first.")
+        return result["active_bits"]
 
     def _folder(self, row: Row) -> Path:
         return self.folder / "rows" / row.name
 
     def _home(self, row: Row) -> Path:
-        """Return the row's home folder. Rows that differ only in budget share a store, as for a
-        user.
-        """
+        """Return the row's home folder, which rows that differ only in their budget share."""
         return self.folder / "homes" / (row.spec + "-mixed" * row.mixed)
 
     def _keep(self, row: Row, result: dict[str, Any]) -> None:
         (self._folder(row) / "run.json").write_text(json.dumps(result, indent=1))
+
+
+def _newest(folder: Path, pattern: str) -> Path:
+    return max(folder.rglob(pattern), key=lambda file: file.stat().st_mtime)
 
 
 def _last_line(folder: Path) -> str:

@@ -58,6 +58,22 @@ def test_our_rows_are_held_against_the_best_peer_of_their_format():
     )
 
 
+def test_without_peers_max_is_held_against_best():
+    rows = results(dict(zip(SUITES["experts"]("nvfp4"), (0.2, 0.1), strict=True)))
+    assert (
+        "| **`max`** | 0.100 | 0.50 (0.40 to 0.60) |"
+        in table.render("experts", PROTOCOL, rows)["experts"]
+    )
+
+
+def test_a_budget_on_active_bits_is_held_against_the_one_on_size():
+    rows = results(dict(zip(SUITES["active"]("nvfp4"), (0.2, 0.1), strict=True)))
+    for result, bits, active in zip(rows.values(), (5, 6), (5.5, 5.4), strict=True):
+        result |= {"bits": bits, "active_bits": active}
+    text = table.render("active", PROTOCOL, rows)["active"]
+    assert "| `--active-bits 5.500` | 6.000 | 5.400 | 0.100 | 0.50 (0.40 to 0.60) |" in text
+
+
 def test_the_headline_names_each_row_by_the_options_that_a_user_gives():
     rows = [*SUITES["uniform"]("int4_awq"), *SUITES["uniform"]("mxfp4")]
     kls = {row: (number + 1) / 100 for number, row in enumerate(rows)}
