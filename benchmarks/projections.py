@@ -49,6 +49,7 @@ ROWS: list[tuple[str, str, dict[str, Any]]] = [
     ("Llama-3.1-70B", "8xh100", {}),
     ("Qwen3-235B-A22B", "h100", SERVED),
     ("DeepSeek-V3", "h100", SERVED),
+    ("DeepSeek-V3", "h100", SERVED | {"method": "max"}),
     ("DeepSeek-V3", "8xh100", SERVED | {"method": "gptq", "samples": 512, "length": 4096}),
     ("DeepSeek-V4-Pro", "h100", SERVED),
 ]

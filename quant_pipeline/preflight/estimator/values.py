@@ -49,7 +49,7 @@ def assume(ledger: Ledger, tensor: Tensor, values: Tensor) -> None:
     storage.is_hollow = False
     host = values_of(ledger, tensor)
     host.untyped_storage().fill_(0)
-    host.copy_(values)
+    host.data.copy_(values)  # Autograd may have saved the tensor, and must not see it change.
 
 
 def assumed_loads(choices: int, experts: int) -> Tensor:

@@ -116,6 +116,12 @@ def test_layers_that_pass_on_more_than_one_hidden_state(tmp_path, architecture, 
     assert all(costs[stage].operations for stage in ("calibration", "search", "export"))
 
 
+def test_gradients_pass_through_a_router_on_a_cpu(tmp_path):
+    example_config("granitemoe").save_pretrained(tmp_path)
+    run = Run(recipe_for(tmp_path, method="max"), 4, 32, 2)
+    assert project(replace(H100, is_gpu=False), tmp_path, run).costs["calibration"].operations
+
+
 def test_an_8b_model_meets_its_targets(tmp_path):
     best, gptq = (projected(tmp_path, LLAMA_8B, method) for method in ("best", "gptq"))
     assert best.layer.copied_bytes < 10e9
