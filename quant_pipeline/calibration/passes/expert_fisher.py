@@ -9,6 +9,8 @@ So the matrix is the elementwise product of two that are well estimated:
 - how the two rows' slopes go together on the expert's tokens, which takes no backward pass.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ from quant_pipeline.runtime.layer import Layer
 
 # This product is less noisy than a measured Fisher matrix, so it needs less damping.
 DAMPING = 0.5
+# Each turn is a loop over all columns, for every group of experts. More turns gain no more.
+FIRST_TURNS, SECOND_TURNS = 4, 8
 
 
 def first_fishers(
@@ -51,7 +55,12 @@ def first_fishers(
     by_neuron = down.flatten(1, 2).mT @ (at_output.blocks @ down).flatten(1, 2)
     neurons = neuron_of_each_row(layer, fisher.rows.numel())[fisher.rows]
     fisher.blocks *= by_neuron[:, neurons[..., None], neurons[:, None]]
-    return fisher.after_folding(observed.output_scales, DAMPING)
+    return replace(fisher.after_folding(observed.output_scales, DAMPING), turns=FIRST_TURNS)
+
+
+def second_fisher(shared: OutputFisher) -> OutputFisher:
+    """Return the damped Fisher matrix of every down projection. No fold rescales their outputs."""
+    return replace(shared.after_folding({}), turns=SECOND_TURNS)
 
 
 @torch.enable_grad()

@@ -24,7 +24,7 @@ from torch import Tensor
 from quant_pipeline.calibration.codes import LayerCodes
 from quant_pipeline.calibration.methods import Method, Methods
 from quant_pipeline.calibration.passes.both_models import BothModels
-from quant_pipeline.calibration.passes.expert_fisher import first_fishers
+from quant_pipeline.calibration.passes.expert_fisher import first_fishers, second_fisher
 from quant_pipeline.calibration.passes.expert_groups import (
     Fitted,
     Target,
@@ -96,7 +96,7 @@ def fit_experts(
         spans = token_spans(both.layer, both.quantized)
         for span, saliency in zip(spans, fisher.saliency, strict=False):
             tokens.shares[span] *= saliency
-    at_output = fisher.after_folding({}) if fisher else None
+    at_output = second_fisher(fisher) if fisher else None
     for group in tokens.routed.dispatch.groups(group_size(both.layer), fitted):
         codes = Fitted()
         if first and pool:

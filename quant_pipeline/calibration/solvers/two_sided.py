@@ -45,6 +45,7 @@ class OutputFisher:
     blocks: Tensor
     # The weight of each token, as a column vector, for each batch that has a gradient.
     saliency: list[Tensor] = field(default_factory=list)
+    turns: int = TURNS
 
     def row_weights(self) -> dict[str, Tensor]:
         """Return the weight of each row's error, as a column vector for each linear layer."""
@@ -77,7 +78,7 @@ def quantize_in_turns(
 
     # [batch, block, row, column]. A row holds its weights until its turn, and then its errors.
     errors = take_rows(weight, rows.flatten(1)).unflatten(1, rows.shape[1:])
-    places, results, size = [], [], -(-rows.shape[2] // TURNS)
+    places, results, size = [], [], -(-rows.shape[2] // fisher.turns)
     for first in range(0, rows.shape[2], size):
         turn = slice(first, first + size)
         feedback = torch.linalg.solve_triangular(
