@@ -4,7 +4,7 @@ python -m benchmarks.ablation TEXT.jsonl nvfp4:gptq nvfp4:best "nvfp4:best, fold
 
 A variant is folded only if ", folded" follows its name.
 
-The first 16 documents are the calibration data and the next 8 are scored, so the benchmark's
+The first 16 documents are the calibration data and the later ones are scored, so the benchmark's
 evaluation data is never used for tuning.
 """
 
@@ -23,7 +23,7 @@ from quant_pipeline.calibration.methods import method_for
 from quant_pipeline.formats import FORMATS
 from quant_pipeline.hub.fetch import fetch_model, resolve_model
 from quant_pipeline.runtime.driver import run_model
-from quant_pipeline.runtime.evaluation import compare
+from quant_pipeline.runtime.reference import Reference
 from quant_pipeline.runtime.streaming import StreamedModel
 from quant_pipeline.schema.spec import QuantSpec
 
@@ -40,6 +40,9 @@ VARIANTS = {
     "best with descent": ("best", {"descent_sweeps": 1}),
     "best without scale search": ("best", {"search_scales": False}),
     "best without descent": ("best", {"descent_sweeps": 0}),
+    "best with ridge 16": ("best", {"ridge": 16.0}),
+    "best with ridge 64": ("best", {"ridge": 64.0}),
+    "best with dynamic groups": ("best", {"dynamic_groups": True}),
     "best with experts apart": ("best", {"sequential_experts": False}),
     "best with dynamic groups, not sequential": (
         "best",
@@ -49,6 +52,7 @@ VARIANTS = {
     "max without row weights": ("max", {"weigh_rows": False}),
     "max without saliency": ("max", {"saliency": False}),
     "max without two sides": ("max", {"two_sided": False}),
+    "max without the loss": ("max", {"weigh_rows": False, "saliency": False, "two_sided": False}),
     "max with static groups": ("max", {"dynamic_groups": False}),
     "max without octaves": ("max", {"align_octaves": False}),
 }
@@ -59,16 +63,17 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("rows", nargs="+", metavar="FORMAT:VARIANT")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--int4-group", type=int, default=Protocol.int4_group)
     args = parser.parse_args()
 
     source = fetch_model(resolve_model(args.model))
-    protocol = Protocol(args.model, str(args.text), evaluation="")
+    protocol = Protocol(args.model, str(args.text), evaluation="", windows=args.windows)
     calibration = torch.tensor(protocol.calibration_tokens())
     development = torch.tensor(protocol.development_tokens())
     model = StreamedModel(source, args.device)
-    expected = list(model.log_probabilities(run_model(model, development)))
+    reference = Reference.run(model, development)
     linears = tuple(name for name, linear in model.inventory.linears.items() if not linear.kept)
     for row in args.rows:
         format, _, variant = row.partition(":")
@@ -81,7 +86,7 @@ def main() -> None:
             calibrate(source, calibration, spec, Path(folder), args.device, chosen)
             seconds = time.process_time() - started
             hidden = run_model(model, development, Codes(Path(folder)).overlay)
-        kl = compare(expected, model.log_probabilities(hidden), development).kl
+        kl = reference.qualities(hidden)[0].kl
         print(f"| `{format}` | {variant} | {kl:.4f} | {seconds:.0f} |", flush=True)
 
 

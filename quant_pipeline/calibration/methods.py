@@ -71,4 +71,7 @@ def method_for(name: str, scheme: Scheme, fold: bool) -> Method:
     # With fine-grained E4M3 block scales, coordinate descent gains nothing on a whole model.
     if weights.scale_type == "e4m3":
         method = replace(method, descent_sweeps=0)
+    # Without smoothing, more of the error of NVFP4's activations can be predicted and removed.
+    if not fold and scheme.inputs and scheme.inputs.scale_type == "e4m3":
+        method = replace(method, ridge=4.0)
     return replace(method, smoothing="awq" if weights.awq else "balance") if fold else method

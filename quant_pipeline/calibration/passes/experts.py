@@ -56,7 +56,7 @@ from quant_pipeline.runtime.layer import Layer
 from quant_pipeline.runtime.ranks import Ranks, acting_as
 
 # An expert's inner activations are sparser than a dense MLP's, so their Hessian is noisier.
-MORE_DAMPING = 8.0
+MORE_DAMPING, SECOND_RIDGE = 8.0, 16.0
 
 
 class _Tokens(NamedTuple):
@@ -199,7 +199,8 @@ def _fit_second(
     at_output: OutputFisher | None,
 ) -> Fitted:
     routed, fused, regression = tokens.routed, target.fused(group), None
-    method: Method = replace(target.method, damping=MORE_DAMPING * target.method.damping)
+    damping = MORE_DAMPING * target.method.damping
+    method: Method = replace(target.method, damping=damping, ridge=SECOND_RIDGE)
     if fused:
         leaders, weight = [linears[0] for linears in fused], observed.expert_weights(fused)
         regression = Regression(observed, leaders, weight, True, target.format, method, target.peak)
