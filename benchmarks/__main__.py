@@ -71,8 +71,8 @@ def main(
         if results := _results(run, rows[suite], paired=suite in table.PAIRED):
             sections = table.render(suite, run.protocol, results)
             click.echo(sections[suite])
-            for name, text in sections.items() if write_docs else ():
-                table.write_into(ROOT / table.PAGES[name], name, text)
+            for name in sections.keys() & table.PAGES.keys() if write_docs else ():
+                table.write_into(ROOT / table.PAGES[name], name, sections[name])
     if any("error" in (run.result(row) or {}) for row in chosen):
         raise SystemExit(1)
 

@@ -126,7 +126,7 @@ def noise_rows(format: str) -> Iterator[Row]:
         yield from (tuned("best", format, seed=seed) for seed in range(SEEDS))
 
 
-# Each suite has a section of the docs, and can be run without the others.
+# Each suite can be run without the others.
 SUITES = {
     "uniform": uniform_rows,
     "experts": expert_rows,

@@ -22,8 +22,10 @@ NAMES = {
 }
 # The suites whose rows get paired intervals.
 PAIRED = ("uniform", "experts", "active", "rivals")
-# The page that holds each section.
-PAGES = dict.fromkeys([*PAIRED, "noise"], "docs/benchmarks.md") | {
+# The page that holds each section. The other suites are only printed.
+PAGES = {
+    "uniform": "docs/benchmarks.md",
+    "experts": "docs/benchmarks.md",
     "active": "docs/mixed-precision.md",
     "mixed": "docs/mixed-precision.md",
     "headline": "README.md",

@@ -132,6 +132,10 @@ def differences(recipe: RecipeFile, model: ModelRef, checkpoint: str | None) -> 
             if "nvfp4" in _calibrated_formats(recipe):
                 message = "They now have more headroom than the recipe's, so the files differ."
                 yield rules.RECIPE_DIFFERS.warning("NVFP4's input scales", message)
+            searched = _calibrated_formats(recipe) & {"int4_awq", "nvfp4a16"}
+            if searched and recipe.options.get("method") == "max":
+                message = "Its scale search now sums in another order, so the weights may differ."
+                yield rules.RECIPE_DIFFERS.warning("--method max", message)
 
 
 def _images_digest(recipe: RecipeFile) -> str:

@@ -102,15 +102,23 @@ def test_a_recipe_file_without_fold_is_remade_or_warned_of(
 
 
 @pytest.mark.parametrize(
-    "experts, fold, warned", [(8, None, ["routed experts"]), (0, None, []), (8, False, [])]
+    "experts, method, fold, warned",
+    [
+        (8, "gptq", None, ["routed experts"]),
+        (0, "gptq", None, []),
+        (0, "max", None, ["--method max"]),
+        (8, "max", False, []),
+    ],
 )
-def test_a_former_recipe_of_experts_is_warned_of(tmp_path, experts, fold, warned):
+def test_a_former_recipe_that_now_sums_in_another_order_is_warned_of(
+    tmp_path, experts, method, fold, warned
+):
     recipe = RecipeFile(
         **MODEL,
         recipe_version=1,
         kept_in="hub",
-        format="fp8",
-        options={"method": "gptq", "fold": fold},
+        format="int4_awq",
+        options={"method": method, "fold": fold},
         text={"digest": "", "calibration": ["self"], "evaluation": None},
         made_on="1 x cpu",
         libraries={},
