@@ -52,29 +52,42 @@ def main(
         protocol["model"] = str(Path(protocol["model"]).resolve())
     protocol["jobs"] = protocol["jobs"] or (2 if protocol["device"] == "cpu" else 1)
     try:
-        names = parse_formats([formats])
-        run = Work(work.resolve(), Protocol(**protocol))
+        run, names = Work(work.resolve(), Protocol(**protocol)), parse_formats([formats])
+        rows = {suite: [row for name in names for row in SUITES[suite](name)] for suite in suites}
+        chosen = _choose(run, [row for suite in suites for row in rows[suite]], only, redo)
+        # Rows with a budget need each other's results, so those of one format run in order.
+        queues = table.grouped(chosen, lambda row: row.format if row.mixed else row)
+        with ThreadPoolExecutor(run.protocol.jobs) as pool:
+            [*pool.map(partial(_finish, run), queues)]
+        for suite in suites:
+            _report(run, suite, rows[suite], write_docs)
     except Refusal as refusal:
-        raise click.UsageError(str(refusal)) from None
-
-    rows = {suite: [row for name in names for row in SUITES[suite](name)] for suite in suites}
-    distinct = dict.fromkeys(row for suite in suites for row in rows[suite])
-    chosen = [row for row in distinct if any(fnmatch(row.name, glob) for glob in only)]
-    for row in chosen if redo else ():
-        run.forget(row)
-    # Rows with a budget need each other's results, so those of one format run in order.
-    queues = table.grouped(chosen, lambda row: row.format if row.mixed else row)
-    with ThreadPoolExecutor(run.protocol.jobs) as pool:
-        [*pool.map(partial(_finish, run), queues)]
-
-    for suite in suites:
-        if results := _results(run, rows[suite], paired=suite in table.PAIRED):
-            sections = table.render(suite, run.protocol, results)
-            click.echo(sections[suite])
-            for name in sections.keys() & table.PAGES.keys() if write_docs else ():
-                table.write_into(ROOT / table.PAGES[name], name, sections[name])
+        raise click.ClickException(str(refusal)) from None
     if any("error" in (run.result(row) or {}) for row in chosen):
         raise SystemExit(1)
+
+
+def _choose(run: Work, rows: list[Row], globs: list[str], redo: bool) -> list[Row]:
+    rows = [*dict.fromkeys(rows)]
+    if not (chosen := [row for row in rows if any(fnmatch(row.name, glob) for glob in globs)]):
+        names = ", ".join(row.name for row in rows) or "none in these formats"
+        raise Refusal(
+            f"No row is chosen. The suites' rows are: {names}.", "Change --only or --format."
+        )
+    if redo:  # A row's store also holds the checkpoints of its other budgets.
+        homes = {run.home(row) for row in chosen}
+        chosen = [row for row in rows if run.home(row) in homes]
+        for row in chosen:
+            run.forget(row)
+    return chosen
+
+
+def _report(run: Work, suite: str, rows: list[Row], write_docs: bool) -> None:
+    if results := _results(run, rows, paired=suite in table.PAIRED):
+        sections = table.render(suite, run.protocol, results)
+        click.echo(sections[suite])
+        for name in sections.keys() & table.PAGES.keys() if write_docs else ():
+            table.write_into(ROOT / table.PAGES[name], name, sections[name])
 
 
 def _finish(run: Work, rows: list[Row]) -> None:

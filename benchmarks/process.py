@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -32,6 +33,8 @@ def measure(
         )
         _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode in (-signal.SIGINT, 128 + signal.SIGINT):
+        raise KeyboardInterrupt  # This is no result, so the next command runs it again.
     return {
         "exit_status": process.returncode,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,

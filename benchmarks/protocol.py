@@ -1,6 +1,6 @@
 """The settings and data that every row of one benchmark run shares.
 
-`python -m benchmarks.protocol JSON` prints that protocol's calibration tokens.
+`python -m benchmarks.protocol JSON` checks that protocol's data, and prints its calibration tokens.
 """
 
 import json
@@ -63,12 +63,17 @@ class Protocol:
             tokens = load_tokens(Path(folder), part).tolist()
         if len(tokens) < settings["samples"]:
             raise Refusal(
-                f"The data fills {len(tokens)} windows of {self.length} tokens, "
-                f"not {settings['samples']}.",
+                f"The {part.replace('_', '-')} data fills {len(tokens)} windows of "
+                f"{self.length} tokens, not {settings['samples']}.",
                 "Give a longer file, or lower --length.",
             )
         return tokens
 
 
 if __name__ == "__main__":
-    print(json.dumps(Protocol(**json.loads(sys.argv[1])).calibration_tokens()))
+    protocol = Protocol(**json.loads(sys.argv[1]))
+    try:
+        protocol.evaluation_tokens()
+        print(json.dumps(protocol.calibration_tokens()))
+    except Refusal as refusal:
+        sys.exit(str(refusal))

@@ -115,7 +115,7 @@ def rival_rows(format: str) -> Iterator[Row]:
     """Yield the peers at their strongest: with all of AutoRound's steps, and with more data."""
     if format not in MAIN_FORMATS:
         return
-    yield from (Row("llm-compressor", "autoround_defaults", format), tuned("max", format))
+    yield from (Row("llm-compressor", "autoround_defaults", format), tuned("best", format))
     for method in ("gptq", "autoround"):
         yield Row("llm-compressor", method, format, samples=MORE_SAMPLES)
     yield tuned("best", format, samples=MORE_SAMPLES)

@@ -104,7 +104,7 @@ def _active_table(results: Results) -> str:
         return [_format(row), _name(row), f"`--{budget}`", *bits, _kl(result["score"]), ratio]
 
     columns = ["Format", "Method", "Budget", "Bits", "Active bits", "KL", "Ratio"]
-    return _table(columns, [*map(cells, results)])
+    return _table(columns, [cells(row) for row in results if replace(row, active=False) in results])
 
 
 def _ratio(score: dict[str, Any], other: dict[str, Any]) -> str:

@@ -36,10 +36,12 @@ class Work:
     def __post_init__(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         record = self.folder / "protocol.json"
-        if record.exists() and Protocol(**json.loads(record.read_text())) != self.protocol:
-            raise Refusal(
-                f"{self.folder} holds a run with other settings.", "Choose another --work."
-            )
+        stored = json.loads(record.read_text()) if record.exists() else {}
+        if changed := [
+            key for key, now in asdict(self.protocol).items() if stored.get(key, now) != now
+        ]:
+            cause = f"{self.folder} holds a run with other settings: {', '.join(changed)}."
+            raise Refusal(cause, "Choose another --work.")
         record.write_text(json.dumps(asdict(self.protocol)))
 
     def result(self, row: Row) -> dict[str, Any] | None:
@@ -47,16 +49,17 @@ class Work:
         return json.loads(file.read_text()) if file.exists() else None
 
     def forget(self, row: Row) -> None:
-        for folder in (self._folder(row), self._home(row)):
+        for folder in (self._folder(row), self.home(row)):
             shutil.rmtree(folder, ignore_errors=True)
 
     def run(self, row: Row) -> None:
         folder = self._folder(row)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
+        self._tokens(row)  # Too little data is refused before any work.
         result = self._run_ours(row) if row.tool == OURS else self._run_script(row)
         if result["exit_status"] != 0:
-            result.setdefault("error", _last_line(folder))
+            result.setdefault("error", _last_lines(folder, 1))
         self._keep(row, result)
 
     def score(self, row: Row) -> None:
@@ -82,7 +85,9 @@ class Work:
         with TemporaryDirectory() as name:
             folder, home = Path(name), str(self.folder / "homes" / "compare")
             if measure(command, protocol, folder, QUANT_PIPELINE_HOME=home)["exit_status"]:
-                raise Refusal(f"Scoring: {_last_line(folder)}", "Run its rows again with --redo.")
+                raise Refusal(
+                    f"Scoring: {_last_lines(folder, 2)}", "Run its rows again with --redo."
+                )
             printed = map(json.loads, (folder / "stdout").read_text().splitlines())
         return {by_checkpoint[one["checkpoint"]]: one for one in printed}
 
@@ -135,7 +140,7 @@ class Work:
         return result
 
     def _run_ours(self, row: Row) -> dict[str, Any]:
-        protocol, folder, home = self._protocol(row), self._folder(row), self._home(row)
+        protocol, folder, home = self._protocol(row), self._folder(row), self.home(row)
         options = {
             "format": row.format,
             "method": row.method,
@@ -183,7 +188,7 @@ class Work:
     def _folder(self, row: Row) -> Path:
         return self.folder / "rows" / row.name
 
-    def _home(self, row: Row) -> Path:
+    def home(self, row: Row) -> Path:
         """Return the row's home folder, which rows that differ only in their budget share."""
         return self.folder / "homes" / (row.spec + "-mixed" * row.mixed)
 
@@ -195,14 +200,17 @@ def _newest(folder: Path, pattern: str) -> Path:
     return max(folder.rglob(pattern), key=lambda file: file.stat().st_mtime)
 
 
-def _last_line(folder: Path) -> str:
-    return (folder / "stderr").read_text().strip().rpartition("\n")[2] or "no message"
+def _last_lines(folder: Path, count: int) -> str:
+    return " ".join((folder / "stderr").read_text().strip().splitlines()[-count:]) or "no message"
 
 
 def _call(module: str, *arguments: str) -> str:
     """Run a module in its own process, as later children inherit this one's peak memory."""
     command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
-    return subprocess.check_output(command, cwd=ROOT, text=True)
+    done = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, check=False)
+    if done.returncode:
+        raise Refusal(done.stderr.strip(), "Finished rows are kept.")
+    return done.stdout
 
 
 def peers_python() -> str:

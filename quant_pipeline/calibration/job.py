@@ -39,10 +39,13 @@ class Job:
     def method_for(self, format: Format) -> Method:
         """Return the method for a format.
 
-        The search's two candidates share the job's method, and a pinned format gets its own.
+        The search's two candidates share the job's method, and a pinned format gets its own. Only
+        4-bit formats are fitted to the whole model's loss.
         """
-        if format.name in (self.spec.format, self.spec.wider):
+        if format.name == self.spec.format:
             return self.method
+        if format.name == self.spec.wider:
+            return replace(self.method, saliency=False, two_sided=False)
         return method_for(self.spec.method, format, self.spec.fold)
 
     def prequantized_codes(

@@ -102,7 +102,7 @@ def test_no_two_rows_share_a_folder():
 
 def test_a_work_folder_holds_one_protocol(tmp_path):
     Work(tmp_path, PROTOCOL)
-    with pytest.raises(Refusal, match="other settings"):
+    with pytest.raises(Refusal, match="other settings: model"):
         Work(tmp_path, Protocol("org/other", "calibration.jsonl", "evaluation.jsonl"))
 
 
@@ -111,6 +111,20 @@ def test_a_command_is_measured_with_its_children(tmp_path):
     parent = f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {child!r}]))"
     measured = measure([sys.executable, "-c", parent], PROTOCOL, tmp_path)
     assert measured["exit_status"] == 3 and measured["peak_gigabytes"] >= 2
+
+
+def test_an_interrupted_command_is_no_result(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        measure([sys.executable, "-c", "raise KeyboardInterrupt"], PROTOCOL, tmp_path)
+
+
+def test_redoing_a_budget_redoes_the_rows_that_share_its_store(tmp_path, monkeypatch):
+    finished = []
+    monkeypatch.setattr("benchmarks.__main__._finish", lambda run, rows: finished.extend(rows))
+    flags = [f"--calibration={__file__}", f"--evaluation={__file__}", f"--work={tmp_path}"]
+    done = CliRunner().invoke(main, [*flags, "--suite=active", "--only=*5bits", "--redo"])
+    assert done.exit_code == 0 and finished == [*SUITES["active"]("nvfp4")]
+    assert "No row is chosen" in CliRunner().invoke(main, [*flags, "--only=typo"]).output
 
 
 @pytest.mark.slow
@@ -137,6 +151,10 @@ def test_a_run_is_scored_from_its_files_and_continued(tmp_path, capsys):
         return {
             f.parent.name: json.loads(f.read_text()) for f in tmp_path.glob("work/rows/*/run.json")
         }
+
+    too_many = options | {"windows": 400, "work": tmp_path / "other", "only": f"{OURS}-gptq-nvfp4"}
+    refused = CliRunner().invoke(main, [f"--{name}={value}" for name, value in too_many.items()])
+    assert refused.exit_code == 1 and "not 400" in refused.output
 
     (ours,) = bench(f"{OURS}-gptq-nvfp4-5.5bits").values()
     assert 5 < ours["bits"] <= 5.5

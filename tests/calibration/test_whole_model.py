@@ -83,6 +83,15 @@ def test_a_refit_keeps_the_folds_that_the_search_measured(tmp_path):
     assert searched and all(torch.equal(searched[name], refitted[name]) for name in searched)
 
 
+@pytest.mark.parametrize("wider", ["self_attn", "experts"])
+def test_max_refits_a_plan_that_has_the_wider_format(tmp_path, wider):
+    model = tiny("granitemoe", tmp_path, num_hidden_layers=1)
+    spec = replace(recipe_for(model, "nvfp4", "max"), wider="fp8")
+    plan = {name: "fp8" if wider in name else "nvfp4" for name in spec.plan()}
+    assert refit(model.folder, TOKENS[:4], spec, plan, tmp_path / "codes", "cpu").passed
+    assert Codes(tmp_path / "codes").plan == plan
+
+
 def wiring_of(model):
     return Tracer(model).wiring(model.layer(0), model.embed(TOKENS[:1, :32]).batches[0])
 
