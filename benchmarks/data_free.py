@@ -32,7 +32,7 @@ def ours(protocol: Protocol, folder: Path) -> dict[str, float]:
 
 
 def peer(protocol: Protocol, folder: Path) -> dict[str, float]:
-    job = Job(protocol.model, "model_free", FORMAT, 128, None, None, "cpu", str(folder), [])
+    job = Job(protocol.model, "model_free", FORMAT, 128, None, "cpu", str(folder), [])
     (folder / "job.json").write_text(json.dumps(asdict(job)))
     command = [peers_python(), "-m", "benchmarks.peers.llm_compressor", str(folder / "job.json")]
     return measure(command, protocol, folder) | json.loads((folder / "facts.json").read_text())

@@ -125,7 +125,6 @@ class Work:
             row.format,
             protocol.int4_group,
             row.bits,
-            row.rotate,
             protocol.device,
             str(folder),
             self._tokens(row),

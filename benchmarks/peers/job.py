@@ -17,7 +17,6 @@ class Job:
     format: str
     int4_group: int
     bits: float | None
-    rotate: int | None
     device: str
     # The row's own folder. A peer saves its checkpoint in `checkpoint` below it.
     folder: str

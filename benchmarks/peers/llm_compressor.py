@@ -9,7 +9,6 @@ from datasets import Dataset
 from llmcompressor import model_free_ptq, oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
-from llmcompressor.modifiers.transform import QuIPModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.job import Job, serve
@@ -39,11 +38,6 @@ def modifiers(job: Job) -> list[Any]:
         return [AutoRoundModifier(iters=50, batch_size=1, **targets)]
     if job.method == "autoround_defaults":
         return [AutoRoundModifier(**targets)]
-    if job.rotate:
-        rotation = QuIPModifier(
-            rotations=["v"], transform_type="hadamard", transform_block_size=job.rotate
-        )
-        return [rotation, GPTQModifier(**targets)]
     return [GPTQModifier(**targets)]
 
 
